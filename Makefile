@@ -1,0 +1,21 @@
+# Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
+RUN := sh scripts/run.sh
+
+.PHONY: demo test lint distilgpt2 check bench
+
+demo:
+	@$(RUN) base examples/demo.py
+
+test:
+	@$(RUN) test -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint:
+	@$(RUN) lint -m ruff check .
+	@$(RUN) lint -m ruff format --check .
+	@$(RUN) lint -m mypy
+
+distilgpt2:
+	@$(RUN) examples examples/distilgpt2.py $(ARGS)
+
+check bench:
+	@$(RUN) base -m cubek_jax $@ $(ARGS)

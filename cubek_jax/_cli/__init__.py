@@ -1,0 +1,1 @@
+"""The `cubek-jax` command."""

@@ -1,0 +1,125 @@
+"""What `bench` times. A new operation adds its cases here."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import cubek_jax as ck
+from cubek_jax import _compat
+
+OURS, XLA, MOSAIC = "ours", "xla", "jax mosaic"
+
+type Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class BenchCase:
+    """A contender may have several tunings; its fastest counts.
+
+    A case with `flops` is held against the matmul ceiling, and any other against the copy's.
+    """
+
+    name: str
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    contenders: dict[str, Sequence[Function]]
+    flops: int | None = None
+
+
+def has_mosaic_peer() -> bool:
+    return importlib.util.find_spec("absl") is not None
+
+
+def ceilings() -> tuple[BenchCase, BenchCase]:
+    """cuBLAS at its best, and a copy. The copy negates, or XLA would not run a kernel at all."""
+    square, flat = _array(8192, 8192), _array(2**28, dtype="float32")
+    return (
+        BenchCase("matmul ceiling", (square, square), {XLA: [jnp.matmul]}, flops=2 * 8192**3),
+        BenchCase("copy ceiling", (flat,), {XLA: [jnp.negative]}),
+    )
+
+
+def bench_cases(sm_count: int) -> list[BenchCase]:
+    return [*_matmuls(sm_count), *_masked_scales(), *_reductions()]
+
+
+def _array(*shape: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _label(x: jax.ShapeDtypeStruct) -> str:
+    return f"{x.dtype.name.replace('float', 'f')} {'x'.join(map(str, x.shape))}"
+
+
+def _gradients(matmul: Function, a: jax.Array, b: jax.Array, cotangent: jax.Array) -> Any:
+    return jax.vjp(matmul, a, b)[1](cotangent)
+
+
+def _matmuls(sm_count: int) -> Iterator[BenchCase]:
+    peer = functools.partial(_compat.hopper_matmul_peer, sm_count=sm_count)
+    tunings = [
+        functools.partial(peer, warpgroups_along=warpgroups, cluster_along=cluster)
+        for warpgroups, cluster in (("N", "M"), ("M", "N"), ("N", None))
+    ]
+    for batch, m, n, k, dtype in [
+        ((), 4096, 4096, 4096, "bfloat16"),
+        ((), 8192, 8192, 8192, "bfloat16"),
+        ((), 4096, 4096, 4096, "float16"),
+        ((), 8192, 2304, 768, "bfloat16"),  # GPT-2's projection to q, k and v
+        ((96,), 1024, 1024, 64, "bfloat16"),  # its scores
+        ((96,), 1024, 64, 1024, "bfloat16"),  # and its weighted values
+    ]:
+        a, b, out = (_array(*batch, *shape, dtype=dtype) for shape in ((m, k), (k, n), (m, n)))
+        name, flops = f"matmul {_label(out)}, k={k}", 2 * out.size * k
+        mosaic = {MOSAIC: tunings} if has_mosaic_peer() and not batch else {}
+        yield BenchCase(name, (a, b), {OURS: [ck.matmul], XLA: [jnp.matmul], **mosaic}, flops)
+        if dtype == "bfloat16" and k < 8192 and not batch:
+            ours, xla = (functools.partial(_gradients, f) for f in (ck.matmul, jnp.matmul))
+            yield BenchCase(
+                f"{name}, gradients", (a, b, out), {OURS: [ours], XLA: [xla]}, 2 * flops
+            )
+
+
+def _causal_in_xla(x: jax.Array) -> jax.Array:
+    return _masked_in_xla(x, jnp.tri(x.shape[-1], dtype=bool))
+
+
+def _masked_in_xla(x: jax.Array, keep: jax.Array) -> jax.Array:
+    return jnp.where(keep, x * 0.125, -jnp.inf)
+
+
+def _masked_scales() -> Iterator[BenchCase]:
+    scores = _array(8, 12, 1024, 1024)
+    for x in scores, _array(8, 12, 1024, 1024, dtype="float32"), _array(256, 12, 197, 197):
+        yield BenchCase(
+            f"scale_and_mask {_label(x)}, causal",
+            (x,),
+            {
+                OURS: [lambda x: ck.scale_and_mask(x, 0.125, ck.masks.Causal())],
+                XLA: [_causal_in_xla],
+            },
+        )
+    yield BenchCase(
+        f"scale_and_mask {_label(scores)}, padding",
+        (scores, _array(8, 1, 1, 1024, dtype="bool")),
+        {OURS: [lambda x, keep: ck.scale_and_mask(x, 0.125, keep)], XLA: [_masked_in_xla]},
+    )
+
+
+def _reductions() -> Iterator[BenchCase]:
+    for op, x, axis in [
+        ("sum", _array(32768, 4096), 1),
+        ("sum", _array(32768, 4096, dtype="float32"), 1),
+        ("sum", _array(32768, 4096), 0),
+        ("sum", _array(32768, 4096, dtype="float32"), None),
+        ("mean", _array(131072, 768), 1),
+        ("mean", _array(2**21, 64), 1),
+        ("max", _array(98304, 1024, dtype="float32"), 1),
+        ("max", _array(4096, 50257), 1),
+    ]:
+        ours, xla = (functools.partial(getattr(module, op), axis=axis) for module in (ck, jnp))
+        yield BenchCase(f"{op} {_label(x)}, axis={axis}", (x,), {OURS: [ours], XLA: [xla]})

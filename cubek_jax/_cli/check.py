@@ -1,0 +1,103 @@
+"""`cubek-jax check`: each case's result and gradients, against float64."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cubek_jax as ck
+from cubek_jax import _compat
+from cubek_jax._cli import output
+from cubek_jax._cli.check_cases import CheckCase, check_cases
+from cubek_jax._cli.isolation import CallFailedError, Worker
+from cubek_jax._primitive.target import local_hopper
+
+# Rounding to 16 bits once errs by half an eps. f32 has room for the order of summation.
+_TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17}
+
+type Cases = Callable[[], Sequence[CheckCase]]
+
+
+def main(*, only: str, timeout: float, cases: Cases = check_cases) -> int:
+    console = output.console()
+    # Only the worker touches the GPU, so that killing it frees the device.
+    with Worker() as worker:
+        try:
+            implementation, place = worker.call(_where_kernels_run)
+        except CallFailedError as error:
+            return output.refuse(f"No kernel can run here. JAX {error}")
+        chosen = {
+            number: case
+            for number, case in enumerate(cases())
+            if only in case.name and (implementation == "kernel" or not case.needs_gpu)
+        }
+        if not chosen:
+            return output.refuse(f"No case that runs {place} has {only!r} in its name.")
+        console.print(f"Checking {len(chosen)} cases against float64 {place}.")
+        console.print("Errors are shares of the tolerance: above 1 fails.")
+        failed = []
+        for number, case in chosen.items():
+            try:
+                errors = worker.call(_errors, cases, number, implementation, timeout=timeout)
+                passed = all(error <= 1 for error in errors)
+                detail = "forward {:.2f}, backward {:.2f}".format(*errors)
+            except CallFailedError as error:
+                passed, detail = False, str(error)
+            line = f"{'ok' if passed else 'FAILED':6} {case.name:68} {detail}"
+            console.print(line, style=None if passed else "red", soft_wrap=True)
+            failed += [] if passed else [case.name]
+    console.print(f"{len(chosen) - len(failed)} passed, {len(failed)} failed")
+    for name in failed:
+        console.print(f"failed: {name}", style="red")
+    return int(bool(failed))
+
+
+def _where_kernels_run() -> tuple[str, str]:
+    if gpu := local_hopper():
+        return "kernel", f"on the GPU ({gpu.device_kind}, JAX {jax.__version__})"
+    _compat.require_interpreter()
+    return "interpret", f"in the interpreter, as there is no Hopper GPU (JAX {jax.__version__})"
+
+
+def _errors(cases: Cases, number: int, implementation: str) -> tuple[float, float]:
+    """The worst error of the result, and of the gradients, as shares of the tolerance."""
+    case, random = cases()[number], np.random.default_rng(number)
+    with ck.implementation(implementation):
+        arrays = [_draw(x, random) for x in (jax.eval_shape(case.ours, *case.inputs), *case.inputs)]
+        ours = jax.device_get(_forward_and_backward(case.ours)(*arrays))
+    with jax.enable_x64(True):
+        wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
+        truth = jax.device_get(_forward_and_backward(case.reference)(*wide))
+    forward, *backward = (_error(got, want) for got, want in zip(ours, truth, strict=True))
+    return forward, max(backward)
+
+
+def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray:
+    # Off centre, so that a long sum does not cancel to where no relative error is small.
+    values = np.asarray(random.standard_normal(like.shape, np.float32) + 0.25)
+    return values > 0 if like.dtype == bool else values.astype(like.dtype)
+
+
+def _forward_and_backward(function: Callable[..., jax.Array]) -> Callable[..., list[jax.Array]]:
+    @jax.jit
+    def run(cotangent: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+        result, pullback = jax.vjp(function, *inputs)
+        gradients = zip(pullback(cotangent), inputs, strict=True)
+        return [result, *(gradient for gradient, x in gradients if x.dtype != jnp.bool_)]
+
+    return run
+
+
+def _error(got: Any, want: Any) -> float:
+    """Each element is judged against its own size plus the typical size. NaN never passes."""
+    tolerance, got = _TOLERANCE[got.dtype.name], np.asarray(got, np.float64)
+    finite = np.isfinite(want)
+    if got.shape != want.shape or not np.array_equal(got[~finite], want[~finite]):
+        return math.inf
+    got, want = got[finite], want[finite]
+    typical = np.sqrt(np.sum(want**2) / max(want.size, 1))
+    error = np.max(np.abs(got - want) / (np.abs(want) + typical + 1e-300), initial=0.0)
+    return math.inf if np.isnan(error) else float(error / tolerance)

@@ -1,0 +1,85 @@
+"""Times a case's contenders on the same random inputs."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic.gpu import profiler
+
+from cubek_jax._cli.bench_cases import BenchCase, Function
+from cubek_jax._plan.arithmetic import ceil_div
+
+_ROUNDS = 5
+_RUNS_PER_ROUND = 4
+_ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
+_MAX_INPUT_SETS = 16
+
+# Runs a compiled function on its argument a number of times, and gives each run's seconds.
+type Timer = Callable[[Any, Any, int], Sequence[float]]
+
+
+def device_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
+    """The kernels' own time, as CUPTI records it."""
+    _, milliseconds = profiler.Cupti(finalize=False).measure(compiled, iterations=runs)(argument)
+    if not milliseconds:
+        raise RuntimeError("CUPTI recorded no kernel")
+    return [each / 1e3 for each in milliseconds]
+
+
+def host_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
+    """For where CUPTI does not work. The runs are queued together, to hide the launches."""
+    jax.block_until_ready(compiled(argument))
+    start = time.perf_counter()
+    jax.block_until_ready([compiled(argument) for _ in range(runs)])
+    return [(time.perf_counter() - start) / runs]
+
+
+def best_timer() -> tuple[Timer, str]:
+    try:
+        device_timer(jax.jit(jnp.negative), jnp.ones(1024), 2)
+    except RuntimeError as error:
+        return host_timer, f"host clock, because CUPTI failed: {error}"
+    return device_timer, "device time (CUPTI)"
+
+
+def nbytes(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def rotating(function: Function) -> Callable[[Sequence[Any]], list[Any]]:
+    return lambda input_sets: [function(*inputs) for inputs in input_sets]
+
+
+def input_set_count(case: BenchCase) -> int:
+    return max(2, min(_MAX_INPUT_SETS, ceil_div(_ROTATION_BYTES, nbytes(case.inputs))))
+
+
+def median_seconds(case: BenchCase, timer: Timer) -> dict[str, float]:
+    """Contenders take turns in each round, so that a drifting clock favours none."""
+    count = input_set_count(case)
+    keys = jax.random.split(jax.random.key(0), (count, len(case.inputs)))
+    input_sets = [list(map(_random, row, case.inputs)) for row in keys]
+    # XLA would otherwise be free to pick its Triton matmul in place of cuBLAS.
+    options = {"xla_gpu_enable_triton_gemm": False}
+    entries: list[tuple[str, Any, list[float]]] = [
+        (name, jax.jit(rotating(function)).lower(input_sets).compile(options), [])
+        for name, tunings in case.contenders.items()
+        for function in tunings
+    ]
+    for _ in range(_ROUNDS):
+        for _, compiled, samples in entries:
+            samples += timer(compiled, input_sets, _RUNS_PER_ROUND)
+    return {
+        name: min(statistics.median(samples) for own, _, samples in entries if own == name) / count
+        for name in case.contenders
+    }
+
+
+def _random(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    # Never zeros: tensor cores draw less power on them, and so run faster than on real data.
+    if like.dtype == jnp.bool_:
+        return jax.random.bernoulli(key, 0.75, like.shape)
+    return jax.random.normal(key, like.shape, like.dtype)

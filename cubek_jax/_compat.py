@@ -1,0 +1,94 @@
+"""Every private JAX import and every difference between JAX versions."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src import config, core, dispatch
+from jax._src.lax import lax
+from jax.experimental.mosaic import gpu as mosaic_gpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax.errors import KernelUnavailableError
+
+# Before 0.12 the interpreter only prints a race, and lacks instructions that we use.
+HAS_INTERPRETER = jax.__version_info__ >= (0, 12)
+
+
+def require_interpreter() -> None:
+    if not HAS_INTERPRETER:
+        raise KernelUnavailableError(
+            f'"interpret" needs JAX 0.12 or later, and this is {jax.__version__}. '
+            'Run `pip install -U jax`, or use "auto" or "xla".'
+        )
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Kernels traced and run in here are interpreted, and a race raises."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks  # Slow to import.
+
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        try:
+            yield
+        finally:
+            gpu_callbacks.reset_gpu_interpret_mode_state()
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    """A direct store to device memory, which need not be perfectly coalesced."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def tiled_layout(
+    tiles: Sequence[Sequence[int]], warp_dims: Sequence[Any], lane_dims: Sequence[Any]
+) -> Any:
+    """Mosaic accepts only a layout's canonical form, and only a private flag gets there."""
+    tiling = plgpu.Tiling(tuple(map(tuple, tiles)))
+    layout = mosaic_gpu.TiledLayout(
+        tiling, tuple(warp_dims), tuple(lane_dims), -1, _check_canonical=False
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def show_devices_to_lowering(primitive: Any) -> None:
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def resolve_precision(precision: Any) -> Any:
+    """A pair of `Precision`s or a dot algorithm, with `jax.default_matmul_precision` applied."""
+    return lax.canonicalize_precision(precision) or (lax.Precision.DEFAULT,) * 2
+
+
+def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
+    """Under `shard_map`, casts the operands to vary over the same mesh axes."""
+    return core.auto_insert_reshard(*operands)
+
+
+def without_compilation_cache() -> contextlib.AbstractContextManager[None]:
+    return config.enable_compilation_cache(False)
+
+
+def hopper_matmul_peer(
+    a: jax.Array, b: jax.Array, *, sm_count: int, warpgroups_along: str, cluster_along: str | None
+) -> jax.Array:
+    """JAX's own Mosaic matmul, with 128x128 tiles for each of two warpgroups. It imports absl."""
+    from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu as peer
+
+    config = peer.TuningConfig(
+        tile_m=128,
+        tile_n=128,
+        tile_k=64,
+        max_concurrent_steps=4,
+        grid_tile_width=8,
+        wg_dimension=peer.MatmulDimension[warpgroups_along],
+        cluster_dimension=peer.MatmulDimension[cluster_along] if cluster_along else None,
+    )
+    # It asks the default device for its SMs, which fails when compiling with no GPU.
+    with mock.patch.object(peer, "get_num_sms", return_value=sm_count):
+        return peer.matmul(a, b, None, config)

@@ -1,0 +1,179 @@
+"""Loads and stores between device memory and registers, for memory-bound kernels.
+
+These have no hardware bounds check, so a tile never overhangs. The last one along a ragged axis
+is moved back to fit, and overlaps its neighbour.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax import _compat
+from cubek_jax._mosaic import tile_ops
+from cubek_jax._mosaic.launch import Index, Ref
+from cubek_jax._plan.arithmetic import ceil_div
+from cubek_jax._plan.device import WARP_THREADS, WARPGROUP_WARPS
+from cubek_jax._plan.thread_tile import MAX_TILE_SPAN, ThreadTile, tile_span
+
+type Starts = dict[int, Index]  # Where a tile begins, along each of its axes.
+
+
+@dataclass(frozen=True)
+class Registers:
+    """A `ThreadTile` in a kernel. Values leave out the axes along which the tile has size 1."""
+
+    tile: ThreadTile
+
+    def __post_init__(self) -> None:
+        # A breach of either passes the interpreter and the compiler, and is wrong on a GPU.
+        tile = self.tile
+        assert tile.extents[-1] % tile.vector == 0, f"misaligned vectors: {tile}"
+        assert tile_span(tile.shape, tile.extents) <= MAX_TILE_SPAN, f"offsets overflow: {tile}"
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.tile.shape) if size > 1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for size in self.tile.shape if size > 1)
+
+    @property
+    def layout(self) -> Any:
+        if not self.axes:
+            return None
+        warps, lanes, vectors = (
+            [level[axis] for axis in self.axes]
+            for level in (self.tile.warps, self.tile.lanes, self.tile.vectors)
+        )
+        per_warp = [count * vector for count, vector in zip(lanes, vectors, strict=True)]
+        per_block = [count * size for count, size in zip(warps, per_warp, strict=True)]
+        # Tiled, the axes end in (*warps, *lanes, vector).
+        rank = len(self.axes)
+        return _compat.tiled_layout(
+            [per_block, per_warp, vectors[-1:]],
+            [*_copies(WARPGROUP_WARPS, warps), *range(-2 * rank - 1, -rank - 1)],
+            [*_copies(WARP_THREADS, lanes), *range(-rank - 1, -1)],
+        )
+
+    def full(self, value: Any, dtype: Any) -> jax.Array:
+        return tile_ops.fill(self.shape, value, dtype, self.layout)
+
+    def offsets(self, axis: int) -> jax.Array:
+        """Each element's index along `axis`, counted from the start of the tile."""
+        if axis not in self.axes:
+            return tile_ops.fill_zero(self.shape, jnp.int32, self.layout)
+        dimension = self.axes.index(axis)
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, dimension, layout=self.layout)
+
+    def load(self, gmem: Ref, starts: Starts, axes: Sequence[int]) -> jax.Array:
+        """Reads an array that has only `axes`, and repeats it in registers along the others."""
+        window = self._window(gmem, starts, axes)
+        present = tuple(i for i, axis in enumerate(self.axes) if axis in axes)
+        absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
+        if not present:
+            return self.full(window[...], gmem.dtype)
+        if not absent:
+            return plgpu.load(window, layout=self.layout, optimized=False)
+        part = plgpu.load(window, layout=self.layout.reduce(absent), optimized=False)
+        return plgpu.layout_cast(lax.broadcast_in_dim(part, self.shape, present), self.layout)
+
+    def store(self, gmem: Ref, starts: Starts, axes: Sequence[int], value: jax.Array) -> None:
+        _compat.store(self._window(gmem, starts, axes), value.astype(gmem.dtype))
+
+    def start(self, axis: int, number: Index) -> Index:
+        """Where tile `number` begins along `axis`."""
+        size, extent = self.tile.shape[axis], self.tile.extents[axis]
+        return number * size if extent % size == 0 else jnp.minimum(number * size, extent - size)
+
+    def repeated(self, axis: int, number: Index) -> jax.Array | None:
+        """Where tile `number` overlaps the one before it; None if no tile along `axis` does."""
+        if self.tile.whole_tiles[axis] == self.tile.covering_tiles[axis]:
+            return None
+        return self.offsets(axis) < number * self.tile.shape[axis] - self.start(axis, number)
+
+    def visit_own(self, numbers: dict[int, Index], visit: Callable[[Starts], None]) -> None:
+        """Visits the tile with these numbers, one of `tile.whole_tiles` along each axis.
+
+        The owner of the last whole tile of a ragged axis also takes the overlapping one after it,
+        so no element has two writers.
+        """
+
+        def descend(axes: Sequence[int], starts: Starts) -> None:
+            if not axes:
+                return visit(starts)
+            axis, number = axes[0], numbers[axes[0]]
+            whole = self.tile.whole_tiles[axis]
+
+            def take(step: Index) -> None:
+                descend(axes[1:], starts | {axis: self.start(axis, number + step)})
+
+            if whole == self.tile.covering_tiles[axis]:
+                take(0)
+            else:
+                pl.loop(0, 2 if whole == 1 else 1 + (number == whole - 1).astype(jnp.int32))(take)
+
+        descend(list(numbers), {})
+
+    def _window(self, gmem: Ref, starts: Starts, axes: Sequence[int]) -> Ref:
+        if not axes:
+            return gmem
+        sizes = self.tile.shape
+        return gmem.at[
+            tuple(pl.ds(starts[a], sizes[a]) if sizes[a] > 1 else starts[a] for a in axes)
+        ]
+
+
+@dataclass(frozen=True)
+class FlatRow:
+    """One row of a flattened array, starting anywhere: an aligned middle and two short ends.
+
+    `registers` is one row tall, and no longer than the middle. Each load also gives where its
+    elements are not the row's, or belong to another load.
+    """
+
+    gmem: Ref
+    registers: Registers
+    start: Index
+    length: int
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.length - self.length % self._vector, self.registers.shape[0])
+
+    def load_middle(self, number: Index) -> tuple[jax.Array, jax.Array]:
+        (size,), (low, high) = self.registers.shape, self._middle
+        wanted = low + number * size
+        start = jnp.minimum(wanted, high - size)
+        repeated = self.registers.offsets(1) < wanted - start
+        return self.registers.load(self.gmem, {1: start}, [1]), repeated
+
+    def load_ends(self) -> list[tuple[jax.Array, jax.Array]]:
+        size, (low, high) = self._vector, self._middle
+        thin = Registers(ThreadTile((size,), repeats=(1,), warps=(1,), lanes=(size,), vector=1))
+        tail = self.start + (self.length - size)
+        return [
+            (thin.load(self.gmem, {0: self.start}, [0]), thin.offsets(0) >= low - self.start),
+            (thin.load(self.gmem, {0: tail}, [0]), thin.offsets(0) < high - tail),
+        ]
+
+    @property
+    def _vector(self) -> int:
+        return self.registers.tile.vector
+
+    @property
+    def _middle(self) -> tuple[Index, Index]:
+        start = jnp.int32(self.start)
+        return (start + (self._vector - 1)) & -self._vector, (start + self.length) & -self._vector
+
+
+def _copies(available: int, used: Sequence[int]) -> list[Any]:
+    spare = available // math.prod(used)
+    return [plgpu.Replicated(spare)] if spare > 1 else []

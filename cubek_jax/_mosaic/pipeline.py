@@ -1,0 +1,105 @@
+"""A ring of shared-memory slots that one warpgroup fills and others multiply from."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._mosaic.launch import CLUSTER, WARPGROUP, Index, Ref
+from cubek_jax._mosaic.tile_order import divide
+from cubek_jax._plan import budgets
+
+
+def specialise(
+    math_warpgroups: int, *, load: Callable[[], None], compute: Callable[[Index], None]
+) -> None:
+    """Runs `load` on the last warpgroup, which gives its registers to those that `compute`."""
+    warpgroup = lax.axis_index(WARPGROUP)
+
+    def loader() -> None:
+        plgpu.set_max_registers(budgets.LOADER_REGISTERS, action="decrease")
+        load()
+
+    def mathematician() -> None:
+        plgpu.set_max_registers(budgets.MATH_REGISTERS, action="increase")
+        compute(warpgroup if math_warpgroups > 1 else 0)
+
+    # ptxas honours the register counts only in the two arms of one branch.
+    lax.cond(warpgroup == math_warpgroups, loader, mathematician)
+
+
+def ring_barriers(*, depth: int, copies: int, consumers: int, clustered: bool) -> list[object]:
+    """Scratch for a `Ring`. Under multicast a slot is free once the whole cluster has read it."""
+    full = plgpu.Barrier(num_arrivals=copies, num_barriers=depth)
+    across_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,))
+    kind = across_cluster if clustered else plgpu.Barrier
+    return [full, kind(num_arrivals=consumers, num_barriers=depth)]
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Steps are counted across all of a block's tiles, and step `s` uses slot `s % depth`.
+
+    So the loader is already fetching the next tile while the last one is being stored.
+    """
+
+    full: Ref
+    free: Ref
+    depth: int
+
+    def produce(self, first: Index, steps: int, copy: Callable[[Index, Index, Ref], None]) -> None:
+        """Calls `copy(step within the tile, slot, its barrier)` as each slot comes free."""
+
+        @pl.loop(0, steps)
+        def _(step: Index) -> None:
+            slot = self._slot(first + step)
+            pl.when(first + step >= self.depth)(lambda: plgpu.barrier_wait(self.free.at[slot]))
+            copy(step, slot, self.full.at[slot])
+
+    def drain(self, total_steps: Index) -> None:
+        """Waits for the last releases: a block must not exit while its peer may still signal it."""
+
+        @pl.loop(0, jnp.minimum(total_steps, self.depth))
+        def _(slot: Index) -> None:
+            plgpu.barrier_wait(self.free.at[slot])
+
+    def multiply(
+        self,
+        first: Index,
+        steps: int,
+        shapes: Sequence[tuple[int, int]],
+        operands: Callable[[Index], Sequence[tuple[Ref, Ref]]],
+    ) -> list[jax.Array]:
+        """For each of `shapes`, the f32 sum over `steps` slots of its pair in `operands(slot)`.
+
+        One step's wgmmas stay in flight while the next step's are issued. A slot is released only
+        after the wait for the wgmmas that read it. The interpreter cannot check that order, since
+        its wgmma is synchronous, so every release in the package is in this method.
+        """
+
+        def accumulate(*accumulators: Ref) -> list[jax.Array]:
+            @pl.loop(0, steps)
+            def _(step: Index) -> None:
+                slot = self._slot(first + step)
+                plgpu.barrier_wait(self.full.at[slot])
+                for accumulator, (lhs, rhs) in zip(accumulators, operands(slot), strict=True):
+                    plgpu.wgmma(accumulator, lhs, rhs)
+                plgpu.wgmma_wait(len(accumulators))
+                pl.when(step > 0)(lambda: self._release(first + step - 1))
+
+            plgpu.wgmma_wait(0)
+            self._release(first + steps - 1)
+            return [accumulator[...] for accumulator in accumulators]
+
+        return pl.run_scoped(accumulate, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
+
+    def _release(self, step: Index) -> None:
+        plgpu.barrier_arrive(self.free.at[self._slot(step)])
+
+    def _slot(self, step: Index) -> Index:
+        return divide(step, self.depth)[1]

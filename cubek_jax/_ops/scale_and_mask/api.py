@@ -1,0 +1,110 @@
+"""`ck.scale_and_mask`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cubek_jax._mosaic import mask_tracing
+from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
+from cubek_jax._plan.mask_program import MaskProgram
+from cubek_jax._plan.signature import Signature, letters
+from cubek_jax._plan.strategy import BlueprintStrategy
+from cubek_jax._primitive.arguments import as_array, drop_broadcast_axes
+from cubek_jax._primitive.define import call
+from cubek_jax.masks import Mask
+
+
+def scale_and_mask(
+    x: ArrayLike,
+    scale: ArrayLike,
+    mask: ArrayLike | Mask | None = None,
+    *,
+    fill: float = -math.inf,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`x * scale` where `mask` leaves it visible, and `fill` elsewhere.
+
+    The result has the shape and dtype of `jnp.where(mask, x * scale, fill)`, so a Python float
+    scale keeps `x`'s dtype and an f32 array widens it. The product is computed in f32 and rounded
+    once. A hidden NaN or infinity reaches neither the result nor a gradient.
+
+    Args:
+        x: The array. The kernel takes bfloat16, float16 and float32.
+        scale: A scalar, which may be traced and differentiated.
+        mask: A boolean array that keeps where it is True, and broadcasts against `x` without
+            being expanded; or a `ck.masks.Mask` over the last two axes; or None.
+        fill: A constant. `jnp.finfo(x.dtype).min` gives a finite one.
+        strategy: `ck.Forced` with a `ScaleAndMaskBlueprint`, or `ck.Inferred` with
+            `ScaleAndMaskHints`.
+    """
+    x, scale = as_array("scale_and_mask", "x", x), as_array("scale_and_mask", "scale", scale)
+    if scale.ndim:
+        raise ValueError(
+            f"scale must be a scalar, got shape {scale.shape}; use jax.vmap for one per example"
+        )
+    fill_value = _constant(fill)
+    resolved = _resolve(mask, x)
+    program = resolved if isinstance(resolved, MaskProgram) else None
+    keep = [] if resolved is None or isinstance(resolved, MaskProgram) else [resolved]
+
+    dtype = jnp.result_type(x, scale, *([] if mask is None else [fill]))
+    if jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(scale.dtype, jnp.floating):
+        scale = scale.astype(jnp.promote_types(dtype, jnp.float32))
+    shape = _broadcast_shape(x, keep)
+    out = letters(len(shape))
+    operands, axes = zip(
+        *(drop_broadcast_axes(array, out, shape) for array in (x, scale, *keep)), strict=True
+    )
+    return call(
+        scale_and_mask_p,
+        *operands,
+        signature=Signature(axes, out),
+        out_dtype=dtype,
+        strategy=strategy,
+        mask=program,
+        mask_axes=out[-2:] if program else "",
+        fill=fill_value.hex(),
+    )
+
+
+def _constant(fill: float) -> float:
+    if isinstance(fill, jax.core.Tracer):
+        raise TypeError("fill must be a constant, but it is traced; pass a Python float")
+    if not isinstance(fill, int | float | np.generic | np.ndarray | jax.Array) or np.ndim(fill):
+        raise TypeError(f"fill must be a real scalar, got {fill!r}")
+    return float(fill)
+
+
+def _resolve(mask: ArrayLike | Mask | None, x: jax.Array) -> MaskProgram | jax.Array | None:
+    if mask is None:
+        return None
+    if isinstance(mask, Mask):
+        if x.ndim < 2:
+            raise ValueError(
+                f"mask={mask!r} needs rows and columns, but x has shape {x.shape}; "
+                "add an axis, or pass a boolean array"
+            )
+        return mask_tracing.resolve(mask, *x.shape[-2:])
+    if isinstance(mask, type) and issubclass(mask, Mask):
+        raise TypeError(
+            f"mask is the class {mask.__name__}; pass an instance, {mask.__name__}(...)"
+        )
+    keep = as_array("scale_and_mask", "mask", mask)
+    if keep.dtype != jnp.bool_:
+        raise TypeError(
+            f"mask must be boolean, got {keep.dtype}; pass `mask != 0` for a mask of ones and "
+            "zeros, or `mask == 0` for an additive one"
+        )
+    return keep
+
+
+def _broadcast_shape(x: jax.Array, keep: list[jax.Array]) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(x.shape, *(array.shape for array in keep))
+    except ValueError:
+        raise ValueError(
+            f"mask of shape {keep[0].shape} does not broadcast against x of shape {x.shape}"
+        ) from None

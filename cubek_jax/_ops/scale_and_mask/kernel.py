@@ -1,0 +1,65 @@
+"""The masked scale's kernel: each block reads one tile, and writes it."""
+
+import functools
+import math
+
+import jax
+from jax import lax
+
+from cubek_jax._mosaic import launch, mask_tracing, tile_ops, tile_order
+from cubek_jax._mosaic.direct import Registers, Starts
+from cubek_jax._mosaic.launch import Ref
+from cubek_jax._mosaic.views import from_view, to_view
+from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, thread_tile
+from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
+from cubek_jax._plan.plan import KernelPlan
+from cubek_jax._plan.signature import extent
+
+
+def run(
+    plan: KernelPlan[ScaleAndMaskProblem, ScaleAndMaskBlueprint], *operands: jax.Array
+) -> jax.Array:
+    problem = plan.problem
+    tile = thread_tile(problem, plan.blueprint)
+    out = launch.launch(
+        functools.partial(_body, problem, Registers(tile)),
+        list(map(to_view, operands, problem.signature.inputs, problem.views)),
+        name=plan.name,
+        out=jax.ShapeDtypeStruct(tile.extents, problem.out_dtype),
+        blocks=math.prod(tile.whole_tiles),
+    )
+    return from_view(out, problem.views[-1], problem.signature.output, problem.sizes)
+
+
+def _body(problem: ScaleAndMaskProblem, registers: Registers, *gmems: Ref) -> None:
+    numbers = tile_order.unravel(lax.axis_index(launch.BLOCK), registers.tile.whole_tiles)
+    visit = functools.partial(_scale_tile, problem, registers, gmems)
+    registers.visit_own(dict(enumerate(numbers)), visit)
+
+
+def _scale_tile(
+    problem: ScaleAndMaskProblem, registers: Registers, gmems: tuple[Ref, ...], starts: Starts
+) -> None:
+    *axes, out_axes = ([problem.views[-1].index(axis) for axis in view] for view in problem.views)
+    x, scale, *keep = (
+        registers.load(gmem, starts, own) for gmem, own in zip(gmems[:-1], axes, strict=True)
+    )
+    hidden = keep[0] == 0 if keep else None
+    if problem.mask:
+        row, column = (_indices(problem, registers, starts, c) for c in problem.mask_axes)
+        hidden = mask_tracing.evaluate(problem.mask, row, column)
+    result = tile_ops.scale_and_mask(x, scale, hidden, float.fromhex(problem.fill))
+    registers.store(gmems[-1], starts, out_axes, result)
+
+
+def _indices(
+    problem: ScaleAndMaskProblem, registers: Registers, starts: Starts, letter: str
+) -> jax.Array:
+    """Each element's index along one of the user's axes, which may be folded with others."""
+    for axis, folded in enumerate(problem.views[-1]):
+        if letter in folded:
+            outer, inner = folded.split(letter)
+            index = registers.offsets(axis) + starts[axis]
+            index, _ = tile_order.divide(index, extent(inner, problem.sizes))
+            return tile_order.divide(index, problem.sizes[letter])[1] if outer else index
+    return registers.full(0, "int32")

@@ -1,0 +1,64 @@
+"""A masked scale's problem."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cubek_jax._plan.device import VECTOR_BYTES
+from cubek_jax._plan.dtypes import FLOATS, ITEMSIZE
+from cubek_jax._plan.mask_program import MaskProgram
+from cubek_jax._plan.problem import Problem
+from cubek_jax._plan.signature import View, fold_axes, letters
+from cubek_jax._plan.thread_tile import widest_vector
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleAndMaskProblem(Problem):
+    """The operands are x, the scale, and perhaps a boolean array.
+
+    Users pass a scalar scale. It gains axes under vmap, and in the gradient of the scale, which
+    is this same operation on x and the cotangent.
+    """
+
+    mask: MaskProgram | None
+    mask_axes: str  # The letters of the mask object's row and column.
+    fill: str  # As `float.hex` gives it, so that NaN equals NaN and -0.0 differs from 0.0.
+
+    def __str__(self) -> str:
+        return super().__str__() + (f" under {self.mask}" if self.mask else "")
+
+    def why_no_kernel(self) -> str | None:
+        for dtype in self.operands[0].dtype, self.operands[1].dtype, self.out_dtype:
+            if dtype not in FLOATS:
+                return (
+                    f"there is no scale_and_mask kernel for {dtype}; "
+                    f"cast x and scale to one of {', '.join(FLOATS)}"
+                )
+        return super().why_no_kernel()
+
+    @property
+    def itemsizes(self) -> list[int]:
+        """Of the arrays that are read or written along the kernel's last axis."""
+        arrays = zip((*self.operands, self.result), self.views, strict=True)
+        return [ITEMSIZE[x.dtype] for x, view in arrays if view[-1:] == self.views[-1][-1:]]
+
+    @property
+    def vector(self) -> int:
+        return widest_vector(self.shape_of(self.views[-1])[-1], self.itemsizes)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        # The mask's axes may have size 1, and a scalar needs one axis to be walked along.
+        return {letters(1, avoid=self.signature.output): 1} | super().sizes
+
+    @cached_property
+    def views(self) -> tuple[View, ...]:
+        """The operands' views, then the result's. All follow the order of the fullest operand."""
+        fullest = max(self.signature.inputs, key=len)
+        order = "".join(c for c in self.signature.output if c not in fullest) + fullest
+        arrays = ["".join(c for c in order if c in axes) for axes in self.signature.arrays]
+        # Folding rows and columns together makes each element divide to find its own. That pays
+        # only where rows of an awkward length would otherwise force narrow loads.
+        column = self.mask_axes[1:]
+        aligned = column and self.sizes[column] * ITEMSIZE[self.out_dtype] % VECTOR_BYTES == 0
+        *operands, result = fold_axes(arrays, self.sizes, apart=column if aligned else "")
+        return (*operands, result or (next(iter(self.sizes)),))

@@ -1,0 +1,33 @@
+"""Picks a masked scale's blueprint."""
+
+import math
+
+from cubek_jax._ops.scale_and_mask.blueprint import (
+    ScaleAndMaskBlueprint,
+    ScaleAndMaskHints,
+    thread_tile,
+)
+from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
+from cubek_jax._plan import cost
+from cubek_jax._plan.device import Device
+from cubek_jax._plan.thread_tile import default_loads
+
+
+def infer(
+    problem: ScaleAndMaskProblem, device: Device, hints: ScaleAndMaskHints
+) -> ScaleAndMaskBlueprint:
+    loads = default_loads(problem.vector, max(problem.itemsizes))
+    return ScaleAndMaskBlueprint(loads=hints.loads or loads)
+
+
+def estimate(
+    problem: ScaleAndMaskProblem, device: Device, blueprint: ScaleAndMaskBlueprint
+) -> float:
+    tile = thread_tile(problem, blueprint)
+    return cost.streaming_seconds(
+        device,
+        nbytes=problem.nbytes,
+        blocks=math.prod(tile.covering_tiles),
+        steps=1,
+        run_bytes=tile.contiguous_elements * max(problem.itemsizes),
+    )

@@ -1,0 +1,1 @@
+"""Planning in plain Python: nothing here imports JAX."""

@@ -1,0 +1,71 @@
+"""Estimated times, for ranking legal blueprints. No figure here was measured."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cubek_jax._plan.arithmetic import ceil_div
+from cubek_jax._plan.device import Device
+
+_TIE = 1.03  # The model cannot tell times this close apart.
+_TILE_SECONDS = 0.4e-6  # guessed: with its store, a 128x256 tile then costs 1.5 us
+_RESIDENT_BLOCKS_PER_SM = 8  # guessed: 128 threads of up to 64 registers
+_FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
+
+
+@dataclass(frozen=True)
+class Choice[Blueprint]:
+    blueprint: Blueprint
+    seconds: float
+    complexity: tuple[float, ...]
+
+
+def ranked[B](choices: Iterable[Choice[B]]) -> list[Choice[B]]:
+    """Best first. Among those that tie with the fastest, the least complex is best."""
+    by_time = sorted(choices, key=lambda choice: choice.seconds)
+    tied = [choice for choice in by_time if choice.seconds <= by_time[0].seconds * _TIE]
+    return sorted(tied, key=lambda choice: choice.complexity) + by_time[len(tied) :]
+
+
+def copy_seconds(device: Device, nbytes: int) -> float:
+    """An XLA pad, slice or transpose that writes `nbytes`."""
+    return device.launch_seconds + 2 * nbytes / device.memory_bytes_per_second
+
+
+def pipelined_seconds(
+    device: Device,
+    *,
+    tiles: int,
+    steps: int,
+    step_flops: float,
+    step_bytes: float,
+    result_bytes: int,
+    depth: int,
+) -> float:
+    """A persistent tensor-core kernel whose operands come from L2, `depth` steps ahead."""
+    waves = ceil_div(tiles, device.sm_count)
+    l2_seconds_per_byte = device.sm_count / device.l2_bytes_per_second
+    step = max(
+        step_flops * device.sm_count / device.tensor_flops_per_second,
+        step_bytes * l2_seconds_per_byte,
+        device.memory_latency_seconds / (depth - 1) if waves * steps > depth else 0.0,
+    )
+    epilogue = _TILE_SECONDS + result_bytes * l2_seconds_per_byte
+    return device.launch_seconds + waves * (steps * step + epilogue)
+
+
+def resident_blocks(device: Device) -> int:
+    return device.sm_count * _RESIDENT_BLOCKS_PER_SM
+
+
+def streaming_seconds(
+    device: Device, *, nbytes: float, blocks: int, steps: float, run_bytes: int
+) -> float:
+    """A memory-bound kernel whose blocks each wait for `steps` loads, one after another."""
+    efficiency = min(1.0, 0.5 + 0.5 * run_bytes / _FULL_RATE_RUN_BYTES)
+    block_seconds = nbytes / blocks / (device.memory_bytes_per_second * efficiency)
+
+    def wave(size: int) -> float:
+        return max(size * block_seconds, steps * device.memory_latency_seconds) if size else 0.0
+
+    full_waves, rest = divmod(blocks, resident_blocks(device))
+    return device.launch_seconds + full_waves * wave(resident_blocks(device)) + wave(rest)

@@ -1,0 +1,70 @@
+"""What every operation's problem has: a signature, and the types of its operands."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from cubek_jax._plan.device import MAX_EXTENT
+from cubek_jax._plan.dtypes import ITEMSIZE
+from cubek_jax._plan.signature import Signature, View, extent
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        short = self.dtype.replace("float", "f").replace("int", "i")
+        return f"{short}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """One call of a primitive. Every field but `operands` is a parameter of that primitive."""
+
+    operands: tuple[ArrayType, ...]
+    signature: Signature
+    out_dtype: str
+
+    def __str__(self) -> str:
+        return f"{', '.join(map(str, self.operands))} -> {self.result}"
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return {
+            letter: size
+            for axes, operand in zip(self.signature.inputs, self.operands, strict=True)
+            for letter, size in zip(axes, operand.shape, strict=True)
+        }
+
+    @cached_property
+    def result(self) -> ArrayType:
+        return ArrayType(tuple(self.sizes[c] for c in self.signature.output), self.out_dtype)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(size == 0 for size in self.sizes.values())
+
+    @property
+    def nbytes(self) -> int:
+        """The least traffic to device memory: each array once."""
+        return sum(array.nbytes for array in (*self.operands, self.result))
+
+    def shape_of(self, view: View) -> tuple[int, ...]:
+        return tuple(extent(axis, self.sizes) for axis in view)
+
+    def why_no_kernel(self) -> str | None:
+        """Why no kernel can serve this problem and what would work, or None if one can."""
+        if not all(isinstance(size, int) for size in self.sizes.values()):
+            return "kernels are built for fixed shapes, and these are symbolic"
+        if (longest := max(self.sizes.values(), default=1)) > MAX_EXTENT:
+            return (
+                f"an axis of {longest} is over the {MAX_EXTENT} that a kernel can index; "
+                "reshape it into two"
+            )
+        return None

@@ -1,0 +1,42 @@
+"""What the public functions do to their arguments before binding a primitive."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def as_array(function: str, name: str, value: Any) -> jax.Array:
+    """Like `jnp`, refuses lists, which would be traced element by element."""
+    is_scalar = isinstance(value, int | float | complex | np.generic)
+    if not (
+        is_scalar or isinstance(value, jax.Array | np.ndarray) or hasattr(value, "__jax_array__")
+    ):
+        raise TypeError(
+            f"{function}: {name} must be an array or a scalar, got {type(value).__name__}; "
+            "convert it with jnp.asarray"
+        )
+    return jnp.asarray(value)
+
+
+def result_of(
+    namesake: Callable[..., Any], first: jax.Array, arrays: dict[str, Any], **options: Any
+) -> jax.ShapeDtypeStruct:
+    """The shape and dtype that JAX's own function gives. Bad arguments raise as they do there."""
+    return jax.eval_shape(lambda: namesake(first, **arrays, **options))
+
+
+def drop_broadcast_axes(x: jax.Array, axes: str, shape: Sequence[int]) -> tuple[jax.Array, str]:
+    """`x` without the axes that would be stretched to `shape`, and the letters of the rest."""
+    axes, shape = axes[len(axes) - x.ndim :], shape[len(shape) - x.ndim :]
+    stretched = [i for i, size in enumerate(shape) if x.shape[i] != size]
+    return lax.squeeze(x, stretched), "".join(c for i, c in enumerate(axes) if i not in stretched)
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype:
+    """f32 for the narrower floats, and otherwise `dtype`."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    return jnp.dtype(jnp.float32 if is_narrow else dtype)

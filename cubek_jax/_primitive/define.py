@@ -1,0 +1,108 @@
+"""The one way that a primitive is defined and bound."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from cubek_jax import _compat
+from cubek_jax._plan.signature import Signature
+from cubek_jax._plan.strategy import BlueprintStrategy
+from cubek_jax._primitive import implementation, lowering
+from cubek_jax._primitive.operation import Operation
+
+OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
+
+
+def define(
+    operation: Operation[Any, Any, Any], *, jvp: Callable[..., Any], transpose: Callable[..., Any]
+) -> Primitive:
+    """A primitive whose parameters are `strategy`, `implementation` and its problem's fields."""
+    primitive = Primitive(f"cubek_{operation.name}")
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    mlir.register_lowering(primitive, functools.partial(lowering.lower, operation, False))
+    mlir.register_lowering(primitive, functools.partial(lowering.lower, operation, True), "cuda")
+    _compat.show_devices_to_lowering(primitive)
+    OPERATIONS[primitive] = operation
+    return primitive
+
+
+def call(
+    primitive: Primitive, *operands: jax.Array, out_dtype: Any, strategy: object, **params: Any
+) -> jax.Array:
+    """Binds from a public function, under the implementation that is in force."""
+    return bind(
+        primitive,
+        *operands,
+        out_dtype=jnp.dtype(out_dtype).name,
+        strategy=OPERATIONS[primitive].checked_strategy(strategy),
+        implementation=implementation.current(),
+        **params,
+    )
+
+
+def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
+    """Binds from a rule, which passes on the implementation of the call that it came from."""
+    operands = tuple(_compat.vary_alike(*operands))
+    avals = [jax.typeof(x) for x in operands]
+    meshes = [aval.sharding.mesh for aval in avals] + [jax.sharding.get_abstract_mesh()]
+    if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
+        return primitive.bind(*operands, **params)
+    # The primitive has no rule for Explicit axes, so it runs with them made Auto.
+    sharding = _result_sharding(mesh, avals, params["signature"])
+    return jax.sharding.auto_axes(
+        functools.partial(primitive.bind, **params), axes=mesh.explicit_axes, out_sharding=sharding
+    )(*operands)
+
+
+def _result_sharding(mesh: Any, avals: Sequence[Any], signature: Signature) -> jax.NamedSharding:
+    """Each axis of the result is split as in the first operand that splits it."""
+    split: dict[str, tuple[str, ...]] = {}
+    for axes, aval in zip(signature.inputs, avals, strict=True):
+        for letter, names in zip(axes, aval.sharding.spec, strict=False):
+            names = (names,) if isinstance(names, str) else names
+            is_free = names and not any(set(names) & set(taken) for taken in split.values())
+            if is_free and letter in signature.output:
+                split.setdefault(letter, names)
+    return jax.NamedSharding(mesh, jax.P(*map(split.get, signature.output)))
+
+
+def _abstract_eval(
+    operation: Operation[Any, Any, Any],
+    *avals: Any,
+    strategy: BlueprintStrategy,
+    implementation: str,
+    **params: Any,
+) -> Any:
+    problem = operation.problem(avals, **params)
+    operation.check(problem, strategy, implementation)
+    mesh = max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
+    return avals[0].update(
+        shape=problem.result.shape,
+        dtype=jnp.dtype(problem.out_dtype),
+        weak_type=False,
+        sharding=jax.NamedSharding(mesh, jax.P()),
+    )
+
+
+def _batch(
+    primitive: Primitive,
+    axis_data: Any,
+    operands: Sequence[jax.Array],
+    positions: Sequence[int | None],
+    *,
+    signature: Signature,
+    **params: Any,
+) -> tuple[jax.Array, int | None]:
+    """Only the signature changes: no operand is moved, and an unmapped one is not repeated."""
+    if all(position is None for position in positions):
+        return bind(primitive, *operands, signature=signature, **params), None
+    return bind(primitive, *operands, signature=signature.batched(positions), **params), 0

@@ -1,0 +1,112 @@
+"""Lowers a primitive to its kernel, to the interpreter or to plain XLA."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from cubek_jax import _compat
+from cubek_jax._plan.plan import KernelPlan
+from cubek_jax._plan.strategy import BlueprintStrategy
+from cubek_jax._primitive.operation import Operation
+from cubek_jax._primitive.target import Target, cuda_target, not_a_gpu
+from cubek_jax.errors import FallbackWarning
+
+SPREAD_OVER_DEVICES = (
+    "a kernel runs on one device, and this computation is spread over several; "
+    "call it inside jax.shard_map"
+)
+
+_interpreter_lock = threading.Lock()  # The interpreter's memory is global to the process.
+
+
+def lower(
+    operation: Operation[Any, Any, Any],
+    is_cuda: bool,
+    ctx: Any,
+    *values: Any,
+    strategy: BlueprintStrategy,
+    implementation: str,
+    **params: Any,
+) -> Any:
+    problem = operation.problem(ctx.avals_in, **params)
+    target = _target(ctx, implementation, is_cuda)
+    plan = operation.plan(problem, strategy, implementation, target)
+
+    def emit(function: Callable[..., Any]) -> Any:
+        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+
+    if plan.blueprint is None:
+        if is_cuda and implementation == "auto" and not problem.is_empty:
+            warn_once(f"cubek_jax runs {operation.name} as plain XLA: {plan.reason}")
+        with jax.numpy_dtype_promotion("standard"):
+            return emit(functools.partial(operation.reference, problem))
+    kernel_plan = operation.kernel_plan(plan, strategy, target.device)
+    if implementation == "interpret":
+        # A callback hides the interpreter's ordered effects, which remat and vmap would refuse.
+        host = _interpreted(operation.kernel, kernel_plan)
+        return emit(functools.partial(jax.pure_callback, host, ctx.avals_out[0]))
+    with _kernel_settings():
+        return emit(functools.partial(operation.kernel, kernel_plan))
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def interpret(kernel: Callable[..., jax.Array], *operands: Any) -> np.ndarray:
+    """Runs a function that launches kernels on the CPU, and raises if they race."""
+    cpu = jax.local_devices(backend="cpu")[0]
+    with _interpreter_lock, _compat.interpreting(), _kernel_settings(), jax.default_device(cpu):
+        return np.asarray(kernel(*map(np.asarray, operands)))
+
+
+@functools.lru_cache(maxsize=256)
+def _interpreted(
+    kernel: Callable[..., jax.Array], plan: KernelPlan[Any, Any]
+) -> Callable[..., np.ndarray]:
+    return functools.partial(interpret, jax.jit(functools.partial(kernel, plan)))
+
+
+@contextlib.contextmanager
+def _kernel_settings() -> Iterator[None]:
+    """Kernels are written for JAX's defaults, whatever the user's program has set."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def _target(ctx: Any, implementation: str, is_cuda: bool) -> Target:
+    if implementation == "interpret":
+        target = Target()
+    elif not is_cuda:
+        return not_a_gpu(" or ".join(ctx.platforms or ctx.module_context.platforms))
+    elif found := cuda_target(ctx):
+        target = found
+    elif implementation == "kernel":
+        target = Target()
+    else:
+        return Target(obstacle='the GPU is not known; "kernel" builds for an H100 without one')
+    if not target.obstacle and _is_spread(ctx):
+        return dataclasses.replace(target, obstacle=SPREAD_OVER_DEVICES)
+    return target
+
+
+def _is_spread(ctx: Any) -> bool:
+    """Whether XLA will partition this call, which it cannot do to a kernel."""
+    context = ctx.module_context.axis_context
+    if not hasattr(context, "manual_axes"):
+        return getattr(context, "num_devices", 1) > 1
+    sizes = context.mesh.shape
+    return any(size > 1 for axis, size in sizes.items() if axis not in context.manual_axes)

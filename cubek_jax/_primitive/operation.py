@@ -1,0 +1,115 @@
+"""An operation's parts, and the planning of one call from them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from cubek_jax import _compat
+from cubek_jax._plan.device import Device
+from cubek_jax._plan.plan import KernelPlan, Plan
+from cubek_jax._plan.problem import ArrayType, Problem
+from cubek_jax._plan.strategy import BlueprintStrategy, Forced, Inferred
+from cubek_jax._plan.validation import require
+from cubek_jax._primitive.target import Target
+from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Operation[P: Problem, Hints, Blueprint]:
+    """Where the hints allow no legal blueprint, `infer` gives one for `validate` to refuse."""
+
+    name: str
+    problem_type: type[P]
+    hints_type: type[Hints]
+    blueprint_type: type[Blueprint]
+    infer: Callable[[P, Device, Hints], Blueprint]
+    validate: Callable[[P, Device, Blueprint], None]
+    estimate: Callable[[P, Device, Blueprint], float]
+    kernel: Callable[..., jax.Array]  # (KernelPlan, *operands)
+    reference: Callable[..., jax.Array]  # (problem, *operands)
+
+    def problem(self, avals: Sequence[Any], **params: Any) -> P:
+        operands = tuple(ArrayType(aval.shape, aval.dtype.name) for aval in avals)
+        return self.problem_type(operands=operands, **params)
+
+    def checked_strategy(self, strategy: object) -> BlueprintStrategy:
+        if strategy is None:
+            return Inferred()
+        if not isinstance(strategy, Forced | Inferred):
+            raise TypeError(
+                f"strategy must be ck.Forced({self.blueprint_type.__name__}(...)), "
+                f"ck.Inferred({self.hints_type.__name__}(...)) or None, got {strategy!r}"
+            )
+        if isinstance(strategy, Forced):
+            self._require_type("blueprint", strategy.blueprint, self.blueprint_type)
+        elif strategy.hints is not None:
+            self._require_type("hints", strategy.hints, self.hints_type)
+        return strategy
+
+    def check(self, problem: P, strategy: BlueprintStrategy, implementation: str) -> None:
+        """Raises now, at trace time, what can be known before the device is."""
+        if _has_wishes(strategy) or implementation in ("kernel", "interpret"):
+            self.plan(problem, strategy, implementation, Target())
+
+    def plan(
+        self, problem: P, strategy: BlueprintStrategy, implementation: str, target: Target
+    ) -> Plan:
+        def xla(reason: str) -> Plan:
+            return Plan(op=self.name, problem=problem, reason=reason)
+
+        if problem.is_empty:
+            return xla("the input is empty")
+        reason = problem.why_no_kernel()
+        if reason and _has_wishes(strategy):
+            raise InvalidBlueprintError(f"strategy={strategy!r} cannot be obeyed: {reason}")
+        chosen = None if reason else _select(self, problem, strategy, target.device)
+        if implementation == "xla":
+            return xla('the implementation is "xla"')
+        if implementation == "interpret":
+            _compat.require_interpreter()
+        if reason := reason or target.obstacle:
+            if implementation == "auto":
+                return xla(reason)
+            raise KernelUnavailableError(
+                f'{self.name} of {problem} cannot run under "{implementation}": {reason}. '
+                'Under ck.implementation("auto") it runs as plain XLA.'
+            )
+        return chosen  # type: ignore[return-value]
+
+    def kernel_plan(
+        self, plan: Plan, strategy: BlueprintStrategy, device: Device
+    ) -> KernelPlan[Any, Blueprint]:
+        name = f"cubek_{self.name}{strategy}"
+        return KernelPlan(name=name, problem=plan.problem, blueprint=plan.blueprint, device=device)
+
+    def _require_type(self, field: str, value: object, expected: type) -> None:
+        require(isinstance(value, expected), field, value, f"it must be a {expected.__name__}")
+
+
+def _has_wishes(strategy: BlueprintStrategy) -> bool:
+    return isinstance(strategy, Forced) or bool(strategy.hints and strategy.hints.wishes())
+
+
+@functools.lru_cache(maxsize=4096)
+def _select(
+    operation: Operation[Any, Any, Any],
+    problem: Problem,
+    strategy: BlueprintStrategy,
+    device: Device,
+) -> Plan:
+    if isinstance(strategy, Forced):
+        blueprint, reason = strategy.blueprint, "forced"
+    else:
+        blueprint = operation.infer(problem, device, strategy.hints or operation.hints_type())
+        reason = "inferred from hints" if _has_wishes(strategy) else "inferred"
+    operation.validate(problem, device, blueprint)
+    return Plan(
+        op=operation.name,
+        problem=problem,
+        blueprint=blueprint,
+        reason=reason,
+        estimated_seconds=operation.estimate(problem, device, blueprint),
+    )

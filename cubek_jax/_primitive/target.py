@@ -1,0 +1,52 @@
+"""The device that a call is planned for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from cubek_jax._plan.device import H100, Device, hopper_device
+
+
+@dataclass(frozen=True)
+class Target:
+    """`device` is an H100 wherever there is no Hopper to describe, and `obstacle` then says why."""
+
+    device: Device = H100
+    obstacle: str | None = None
+    is_gpu: bool = True
+
+
+def not_a_gpu(platform: str) -> Target:
+    return Target(obstacle=f"the kernels need a Hopper GPU, and this is {platform}", is_gpu=False)
+
+
+def target_of(device: Any) -> Target:
+    """For a JAX device, which need not be present."""
+    if device.platform not in ("gpu", "cuda"):
+        return not_a_gpu(device.platform)
+    if getattr(device, "compute_capability", None) != "9.0":
+        return Target(obstacle=f"the kernels need a Hopper GPU, and this is {device.device_kind}")
+    return Target(hopper_device(device.device_kind, device.core_count))
+
+
+def cuda_target(ctx: Any) -> Target | None:
+    """The GPU that a module is being lowered for, or None if it is exported for an unnamed one."""
+    module = ctx.module_context
+    abstract = ctx.avals_out[0].sharding.mesh.abstract_device
+    devices = getattr(module.axis_context, "device_assignment", None)
+    if not devices and (backend := module.get_backend(optional=True)):
+        devices = backend.devices()
+    for device in devices or ():
+        # Under shard_map only the kind of the device is known.
+        if device.platform in ("gpu", "cuda") and (
+            abstract is None or device.device_kind == abstract.device_kind
+        ):
+            return target_of(device)
+    return None
+
+
+def local_hopper() -> Any:
+    """JAX's default device if it is a Hopper GPU, else None."""
+    device = jax.local_devices()[0]
+    return None if target_of(device).obstacle else device

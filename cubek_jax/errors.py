@@ -1,0 +1,15 @@
+"""The exceptions and warnings that cubek_jax raises."""
+
+__all__ = ["FallbackWarning", "InvalidBlueprintError", "KernelUnavailableError"]
+
+
+class InvalidBlueprintError(ValueError):
+    """A forced blueprint is illegal, or no legal blueprint satisfies the hints."""
+
+
+class KernelUnavailableError(NotImplementedError):
+    """A kernel was demanded, and none can serve this problem on this device."""
+
+
+class FallbackWarning(UserWarning):
+    """A call on a GPU runs as plain XLA because no kernel can serve it."""
