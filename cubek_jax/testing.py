@@ -23,7 +23,6 @@ from cubek_jax._plan.device import device_named
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for"]
 
 _KERNEL_TARGET = "mosaic_gpu_v2"
-_BARRIER_BYTES = 8
 _MODELS = {
     "h100": dict(kind="NVIDIA H100 80GB HBM3", memory=80 * 10**9, bandwidth=3350 * 10**9),
     "h200": dict(kind="NVIDIA H200", memory=141 * 10**9, bandwidth=4800 * 10**9),
@@ -99,7 +98,7 @@ def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> Com
     Raises:
         CompilerUnavailableError: If the CUDA compiler is missing.
     """
-    sharding = jax.sharding.SingleDeviceSharding(_absent_gpu(device_named(device).name))
+    sharding = jax.sharding.make_single_device_sharding(_absent_gpu(device_named(device).name))
 
     def on_gpu(x: Any) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(x)
@@ -146,7 +145,7 @@ def _absent_gpu(name: str) -> Any:
 @contextlib.contextmanager
 def _dumping() -> Iterator[Path]:
     with _dump_lock, tempfile.TemporaryDirectory() as folder:
-        settings = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTXAS", "SASS", "RESOURCES")}
+        settings = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTXAS", "SASS")}
         with mock.patch.dict(os.environ, settings, MOSAIC_GPU_DUMP_TO=folder):
             yield Path(folder)
 
@@ -176,21 +175,29 @@ def _read_kernel(log_path: Path) -> KernelReport:
     listing = next(log_path.parent.glob(f"{log_path.stem}.sass*"), None)
     if listing is None:
         raise _unavailable("nvdisasm is missing")
-    resources = log_path.with_suffix(".resources.txt").read_text()
-    barriers = re.findall(r"num_barriers=(\d+)[^)]*\): (\d+)", resources)
     return KernelReport(
         name=log_path.stem.rpartition("_")[0],
         registers=_figure(r"Used (\d+) registers", log),
         spill_bytes=_figure(r"(\d+) bytes spill stores", log),
-        shared_memory_bytes=_figure(r"smem_scratch_bytes=(\d+)", resources)
-        + _BARRIER_BYTES * sum(int(size) * int(count) for size, count in barriers),
+        shared_memory_bytes=_shared_memory(log_path.with_suffix(".mlir-passes.log")),
         machine_code=listing.read_text(),
         compiler_log=log,
     )
 
 
+def _shared_memory(pass_log: Path) -> int:
+    """What the launch asks for, in the first of the many copies of the module in the log."""
+    lines = []
+    with pass_log.open() as file:
+        for line in file:
+            lines.append(line)
+            if launch := re.search(r"dynamic_shared_memory_size (%\w+)", line):
+                return _figure(rf"{launch[1]} = arith.constant (\d+)", "".join(lines))
+    raise RuntimeError("the compiler's log does not give the kernel's shared memory")
+
+
 def _figure(pattern: str, text: str) -> int:
     """Raises when the figure is absent, which must never read as zero."""
     if not (match := re.search(pattern, text)):
-        raise RuntimeError(f"the compiler's report has no match for {pattern!r}:\n{text}")
+        raise RuntimeError(f"the compiler's report has no match for {pattern!r}")
     return int(match[1])

@@ -13,7 +13,7 @@ from cubek_jax._cli import bench, check
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    _use_cpu_without_a_driver()
+    use_cpu_without_a_driver()
     if arguments.command == "check":
         return check.main(only=arguments.only, timeout=arguments.timeout)
     return bench.main(
@@ -60,9 +60,9 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
 
 
-def _use_cpu_without_a_driver() -> None:
+def use_cpu_without_a_driver() -> None:
     """With no GPU, JAX's CUDA plugin prints a traceback and cannot compile, unless told this."""
     has_driver = shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()
-    if not has_driver and not jax.config.read("jax_platforms"):
+    if not has_driver and not os.environ.get("JAX_PLATFORMS"):
         os.environ["JAX_PLATFORMS"] = "cpu"  # For worker processes.
         jax.config.update("jax_platforms", "cpu")

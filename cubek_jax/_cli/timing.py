@@ -40,7 +40,7 @@ def host_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
 def best_timer() -> tuple[Timer, str]:
     try:
         device_timer(jax.jit(jnp.negative), jnp.ones(1024), 2)
-    except RuntimeError as error:
+    except (RuntimeError, SystemError) as error:
         return host_timer, f"host clock, because CUPTI failed: {error}"
     return device_timer, "device time (CUPTI)"
 

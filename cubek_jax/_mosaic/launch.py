@@ -1,7 +1,8 @@
 """The one call that launches a kernel."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,17 @@ type Index = Any  # A Python int, or an int32 scalar inside a kernel.
 BLOCK = "block"
 CLUSTER = "cluster"
 WARPGROUP = "warpgroup"
+
+
+@contextlib.contextmanager
+def default_settings() -> Iterator[None]:
+    """Kernels are written for JAX's defaults, whatever the user's program has set."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
 
 
 def launch(

@@ -1,30 +1,25 @@
 """Lowers a primitive to its kernel, to the interpreter or to plain XLA."""
 
-import contextlib
 import dataclasses
 import functools
-import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.interpreters import mlir
 
-from cubek_jax import _compat
-from cubek_jax._plan.plan import KernelPlan
+from cubek_jax._mosaic.launch import default_settings
 from cubek_jax._plan.strategy import BlueprintStrategy
+from cubek_jax._primitive import interpreter
 from cubek_jax._primitive.operation import Operation
-from cubek_jax._primitive.target import Target, cuda_target, not_a_gpu
+from cubek_jax._primitive.target import Target, cuda_target, not_hopper
 from cubek_jax.errors import FallbackWarning
 
 SPREAD_OVER_DEVICES = (
     "a kernel runs on one device, and this computation is spread over several; "
     "call it inside jax.shard_map"
 )
-
-_interpreter_lock = threading.Lock()  # The interpreter's memory is global to the process.
 
 
 def lower(
@@ -51,9 +46,9 @@ def lower(
     kernel_plan = operation.kernel_plan(plan, strategy, target.device)
     if implementation == "interpret":
         # A callback hides the interpreter's ordered effects, which remat and vmap would refuse.
-        host = _interpreted(operation.kernel, kernel_plan)
+        host = interpreter.callback(operation.kernel, kernel_plan)
         return emit(functools.partial(jax.pure_callback, host, ctx.avals_out[0]))
-    with _kernel_settings():
+    with default_settings():
         return emit(functools.partial(operation.kernel, kernel_plan))
 
 
@@ -62,36 +57,11 @@ def warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
-def interpret(kernel: Callable[..., jax.Array], *operands: Any) -> np.ndarray:
-    """Runs a function that launches kernels on the CPU, and raises if they race."""
-    cpu = jax.local_devices(backend="cpu")[0]
-    with _interpreter_lock, _compat.interpreting(), _kernel_settings(), jax.default_device(cpu):
-        return np.asarray(kernel(*map(np.asarray, operands)))
-
-
-@functools.lru_cache(maxsize=256)
-def _interpreted(
-    kernel: Callable[..., jax.Array], plan: KernelPlan[Any, Any]
-) -> Callable[..., np.ndarray]:
-    return functools.partial(interpret, jax.jit(functools.partial(kernel, plan)))
-
-
-@contextlib.contextmanager
-def _kernel_settings() -> Iterator[None]:
-    """Kernels are written for JAX's defaults, whatever the user's program has set."""
-    with (
-        jax.enable_x64(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        yield
-
-
 def _target(ctx: Any, implementation: str, is_cuda: bool) -> Target:
     if implementation == "interpret":
         target = Target()
     elif not is_cuda:
-        return not_a_gpu(" or ".join(ctx.platforms or ctx.module_context.platforms))
+        return not_hopper(" or ".join(ctx.platforms or ctx.module_context.platforms))
     elif found := cuda_target(ctx):
         target = found
     elif implementation == "kernel":

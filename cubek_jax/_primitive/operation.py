@@ -70,14 +70,17 @@ class Operation[P: Problem, Hints, Blueprint]:
             return xla('the implementation is "xla"')
         if implementation == "interpret":
             _compat.require_interpreter()
-        if reason := reason or target.obstacle:
-            if implementation == "auto":
-                return xla(reason)
-            raise KernelUnavailableError(
-                f'{self.name} of {problem} cannot run under "{implementation}": {reason}. '
-                'Under ck.implementation("auto") it runs as plain XLA.'
-            )
-        return chosen  # type: ignore[return-value]
+        if chosen and not target.obstacle:
+            return chosen
+        if implementation == "auto":
+            return xla(reason or target.obstacle or "")
+        interpret = ', and "interpret" runs kernels on a CPU' * (
+            not reason and implementation == "kernel"
+        )
+        raise KernelUnavailableError(
+            f'{self.name} of {problem} cannot run under "{implementation}": '
+            f'{reason or target.obstacle}. ck.implementation("auto") falls back to XLA{interpret}.'
+        )
 
     def kernel_plan(
         self, plan: Plan, strategy: BlueprintStrategy, device: Device

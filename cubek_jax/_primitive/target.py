@@ -14,19 +14,16 @@ class Target:
 
     device: Device = H100
     obstacle: str | None = None
-    is_gpu: bool = True
 
 
-def not_a_gpu(platform: str) -> Target:
-    return Target(obstacle=f"the kernels need a Hopper GPU, and this is {platform}", is_gpu=False)
+def not_hopper(kind: str) -> Target:
+    return Target(obstacle=f"the kernels need a Hopper GPU, and this is {kind}")
 
 
 def target_of(device: Any) -> Target:
     """For a JAX device, which need not be present."""
-    if device.platform not in ("gpu", "cuda"):
-        return not_a_gpu(device.platform)
     if getattr(device, "compute_capability", None) != "9.0":
-        return Target(obstacle=f"the kernels need a Hopper GPU, and this is {device.device_kind}")
+        return not_hopper(device.device_kind)
     return Target(hopper_device(device.device_kind, device.core_count))
 
 

@@ -17,7 +17,7 @@ from cubek_jax._ops.matmul.blueprint import Geometry, MatmulBlueprint
 from cubek_jax._ops.matmul.problem import MatmulProblem, Matrices
 from cubek_jax._plan.plan import KernelPlan
 
-type Position = dict[str, Index]  # Where a tile starts, along each named axis.
+type Position = dict[str, Index]  # A tile's number along each named axis.
 
 
 def run(plan: KernelPlan[MatmulProblem, MatmulBlueprint], a: jax.Array, b: jax.Array) -> jax.Array:
@@ -93,8 +93,7 @@ class _Kernel:
 
     def _for_each_tile(self, visit: Callable[[Position, Index], None]) -> Index:
         """Calls `visit(position, steps so far)` on this block's tiles; returns the total steps."""
-        layout, block = self.geometry.layout, self.blueprint.tiling.block
-        cluster = self.blueprint.cluster
+        layout, cluster = self.geometry.layout, self.blueprint.cluster
         grid = self.geometry.cluster_grid(cluster)
 
         def locate(index: Index, visited: Index) -> None:
@@ -107,7 +106,7 @@ class _Kernel:
             if cluster[1] > 1:
                 n = n * cluster[1] + lax.axis_index(launch.CLUSTER)
             position = {axis: at for (axis, _), at in zip(layout.batch, batch, strict=True)}
-            position |= {layout.out.rows: m * block.m, layout.out.columns: n * block.n}
+            position |= {layout.out.rows: m, layout.out.columns: n}
             visit(position, visited * self.geometry.steps)
 
         tiles = self.geometry.cluster_tiles(cluster)
@@ -123,7 +122,7 @@ class _Kernel:
         def copy(position: Position, step: Index, slot: Index, full: Ref) -> None:
             *summed, k = tile_order.unravel(step, step_shape)
             at = {axis: index for (axis, _), index in zip(layout.summed, summed, strict=True)}
-            at |= position | {layout.lhs.columns: k * block.k}
+            at |= position | {layout.lhs.columns: k}
             lhs = _window(lhs_gmem, layout.lhs, at, block.m, block.k)
             rhs = _window(rhs_gmem, layout.rhs, at, block.k, block.n)
             tma.load(lhs, lhs_smem.at[slot], full, multicast=along_n > 1)
@@ -144,28 +143,30 @@ class _Kernel:
         warpgroup: Index,
     ) -> None:
         layout, tiling = self.geometry.layout, self.blueprint.tiling
-        rows, width = tiling.tile.m * tiling.partition.m, tiling.tile.n
-        stage_m, stage_n = tile_order.unravel(warpgroup, tiling.stage[:2])
-        row = stage_m * rows
-        columns = [(stage_n * tiling.partition.n + j) * width for j in range(tiling.partition.n)]
+        stage, partition = tiling.stage, tiling.partition
+        rows, width = tiling.tile.m * partition.m, tiling.tile.n
+        stage_m, stage_n = tile_order.unravel(warpgroup, stage[:2])
 
         def operands(slot: Index) -> list[tuple[Ref, Ref]]:
-            lhs = tma.operand_rows(lhs_smem.at[slot], row, rows, layout.lhs.transposed)
-            return [
-                (lhs, tma.operand_columns(rhs_smem.at[slot], column, width, layout.rhs.transposed))
-                for column in columns
-            ]
+            lhs = tma.operand_part(lhs_smem.at[slot], 0, stage_m, rows, layout.lhs.transposed)
+            rhs, tiles = rhs_smem.at[slot], (stage_n * partition.n + j for j in range(partition.n))
+            return [(lhs, tma.operand_part(rhs, 1, j, width, layout.rhs.transposed)) for j in tiles]
+
+        def destination(position: Position, row: int, column: int) -> Ref:
+            """From blocks to workers, and from workers to the pieces that they store."""
+            m, n = layout.out.rows, layout.out.columns
+            across = partition.n * width // self.geometry.store_width
+            at = position | {
+                m: (position[m] * stage.m + stage_m) * partition.m + row,
+                n: (position[n] * stage.n + stage_n) * across + column,
+            }
+            return _window(out_gmem, layout.out, at, *out_smem.shape[-2:])
 
         def compute_tile(position: Position, first: Index) -> None:
-            def destination(j: int, piece_row: int, piece_column: int) -> Ref:
-                at = dict(position)
-                at[layout.out.rows] += row + piece_row
-                at[layout.out.columns] += columns[j] + piece_column
-                return _window(out_gmem, layout.out, at, *out_smem.shape[-2:])
-
-            shapes = [(rows, width)] * len(columns)
+            shapes = [(rows, width)] * partition.n
             products = ring.multiply(first, self.geometry.steps, shapes, operands)
-            tma.store_in_pieces(products, out_smem.at[warpgroup], destination)
+            where = functools.partial(destination, position)
+            tma.store_in_pieces(products, out_smem.at[warpgroup], where)
 
         self._for_each_tile(compute_tile)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

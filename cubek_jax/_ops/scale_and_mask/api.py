@@ -12,7 +12,7 @@ from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._plan.mask_program import MaskProgram
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import as_array, drop_broadcast_axes
+from cubek_jax._primitive.arguments import accumulator_dtype, as_array, drop_broadcast_axes
 from cubek_jax._primitive.define import call
 from cubek_jax.masks import Mask
 
@@ -52,7 +52,7 @@ def scale_and_mask(
 
     dtype = jnp.result_type(x, scale, *([] if mask is None else [fill]))
     if jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(scale.dtype, jnp.floating):
-        scale = scale.astype(jnp.promote_types(dtype, jnp.float32))
+        scale = scale.astype(accumulator_dtype(dtype))
     shape = _broadcast_shape(x, keep)
     out = letters(len(shape))
     operands, axes = zip(

@@ -12,6 +12,7 @@ from cubek_jax._ops.scale_and_mask import blueprint, kernel, reference, selector
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import Inferred
+from cubek_jax._primitive.arguments import accumulator_dtype
 from cubek_jax._primitive.define import bind, define
 from cubek_jax._primitive.operation import Operation
 
@@ -40,7 +41,7 @@ def _transpose(
     axes, dtype = signature.inputs[linear], operands[linear].aval.dtype
     is_shared = len(axes) < len(signature.output)
     # Products that are still to be summed are partial results, and so at least f32.
-    product_dtype = jnp.promote_types(cotangent.dtype, jnp.float32) if is_shared else dtype
+    product_dtype = accumulator_dtype(cotangent.dtype) if is_shared else dtype
     product_axes = signature.output if is_shared else axes
     product = bind(
         scale_and_mask_p,

@@ -1,0 +1,35 @@
+"""Runs kernels in JAX's CPU interpreter, with race detection."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from cubek_jax import _compat
+from cubek_jax._mosaic.launch import default_settings
+from cubek_jax._plan.plan import KernelPlan
+
+# One thread, because the interpreter's memory is global to the process. A thread of its own,
+# because XLA may call back on the user's, where a vmap or a mesh is still in force.
+_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cubek_interpreter")
+
+
+def interpret(kernel: Callable[..., jax.Array], *operands: Any) -> np.ndarray:
+    """Runs a jitted function that launches kernels, and raises if they race."""
+    return _thread.submit(_run, kernel, *map(np.asarray, operands)).result()
+
+
+@functools.lru_cache(maxsize=256)
+def callback(
+    kernel: Callable[..., jax.Array], plan: KernelPlan[Any, Any]
+) -> Callable[..., np.ndarray]:
+    return functools.partial(interpret, jax.jit(functools.partial(kernel, plan)))
+
+
+def _run(kernel: Callable[..., jax.Array], *operands: np.ndarray) -> np.ndarray:
+    cpu = jax.local_devices(backend="cpu")[0]
+    with _compat.interpreting(), default_settings(), jax.default_device(cpu):
+        return np.asarray(kernel(*operands))

@@ -1,0 +1,57 @@
+import contextlib
+import functools
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+os.environ.pop("CUBEK_JAX_IMPLEMENTATION", None)
+
+import jax
+import pytest
+
+import cubek_jax as ck
+from cubek_jax import _compat
+from cubek_jax._cli.main import use_cpu_without_a_driver
+from cubek_jax._primitive.target import local_hopper
+
+use_cpu_without_a_driver()
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail any test that lacks something but a GPU"
+    )
+
+
+@functools.cache
+def missing_compiler():
+    try:
+        ck.testing.compile_for(lambda x: ck.sum(x), jax.ShapeDtypeStruct((8,), "float32"))
+    except ck.testing.CompilerUnavailableError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture(autouse=True)
+def requirements(request):
+    """Skips a test whose marks this machine cannot meet, and picks where its kernels run."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    lacking = pytest.fail if request.config.getoption("--no-skips") else pytest.skip
+    if "gpu" in marks and not local_hopper():
+        pytest.skip("needs a Hopper GPU")
+    if "compiles" in marks and missing_compiler():
+        lacking(missing_compiler())
+    name = "auto"
+    if marks & {"kernels", "gpu"}:
+        name = "kernel" if local_hopper() else "interpret"
+    if (name == "interpret" or "interpreter" in marks) and not _compat.HAS_INTERPRETER:
+        lacking(f"the interpreter needs JAX 0.12, and this is {jax.__version__}")
+    with ck.implementation(name):
+        yield
+
+
+@pytest.fixture(params=[pytest.param("kernel", marks=pytest.mark.kernels), "xla"])
+def either_way(request, requirements):
+    """Runs a test on the kernels, and again on the plain definitions."""
+    with ck.implementation("xla") if request.param == "xla" else contextlib.nullcontext():
+        yield

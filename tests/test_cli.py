@@ -1,0 +1,120 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import cubek_jax as ck
+from cubek_jax._cli import bench, check, timing
+from cubek_jax._cli.bench_cases import MOSAIC, OURS, XLA, BenchCase
+from cubek_jax._cli.check_cases import CheckCase
+from cubek_jax._cli.main import main
+from support import F32, like
+
+
+def command(*arguments):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    program = [sys.executable, "-m", "cubek_jax", *arguments]
+    return subprocess.run(program, env=environment, capture_output=True, text=True)
+
+
+def troubled_cases():
+    def wrong_gradient(x):
+        return ck.sum(2 * x) - ck.sum(jax.lax.stop_gradient(x))
+
+    functions = {
+        "hangs": lambda x: time.sleep(600),
+        "crashes": lambda x: os.abort(),
+        "raises": lambda x: ck.sum(x, 5),
+        "wrong": lambda x: ck.sum(x) * 1.001,
+        "nan": lambda x: ck.sum(x) * jnp.nan,
+        "gradient": wrong_gradient,
+        "right": ck.sum,
+    }
+    return [CheckCase(name, f, jnp.sum, (like(64, dtype=F32),)) for name, f in functions.items()]
+
+
+@pytest.mark.kernels
+def test_check_survives_and_names_every_kind_of_failure(capsys):
+    assert check.main(only="", timeout=20, cases=troubled_cases) == 1
+    text = " ".join(capsys.readouterr().out.split())
+    for line in (
+        "FAILED hangs hung",
+        "FAILED crashes crashed: Abort",
+        "FAILED raises raised ValueError",
+        "FAILED wrong",
+        "FAILED nan",
+        "FAILED gradient forward 0.0",
+        "ok right",
+        "1 passed, 6 failed",
+    ):
+        assert line in text
+
+
+@pytest.mark.interpreter
+def test_check_says_where_it_ran():
+    done = command("check", "--only", "max bf16[130,7]")
+    assert done.returncode == 0, done.stderr
+    assert "in the interpreter" in done.stdout
+    assert "1 passed, 0 failed" in done.stdout
+
+
+def test_bench_without_a_gpu_reports_no_time(tmp_path):
+    done = command("bench", "--json", str(tmp_path / "times.json"))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "needs an H100" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.compiles
+def test_bench_compiles_without_a_gpu(capsys):
+    assert main(["bench", "--compile-only", "--only", "f16 4096x4096, k=4096, grad"]) == 0
+    assert "3 built for an H100, 0 failed" in capsys.readouterr().out
+
+
+def test_a_filter_that_matches_nothing_is_an_error(capsys):
+    assert main(["bench", "--compile-only", "--only", "softmux"]) == 2
+    assert "softmux" in capsys.readouterr().err
+
+
+def test_bench_reports_medians_ratios_and_shares(tmp_path, capsys):
+    x = like(256, dtype=F32)
+
+    def marked(value):
+        return lambda x: jnp.full_like(x, value)
+
+    def timer(compiled, input_sets, runs):
+        """A function takes as many seconds as the value that it returns, with one outlier."""
+        assert not jnp.array_equal(input_sets[0][0], input_sets[1][0])
+        return [999.0] + [float(sum(out[0] for out in compiled(input_sets)))] * (runs - 1)
+
+    ceilings = [
+        BenchCase("a", (x,), {XLA: [marked(1)]}, 100),
+        BenchCase("b", (x,), {XLA: [marked(1)]}),
+    ]
+    cases = [
+        BenchCase(
+            "flops", (x,), {OURS: [marked(2)], XLA: [marked(3)], MOSAIC: [marked(8), marked(4)]}, 50
+        ),
+        BenchCase("broken", (x,), {OURS: [lambda x: x[0, 0]], XLA: [marked(1)]}),
+        BenchCase("bytes", (x,), {OURS: [marked(4)], XLA: [marked(2)]}),
+    ]
+    path, header = tmp_path / "times.json", {"device": "a mock", "timer": "made-up time"}
+    assert bench.time_all(cases, ceilings, timer, header, path) == 1
+    report = json.loads(path.read_text())
+    flops, broken, copy = report["cases"]
+    assert report["ceilings"] == {"flop/s": 100, "byte/s": 2048}
+    assert (flops["speedup"], flops["share_of_ceiling"]) == ({XLA: 1.5, MOSAIC: 2}, 0.25)
+    assert (copy["speedup"], copy["rate"]) == ({XLA: 0.5}, 512)
+    assert "IndexError" in broken["error"]
+    assert "(1.50x)" in capsys.readouterr().out
+    assert bench.time_all(cases, ceilings, timer, header, tmp_path / "absent" / "times.json") == 2
+
+
+def test_the_best_timer_works_on_any_machine():
+    case = BenchCase("copy", (like(256),), {XLA: [jnp.negative]})
+    assert timing.median_seconds(case, timing.best_timer()[0]).keys() == {XLA}

@@ -1,0 +1,108 @@
+"""Faults that the interpreter and the compiler both let through, and the guards against them."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import cubek_jax as ck
+from cubek_jax._mosaic import launch, tile_ops, tma
+from cubek_jax._mosaic.direct import Registers
+from cubek_jax._plan.thread_tile import ThreadTile, ThreadTileBuilder, tile_span, widest_vector
+from cubek_jax._primitive.interpreter import interpret
+from support import F32, like, only_plan
+
+
+def test_booleans_reach_a_kernel_as_bytes():
+    seen = []
+
+    def run(keep):
+        body = lambda keep, out: seen.append(keep.dtype)  # noqa: E731
+        return launch.launch(body, [keep], name="bytes", out=like(8), blocks=1)
+
+    jax.eval_shape(run, like(8, dtype=bool))
+    assert seen == [np.int8]
+    with pytest.raises(AssertionError, match="packed bits"):
+        launch.launch(lambda out: None, [], name="bits", out=like(8, dtype=bool), blocks=1)
+
+
+def test_a_misaligned_vector_is_refused():
+    with pytest.raises(AssertionError, match="misaligned"):
+        Registers(ThreadTile((3, 1025), (1, 1), (1, 4), (1, 32), vector=4))
+
+
+@pytest.mark.compiles
+def test_misaligned_rows_get_narrow_loads():
+    def function(x, keep):
+        return ck.scale_and_mask(x, 2.0, keep), ck.sum(x, 0)
+
+    report = ck.testing.compile_for(function, like(3, 1025, dtype=F32), like(1025, dtype=bool))
+    assert len(report.kernels) == 2
+    assert not any(re.search(r"\b(LD|ST)G?\.E\.(64|128)", k.machine_code) for k in report.kernels)
+
+
+def test_a_tile_whose_offsets_overflow_is_refused():
+    with pytest.raises(AssertionError, match="overflow"):
+        Registers(ThreadTile((64, 2**30), (1, 1), (4, 1), (1, 32), vector=4))
+
+
+def test_random_tiles_are_aligned_and_in_bounds():
+    random = np.random.default_rng(0)
+    for _ in range(500):
+        extents = [int(random.choice([1, 3, 8, 20, 129, 1024, 50257, 2**30])) for _ in range(3)]
+        vector, order = widest_vector(extents[-1], [2]), random.permutation(3)
+        tile = (
+            ThreadTileBuilder(extents, vector, 8)
+            .lanes(*order)
+            .warps(*order)
+            .repeats(*order)
+            .build()
+        )
+        assert all(size <= extent for size, extent in zip(tile.shape, extents, strict=True))
+        assert tile.shape[-1] % vector == extents[-1] % vector == 0
+        assert tile_span(tile.shape, extents) < 2**31
+
+
+def test_no_index_passes_int32():
+    huge = like(16385, 131072)
+    assert only_plan(ck.sum, huge, device="h100").problem.start.extents == (16385, 131072)
+    problem = only_plan(lambda x: ck.scale_and_mask(x, 2.0), huge, device="h100").problem
+    assert problem.shape_of(problem.views[-1]) == (16385, 131072)
+
+
+def test_the_grid_has_one_axis():
+    with ck.implementation("kernel"):
+        traced = jax.jit(lambda x: ck.sum(x, 1)).trace(like(70_000, 64, 1024))
+    with pytest.MonkeyPatch.context() as patch:
+        grids, kernel = [], plgpu.kernel
+        patch.setattr(plgpu, "kernel", lambda *a, **k: grids.append(k["grid"]) or kernel(*a, **k))
+        traced.lower(lowering_platforms=("cuda",))
+    ((blocks,),) = grids
+    assert blocks > 65_535
+
+
+def test_a_tma_window_starts_on_its_granule():
+    with pytest.raises(AssertionError, match="multiple of 8"):
+        tma.span(1, 12)
+
+
+@pytest.mark.interpreter
+def test_the_interpreter_reports_a_race_and_recovers():
+    def run(warpgroups):
+        def body(out):
+            out[...] = tile_ops.fill_zero((128,), F32, plgpu.Layout.WG_STRIDED((128,), vec_size=1))
+
+        out = like(128, dtype=F32)
+        return interpret(
+            jax.jit(
+                lambda: launch.launch(
+                    body, [], name="zero", out=out, blocks=1, warpgroups=warpgroups
+                )
+            )
+        )
+
+    with pytest.raises(Exception, match=r"(?i)race"):
+        run(2)
+    np.testing.assert_array_equal(run(1), np.zeros(128))

@@ -1,0 +1,62 @@
+"""A file imports only from its own layer and those before it."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import cubek_jax as ck
+
+PACKAGE = Path(ck.__file__).parent
+LAYERS = (
+    "errors _plan _compat masks _mosaic _primitive _ops _explain testing __init__ _cli __main__"
+)
+OPERATION_FILES = "problem blueprint selector definitions reference kernel primitive api"
+FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+
+
+def imports(file):
+    for node in ast.walk(ast.parse((PACKAGE / file).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_follow_the_layers():
+    layers, order = LAYERS.split(), OPERATION_FILES.split()
+    for file in FILES:
+        own = file.with_suffix("").parts
+        for package, *path in imports(file):
+            if package != "cubek_jax":
+                continue
+            assert layers.index((path or ["__init__"])[0]) <= layers.index(own[0]), (file, path)
+            if own[0] == "_ops" and path[:2] == list(own[:2]):
+                assert order.index(path[2]) < order.index(own[2]), (file, path)
+
+
+def test_planning_imports_no_jax():
+    planning = [
+        file
+        for file in FILES
+        if file.parts[0] == "_plan" or file.stem in ("problem", "blueprint", "selector")
+    ]
+    assert len(planning) > 10
+    for file in planning:
+        for path in imports(file):
+            assert path[0] != "jax", file
+            assert path[0] != "cubek_jax" or path[1] in ("errors", "_plan", "_ops"), file
+
+
+def test_only_compat_imports_private_jax():
+    assert {f.name for f in FILES for path in imports(f) if path[:2] == ["jax", "_src"]} == {
+        "_compat.py"
+    }
+
+
+@pytest.mark.parametrize("module", [ck, ck.masks, ck.testing])
+def test_every_public_name_has_a_docstring(module):
+    for name in module.__all__:
+        text = getattr(module, name).__doc__
+        assert text, name
+        assert not text.startswith(f"{name}("), name  # What a dataclass makes up.
