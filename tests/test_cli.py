@@ -11,9 +11,9 @@ import pytest
 import cubek_jax as ck
 from cubek_jax._cli import bench, check, timing
 from cubek_jax._cli.bench_cases import MOSAIC, OURS, XLA, BenchCase
-from cubek_jax._cli.check_cases import CheckCase
+from cubek_jax._cli.check_cases import CheckCase, check_cases
 from cubek_jax._cli.main import main
-from support import F32, like
+from support import F32, assert_healthy, like
 
 
 def command(*arguments):
@@ -61,6 +61,15 @@ def test_check_says_where_it_ran():
     assert done.returncode == 0, done.stderr
     assert "in the interpreter" in done.stdout
     assert "1 passed, 0 failed" in done.stdout
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("case", [c for c in check_cases() if c.needs_gpu], ids=lambda c: c.name)
+def test_the_cases_that_only_a_gpu_runs_compile(case):
+    cotangent = jax.eval_shape(case.ours, *case.inputs)
+    with ck.implementation("kernel"):
+        run = check.forward_and_backward(case.ours)
+        assert_healthy(ck.testing.compile_for(run, cotangent, *case.inputs))
 
 
 def test_bench_without_a_gpu_reports_no_time(tmp_path):

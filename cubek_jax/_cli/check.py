@@ -67,10 +67,10 @@ def _errors(cases: Cases, number: int, implementation: str) -> tuple[float, floa
     case, random = cases()[number], np.random.default_rng(number)
     with ck.implementation(implementation):
         arrays = [_draw(x, random) for x in (jax.eval_shape(case.ours, *case.inputs), *case.inputs)]
-        ours = jax.device_get(_forward_and_backward(case.ours)(*arrays))
+        ours = jax.device_get(forward_and_backward(case.ours)(*arrays))
     with jax.enable_x64(True):
         wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
-        truth = jax.device_get(_forward_and_backward(case.reference)(*wide))
+        truth = jax.device_get(forward_and_backward(case.reference)(*wide))
     forward, *backward = (_error(got, want) for got, want in zip(ours, truth, strict=True))
     return forward, max(backward)
 
@@ -81,7 +81,7 @@ def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray
     return values > 0 if like.dtype == bool else values.astype(like.dtype)
 
 
-def _forward_and_backward(function: Callable[..., jax.Array]) -> Callable[..., list[jax.Array]]:
+def forward_and_backward(function: Callable[..., jax.Array]) -> Callable[..., list[jax.Array]]:
     @jax.jit
     def run(cotangent: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
         result, pullback = jax.vjp(function, *inputs)
