@@ -65,6 +65,10 @@ def resolve_precision(precision: Any) -> Any:
     return lax.canonicalize_precision(precision) or (lax.Precision.DEFAULT,) * 2
 
 
+def make_weak(x: jax.Array) -> jax.Array:
+    return lax._convert_element_type(x, x.dtype, weak_type=True)
+
+
 def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
     """Under `shard_map`, casts the operands to vary over the same mesh axes."""
     return core.auto_insert_reshard(*operands)

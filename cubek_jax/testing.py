@@ -19,6 +19,7 @@ from jax.extend.mlir import ir
 
 from cubek_jax import _compat
 from cubek_jax._plan.device import device_named
+from cubek_jax._primitive import implementation
 
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for"]
 
@@ -89,6 +90,7 @@ def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> Com
     """Compiles `fn` for a GPU. It needs none, and nothing runs.
 
     It does need Linux and the `compile` extra. On a machine with no GPU, set `JAX_PLATFORMS=cpu`.
+    Under `"interpret"` it compiles as under `"kernel"`.
 
     Args:
         fn: A function of arrays.
@@ -98,6 +100,13 @@ def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> Com
     Raises:
         CompilerUnavailableError: If the CUDA compiler is missing.
     """
+    return _compile(fn, args, device, compiler_options={})
+
+
+def _compile(
+    fn: Callable[..., Any], args: Any, device: str, compiler_options: dict[str, Any]
+) -> CompileReport:
+    name = implementation.current()
     sharding = jax.sharding.make_single_device_sharding(_absent_gpu(device_named(device).name))
 
     def on_gpu(x: Any) -> jax.ShapeDtypeStruct:
@@ -106,13 +115,17 @@ def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> Com
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )
 
-    with _dumping() as folder, _compat.without_compilation_cache():
+    with (
+        _dumping() as folder,
+        _compat.without_compilation_cache(),
+        implementation.implementation("kernel" if name == "interpret" else name),
+    ):
         # A new function each time, so that no cache of JAX's skips the compiler.
         lowered = jax.jit(lambda *xs: fn(*xs), out_shardings=sharding).lower(
             *jax.tree.map(on_gpu, args)
         )
         _disguise_kernels(lowered.compiler_ir())
-        compiled = lowered.compile()
+        compiled = lowered.compile(compiler_options)
         hlo = re.sub(r'module = "(?:[^"\\]|\\.)*"', "module = ...", compiled.as_text() or "")
         kernels = tuple(map(_read_kernel, sorted(folder.glob("*.ptxas"))))
     if _KERNEL_TARGET in hlo and not kernels:

@@ -12,6 +12,7 @@ import cubek_jax as ck
 from cubek_jax._cli import bench, check, timing
 from cubek_jax._cli.bench_cases import MOSAIC, OURS, XLA, BenchCase
 from cubek_jax._cli.check_cases import CheckCase, check_cases
+from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.main import main
 from support import F32, assert_healthy, like
 
@@ -101,29 +102,36 @@ def test_bench_reports_medians_ratios_and_shares(tmp_path, capsys):
         assert not jnp.array_equal(input_sets[0][0], input_sets[1][0])
         return [999.0] + [float(sum(out[0] for out in compiled(input_sets)))] * (runs - 1)
 
-    ceilings = [
-        BenchCase("a", (x,), {XLA: [marked(1)]}, 100),
-        BenchCase("b", (x,), {XLA: [marked(1)]}),
-    ]
-    cases = [
-        BenchCase(
-            "flops", (x,), {OURS: [marked(2)], XLA: [marked(3)], MOSAIC: [marked(8), marked(4)]}, 50
+    ours, xla = [marked(2)], [marked(3)]
+    cases = {
+        "peak": BenchCase("peak", (x,), {XLA: [marked(1)]}, 100),
+        "flops": BenchCase(
+            "flops", (x,), {OURS: ours, XLA: xla, MOSAIC: [marked(8), marked(4)]}, 50
         ),
-        BenchCase("broken", (x,), {OURS: [lambda x: x[0, 0]], XLA: [marked(1)]}),
-        BenchCase("bytes", (x,), {OURS: [marked(4)], XLA: [marked(2)]}),
-    ]
-    path, header = tmp_path / "times.json", {"device": "a mock", "timer": "made-up time"}
-    assert bench.time_all(cases, ceilings, timer, header, path) == 1
+        "bytes": BenchCase("bytes", (x,), {OURS: [marked(4)], XLA: [marked(2)]}),
+    }
+
+    def measure(name):
+        if name not in cases:
+            raise CallFailedError("hung: no answer")
+        return timing.measure(cases[name], timer)
+
+    path, names = tmp_path / "times.json", (["peak", "copy"], ["flops", "bytes"])
+    assert bench.time_all(*names, measure, "a mock", path) == 1
     report = json.loads(path.read_text())
-    flops, broken, copy = report["cases"]
-    assert report["ceilings"] == {"flop/s": 100, "byte/s": 2048}
+    hung, flops, copy = report["cases"]
+    assert report["ceilings"] == {"flop/s": 100}
+    assert hung == {"name": "copy", "error": "hung: no answer"}
     assert (flops["speedup"], flops["share_of_ceiling"]) == ({XLA: 1.5, MOSAIC: 2}, 0.25)
-    assert (copy["speedup"], copy["rate"]) == ({XLA: 0.5}, 512)
-    assert "IndexError" in broken["error"]
+    assert (copy["speedup"], copy["rate"], copy["share_of_ceiling"]) == ({XLA: 0.5}, 512, None)
     assert "(1.50x)" in capsys.readouterr().out
-    assert bench.time_all(cases, ceilings, timer, header, tmp_path / "absent" / "times.json") == 2
+    assert bench.time_all(*names, measure, "a mock", tmp_path / "absent" / "times.json") == 2
 
 
-def test_the_best_timer_works_on_any_machine():
-    case = BenchCase("copy", (like(256),), {XLA: [jnp.negative]})
-    assert timing.median_seconds(case, timing.best_timer()[0]).keys() == {XLA}
+def test_a_case_that_cupti_fails_on_says_that_it_used_the_host_clock():
+    def failing(*_):
+        raise RuntimeError("no subscriber")
+
+    row = timing.measure(BenchCase("copy", (like(256),), {XLA: [jnp.negative]}), failing)
+    assert row["timer"] == "host clock (CUPTI failed: no subscriber)"
+    assert row["seconds"].keys() == {XLA}

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from support import BF16, F32, assert_close, normal, wide
+from cubek_jax._cli import timing
+from cubek_jax._cli.bench_cases import OURS, XLA, BenchCase
+from support import BF16, F32, assert_close, like, normal, wide
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +34,8 @@ def test_twenty_gradients_have_the_same_bits():
     gradient = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
     args = normal(4096, 1024), normal(1024, 4096), F32(0.1)
     chex.assert_trees_all_equal(*(gradient(*args) for _ in range(20)))
+
+
+def test_bench_takes_device_time():
+    case = BenchCase("sum", (like(1024, 1024),), {OURS: [ck.sum], XLA: [jnp.sum]})
+    assert timing.measure(case)["timer"] == timing.DEVICE_TIME

@@ -183,6 +183,7 @@ def test_a_masked_scale_moves_128_bits_at_a_time(x, mask):
         ("mean", like(2**20, 64, dtype=F16), 1),
         ("max", like(32, 512, 4096, dtype=F32), 1),
         ("max", like(4096, 50257), 1),
+        ("sum", like(16384, 4095, dtype=F32), 1),
         ("sum", like(256, 128, 1024), (0, 2)),
         ("sum", like(16385, 131072), 1),
         ("sum", like(4096, 4096, dtype="int8"), 1),
@@ -216,6 +217,11 @@ def test_tiny_arrays_compile(shape):
 
     assert not xla_copies(compiled(ck.mean, like(*shape)))
     assert compiled(function, like(*shape), like(*shape[-1:], dtype=bool)).kernels
+
+
+def test_interpret_compiles_as_kernel():
+    with ck.implementation("interpret"):
+        assert ck.testing.compile_for(ck.sum, like(64)).kernels
 
 
 def test_a_kernel_is_reported_each_time_it_is_compiled():

@@ -68,6 +68,12 @@ def test_a_forced_blueprint_never_falls_back():
         plan(64, 64, 64, forced_matmul(64), F32)
 
 
+def test_an_empty_input_does_not_excuse_an_illegal_blueprint():
+    assert plan(0, 64, 64, forced_matmul(64)).blueprint is None
+    with pytest.raises(ck.InvalidBlueprintError, match="tile"):
+        plan(0, 64, 64, forced_matmul(7))
+
+
 def test_gradients_infer_their_own_blueprints():
     strategy = forced_matmul(16)
     loss = lambda a, b: ck.matmul(a, b, strategy=strategy).astype(F32).sum()  # noqa: E731

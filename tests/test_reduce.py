@@ -114,6 +114,11 @@ def test_ties_share_the_gradient_of_max():
 
 
 @pytest.mark.usefixtures("either_way")
+def test_a_losers_infinite_tangent_does_not_reach_max():
+    assert jax.jvp(ck.max, (jnp.array([0.0, 2]),), (jnp.array([jnp.inf, 0.25]),)) == (2, 0.25)
+
+
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("op", OPS)
 def test_derivatives(op):
     def derivatives(module):

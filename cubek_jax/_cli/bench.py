@@ -1,7 +1,8 @@
 """`cubek-jax bench`: our kernels beside their peers, as a table and as JSON."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from cubek_jax._cli.bench_cases import (
     ceilings,
     has_mosaic_peer,
 )
+from cubek_jax._cli.isolation import CallFailedError, Worker
 from cubek_jax._plan.device import H100
 from cubek_jax._primitive.target import local_hopper
 
@@ -27,36 +29,51 @@ _FORMAT_VERSION = 1
 _PEERS = XLA, MOSAIC
 
 
-def main(*, only: str, compile_only: bool, json_path: Path | None) -> int:
-    gpu = None if compile_only else local_hopper()
-    if not (gpu or compile_only):
-        return output.refuse(
-            f"bench needs an H100 or H200, and JAX sees {jax.devices()[0].device_kind}. "
-            "Nothing was timed. `bench --compile-only` and `check` need no GPU."
-        )
-    cases = [c for c in bench_cases(gpu.core_count if gpu else H100.sm_count) if only in c.name]
+def main(*, only: str, timeout: float, compile_only: bool, json_path: Path | None) -> int:
+    cases = [case for case in bench_cases(H100.sm_count) if only in case.name]
     if not cases:
         return output.refuse(f"No case has {only!r} in its name.")
     if not has_mosaic_peer():
         output.console().print("JAX's Mosaic matmul is left out: it needs `pip install absl-py`.")
-    with ck.implementation("kernel"):
-        if gpu is None:
+    if compile_only:
+        with ck.implementation("kernel"):
             return _compile_all([*ceilings(), *cases])
-        timer, method = timing.best_timer()
-        header = {"device": gpu.device_kind, "timer": method}
-        return time_all(cases, ceilings(), timer, header, json_path)
+    # Only the worker touches the GPU, so that killing it frees the device.
+    with Worker() as worker:
+        try:
+            device = worker.call(_hopper_kind)
+        except CallFailedError as error:
+            return output.refuse(
+                f"Nothing was timed: {error.detail}. "
+                "`bench --compile-only` and `check` need no GPU."
+            )
+        measure = functools.partial(worker.call, _measure_on_gpu, timeout=timeout)
+        names = [[case.name for case in group] for group in (ceilings(), cases)]
+        return time_all(names[0], names[1], measure, device, json_path)
+
+
+def _hopper_kind() -> str:
+    if gpu := local_hopper():
+        return gpu.device_kind
+    raise RuntimeError(f"bench needs an H100 or H200, and JAX sees {jax.devices()[0].device_kind}")
+
+
+def _measure_on_gpu(name: str) -> dict[str, Any]:
+    cases = *ceilings(), *bench_cases(local_hopper().core_count)
+    with ck.implementation("kernel"):
+        return timing.measure(next(case for case in cases if case.name == name))
 
 
 def time_all(
-    cases: Sequence[BenchCase],
-    ceiling_cases: Sequence[BenchCase],
-    timer: timing.Timer,
-    header: dict[str, str],
+    ceiling_names: Sequence[str],
+    names: Sequence[str],
+    measure: Callable[[str], dict[str, Any]],
+    device: str,
     json_path: Path | None,
 ) -> int:
-    """The file is written before the first case and after each, so that a hang loses only one."""
+    """The file is written before the first case and after each, so an interruption keeps them."""
     versions = {"version": _FORMAT_VERSION, "jax": jax.__version__, "cubek_jax": ck.__version__}
-    report: dict[str, Any] = versions | header | {"ceilings": {}, "cases": []}
+    report: dict[str, Any] = versions | {"device": device, "ceilings": {}, "cases": []}
 
     def save() -> None:
         if json_path:
@@ -66,40 +83,29 @@ def time_all(
         save()
     except OSError as error:
         return output.refuse(f"--json {json_path} cannot be written: {error.strerror}")
-    for case in ceiling_cases:
-        report["ceilings"][_unit(case)] = _work(case) / timing.median_seconds(case, timer)[XLA]
-    for case in cases:
-        output.console(stderr=True).print(f"timing {case.name}")
+    for name in *ceiling_names, *names:
+        output.console(stderr=True).print(f"timing {name}")
         try:
-            report["cases"].append(_result(case, timing.median_seconds(case, timer), report))
-        except Exception as error:
-            report["cases"].append({"name": case.name, "error": f"{type(error).__name__}: {error}"})
+            row: dict[str, Any] = {"name": name, **measure(name)}
+        except CallFailedError as error:
+            report["cases"].append({"name": name, "error": str(error)})
+        else:
+            if name in ceiling_names:
+                report["ceilings"][row["unit"]] = row["work"] / row["seconds"][XLA]
+            else:
+                report["cases"].append(row | _ratios(row, report["ceilings"]))
         save()
     _print(report)
     return int(any("error" in row for row in report["cases"]))
 
 
-def _unit(case: BenchCase) -> str:
-    return "flop/s" if case.flops else "byte/s"
-
-
-def _work(case: BenchCase) -> int:
-    """Flops, or else the bytes of reading each input and writing the result once."""
-    result = jax.eval_shape(case.contenders[XLA][0], *case.inputs)
-    return case.flops or timing.nbytes((case.inputs, result))
-
-
-def _result(case: BenchCase, seconds: dict[str, float], report: dict[str, Any]) -> dict[str, Any]:
-    rate = _work(case) / seconds[OURS]
-    plans = ck.explain(case.contenders[OURS][0], *case.inputs).plans
+def _ratios(row: dict[str, Any], ceiling_rates: dict[str, float]) -> dict[str, Any]:
+    seconds, ceiling = row["seconds"], ceiling_rates.get(row["unit"])
+    rate = row["work"] / seconds[OURS]
     return {
-        "name": case.name,
-        "seconds": seconds,
         "speedup": {peer: seconds[peer] / seconds[OURS] for peer in _PEERS if peer in seconds},
         "rate": rate,
-        "unit": _unit(case),
-        "share_of_ceiling": rate / report["ceilings"][_unit(case)],
-        "blueprints": [str(plan.blueprint) for plan in plans],
+        "share_of_ceiling": rate / ceiling if ceiling else None,
     }
 
 
@@ -107,20 +113,21 @@ def _print(report: dict[str, Any]) -> None:
     headings = ["ours, us", *(f"{peer}, us (speed-up)" for peer in _PEERS), "rate", "of ceiling"]
     table = Table("case", *(Column(text, justify="right") for text in headings), box=box.SIMPLE)
     for row in report["cases"]:
-        if "error" in row:
-            table.add_row(row["name"], "failed")
-            continue
-        micros = {name: f"{seconds * 1e6:.1f}" for name, seconds in row["seconds"].items()}
-        peers = (f"{micros[p]} ({row['speedup'][p]:.2f}x)" if p in micros else "-" for p in _PEERS)
-        rate = _tera(row["rate"], row["unit"])
-        table.add_row(row["name"], micros[OURS], *peers, rate, f"{row['share_of_ceiling']:.0%}")
+        table.add_row(row["name"], *(["failed"] if "error" in row else _cells(row)))
     console = output.console()
-    console.print(f"{report['device']}, JAX {report['jax']}; medians of {report['timer']}")
+    console.print(f"{report['device']}, JAX {report['jax']}; medians of {timing.DEVICE_TIME}")
     measured = (_tera(rate, unit) for unit, rate in report["ceilings"].items())
     console.print(f"Measured ceilings: {' and '.join(measured)}", table)
     for row in report["cases"]:
-        if "error" in row:
-            console.print(f"{row['name']}: {row['error']}", style="red")
+        if (note := row.get("error") or row["timer"]) != timing.DEVICE_TIME:
+            console.print(f"{row['name']}: {note}", style="red")
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    micros = {name: f"{seconds * 1e6:.1f}" for name, seconds in row["seconds"].items()}
+    peers = (f"{micros[p]} ({row['speedup'][p]:.2f}x)" if p in micros else "-" for p in _PEERS)
+    share = f"{row['share_of_ceiling']:.0%}" if row["share_of_ceiling"] else "-"
+    return [micros[OURS], *peers, _tera(row["rate"], row["unit"]), share]
 
 
 def _tera(rate: float, unit: str) -> str:
@@ -149,7 +156,10 @@ def _compile(case: BenchCase) -> str:
     input_sets = [case.inputs] * timing.input_set_count(case)
     details = []
     for name, tunings in case.contenders.items():
-        reports = [ck.testing.compile_for(timing.rotating(f), input_sets) for f in tunings]
+        reports = [
+            ck.testing._compile(timing.rotating(f), [input_sets], "h100", timing.COMPILER_OPTIONS)
+            for f in tunings
+        ]
         kernels = reports[0].kernels if name == OURS else ()
         if spilled := sum(kernel.spill_bytes for kernel in kernels):
             raise RuntimeError(f"our kernel spills {spilled} bytes")

@@ -28,7 +28,7 @@ def main(*, only: str, timeout: float, cases: Cases = check_cases) -> int:
         try:
             implementation, place = worker.call(_where_kernels_run)
         except CallFailedError as error:
-            return output.refuse(f"No kernel can run here. JAX {error}")
+            return output.refuse(f"No kernel can run here: {error.detail}")
         chosen = {
             number: case
             for number, case in enumerate(cases())

@@ -12,6 +12,11 @@ _START_SECONDS = 300
 class CallFailedError(Exception):
     """A call raised, crashed its process or ran out of time."""
 
+    @property
+    def detail(self) -> str:
+        """The message without its first words, which say how the call failed."""
+        return str(self).partition(": ")[2]
+
 
 class Worker:
     """One process serves call after call, and is replaced after any that fails.

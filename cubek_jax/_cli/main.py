@@ -17,7 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "check":
         return check.main(only=arguments.only, timeout=arguments.timeout)
     return bench.main(
-        only=arguments.only, compile_only=arguments.compile_only, json_path=arguments.json
+        only=arguments.only,
+        timeout=arguments.timeout,
+        compile_only=arguments.compile_only,
+        json_path=arguments.json,
     )
 
 
@@ -30,17 +33,18 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument(
             "--only", default="", metavar="TEXT", help="run the cases whose names contain TEXT"
         )
+        added.add_argument(
+            "--timeout",
+            type=_seconds,
+            default=120.0,
+            metavar="SECONDS",
+            help="count a running case as hung after this long (default: %(default)s)",
+        )
         return added
 
     command(
         "check",
         "compare every kernel family with float64, on a Hopper GPU or else in the interpreter",
-    ).add_argument(
-        "--timeout",
-        type=_seconds,
-        default=120.0,
-        metavar="SECONDS",
-        help="count a case as hung after this long (default: %(default)s)",
     )
     timing = command("bench", "time the kernels beside their peers, on a Hopper GPU")
     either = timing.add_mutually_exclusive_group()

@@ -9,13 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
-from cubek_jax._cli.bench_cases import BenchCase, Function
+import cubek_jax as ck
+from cubek_jax._cli.bench_cases import OURS, XLA, BenchCase, Function
 from cubek_jax._plan.arithmetic import ceil_div
+
+# XLA would otherwise be free to pick its Triton matmul in place of cuBLAS.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 _ROUNDS = 5
 _RUNS_PER_ROUND = 4
 _ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
 _MAX_INPUT_SETS = 16
+
+DEVICE_TIME = "device time (CUPTI)"
 
 # Runs a compiled function on its argument a number of times, and gives each run's seconds.
 type Timer = Callable[[Any, Any, int], Sequence[float]]
@@ -37,14 +43,6 @@ def host_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
     return [(time.perf_counter() - start) / runs]
 
 
-def best_timer() -> tuple[Timer, str]:
-    try:
-        device_timer(jax.jit(jnp.negative), jnp.ones(1024), 2)
-    except (RuntimeError, SystemError) as error:
-        return host_timer, f"host clock, because CUPTI failed: {error}"
-    return device_timer, "device time (CUPTI)"
-
-
 def nbytes(arrays: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
@@ -57,15 +55,32 @@ def input_set_count(case: BenchCase) -> int:
     return max(2, min(_MAX_INPUT_SETS, ceil_div(_ROTATION_BYTES, nbytes(case.inputs))))
 
 
-def median_seconds(case: BenchCase, timer: Timer) -> dict[str, float]:
+def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
+    """Each contender's seconds, how they were taken, the work done, and our blueprints."""
+    try:
+        seconds, method = _median_seconds(case, timer), DEVICE_TIME
+    except (RuntimeError, SystemError) as error:
+        seconds, method = _median_seconds(case, host_timer), f"host clock (CUPTI failed: {error})"
+    result = jax.eval_shape(case.contenders[XLA][0], *case.inputs)
+    plans = [
+        plan for f in case.contenders.get(OURS, ()) for plan in ck.explain(f, *case.inputs).plans
+    ]
+    return {
+        "seconds": seconds,
+        "timer": method,
+        "work": case.flops or nbytes((case.inputs, result)),
+        "unit": "flop/s" if case.flops else "byte/s",
+        "blueprints": [str(plan.blueprint) for plan in plans],
+    }
+
+
+def _median_seconds(case: BenchCase, timer: Timer) -> dict[str, float]:
     """Contenders take turns in each round, so that a drifting clock favours none."""
     count = input_set_count(case)
     keys = jax.random.split(jax.random.key(0), (count, len(case.inputs)))
     input_sets = [list(map(_random, row, case.inputs)) for row in keys]
-    # XLA would otherwise be free to pick its Triton matmul in place of cuBLAS.
-    options = {"xla_gpu_enable_triton_gemm": False}
     entries: list[tuple[str, Any, list[float]]] = [
-        (name, jax.jit(rotating(function)).lower(input_sets).compile(options), [])
+        (name, jax.jit(rotating(function)).lower(input_sets).compile(COMPILER_OPTIONS), [])
         for name, tunings in case.contenders.items()
         for function in tunings
     ]

@@ -1,14 +1,17 @@
 """Estimated times, for ranking legal blueprints. No figure here was measured."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from cubek_jax._plan.arithmetic import ceil_div
-from cubek_jax._plan.device import Device
+from cubek_jax._plan.device import VECTOR_BYTES, Device
+from cubek_jax._plan.thread_tile import ThreadTile
 
 _TIE = 1.03  # The model cannot tell times this close apart.
 _TILE_SECONDS = 0.4e-6  # guessed: with its store, a 128x256 tile then costs 1.5 us
 _RESIDENT_BLOCKS_PER_SM = 8  # guessed: 128 threads of up to 64 registers
+_HALF_WIDTH_RATE = 0.85  # guessed: what is left each time that loads are half as wide
 _FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
 
 
@@ -58,10 +61,11 @@ def resident_blocks(device: Device) -> int:
 
 
 def streaming_seconds(
-    device: Device, *, nbytes: float, blocks: int, steps: float, run_bytes: int
+    device: Device, *, nbytes: float, blocks: int, steps: float, tile: ThreadTile, itemsize: int
 ) -> float:
     """A memory-bound kernel whose blocks each wait for `steps` loads, one after another."""
-    efficiency = min(1.0, 0.5 + 0.5 * run_bytes / _FULL_RATE_RUN_BYTES)
+    coalescing = min(1.0, 0.5 + 0.5 * tile.contiguous_elements * itemsize / _FULL_RATE_RUN_BYTES)
+    efficiency = coalescing * _HALF_WIDTH_RATE ** math.log2(VECTOR_BYTES / (tile.vector * itemsize))
     block_seconds = nbytes / blocks / (device.memory_bytes_per_second * efficiency)
 
     def wave(size: int) -> float:

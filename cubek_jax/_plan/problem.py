@@ -1,8 +1,9 @@
 """What every operation's problem has: a signature, and the types of its operands."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from cubek_jax._plan.device import MAX_EXTENT
 from cubek_jax._plan.dtypes import ITEMSIZE
@@ -49,6 +50,10 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return any(size == 0 for size in self.sizes.values())
+
+    def made_nonempty(self) -> Self:
+        operands = (ArrayType(tuple(n or 1 for n in x.shape), x.dtype) for x in self.operands)
+        return replace(self, operands=tuple(operands))
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cubek_jax import _compat
+
 
 def as_array(function: str, name: str, value: Any) -> jax.Array:
     """Like `jnp`, refuses lists, which would be traced element by element."""
@@ -27,6 +29,12 @@ def result_of(
 ) -> jax.ShapeDtypeStruct:
     """The shape and dtype that JAX's own function gives. Bad arguments raise as they do there."""
     return jax.eval_shape(lambda: namesake(first, **arrays, **options))
+
+
+def conform(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+    """Gives `x` the result's shape and dtype, and its weak type, which decides later promotions."""
+    x = x.astype(result.dtype).reshape(result.shape)
+    return _compat.make_weak(x) if result.weak_type else x
 
 
 def drop_broadcast_axes(x: jax.Array, axes: str, shape: Sequence[int]) -> tuple[jax.Array, str]:

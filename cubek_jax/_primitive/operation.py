@@ -61,6 +61,8 @@ class Operation[P: Problem, Hints, Blueprint]:
             return Plan(op=self.name, problem=problem, reason=reason)
 
         if problem.is_empty:
+            if _has_wishes(strategy):
+                self.plan(problem.made_nonempty(), strategy, "xla", target)
             return xla("the input is empty")
         reason = problem.why_no_kernel()
         if reason and _has_wishes(strategy):

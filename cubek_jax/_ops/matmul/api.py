@@ -9,7 +9,7 @@ from cubek_jax import _compat
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import as_array, drop_broadcast_axes, result_of
+from cubek_jax._primitive.arguments import as_array, conform, drop_broadcast_axes, result_of
 from cubek_jax._primitive.define import call
 
 
@@ -25,8 +25,8 @@ def matmul(
 
     The kernel serves bfloat16 and float16, and accumulates in f32. It reads broadcast operands,
     and the transposed operands of a gradient, in place. `matmul(x, w.T)` does make a copy, because
-    XLA transposes `w` first. An operand is padded if its rows are not a multiple of 8, or its
-    columns of 16.
+    XLA transposes `w` first. Neither operand is padded when both have a multiple of 8 rows and
+    of 16 columns.
 
     Args:
         a: The left operand.
@@ -44,10 +44,10 @@ def matmul(
     m, n = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
     batch_shape = result.shape[: result.ndim - len(m + n)]
     batch = letters(len(batch_shape), avoid="mnk")
-    dtype = jnp.result_type(a, b)
+    dtype = a.dtype if a.dtype == b.dtype else jnp.result_type(a, b, result)
     a, lhs = drop_broadcast_axes(a, batch + m + "k", batch_shape + a.shape[-2:])
     b, rhs = drop_broadcast_axes(b, batch + "k" + n, batch_shape + b.shape[-2:])
-    return call(
+    product = call(
         matmul_p,
         a.astype(dtype),
         b.astype(dtype),
@@ -56,3 +56,4 @@ def matmul(
         strategy=strategy,
         precision=precision,
     )
+    return conform(product, result)

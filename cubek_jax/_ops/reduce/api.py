@@ -12,7 +12,7 @@ from cubek_jax._ops.reduce.definitions import lowest
 from cubek_jax._ops.reduce.primitive import reduce_p
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import accumulator_dtype, as_array, result_of
+from cubek_jax._primitive.arguments import accumulator_dtype, as_array, conform, result_of
 from cubek_jax._primitive.define import call
 
 type Axis = int | Sequence[int] | None
@@ -40,13 +40,9 @@ def sum(
     x = _select(where, _narrow(x, result.dtype), 0)
     reduction = "max" if result.dtype == jnp.bool_ else "sum"  # Booleans add by `or`.
     if initial is None:
-        return _reduce(reduction, x, axis, result.dtype, strategy).reshape(result.shape)
+        return conform(_reduce(reduction, x, axis, result.dtype, strategy), result)
     total = _reduce(reduction, x, axis, accumulator_dtype(result.dtype), strategy)
-    return (
-        (total + jnp.asarray(initial).astype(total.dtype))
-        .astype(result.dtype)
-        .reshape(result.shape)
-    )
+    return conform(total + jnp.asarray(initial).astype(total.dtype), result)
 
 
 def mean(
@@ -63,11 +59,11 @@ def mean(
     result = result_of(jnp.mean, x, dict(where=where), axis=axis, keepdims=keepdims, dtype=dtype)
     x = _select(where, _narrow(x, result.dtype), 0)
     if where is None and jnp.issubdtype(result.dtype, jnp.inexact):
-        return _reduce("mean", x, axis, result.dtype, strategy).reshape(result.shape)
+        return conform(_reduce("mean", x, axis, result.dtype, strategy), result)
     total = _reduce("sum", x, axis, accumulator_dtype(result.dtype), strategy)
     visible = jnp.broadcast_to(True if where is None else where, x.shape)
     count = jnp.sum(visible, axis).astype(total.dtype)
-    return jax.lax.div(total, count).astype(result.dtype).reshape(result.shape)
+    return conform(jax.lax.div(total, count), result)
 
 
 def max(
@@ -85,7 +81,7 @@ def max(
     largest = _reduce("max", _select(where, x, lowest(x.dtype)), axis, result.dtype, strategy)
     if initial is not None:
         largest = jnp.maximum(jnp.asarray(initial).astype(result.dtype), largest)
-    return largest.reshape(result.shape)
+    return conform(largest, result)
 
 
 def _reduce(
@@ -105,9 +101,10 @@ def _reduce(
 
 
 def _narrow(x: jax.Array, dtype: Any) -> jax.Array:
-    """Rounds `x` to `dtype` first, as `jnp` does. A cast that loses nothing is the kernel's."""
-    with jax.numpy_dtype_promotion("standard"):
-        return x if jnp.promote_types(x.dtype, dtype) == dtype else x.astype(dtype)
+    """Casts `x` to `dtype` first, as `jnp` does, unless the kernel's own widening is the same."""
+    is_float_to_integer = jnp.issubdtype(x.dtype, jnp.inexact) and dtype != jnp.float32
+    widens = x.dtype.itemsize <= dtype.itemsize == 4 and not is_float_to_integer
+    return x if widens else x.astype(dtype)
 
 
 def _select(where: ArrayLike | None, x: jax.Array, identity: Any) -> jax.Array:

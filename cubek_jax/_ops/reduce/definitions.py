@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -20,7 +21,10 @@ class Reduction:
 def lowest(dtype: Any) -> float:
     if jnp.issubdtype(dtype, jnp.integer):
         return int(jnp.iinfo(dtype).min)
-    return False if dtype == jnp.bool_ else -jnp.inf
+    if dtype == jnp.bool_:
+        return False
+    has_infinity = np.isinf(np.array(-np.inf).astype(dtype))  # Some 8-bit floats have none.
+    return -np.inf if has_infinity else float(jnp.finfo(dtype).min)
 
 
 def _average(total: jax.Array, count: Any) -> jax.Array:

@@ -46,13 +46,13 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     if params["reduction"] != "max":
         return result, bind(reduce_p, dx, **params)
     signature, wide = params["signature"], accumulator_dtype(x.dtype)
-    is_max = x == _spread(result, signature, x.shape)
-    # Ties share the gradient. A NaN ties with nothing, so its gradient is NaN, as in JAX.
+    loses = x < _spread(result, signature, x.shape)
     total, ties = (
         sum_to(term, signature.inputs[0], signature.output, wide, params["implementation"])
-        for term in (dx * is_max.astype(dx.dtype), is_max)
+        for term in (lax.select(loses, lax.full_like(x, 0), dx), ~loses)
     )
-    return result, (total / ties).astype(result.dtype)
+    # Ties share the gradient. That of a NaN is NaN, as in JAX.
+    return result, (total / jnp.where(jnp.isnan(result), jnp.nan, ties)).astype(result.dtype)
 
 
 def _transpose(

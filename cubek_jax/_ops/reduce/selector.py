@@ -72,16 +72,15 @@ def _seconds(each: Pass, device: Device) -> float:
     exchanges = math.log2(tile.lanes[REDUCED]) + 4 * (tile.warps[REDUCED] > 1)
     # Threads that hold copies load what another thread has loaded already.
     copies = WARPGROUP_THREADS / (math.prod(tile.lanes) * math.prod(tile.warps))
-    return (
-        cost.streaming_seconds(
-            device,
-            nbytes=math.prod(source.shape) * source.itemsize * math.sqrt(copies),
-            blocks=math.prod(each.grid),
-            steps=steps + exchanges / 10,
-            run_bytes=tile.contiguous_elements * source.itemsize,
-        )
-        + (turns - 1) * steps * device.memory_latency_seconds
+    streaming = cost.streaming_seconds(
+        device,
+        nbytes=math.prod(source.shape) * source.itemsize * math.sqrt(copies),
+        blocks=math.prod(each.grid),
+        steps=steps + exchanges / 10,
+        tile=tile,
+        itemsize=source.itemsize,
     )
+    return streaming + (turns - 1) * steps * device.memory_latency_seconds
 
 
 def _combining_seconds(each: Pass, device: Device) -> float:

@@ -12,7 +12,7 @@ from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._plan.mask_program import MaskProgram
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import accumulator_dtype, as_array, drop_broadcast_axes
+from cubek_jax._primitive.arguments import accumulator_dtype, as_array, conform, drop_broadcast_axes
 from cubek_jax._primitive.define import call
 from cubek_jax.masks import Mask
 
@@ -50,15 +50,16 @@ def scale_and_mask(
     program = resolved if isinstance(resolved, MaskProgram) else None
     keep = [] if resolved is None or isinstance(resolved, MaskProgram) else [resolved]
 
-    dtype = jnp.result_type(x, scale, *([] if mask is None else [fill]))
-    if jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(scale.dtype, jnp.floating):
-        scale = scale.astype(accumulator_dtype(dtype))
+    dtype, is_weak = jax.dtypes.result_type(
+        x, scale, *([] if mask is None else [fill]), return_weak_type_flag=True
+    )
+    x, scale = _factors(x, scale, dtype)
     shape = _broadcast_shape(x, keep)
     out = letters(len(shape))
     operands, axes = zip(
         *(drop_broadcast_axes(array, out, shape) for array in (x, scale, *keep)), strict=True
     )
-    return call(
+    scaled = call(
         scale_and_mask_p,
         *operands,
         signature=Signature(axes, out),
@@ -68,6 +69,16 @@ def scale_and_mask(
         mask_axes=out[-2:] if program else "",
         fill=fill_value.hex(),
     )
+    return conform(scaled, jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak))
+
+
+def _factors(x: jax.Array, scale: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    """Casts each to the dtype of the computation, except floats that the kernel widens itself."""
+    product_dtype = jnp.result_type(x, scale)
+    if product_dtype != dtype and not jnp.issubdtype(product_dtype, jnp.inexact):
+        x, scale = x * scale, jnp.ones((), dtype)  # Integers wrap before the fill promotes them.
+    wide = accumulator_dtype(dtype)
+    return [a if accumulator_dtype(a.dtype) == wide else a.astype(wide) for a in (x, scale)]
 
 
 def _constant(fill: float) -> float:

@@ -7,7 +7,7 @@ from cubek_jax._plan.device import VECTOR_BYTES
 from cubek_jax._plan.dtypes import FLOATS, ITEMSIZE
 from cubek_jax._plan.mask_program import MaskProgram
 from cubek_jax._plan.problem import Problem
-from cubek_jax._plan.signature import View, fold_axes, letters
+from cubek_jax._plan.signature import View, fold_axes
 from cubek_jax._plan.thread_tile import widest_vector
 
 
@@ -46,11 +46,6 @@ class ScaleAndMaskProblem(Problem):
         return widest_vector(self.shape_of(self.views[-1])[-1], self.itemsizes)
 
     @cached_property
-    def sizes(self) -> dict[str, int]:
-        # The mask's axes may have size 1, and a scalar needs one axis to be walked along.
-        return {letters(1, avoid=self.signature.output): 1} | super().sizes
-
-    @cached_property
     def views(self) -> tuple[View, ...]:
         """The operands' views, then the result's. All follow the order of the fullest operand."""
         fullest = max(self.signature.inputs, key=len)
@@ -61,4 +56,4 @@ class ScaleAndMaskProblem(Problem):
         column = self.mask_axes[1:]
         aligned = column and self.sizes[column] * ITEMSIZE[self.out_dtype] % VECTOR_BYTES == 0
         *operands, result = fold_axes(arrays, self.sizes, apart=column if aligned else "")
-        return (*operands, result or (next(iter(self.sizes)),))
+        return (*operands, result or ("",))  # A scalar is walked along an axis of size 1.

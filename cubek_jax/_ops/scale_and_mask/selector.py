@@ -29,5 +29,6 @@ def estimate(
         nbytes=problem.nbytes,
         blocks=math.prod(tile.covering_tiles),
         steps=1,
-        run_bytes=tile.contiguous_elements * max(problem.itemsizes),
+        tile=tile,
+        itemsize=max(problem.itemsizes),
     )

@@ -1,0 +1,64 @@
+"""Promotion, weak types and unusual dtypes follow the namesakes."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cubek_jax as ck
+from support import BF16, F32, wide
+
+KEEP = np.array([True, False])
+DTYPES = [bool, "int8", "uint32", BF16, "float16", F32, "complex64"]
+
+
+def operands():
+    values = np.array([[3, 1], [2, 4]])
+    return [jnp.full((2, 2), 2.0), jnp.full((2, 2), 2), *(jnp.asarray(values, d) for d in DTYPES)]
+
+
+def assert_same(got, want):
+    assert jax.typeof(got) == jax.typeof(want)
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_every_pair_of_types(x64):
+    with jax.enable_x64(x64), ck.implementation("xla"):
+        for a, b in itertools.product(operands(), repeat=2):
+            try:
+                product = jnp.matmul(a, b)
+            except TypeError:  # It refuses a weak integer beside a narrower one.
+                with pytest.raises(TypeError):
+                    ck.matmul(a, b)
+            else:
+                assert_same(ck.matmul(a, b), product)
+            scale = b[0, 0]
+            assert_same(ck.scale_and_mask(a, scale, KEEP), jnp.where(KEEP, a * scale, -jnp.inf))
+        for x, op in itertools.product(operands(), ["sum", "mean", "max"]):
+            assert_same(getattr(ck, op)(x, 0), getattr(jnp, op)(x, 0))
+
+
+@pytest.mark.kernels
+def test_python_scalars_keep_their_kernel_under_x64():
+    with jax.enable_x64(True):
+        got = ck.scale_and_mask(jnp.ones((2, 2), BF16), 0.125, ck.masks.Causal(), fill=0)
+    np.testing.assert_array_equal(got, np.array([[0.125, 0], [0.125, 0.125]], BF16), strict=True)
+
+
+def test_casts_happen_where_jnps_do():
+    integers, halves = jnp.array([257, 1]), jnp.array([1, 0], BF16)
+    assert ck.matmul(integers, halves, preferred_element_type=F32) == 257
+    assert ck.sum(jnp.full(3, 257), dtype=BF16) == 768
+    np.testing.assert_array_equal(ck.scale_and_mask(jnp.int8([100, 2]), 2, KEEP), [-56, -np.inf])
+
+
+def test_a_complex_scale_of_a_real_array():
+    gradient = jax.grad(lambda x: ck.scale_and_mask(x, 1j, KEEP, fill=0).sum().imag)(jnp.ones(2))
+    np.testing.assert_array_equal(gradient, [1, 0])
+
+
+def test_max_of_a_float_with_no_infinity():
+    assert wide(ck.max(jnp.array([1, 2], jnp.float8_e4m3fn), where=KEEP, initial=0)) == 1
