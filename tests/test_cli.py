@@ -128,10 +128,12 @@ def test_bench_reports_medians_ratios_and_shares(tmp_path, capsys):
     assert bench.time_all(*names, measure, "a mock", tmp_path / "absent" / "times.json") == 2
 
 
-def test_a_case_that_cupti_fails_on_says_that_it_used_the_host_clock():
+def test_a_case_that_cupti_fails_on_says_that_it_used_the_host_clock(capsys):
     def failing(*_):
         raise RuntimeError("no subscriber")
 
     row = timing.measure(BenchCase("copy", (like(256),), {XLA: [jnp.negative]}), failing)
     assert row["timer"] == "host clock (CUPTI failed: no subscriber)"
     assert row["seconds"].keys() == {XLA}
+    assert bench.time_all(["ceiling"], [], lambda name: row, "a mock", None) == 0
+    assert "ceiling: host clock" in capsys.readouterr().out

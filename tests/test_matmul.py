@@ -16,6 +16,7 @@ from support import (
     F16,
     F32,
     assert_close,
+    assert_healthy,
     assert_matches,
     forced_matmul,
     normal,
@@ -87,6 +88,30 @@ def test_a_side_of_50257_with_gradients():
 )
 def test_forced_blueprints(strategy):
     check((136, 144), (144, 272), strategy=strategy)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param(mark, marks=getattr(pytest.mark, mark)) for mark in ("kernels", "compiles")],
+)
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        forced_matmul(64, stage=(2, 1, 1), cluster=(2, 1)),
+        forced_matmul(32, (2, 1, 2), (1, 2, 1), cluster=(1, 2)),
+        forced_matmul(24, (1, 2, 2), (1, 2, 1)),  # Its pieces are too narrow to be swizzled.
+    ],
+    ids=lambda strategy: str(strategy.blueprint),
+)
+def test_both_operands_transposed(strategy, how):
+    a, b = normal(136, 128), normal(128, 192)
+    matmul = jax.vmap(functools.partial(ck.matmul, strategy=strategy), (None, 1))
+    layout = only_plan(matmul, a, b, device="h100").problem.layout
+    assert (layout.lhs.transposed, layout.rhs.transposed) == (True, True)
+    if how == "compiles":
+        assert_healthy(ck.testing.compile_for(matmul, a, b))
+    else:
+        assert_close(matmul(a, b), (wide(a) @ wide(b)).T)
 
 
 @pytest.mark.kernels

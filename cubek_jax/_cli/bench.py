@@ -74,6 +74,7 @@ def time_all(
     """The file is written before the first case and after each, so an interruption keeps them."""
     versions = {"version": _FORMAT_VERSION, "jax": jax.__version__, "cubek_jax": ck.__version__}
     report: dict[str, Any] = versions | {"device": device, "ceilings": {}, "cases": []}
+    report["ceiling_runs"] = []
 
     def save() -> None:
         if json_path:
@@ -92,6 +93,7 @@ def time_all(
         else:
             if name in ceiling_names:
                 report["ceilings"][row["unit"]] = row["work"] / row["seconds"][XLA]
+                report["ceiling_runs"].append(row)
             else:
                 report["cases"].append(row | _ratios(row, report["ceilings"]))
         save()
@@ -118,7 +120,7 @@ def _print(report: dict[str, Any]) -> None:
     console.print(f"{report['device']}, JAX {report['jax']}; medians of {timing.DEVICE_TIME}")
     measured = (_tera(rate, unit) for unit, rate in report["ceilings"].items())
     console.print(f"Measured ceilings: {' and '.join(measured)}", table)
-    for row in report["cases"]:
+    for row in *report["ceiling_runs"], *report["cases"]:
         if (note := row.get("error") or row["timer"]) != timing.DEVICE_TIME:
             console.print(f"{row['name']}: {note}", style="red")
 

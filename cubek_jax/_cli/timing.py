@@ -57,10 +57,17 @@ def input_set_count(case: BenchCase) -> int:
 
 def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
     """Each contender's seconds, how they were taken, the work done, and our blueprints."""
+    input_sets = _input_sets(case)
+    entries = [
+        (name, jax.jit(rotating(function)).lower(input_sets).compile(COMPILER_OPTIONS))
+        for name, tunings in case.contenders.items()
+        for function in tunings
+    ]
     try:
-        seconds, method = _median_seconds(case, timer), DEVICE_TIME
+        seconds, method = _median_seconds(entries, input_sets, timer), DEVICE_TIME
     except (RuntimeError, SystemError) as error:
-        seconds, method = _median_seconds(case, host_timer), f"host clock (CUPTI failed: {error})"
+        seconds = _median_seconds(entries, input_sets, host_timer)
+        method = f"host clock (CUPTI failed: {error})"
     result = jax.eval_shape(case.contenders[XLA][0], *case.inputs)
     plans = [
         plan for f in case.contenders.get(OURS, ()) for plan in ck.explain(f, *case.inputs).plans
@@ -74,23 +81,24 @@ def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
     }
 
 
-def _median_seconds(case: BenchCase, timer: Timer) -> dict[str, float]:
+def _median_seconds(
+    entries: Sequence[tuple[str, Any]], input_sets: Sequence[Any], timer: Timer
+) -> dict[str, float]:
     """Contenders take turns in each round, so that a drifting clock favours none."""
-    count = input_set_count(case)
-    keys = jax.random.split(jax.random.key(0), (count, len(case.inputs)))
-    input_sets = [list(map(_random, row, case.inputs)) for row in keys]
-    entries: list[tuple[str, Any, list[float]]] = [
-        (name, jax.jit(rotating(function)).lower(input_sets).compile(COMPILER_OPTIONS), [])
-        for name, tunings in case.contenders.items()
-        for function in tunings
-    ]
+    samples: list[list[float]] = [[] for _ in entries]
     for _ in range(_ROUNDS):
-        for _, compiled, samples in entries:
-            samples += timer(compiled, input_sets, _RUNS_PER_ROUND)
-    return {
-        name: min(statistics.median(samples) for own, _, samples in entries if own == name) / count
-        for name in case.contenders
-    }
+        for (_, compiled), own in zip(entries, samples, strict=True):
+            own += timer(compiled, input_sets, _RUNS_PER_ROUND)
+    fastest: dict[str, float] = {}
+    for (name, _), own in zip(entries, samples, strict=True):
+        seconds = statistics.median(own) / len(input_sets)
+        fastest[name] = min(seconds, fastest.get(name, seconds))
+    return fastest
+
+
+def _input_sets(case: BenchCase) -> list[list[jax.Array]]:
+    keys = jax.random.split(jax.random.key(0), (input_set_count(case), len(case.inputs)))
+    return [list(map(_random, row, case.inputs)) for row in keys]
 
 
 def _random(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:

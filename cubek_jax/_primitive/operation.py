@@ -76,9 +76,8 @@ class Operation[P: Problem, Hints, Blueprint]:
             return chosen
         if implementation == "auto":
             return xla(reason or target.obstacle or "")
-        interpret = ', and "interpret" runs kernels on a CPU' * (
-            not reason and implementation == "kernel"
-        )
+        lacks_only_a_device = not reason and implementation == "kernel"
+        interpret = ', and "interpret" runs kernels on a CPU' if lacks_only_a_device else ""
         raise KernelUnavailableError(
             f'{self.name} of {problem} cannot run under "{implementation}": '
             f'{reason or target.obstacle}. ck.implementation("auto") falls back to XLA{interpret}.'
