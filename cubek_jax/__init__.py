@@ -2,7 +2,8 @@
 
 from cubek_jax import masks, testing
 from cubek_jax._explain import explain
-from cubek_jax._ops.matmul.api import matmul
+from cubek_jax._ops.matmul.api import dot_general, linear, matmul
+from cubek_jax._ops.matmul.api_einsum import einsum
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.reduce.api import max, mean, sum
 from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
@@ -38,9 +39,12 @@ __all__ = [
     "TileSize",
     "TilingArgs",
     "TilingScheme",
+    "dot_general",
+    "einsum",
     "explain",
     "find_instruction_size",
     "implementation",
+    "linear",
     "masks",
     "matmul",
     "max",

@@ -38,7 +38,7 @@ def interpreting() -> Iterator[None]:
 
 
 def store(ref: Any, value: jax.Array) -> None:
-    """A direct store to device memory, which need not be perfectly coalesced."""
+    """A store that need not be perfectly coalesced, or free of bank conflicts."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:

@@ -16,8 +16,8 @@ type Block = Callable[[Weights, jax.Array], jax.Array]
 
 
 def split_heads(qkv: jax.Array) -> jax.Array:
-    """[tokens, 3 * width] to [3, heads, tokens, HEAD_DIM]."""
-    return qkv.reshape(len(qkv), 3, -1, HEAD_DIM).transpose(1, 2, 0, 3)
+    """[tokens, 3 * width] to [3, tokens, heads, HEAD_DIM]."""
+    return qkv.reshape(len(qkv), 3, -1, HEAD_DIM).swapaxes(0, 1)
 
 
 def our_block(weights: Weights, x: jax.Array) -> jax.Array:
@@ -26,15 +26,16 @@ def our_block(weights: Weights, x: jax.Array) -> jax.Array:
     normed = centred * jax.lax.rsqrt(ck.mean(centred**2, -1, keepdims=True) + EPSILON)
     normed = (normed * weights["ln_1.weight"] + weights["ln_1.bias"]).astype(x.dtype)
 
-    qkv = ck.matmul(normed, weights["attn.c_attn.weight"]) + weights["attn.c_attn.bias"]
+    qkv = ck.linear(normed, weights["attn.c_attn.weight"], weights["attn.c_attn.bias"])
     q, k, v = split_heads(qkv)
+    scores = ck.einsum("thd,shd->hts", q, k)
     # An f32 scale widens the scores, so the softmax is in f32.
-    logits = ck.scale_and_mask(ck.matmul(q, k.mT), jnp.float32(HEAD_DIM**-0.5), ck.masks.Causal())
+    logits = ck.scale_and_mask(scores, jnp.float32(HEAD_DIM**-0.5), ck.masks.Causal())
     odds = jnp.exp(logits - ck.max(jax.lax.stop_gradient(logits), -1, keepdims=True))
     probabilities = (odds / ck.sum(odds, -1, keepdims=True)).astype(x.dtype)
 
-    mixed = ck.matmul(probabilities, v).swapaxes(0, 1).reshape(x.shape)
-    return ck.matmul(mixed, weights["attn.c_proj.weight"]) + weights["attn.c_proj.bias"]
+    mixed = ck.einsum("hts,shd->thd", probabilities, v).reshape(x.shape)
+    return ck.linear(mixed, weights["attn.c_proj.weight"], weights["attn.c_proj.bias"])
 
 
 def plain_block(weights: Weights, x: jax.Array) -> jax.Array:
@@ -42,9 +43,9 @@ def plain_block(weights: Weights, x: jax.Array) -> jax.Array:
     normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=EPSILON)
     normed = (normed * weights["ln_1.weight"] + weights["ln_1.bias"]).astype(x.dtype)
     q, k, v = split_heads(normed @ weights["attn.c_attn.weight"] + weights["attn.c_attn.bias"])
-    logits = (q @ k.mT).astype(jnp.float32) * HEAD_DIM**-0.5
+    logits = jnp.einsum("thd,shd->hts", q, k).astype(jnp.float32) * HEAD_DIM**-0.5
     probabilities = jax.nn.softmax(logits, where=jnp.tri(len(x), dtype=bool)).astype(x.dtype)
-    mixed = (probabilities @ v).swapaxes(0, 1).reshape(x.shape)
+    mixed = jnp.einsum("hts,shd->thd", probabilities, v).reshape(x.shape)
     return mixed @ weights["attn.c_proj.weight"] + weights["attn.c_proj.bias"]
 
 

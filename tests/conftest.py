@@ -21,6 +21,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-skips", action="store_true", help="fail any test that lacks something but a GPU"
     )
+    parser.addoption(
+        "--full-matrix", action="store_true", help="run every cell of the matmul matrix"
+    )
+    parser.addoption("--update-plans", action="store_true", help="rewrite tests/matmul_plans.txt")
 
 
 @functools.cache

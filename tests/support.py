@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import re
 
 import jax
@@ -5,8 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
+from cubek_jax._ops.matmul import kernel as matmul_kernel
+from cubek_jax._plan.device import H100
+from cubek_jax._plan.plan import KernelPlan
+from cubek_jax._primitive.interpreter import interpret
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+WGMMA, REGISTER = ck.TileMatmulKind
 
 # Twice what one rounding costs at 16 bits. f32 has room for the order of summation.
 TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17}
@@ -18,6 +26,11 @@ def like(*shape, dtype=BF16):
 
 def normal(*shape, dtype=BF16, seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
+
+
+def tf32_normal(*shape, seed=0):
+    """f32 values that tensor cores multiply exactly, so that f32's tolerance holds on a GPU too."""
+    return normal(*shape, dtype=F16, seed=seed).astype(F32)
 
 
 def wide(x):
@@ -47,9 +60,30 @@ def assert_matches(ours, theirs, *args, roundings=1):
         assert_close(got, want, roundings)
 
 
+def with_gradients(function):
+    """`(*arguments, cotangent) -> (result, gradients)`."""
+
+    def run(*arguments):
+        result, pullback = jax.vjp(function, *arguments[:-1])
+        return result, pullback(arguments[-1])
+
+    return jax.jit(run)
+
+
+def forced(kind, tile, partition, stage, **fields):
+    tiling = ck.TilingScheme(tile=tile, partition=partition, stage=stage)
+    return ck.Forced(ck.MatmulBlueprint(tiling=tiling, tile_matmul=kind, **fields))
+
+
+def interpret_on_few_sms(function, sm_count, *operands):
+    """Runs the one matmul of `function` on so few SMs that each block takes several tiles."""
+    plan, device = only_plan(function, *operands), dataclasses.replace(H100, sm_count=sm_count)
+    plan = KernelPlan(name="few", problem=plan.problem, blueprint=plan.blueprint, device=device)
+    return interpret(jax.jit(functools.partial(matmul_kernel.run, plan)), *operands)
+
+
 def forced_matmul(tile_n, partition=(1, 1, 4), stage=(1, 1, 1), **fields):
-    tiling = ck.TilingScheme(tile=(64, tile_n, 16), partition=partition, stage=stage)
-    return ck.Forced(ck.MatmulBlueprint(tiling=tiling, **fields))
+    return forced(WGMMA, (64, tile_n, 16), partition, stage, **fields)
 
 
 def only_plan(function, *args, **options):
@@ -59,6 +93,23 @@ def only_plan(function, *args, **options):
 
 def xla_copies(report):
     return re.findall(r" (pad|copy|transpose|slice|broadcast)\(", report.hlo)
+
+
+def compiled(function, *args):
+    with ck.implementation("kernel"):
+        report = ck.testing.compile_for(function, *args)
+    assert_healthy(report)
+    return report
+
+
+def main_loop(machine_code, holding="HGMMA"):
+    """The instructions of the shortest loop that holds this instruction."""
+    lines = machine_code.splitlines()
+    labels = {line.rstrip(":"): at for at, line in enumerate(lines) if line.startswith(".L_")}
+    jumps = [(at, re.search(r"BRA.*\((\.L_\w+)\)", line)) for at, line in enumerate(lines)]
+    loops = ["\n".join(lines[labels[jump[1]] : at + 1]) for at, jump in jumps if jump]
+    body = min((loop for loop in loops if holding in loop), key=len)
+    return re.findall(r"/\*\w+\*/\s+(.*\S)", body)
 
 
 def assert_healthy(report):

@@ -10,7 +10,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._cli import bench, check, timing
-from cubek_jax._cli.bench_cases import MOSAIC, OURS, XLA, BenchCase
+from cubek_jax._cli.bench_cases import MODEL_PREFIX, MOSAIC, OURS, XLA, BenchCase
 from cubek_jax._cli.check_cases import CheckCase, check_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.main import main
@@ -69,7 +69,7 @@ def test_check_says_where_it_ran():
 def test_the_cases_that_only_a_gpu_runs_compile(case):
     cotangent = jax.eval_shape(case.ours, *case.inputs)
     with ck.implementation("kernel"):
-        run = check.forward_and_backward(case.ours)
+        run = check.forward_and_backward(case.ours, case.has_gradients)
         assert_healthy(ck.testing.compile_for(run, cotangent, *case.inputs))
 
 
@@ -126,6 +126,16 @@ def test_bench_reports_medians_ratios_and_shares(tmp_path, capsys):
     assert (copy["speedup"], copy["rate"], copy["share_of_ceiling"]) == ({XLA: 0.5}, 512, None)
     assert "(1.50x)" in capsys.readouterr().out
     assert bench.time_all(*names, measure, "a mock", tmp_path / "absent" / "times.json") == 2
+
+
+def test_bench_sums_up_the_model_matmuls(capsys):
+    def measure(name):
+        seconds = {OURS: 1.0, XLA: float(name.removeprefix(MODEL_PREFIX))}
+        return {"seconds": seconds, "timer": timing.DEVICE_TIME, "work": 1, "unit": "flop/s"}
+
+    names = [f"{MODEL_PREFIX}0.5", f"{MODEL_PREFIX}8", "100"]
+    assert bench.time_all([], names, measure, "a mock", None) == 0
+    assert "2 of 2 timed: geometric mean 2.00x, worst 0.50x" in capsys.readouterr().out
 
 
 def test_a_case_that_cupti_fails_on_says_that_it_used_the_host_clock(capsys):

@@ -3,7 +3,7 @@ import pytest
 from jax import lax
 
 import cubek_jax as ck
-from support import F32, like, only_plan
+from support import like, only_plan
 
 
 def test_plans_come_in_order_from_nested_functions():
@@ -20,7 +20,7 @@ def test_plans_come_in_order_from_nested_functions():
 
 def test_the_table_labels_its_estimate_and_gives_reasons():
     def model(x):
-        return ck.matmul(x, x), ck.matmul(x.astype(F32), x)
+        return ck.matmul(x, x), ck.matmul(x.astype("complex64"), x)
 
     text = " ".join(str(ck.explain(model, like(4096, 4096), device="h100")).split())
     for part in "estimate", "h100", "bf16[4096,4096]", "64x256x16", "XLA: there is no matmul":

@@ -44,8 +44,9 @@ def test_misaligned_rows_get_narrow_loads():
 
 
 def test_a_tile_whose_offsets_overflow_is_refused():
+    registers = Registers(ThreadTile((64, 2**30), (1, 1), (4, 1), (1, 32), vector=4))
     with pytest.raises(AssertionError, match="overflow"):
-        Registers(ThreadTile((64, 2**30), (1, 1), (4, 1), (1, 32), vector=4))
+        registers.load(like(64, 2**30), {0: 0, 1: 0}, [0, 1])
 
 
 def test_random_tiles_are_aligned_and_in_bounds():
@@ -86,6 +87,8 @@ def test_the_grid_has_one_axis():
 def test_a_tma_window_starts_on_its_granule():
     with pytest.raises(AssertionError, match="multiple of 8"):
         tma.span(1, 12)
+    with pytest.raises(AssertionError, match="multiple of 16"):
+        tma.window(jax.new_ref(np.zeros(64, "int8")), [(1, 8)], tiled=False)
 
 
 @pytest.mark.interpreter

@@ -46,8 +46,8 @@ def test_kernel_on_a_cpu_says_what_would_work():
 )
 def test_a_problem_with_no_kernel_raises_while_tracing(name):
     with ck.implementation(name):
-        with pytest.raises(ck.KernelUnavailableError, match=r"float32 @ float32.*bfloat16"):
-            jax.eval_shape(ck.matmul, like(4, 4, dtype=F32), like(4, 4, dtype=F32))
+        with pytest.raises(ck.KernelUnavailableError, match=r"complex64.*real dtype"):
+            jax.eval_shape(ck.matmul, like(4, 4, dtype="complex64"), like(4, 4, dtype=F32))
         with pytest.raises(ck.KernelUnavailableError, match="complex64"):
             jax.eval_shape(ck.sum, like(4, dtype="complex64"))
         with pytest.raises(ck.KernelUnavailableError, match="reshape"):
@@ -102,9 +102,10 @@ def test_the_variable_sets_the_default(value, expected):
 
 @pytest.mark.compiles
 def test_a_fallback_on_a_gpu_warns_once():
-    gradient = jax.grad(lambda a, b: ck.matmul(a, b).sum(), (0, 1))
-    with pytest.warns(ck.FallbackWarning, match="float32") as caught:
-        report = ck.testing.compile_for(gradient, like(64, 32, dtype=F32), like(32, 16, dtype=F32))
+    gradient = jax.grad(lambda a, b: ck.matmul(a, b).real.sum(), (0, 1))
+    a, b = like(64, 32, dtype="complex64"), like(32, 16, dtype="complex64")
+    with pytest.warns(ck.FallbackWarning, match="complex64") as caught:
+        report = ck.testing.compile_for(gradient, a, b)
     assert len(caught) == 1
     assert not report.kernels
 

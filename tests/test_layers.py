@@ -11,7 +11,11 @@ PACKAGE = Path(ck.__file__).parent
 LAYERS = (
     "errors _plan _compat masks _mosaic _primitive _ops _explain testing __init__ _cli __main__"
 )
-OPERATION_FILES = "problem blueprint selector definitions reference kernel primitive api"
+# Further algorithms are in files such as `kernel_<name>.py`, which rank with their first word.
+OPERATION_FILES = (
+    "numerics layout problem blueprint geometry routines estimates candidates selector "
+    "definitions reference kernel primitive api"
+)
 FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 
 
@@ -32,14 +36,17 @@ def test_imports_follow_the_layers():
                 continue
             assert layers.index((path or ["__init__"])[0]) <= layers.index(own[0]), (file, path)
             if own[0] == "_ops" and path[:2] == list(own[:2]):
-                assert order.index(path[2]) < order.index(own[2]), (file, path)
+                imported, importing = (name.split("_")[0] for name in (path[2], own[2]))
+                assert order.index(imported) <= order.index(importing), (file, path)
 
 
 def test_planning_imports_no_jax():
+    names = OPERATION_FILES.partition(" definitions")[0].split()
     planning = [
         file
         for file in FILES
-        if file.parts[0] == "_plan" or file.stem in ("problem", "blueprint", "selector")
+        if file.parts[0] == "_plan"
+        or (file.parts[0] == "_ops" and file.stem.split("_")[0] in names)
     ]
     assert len(planning) > 10
     for file in planning:

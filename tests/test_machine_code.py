@@ -9,30 +9,13 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax import _compat
-from cubek_jax._ops.matmul.blueprint import Geometry
+from cubek_jax._ops.matmul.routines import geometry_of
 from cubek_jax._plan import budgets
-from support import F16, F32, assert_healthy, forced_matmul, like, only_plan, xla_copies
+from support import F16, F32, compiled, forced_matmul, like, main_loop, only_plan, xla_copies
 
 pytestmark = pytest.mark.compiles
 WIDE_LOAD, WIDE_STORE = r"\bLDG?\.E\.128", r"\bSTG?\.E\.128"
 SQUARE = like(4096, 4096)
-
-
-def compiled(function, *args):
-    with ck.implementation("kernel"):
-        report = ck.testing.compile_for(function, *args)
-    assert_healthy(report)
-    return report
-
-
-def main_loop(machine_code):
-    """The instructions of the shortest loop that holds a wgmma."""
-    lines = machine_code.splitlines()
-    labels = {line.rstrip(":"): at for at, line in enumerate(lines) if line.startswith(".L_")}
-    jumps = [(at, re.search(r"BRA.*\((\.L_\w+)\)", line)) for at, line in enumerate(lines)]
-    loops = ["\n".join(lines[labels[jump[1]] : at + 1]) for at, jump in jumps if jump]
-    body = min((loop for loop in loops if "HGMMA" in loop), key=len)
-    return re.findall(r"/\*\w+\*/\s+(.*\S)", body)
 
 
 def instructions_per_step(loop):
@@ -91,8 +74,13 @@ def test_gradients_read_transposed_operands_in_place():
     def gradients(x, w, cotangent):
         return jax.vjp(ck.matmul, x, w)[1](cotangent)
 
-    report = compiled(gradients, like(8, 1024, 768), like(768, 2304), like(8, 1024, 2304))
-    assert (len(report.kernels), report.temporary_bytes, xla_copies(report)) == (2, 0, [])
+    args = like(8, 1024, 768), like(768, 2304), like(8, 1024, 2304)
+    report, splits = (
+        compiled(gradients, *args),
+        max(plan.blueprint.splits for plan in ck.explain(gradients, *args).plans),
+    )
+    partials = 4 * splits * args[1].size if splits > 1 else 0
+    assert (len(report.kernels), report.temporary_bytes, xla_copies(report)) == (2, partials, [])
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, None), (2, None), (1, 1), (None, 1)])
@@ -108,6 +96,7 @@ def test_vmap_copies_no_operand(in_axes):
         ((200, 96), (96, 160), []),
         ((5, 4112), (4112, 48), []),
         ((70_000, 8, 16), (70_000, 16, 8), []),
+        ((10**6, 3), (3, 3), []),
         ((197, 768), (768, 768), ["200,768"]),
         ((256, 1000), (1000, 768), ["256,1024"]),
         ((64, 768), (768, 50257), ["768,50304"]),
@@ -132,7 +121,7 @@ def test_blueprints_at_the_limits_fit_their_budgets(strategy, out_dtype):
     matmul = functools.partial(ck.matmul, strategy=strategy, preferred_element_type=out_dtype)
     x, blueprint = like(2048, 2048, dtype=F16), strategy.blueprint
     (kernel,) = compiled(matmul, x, x).kernels
-    geometry = Geometry(only_plan(matmul, x, x).problem, blueprint.tiling)
+    geometry = geometry_of(only_plan(matmul, x, x).problem, blueprint)
     assert (
         0
         <= geometry.shared_memory_bytes(blueprint.pipeline_depth) - kernel.shared_memory_bytes

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import jax
@@ -7,30 +6,22 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._ops.matmul import kernel
-from cubek_jax._plan.device import H100
-from cubek_jax._plan.plan import KernelPlan
-from cubek_jax._primitive.interpreter import interpret
 from support import (
     BF16,
     F16,
     F32,
+    REGISTER,
     assert_close,
     assert_healthy,
     assert_matches,
+    forced,
     forced_matmul,
+    interpret_on_few_sms,
     normal,
     only_plan,
     wide,
+    with_gradients,
 )
-
-
-def with_gradients(matmul):
-    def run(a, b, cotangent):
-        result, pullback = jax.vjp(matmul, a, b)
-        return result, pullback(cotangent)
-
-    return jax.jit(run)
 
 
 def check(a_shape, b_shape, dtype=BF16, **options):
@@ -63,10 +54,12 @@ def test_values(size, dtype):
         ((2, 9, 1), (1, 1, 9)),
     ],
 )
-def test_unaligned_vector_and_broadcast_operands_with_gradients(a, b):
+@pytest.mark.parametrize("kind", [None, ck.TileMatmulKind.WGMMA])
+def test_unaligned_vector_and_broadcast_operands_with_gradients(a, b, kind):
     a, b = normal(*a), normal(*b, seed=1)
     cotangent = normal(*np.matmul(wide(a), wide(b)).shape, seed=2)
-    assert_matches(with_gradients(ck.matmul), with_gradients(jnp.matmul), a, b, cotangent)
+    ours = functools.partial(ck.matmul, strategy=ck.Inferred(ck.MatmulHints(tile_matmul=kind)))
+    assert_matches(with_gradients(ours), with_gradients(jnp.matmul), a, b, cotangent)
 
 
 @pytest.mark.kernels
@@ -128,17 +121,16 @@ def test_preferred_element_type(dtype):
         (3, 160, forced_matmul(48, (1, 1, 2), pipeline_depth=4, band=3)),  # Three pieces.
         (4, 320, forced_matmul(64, stage=(2, 1, 1), cluster=(2, 1), pipeline_depth=3)),
         (2, 128, forced_matmul(32, stage=(1, 2, 1), cluster=(1, 2), pipeline_depth=5, band=2)),
+        (4, 448, forced_matmul(128, stage=(2, 1, 1), cluster=(2, 1), pipeline_depth=3, splits=3)),
+        (2, 320, forced_matmul(192, stage=(2, 1, 1), pipeline_depth=4, splits=5)),
+        (2, 80, forced(REGISTER, (8, 8, 4), (1, 1, 4), (16, 16, 1), pipeline_depth=3, splits=2)),
+        (3, 48, forced(REGISTER, (3, 8, 4), (3, 1, 4), (8, 16, 1), pipeline_depth=2)),
     ],
 )
 def test_persistent_blocks_wrap_their_ring_across_tiles(sm_count, k, strategy):
     a, b = normal(320, k), normal(k, 192)
-    plan = KernelPlan(
-        name="wrapping",
-        problem=only_plan(functools.partial(ck.matmul, strategy=strategy), a, b).problem,
-        blueprint=strategy.blueprint,
-        device=dataclasses.replace(H100, sm_count=sm_count),
-    )
-    assert_close(interpret(jax.jit(functools.partial(kernel.run, plan)), a, b), wide(a) @ wide(b))
+    got = interpret_on_few_sms(functools.partial(ck.matmul, strategy=strategy), sm_count, a, b)
+    assert_close(got, wide(a) @ wide(b))
 
 
 @pytest.mark.kernels
@@ -160,16 +152,42 @@ def test_random_shapes_and_mapped_axes(seed):
 
 
 @pytest.mark.kernels
-def test_accumulates_in_f32():
-    ones = jnp.ones(4096, BF16)
-    assert ck.matmul(ones, ones) == 4096
+@pytest.mark.parametrize("kind", ck.TileMatmulKind)
+@pytest.mark.parametrize("splits", [1, 7])
+def test_accumulates_in_f32(kind, splits):
+    ones, hints = jnp.ones(4096, BF16), ck.MatmulHints(tile_matmul=kind, splits=splits)
+    assert ck.matmul(ones, ones, strategy=ck.Inferred(hints)) == 4096
 
 
 @pytest.mark.kernels
-def test_nan_and_infinity_stay_in_their_row_and_batch():
+def test_partial_sums_are_not_rounded():
+    a, b = np.zeros((8, 128), F16), np.full((128, 16), 256, F16)
+    a[:, 0], a[:, 1], a[:, 64] = 4096, 1 / 256, -4096  # Each half alone overflows f16.
+    np.testing.assert_array_equal(ck.matmul(a, b, strategy=forced_matmul(16, splits=2)), 1)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", ck.TileMatmulKind)
+def test_a_split_crosses_summed_axes_and_stays_in_its_batch(kind):
+    a, b = normal(3, 2, 24, 72), normal(3, 2, 72, 16)
+    strategy = ck.Inferred(ck.MatmulHints(tile_matmul=kind, splits=4))
+    got = ck.einsum("sbmk,sbkn->bmn", a, b, strategy=strategy)
+    assert_close(got, np.einsum("sbmk,sbkn->bmn", wide(a), wide(b)))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        forced_matmul(16),
+        forced(REGISTER, (2, 2, 4), (1, 1, 4), (8, 16, 1)),
+        forced(REGISTER, (2, 4, 2), (1, 1, 2), (2, 2, 4), pipeline_depth=1),  # It reads k=8 twice.
+    ],
+)
+def test_nan_and_infinity_stay_in_their_row_and_batch(strategy):
     a, b = normal(2, 9, 24), normal(2, 24, 16)
-    a[0, 8, 23], b[1, 0, 0] = np.nan, np.inf
-    assert_close(ck.matmul(a, b), np.einsum("bmk,bkn->bmn", wide(a), wide(b)))
+    a[0, 8, 23], b[1, 0, 0], b[1, 8, 1], a[0, 0, 8] = np.nan, np.inf, np.inf, np.inf
+    assert_close(ck.matmul(a, b, strategy=strategy), np.einsum("bmk,bkn->bmn", wide(a), wide(b)))
 
 
 @pytest.mark.kernels
@@ -190,7 +208,7 @@ def test_empty_operands_work_under_every_name(name, dtype):
 @pytest.mark.parametrize(
     "dtypes", [(F32, F32), (BF16, F16), ("int32", "int8"), (bool, bool), ("complex64", F32)]
 )
-def test_dtypes_without_a_kernel_follow_jnp(dtypes):
+def test_the_plain_definition_follows_jnp(dtypes):
     a, b = (
         normal(2, 3, 3, dtype=F32, seed=i).round().astype(dtype) for i, dtype in enumerate(dtypes)
     )

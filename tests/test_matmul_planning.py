@@ -1,14 +1,12 @@
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._ops.matmul import selector
-from support import F32, forced_matmul, like, only_plan
+from cubek_jax._ops.matmul import selector_wgmma
+from support import F32, REGISTER, WGMMA, forced, forced_matmul, like, only_plan
 
 
 def plan(m, n, k, strategy=None, dtype="bfloat16", **options):
@@ -29,7 +27,9 @@ def test_no_multicast_for_one_wave_or_a_batch():
 
 
 def test_the_tile_comes_from_find_instruction_size(monkeypatch):
-    monkeypatch.setattr(selector, "find_instruction_size", lambda *_, **__: ck.TileSize(64, 80, 16))
+    monkeypatch.setattr(
+        selector_wgmma, "find_instruction_size", lambda *_, **__: ck.TileSize(64, 80, 16)
+    )
     assert plan(1001, 1002, 1003).blueprint.tiling.tile == (64, 80, 16)
 
 
@@ -48,11 +48,22 @@ def test_padding_is_in_the_estimate():
         (forced_matmul(64, pipeline_depth=1), "pipeline_depth=1.*from 2 to 32"),
         (forced_matmul(256, stage=(2, 1, 1), pipeline_depth=5), "depth=5.*279552.*232448"),
         (forced_matmul(64, cluster=(2, 2)), r"cluster=\(2, 2\)"),
-        (forced_matmul(64, tile_matmul=ck.TileMatmulKind.REGISTER), "tile_matmul=.*REGISTER"),
+        (forced_matmul(64, splits=9), "splits=9.*only 8 steps"),
+        (forced(REGISTER, (64, 64, 16), (1, 1, 1), (8, 16, 1)), r"tile=\(64, 64, 16\).*up to 16"),
+        (forced(REGISTER, (8, 8, 8), (2, 2, 1), (8, 16, 1)), "256 accumulator.*128"),
+        (forced(REGISTER, (8, 8, 8), (2, 1, 8), (8, 16, 1)), "8192 FMAs.*4096"),
+        (forced(REGISTER, (4, 4, 4), (1, 1, 4), (8, 8, 1)), r"stage=\(8, 8, 1\).*128 or 256"),
+        (forced(REGISTER, (4, 4, 4), (1, 1, 4), (1, 128, 1)), "4x512x16.*256"),
+        (forced(REGISTER, (4, 1, 4), (1, 1, 4), (32, 4, 1)), "128x4x16.*16 bytes"),
+        (forced(REGISTER, (4, 4, 4), (1, 1, 4), (8, 16, 1), cluster=(2, 1)), "cluster"),
+        (forced(REGISTER, (8, 8, 8), (2, 1, 4), (16, 16, 1), pipeline_depth=9), "232448"),
+        (forced(REGISTER, (4, 4, 4), (1, 1, 1), (3, 1, 1), pipeline_depth=1), "divide 128"),
+        (forced(REGISTER, (8, 1, 1), (1, 1, 1), (128, 1, 1), pipeline_depth=1), "512x512x512"),
+        (ck.Inferred(ck.MatmulHints(splits=600)), "splits=600"),
         (ck.Inferred(ck.MatmulHints(tile=(32, None, None))), r"tile=\(32, "),
         (ck.Inferred(ck.MatmulHints(tile=(None, 256, None), partition=(2, None, None))), "192"),
-        (ck.Inferred(ck.MatmulHints(partition=(None, None, 64))), "232448"),
-        (ck.Inferred(ck.MatmulHints(tile_matmul=ck.TileMatmulKind.REGISTER)), "REGISTER"),
+        (ck.Inferred(ck.MatmulHints(tile_matmul=WGMMA, partition=(None, None, 64))), "232448"),
+        (ck.Inferred(ck.MatmulHints(tile=(8, 8, 8), partition=(4, 1, 1))), "256 accumulator"),
     ],
 )
 @pytest.mark.parametrize("name", ["auto", "xla", "kernel"])
@@ -64,8 +75,23 @@ def test_illegal_wishes_are_refused_while_tracing(strategy, message, name):
 
 
 def test_a_forced_blueprint_never_falls_back():
-    with pytest.raises(ck.InvalidBlueprintError, match="float32"):
+    with pytest.raises(ck.InvalidBlueprintError, match="complex64"):
+        plan(64, 64, 64, forced_matmul(64), "complex64")
+    with pytest.raises(ck.InvalidBlueprintError, match=r"float32 is \(64, n, 8\)"):
         plan(64, 64, 64, forced_matmul(64), F32)
+
+
+def test_the_kind_follows_from_a_hinted_tile():
+    for tile, kind in ((4, 4, 4), REGISTER), ((None, 16, None), WGMMA):
+        assert (
+            plan(512, 512, 512, ck.Inferred(ck.MatmulHints(tile=tile))).blueprint.tile_matmul
+            is kind
+        )
+
+
+def test_a_hint_keeps_the_contracted_axis_whole():
+    assert plan(128, 128, 2**16).blueprint.splits > 1
+    assert plan(128, 128, 2**16, ck.Inferred(ck.MatmulHints(splits=1))).blueprint.splits == 1
 
 
 def test_an_empty_input_does_not_excuse_an_illegal_blueprint():
@@ -81,53 +107,9 @@ def test_gradients_infer_their_own_blueprints():
     assert [each.reason for each in plans] == ["forced", "inferred", "inferred"]
 
 
-def test_precision_is_honoured_or_left_to_xla():
-    assert plan(64, 64, 64, precision="highest").blueprint
-    assert plan(64, 64, 64, precision="BF16_BF16_F32").blueprint
-    assert "BF16_BF16_F32" in plan(64, 64, 64, precision="F32_F32_F32").reason
-    assert plan(64, 64, 64, precision="F32_F32_F32").blueprint is None
-
-
 def test_default_precision_reaches_xla_and_its_gradients():
     x = jnp.ones((4, 4))
     with jax.default_matmul_precision("highest"):
         _, pullback = jax.vjp(ck.matmul, x, x)
     with ck.implementation("xla"):
         assert jax.jit(pullback).lower(x).as_text().count("precision = [HIGHEST, HIGHEST]") == 2
-
-
-def test_random_hints_are_obeyed_or_truly_unsatisfiable():
-    random = np.random.default_rng(0)
-    pick = lambda *values: values[random.integers(len(values))]  # noqa: E731
-    outcomes = set()
-    for _ in range(150):
-        size = [pick(1, 5, 64, 77, 197, 768, 4096, 50257) for _ in range(3)]
-        wishes = dict(
-            tile=(None, pick(None, None, 16, 40, 80, 256), pick(None, 16)),
-            partition=(
-                pick(None, None, 1, 2, 6),
-                pick(None, None, 1, 3),
-                pick(None, None, 1, 3, 12),
-            ),
-            stage=(pick(None, None, 1, 2), pick(None, None, 1, 2), None),
-        )
-        try:
-            inferred = plan(*size, ck.Inferred(ck.MatmulHints(**wishes)))
-        except ck.InvalidBlueprintError:
-            outcomes.add("refused")
-            smallest = {name: [n or 1 for n in wish] for name, wish in wishes.items()}
-            tile_n = wishes["tile"][1] or 16
-            with pytest.raises(ck.InvalidBlueprintError):
-                plan(
-                    *size,
-                    forced_matmul(
-                        tile_n, smallest["partition"], smallest["stage"], pipeline_depth=2
-                    ),
-                )
-            continue
-        outcomes.add("obeyed")
-        for name, axis in itertools.product(wishes, range(3)):
-            assert wishes[name][axis] in (None, getattr(inferred.blueprint.tiling, name)[axis])
-        forced = plan(*size, ck.Forced(inferred.blueprint))
-        assert forced.estimated_seconds == inferred.estimated_seconds
-    assert outcomes == {"obeyed", "refused"}

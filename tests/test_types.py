@@ -1,11 +1,13 @@
 """Promotion, weak types and unusual dtypes follow the namesakes."""
 
+import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import cubek_jax as ck
 from support import BF16, F32, wide
@@ -19,6 +21,15 @@ def operands():
     return [jnp.full((2, 2), 2.0), jnp.full((2, 2), 2), *(jnp.asarray(values, d) for d in DTYPES)]
 
 
+def products(numpy, lax):
+    numbers = (((0,), (0,)), ((), ()))
+    return (
+        numpy.matmul,
+        functools.partial(numpy.einsum, "ij,kj"),
+        functools.partial(lax.dot_general, dimension_numbers=numbers),
+    )
+
+
 def assert_same(got, want):
     assert jax.typeof(got) == jax.typeof(want)
     np.testing.assert_array_equal(got, want)
@@ -28,13 +39,14 @@ def assert_same(got, want):
 def test_every_pair_of_types(x64):
     with jax.enable_x64(x64), ck.implementation("xla"):
         for a, b in itertools.product(operands(), repeat=2):
-            try:
-                product = jnp.matmul(a, b)
-            except TypeError:  # It refuses a weak integer beside a narrower one.
-                with pytest.raises(TypeError):
-                    ck.matmul(a, b)
-            else:
-                assert_same(ck.matmul(a, b), product)
+            for ours, theirs in zip(products(ck, ck), products(jnp, lax), strict=True):
+                try:
+                    product = theirs(a, b)
+                except TypeError:  # It refuses a weak integer beside a narrower one.
+                    with pytest.raises(TypeError):
+                        ours(a, b)
+                else:
+                    assert_same(ours(a, b), product)
             scale = b[0, 0]
             assert_same(ck.scale_and_mask(a, scale, KEEP), jnp.where(KEEP, a * scale, -jnp.inf))
         for x, op in itertools.product(operands(), ["sum", "mean", "max"]):

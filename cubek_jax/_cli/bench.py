@@ -2,6 +2,7 @@
 
 import functools
 import json
+import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rich.table import Column, Table
 import cubek_jax as ck
 from cubek_jax._cli import output, timing
 from cubek_jax._cli.bench_cases import (
+    MODEL_PREFIX,
     MOSAIC,
     OURS,
     XLA,
@@ -120,6 +122,12 @@ def _print(report: dict[str, Any]) -> None:
     console.print(f"{report['device']}, JAX {report['jax']}; medians of {timing.DEVICE_TIME}")
     measured = (_tera(rate, unit) for unit, rate in report["ceilings"].items())
     console.print(f"Measured ceilings: {' and '.join(measured)}", table)
+    models = [row for row in report["cases"] if row["name"].startswith(MODEL_PREFIX)]
+    if speedups := [row["speedup"][XLA] for row in models if "error" not in row]:
+        console.print(
+            f"Model matmuls against XLA, {len(speedups)} of {len(models)} timed: geometric mean "
+            f"{statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
+        )
     for row in *report["ceiling_runs"], *report["cases"]:
         if (note := row.get("error") or row["timer"]) != timing.DEVICE_TIME:
             console.print(f"{row['name']}: {note}", style="red")
@@ -159,7 +167,7 @@ def _compile(case: BenchCase) -> str:
     details = []
     for name, tunings in case.contenders.items():
         reports = [
-            ck.testing._compile(timing.rotating(f), [input_sets], "h100", timing.COMPILER_OPTIONS)
+            ck.testing._compile(timing.rotating(f), [input_sets], "h100", case.compiler_options)
             for f in tunings
         ]
         kernels = reports[0].kernels if name == OURS else ()

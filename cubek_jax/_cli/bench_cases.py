@@ -2,8 +2,8 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,8 +11,13 @@ import jax.numpy as jnp
 
 import cubek_jax as ck
 from cubek_jax import _compat
+from cubek_jax._cli.model_shapes import MODEL_SHAPES
 
 OURS, XLA, MOSAIC = "ours", "xla", "jax mosaic"
+MODEL_PREFIX = "matmul of "
+
+# XLA is otherwise free to pick its Triton matmul, as it is in a user's program.
+_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 type Function = Callable[..., Any]
 
@@ -26,8 +31,9 @@ class BenchCase:
 
     name: str
     inputs: tuple[jax.ShapeDtypeStruct, ...]
-    contenders: dict[str, Sequence[Function]]
+    contenders: Mapping[str, Sequence[Function]]
     flops: int | None = None
+    compiler_options: dict[str, Any] = field(default_factory=dict)
 
 
 def has_mosaic_peer() -> bool:
@@ -38,13 +44,13 @@ def ceilings() -> tuple[BenchCase, BenchCase]:
     """cuBLAS at its best, and a copy. The copy negates, or XLA would not run a kernel at all."""
     square, flat = _array(8192, 8192), _array(2**28, dtype="float32")
     return (
-        BenchCase("matmul ceiling", (square, square), {XLA: [jnp.matmul]}, flops=2 * 8192**3),
+        BenchCase("matmul ceiling", (square, square), {XLA: [jnp.matmul]}, 2 * 8192**3, _CUBLAS),
         BenchCase("copy ceiling", (flat,), {XLA: [jnp.negative]}),
     )
 
 
 def bench_cases(sm_count: int) -> list[BenchCase]:
-    return [*_matmuls(sm_count), *_masked_scales(), *_reductions()]
+    return [*_matmuls(sm_count), *_model_matmuls(), *_linears(), *_masked_scales(), *_reductions()]
 
 
 def _array(*shape: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
@@ -76,12 +82,42 @@ def _matmuls(sm_count: int) -> Iterator[BenchCase]:
         a, b, out = (_array(*batch, *shape, dtype=dtype) for shape in ((m, k), (k, n), (m, n)))
         name, flops = f"matmul {_label(out)}, k={k}", 2 * out.size * k
         mosaic = {MOSAIC: tunings} if has_mosaic_peer() and not batch else {}
-        yield BenchCase(name, (a, b), {OURS: [ck.matmul], XLA: [jnp.matmul], **mosaic}, flops)
+        contenders: dict[str, Any] = {OURS: [ck.matmul], XLA: [jnp.matmul], **mosaic}
+        yield BenchCase(name, (a, b), contenders, flops, _CUBLAS)
         if dtype == "bfloat16" and k < 8192 and not batch:
             ours, xla = (functools.partial(_gradients, f) for f in (ck.matmul, jnp.matmul))
             yield BenchCase(
-                f"{name}, gradients", (a, b, out), {OURS: [ours], XLA: [xla]}, 2 * flops
+                f"{name}, gradients", (a, b, out), {OURS: [ours], XLA: [xla]}, 2 * flops, _CUBLAS
             )
+
+
+def _model_matmuls() -> Iterator[BenchCase]:
+    for shape in MODEL_SHAPES:
+        contenders = {OURS: [shape.through(ck.einsum)], XLA: [shape.through(jnp.einsum)]}
+        flops = None if shape.is_memory_bound else shape.flops
+        yield BenchCase(MODEL_PREFIX + shape.name, shape.inputs, contenders, flops)
+
+
+def _linear_in_xla(x: jax.Array, w: jax.Array, bias: jax.Array, *, activation: str) -> jax.Array:
+    return getattr(jax.nn, activation)(x @ w + bias)
+
+
+def _linears() -> Iterator[BenchCase]:
+    for m, n, k, activation in [
+        (8192, 3072, 768, "gelu"),
+        (8192, 4096, 1024, "silu"),
+        (65536, 1024, 256, "relu"),
+    ]:
+        ours, xla = (
+            functools.partial(linear, activation=activation)  # type: ignore[arg-type]
+            for linear in (ck.linear, _linear_in_xla)
+        )
+        yield BenchCase(
+            f"linear {_label(_array(m, n))}, k={k}, {activation}",
+            (_array(m, k), _array(k, n), _array(n)),
+            {OURS: [ours], XLA: [xla]},
+            2 * m * n * k,
+        )
 
 
 def _causal_in_xla(x: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from cubek_jax._cli.isolation import CallFailedError, Worker
 from cubek_jax._primitive.target import local_hopper
 
 # Rounding to 16 bits once errs by half an eps. f32 has room for the order of summation.
-_TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17}
+_TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17, "int32": 2**-40}
 
 type Cases = Callable[[], Sequence[CheckCase]]
 
@@ -43,7 +43,8 @@ def main(*, only: str, timeout: float, cases: Cases = check_cases) -> int:
             try:
                 errors = worker.call(_errors, cases, number, implementation, timeout=timeout)
                 passed = all(error <= 1 for error in errors)
-                detail = "forward {:.2f}, backward {:.2f}".format(*errors)
+                passes = zip(("forward", "backward"), errors, strict=False)
+                detail = ", ".join(f"{name} {error:.2f}" for name, error in passes)
             except CallFailedError as error:
                 passed, detail = False, str(error)
             line = f"{'ok' if passed else 'FAILED':6} {case.name:68} {detail}"
@@ -62,28 +63,35 @@ def _where_kernels_run() -> tuple[str, str]:
     return "interpret", f"in the interpreter, as there is no Hopper GPU (JAX {jax.__version__})"
 
 
-def _errors(cases: Cases, number: int, implementation: str) -> tuple[float, float]:
-    """The worst error of the result, and of the gradients, as shares of the tolerance."""
+def _errors(cases: Cases, number: int, implementation: str) -> list[float]:
+    """The worst error of the result, and of any gradients, as shares of the tolerance."""
     case, random = cases()[number], np.random.default_rng(number)
     with ck.implementation(implementation):
         arrays = [_draw(x, random) for x in (jax.eval_shape(case.ours, *case.inputs), *case.inputs)]
-        ours = jax.device_get(forward_and_backward(case.ours)(*arrays))
+        ours = jax.device_get(forward_and_backward(case.ours, case.has_gradients)(*arrays))
     with jax.enable_x64(True):
         wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
-        truth = jax.device_get(forward_and_backward(case.reference)(*wide))
-    forward, *backward = (_error(got, want) for got, want in zip(ours, truth, strict=True))
-    return forward, max(backward)
+        truth = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*wide))
+    pairs = zip(ours, truth, strict=True)
+    forward, *backward = (_error(got, want, case.tolerance) for got, want in pairs)
+    return [forward, max(backward)] if backward else [forward]
 
 
 def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray:
     # Off centre, so that a long sum does not cancel to where no relative error is small.
     values = np.asarray(random.standard_normal(like.shape, np.float32) + 0.25)
+    if jnp.issubdtype(like.dtype, jnp.integer):
+        values = np.clip(32 * values, -128, 127)
     return values > 0 if like.dtype == bool else values.astype(like.dtype)
 
 
-def forward_and_backward(function: Callable[..., jax.Array]) -> Callable[..., list[jax.Array]]:
+def forward_and_backward(
+    function: Callable[..., jax.Array], has_gradients: bool
+) -> Callable[..., list[jax.Array]]:
     @jax.jit
     def run(cotangent: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+        if not has_gradients:
+            return [function(*inputs)]
         result, pullback = jax.vjp(function, *inputs)
         gradients = zip(pullback(cotangent), inputs, strict=True)
         return [result, *(gradient for gradient, x in gradients if x.dtype != jnp.bool_)]
@@ -91,9 +99,9 @@ def forward_and_backward(function: Callable[..., jax.Array]) -> Callable[..., li
     return run
 
 
-def _error(got: Any, want: Any) -> float:
+def _error(got: Any, want: Any, tolerance: float | None) -> float:
     """Each element is judged against its own size plus the typical size. NaN never passes."""
-    tolerance, got = _TOLERANCE[got.dtype.name], np.asarray(got, np.float64)
+    tolerance, got = tolerance or _TOLERANCE[got.dtype.name], np.asarray(got, np.float64)
     finite = np.isfinite(want)
     if got.shape != want.shape or not np.array_equal(got[~finite], want[~finite]):
         return math.inf

@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import cubek_jax as ck
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+
+_TF32_TOLERANCE = 2**-8  # Tensor cores cut each factor to 11 bits.
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,12 @@ class CheckCase:
     reference: Callable[..., jax.Array]
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     needs_gpu: bool = False  # Too large for the interpreter.
+    has_gradients: bool = True
+    tolerance: float | None = None  # In place of that of each array's dtype.
 
 
 def check_cases() -> list[CheckCase]:
-    return [*_matmuls(), *_masked_scales(), *_reductions()]
+    return [*_matmuls(), *_contractions(), *_linears(), *_masked_scales(), *_reductions()]
 
 
 def _name(family: str, *inputs: jax.ShapeDtypeStruct, note: str = "") -> str:
@@ -68,6 +73,75 @@ def _matmuls() -> Iterator[CheckCase]:
     yield _matmul((197, 768), (768, 50257), needs_gpu=True)
     yield _matmul((96, 1024, 64), (96, 64, 1024), needs_gpu=True)
     yield _matmul((70_000, 8, 16), (70_000, 16, 8), needs_gpu=True)
+
+
+def _einsum(
+    subscripts: str,
+    a: tuple[int, ...],
+    b: tuple[int, ...],
+    dtypes: tuple[str, str],
+    *,
+    needs_gpu: bool = False,
+    precision: str | None = None,
+    **hints: Any,
+) -> CheckCase:
+    inputs = tuple(map(jax.ShapeDtypeStruct, (a, b), dtypes))
+    out_dtype = {"int8": "int32", E4M3: BF16}.get(dtypes[0], dtypes[0])
+    strategy = ck.Inferred(ck.MatmulHints(**hints))
+    ours = functools.partial(
+        ck.einsum,
+        subscripts,
+        precision=precision,
+        preferred_element_type=out_dtype,
+        strategy=strategy,
+    )
+    return CheckCase(
+        _name("einsum", *inputs, note=f"{subscripts}{strategy} {precision or ''}"),
+        ours,
+        functools.partial(jnp.einsum, subscripts),
+        inputs,
+        needs_gpu,
+        has_gradients=dtypes[0] in (BF16, F16, F32),
+        tolerance=_TF32_TOLERANCE if out_dtype == F32 and not precision else None,
+    )
+
+
+def _contractions() -> Iterator[CheckCase]:
+    exact = functools.partial(_einsum, dtypes=(F32, F32), precision="highest")
+    for needs_gpu, m, n, k in (False, 72, 96, 160), (True, 2056, 2112, 1056):
+        for dtypes in (F32, F32), ("int8", "int8"), (E4M3, E5M2), ("int32", "int32"):
+            yield _einsum("mk,nk->mn", (m, k), (n, k), dtypes, needs_gpu=needs_gpu)
+        yield exact("mk,kn->mn", (m, k), (k, n), needs_gpu=needs_gpu)
+        yield _einsum(
+            "km,kn->mn", (4 * k, m), (4 * k, n), (BF16, BF16), needs_gpu=needs_gpu, splits=3
+        )
+    for needs_gpu, count in (False, 1000), (True, 1_000_000):
+        yield exact("mk,kn->mn", (count, 3), (3, 3), needs_gpu=needs_gpu)
+        yield exact("bmk,bkn->bmn", (count // 8, 4, 4), (count // 8, 4, 4), needs_gpu=needs_gpu)
+    for m in 1, 8, 33:
+        yield _einsum("mk,kn->mn", (m, 4096), (4096, 4096), (BF16, BF16), needs_gpu=True)
+    yield _einsum("mk,nk->mn", (8, 768), (50257, 768), (BF16, BF16), needs_gpu=True)
+    yield _einsum("bthd,bshd->bhts", (4, 197, 12, 64), (4, 197, 12, 64), (F16, F16), needs_gpu=True)
+    yield exact("mk,k->m", (4100, 4100), (4100,), needs_gpu=True)
+
+
+def _linear(m: int, n: int, k: int, dtype: str, activation: Any, *, needs_gpu: bool) -> CheckCase:
+    inputs = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in ((m, k), (k, n), (n,)))
+
+    def ours(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+        return ck.linear(x, weight, bias, activation=activation, precision="highest")
+
+    def reference(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+        return getattr(jax.nn, activation)(x @ weight + bias)
+
+    return CheckCase(_name("linear", *inputs, note=activation), ours, reference, inputs, needs_gpu)
+
+
+def _linears() -> Iterator[CheckCase]:
+    yield _linear(72, 200, 48, BF16, "gelu", needs_gpu=False)
+    yield _linear(40, 36, 24, F32, "silu", needs_gpu=False)
+    yield _linear(2, 96, 80, F16, "relu", needs_gpu=False)
+    yield _linear(4104, 3080, 64, BF16, "gelu", needs_gpu=True)
 
 
 def _masked_scale(

@@ -13,9 +13,6 @@ import cubek_jax as ck
 from cubek_jax._cli.bench_cases import OURS, XLA, BenchCase, Function
 from cubek_jax._plan.arithmetic import ceil_div
 
-# XLA would otherwise be free to pick its Triton matmul in place of cuBLAS.
-COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
-
 _ROUNDS = 5
 _RUNS_PER_ROUND = 4
 _ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
@@ -59,7 +56,7 @@ def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
     """Each contender's seconds, how they were taken, the work done, and our blueprints."""
     input_sets = _input_sets(case)
     entries = [
-        (name, jax.jit(rotating(function)).lower(input_sets).compile(COMPILER_OPTIONS))
+        (name, jax.jit(rotating(function)).lower(input_sets).compile(case.compiler_options))
         for name, tunings in case.contenders.items()
         for function in tunings
     ]
@@ -105,4 +102,6 @@ def _random(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
     # Never zeros: tensor cores draw less power on them, and so run faster than on real data.
     if like.dtype == jnp.bool_:
         return jax.random.bernoulli(key, 0.75, like.shape)
-    return jax.random.normal(key, like.shape, like.dtype)
+    if jnp.issubdtype(like.dtype, jnp.integer):
+        return jax.random.randint(key, like.shape, -128, 128).astype(like.dtype)
+    return jax.random.normal(key, like.shape).astype(like.dtype)

@@ -25,6 +25,22 @@ from cubek_jax._plan.thread_tile import MAX_TILE_SPAN, ThreadTile, tile_span
 type Starts = dict[int, Index]  # Where a tile begins, along each of its axes.
 
 
+def thread_layout(tile: ThreadTile, axes: Sequence[int]) -> Any:
+    """The layout of a value that has these of the tile's axes, in this order."""
+    warps, lanes, vectors = (
+        [level[axis] for axis in axes] for level in (tile.warps, tile.lanes, tile.vectors)
+    )
+    per_warp = [count * vector for count, vector in zip(lanes, vectors, strict=True)]
+    per_block = [count * size for count, size in zip(warps, per_warp, strict=True)]
+    # Tiled, the axes end in (*warps, *lanes, *runs, vector).
+    rank = len(axes)
+    return _compat.tiled_layout(
+        [per_block, per_warp, vectors, [tile.vector]],
+        [*_copies(WARPGROUP_WARPS, warps), *range(-3 * rank - 1, -2 * rank - 1)],
+        [*_copies(WARP_THREADS, lanes), *range(-2 * rank - 1, -rank - 1)],
+    )
+
+
 @dataclass(frozen=True)
 class Registers:
     """A `ThreadTile` in a kernel. Values leave out the axes along which the tile has size 1."""
@@ -32,10 +48,9 @@ class Registers:
     tile: ThreadTile
 
     def __post_init__(self) -> None:
-        # A breach of either passes the interpreter and the compiler, and is wrong on a GPU.
+        # A breach passes the interpreter and the compiler, and is wrong on a GPU.
         tile = self.tile
         assert tile.extents[-1] % tile.vector == 0, f"misaligned vectors: {tile}"
-        assert tile_span(tile.shape, tile.extents) <= MAX_TILE_SPAN, f"offsets overflow: {tile}"
 
     @property
     def axes(self) -> list[int]:
@@ -47,21 +62,7 @@ class Registers:
 
     @property
     def layout(self) -> Any:
-        if not self.axes:
-            return None
-        warps, lanes, vectors = (
-            [level[axis] for axis in self.axes]
-            for level in (self.tile.warps, self.tile.lanes, self.tile.vectors)
-        )
-        per_warp = [count * vector for count, vector in zip(lanes, vectors, strict=True)]
-        per_block = [count * size for count, size in zip(warps, per_warp, strict=True)]
-        # Tiled, the axes end in (*warps, *lanes, vector).
-        rank = len(self.axes)
-        return _compat.tiled_layout(
-            [per_block, per_warp, vectors[-1:]],
-            [*_copies(WARPGROUP_WARPS, warps), *range(-2 * rank - 1, -rank - 1)],
-            [*_copies(WARP_THREADS, lanes), *range(-rank - 1, -1)],
-        )
+        return thread_layout(self.tile, self.axes) if self.axes else None
 
     def full(self, value: Any, dtype: Any) -> jax.Array:
         return tile_ops.fill(self.shape, value, dtype, self.layout)
@@ -73,16 +74,16 @@ class Registers:
         dimension = self.axes.index(axis)
         return plgpu.broadcasted_iota(jnp.int32, self.shape, dimension, layout=self.layout)
 
-    def load(self, gmem: Ref, starts: Starts, axes: Sequence[int]) -> jax.Array:
+    def load(self, gmem: Ref, starts: Starts, axes: Sequence[int], dtype: Any = None) -> jax.Array:
         """Reads an array that has only `axes`, and repeats it in registers along the others."""
-        window = self._window(gmem, starts, axes)
+        window, dtype = self._window(gmem, starts, axes), gmem.dtype if dtype is None else dtype
         present = tuple(i for i, axis in enumerate(self.axes) if axis in axes)
         absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
         if not present:
-            return self.full(window[...], gmem.dtype)
+            return self.full(window[...].astype(dtype), dtype)
         if not absent:
-            return plgpu.load(window, layout=self.layout, optimized=False)
-        part = plgpu.load(window, layout=self.layout.reduce(absent), optimized=False)
+            return plgpu.load(window, layout=self.layout, optimized=False).astype(dtype)
+        part = plgpu.load(window, layout=self.layout.reduce(absent), optimized=False).astype(dtype)
         return plgpu.layout_cast(lax.broadcast_in_dim(part, self.shape, present), self.layout)
 
     def store(self, gmem: Ref, starts: Starts, axes: Sequence[int], value: jax.Array) -> None:
@@ -91,7 +92,10 @@ class Registers:
     def start(self, axis: int, number: Index) -> Index:
         """Where tile `number` begins along `axis`."""
         size, extent = self.tile.shape[axis], self.tile.extents[axis]
-        return number * size if extent % size == 0 else jnp.minimum(number * size, extent - size)
+        if extent % size == 0:
+            return number * size
+        unit = math.gcd(size, extent)  # Multiplying last shows the compiler the alignment.
+        return jnp.minimum(number * (size // unit), (extent - size) // unit) * unit
 
     def repeated(self, axis: int, number: Index) -> jax.Array | None:
         """Where tile `number` overlaps the one before it; None if no tile along `axis` does."""
@@ -126,9 +130,15 @@ class Registers:
         if not axes:
             return gmem
         sizes = self.tile.shape
-        return gmem.at[
+        span = tile_span([sizes[axis] for axis in axes], gmem.shape)
+        assert span <= MAX_TILE_SPAN, f"offsets overflow: {self.tile}"
+        window = gmem.at[
             tuple(pl.ds(starts[a], sizes[a]) if sizes[a] > 1 else starts[a] for a in axes)
         ]
+        present = [axis for axis in axes if sizes[axis] > 1]
+        if present == sorted(present):
+            return window
+        return window.transpose(tuple(map(present.index, sorted(present))))
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ def launch(
     cluster_size: int = 1,
     warpgroups: int = 1,
     scratch: Sequence[Any] = (),
+    approximate: bool = False,
 ) -> jax.Array:
     """Runs `body(*operands, out, *scratch)` in `blocks` clusters of `cluster_size` blocks.
 
@@ -48,6 +49,8 @@ def launch(
 
     Mosaic's automatic barriers are off. No kernel here reads memory that it wrote, except through
     TMA, and the shared parts that do so synchronise for themselves.
+
+    `approximate` makes `exp2` and `rsqrt` single instructions, good to about 2^-22.
     """
     assert out.dtype != jnp.bool_, "a boolean result would be written as packed bits"
     assert 1 <= blocks * cluster_size <= MAX_EXTENT, f"a grid of {blocks} blocks"
@@ -63,7 +66,9 @@ def launch(
         kernel_name=re.sub(r"\W", "_", name),
         # Every layout is stated, so Warpgroup semantics' inference would only add time.
         compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,
+            approx_math=approximate,
         ),
         **mesh,
     )

@@ -10,9 +10,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubek_jax._mosaic import tile_ops
 from cubek_jax._mosaic.launch import CLUSTER, WARPGROUP, Index, Ref
 from cubek_jax._mosaic.tile_order import divide
 from cubek_jax._plan import budgets
+
+type Operands = Callable[[Index], Sequence[tuple[Ref, Ref]]]
 
 
 def specialise(
@@ -52,7 +55,9 @@ class Ring:
     free: Ref
     depth: int
 
-    def produce(self, first: Index, steps: int, copy: Callable[[Index, Index, Ref], None]) -> None:
+    def produce(
+        self, first: Index, steps: Index, copy: Callable[[Index, Index, Ref], None]
+    ) -> None:
         """Calls `copy(step within the tile, slot, its barrier)` as each slot comes free."""
 
         @pl.loop(0, steps)
@@ -71,15 +76,15 @@ class Ring:
     def multiply(
         self,
         first: Index,
-        steps: int,
-        shapes: Sequence[tuple[int, int]],
-        operands: Callable[[Index], Sequence[tuple[Ref, Ref]]],
+        steps: Index,
+        sums: Sequence[jax.ShapeDtypeStruct],
+        operands: Operands,
     ) -> list[jax.Array]:
-        """For each of `shapes`, the f32 sum over `steps` slots of its pair in `operands(slot)`.
+        """For each of `sums`, the sum over `steps` slots of its pair in `operands(slot)`.
 
         One step's wgmmas stay in flight while the next step's are issued. A slot is released only
         after the wait for the wgmmas that read it. The interpreter cannot check that order, since
-        its wgmma is synchronous, so every release in the package is in this method.
+        its wgmma is synchronous, so every release after a wgmma is in this method.
         """
 
         def accumulate(*accumulators: Ref) -> list[jax.Array]:
@@ -96,7 +101,31 @@ class Ring:
             self._release(first + steps - 1)
             return [accumulator[...] for accumulator in accumulators]
 
-        return pl.run_scoped(accumulate, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
+        return pl.run_scoped(accumulate, *(plgpu.ACC(x.shape, x.dtype) for x in sums))
+
+    def multiply_stepwise(
+        self, first: Index, steps: Index, sums: Sequence[jax.ShapeDtypeStruct], operands: Operands
+    ) -> list[jax.Array]:
+        """`multiply` for fp8, which tensor cores sum coarsely: each step is added up in f32."""
+
+        def add_step(step: Index, totals: list[jax.Array]) -> list[jax.Array]:
+            return list(map(lax.add, totals, self.multiply(first + step, 1, sums, operands)))
+
+        zeros = [tile_ops.fill_zero(x.shape, x.dtype, plgpu.Layout.WGMMA) for x in sums]
+        return lax.fori_loop(0, steps, add_step, zeros)
+
+    def fold[C](self, first: Index, steps: Index, read: Callable[[Index, C], C], carry: C) -> C:
+        """Passes `carry` through `read(slot, carry)`, for threads that load from the slots."""
+
+        def read_step(step: Index, carry: C) -> C:
+            slot = self._slot(first + step)
+            plgpu.barrier_wait(self.full.at[slot])
+            carry = read(slot, carry)
+            plgpu.commit_smem()  # Orders those loads before TMA's next write to the slot.
+            self._release(first + step)
+            return carry
+
+        return lax.fori_loop(0, steps, read_step, carry)
 
     def _release(self, step: Index) -> None:
         plgpu.barrier_arrive(self.free.at[self._slot(step)])

@@ -18,6 +18,12 @@ def fill_zero(shape: tuple[int, ...], dtype: Any, layout: Any) -> jax.Array:
     return fill(shape, 0, dtype, layout)
 
 
+def cut(tile: jax.Array, axis: int, size: int) -> list[jax.Array]:
+    """`tile` in parts of `size` along `axis`, each a whole number of its layout's tiles."""
+    before = (slice(None),) * axis
+    return [tile[(*before, slice(at, at + size))] for at in range(0, tile.shape[axis], size)]
+
+
 def mask(tile: jax.Array, hidden: jax.Array | None, value: Any) -> jax.Array:
     """Selects, and never adds or multiplies, so a hidden NaN or infinity leaves no trace."""
     if hidden is None:

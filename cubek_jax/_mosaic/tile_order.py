@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._mosaic.launch import BLOCK, Index
@@ -42,9 +41,15 @@ def share(items: int, workers: int, worker: Index) -> Index:
     return each + (worker < extra).astype(jnp.int32) if extra else each
 
 
-def persistent_loop(tiles: int, blocks: int, visit: Callable[[Index, Index], None]) -> Index:
-    """Calls `visit(tile, tiles visited so far)` on every `blocks`th tile; returns how many."""
+def stretch(items: int, workers: int, worker: Index) -> tuple[Index, Index]:
+    """The first and the count of `worker`'s items, when each takes neighbouring ones."""
+    each, extra = divmod(items, workers)
+    first = worker * each + (jnp.minimum(worker, extra) if extra else 0)
+    return first, share(items, workers, worker)
+
+
+def persistent_loop[C](tiles: int, blocks: int, visit: Callable[[Index, C], C], carry: C) -> C:
+    """Passes `carry` through `visit(tile, carry)` for every `blocks`th tile."""
     block = lax.axis_index(BLOCK)
     count = share(tiles, blocks, block)
-    pl.loop(0, count)(lambda visited: visit(block + visited * blocks, visited))
-    return count
+    return lax.fori_loop(0, count, lambda n, carry: visit(block + n * blocks, carry), carry)

@@ -1,4 +1,4 @@
-"""Copies between device memory and swizzled shared memory."""
+"""Copies between device memory and shared memory."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,8 +9,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubek_jax import _compat
+from cubek_jax._mosaic import tile_ops
 from cubek_jax._mosaic.launch import BLOCK, CLUSTER, Index, Ref
 from cubek_jax._plan import budgets
+from cubek_jax._plan.device import VECTOR_BYTES
 
 
 def operand_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int) -> object:
@@ -20,23 +23,43 @@ def operand_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int) -> obje
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def store_buffer(warpgroups: int, width: int, dtype: jnp.dtype) -> object:
-    """Shared memory for `store_in_pieces`. Untiled, so the result may have any count of rows."""
-    shape = (warpgroups, budgets.STORE_SLOTS, budgets.WGMMA_M, width)
-    swizzles = [size for size in budgets.SWIZZLE_BYTES if size == width * dtype.itemsize]
-    return plgpu.SMEM(shape, dtype, transforms=tuple(map(plgpu.SwizzleTransform, swizzles)))
+def untiled_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int | None) -> object:
+    """Shared memory for threads. TMA copies it to or from an array of any count of rows."""
+    transforms = (plgpu.SwizzleTransform(swizzle),) if swizzle else ()  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def span(number: Index, size: int) -> pl.Slice:
+def store_buffer(
+    warpgroups: int, piece: tuple[int, int], dtype: jnp.dtype, *, swizzled: bool
+) -> object:
+    """Shared memory for `store_in_pieces`."""
+    width = piece[1] * dtype.itemsize
+    swizzle = width if swizzled and width in budgets.SWIZZLE_BYTES else None
+    return untiled_buffer((warpgroups, budgets.STORE_SLOTS, *piece), dtype, swizzle)
+
+
+def span(number: Index, size: int, granule: int = budgets.SWIZZLE_ROWS) -> pl.Slice:
     """The `number`th run of `size` elements, which may overhang the array.
 
     Nothing checks an offset that is known only at run time, and a misaligned one reads the wrong
     data on a GPU alone. So every offset is made here, as a multiple of a size that is checked.
     """
-    assert size % budgets.SWIZZLE_ROWS == 0, f"{size} is not a multiple of {budgets.SWIZZLE_ROWS}"
+    assert size % granule == 0, f"{size} is not a multiple of {granule}"
     if isinstance(number, int):  # Pallas lets a slice overhang only from a run-time start.
         number += 0 * lax.axis_index(BLOCK)
     return pl.Slice(number * size, size)
+
+
+def window(gmem: Ref, parts: Sequence[tuple[Index, int | None]], *, tiled: bool) -> Ref:
+    """For each axis, `span(number, size)`, or the element `number` where the size is None."""
+    granules = [budgets.SWIZZLE_ROWS if tiled else 1] * (len(parts) - 1)
+    granules.append(VECTOR_BYTES // gmem.dtype.itemsize)
+    return gmem.at[
+        tuple(
+            span(number, size, granule) if size else number
+            for (number, size), granule in zip(parts, granules, strict=True)
+        )
+    ]
 
 
 def load(gmem: Ref, smem: Ref, barrier: Ref, *, multicast: bool = False) -> None:
@@ -53,22 +76,32 @@ def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: boo
 
 
 def store_in_pieces(
-    values: Sequence[jax.Array], slots: Ref, destination: Callable[[int, int], Ref]
+    values: Sequence[jax.Array],
+    slots: Ref,
+    destination: Callable[[int, int], Ref],
+    *,
+    finish: Callable[[jax.Array, int], jax.Array],
+    conflict_free: bool,
 ) -> None:
     """Sends accumulators out piece by piece, filling one slot while TMA empties the other.
 
     `values` lie side by side, and `destination(row, column)`, counted in pieces, is where one
-    goes. What lies past the array's edge is dropped.
+    goes, after `finish(piece, column)`. What lies past the array's edge is dropped. Mosaic avoids
+    bank conflicts if `conflict_free`, and refuses a layout for which it cannot.
     The last copies are still running when this returns.
     """
     count, height, width = slots.shape
-    strips = [x[:, at : at + width] for x in values for at in range(0, x.shape[1], width)]
+    strips = [strip for x in values for strip in tile_ops.cut(x, 1, width)]
     pieces = list(itertools.product(range(len(values[0]) // height), range(len(strips))))
     for number, (row, column) in enumerate(pieces):
+        piece = finish(strips[column][row * height : (row + 1) * height], column)
         # An uneven count makes the first piece reuse the slot of the previous tile's last.
         in_flight = 0 if number == 0 and len(pieces) % count else count - 1
         plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
         slot = slots.at[number % count]
-        slot[...] = strips[column][row * height : (row + 1) * height].astype(slots.dtype)
+        if conflict_free:
+            slot[...] = piece.astype(slots.dtype)
+        else:
+            _compat.store(slot, piece.astype(slots.dtype))
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(slot, destination(row, column))

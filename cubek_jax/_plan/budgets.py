@@ -18,6 +18,13 @@ WGMMA_M = 64
 WGMMA_MAX_N = 256
 WGMMA_N_STEP = 8
 WGMMA_K_BYTES = 32
+FP8_MAX_TERMS = 128  # Hopper is reported to sum fp8 products in about 14 bits.
+
+EXCHANGE_BYTES = 2048  # The shared memory that Mosaic sets aside for reducing across warps.
+MAX_EXCHANGED_VECTOR = 4  # Mosaic exchanges at most 16 bytes of f32 between warps.
+
+TMA_MAX_SIDE = 256
+TMA_BYTES = 128  # Mosaic copies only multiples of this.
 
 SWIZZLE_BYTES = (128, 64, 32)
 SWIZZLE_ROWS = 8

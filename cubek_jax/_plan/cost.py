@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cubek_jax._plan.arithmetic import ceil_div
+from cubek_jax._plan.arithmetic import ceil_div, round_up
 from cubek_jax._plan.device import VECTOR_BYTES, Device
 from cubek_jax._plan.thread_tile import ThreadTile
 
 _TIE = 1.03  # The model cannot tell times this close apart.
 _TILE_SECONDS = 0.4e-6  # guessed: with its store, a 128x256 tile then costs 1.5 us
+_SATURATING_SHARE = 0.75  # guessed: the share of the SMs that it takes to keep memory busy
 _RESIDENT_BLOCKS_PER_SM = 8  # guessed: 128 threads of up to 64 registers
 _HALF_WIDTH_RATE = 0.85  # guessed: what is left each time that loads are half as wide
 _FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
@@ -39,16 +40,16 @@ def pipelined_seconds(
     *,
     tiles: int,
     steps: int,
-    step_flops: float,
+    step_seconds: float,
     step_bytes: float,
     result_bytes: int,
     depth: int,
 ) -> float:
-    """A persistent tensor-core kernel whose operands come from L2, `depth` steps ahead."""
+    """A persistent kernel whose operands come from L2, `depth` steps ahead of its arithmetic."""
     waves = ceil_div(tiles, device.sm_count)
     l2_seconds_per_byte = device.sm_count / device.l2_bytes_per_second
     step = max(
-        step_flops * device.sm_count / device.tensor_flops_per_second,
+        step_seconds,
         step_bytes * l2_seconds_per_byte,
         device.memory_latency_seconds / (depth - 1) if waves * steps > depth else 0.0,
     )
@@ -56,16 +57,28 @@ def pipelined_seconds(
     return device.launch_seconds + waves * (steps * step + epilogue)
 
 
+def memory_seconds(device: Device, nbytes: float, tiles: int) -> float:
+    """Moving `nbytes` once, by a persistent kernel that may leave SMs idle."""
+    busy = tiles / round_up(tiles, device.sm_count)
+    rate = device.memory_bytes_per_second * min(1.0, busy / _SATURATING_SHARE)
+    return device.launch_seconds + nbytes / rate
+
+
 def resident_blocks(device: Device) -> int:
     return device.sm_count * _RESIDENT_BLOCKS_PER_SM
+
+
+def load_efficiency(load_bytes: int, run_bytes: int) -> float:
+    """The share of the memory's rate that loads of this width get, in contiguous runs this long."""
+    coalescing = min(1.0, 0.5 + 0.5 * run_bytes / _FULL_RATE_RUN_BYTES)
+    return coalescing * _HALF_WIDTH_RATE ** math.log2(VECTOR_BYTES / load_bytes)
 
 
 def streaming_seconds(
     device: Device, *, nbytes: float, blocks: int, steps: float, tile: ThreadTile, itemsize: int
 ) -> float:
     """A memory-bound kernel whose blocks each wait for `steps` loads, one after another."""
-    coalescing = min(1.0, 0.5 + 0.5 * tile.contiguous_elements * itemsize / _FULL_RATE_RUN_BYTES)
-    efficiency = coalescing * _HALF_WIDTH_RATE ** math.log2(VECTOR_BYTES / (tile.vector * itemsize))
+    efficiency = load_efficiency(tile.vector * itemsize, tile.contiguous_elements * itemsize)
     block_seconds = nbytes / blocks / (device.memory_bytes_per_second * efficiency)
 
     def wave(size: int) -> float:

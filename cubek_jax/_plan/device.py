@@ -21,6 +21,7 @@ class Device:
     memory_bytes_per_second: float
     l2_bytes_per_second: float
     tensor_flops_per_second: float
+    cycles_per_second: float
     memory_latency_seconds: float
     launch_seconds: float
 
@@ -32,6 +33,7 @@ H100 = Device(
     memory_bytes_per_second=3.0e12,  # borrowed: what a device copy is reported to reach
     l2_bytes_per_second=8e12,  # guessed
     tensor_flops_per_second=750e12,  # guessed: cuBLAS is reported at 740 to 800 at 16 bits
+    cycles_per_second=1.75e9,  # guessed: under load, below the datasheet's boost of 1.98e9
     memory_latency_seconds=0.7e-6,  # guessed
     launch_seconds=1.5e-6,  # guessed
 )

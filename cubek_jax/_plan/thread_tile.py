@@ -1,4 +1,4 @@
-"""How the 128 threads of a memory-bound kernel's block share one tile of an array."""
+"""How the 128 threads of a warpgroup share one tile of an array."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -26,19 +26,23 @@ MAX_TILE_SPAN = 2**31 - 1
 class ThreadTile:
     """A tile of an array of shape `extents`, and never larger than it.
 
-    Along each axis the tile is `repeats` runs, each of `warps` times `lanes` threads. Along the
+    Along each axis the tile is `repeats` times `warps` times `lanes` threads' worth. Along the
     last axis a thread holds `vector` neighbours. Threads that are left over hold copies.
+
+    A thread may also hold `runs` of neighbours along every axis, the last a multiple of `vector`.
+    Beyond the vector, the compiler merges only the loads that it can prove to be aligned.
     """
 
     extents: tuple[int, ...]
     repeats: tuple[int, ...]
     warps: tuple[int, ...]
     lanes: tuple[int, ...]
-    vector: int
+    vector: int = 1
+    runs: tuple[int, ...] = ()
 
     @property
     def vectors(self) -> tuple[int, ...]:
-        return (1,) * (len(self.extents) - 1) + (self.vector,)
+        return self.runs or (1,) * (len(self.extents) - 1) + (self.vector,)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,12 +117,15 @@ class ThreadTileBuilder:
     def _fits(self, axis: int, factor: int) -> bool:
         shape = list(self._shape)
         shape[axis] *= factor
-        size, whole = shape[axis], self._extents[axis]
         return (
-            size <= whole
-            and round_up(whole, size) <= whole * (1 + _MAX_OVERLAP)
+            fits(shape[axis], self._extents[axis])
             and tile_span(shape, self._extents) <= MAX_TILE_SPAN
         )
+
+
+def fits(size: int, extent: int) -> bool:
+    """Whether tiles of `size` cover `extent` without repeating much of it."""
+    return size <= extent and round_up(extent, size) <= extent * (1 + _MAX_OVERLAP)
 
 
 def tile_span(shape: Sequence[int], extents: Sequence[int]) -> int:

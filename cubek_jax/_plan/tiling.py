@@ -24,7 +24,7 @@ class TileMatmulKind(enum.Enum):
     """What multiplies one tile.
 
     `WGMMA` is the tensor-core instruction, and its worker is a warpgroup. `REGISTER` is CubeK's
-    unit tile, whose worker is one thread doing FMAs; no kernel implements it yet.
+    unit tile, whose worker is one thread doing FMAs, which round nothing to TF32.
     """
 
     WGMMA = "wgmma"

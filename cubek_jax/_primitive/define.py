@@ -19,7 +19,10 @@ OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
 
 
 def define(
-    operation: Operation[Any, Any, Any], *, jvp: Callable[..., Any], transpose: Callable[..., Any]
+    operation: Operation[Any, Any, Any],
+    *,
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any] | None = None,
 ) -> Primitive:
     """A primitive whose parameters are `strategy`, `implementation` and its problem's fields."""
     primitive = Primitive(f"cubek_{operation.name}")
@@ -27,7 +30,8 @@ def define(
     primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
     mlir.register_lowering(primitive, functools.partial(lowering.lower, operation, False))
     mlir.register_lowering(primitive, functools.partial(lowering.lower, operation, True), "cuda")
     _compat.show_devices_to_lowering(primitive)

@@ -1,15 +1,26 @@
-"""`ck.matmul`."""
+"""`ck.matmul`, `ck.dot_general` and `ck.linear`."""
+
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from cubek_jax import _compat
-from cubek_jax._ops.matmul.primitive import matmul_p
+from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
+from cubek_jax._ops.matmul.reference import ACTIVATIONS, holding_dtype
+from cubek_jax._plan.dtypes import FLOATS, FP8
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import as_array, conform, drop_broadcast_axes, result_of
+from cubek_jax._primitive.arguments import (
+    accumulator_dtype,
+    as_array,
+    conform,
+    drop_broadcast_axes,
+    result_of,
+)
 from cubek_jax._primitive.define import call
 
 
@@ -19,41 +30,185 @@ def matmul(
     *,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.matmul`: vectors, batches, broadcasting and type promotion included.
 
-    The kernel serves bfloat16 and float16, and accumulates in f32. It reads broadcast operands,
-    and the transposed operands of a gradient, in place. `matmul(x, w.T)` does make a copy, because
-    XLA transposes `w` first. Neither operand is padded when both have a multiple of 8 rows and
-    of 16 columns.
+    Floats accumulate in f32 and integers in int32. Complex and 64-bit dtypes run as plain XLA.
+    `matmul(x, w.T)` makes a copy, because XLA transposes `w` before the kernel sees it:
+    `ck.einsum("mk,nk->mn", x, w)` reads it in place.
 
     Args:
         a: The left operand.
         b: The right operand.
-        precision: As in `jnp.matmul`. The kernel satisfies every `lax.Precision`.
-        preferred_element_type: The result's dtype. The gradient of an f32 result is a matmul with
-            an f32 operand, which has no kernel.
+        precision: As in `jnp.matmul`. f32 is multiplied as TF32 by default, and exactly at
+            `HIGHEST`. An algorithm that no kernel computes is left to XLA.
+        preferred_element_type: The result's dtype.
+        out_sharding: The result's sharding, on a mesh with Explicit axes.
         strategy: `ck.Forced` with a `MatmulBlueprint`, or `ck.Inferred` with `MatmulHints`.
     """
     a, b = as_array("matmul", "a", a), as_array("matmul", "b", b)
-    precision = _compat.resolve_precision(precision)
+    options = dict(precision=precision, preferred_element_type=preferred_element_type)
+    result = result_of(jnp.matmul, a, {"b": b}, **options, out_sharding=out_sharding)
+    a, b, signature = _as_matmul(a, b, result)
+    product = contract(a, b, signature, result.dtype, precision, strategy)
+    return place(conform(product, result), result, out_sharding)
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`lax.dot_general`, with any dimension numbers. See `matmul` for the other arguments."""
+    lhs, rhs = as_array("dot_general", "lhs", lhs), as_array("dot_general", "rhs", rhs)
     result = result_of(
-        jnp.matmul, a, {"b": b}, precision=precision, preferred_element_type=preferred_element_type
+        lax.dot_general,
+        lhs,
+        {"rhs": rhs},
+        dimension_numbers=dimension_numbers,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
     )
+    signature = _signature_of(lhs.ndim, rhs.ndim, dimension_numbers)
+    product = contract(lhs, rhs, signature, result.dtype, precision, strategy)
+    return place(conform(product, result), result, out_sharding)
+
+
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Literal["relu", "gelu", "silu"] | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`activation(x @ weight + bias)` in one kernel, rounded once.
+
+    Args:
+        x: `[..., in_features]`.
+        weight: `[in_features, out_features]`, or any right operand of `matmul`.
+        bias: `[out_features]`, or anything else that broadcasts against the product. It promotes
+            the result as `+` does, so an f32 bias widens a 16-bit product.
+        activation: As in `jax.nn`, whose `gelu` is the tanh approximation.
+        precision: As in `matmul`.
+        preferred_element_type: The dtype of `x @ weight`.
+        strategy: As in `matmul`.
+    """
+    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+        raise ValueError(
+            f"linear: activation must be one of {list(ACTIVATIONS)}, got {activation!r}; "
+            "apply any other to the result"
+        )
+    x, weight = as_array("linear", "x", x), as_array("linear", "weight", weight)
+    biases = [] if bias is None else [as_array("linear", "bias", bias)]
+    options = dict(precision=precision, preferred_element_type=preferred_element_type)
+    product = result_of(jnp.matmul, x, {"b": weight}, **options)
+
+    for each in biases:
+        sizes = zip(each.shape[::-1], product.shape[::-1], strict=False)
+        if any(1 not in pair and pair[0] != pair[1] for pair in sizes):
+            raise ValueError(
+                f"linear: a bias of shape {each.shape} does not broadcast against x @ weight, "
+                f"of shape {product.shape}; the usual bias has shape {product.shape[-1:]}"
+            )
+
+    def finish(product: jax.Array) -> jax.Array:
+        return ACTIVATIONS[activation](product + biases[0] if biases else product)
+
+    result = jax.eval_shape(finish, product)
+    x, weight, signature = _as_matmul(x, weight, product)
+    if not _can_fuse(x, product, result):
+        total = contract(x, weight, signature, product.dtype, precision, strategy)
+        return finish(conform(total, product))
+    out = letters(result.ndim - product.ndim, avoid=signature.output + "mnk") + signature.output
+    operands, inputs = [*_alike(x, weight, product.dtype)], signature.inputs
+    for each in biases:
+        each, axes = drop_broadcast_axes(each, out, result.shape)
+        is_readable = each.dtype.name in FLOATS
+        operands.append(each if is_readable else each.astype(accumulator_dtype(result.dtype)))
+        inputs += (axes,)
+    fused = call(
+        linear_p,
+        *operands,
+        signature=Signature(inputs, out),
+        out_dtype=result.dtype,
+        strategy=strategy,
+        precision=_compat.resolve_precision(precision),
+        activation=activation,
+        product_dtype=product.dtype.name,
+    )
+    return conform(fused, result)
+
+
+def contract(
+    a: jax.Array,
+    b: jax.Array,
+    signature: Signature,
+    dtype: Any,
+    precision: lax.PrecisionLike,
+    strategy: BlueprintStrategy | None,
+) -> jax.Array:
+    return call(
+        matmul_p,
+        *_alike(a, b, dtype),
+        signature=signature,
+        out_dtype=dtype,
+        strategy=strategy,
+        precision=_compat.resolve_precision(precision),
+    )
+
+
+def place(x: jax.Array, result: jax.ShapeDtypeStruct, out_sharding: Any) -> jax.Array:
+    return x if out_sharding is None else jax.sharding.reshard(x, result.sharding)
+
+
+def _alike(a: jax.Array, b: jax.Array, out_dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The factors in one dtype, except that tensor cores mix the two kinds of fp8."""
+    if a.dtype == b.dtype or {a.dtype.name, b.dtype.name} == set(FP8):
+        return a, b
+    dtype = holding_dtype(*(x.dtype for x in (a, b) if not x.weak_type), out_dtype)
+    return a.astype(dtype), b.astype(dtype)
+
+
+def _as_matmul(
+    a: jax.Array, b: jax.Array, result: jax.ShapeDtypeStruct
+) -> tuple[jax.Array, jax.Array, Signature]:
     m, n = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
     batch_shape = result.shape[: result.ndim - len(m + n)]
     batch = letters(len(batch_shape), avoid="mnk")
-    dtype = a.dtype if a.dtype == b.dtype else jnp.result_type(a, b, result)
     a, lhs = drop_broadcast_axes(a, batch + m + "k", batch_shape + a.shape[-2:])
     b, rhs = drop_broadcast_axes(b, batch + "k" + n, batch_shape + b.shape[-2:])
-    product = call(
-        matmul_p,
-        a.astype(dtype),
-        b.astype(dtype),
-        signature=Signature((lhs, rhs), batch + m + n),
-        out_dtype=result.dtype,
-        strategy=strategy,
-        precision=precision,
+    return a, b, Signature((lhs, rhs), batch + m + n)
+
+
+def _signature_of(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> Signature:
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = (
+        [np.ravel(axes).tolist() for axes in pair] for pair in dimension_numbers
     )
-    return conform(product, result)
+    names = letters(lhs_rank + rhs_rank)
+    lhs, shared = (
+        names[:lhs_rank],
+        dict(zip(rhs_summed + rhs_batch, lhs_summed + lhs_batch, strict=True)),
+    )
+    rhs = "".join(lhs[shared[i]] if i in shared else c for i, c in enumerate(names[lhs_rank:]))
+    free = [c for c in lhs + rhs if (c in lhs) != (c in rhs)]
+    return Signature((lhs, rhs), "".join([*(lhs[i] for i in lhs_batch), *free]))
+
+
+def _can_fuse(x: jax.Array, product: jax.ShapeDtypeStruct, result: jax.ShapeDtypeStruct) -> bool:
+    """Not where the bias stretches the product, or its sum is of another kind, or may wrap."""
+    if result.shape[result.ndim - product.ndim :] != product.shape:
+        return False
+    if product.dtype == result.dtype == jnp.int32:
+        return True
+    return all(jnp.issubdtype(each.dtype, jnp.floating) for each in (x, product, result))

@@ -1,5 +1,6 @@
-"""The matmul's primitive. It is bilinear, and its transposes are matmuls of the same arrays."""
+"""The primitives of `matmul` and `linear`. A matmul's transposes are matmuls of the same arrays."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,22 +8,29 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from cubek_jax._ops.matmul import blueprint, kernel, reference, selector
-from cubek_jax._ops.matmul.problem import MatmulProblem
+from cubek_jax._ops.matmul import blueprint, kernel, reference, routines, selector
+from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import Inferred
+from cubek_jax._primitive.arguments import accumulator_dtype
 from cubek_jax._primitive.define import bind, define
 from cubek_jax._primitive.operation import Operation
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+def _product_tangents(primals: Any, tangents: Any, **params: Any) -> list[jax.Array]:
     (a, b), (da, db) = primals, tangents
-    terms = [
+    return [
         bind(matmul_p, *factors, **params)
         for factors in ((da, b), (a, db))
         if ad.Zero not in map(type, factors)
     ]
-    return bind(matmul_p, a, b, **params), functools.reduce(jnp.add, terms)
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
+    result = bind(matmul_p, *primals, **params)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, functools.reduce(jnp.add, _product_tangents(primals, tangents, **params))
 
 
 def _transpose(
@@ -42,18 +50,50 @@ def _transpose(
     return [None, product(b, Signature((lhs, out), rhs), a, cotangent)]
 
 
-matmul_p = define(
-    Operation(
-        name="matmul",
-        problem_type=MatmulProblem,
-        hints_type=blueprint.MatmulHints,
-        blueprint_type=blueprint.MatmulBlueprint,
-        infer=selector.infer,
-        validate=blueprint.validate,
-        estimate=selector.estimate,
-        kernel=kernel.run,
-        reference=reference.reference,
-    ),
-    jvp=_jvp,
-    transpose=_transpose,
+def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+    """The tangent is built from matmuls, so `linear` itself is never transposed."""
+    signature, activation = params["signature"], params["activation"]
+    # The slope of relu shows in its result. The others need their argument.
+    is_fused = activation in (None, "relu")
+    z = bind(linear_p, *primals, **params | {"activation": activation if is_fused else None})
+    wide, product = accumulator_dtype(z.dtype), product_signature(signature)
+    product_params = {name: params[name] for name in ("precision", "strategy", "implementation")}
+    product_params |= {"signature": product, "out_dtype": params["product_dtype"]}
+    terms = [
+        (x, product.output) for x in _product_tangents(primals[:2], tangents[:2], **product_params)
+    ]
+    terms += zip(tangents[2:], signature.inputs[2:], strict=True)
+    dz = functools.reduce(
+        jnp.add,
+        (
+            reference.spread(x.astype(wide), axes, signature.output, z.shape)
+            for x, axes in terms
+            if type(x) is not ad.Zero
+        ),
+    )
+    activate = reference.ACTIVATIONS[activation]
+
+    # Recomputed in the backward pass, so that `z` is the only residual.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def slope_times(z: jax.Array, dz: jax.Array) -> jax.Array:
+        return jax.jvp(activate, [z.astype(wide)], [dz])[1]
+
+    result = z if is_fused else activate(z.astype(wide)).astype(z.dtype)
+    return result, (slope_times(z, dz) if activation else dz).astype(z.dtype)
+
+
+_MATMUL = Operation(
+    name="matmul",
+    problem_type=MatmulProblem,
+    hints_type=blueprint.MatmulHints,
+    blueprint_type=blueprint.MatmulBlueprint,
+    infer=selector.infer,
+    validate=routines.validate,
+    estimate=selector.estimate,
+    kernel=kernel.run,
+    reference=reference.reference,
+)
+matmul_p = define(_MATMUL, jvp=_jvp, transpose=_transpose)
+linear_p = define(
+    dataclasses.replace(_MATMUL, name="linear", problem_type=LinearProblem), jvp=_linear_jvp
 )

@@ -1,149 +1,63 @@
-"""A matmul's problem, and how its arrays are laid before the kernel."""
+"""The problems of a matmul, and of a matmul with a bias and an activation."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from cubek_jax._plan import cost
-from cubek_jax._plan.arithmetic import round_up
-from cubek_jax._plan.device import H100
-from cubek_jax._plan.dtypes import FLOATS, HALVES
+from cubek_jax._ops.matmul import layout, numerics
+from cubek_jax._ops.matmul.layout import MatmulLayout
+from cubek_jax._ops.matmul.numerics import Numerics
 from cubek_jax._plan.problem import Problem
-from cubek_jax._plan.signature import View, extent, fold_axes, letters
-from cubek_jax._plan.tiling import TileSize
-
-_TYPICAL_BLOCK = TileSize(128, 128, 64)
-_HONOURED_ALGORITHMS = {"bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32"}
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """One array as a stack of matrices. Its last axis is a side of them, so TMA can copy it."""
-
-    view: View
-    shape: tuple[int, ...]
-    rows: str
-    columns: str
-    reordered: bool  # XLA has to transpose the array to or from this view.
-
-    @property
-    def transposed(self) -> bool:
-        return self.view[-1] == self.rows
-
-    @property
-    def strided_axis(self) -> int:
-        return self.view.index(self.columns if self.transposed else self.rows)
-
-
-@dataclass(frozen=True)
-class MatmulLayout:
-    """`out = lhs @ rhs`, over the `batch` axes and summed over the `summed` ones.
-
-    An array that lacks one of those axes is shared along it, which costs no copy. The result is
-    never transposed: where it would be, the operands are `swapped`.
-    """
-
-    lhs: Matrices
-    rhs: Matrices
-    out: Matrices
-    size: TileSize
-    batch: tuple[tuple[str, int], ...]
-    summed: tuple[tuple[str, int], ...]
-    swapped: bool
-
-    @property
-    def arrays(self) -> tuple[Matrices, Matrices, Matrices]:
-        return self.lhs, self.rhs, self.out
-
-    @cached_property
-    def batch_count(self) -> int:
-        return math.prod(size for _, size in self.batch)
-
-    @cached_property
-    def summed_count(self) -> int:
-        return math.prod(size for _, size in self.summed)
+from cubek_jax._plan.signature import Signature, extent
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulProblem(Problem):
-    """Each letter is in at least two of the three arrays, and stays so under vmap and grad."""
+    """Two factors, perhaps a bias, and a result.
+
+    Each letter of a factor is in the other factor or the result, and stays so under vmap and grad.
+    """
 
     precision: Any  # A pair of `lax.Precision`s, or a dot algorithm.
+    activation: str | None = None
 
     def __str__(self) -> str:
-        return f"{super().__str__()} ({self.signature})"
+        then = f", {self.activation}" if self.activation else ""
+        return f"{super().__str__()} ({self.signature}{then})"
 
-    def why_no_kernel(self) -> str | None:
-        a, b = (operand.dtype for operand in self.operands)
-        if a != b or a not in HALVES:
-            return (
-                f"there is no matmul kernel for {a} @ {b}; "
-                "cast both operands to bfloat16, or both to float16"
-            )
-        if self.out_dtype not in FLOATS:
-            return f"the matmul kernel writes one of {', '.join(FLOATS)}, not {self.out_dtype}"
-        # Products of 16-bit floats are exact in f32, which satisfies every `lax.Precision`.
-        is_level = type(self.precision) is tuple
-        if not is_level and getattr(self.precision, "name", "") != _HONOURED_ALGORITHMS[a]:
-            return (
-                f"the matmul kernel computes {_HONOURED_ALGORITHMS[a]}, "
-                f"not precision={self.precision}"
-            )
-        return super().why_no_kernel()
+    @property
+    def bias_axes(self) -> str | None:
+        return self.signature.inputs[2] if len(self.operands) > 2 else None
+
+    @cached_property
+    def product(self) -> Signature:
+        return product_signature(self.signature)
 
     @cached_property
     def layout(self) -> MatmulLayout:
-        """The arrays as they lie, unless gathering their short axes is worth a transpose."""
-        a, b, out = self.signature.arrays
-        batch = "".join(c for c in out if c in a and c in b)
-        m = "".join(c for c in out if c not in b)
-        n = "".join(c for c in out if c not in a)
-        k = "".join(c for c in a if c not in out)
-        orders = (a, b, out), (batch + m + k, batch + k + n, batch + m + n)
-        in_place, gathered = map(self._layout_for, orders)
-        return min(in_place, gathered, key=self._rough_seconds)
+        return layout.choose(self.product, self.sizes, self.bias_axes or "")
 
-    def _rough_seconds(self, layout: MatmulLayout) -> float:
-        volume = math.prod(map(round_up, layout.size, _TYPICAL_BLOCK))
-        flops = 2 * volume * layout.batch_count * layout.summed_count
-        copied = [math.prod(array.shape) for array in layout.arrays if array.reordered]
-        copies = sum(cost.copy_seconds(H100, 2 * elements) for elements in copied)
-        return flops / H100.tensor_flops_per_second + copies
+    @cached_property
+    def numerics(self) -> Numerics:
+        contracted = "".join(c for c in self.product.inputs[0] if c not in self.product.output)
+        return numerics.choose(*self._dtypes, self.precision, extent(contracted, self.sizes))
 
-    def _layout_for(self, orders: Sequence[str]) -> MatmulLayout:
-        lhs, rhs, out = fold_axes(orders, self.sizes)
-        lhs_axes, rhs_axes, out_axes = self.signature.arrays
-        if swapped := bool(out) and out[-1] not in rhs:
-            lhs, rhs, lhs_axes, rhs_axes = rhs, lhs, rhs_axes, lhs_axes
+    def why_no_kernel(self) -> str | None:
+        return numerics.why_unserved(*self._dtypes, self.precision) or super().why_no_kernel()
 
-        # A side that the problem lacks, as a vector does, is a new axis of size 1.
-        units = letters(3, avoid="".join(self.signature.arrays))
-        sizes = self.sizes | dict.fromkeys(units, 1)
+    @property
+    def _dtypes(self) -> tuple[str, str, str]:
+        return self.operands[0].dtype, self.operands[1].dtype, self.out_dtype
 
-        def side(first: View, second: View, other: View, unit: str) -> str:
-            axes = [axis for axis in first if axis in second and axis not in other]
-            contiguous = [axis for axis in axes if axis in (first[-1], second[-1])]
-            return max(contiguous or axes or [unit], key=lambda axis: extent(axis, sizes))
 
-        def matrices(view: View, axes: str, rows: str, columns: str) -> Matrices:
-            if not view or view[-1] not in (rows, columns):
-                view = (*(axis for axis in view if axis not in (rows, columns)), rows, columns)
-            view = (*view[:-1], *(axis for axis in (rows, columns) if axis not in view), view[-1])
-            order = [[c for c in have if sizes[c] != 1] for have in (axes, "".join(view))]
-            shape = tuple(extent(axis, sizes) for axis in view)
-            return Matrices(view, shape, rows, columns, reordered=order[0] != order[1])
+@dataclass(frozen=True, kw_only=True)
+class LinearProblem(MatmulProblem):
+    """A bias may widen the result. The gradients of the factors are not widened with it."""
 
-        m = side(lhs, out, rhs, units[0])
-        k = side(lhs, rhs, out, units[2])
-        n = out[-1] if out and out[-1] not in lhs else side(rhs, out, lhs, units[1])
-        return MatmulLayout(
-            lhs=matrices(lhs, lhs_axes, m, k),
-            rhs=matrices(rhs, rhs_axes, k, n),
-            out=matrices(out, out_axes, m, n),
-            size=TileSize(*(extent(axis, sizes) for axis in (m, n, k))),
-            batch=tuple((axis, extent(axis, sizes)) for axis in out if axis not in (m, n)),
-            summed=tuple((axis, extent(axis, sizes)) for axis in lhs if axis not in (*out, m, k)),
-            swapped=swapped,
-        )
+    product_dtype: str
+
+
+def product_signature(signature: Signature) -> Signature:
+    """Without the bias, and without the axes that only the bias has."""
+    a, b = signature.inputs[:2]
+    return Signature((a, b), "".join(c for c in signature.output if c in a + b))

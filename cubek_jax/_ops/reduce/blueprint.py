@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from cubek_jax._ops.reduce.problem import ReduceProblem, Remainder
+from cubek_jax._plan.budgets import MAX_EXCHANGED_VECTOR
 from cubek_jax._plan.device import MAX_EXTENT, VECTOR_BYTES, WARPGROUP_THREADS, Device
 from cubek_jax._plan.strategy import Hints
 from cubek_jax._plan.thread_tile import (
@@ -104,7 +105,7 @@ class Pass:
         vector = widest_vector(extents[-1], [self.source.itemsize])
         kept = self.kept_axes[::-1]
         if routine == "cube" and INNER in kept:
-            vector = min(vector, 4)  # Mosaic exchanges at most 16 bytes of f32 between warps.
+            vector = min(vector, MAX_EXCHANGED_VECTOR)
         builder = ThreadTileBuilder(extents, vector, self.blueprint.loads)
         if routine != "unit":
             if INNER in kept:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cubek_jax._plan.device import MAX_EXTENT
-from cubek_jax._plan.dtypes import FLOATS, ITEMSIZE
+from cubek_jax._plan.dtypes import FLOATS, INTEGERS, ITEMSIZE
 from cubek_jax._plan.problem import Problem
 from cubek_jax._plan.signature import extent, fold_axes
+
+_DTYPES = ("bool", *INTEGERS, *FLOATS)
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ class ReduceProblem(Problem):
 
     def why_no_kernel(self) -> str | None:
         for dtype in self.operands[0].dtype, self.out_dtype:
-            if dtype not in ITEMSIZE:
-                return f"there is no reduction kernel for {dtype}; use one of {', '.join(ITEMSIZE)}"
+            if dtype not in _DTYPES:
+                return f"there is no reduction kernel for {dtype}; use one of {', '.join(_DTYPES)}"
         if reason := super().why_no_kernel():
             return reason
         if (left := math.prod(self.start.shape) // self.start.extents[1]) > MAX_EXTENT:
