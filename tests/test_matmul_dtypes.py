@@ -200,6 +200,14 @@ def test_a_float_result_of_integers_does_not_wrap(dtype, terms):
 
 
 @pytest.mark.kernels
+def test_int8_weights_keep_16_bit_tensor_cores():
+    x, weight = normal(24, 64), integers(64, 40, dtype="int8")
+    matmul = functools.partial(ck.matmul, preferred_element_type=F32)
+    assert only_plan(matmul, x, weight).problem.numerics.operands == ("bfloat16", "bfloat16")
+    assert_close(matmul(x, weight), wide(x) @ wide(weight))
+
+
+@pytest.mark.kernels
 def test_booleans_add_by_or():
     a, b = normal(24, 256) > 1.5, normal(256, 40) > 1.5
     a[0], b[:, 0] = True, True  # 256 matches, which is 0 in 8 bits.

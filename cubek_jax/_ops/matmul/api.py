@@ -176,7 +176,14 @@ def _alike(a: jax.Array, b: jax.Array, out_dtype: Any) -> tuple[jax.Array, jax.A
     """The factors in one dtype, except that tensor cores mix the two kinds of fp8."""
     if a.dtype == b.dtype or {a.dtype.name, b.dtype.name} == set(FP8):
         return a, b
-    dtype = holding_dtype(*(x.dtype for x in (a, b) if not x.weak_type), out_dtype)
+    strong = [x.dtype for x in (a, b) if not x.weak_type]
+    floats = [dtype for dtype in strong if jnp.issubdtype(dtype, jnp.floating)]
+    if floats and all(x.dtype in floats or x.dtype.itemsize == 1 for x in (a, b)):
+        dtype = holding_dtype(*floats)  # It holds an 8-bit integer too.
+    elif not floats and jnp.issubdtype(out_dtype, jnp.integer):
+        dtype = out_dtype
+    else:
+        dtype = holding_dtype(*strong, out_dtype)
     return a.astype(dtype), b.astype(dtype)
 
 
