@@ -8,6 +8,7 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax._ops.matmul import kernel as matmul_kernel
+from cubek_jax._ops.matmul.routines import geometry_of
 from cubek_jax._plan.device import H100
 from cubek_jax._plan.plan import KernelPlan
 from cubek_jax._primitive.interpreter import interpret
@@ -100,6 +101,16 @@ def compiled(function, *args):
         report = ck.testing.compile_for(function, *args)
     assert_healthy(report)
     return report
+
+
+def assert_stores_are_clipped(function, *args, machine_code):
+    """UBLKCP is a flat copy, which TMA does not clip to a matrix. Then nothing may overhang."""
+    plan = only_plan(function, *args, device="h100")
+    geometry = geometry_of(plan.problem, plan.blueprint)
+    if "UBLKCP" in machine_code:
+        shape, block = geometry.padded_shape(geometry.out), plan.blueprint.tiling.block
+        assert shape[geometry.out.strided_axis] % (block.m * plan.blueprint.cluster[0]) == 0
+        assert shape[-1] % (block.n * plan.blueprint.cluster[1]) == 0
 
 
 def main_loop(machine_code, holding="HGMMA"):

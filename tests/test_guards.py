@@ -1,5 +1,6 @@
 """Faults that the interpreter and the compiler both let through, and the guards against them."""
 
+import functools
 import re
 
 import jax
@@ -12,7 +13,19 @@ from cubek_jax._mosaic import launch, tile_ops, tma
 from cubek_jax._mosaic.direct import Registers
 from cubek_jax._plan.thread_tile import ThreadTile, ThreadTileBuilder, tile_span, widest_vector
 from cubek_jax._primitive.interpreter import interpret
-from support import F32, like, only_plan
+from support import (
+    F32,
+    REGISTER,
+    assert_close,
+    assert_stores_are_clipped,
+    compiled,
+    forced,
+    forced_matmul,
+    like,
+    normal,
+    only_plan,
+    wide,
+)
 
 
 def test_booleans_reach_a_kernel_as_bytes():
@@ -89,6 +102,42 @@ def test_a_tma_window_starts_on_its_granule():
         tma.span(1, 12)
     with pytest.raises(AssertionError, match="multiple of 16"):
         tma.window(jax.new_ref(np.zeros(64, "int8")), [(1, 8)], tiled=False)
+
+
+@pytest.mark.parametrize(
+    "how", [pytest.param(m, marks=getattr(pytest.mark, m)) for m in ("kernels", "compiles")]
+)
+@pytest.mark.parametrize(
+    ("subscripts", "a", "b", "strategy"),
+    [
+        (
+            "bmk,bkn->bmn",
+            (2, 70, 16),
+            (2, 16, 64),
+            forced(REGISTER, (4, 4, 4), (1, 1, 4), (16, 16, 1)),
+        ),
+        (
+            "mk,kn->mn",
+            (10, 64),
+            (64, 64),
+            forced(REGISTER, (4, 4, 4), (1, 1, 4), (16, 16, 1), splits=2),
+        ),
+        ("mk,kn->mn", (7, 64), (64, 200), forced(REGISTER, (1, 1, 4), (1, 1, 8), (1, 128, 1))),
+        ("mk,kn->mn", (1, 64), (64, 128), forced(REGISTER, (1, 1, 4), (1, 1, 4), (2, 128, 1))),
+        ("bmk,bnk->bmn", (2, 72, 64), (2, 8, 64), forced_matmul(8)),
+    ],
+)
+def test_a_store_that_tma_cannot_clip_does_not_overhang(subscripts, a, b, strategy, how):
+    einsum, a, b = (
+        functools.partial(ck.einsum, subscripts, strategy=strategy),
+        normal(*a),
+        normal(*b),
+    )
+    if how == "kernels":
+        return assert_close(einsum(a, b), np.einsum(subscripts, wide(a), wide(b)))
+    (kernel,) = compiled(einsum, a, b).kernels
+    assert "UBLKCP" in kernel.machine_code
+    assert_stores_are_clipped(einsum, a, b, machine_code=kernel.machine_code)
 
 
 @pytest.mark.interpreter

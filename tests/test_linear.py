@@ -163,6 +163,27 @@ def test_types_and_shapes_are_those_of_the_formula(activation, dtype, bias):
     np.testing.assert_allclose(wide(got), wide(want), rtol=2**-7)
 
 
+def test_a_bare_product_can_be_transposed():
+    x, weight, _ = layer(4)
+    (got,) = jax.linear_transpose(lambda x: ck.linear(x, weight), x)(normal(4, 40))
+    assert_close(got, wide(normal(4, 40)) @ wide(weight).T)
+
+
+def test_out_sharding_settles_a_split_contraction():
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), explicit, devices=jax.devices("cpu"))):
+        specs = jax.P(None, "x"), jax.P("x"), jax.P()
+        args = [*map(jax.device_put, layer(4, dtype=F32), specs)]
+        args.append(jax.device_put(normal(4, 40, dtype=F32), jax.P("x")))
+        got, want = (
+            jax.tree.leaves(with_gradients(functools.partial(f, out_sharding=jax.P("x")))(*args))
+            for f in both("gelu")
+        )
+    for x, y in zip(got, want, strict=True):
+        assert jax.typeof(x) == jax.typeof(y)
+        assert_close(x, wide(y))
+
+
 def test_an_empty_contraction_leaves_the_bias():
     with ck.implementation("kernel"):
         got = ck.linear(jnp.ones((2, 0)), jnp.ones((0, 2)), jnp.array([-1.0, 3]), activation="relu")

@@ -117,6 +117,8 @@ def test_16_bit_products_are_exact_on_tensor_cores():
 def test_f32_vectors_are_exact_as_in_xla():
     matrix, vector = like(8192, 8192, dtype=F32), like(8192, dtype=F32)
     assert kinds(ck.matmul, matrix, vector) == kinds(ck.matmul, vector, matrix) == [REGISTER]
+    hinted = functools.partial(ck.matmul, strategy=ck.Inferred(ck.MatmulHints(partition=(1, 1, 4))))
+    assert kinds(hinted, matrix, vector) == [REGISTER]
 
 
 @pytest.mark.parametrize(
@@ -237,6 +239,19 @@ def test_fp8_operands_get_gradients_of_their_own_dtype():
     _, (da, db) = with_gradients(matmul)(a, b, np.ones((24, 40), BF16))
     np.testing.assert_array_equal(da, np.full(a.shape, 80, E4M3), strict=True)
     np.testing.assert_array_equal(db, np.full(b.shape, 12, E5M2), strict=True)
+
+
+@pytest.mark.parametrize(
+    "how", [pytest.param(m, marks=getattr(pytest.mark, m)) for m in ("kernels", "compiles")]
+)
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_single_fp8_element(rows, how):
+    a, b = np.full((rows, 1), 1.5, E4M3), np.full((1, 1), -3, E5M2)
+    matmul = functools.partial(ck.matmul, preferred_element_type=F32)
+    if how == "compiles":
+        assert compiled(matmul, a, b).temporary_bytes == 0
+    else:
+        np.testing.assert_array_equal(matmul(a, b), np.full((rows, 1), -4.5))
 
 
 def test_a_step_of_fp8_is_at_most_128_deep():

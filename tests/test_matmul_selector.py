@@ -13,7 +13,7 @@ from cubek_jax._cli.model_shapes import MODEL_SHAPES
 from cubek_jax._ops.matmul.geometry import RingGeometry
 from cubek_jax._ops.matmul.routines import geometry_of
 from cubek_jax._plan.device import H100
-from support import REGISTER, WGMMA, compiled, forced, like, only_plan
+from support import REGISTER, WGMMA, assert_stores_are_clipped, compiled, forced, like, only_plan
 
 TABLE = Path(__file__).with_name("matmul_plans.txt")
 each_shape = pytest.mark.parametrize("shape", MODEL_SHAPES, ids=lambda shape: shape.name)
@@ -146,8 +146,9 @@ def test_random_plans_compile_within_our_shared_memory_figure(seed):
     while not geometry:
         einsum, hints, args = random_call(random)
         geometry = geometry_under(ck.Inferred(hints), einsum, args)
-    report = ck.testing.compile_for(functools.partial(einsum, strategy=ck.Inferred(hints)), *args)
-    (kernel,) = report.kernels
+    hinted = functools.partial(einsum, strategy=ck.Inferred(hints))
+    (kernel,) = ck.testing.compile_for(hinted, *args).kernels
+    assert_stores_are_clipped(hinted, *args, machine_code=kernel.machine_code)
     assert kernel.shared_memory_bytes <= geometry.shared_memory_bytes(
         geometry.blueprint.pipeline_depth
     )

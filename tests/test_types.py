@@ -63,6 +63,7 @@ def test_python_scalars_keep_their_kernel_under_x64():
 def test_casts_happen_where_jnps_do():
     integers, halves = jnp.array([257, 1]), jnp.array([1, 0], BF16)
     assert ck.matmul(integers, halves, preferred_element_type=F32) == 257
+    assert ck.matmul(jnp.int8([2, 2]), jnp.array([1.5, 1.5]), preferred_element_type="int32") == 4
     assert ck.sum(jnp.full(3, 257), dtype=BF16) == 768
     np.testing.assert_array_equal(ck.scale_and_mask(jnp.int8([100, 2]), 2, KEEP), [-56, -np.inf])
 

@@ -118,6 +118,11 @@ def _contractions() -> Iterator[CheckCase]:
     for needs_gpu, count in (False, 1000), (True, 1_000_000):
         yield exact("mk,kn->mn", (count, 3), (3, 3), needs_gpu=needs_gpu)
         yield exact("bmk,bkn->bmn", (count // 8, 4, 4), (count // 8, 4, 4), needs_gpu=needs_gpu)
+    # Each matrix ends inside a block whose rows are contiguous in the result.
+    yield exact("bmk,bkn->bmn", (96, 197, 197), (96, 197, 64), needs_gpu=True, tile=(4, 4, 4))
+    yield _einsum(
+        "bmk,bnk->bmn", (96, 200, 64), (96, 8, 64), (BF16, BF16), needs_gpu=True, tile=(64, 24, 16)
+    )
     for m in 1, 8, 33:
         yield _einsum("mk,kn->mn", (m, 4096), (4096, 4096), (BF16, BF16), needs_gpu=True)
     yield _einsum("mk,nk->mn", (8, 768), (50257, 768), (BF16, BF16), needs_gpu=True)

@@ -20,6 +20,7 @@ from cubek_jax._mosaic import tile_ops
 from cubek_jax._mosaic.launch import Index, Ref
 from cubek_jax._plan.arithmetic import ceil_div
 from cubek_jax._plan.device import WARP_THREADS, WARPGROUP_WARPS
+from cubek_jax._plan.dtypes import FP8
 from cubek_jax._plan.thread_tile import MAX_TILE_SPAN, ThreadTile, tile_span
 
 type Starts = dict[int, Index]  # Where a tile begins, along each of its axes.
@@ -80,7 +81,7 @@ class Registers:
         present = tuple(i for i, axis in enumerate(self.axes) if axis in axes)
         absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
         if not present:
-            return self.full(window[...].astype(dtype), dtype)
+            return self.full(_convert_scalar(window[...], dtype), dtype)
         if not absent:
             return plgpu.load(window, layout=self.layout, optimized=False).astype(dtype)
         part = plgpu.load(window, layout=self.layout.reduce(absent), optimized=False).astype(dtype)
@@ -182,6 +183,14 @@ class FlatRow:
     def _middle(self) -> tuple[Index, Index]:
         start = jnp.int32(self.start)
         return (start + (self._vector - 1)) & -self._vector, (start + self.length) & -self._vector
+
+
+def _convert_scalar(x: jax.Array, dtype: Any) -> jax.Array:
+    """Mosaic converts fp8 only in a tile, so a scalar becomes a tile of one element."""
+    if x.dtype.name not in FP8:
+        return x.astype(dtype)
+    layout = thread_layout(ThreadTile((1,), repeats=(1,), warps=(1,), lanes=(1,)), [0])
+    return tile_ops.fill((1,), x, x.dtype, layout).astype(dtype).sum(0)
 
 
 def _copies(available: int, used: Sequence[int]) -> list[Any]:

@@ -29,15 +29,6 @@ def untiled_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int | None) 
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def store_buffer(
-    warpgroups: int, piece: tuple[int, int], dtype: jnp.dtype, *, swizzled: bool
-) -> object:
-    """Shared memory for `store_in_pieces`."""
-    width = piece[1] * dtype.itemsize
-    swizzle = width if swizzled and width in budgets.SWIZZLE_BYTES else None
-    return untiled_buffer((warpgroups, budgets.STORE_SLOTS, *piece), dtype, swizzle)
-
-
 def span(number: Index, size: int, granule: int = budgets.SWIZZLE_ROWS) -> pl.Slice:
     """The `number`th run of `size` elements, which may overhang the array.
 
@@ -86,9 +77,11 @@ def store_in_pieces(
     """Sends accumulators out piece by piece, filling one slot while TMA empties the other.
 
     `values` lie side by side, and `destination(row, column)`, counted in pieces, is where one
-    goes, after `finish(piece, column)`. What lies past the array's edge is dropped. Mosaic avoids
-    bank conflicts if `conflict_free`, and refuses a layout for which it cannot.
-    The last copies are still running when this returns.
+    goes, after `finish(piece, column)`. Mosaic avoids bank conflicts if `conflict_free`, and
+    refuses a layout for which it cannot. The last copies are still running when this returns.
+
+    What lies past the array's edge is dropped, unless the slots are unswizzled and a destination
+    is contiguous. Such a destination must not overhang.
     """
     count, height, width = slots.shape
     strips = [strip for x in values for strip in tile_ops.cut(x, 1, width)]

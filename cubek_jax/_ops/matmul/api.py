@@ -90,6 +90,7 @@ def linear(
     activation: Literal["relu", "gelu", "silu"] | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`activation(x @ weight + bias)` in one kernel, rounded once.
@@ -102,6 +103,7 @@ def linear(
         activation: As in `jax.nn`, whose `gelu` is the tanh approximation.
         precision: As in `matmul`.
         preferred_element_type: The dtype of `x @ weight`.
+        out_sharding: The sharding of `x @ weight`, on a mesh with Explicit axes.
         strategy: As in `matmul`.
     """
     if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
@@ -112,7 +114,7 @@ def linear(
     x, weight = as_array("linear", "x", x), as_array("linear", "weight", weight)
     biases = [] if bias is None else [as_array("linear", "bias", bias)]
     options = dict(precision=precision, preferred_element_type=preferred_element_type)
-    product = result_of(jnp.matmul, x, {"b": weight}, **options)
+    product = result_of(jnp.matmul, x, {"b": weight}, **options, out_sharding=out_sharding)
 
     for each in biases:
         sizes = zip(each.shape[::-1], product.shape[::-1], strict=False)
@@ -127,9 +129,9 @@ def linear(
 
     result = jax.eval_shape(finish, product)
     x, weight, signature = _as_matmul(x, weight, product)
-    if not _can_fuse(x, product, result):
+    if not (biases or activation) or not _can_fuse(x, product, result):
         total = contract(x, weight, signature, product.dtype, precision, strategy)
-        return finish(conform(total, product))
+        return finish(place(conform(total, product), product, out_sharding))
     out = letters(result.ndim - product.ndim, avoid=signature.output + "mnk") + signature.output
     operands, inputs = [*_alike(x, weight, product.dtype)], signature.inputs
     for each in biases:
@@ -147,7 +149,7 @@ def linear(
         activation=activation,
         product_dtype=product.dtype.name,
     )
-    return conform(fused, result)
+    return place(conform(fused, result), result, out_sharding)
 
 
 def contract(
@@ -178,10 +180,10 @@ def _alike(a: jax.Array, b: jax.Array, out_dtype: Any) -> tuple[jax.Array, jax.A
         return a, b
     strong = [x.dtype for x in (a, b) if not x.weak_type]
     floats = [dtype for dtype in strong if jnp.issubdtype(dtype, jnp.floating)]
-    if floats and all(x.dtype in floats or x.dtype.itemsize == 1 for x in (a, b)):
-        dtype = holding_dtype(*floats)  # It holds an 8-bit integer too.
-    elif not floats and jnp.issubdtype(out_dtype, jnp.integer):
+    if jnp.issubdtype(out_dtype, jnp.integer):
         dtype = out_dtype
+    elif floats and all(x.dtype in floats or x.dtype.itemsize == 1 for x in (a, b)):
+        dtype = holding_dtype(*floats)  # It holds an 8-bit integer too.
     else:
         dtype = holding_dtype(*strong, out_dtype)
     return a.astype(dtype), b.astype(dtype)

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -141,6 +142,10 @@ class RingGeometry(Geometry):
         """The rows and columns of the result that one copy stores."""
 
     @property
+    def store_swizzle(self) -> int | None:
+        return None
+
+    @property
     def math_warpgroups(self) -> int:
         return math.prod(self.warpgroups)
 
@@ -159,6 +164,13 @@ class RingGeometry(Geometry):
         size, block = self.layout.size, self.tiling.block
         return ceil_div(size.m, block.m * cluster[0]), ceil_div(size.n, block.n * cluster[1])
 
+    @property
+    def reach(self) -> list[int]:
+        """The rows and columns of a result matrix that the blocks cover, overhang included."""
+        cluster = self.blueprint.cluster
+        levels = zip(self.cluster_grid(cluster), cluster, self.tiling.block[:2], strict=True)
+        return list(map(math.prod, levels))
+
     def cluster_tiles(self, cluster: tuple[int, int]) -> int:
         matrices = self.blueprint.splits * self.layout.batch_count
         return matrices * math.prod(self.cluster_grid(cluster))
@@ -171,13 +183,25 @@ class RingGeometry(Geometry):
         )
 
     def padded_shape(self, array: Matrices) -> tuple[int, ...]:
-        """TMA needs rows that start on 16-byte boundaries."""
+        """TMA needs rows that start on 16-byte boundaries, and room for what it cannot clip."""
         itemsize = self.out_itemsize if array is self.out else self.itemsize
-        return (*array.shape[:-1], round_up(array.shape[-1], VECTOR_BYTES // itemsize))
+        shape = [*array.shape[:-1], round_up(array.shape[-1], VECTOR_BYTES // itemsize)]
+        if array is self.out and self._stores_unclipped(shape):
+            shape[array.strided_axis], shape[-1] = self.reach
+        return tuple(shape)
 
     def padded_bias_length(self) -> int:
         """The bias is read without a bounds check, one piece's width at a time."""
         return round_up(self.layout.size.n, self.piece[1])
+
+    def _stores_unclipped(self, shape: Sequence[int]) -> bool:
+        """Mosaic stores an unswizzled piece that is contiguous in the result as one flat run.
+
+        What overhangs a matrix then lands in the next row or matrix, on a GPU alone.
+        """
+        rows, columns = self.piece
+        is_contiguous = rows == 1 or math.prod(shape[self.out.strided_axis + 1 :]) == columns
+        return is_contiguous and not self.store_swizzle
 
     def _validate_ring(self, device: Device) -> None:
         depth = self.blueprint.pipeline_depth

@@ -33,6 +33,11 @@ class WgmmaGeometry(RingGeometry):
         widest = budgets.SWIZZLE_BYTES[0] // self.out_itemsize
         return budgets.WGMMA_M, math.gcd(self.tiling.tile.n, widest)
 
+    @property
+    def store_swizzle(self) -> int | None:
+        width = self.piece[1] * self.out_itemsize
+        return width if width in budgets.SWIZZLE_BYTES else None
+
     @cached_property
     def swizzle(self) -> int:
         """The widest swizzle among those that pad the least. Mosaic wants one for both operands."""

@@ -31,7 +31,7 @@ def run(
     operands = _factors(geometry, a, b) + ([_bias(geometry, *bias)] if geometry.bias_view else [])
     written = jax.ShapeDtypeStruct(geometry.padded_shape(geometry.out), geometry.written_dtype)
     out = _KERNELS[type(geometry)](geometry, plan.device).launch(plan.name, operands, written)
-    out = out[..., : layout.out.shape[-1]]
+    out = out[tuple(map(slice, geometry.out.shape))]
     if plan.blueprint.splits > 1:
         out = out.sum(0)
     out = from_view(out, layout.out.view, problem.product.output, problem.sizes)

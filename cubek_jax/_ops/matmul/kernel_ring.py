@@ -17,6 +17,7 @@ from cubek_jax._mosaic import activations, launch, pipeline, tile_order, tma
 from cubek_jax._mosaic.launch import Index, Ref
 from cubek_jax._ops.matmul.geometry import SPLIT, RingGeometry
 from cubek_jax._ops.matmul.layout import Matrices
+from cubek_jax._plan import budgets
 from cubek_jax._plan.device import Device
 
 type Position = dict[str, Index]  # A tile's number along each named axis.
@@ -76,6 +77,7 @@ class RingKernel[G: RingGeometry](abc.ABC):
             return self.operand_buffer(array, (depth, *shape), dtype)
 
         warpgroups = geometry.math_warpgroups
+        pieces = warpgroups, budgets.STORE_SLOTS, *geometry.piece
         return launch.launch(
             self._body,
             operands,
@@ -88,7 +90,7 @@ class RingKernel[G: RingGeometry](abc.ABC):
             scratch=[
                 slots(geometry.lhs, block.m, geometry.step_k, operands[0].dtype),
                 slots(geometry.rhs, geometry.step_k, block.n, operands[1].dtype),
-                tma.store_buffer(warpgroups, geometry.piece, out.dtype, swizzled=self.feeds_wgmma),
+                tma.untiled_buffer(pieces, out.dtype, geometry.store_swizzle),
                 pipeline.ring_barriers(
                     depth=depth, copies=2, consumers=warpgroups, clustered=cluster != (1, 1)
                 ),

@@ -21,13 +21,17 @@ def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulB
     # Sizes that suit tensor cores are taken to be meant for them.
     is_sized = any((hints.tile, hints.partition, hints.stage))
     is_open = _is_degenerate(problem.layout.size) and not is_sized
-    suits_wgmma = problem.numerics.allows_tensor_cores and (is_sized or not _is_f32_vector(problem))
-    may_be_wgmma = kind is TileMatmulKind.WGMMA or (not kind and suits_wgmma)
+    may_be_wgmma = kind is TileMatmulKind.WGMMA or (
+        not kind and problem.numerics.allows_tensor_cores
+    )
+    # XLA multiplies an f32 vector exactly at any precision, and TF32 would not be faster.
+    is_f32_vector = problem.numerics.operands[0] == "float32" and 1 in problem.layout.size
     choices = selector_wgmma.choices(search) if may_be_wgmma else []
-    if kind is not TileMatmulKind.WGMMA and (is_open or not choices):
-        choices += selector_register.staged_choices(search)
-        if is_open or not choices:
-            choices += selector_register.direct_choices(search)
+    if kind is not TileMatmulKind.WGMMA and (is_open or is_f32_vector or not choices):
+        units = selector_register.staged_choices(search)
+        if is_open or not units:
+            units += selector_register.direct_choices(search)
+        choices = units if units and is_f32_vector else choices + units
     if choices:
         return cost.ranked(choices)[0].blueprint
     # Validating this names the limit that the hints pass.
@@ -43,8 +47,3 @@ def estimate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint)
 def _is_degenerate(size: TileSize) -> bool:
     """Whether most of a tensor-core tile would be padding."""
     return min(size) <= _THIN_SIDE or size.m * size.n <= _SMALL_MATRIX
-
-
-def _is_f32_vector(problem: MatmulProblem) -> bool:
-    """XLA multiplies these exactly at any precision, and TF32 would not be faster."""
-    return problem.numerics.operands[0] == "float32" and 1 in problem.layout.size
