@@ -5,11 +5,30 @@ from cubek_jax._explain import explain
 from cubek_jax._ops.matmul.api import dot_general, linear, matmul
 from cubek_jax._ops.matmul.api_einsum import einsum
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
-from cubek_jax._ops.reduce.api import max, mean, sum
-from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
+from cubek_jax._ops.reduce.api import (
+    all,
+    any,
+    argmax,
+    argmin,
+    logsumexp,
+    max,
+    max_abs,
+    mean,
+    min,
+    prod,
+    sum,
+)
+from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints, reduce_strategies
 from cubek_jax._ops.scale_and_mask.api import scale_and_mask
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
-from cubek_jax._plan.strategy import BlueprintStrategy, Forced, Inferred
+from cubek_jax._ops.softmax.api import log_softmax, softmax
+from cubek_jax._plan.strategy import (
+    AutotuneLevel,
+    BlueprintStrategy,
+    CatalogEntry,
+    Forced,
+    Inferred,
+)
 from cubek_jax._plan.tiling import (
     TileMatmulKind,
     TileSize,
@@ -23,7 +42,9 @@ from cubek_jax.errors import FallbackWarning, InvalidBlueprintError, KernelUnava
 __version__ = "0.1.0"
 
 __all__ = [
+    "AutotuneLevel",
     "BlueprintStrategy",
+    "CatalogEntry",
     "FallbackWarning",
     "Forced",
     "Inferred",
@@ -39,17 +60,28 @@ __all__ = [
     "TileSize",
     "TilingArgs",
     "TilingScheme",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
     "dot_general",
     "einsum",
     "explain",
     "find_instruction_size",
     "implementation",
     "linear",
+    "log_softmax",
+    "logsumexp",
     "masks",
     "matmul",
     "max",
+    "max_abs",
     "mean",
+    "min",
+    "prod",
+    "reduce_strategies",
     "scale_and_mask",
+    "softmax",
     "sum",
     "testing",
 ]

@@ -1,6 +1,7 @@
 """Every private JAX import and every difference between JAX versions."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -43,6 +44,24 @@ def store(ref: Any, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def reduce_prod(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """A product along an axis, in a kernel."""
+    _add_missing_product_rule()
+    return lax.reduce_prod(x, axes)
+
+
+@functools.cache
+def _add_missing_product_rule() -> None:
+    """Before 0.12 Mosaic can multiply along an axis, but Pallas has no rule that asks it to."""
+    if jax.__version_info__ >= (0, 12):
+        return
+    from jax._src.pallas.mosaic_gpu import lowering
+
+    rule = functools.partial(lowering._reduce_lowering_rule, "prod")
+    lowering.register_lowering_rule(lax.reduce_prod_p, plgpu.LoweringSemantics.Lane)(rule)
+    lowering._register_resource_estimator(lax.reduce_prod_p)(lowering._reduce_resource_estimator)
 
 
 def tiled_layout(

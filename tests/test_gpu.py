@@ -18,6 +18,7 @@ def test_past_two_to_the_31_elements():
     x = jax.jit(lambda: jnp.zeros((16385, 131072), BF16).at[-1, 7].set(1))()
     np.testing.assert_array_equal(np.flatnonzero(ck.sum(x, 1)), [16384])
     np.testing.assert_array_equal(np.flatnonzero(ck.max(x, 0)), [7])
+    assert ck.argmax(x, 1)[-1] == ck.argmax(ck.softmax(x, scale=9.0)[-1]) == 7
     assert ck.sum(ck.scale_and_mask(x, 3.0, ck.masks.Causal(), fill=0)) == 3
 
 
@@ -29,7 +30,7 @@ def test_a_batch_of_70000():
 def test_twenty_gradients_have_the_same_bits():
     def loss(a, b, scale):
         scores = ck.scale_and_mask(ck.matmul(a, b), scale, ck.masks.Causal())
-        return ck.sum(ck.max(scores, 1))
+        return ck.sum(ck.max(ck.softmax(scores), 1))
 
     gradient = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
     args = normal(4096, 1024), normal(1024, 4096), F32(0.1)

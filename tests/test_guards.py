@@ -81,7 +81,7 @@ def test_random_tiles_are_aligned_and_in_bounds():
 
 def test_no_index_passes_int32():
     huge = like(16385, 131072)
-    assert only_plan(ck.sum, huge, device="h100").problem.start.extents == (16385, 131072)
+    assert only_plan(ck.sum, huge, device="h100").problem.start.rows.extents[-2:] == (16385, 131072)
     problem = only_plan(lambda x: ck.scale_and_mask(x, 2.0), huge, device="h100").problem
     assert problem.shape_of(problem.views[-1]) == (16385, 131072)
 

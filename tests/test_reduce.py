@@ -1,4 +1,6 @@
 import functools
+import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -6,22 +8,58 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
+from cubek_jax._cli.namesakes import namesake
 from cubek_jax._ops.reduce import selector
 from cubek_jax._plan.device import H100
-from support import BF16, F16, F32, assert_close, assert_matches, like, normal, only_plan, wide
+from support import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    assert_matches,
+    like,
+    normal,
+    only_plan,
+    wide,
+    with_gradients,
+)
 
-OPS = "sum", "mean", "max"
+FLOAT_OPS = "sum", "prod", "mean", "max", "min", "max_abs", "logsumexp"
+OPS = (*FLOAT_OPS, "argmax", "argmin", "any", "all")
+CATALOG = pytest.mark.parametrize("entry", ck.reduce_strategies(), ids=lambda entry: entry.id)
 ROUTINES = "unit", "plane", "cube"
 
 
-def check(op, x, axis, **options):
-    got = getattr(ck, op)(x, axis, **options)
-    assert got.dtype == jax.eval_shape(lambda: getattr(jnp, op)(x, axis)).dtype
-    want = getattr(np, op)(wide(x), axis)
-    if jnp.issubdtype(got.dtype, jnp.floating) and op != "max":
+def in_numpy(op, x, axis, **options):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        if op == "logsumexp":
+            return np.log(np.exp(wide(x)).sum(axis, **options))
+        if op == "max_abs":
+            return np.abs(wide(x)).max(axis, initial=0, **options)
+        return getattr(np, op)(wide(x), axis, **options)
+
+
+def check(op, x, axis, strategy=None, **options):
+    got = getattr(ck, op)(x, axis, strategy=strategy, **options)
+    assert got.dtype == jax.eval_shape(lambda: namesake(op)(x, axis, **options)).dtype
+    want = in_numpy(op, x, axis, **options)
+    if jnp.issubdtype(got.dtype, jnp.floating) and op in ("sum", "prod", "mean", "logsumexp"):
         assert_close(got, want)
     else:
-        np.testing.assert_array_equal(wide(got), want, strict=True)
+        np.testing.assert_array_equal(wide(got), wide(want), strict=True)
+
+
+def suited_to(op, random, shape, dtype):
+    """Elements with ties, of which a few decide the result, and whose product stays small."""
+    rare = random.random(shape) < 2 / max(shape, default=1)
+    signs = np.where(random.random(shape) < 0.5, 1, 1 if np.dtype(dtype).kind == "u" else -1)
+    if op == "prod":
+        x = signs * np.where(random.random(shape) < 3 / math.prod(shape), 2, 1)
+    elif op in ("any", "all"):
+        x = signs * 2 * (rare == (op == "any"))
+    else:
+        x = signs * (random.integers(1, 6, shape) + 5 * rare)
+    return np.asarray(x).astype(dtype)
 
 
 @pytest.mark.kernels
@@ -44,7 +82,7 @@ def test_tiny_arrays(size):
 )
 def test_every_routine(routine, op, shape, axis, dtype):
     x = normal(*shape, dtype=dtype) - dtype(5)  # All negative, so a stray zero would win a max.
-    check(op, np.asarray(x), axis, strategy=ck.Inferred(ck.ReduceHints(routine=routine)))
+    check(op, np.asarray(x), axis, ck.Inferred(ck.ReduceHints(routine=routine)))
 
 
 @pytest.mark.kernels
@@ -65,24 +103,162 @@ def test_a_vocabulary():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("seed", range(24))
+@CATALOG
+@pytest.mark.parametrize("op", OPS)
+def test_every_operation_under_every_catalog_entry(op, entry):
+    random = np.random.default_rng(0)
+    for shape, axis, dtype in ((1,), 0, F32), ((6, 523), 1, F32), ((2, 19, 12), 1, BF16):
+        check(op, suited_to(op, random, shape, dtype), axis, entry.strategy)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(55))
 def test_random_problems_and_blueprints(seed):
-    random = np.random.default_rng(seed)
+    random, op = np.random.default_rng(seed), OPS[seed % len(OPS)]
     shape = [int(random.choice([1, 2, 3, 8, 13, 36])) for _ in range(random.integers(4))]
-    axis = tuple(i for i in range(len(shape)) if random.random() < 0.6)
-    op, dtype = (
-        OPS[seed % 3],
-        random.choice(["bfloat16", "float32", "int8", "uint16", "int32", "bool"]),
-    )
-    x = np.asarray(random.integers(0, 100, shape) - 50 * (dtype[0] != "u")).astype(dtype)
+    dtype = random.choice(["bfloat16", "float16", "float32", "int8", "uint16", "int32", "bool"])
+    x, options = suited_to(op, random, shape, dtype), {}
     if "float" in dtype and seed % 2:
-        x.flat[random.integers(x.size)] = random.choice([np.nan, np.inf, -np.inf])
+        x.flat[random.integers(x.size, size=2)] = random.choice([np.nan, np.inf, -np.inf], 2)
+    if op.startswith("arg"):
+        axis = random.choice([None, *range(len(shape))])
+    else:
+        axis = tuple(i for i in range(len(shape)) if random.random() < 0.6)
+        if random.random() < 0.5:
+            options["where"] = np.asarray(
+                random.random([random.choice([n, 1]) for n in shape]) < 0.6
+            )
+            options |= {"initial": 1} if op in ("max", "min") else {}
     blueprint = ck.ReduceBlueprint(
         routine=str(random.choice(ROUTINES)),
         loads=random.integers(1, 9),
         splits=random.integers(1, 4),
+        parallel_output_vectorization=bool(random.integers(2)),
     )
-    check(op, x, axis, strategy=ck.Forced(blueprint))
+    check(op, x, axis, ck.Forced(blueprint), **options)
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("op", ["argmax", "argmin"])
+def test_the_first_nan_or_else_the_first_extreme_wins(op):
+    position, sign = getattr(ck, op), 1 if op == "argmax" else -1
+    assert position(jnp.array([3, jnp.nan, 1, 5, jnp.nan])) == 1
+    assert position(jnp.full(5, -sign * jnp.inf)) == 0
+    assert position(sign * jnp.array([-0.0, 0.0])) == 0
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("splits", [1, 2, 5])
+@pytest.mark.parametrize("routine", ROUTINES)
+def test_ties_go_to_the_first_across_threads_tiles_and_splits(routine, splits):
+    x = np.full((6, 1031), -np.inf, F32)
+    for row, first in enumerate([1, 130, 515, 1030, 700]):
+        x[row, first:] = 2
+    x[4, 900:] = np.nan
+    strategy = ck.Forced(
+        ck.ReduceBlueprint(routine=routine, splits=splits, loads=8 if routine == "unit" else 1)
+    )
+    np.testing.assert_array_equal(ck.argmax(x, 1, strategy=strategy), [1, 130, 515, 1030, 900, 0])
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32"])
+def test_the_ends_of_an_integer_range(dtype):
+    info, nothing = np.iinfo(dtype), np.zeros(3, bool)
+    x = np.array([1, info.min, info.max], dtype)
+    assert (ck.max(x), ck.min(x), ck.argmax(x), ck.argmin(x)) == (x[2], x[1], 2, 1)
+    assert ck.max(x, where=nothing, initial=x[1]) == x[1]
+    assert ck.min(x, where=nothing, initial=x[2]) == x[2]
+    assert ck.max_abs(x[:2]) == jnp.abs(x[:2]).max() == 1
+
+
+@pytest.mark.usefixtures("either_way")
+def test_logsumexp_of_large_and_empty_rows():
+    x = jnp.array([[1e30, 1e30], [-1e4, -1e4], [-jnp.inf, -jnp.inf], [jnp.nan, 1], [jnp.nan, 2]])
+    keep = jnp.array([[1, 1], [1, 1], [1, 1], [0, 0], [0, 1]], bool)
+    got, (gradient,) = with_gradients(lambda x: ck.logsumexp(x, 1, where=keep))(x, jnp.ones(5))
+    np.testing.assert_allclose(got, [1e30, np.log(2) - 1e4, -np.inf, -np.inf, 2], rtol=1e-6)
+    np.testing.assert_allclose(
+        gradient, [[0.5, 0.5], [0.5, 0.5], [0, 0], [0, 0], [0, 1]], rtol=1e-6
+    )
+    np.testing.assert_array_equal(ck.logsumexp(jnp.array([jnp.inf, jnp.inf, 1])), np.inf)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_zeros_in_a_product():
+    np.testing.assert_array_equal(jax.grad(ck.prod)(jnp.array([2.0, 0, 3])), [0, 6, 0])
+    x = jnp.array([0.0, 0, 3])
+    np.testing.assert_array_equal(jax.grad(ck.prod)(x), [0, 0, 0])
+    np.testing.assert_array_equal(jax.hessian(ck.prod)(x), [[0, 3, 0], [3, 0, 0], [0, 0, 0]])
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("op", FLOAT_OPS)
+def test_second_derivatives_under_a_mask(op):
+    options = {"where": KEEP | np.array([False, False, True])} | (
+        {"initial": 0.0} if op in ("max", "min") else {}
+    )
+
+    def hessian(reduce):
+        return jax.jit(jax.hessian(lambda x: (reduce(x, 1, **options) ** 3).sum()))
+
+    assert_matches(
+        hessian(getattr(ck, op)), hessian(namesake(op)), F32([[1.5, 7, -2], [3, 1, -0.5]])
+    )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("in_axes", [(1, None), (None, 0), (2, 0)])
+@pytest.mark.parametrize("op", ["sum", "logsumexp"])
+def test_vmap_over_x_or_its_mask_with_gradients(op, in_axes):
+    x, keep = normal(4, 6, dtype=F32), normal(6) > -0.5
+    x, keep = (
+        a if axis is None else np.stack([a, np.roll(a, 1), np.roll(a, 2)], axis)
+        for a, axis in zip((x, keep), in_axes, strict=True)
+    )
+
+    def mapped(reduce):
+        return with_gradients(
+            lambda x: jax.vmap(lambda x, keep: reduce(x, 1, where=keep), in_axes)(x, keep)
+        )
+
+    assert_matches(mapped(getattr(ck, op)), mapped(namesake(op)), x, normal(3, 4, dtype=F32))
+
+
+@pytest.mark.kernels
+def test_vmap_of_argmax():
+    x = normal(5, 3, 7)
+    np.testing.assert_array_equal(jax.vmap(ck.argmax, 1)(x), jax.vmap(jnp.argmax, 1)(x))
+
+
+def test_the_catalog():
+    assert [(entry.id, entry.label) for entry in ck.reduce_strategies()] == [
+        ("unit_serial", "Unit (serial)"),
+        ("unit_parallel", "Unit (parallel)"),
+        ("plane_serial", "Plane independent (serial)"),
+        ("plane_parallel", "Plane independent (parallel)"),
+        ("cube_serial", "Cube use_planes (serial)"),
+        ("cube_parallel", "Cube use_planes (parallel)"),
+    ]
+    for name, _, strategy in ck.reduce_strategies():
+        plan = only_plan(functools.partial(ck.sum, axis=1, strategy=strategy), like(512, 512))
+        routine, kind = name.split("_")
+        assert strategy.hints.autotune_level is ck.AutotuneLevel.FULL
+        assert plan.blueprint.routine == routine
+        assert plan.blueprint.parallel_output_vectorization == (kind == "parallel")
+
+
+def test_a_level_alone_is_no_wish():
+    strategy = ck.Inferred(ck.ReduceHints(autotune_level=ck.AutotuneLevel.MINIMAL))
+    assert ck.sum(jnp.ones(2, "complex64"), strategy=strategy) == 2
+
+
+@pytest.mark.parametrize(
+    "fields", [dict(autotune_level="full"), dict(parallel_output_vectorization=1)]
+)
+def test_illegal_hints(fields):
+    with pytest.raises(ck.InvalidBlueprintError, match=next(iter(fields))):
+        ck.ReduceHints(**fields)
 
 
 @pytest.mark.usefixtures("either_way")
@@ -119,17 +295,17 @@ def test_a_losers_infinite_tangent_does_not_reach_max():
 
 
 @pytest.mark.usefixtures("either_way")
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", FLOAT_OPS)
 def test_derivatives(op):
-    def derivatives(module):
+    def derivatives(function):
         def run(x, tangent, cotangent):
-            reduce = functools.partial(getattr(module, op), axis=(0, 2), keepdims=True)
+            reduce = functools.partial(function, axis=(0, 2), keepdims=True)
             return jax.jvp(reduce, (x,), (tangent,)), jax.vjp(reduce, x)[1](cotangent)
 
         return run
 
     args = normal(3, 4, 10).round(), normal(3, 4, 10, seed=1), normal(1, 4, 1)
-    assert_matches(derivatives(ck), derivatives(jnp), *args)
+    assert_matches(derivatives(getattr(ck, op)), derivatives(namesake(op)), *args)
 
 
 KEEP = np.array([[True, False, True], [False, False, False]])
@@ -153,6 +329,16 @@ KEEP = np.array([[True, False, True], [False, False, False]])
         ("max", F32, dict(axis=1, where=KEEP, initial=-7.0)),
         ("max", "int8", dict(axis=1, where=KEEP, initial=0)),
         ("max", bool, dict(axis=1, where=KEEP, initial=False)),
+        ("min", F16, dict(axis=1, where=KEEP, initial=50.0, keepdims=True)),
+        ("min", bool, dict(axis=1, where=KEEP, initial=True)),
+        ("prod", BF16, dict(axis=0, where=KEEP, initial=-2.0)),
+        ("prod", "int8", dict(axis=0)),
+        ("prod", "int8", dict(axis=0, dtype="int8")),
+        ("prod", F32, dict(axis=1, dtype=bool)),
+        ("argmin", "uint8", dict(keepdims=True)),
+        ("argmax", bool, dict(axis=-1, keepdims=True)),
+        ("any", F32, dict(axis=1, where=KEEP)),
+        ("all", "int8", dict(axis=1, where=KEEP, keepdims=True)),
     ],
 )
 def test_arguments_follow_jnp(op, dtype, options):
@@ -178,8 +364,11 @@ def test_an_empty_axis(name):
         np.testing.assert_array_equal(ck.mean(x, 1), [np.nan, np.nan])
         np.testing.assert_array_equal(ck.max(x, 1, initial=4), [4, 4])
         assert ck.max(x, 0).shape == (0,)
-        with pytest.raises(ValueError, match="zero-size"):
-            ck.max(x, 1)
+        for op, value in dict(prod=1, max_abs=0, any=False, all=True, logsumexp=-np.inf).items():
+            np.testing.assert_array_equal(getattr(ck, op)(x, 1), [value] * 2)
+        for op in ck.max, ck.min, ck.argmax, ck.argmin:
+            with pytest.raises(ValueError, match=r"zero-size|empty"):
+                op(x, 1)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -189,7 +378,7 @@ def test_an_empty_axis(name):
 def test_mistakes_raise_what_jnp_raises(op, options):
     x = jnp.ones((2, 3))
     with pytest.raises((TypeError, ValueError, IndexError)) as expected:
-        getattr(jnp, op)(x, **options)
+        namesake(op)(x, **options)
     with pytest.raises(expected.type):
         getattr(ck, op)(x, **options)
 

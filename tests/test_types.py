@@ -13,6 +13,7 @@ import cubek_jax as ck
 from support import BF16, F32, wide
 
 KEEP = np.array([True, False])
+OPS = "sum", "prod", "mean", "max", "min", "argmax", "argmin", "any", "all"
 DTYPES = [bool, "int8", "uint32", BF16, "float16", F32, "complex64"]
 
 
@@ -49,8 +50,13 @@ def test_every_pair_of_types(x64):
                     assert_same(ours(a, b), product)
             scale = b[0, 0]
             assert_same(ck.scale_and_mask(a, scale, KEEP), jnp.where(KEEP, a * scale, -jnp.inf))
-        for x, op in itertools.product(operands(), ["sum", "mean", "max"]):
-            assert_same(getattr(ck, op)(x, 0), getattr(jnp, op)(x, 0))
+        for x, op in itertools.product(operands(), OPS):
+            if not (op.startswith("arg") and x.dtype == "complex64"):
+                assert_same(getattr(ck, op)(x, 0), getattr(jnp, op)(x, 0))
+        for x, op in itertools.product(operands(), ["logsumexp", "softmax", "log_softmax"]):
+            if x.dtype != bool:
+                got, want = getattr(ck, op)(x, 0), getattr(jax.nn, op)(x, 0)
+                assert jax.typeof(got) == jax.typeof(want)
 
 
 @pytest.mark.kernels

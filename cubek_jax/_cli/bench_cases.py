@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import cubek_jax as ck
 from cubek_jax import _compat
 from cubek_jax._cli.model_shapes import MODEL_SHAPES
+from cubek_jax._cli.namesakes import namesake
 
 OURS, XLA, MOSAIC = "ours", "xla", "jax mosaic"
 MODEL_PREFIX = "matmul of "
@@ -50,7 +51,14 @@ def ceilings() -> tuple[BenchCase, BenchCase]:
 
 
 def bench_cases(sm_count: int) -> list[BenchCase]:
-    return [*_matmuls(sm_count), *_model_matmuls(), *_linears(), *_masked_scales(), *_reductions()]
+    return [
+        *_matmuls(sm_count),
+        *_model_matmuls(),
+        *_linears(),
+        *_masked_scales(),
+        *_reductions(),
+        *_softmaxes(),
+    ]
 
 
 def _array(*shape: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
@@ -146,16 +154,51 @@ def _masked_scales() -> Iterator[BenchCase]:
     )
 
 
+def _reduction(op: str, x: jax.ShapeDtypeStruct, axis: int | None) -> BenchCase:
+    ours, xla = (functools.partial(f, axis=axis) for f in (getattr(ck, op), namesake(op)))
+    return BenchCase(f"{op} {_label(x)}, axis={axis}", (x,), {OURS: [ours], XLA: [xla]})
+
+
+def _rows(length: int, dtype: str) -> jax.ShapeDtypeStruct:
+    return _array(2**27 // length, length, dtype=dtype)
+
+
 def _reductions() -> Iterator[BenchCase]:
-    for op, x, axis in [
-        ("sum", _array(32768, 4096), 1),
-        ("sum", _array(32768, 4096, dtype="float32"), 1),
-        ("sum", _array(32768, 4096), 0),
-        ("sum", _array(32768, 4096, dtype="float32"), None),
-        ("mean", _array(131072, 768), 1),
-        ("mean", _array(2**21, 64), 1),
-        ("max", _array(98304, 1024, dtype="float32"), 1),
-        ("max", _array(4096, 50257), 1),
-    ]:
-        ours, xla = (functools.partial(getattr(module, op), axis=axis) for module in (ck, jnp))
-        yield BenchCase(f"{op} {_label(x)}, axis={axis}", (x,), {OURS: [ours], XLA: [xla]})
+    for dtype in "bfloat16", "float32":
+        for length in 64, 1024, 16384, 262144:
+            yield _reduction("sum", _rows(length, dtype), 1)
+        yield _reduction("sum", _array(32768, 4096, dtype=dtype), 0)
+    yield _reduction("sum", _array(32768, 4096, dtype="float32"), None)
+    yield _reduction("mean", _array(131072, 768), 1)
+    yield _reduction("max", _array(4096, 50257), 1)
+    yield _reduction("max_abs", _array(32768, 4096), 1)
+    yield _reduction("min", _array(2**24, 7, dtype="float32"), 1)
+    yield _reduction("argmax", _array(1, 151936, dtype="float32"), 1)
+    yield _reduction("argmax", _array(32768, 4096), 0)
+    yield _reduction("logsumexp", _array(4096, 50257), 1)
+    for axis in 1, 2:
+        picked = _reduction("sum", _array(32, 512, 4095, dtype="float32"), axis)
+        yield picked
+        for entry in ck.reduce_strategies():
+            ours = functools.partial(ck.sum, axis=axis, strategy=entry.strategy)
+            contenders: dict[str, Any] = {**picked.contenders, OURS: [ours]}
+            yield replace(picked, name=f"{picked.name}, {entry.id}", contenders=contenders)
+
+
+def _softmax_gradient(softmax: Function, x: jax.Array, cotangent: jax.Array) -> Any:
+    result, pullback = jax.vjp(softmax, x)
+    return result, pullback(cotangent)
+
+
+def _softmaxes() -> Iterator[BenchCase]:
+    for dtype in "bfloat16", "float32":
+        for length in 64, 1024, 16384, 65536, 262144:
+            yield _reduction("softmax", _rows(length, dtype), 1)
+    yield _reduction("softmax", _array(32, 512, 4095, dtype="float32"), 2)
+    yield _reduction("softmax", _array(32768, 4096), 0)
+    yield _reduction("softmax", _array(1, 151936, dtype="float32"), 1)
+    for op, x in ("softmax", _rows(4096, "bfloat16")), ("log_softmax", _array(4096, 50257)):
+        ours, xla = (
+            functools.partial(_softmax_gradient, f) for f in (getattr(ck, op), namesake(op))
+        )
+        yield BenchCase(f"{op} {_label(x)}, with its gradient", (x, x), {OURS: [ours], XLA: [xla]})

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import cubek_jax as ck
+from cubek_jax._cli.namesakes import namesake
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
@@ -30,7 +31,14 @@ class CheckCase:
 
 
 def check_cases() -> list[CheckCase]:
-    return [*_matmuls(), *_contractions(), *_linears(), *_masked_scales(), *_reductions()]
+    return [
+        *_matmuls(),
+        *_contractions(),
+        *_linears(),
+        *_masked_scales(),
+        *_reductions(),
+        *_softmaxes(),
+    ]
 
 
 def _name(family: str, *inputs: jax.ShapeDtypeStruct, note: str = "") -> str:
@@ -194,9 +202,10 @@ def _reduction(
     return CheckCase(
         _name(op, x, note=f"axis={axis} {routine or ''}"),
         functools.partial(getattr(ck, op), axis=axis, strategy=strategy),
-        functools.partial(getattr(jnp, op), axis=axis),
+        functools.partial(namesake(op), axis=axis),
         (x,),
         needs_gpu,
+        has_gradients=not op.startswith("arg"),
     )
 
 
@@ -204,6 +213,14 @@ def _reductions() -> Iterator[CheckCase]:
     for routine in "unit", "plane", "cube":
         yield _reduction("sum", (10, 1000), BF16, 1, routine)
         yield _reduction("max", (2, 150, 72), F32, 1, routine)
+        yield _reduction("argmax", (9, 1043), BF16, 1, routine)
+        yield _reduction("logsumexp", (90, 40), F32, 0, routine)
+        for op in "argmin", "logsumexp", "max_abs":
+            yield _reduction(op, (515, 4095), BF16, 1, routine, needs_gpu=True)
+    yield _reduction("prod", (260, 7), F32, 1)
+    yield _reduction("min", (3, 50, 9), F16, 1)
+    yield _reduction("argmax", (1, 151936), F32, 1, needs_gpu=True)
+    yield _reduction("prod", (2**18, 24), F32, 1, needs_gpu=True)
     yield _reduction("mean", (3, 5003), F16, 1)
     yield _reduction("mean", (6, 5, 28), F32, (0, 2))
     yield _reduction("sum", (1,), F32, None)
@@ -213,3 +230,40 @@ def _reductions() -> Iterator[CheckCase]:
     yield _reduction("mean", (8192, 4104), BF16, 0, needs_gpu=True)
     yield _reduction("max", (512, 50257), BF16, 1, needs_gpu=True)
     yield _reduction("sum", (70_000 * 16, 64), BF16, 1, needs_gpu=True)
+
+
+def _softmax(
+    op: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    axis: int,
+    *,
+    causal: bool = False,
+    needs_gpu: bool = False,
+) -> CheckCase:
+    x = jax.ShapeDtypeStruct(shape, dtype)
+
+    def ours(x: jax.Array) -> jax.Array:
+        return getattr(ck, op)(x, axis, ck.masks.Causal() if causal else None, scale=0.75)
+
+    def reference(x: jax.Array) -> jax.Array:
+        return namesake(op)(x * 0.75, axis, jnp.tri(shape[-1], dtype=bool) if causal else None)
+
+    return CheckCase(
+        _name(op, x, note=f"axis={axis} {'causal' * causal}"), ours, reference, (x,), needs_gpu
+    )
+
+
+def _softmaxes() -> Iterator[CheckCase]:
+    yield _softmax("softmax", (3, 37, 37), BF16, 2, causal=True)
+    yield _softmax("log_softmax", (3, 2051), F32, 1)
+    yield _softmax("softmax", (2, 70, 24), F16, 1)
+    yield _softmax("log_softmax", (1, 20000), BF16, 1)
+    for op, shape, dtype, axis in [
+        ("softmax", (1030, 16384), F32, 1),
+        ("log_softmax", (1100, 50257), BF16, 1),
+        ("softmax", (1, 151936), F32, 1),
+        ("log_softmax", (4100, 1032), BF16, 0),
+    ]:
+        yield _softmax(op, shape, dtype, axis, needs_gpu=True)
+    yield _softmax("softmax", (4, 2048, 2048), BF16, 2, causal=True, needs_gpu=True)

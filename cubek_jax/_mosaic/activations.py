@@ -5,8 +5,9 @@ import math
 import jax
 from jax import lax
 
-_LOG2_E = math.log2(math.e)
-_GELU_SCALE = 2 * math.sqrt(2 / math.pi) * _LOG2_E
+from cubek_jax._mosaic.exponentials import LOG2_E
+
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi) * LOG2_E
 _GELU_CUBIC = 0.044715
 
 
@@ -17,7 +18,7 @@ def activate(tile: jax.Array, name: str | None) -> jax.Array:
         case "relu":
             return lax.max(tile, tile.dtype.type(0))
         case "silu":
-            return _gated(tile, tile * -_LOG2_E)
+            return _gated(tile, tile * -LOG2_E)
         case "gelu":  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where u < 0.
             return _gated(tile, tile * (tile * tile * (-_GELU_SCALE * _GELU_CUBIC) - _GELU_SCALE))
     raise ValueError(name)

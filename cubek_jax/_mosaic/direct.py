@@ -18,7 +18,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax import _compat
 from cubek_jax._mosaic import tile_ops
 from cubek_jax._mosaic.launch import Index, Ref
-from cubek_jax._plan.arithmetic import ceil_div
 from cubek_jax._plan.device import WARP_THREADS, WARPGROUP_WARPS
 from cubek_jax._plan.dtypes import FP8
 from cubek_jax._plan.thread_tile import MAX_TILE_SPAN, ThreadTile, tile_span
@@ -77,18 +76,38 @@ class Registers:
 
     def load(self, gmem: Ref, starts: Starts, axes: Sequence[int], dtype: Any = None) -> jax.Array:
         """Reads an array that has only `axes`, and repeats it in registers along the others."""
-        window, dtype = self._window(gmem, starts, axes), gmem.dtype if dtype is None else dtype
+        part, dtype = self.load_reduced(gmem, starts, axes), gmem.dtype if dtype is None else dtype
         present = tuple(i for i, axis in enumerate(self.axes) if axis in axes)
-        absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
         if not present:
-            return self.full(_convert_scalar(window[...], dtype), dtype)
-        if not absent:
-            return plgpu.load(window, layout=self.layout, optimized=False).astype(dtype)
-        part = plgpu.load(window, layout=self.layout.reduce(absent), optimized=False).astype(dtype)
+            return self.full(_convert_scalar(part, dtype), dtype)
+        part = part.astype(dtype)
+        if len(present) == len(self.axes):
+            return part
         return plgpu.layout_cast(lax.broadcast_in_dim(part, self.shape, present), self.layout)
+
+    def load_reduced(self, gmem: Ref, starts: Starts, axes: Sequence[int]) -> jax.Array:
+        """Reads an array that has only `axes`, as a reduction along the others would leave it."""
+        window = self._window(gmem, starts, axes)
+        absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
+        if len(absent) == len(self.axes):
+            return window[...]
+        layout = self.layout.reduce(absent) if absent else self.layout
+        return plgpu.load(window, layout=layout, optimized=False)
 
     def store(self, gmem: Ref, starts: Starts, axes: Sequence[int], value: jax.Array) -> None:
         _compat.store(self._window(gmem, starts, axes), value.astype(gmem.dtype))
+
+    def reduce(self, op: Callable[..., jax.Array], value: jax.Array, axis: int) -> jax.Array:
+        """`op`, such as `lax.reduce_sum`, along one of the tile's axes."""
+        return op(value, (self.axes.index(axis),)) if axis in self.axes else value
+
+    def spread(self, value: jax.Array, axis: int, size: int | None = None) -> jax.Array:
+        """Repeats along `axis`, to the tile's size or to `size`, a value that has the others."""
+        if axis not in self.axes:
+            return value
+        others = [i for i, each in enumerate(self.axes) if each != axis]
+        shape = [size if size and a == axis else self.tile.shape[a] for a in self.axes]
+        return plgpu.layout_cast(lax.broadcast_in_dim(value, shape, others), self.layout)
 
     def start(self, axis: int, number: Index) -> Index:
         """Where tile `number` begins along `axis`."""
@@ -140,49 +159,6 @@ class Registers:
         if present == sorted(present):
             return window
         return window.transpose(tuple(map(present.index, sorted(present))))
-
-
-@dataclass(frozen=True)
-class FlatRow:
-    """One row of a flattened array, starting anywhere: an aligned middle and two short ends.
-
-    `registers` is one row tall, and no longer than the middle. Each load also gives where its
-    elements are not the row's, or belong to another load.
-    """
-
-    gmem: Ref
-    registers: Registers
-    start: Index
-    length: int
-
-    @property
-    def tiles(self) -> int:
-        return ceil_div(self.length - self.length % self._vector, self.registers.shape[0])
-
-    def load_middle(self, number: Index) -> tuple[jax.Array, jax.Array]:
-        (size,), (low, high) = self.registers.shape, self._middle
-        wanted = low + number * size
-        start = jnp.minimum(wanted, high - size)
-        repeated = self.registers.offsets(1) < wanted - start
-        return self.registers.load(self.gmem, {1: start}, [1]), repeated
-
-    def load_ends(self) -> list[tuple[jax.Array, jax.Array]]:
-        size, (low, high) = self._vector, self._middle
-        thin = Registers(ThreadTile((size,), repeats=(1,), warps=(1,), lanes=(size,), vector=1))
-        tail = self.start + (self.length - size)
-        return [
-            (thin.load(self.gmem, {0: self.start}, [0]), thin.offsets(0) >= low - self.start),
-            (thin.load(self.gmem, {0: tail}, [0]), thin.offsets(0) < high - tail),
-        ]
-
-    @property
-    def _vector(self) -> int:
-        return self.registers.tile.vector
-
-    @property
-    def _middle(self) -> tuple[Index, Index]:
-        start = jnp.int32(self.start)
-        return (start + (self._vector - 1)) & -self._vector, (start + self.length) & -self._vector
 
 
 def _convert_scalar(x: jax.Array, dtype: Any) -> jax.Array:

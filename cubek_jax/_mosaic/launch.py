@@ -35,14 +35,14 @@ def launch(
     operands: Sequence[jax.Array],
     *,
     name: str,
-    out: jax.ShapeDtypeStruct,
+    out: jax.ShapeDtypeStruct | tuple[jax.ShapeDtypeStruct, ...],
     blocks: int,
     cluster_size: int = 1,
     warpgroups: int = 1,
     scratch: Sequence[Any] = (),
     approximate: bool = False,
-) -> jax.Array:
-    """Runs `body(*operands, out, *scratch)` in `blocks` clusters of `cluster_size` blocks.
+) -> Any:
+    """Runs `body(*operands, *out, *scratch)` in `blocks` clusters of `cluster_size` blocks.
 
     The grid has one axis, because CUDA limits the others to 65,535. Boolean operands arrive as
     int8, because Mosaic reads a boolean buffer as packed bits where XLA stores bytes.
@@ -50,9 +50,10 @@ def launch(
     Mosaic's automatic barriers are off. No kernel here reads memory that it wrote, except through
     TMA, and the shared parts that do so synchronise for themselves.
 
-    `approximate` makes `exp2` and `rsqrt` single instructions, good to about 2^-22.
+    `approximate` makes `exp2`, `log` and `rsqrt` single instructions, good to about 2^-22.
     """
-    assert out.dtype != jnp.bool_, "a boolean result would be written as packed bits"
+    for result in jax.tree.leaves(out):
+        assert result.dtype != jnp.bool_, "a boolean result would be written as packed bits"
     assert 1 <= blocks * cluster_size <= MAX_EXTENT, f"a grid of {blocks} blocks"
     mesh: dict[str, Any] = {"grid": (blocks,), "grid_names": (BLOCK,)}
     if cluster_size > 1:

@@ -1,7 +1,7 @@
 """Turns a mask object into a `MaskProgram`, and runs one, in a kernel or outside it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from cubek_jax._mosaic import tile_order
 from cubek_jax._plan.mask_program import MaskProgram, MaskStep
+from cubek_jax._plan.signature import View, extent
 from cubek_jax.masks import Mask
 
 _SHIFTS = ("shift_left", "shift_right_arithmetic", "shift_right_logical")
@@ -61,6 +63,26 @@ def evaluate(program: MaskProgram, row: jax.Array, column: jax.Array) -> jax.Arr
         else:
             values.append(_OPS[step.op](*inputs))
     return values[program.hidden]
+
+
+def evaluate_on_tile(
+    program: MaskProgram,
+    letters: str,
+    view: View,
+    sizes: Mapping[str, int],
+    indices: Callable[[int], jax.Array],
+) -> jax.Array:
+    """`letters` name the row and the column, and `indices(axis)` counts along an axis of `view`."""
+
+    def along(letter: str) -> jax.Array:
+        for axis, folded in enumerate(view):
+            if letter in folded:
+                outer, inner = folded.split(letter)
+                index, _ = tile_order.divide(indices(axis), extent(inner, sizes))
+                return tile_order.divide(index, sizes[letter])[1] if outer else index
+        return indices(0) * 0  # The axis has size 1.
+
+    return evaluate(program, *map(along, letters))
 
 
 def _hidden(mask: Mask, row: jax.Array, column: jax.Array) -> jax.Array:

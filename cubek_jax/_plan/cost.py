@@ -78,7 +78,9 @@ def streaming_seconds(
     device: Device, *, nbytes: float, blocks: int, steps: float, tile: ThreadTile, itemsize: int
 ) -> float:
     """A memory-bound kernel whose blocks each wait for `steps` loads, one after another."""
-    efficiency = load_efficiency(tile.vector * itemsize, tile.contiguous_elements * itemsize)
+    efficiency = load_efficiency(
+        tile.load_elements(itemsize) * itemsize, tile.contiguous_elements * itemsize
+    )
     block_seconds = nbytes / blocks / (device.memory_bytes_per_second * efficiency)
 
     def wave(size: int) -> float:

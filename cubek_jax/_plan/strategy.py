@@ -1,8 +1,9 @@
 """How a call gets its blueprint: forced by the caller, or inferred from hints."""
 
 import dataclasses
+import enum
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class BlueprintStrategy:
@@ -42,6 +43,29 @@ class Inferred(BlueprintStrategy):
 
     def __str__(self) -> str:
         return "" if self.hints is None else str(self.hints)
+
+
+class CatalogEntry(NamedTuple):
+    """A strategy with a short `id` for programs and a `label` for people."""
+
+    id: str
+    label: str
+    strategy: BlueprintStrategy
+
+
+class AutotuneLevel(enum.Enum):
+    """How coarsely sizes are bucketed in a tuning key.
+
+    `FULL` is exact. `MINIMAL`, `BALANCED` and `EXTENSIVE` round up to a power of 2.5, 2 and 1.5.
+    """
+
+    MINIMAL = "minimal"
+    BALANCED = "balanced"
+    EXTENSIVE = "extensive"
+    FULL = "full"
+
+    def __repr__(self) -> str:
+        return f"AutotuneLevel.{self.name}"
 
 
 class Hints:

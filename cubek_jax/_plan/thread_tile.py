@@ -58,14 +58,31 @@ class ThreadTile:
         return tuple(map(ceil_div, self.extents, self.shape))
 
     @property
+    def thread_elements(self) -> int:
+        return math.prod(self.repeats) * math.prod(self.vectors)
+
+    @property
+    def holds_whole_rows(self) -> bool:
+        """Whether a thread has several neighbouring rows to itself, which it reads as one run."""
+        has_rows = len(self.extents) > 1 and self.vectors[-2] > 1
+        return has_rows and self.repeats[-1] * self.vectors[-1] == self.extents[-1]
+
+    @property
     def contiguous_elements(self) -> int:
-        """The longest run of neighbouring elements that one load of one warp touches."""
-        run = self.vector
-        for axis in reversed(range(len(self.extents))):
-            run *= self.lanes[axis]
-            if self.lanes[axis] * self.vectors[axis] != self.extents[axis]:
+        """The longest run of neighbouring elements that one warp touches at a time."""
+        run = self.extents[-1] if self.holds_whole_rows else self.lanes[-1] * self.vectors[-1]
+        for axis in reversed(range(len(self.extents) - 1)):
+            if run != math.prod(self.extents[axis + 1 :]):
                 break
+            run *= self.lanes[axis] * self.vectors[axis]
         return run
+
+    def load_elements(self, itemsize: int) -> int:
+        """How many elements one load moves, once the compiler has merged what it can."""
+        if not self.holds_whole_rows:
+            return self.vector
+        rows = math.gcd(self.vectors[-2], self.extents[-2])
+        return widest_vector(rows * self.extents[-1], [itemsize])
 
 
 def widest_vector(row_length: int, itemsizes: Iterable[int]) -> int:
@@ -92,6 +109,13 @@ class ThreadTileBuilder:
         self._left = {"lanes": WARP_THREADS, "warps": WARPGROUP_WARPS, "repeats": loads}
         self._given = {level: [1] * len(extents) for level in self._left}
         self._shape = [1] * (len(extents) - 1) + [vector]
+        self._runs = list(self._shape)
+
+    def run(self, axis: int, size: int) -> Self:
+        """Gives each thread `size` neighbours along `axis`."""
+        self._runs[axis] *= size
+        self._shape[axis] *= size
+        return self
 
     def lanes(self, *axes: int, at_most: int = WARP_THREADS) -> Self:
         return self._give("lanes", axes, [n for n in (32, 16, 8, 4, 2) if n <= at_most])
@@ -104,7 +128,9 @@ class ThreadTileBuilder:
 
     def build(self) -> ThreadTile:
         levels = {level: tuple(given) for level, given in self._given.items()}
-        return ThreadTile(extents=self._extents, vector=self._vector, **levels)
+        return ThreadTile(
+            extents=self._extents, vector=self._vector, runs=tuple(self._runs), **levels
+        )
 
     def _give(self, level: str, axes: Sequence[int], factors: Sequence[int]) -> Self:
         for axis in axes:

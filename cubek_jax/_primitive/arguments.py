@@ -44,6 +44,12 @@ def drop_broadcast_axes(x: jax.Array, axes: str, shape: Sequence[int]) -> tuple[
     return lax.squeeze(x, stretched), "".join(c for i, c in enumerate(axes) if i not in stretched)
 
 
+def spread(x: jax.Array, axes: str, result_axes: str, shape: tuple[int, ...]) -> jax.Array:
+    """Repeats `x` along the result's axes that it lacks."""
+    x = x.transpose([axes.index(c) for c in result_axes if c in axes])
+    return lax.broadcast_in_dim(x, shape, [i for i, c in enumerate(result_axes) if c in axes])
+
+
 def accumulator_dtype(dtype: Any) -> np.dtype:
     """f32 for the narrower floats, and otherwise `dtype`."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4

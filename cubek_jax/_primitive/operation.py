@@ -32,7 +32,9 @@ class Operation[P: Problem, Hints, Blueprint]:
     reference: Callable[..., jax.Array]  # (problem, *operands)
 
     def problem(self, avals: Sequence[Any], **params: Any) -> P:
+        """`params` may be all of the primitive's, of which two are not the problem's."""
         operands = tuple(ArrayType(aval.shape, aval.dtype.name) for aval in avals)
+        params = {k: v for k, v in params.items() if k not in ("strategy", "implementation")}
         return self.problem_type(operands=operands, **params)
 
     def checked_strategy(self, strategy: object) -> BlueprintStrategy:

@@ -12,7 +12,7 @@ from cubek_jax._ops.matmul import blueprint, kernel, reference, routines, select
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import Inferred
-from cubek_jax._primitive.arguments import accumulator_dtype
+from cubek_jax._primitive.arguments import accumulator_dtype, spread
 from cubek_jax._primitive.define import bind, define
 from cubek_jax._primitive.operation import Operation
 
@@ -66,7 +66,7 @@ def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
     dz = functools.reduce(
         jnp.add,
         (
-            reference.spread(x.astype(wide), axes, signature.output, z.shape)
+            spread(x.astype(wide), axes, signature.output, z.shape)
             for x, axes in terms
             if type(x) is not ad.Zero
         ),

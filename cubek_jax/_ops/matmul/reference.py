@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._ops.matmul.problem import MatmulProblem
-from cubek_jax._primitive.arguments import accumulator_dtype
+from cubek_jax._primitive.arguments import accumulator_dtype, spread
 
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
@@ -48,12 +48,6 @@ def finish(problem: MatmulProblem, product: jax.Array, *bias: jax.Array) -> jax.
     for x, axes in zip(bias, signature.inputs[2:], strict=True):
         total += spread(x.astype(total.dtype), axes, signature.output, shape)
     return ACTIVATIONS[problem.activation](total).astype(problem.out_dtype)
-
-
-def spread(x: jax.Array, axes: str, result_axes: str, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats `x` along the result's axes that it lacks."""
-    x = x.transpose([axes.index(c) for c in result_axes if c in axes])
-    return lax.broadcast_in_dim(x, shape, [i for i, c in enumerate(result_axes) if c in axes])
 
 
 def holding_dtype(*dtypes: Any) -> Any:

@@ -1,21 +1,20 @@
 """What each reduction is: an identity, a way to combine, and a way to finish."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cubek_jax import _compat
+from cubek_jax._mosaic import exponentials, tile_ops
 
-@dataclass(frozen=True)
-class Reduction:
-    identity: Callable[[Any], float]  # Of the accumulator's dtype.
-    combine: Callable[[jax.Array, jax.Array], jax.Array]
-    along: Callable[[jax.Array, tuple[int, ...]], jax.Array]  # `combine`, along some axes.
-    finish: Callable[[jax.Array, Any], jax.Array] = lambda total, count: total
+type State = Sequence[jax.Array]  # What a reduction keeps of the elements so far.
+type Reduce = Callable[[Callable[..., jax.Array], jax.Array], jax.Array]
+type Spread = Callable[[jax.Array], jax.Array]
 
 
 def lowest(dtype: Any) -> float:
@@ -27,12 +26,115 @@ def lowest(dtype: Any) -> float:
     return -np.inf if has_infinity else float(jnp.finfo(dtype).min)
 
 
+def highest(dtype: Any) -> float:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).max)
+    return True if dtype == jnp.bool_ else -lowest(dtype)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """One whose state is one value. `plain` is its definition in JAX."""
+
+    identity: Callable[[Any], float]  # The element that changes nothing, given its dtype.
+    op: Callable[[jax.Array, jax.Array], jax.Array]
+    op_along: Callable[..., jax.Array]
+    plain: Callable[..., jax.Array]
+    prepare: Callable[[jax.Array, Any], jax.Array] = lambda x, dtype: x.astype(dtype)
+    finish: Callable[[jax.Array, Any], jax.Array] = lambda total, count: total
+
+    extras: ClassVar[tuple[str, ...]] = ()  # The dtypes of any further state, which starts at 0.
+
+    def start(self, x: jax.Array, index: Callable[[], jax.Array]) -> State:
+        return [x]
+
+    def combine(self, earlier: State, later: State) -> State:
+        return [self.op(earlier[0], later[0])]
+
+    def along(self, state: State, reduce: Reduce, spread: Spread) -> State:
+        """`combine` along the axis that `reduce(op, x)` takes away and `spread(x)` puts back."""
+        return [reduce(self.op_along, state[0])]
+
+    def partial(self, state: State) -> State:
+        """What a pass writes. The next one takes it as elements, and the last one finishes it."""
+        return state
+
+
+class _Position(Reduction):
+    """The extreme and where it is. The first NaN wins, and else the first extreme.
+
+    If nothing beats the identity, every element equals it, and position 0 is right.
+    """
+
+    extras = ("int32",)
+
+    def start(self, x: jax.Array, index: Callable[[], jax.Array]) -> State:
+        return [x, index()]
+
+    def combine(self, earlier: State, later: State) -> State:
+        best = self.op(earlier[0], later[0])
+        return [best, lax.select(_reaches(earlier[0], best), earlier[1], later[1])]
+
+    def along(self, state: State, reduce: Reduce, spread: Spread) -> State:
+        values, indices = state
+        best = reduce(self.op_along, values)
+        never = lax.full_like(indices, highest(indices.dtype))
+        winners = lax.select(_reaches(values, spread(best)), indices, never)
+        return [best, reduce(lax.reduce_min, winners)]
+
+
+class _LogSumExp(Reduction):
+    extras = ("float32",)
+
+    def start(self, x: jax.Array, index: Callable[[], jax.Array]) -> State:
+        return [x, lax.full(x.shape, 1, x.dtype)]
+
+    def combine(self, earlier: State, later: State) -> State:
+        return exponentials.merge(earlier, later)
+
+    def along(self, state: State, reduce: Reduce, spread: Spread) -> State:
+        return exponentials.merge_along(state, reduce, spread)
+
+    def partial(self, state: State) -> State:
+        return [state[0] + lax.log(state[1])]
+
+
+def _reaches(x: jax.Array, extreme: jax.Array) -> jax.Array:
+    """A NaN makes the extreme NaN, and then only a NaN reaches it."""
+    is_equal = x == extreme
+    return is_equal | (x != x) if jnp.issubdtype(x.dtype, jnp.floating) else is_equal
+
+
 def _average(total: jax.Array, count: Any) -> jax.Array:
     return total / (float(count) if isinstance(count, int) else count)
 
 
+def _magnitude(x: jax.Array, dtype: Any) -> jax.Array:
+    """As in `jnp.abs`, the lowest signed integer has no opposite and stays as it is."""
+    wide = x.astype(dtype)
+    if jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return tile_ops.mask(jnp.abs(wide), wide == lowest(x.dtype), lowest(x.dtype))
+    return jnp.abs(wide) if jnp.issubdtype(x.dtype, jnp.floating) else wide
+
+
+def _truth(x: jax.Array, dtype: Any) -> jax.Array:
+    wide = x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else dtype)
+    return (wide != 0).astype(dtype)
+
+
+_LARGEST = lax.max, lax.reduce_max
+_SMALLEST = lax.min, lax.reduce_min
+
 REDUCTIONS = {
-    "sum": Reduction(lambda dtype: 0, lax.add, lax.reduce_sum),
-    "mean": Reduction(lambda dtype: 0, lax.add, lax.reduce_sum, _average),
-    "max": Reduction(lowest, lax.max, lax.reduce_max),
+    "sum": Reduction(lambda dtype: 0, lax.add, lax.reduce_sum, lax.reduce_sum),
+    "mean": Reduction(lambda dtype: 0, lax.add, lax.reduce_sum, lax.reduce_sum, finish=_average),
+    "prod": Reduction(lambda dtype: 1, lax.mul, _compat.reduce_prod, lax.reduce_prod),
+    "max": Reduction(lowest, *_LARGEST, lax.reduce_max),
+    "min": Reduction(highest, *_SMALLEST, lax.reduce_min),
+    "max_abs": Reduction(lowest, *_LARGEST, lax.reduce_max, prepare=_magnitude),
+    "any": Reduction(lambda dtype: 0, *_LARGEST, lax.reduce_or, prepare=_truth),
+    "all": Reduction(lambda dtype: 1, *_SMALLEST, lax.reduce_and, prepare=_truth),
+    "argmax": _Position(lowest, *_LARGEST, lambda x, axes: jnp.argmax(x, *axes)),
+    "argmin": _Position(highest, *_SMALLEST, lambda x, axes: jnp.argmin(x, *axes)),
+    "logsumexp": _LogSumExp(lambda dtype: -np.inf, *_LARGEST, jax.nn.logsumexp),
 }

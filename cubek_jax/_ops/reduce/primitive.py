@@ -1,6 +1,7 @@
-"""The reductions' primitive."""
+"""The reductions' primitive, and their derivatives."""
 
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,18 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from cubek_jax._ops.reduce import blueprint, kernel, reference, selector
+from cubek_jax._ops.reduce import blueprint, geometry, kernel, reference, selector
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import ReduceProblem
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import Inferred
-from cubek_jax._primitive.arguments import accumulator_dtype
+from cubek_jax._primitive.arguments import accumulator_dtype, spread
 from cubek_jax._primitive.define import bind, define
 from cubek_jax._primitive.operation import Operation
 
 
 def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, implementation: str) -> jax.Array:
     """The sum over the letters that `kept` lacks, for use in derivative rules."""
+    if len(kept) == len(axes):
+        return x.transpose([axes.index(c) for c in kept]).astype(dtype)
     return bind(
         reduce_p,
         x,
@@ -31,55 +34,102 @@ def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, implementation: str) 
     )
 
 
-def _spread(result: jax.Array, signature: Signature, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats a result along the reduced axes. XLA fuses that into whatever reads it."""
-    return lax.broadcast_in_dim(
-        result, shape, [signature.inputs[0].index(c) for c in signature.output]
-    )
+@dataclass(frozen=True)
+class _Elements:
+    """The elements of one call, as XLA sees them. It fuses these steps into whatever reads them."""
+
+    problem: ReduceProblem
+    masks: tuple[jax.Array, ...]
+
+    def spread(self, x: jax.Array, axes: str) -> jax.Array:
+        return spread(x, axes, self.problem.axes, self.problem.shape_of(tuple(self.problem.axes)))
+
+    def from_result(self, result: jax.Array) -> jax.Array:
+        return self.spread(result, self.problem.signature.output)
+
+    def from_input(self, x: jax.Array, hidden: float) -> jax.Array:
+        x = self.spread(x, self.problem.signature.inputs[0])
+        return self.select(x.astype(accumulator_dtype(x.dtype)), hidden)
+
+    def select(self, x: jax.Array, hidden: float) -> jax.Array:
+        for keep in self.masks:
+            x = jnp.where(
+                self.spread(keep, self.problem.signature.inputs[1]), x, x.dtype.type(hidden)
+            )
+        return x
+
+    def reduce(self, op: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        problem, out = self.problem, self.problem.signature.output
+        total = op(x, tuple(i for i, c in enumerate(problem.axes) if c not in out))
+        return total.transpose([problem.kept.index(c) for c in out])
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
-    (x,), (dx,) = primals, tangents
-    result = bind(reduce_p, x, **params)
-    if not jnp.issubdtype(result.dtype, jnp.inexact):
+    (x, *masks), dx, name = primals, tangents[0], params["reduction"]
+    dtype = jnp.dtype(params["out_dtype"])
+    # Rounded to 16 bits, a logsumexp could be too far from its row's top to serve as a shift.
+    unrounded = {"out_dtype": accumulator_dtype(dtype).name} if name == "logsumexp" else {}
+    result = bind(reduce_p, *primals, **params | unrounded)
+    if not jnp.issubdtype(dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    if params["reduction"] != "max":
-        return result, bind(reduce_p, dx, **params)
-    signature, wide = params["signature"], accumulator_dtype(x.dtype)
-    loses = x < _spread(result, signature, x.shape)
-    total, ties = (
-        sum_to(term, signature.inputs[0], signature.output, wide, params["implementation"])
-        for term in (lax.select(loses, lax.full_like(x, 0), dx), ~loses)
-    )
-    # Ties share the gradient. That of a NaN is NaN, as in JAX.
-    return result, (total / jnp.where(jnp.isnan(result), jnp.nan, ties)).astype(result.dtype)
+    if name in ("sum", "mean"):
+        return result, bind(reduce_p, dx, *masks, **params)
+    elements = _Elements(_REDUCE.problem(primals, **params), tuple(masks))
+    if name == "max_abs":
+        x, dx = jax.jvp(jnp.abs, [x], [dx])
+    x, dx = elements.from_input(x, REDUCTIONS[name].identity(x.dtype)), elements.from_input(dx, 0)
+    if name == "prod":  # JAX multiplies in a tree, which needs no division and so allows zeros.
+        _, tangent = jax.jvp(lambda x: elements.reduce(lax.reduce_prod, x), [x], [dx])
+    else:
+        terms, total = (_softly if name == "logsumexp" else _among_ties)(elements, x, dx, result)
+        problem, implementation = elements.problem, params["implementation"]
+        tangent = sum_to(terms, problem.axes, problem.signature.output, x.dtype, implementation)
+        tangent /= jnp.where(total == 0, 1, total)
+    return result.astype(dtype), tangent.astype(dtype)
 
 
-def _transpose(
-    cotangent: Any, x: Any, *, signature: Signature, reduction: str, **_: Any
-) -> list[jax.Array | None]:
+def _among_ties(
+    elements: _Elements, x: jax.Array, dx: jax.Array, result: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The terms of an extreme's tangent, and their count. That of a NaN is NaN, as in JAX."""
+    wins = elements.select(x == elements.from_result(result.astype(x.dtype)), False)
+    is_nan = jnp.isnan(result)
+    counts = wins | elements.from_result(is_nan)
+    ties = elements.reduce(lax.reduce_sum, wins.astype(x.dtype))
+    return jnp.where(counts, dx, 0), jnp.where(is_nan, jnp.nan, ties)
+
+
+def _softly(
+    elements: _Elements, x: jax.Array, dx: jax.Array, result: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The terms of a logsumexp's tangent, and their weights' sum, which undoes any shift."""
+    shift = lax.stop_gradient(jnp.where(result == -jnp.inf, 0, result))
+    weights = jnp.exp(x - elements.from_result(shift))
+    return weights * dx, elements.reduce(lax.reduce_sum, weights)
+
+
+def _transpose(cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> list[jax.Array | None]:
+    unused = [None] * len(masks)
     if type(cotangent) is ad.Zero:
-        return [None]
-    sizes = zip(signature.inputs[0], x.aval.shape, strict=True)
-    count = math.prod(size for c, size in sizes if c not in signature.output)
-    share = REDUCTIONS[reduction].finish(
-        cotangent.astype(accumulator_dtype(cotangent.dtype)), count
-    )
-    return [_spread(share.astype(x.aval.dtype), signature, x.aval.shape)]
+        return [None, *unused]
+    problem = _REDUCE.problem([x.aval, *masks], **params)
+    elements, dtype = _Elements(problem, masks), x.aval.dtype
+    share = cotangent.astype(accumulator_dtype(cotangent.dtype))
+    share = REDUCTIONS[problem.reduction].finish(share, problem.count)
+    each = elements.select(elements.from_result(share), 0)
+    own = problem.signature.inputs[0]
+    return [sum_to(each, problem.axes, own, dtype, params["implementation"]), *unused]
 
 
-reduce_p = define(
-    Operation(
-        name="reduce",
-        problem_type=ReduceProblem,
-        hints_type=blueprint.ReduceHints,
-        blueprint_type=blueprint.ReduceBlueprint,
-        infer=selector.infer,
-        validate=blueprint.validate,
-        estimate=selector.estimate,
-        kernel=kernel.run,
-        reference=reference.reference,
-    ),
-    jvp=_jvp,
-    transpose=_transpose,
+_REDUCE = Operation(
+    name="reduce",
+    problem_type=ReduceProblem,
+    hints_type=blueprint.ReduceHints,
+    blueprint_type=blueprint.ReduceBlueprint,
+    infer=selector.infer,
+    validate=geometry.validate,
+    estimate=selector.estimate,
+    kernel=kernel.run,
+    reference=reference.reference,
 )
+reduce_p = define(_REDUCE, jvp=_jvp, transpose=_transpose)

@@ -1,48 +1,51 @@
 """A reduction's problem, and the passes that it takes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from cubek_jax._plan.device import MAX_EXTENT
 from cubek_jax._plan.dtypes import FLOATS, INTEGERS, ITEMSIZE
 from cubek_jax._plan.problem import Problem
-from cubek_jax._plan.signature import extent, fold_axes
+from cubek_jax._plan.rows import Rows
+from cubek_jax._plan.signature import extent, fold_axes, letters
 
+POSITIONS = "argmax", "argmin"
 _DTYPES = ("bool", *INTEGERS, *FLOATS)
 
 
 @dataclass(frozen=True)
 class Remainder:
-    """An array on its way to being reduced. One pass takes its longest reduced axis."""
+    """Arrays on their way to being reduced to `kept`. One pass takes the longest other axis."""
 
-    shape: tuple[int, ...]
-    reduced: tuple[bool, ...]
+    axes: str
+    inputs: tuple[str, ...]
+    kept: str
+    sizes: Mapping[str, int]
     itemsize: int
 
     @cached_property
-    def axis(self) -> int:
-        return max(range(len(self.shape)), key=lambda i: (self.reduced[i], self.shape[i]))
+    def rows(self) -> Rows:
+        ordered = ("".join(c for c in self.axes if c in own) for own in self.inputs)
+        view, kept, *_ = fold_axes([self.axes, self.kept, *ordered], self.sizes)
+        reduced = (axis for axis in view if axis not in kept)
+        row = max(reduced, key=lambda axis: extent(axis, self.sizes), default="")
+        return Rows.along(row, self.axes, self.inputs, self.sizes, self.itemsize)
 
-    @cached_property
-    def extents(self) -> tuple[int, ...]:
-        """As the next pass sees it: `(outer, length)`, then `inner` unless that is 1."""
-        outer, inner = math.prod(self.shape[: self.axis]), math.prod(self.shape[self.axis + 1 :])
-        return (outer, self.shape[self.axis], inner)[: 2 if inner == 1 else 3]
-
-    def after_pass(self, splits: int) -> "Remainder | None":
+    def after_pass(self, splits: int, arrays: int) -> "Remainder | None":
         """What is left, with the splits as a new first axis; None once nothing is."""
-        axes = [(splits, True), *zip(self.shape, self.reduced, strict=True)]
-        del axes[self.axis + 1]
-        shape, reduced = zip(*axes, strict=True)
-        if all(size == 1 for size, is_reduced in axes if is_reduced):
+        row, name = self.rows.view[self.rows.axis], letters(1, avoid="".join(self.sizes))
+        axes = name + "".join(c for c in self.axes if c not in row)
+        sizes = {**self.sizes, name: splits}
+        if all(sizes[c] == 1 for c in axes if c not in self.kept):
             return None
-        return Remainder(shape, reduced, ITEMSIZE["float32"])
+        return Remainder(axes, (axes,) * arrays, self.kept, sizes, ITEMSIZE["float32"])
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceProblem(Problem):
-    """The letters that the result lacks are reduced."""
+    """The operands are x and perhaps a boolean array. The letters that the result lacks go."""
 
     reduction: str
 
@@ -50,9 +53,15 @@ class ReduceProblem(Problem):
         return f"{super().__str__()} ({self.reduction} {self.signature})"
 
     @property
+    def axes(self) -> str:
+        """x's letters, after any that only the mask has."""
+        own = self.signature.inputs[0]
+        return "".join(c for c in self.sizes if c not in own) + own
+
+    @property
     def kept(self) -> str:
-        """The result's letters, in the operand's order."""
-        return "".join(c for c in self.signature.inputs[0] if c in self.signature.output)
+        """The result's letters, in the order of `axes`."""
+        return "".join(c for c in self.axes if c in self.signature.output)
 
     @property
     def count(self) -> int:
@@ -60,21 +69,21 @@ class ReduceProblem(Problem):
         return math.prod(size for c, size in self.sizes.items() if c not in self.signature.output)
 
     @property
-    def accumulator_dtype(self) -> str:
-        if self.out_dtype in FLOATS:
-            return "float32"
-        return "uint32" if self.out_dtype.startswith("u") else "int32"
+    def value_dtype(self) -> str:
+        """Of the value that is accumulated, before it is widened."""
+        return self.operands[0].dtype if self.reduction in POSITIONS else self.out_dtype
+
+    @property
+    def partial_dtypes(self) -> tuple[str, ...]:
+        """Of what one pass hands to the next. The first is that of the elements in registers."""
+        dtype = self.value_dtype
+        wide = "float32" if dtype in FLOATS else "uint32" if dtype.startswith("u") else "int32"
+        return (wide, "int32") if self.reduction in POSITIONS else (wide,)
 
     @cached_property
     def start(self) -> Remainder:
-        view, kept = fold_axes((self.signature.inputs[0], self.kept), self.sizes)
-        if view == kept:
-            view = ("", *view)  # Nothing is reduced: a pass over an axis of size 1 converts it.
-        return Remainder(
-            tuple(extent(axis, self.sizes) for axis in view),
-            tuple(axis not in kept for axis in view),
-            ITEMSIZE[self.operands[0].dtype],
-        )
+        itemsize = ITEMSIZE[self.operands[0].dtype]
+        return Remainder(self.axes, self.signature.inputs, self.kept, self.sizes, itemsize)
 
     def why_no_kernel(self) -> str | None:
         for dtype in self.operands[0].dtype, self.out_dtype:
@@ -82,6 +91,6 @@ class ReduceProblem(Problem):
                 return f"there is no reduction kernel for {dtype}; use one of {', '.join(_DTYPES)}"
         if reason := super().why_no_kernel():
             return reason
-        if (left := math.prod(self.start.shape) // self.start.extents[1]) > MAX_EXTENT:
+        if (left := math.prod(self.sizes.values()) // self.start.rows.length) > MAX_EXTENT:
             return f"a pass would write {left} elements, over the {MAX_EXTENT} that it can index"
         return None

@@ -1,92 +1,106 @@
 """Picks a reduction's routine and splits, for each of its passes."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from cubek_jax._ops.reduce.blueprint import (
-    MAX_SPLITS,
-    REDUCED,
-    ROUTINES,
-    Pass,
-    ReduceBlueprint,
-    ReduceHints,
-    Routine,
-)
-from cubek_jax._ops.reduce.problem import ReduceProblem, Remainder
+from cubek_jax._ops.reduce.blueprint import ROUTINES, ReduceBlueprint, ReduceHints
+from cubek_jax._ops.reduce.geometry import MAX_SPLITS, Pass
+from cubek_jax._ops.reduce.problem import ReduceProblem
 from cubek_jax._plan import cost
 from cubek_jax._plan.arithmetic import ceil_div
 from cubek_jax._plan.cost import Choice
 from cubek_jax._plan.device import WARPGROUP_THREADS, Device
 from cubek_jax._plan.dtypes import ITEMSIZE
+from cubek_jax._plan.rows import Rows
 from cubek_jax._plan.thread_tile import default_loads
+
+_MAX_PARTIAL_SHARE = 0.015  # Of a large input's bytes, for the partial results of its splits.
+_SMALL_BYTES = 2**16
 
 
 def infer(problem: ReduceProblem, device: Device, hints: ReduceHints) -> ReduceBlueprint:
-    return _best(problem.start, device, (hints.routine,) if hints.routine else ROUTINES)
+    return _best(problem.start.rows, device, [hints], len(problem.partial_dtypes))
 
 
 def estimate(problem: ReduceProblem, device: Device, blueprint: ReduceBlueprint) -> float:
-    return sum(_seconds(each, device) for each in passes(problem, device, blueprint))
+    return sum(seconds(each, device) for each in passes(problem, device, blueprint))
 
 
 def passes(problem: ReduceProblem, device: Device, blueprint: ReduceBlueprint) -> list[Pass]:
-    """The first pass follows `blueprint`. The others read only its much smaller result."""
-    found = [Pass(problem.start, blueprint)]
-    while left := found[-1].source.after_pass(found[-1].blueprint.splits):
-        found.append(Pass(left, _best(left, device, ROUTINES)))
+    """The first pass follows `blueprint`. The others read only its much smaller result.
+
+    Their threads exchange no more widely than its do, so `"unit"` means no shuffle at all.
+    """
+    narrower = ROUTINES[: ROUTINES.index(blueprint.routine) + 1]
+    allowed = [ReduceHints(routine=routine) for routine in narrower]
+    source, arrays = problem.start, len(problem.partial_dtypes)
+    found = [Pass(source.rows, blueprint)]
+    while left := source.after_pass(found[-1].blueprint.splits, arrays):
+        source = left
+        found.append(Pass(source.rows, _best(source.rows, device, allowed, arrays)))
     return found
 
 
-def _best(source: Remainder, device: Device, routines: tuple[Routine, ...]) -> ReduceBlueprint:
-    choices = (
-        Choice(
-            each.blueprint,
-            _seconds(each, device) + _combining_seconds(each, device),
-            complexity=(each.blueprint.splits > 1,),
-        )
-        for routine in routines
-        for each in _candidates(source, device, routine)
-    )
-    return cost.ranked(choices)[0].blueprint
+def candidates(
+    rows: Rows, device: Device, hints: ReduceHints, *, partials: int, inputs: int = 1
+) -> Iterator[Pass]:
+    """A pass reads `inputs` arrays, and a split writes `partials` values for each row."""
+    wish = hints.parallel_output_vectorization
+    flags = [wish] if wish is not None else [False, True][: 1 + rows.is_contiguous]
+    nbytes = math.prod(rows.extents) * rows.itemsize
+    split_bytes = math.prod(rows.extents) // rows.length * partials * ITEMSIZE["float32"]
+    affordable = int(max(nbytes * _MAX_PARTIAL_SHARE, _SMALL_BYTES) // split_bytes)
+    for routine, flag in itertools.product([hints.routine] if hints.routine else ROUTINES, flags):
+        draft = ReduceBlueprint(routine=routine, parallel_output_vectorization=flag)
+        loads = ceil_div(default_loads(Pass(rows, draft).tile.vector, rows.itemsize), inputs)
+        whole = Pass(rows, replace(draft, loads=loads))
+        yield whole
+        # One wave of blocks, or enough that a last, partial wave matters little.
+        for waves in 1, 4:
+            filling = waves * cost.resident_blocks(device) // math.prod(whole.grid)
+            if (splits := min(filling, whole.tiles // 2, affordable, MAX_SPLITS)) > 1:
+                yield Pass(rows, replace(whole.blueprint, splits=splits))
 
 
-def _candidates(source: Remainder, device: Device, routine: Routine) -> Iterator[Pass]:
-    vector = Pass(source, ReduceBlueprint(routine=routine)).tile.vector
-    loads = default_loads(vector, source.itemsize)
-    whole = Pass(source, ReduceBlueprint(routine=routine, loads=loads))
-    yield whole
-    # One wave of blocks, or enough that a last, partial wave matters little.
-    for waves in 1, 4:
-        filling = waves * cost.resident_blocks(device) // math.prod(whole.grid)
-        splits = min(filling, whole.tile.covering_tiles[REDUCED] // 2, MAX_SPLITS)
-        if splits > 1:
-            yield Pass(source, ReduceBlueprint(routine=routine, loads=loads, splits=splits))
-
-
-def _seconds(each: Pass, device: Device) -> float:
-    tile, source = each.tile, each.source
-    steps = ceil_div(tile.covering_tiles[REDUCED], each.blueprint.splits)
+def seconds(each: Pass, device: Device, *, sweeps: float = 1, waits: int | None = None) -> float:
+    """A pass that moves the array `sweeps` times, and whose blocks each wait for `waits` loads."""
+    tile, rows = each.tile, each.rows
+    waits = waits or ceil_div(each.tiles, each.blueprint.splits)
     # The last block of a ragged kept axis does two tiles, one after the other.
-    turns = 2 ** sum(tile.covering_tiles[axis] > tile.whole_tiles[axis] for axis in each.kept_axes)
+    turns = 2 ** sum(tile.covering_tiles[axis] > tile.whole_tiles[axis] for axis in rows.kept)
     # Each exchange between threads holds a block up about a tenth as long as a load (guessed).
-    exchanges = math.log2(tile.lanes[REDUCED]) + 4 * (tile.warps[REDUCED] > 1)
+    exchanges = math.log2(tile.lanes[rows.axis]) + 4 * (tile.warps[rows.axis] > 1)
     # Threads that hold copies load what another thread has loaded already.
     copies = WARPGROUP_THREADS / (math.prod(tile.lanes) * math.prod(tile.warps))
     streaming = cost.streaming_seconds(
         device,
-        nbytes=math.prod(source.shape) * source.itemsize * math.sqrt(copies),
+        nbytes=math.prod(rows.extents) * rows.itemsize * sweeps * math.sqrt(copies),
         blocks=math.prod(each.grid),
-        steps=steps + exchanges / 10,
+        steps=waits + exchanges / 10,
         tile=tile,
-        itemsize=source.itemsize,
+        itemsize=rows.itemsize,
     )
-    return streaming + (turns - 1) * steps * device.memory_latency_seconds
+    return streaming + (turns - 1) * waits * device.memory_latency_seconds
 
 
-def _combining_seconds(each: Pass, device: Device) -> float:
+def combining_seconds(each: Pass, device: Device) -> float:
     """A second pass, with the gap before it and a few steps of its own (guessed)."""
     if each.blueprint.splits == 1:
         return 0.0
-    partials = each.blueprint.splits * math.prod(each.source.shape) // each.source.extents[REDUCED]
     waiting = device.launch_seconds + 4 * device.memory_latency_seconds
-    return cost.copy_seconds(device, partials * ITEMSIZE["float32"]) + waiting
+    return cost.copy_seconds(device, math.prod(each.partial_shape) * ITEMSIZE["float32"]) + waiting
+
+
+def _best(rows: Rows, device: Device, allowed: list[ReduceHints], partials: int) -> ReduceBlueprint:
+    choices = (
+        Choice(
+            each.blueprint,
+            seconds(each, device) + combining_seconds(each, device),
+            complexity=(each.blueprint.splits, each.blueprint.parallel_output_vectorization),
+        )
+        for hints in allowed
+        for each in candidates(rows, device, hints, partials=partials)
+    )
+    return cost.ranked(choices)[0].blueprint

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cubek_jax._mosaic import mask_tracing
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
-from cubek_jax._plan.mask_program import MaskProgram
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
 from cubek_jax._primitive.arguments import accumulator_dtype, as_array, conform, drop_broadcast_axes
 from cubek_jax._primitive.define import call
+from cubek_jax._primitive.mask_arguments import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
 
 
@@ -46,15 +45,13 @@ def scale_and_mask(
             f"scale must be a scalar, got shape {scale.shape}; use jax.vmap for one per example"
         )
     fill_value = _constant(fill)
-    resolved = _resolve(mask, x)
-    program = resolved if isinstance(resolved, MaskProgram) else None
-    keep = [] if resolved is None or isinstance(resolved, MaskProgram) else [resolved]
+    program, keep = resolve_mask("scale_and_mask", "mask", mask, x)
 
     dtype, is_weak = jax.dtypes.result_type(
         x, scale, *([] if mask is None else [fill]), return_weak_type_flag=True
     )
     x, scale = _factors(x, scale, dtype)
-    shape = _broadcast_shape(x, keep)
+    shape = masked_shape("mask", x, keep)
     out = letters(len(shape))
     operands, axes = zip(
         *(drop_broadcast_axes(array, out, shape) for array in (x, scale, *keep)), strict=True
@@ -87,35 +84,3 @@ def _constant(fill: float) -> float:
     if not isinstance(fill, int | float | np.generic | np.ndarray | jax.Array) or np.ndim(fill):
         raise TypeError(f"fill must be a real scalar, got {fill!r}")
     return float(fill)
-
-
-def _resolve(mask: ArrayLike | Mask | None, x: jax.Array) -> MaskProgram | jax.Array | None:
-    if mask is None:
-        return None
-    if isinstance(mask, Mask):
-        if x.ndim < 2:
-            raise ValueError(
-                f"mask={mask!r} needs rows and columns, but x has shape {x.shape}; "
-                "add an axis, or pass a boolean array"
-            )
-        return mask_tracing.resolve(mask, *x.shape[-2:])
-    if isinstance(mask, type) and issubclass(mask, Mask):
-        raise TypeError(
-            f"mask is the class {mask.__name__}; pass an instance, {mask.__name__}(...)"
-        )
-    keep = as_array("scale_and_mask", "mask", mask)
-    if keep.dtype != jnp.bool_:
-        raise TypeError(
-            f"mask must be boolean, got {keep.dtype}; pass `mask != 0` for a mask of ones and "
-            "zeros, or `mask == 0` for an additive one"
-        )
-    return keep
-
-
-def _broadcast_shape(x: jax.Array, keep: list[jax.Array]) -> tuple[int, ...]:
-    try:
-        return jnp.broadcast_shapes(x.shape, *(array.shape for array in keep))
-    except ValueError:
-        raise ValueError(
-            f"mask of shape {keep[0].shape} does not broadcast against x of shape {x.shape}"
-        ) from None

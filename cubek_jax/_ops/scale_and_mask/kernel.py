@@ -13,7 +13,6 @@ from cubek_jax._mosaic.views import from_view, to_view
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, thread_tile
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._plan.plan import KernelPlan
-from cubek_jax._plan.signature import extent
 
 
 def run(
@@ -46,20 +45,12 @@ def _scale_tile(
     )
     hidden = keep[0] == 0 if keep else None
     if problem.mask:
-        row, column = (_indices(problem, registers, starts, c) for c in problem.mask_axes)
-        hidden = mask_tracing.evaluate(problem.mask, row, column)
+        hidden = mask_tracing.evaluate_on_tile(
+            problem.mask,
+            problem.mask_axes,
+            problem.views[-1],
+            problem.sizes,
+            lambda axis: registers.offsets(axis) + starts[axis],
+        )
     result = tile_ops.scale_and_mask(x, scale, hidden, float.fromhex(problem.fill))
     registers.store(gmems[-1], starts, out_axes, result)
-
-
-def _indices(
-    problem: ScaleAndMaskProblem, registers: Registers, starts: Starts, letter: str
-) -> jax.Array:
-    """Each element's index along one of the user's axes, which may be folded with others."""
-    for axis, folded in enumerate(problem.views[-1]):
-        if letter in folded:
-            outer, inner = folded.split(letter)
-            index = registers.offsets(axis) + starts[axis]
-            index, _ = tile_order.divide(index, extent(inner, problem.sizes))
-            return tile_order.divide(index, problem.sizes[letter])[1] if outer else index
-    return registers.full(0, "int32")

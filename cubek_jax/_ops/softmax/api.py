@@ -1,0 +1,131 @@
+"""`ck.softmax` and `ck.log_softmax`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from cubek_jax._mosaic import mask_tracing
+from cubek_jax._ops.softmax.primitive import softmax_p
+from cubek_jax._plan.mask_program import MaskProgram
+from cubek_jax._plan.signature import Signature, letters
+from cubek_jax._plan.strategy import BlueprintStrategy
+from cubek_jax._primitive.arguments import accumulator_dtype, as_array, conform, drop_broadcast_axes
+from cubek_jax._primitive.define import call
+from cubek_jax._primitive.mask_arguments import masked_shape, resolve_mask
+from cubek_jax.masks import Mask
+
+type Axis = int | Sequence[int] | None
+
+
+def softmax(
+    x: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | Mask | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`jax.nn.softmax` of `x * scale`, in one kernel, computed in f32 and rounded once.
+
+    A hidden element gives 0, and a hidden NaN reaches neither the result nor a gradient. A row
+    with nothing visible, or with only -inf, gives zeros and zero gradients.
+
+    Args:
+        x: The logits. The kernel takes bfloat16, float16 and float32.
+        axis: The axis or axes to normalise over.
+        where: A boolean array that keeps where it is True, and broadcasts against `x` without
+            being expanded; or a `ck.masks.Mask` over the last two axes.
+        scale: A scalar, which may be traced and differentiated. An f32 array widens the result.
+        strategy: `ck.Forced` with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
+    """
+    return _normalise("softmax", x, axis, where, scale, strategy)
+
+
+def log_softmax(
+    x: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | Mask | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`jax.nn.log_softmax` of `x * scale`. It gives -inf where `softmax` gives a hidden 0."""
+    return _normalise("log_softmax", x, axis, where, scale, strategy)
+
+
+def _normalise(
+    name: str,
+    x: ArrayLike,
+    axis: Axis,
+    where: ArrayLike | Mask | None,
+    scale: ArrayLike | None,
+    strategy: BlueprintStrategy | None,
+) -> jax.Array:
+    x = as_array(name, "x", x)
+    factor = None if scale is None else as_array(name, "scale", scale)
+    if factor is not None and factor.ndim:
+        raise ValueError(
+            f"scale must be a scalar, got shape {factor.shape}; use jax.vmap for one per example"
+        )
+    program, keep = resolve_mask(name, "where", where, x, not_boolean=ValueError)
+    shape = masked_shape("where", x, keep)
+    axis = tuple(axis) if isinstance(axis, list) else axis
+    result = jax.eval_shape(
+        lambda: getattr(jax.nn, name)(
+            jnp.broadcast_to(x if factor is None else x * factor, shape), axis
+        )
+    )
+    wide = accumulator_dtype(result.dtype)
+    x, factor = (
+        a if accumulator_dtype(a.dtype) == wide else a.astype(wide)
+        for a in (jnp.broadcast_to(x, shape), jnp.ones((), wide) if factor is None else factor)
+    )
+
+    def along(x: jax.Array, at: int, program: MaskProgram | None, *keep: jax.Array) -> jax.Array:
+        out = letters(x.ndim)
+        named = (drop_broadcast_axes(array, out, x.shape) for array in (x, factor, *keep))
+        operands, inputs = zip(*named, strict=True)
+        return call(
+            softmax_p,
+            *operands,
+            signature=Signature(inputs, out),
+            out_dtype=result.dtype,
+            strategy=strategy,
+            axis=out[at],
+            is_log=name == "log_softmax",
+            mask=program,
+            mask_axes=out[-2:] if program else "",
+        )
+
+    axes = sorted(range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim))
+    if len(axes) == 1:
+        return conform(along(x, axes[0], program, *keep), result)
+    if program:
+        indices = (lax.broadcasted_iota(jnp.int32, shape[-2:], each) for each in (0, 1))
+        keep = [~mask_tracing.evaluate(program, *indices)]
+    return conform(_over_several_axes(along, x, axes, keep), result)
+
+
+def _over_several_axes(
+    along: Callable[..., jax.Array], x: jax.Array, axes: list[int], keep: list[Any]
+) -> jax.Array:
+    """Gathers them into one, where the last of them was. That is free if they are neighbours."""
+    at = max(axes, default=x.ndim - 1) + 1 - len(axes)
+    gathered = tuple(range(at, at + len(axes)))
+
+    def gather(array: jax.Array) -> jax.Array:
+        array = lax.expand_dims(array, range(x.ndim - array.ndim))
+        sizes = [x.shape[i] if i in axes else size for i, size in enumerate(array.shape)]
+        moved = jnp.moveaxis(jnp.broadcast_to(array, sizes), axes, gathered)
+        length = math.prod(x.shape[i] for i in axes)
+        return moved.reshape(*moved.shape[:at], length, *moved.shape[at + len(axes) :])
+
+    result = along(gather(x), at, None, *map(gather, keep))
+    moved_shape = jax.eval_shape(lambda: jnp.moveaxis(x, axes, gathered)).shape
+    return jnp.moveaxis(result.reshape(moved_shape), gathered, axes)

@@ -1,0 +1,170 @@
+"""The kernel of softmax and of its derivatives: gather each row's sums, then write the row.
+
+A row that fits in registers is read once. A longer one is read twice, by one block or, where
+it is split, by two kernels.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from cubek_jax._mosaic import exponentials, mask_tracing, tile_ops
+from cubek_jax._mosaic.launch import Index, Ref
+from cubek_jax._mosaic.row_walk import Piece, RowWalk, reduce_pieces
+from cubek_jax._mosaic.views import from_view, to_view
+from cubek_jax._ops.reduce.blueprint import ReduceBlueprint
+from cubek_jax._ops.reduce.definitions import Reduce, Spread, State
+from cubek_jax._ops.reduce.geometry import Pass
+from cubek_jax._ops.reduce.kernel_rows import Fold, RowBlocks
+from cubek_jax._ops.softmax import selector
+from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
+from cubek_jax._plan.plan import KernelPlan
+
+
+def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array) -> jax.Array:
+    problem, rows = plan.problem, plan.problem.rows
+    blocks = RowBlocks(Pass(rows, plan.blueprint))
+    kernel = _Kernel(problem, blocks)
+    views = zip(operands, problem.signature.inputs, rows.operands, strict=True)
+    arrays = [to_view(*view).reshape(blocks.shape(rows.axes_of(i))) for i, view in enumerate(views)]
+    name = plan.name.replace("softmax", "log_softmax", problem.is_log)
+    if plan.blueprint.splits > 1:
+        partials = [jax.ShapeDtypeStruct(blocks.each.partial_shape, jnp.float32)] * problem.factors
+        parts = blocks.launch(kernel.gather_split, arrays, partials, f"{name}_partials")
+        arrays += kernel.merge_along(parts, lambda op, x: op(x, (0,)), lambda x: x[None])
+        visit = kernel.write_split
+    else:
+        visit = kernel.on_chip if selector.holds_rows(problem, blocks.each) else kernel.online
+    out = jax.ShapeDtypeStruct(blocks.shape(range(len(rows.view))), problem.out_dtype)
+    (result,) = blocks.launch(visit, arrays, [out], name)
+    return from_view(result, rows.view, problem.signature.output, problem.sizes)
+
+
+class _Loaded(NamedTuple):
+    piece: Piece
+    logits: jax.Array
+    scale: jax.Array
+    hidden: jax.Array | None
+    tangents: list[jax.Array]  # One for a derivative, and zero where the logit is -inf.
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """A row's state is its top logit, its sum of exponentials, and any sum of its tangent."""
+
+    problem: SoftmaxProblem
+    blocks: RowBlocks
+
+    def on_chip(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
+        pieces = [*map(walk.tile, range(walk.tiles)), *walk.ends()]
+        loaded = [self._load(gmems, piece) for piece in pieces]
+        top = reduce_pieces(pieces, [each.logits for each in loaded], lax.max, lax.reduce_max)
+
+        def terms(each: _Loaded) -> list[jax.Array]:
+            weight = exponentials.exp(self._gap(each, top))
+            products = (weight * x if self._is_weighted else x for x in each.tangents)
+            return [tile_ops.mask(x, each.piece.repeated, 0) for x in (weight, *products)]
+
+        columns = zip(*map(terms, loaded), strict=True)
+        sums = [reduce_pieces(pieces, column, lax.add, lax.reduce_sum) for column in columns]
+        state = self._finished([top, *sums])
+        for each in loaded:
+            each.piece.store(gmems[-1], self._result(each, state))
+
+    def online(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
+        self._write(walk, split, gmems, self._gather(walk, split, gmems))
+
+    def gather_split(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
+        outs = gmems[len(self.problem.operands) :]
+        for gmem, value in zip(outs, self._gather(walk, split, gmems), strict=True):
+            self.blocks.store_per_row(gmem, walk, split, value)
+
+    def write_split(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
+        registers, rows = self.blocks.registers, self.blocks.each.rows
+        merged = gmems[len(self.problem.operands) : -1]
+        state = [registers.load_reduced(gmem, walk.starts, rows.kept) for gmem in merged]
+        self._write(walk, split, gmems, state)
+
+    def merge_along(self, state: State, reduce: Reduce, spread: Spread) -> list[jax.Array]:
+        weighted = exponentials.merge_along(state[: self._weighted], reduce, spread)
+        return weighted + [reduce(lax.reduce_sum, x) for x in state[self._weighted :]]
+
+    def _merge(self, first: State, second: State) -> State:
+        weighted = exponentials.merge(first[: self._weighted], second[: self._weighted])
+        return weighted + list(map(lax.add, first[self._weighted :], second[self._weighted :]))
+
+    @property
+    def _is_weighted(self) -> bool:
+        return isinstance(self.problem, SoftmaxTangentProblem) and self.problem.weighs_tangent
+
+    @property
+    def _weighted(self) -> int:
+        """How much of the state is relative to the top logit."""
+        return 3 if self._is_weighted else 2
+
+    def _gather(self, walk: RowWalk, split: Index, gmems: Sequence[Ref]) -> State:
+        def read(piece: Piece) -> State:
+            each = self._load(gmems, piece)
+            tangents = (tile_ops.mask(x, piece.repeated, 0) for x in each.tangents)
+            logits = tile_ops.mask(each.logits, piece.repeated, -jnp.inf)
+            return [logits, piece.registers.full(1, jnp.float32), *tangents]
+
+        identity = [(-jnp.inf, jnp.float32), *[(0, jnp.float32)] * (self.problem.factors - 1)]
+        return self.blocks.fold(Fold(identity, read, self._merge, self.merge_along), walk, split)
+
+    def _write(self, walk: RowWalk, split: Index, gmems: Sequence[Ref], state: State) -> None:
+        first, count, has_ends = walk.share(self.blocks.each.blueprint.splits, split)
+        state = self._finished(state)
+
+        def write(piece: Piece) -> None:
+            piece.store(gmems[-1], self._result(self._load(gmems, piece), state))
+
+        # Backwards, since what was read last is the likeliest to be still in the cache.
+        pl.loop(0, count)(lambda done: write(walk.tile(first + count - 1 - done)))
+        for end, is_own in zip(walk.ends(), has_ends, strict=False):
+            pl.when(is_own)(functools.partial(write, end))
+
+    def _load(self, gmems: Sequence[Ref], piece: Piece) -> _Loaded:
+        problem, rows = self.problem, self.problem.rows
+        operands = [piece.load(gmems[i], rows.axes_of(i)) for i in range(len(problem.operands))]
+        x, scale, *tangents = (each.astype(jnp.float32) for each in operands[: problem.factors])
+        hidden = operands[-1] == 0 if len(operands) > problem.factors else None
+        if problem.mask:
+            hidden = mask_tracing.evaluate_on_tile(
+                problem.mask, problem.mask_axes, rows.view, problem.sizes, piece.indices
+            )
+        logits = tile_ops.scale_and_mask(x, scale, hidden, -jnp.inf)
+        tangents = [tile_ops.mask(each, logits == -jnp.inf, 0) for each in tangents]
+        return _Loaded(piece, logits, scale, hidden, tangents)
+
+    def _finished(self, state: State) -> State:
+        """Does once for each row what its elements would each have to."""
+        top, total, *sums = state
+        total = exponentials.divisor(top, total)
+        if self.problem.is_log and not sums:
+            return [top, lax.log(total)]
+        inverse = 1 / total
+        return [top, inverse, *(x * inverse if self._is_weighted else x for x in sums)]
+
+    def _result(self, each: _Loaded, state: State) -> jax.Array:
+        problem, piece = self.problem, each.piece
+        gap = self._gap(each, state[0])
+        normaliser, *sums = (piece.registers.spread(x, piece.axis) for x in state[1:])
+        if problem.is_log and not sums:
+            return tile_ops.mask(gap - normaliser, each.hidden, -jnp.inf)
+        probability = exponentials.exp(gap) * normaliser
+        if not isinstance(problem, SoftmaxTangentProblem):
+            return tile_ops.mask(probability, each.hidden, 0)
+        result = each.tangents[0] - (sums[0] if self._is_weighted else probability * sums[0])
+        result = result if problem.is_log else probability * result
+        result = tile_ops.mask(result, each.logits == -jnp.inf, 0)
+        return result * each.scale if problem.is_scaled else result
+
+    def _gap(self, each: _Loaded, top: jax.Array) -> jax.Array:
+        return exponentials.gap(each.logits, each.piece.registers.spread(top, each.piece.axis))

@@ -1,0 +1,107 @@
+"""The primitives of softmax and of its derivatives. The second is linear in its third operand."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
+from cubek_jax._ops.reduce.primitive import sum_to
+from cubek_jax._ops.softmax import kernel, reference, selector
+from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
+from cubek_jax._plan.signature import Signature
+from cubek_jax._plan.strategy import Inferred
+from cubek_jax._primitive.arguments import accumulator_dtype, spread
+from cubek_jax._primitive.define import bind, define
+from cubek_jax._primitive.operation import Operation
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+    (x, scale, *keep), (dx, dscale, *_) = primals, tangents
+    result, signature = bind(softmax_p, *primals, **params), params["signature"]
+    axes, scale_axes, *keep_axes = signature.inputs
+
+    def jacobian(tangent: jax.Array, **changes: Any) -> jax.Array:
+        changes["signature"] = Signature((axes, scale_axes, axes, *keep_axes), signature.output)
+        changes |= {"is_transposed": False, "strategy": Inferred()}
+        return bind(tangent_p, x, scale, tangent, *keep, **params | changes)
+
+    terms = [] if type(dx) is ad.Zero else [jacobian(dx, is_scaled=True)]
+    if type(dscale) is not ad.Zero:
+        wide = accumulator_dtype(result.dtype)
+        slope = jacobian(x, is_scaled=False, out_dtype=wide.name)
+        change = slope * spread(dscale.astype(wide), scale_axes, signature.output, result.shape)
+        is_live = reference.live(_SOFTMAX.problem(primals, **params), primals)
+        terms.append(jnp.where(is_live, change, 0))
+    with jax.numpy_dtype_promotion("standard"):
+        return result, functools.reduce(jnp.add, terms).astype(result.dtype)
+
+
+def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+    """Differentiates the formula, with its probabilities from the softmax primitive."""
+    problem, keep = _TANGENT.problem(primals, **params), primals[3:]
+    inputs, out = problem.signature.inputs, problem.signature.output
+    forward = {name: params[name] for name in ("axis", "mask", "mask_axes", "implementation")}
+    wide = accumulator_dtype(jnp.dtype(problem.out_dtype))
+    forward |= {"is_log": False, "out_dtype": wide.name, "strategy": Inferred()}
+    forward["signature"] = Signature((out, inputs[1], *inputs[3:]), out)
+    moving = [i for i in range(3) if type(tangents[i]) is not ad.Zero]
+
+    def unfused(*moved: jax.Array) -> jax.Array:
+        x, scale, tangent = (
+            dict(zip(moving, moved, strict=True)).get(i, primals[i]) for i in range(3)
+        )
+        logits = spread(x, inputs[0], out, problem.result.shape)
+        probabilities = bind(softmax_p, logits, scale, *keep, **forward)
+        return reference.apply_jacobian(problem, probabilities, [x, scale, tangent, *keep])
+
+    result = bind(tangent_p, *primals, **params)
+    if moving == [2]:
+        return result, bind(tangent_p, *primals[:2], tangents[2], *keep, **params)
+    return result, jax.jvp(unfused, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+
+
+def _tangent_transpose(
+    cotangent: Any, x: Any, scale: Any, tangent: Any, *keep: jax.Array, **params: Any
+) -> list[jax.Array | None]:
+    results: list[jax.Array | None] = [None] * (3 + len(keep))
+    if type(cotangent) is ad.Zero:
+        return results
+    (axes, scale_axes, own, *keep_axes), out = (
+        params["signature"].inputs,
+        params["signature"].output,
+    )
+    is_shared, dtype = len(own) < len(out), tangent.aval.dtype
+    written = out if is_shared else own
+    changes = {
+        "signature": Signature((axes, scale_axes, out, *keep_axes), written),
+        "out_dtype": (accumulator_dtype(dtype) if is_shared else dtype).name,
+        "is_transposed": not params["is_transposed"],
+    }
+    product = bind(tangent_p, x, scale, cotangent, *keep, **params | changes)
+    results[2] = sum_to(product, written, own, dtype, params["implementation"])
+    return results
+
+
+_SOFTMAX: Operation[Any, ReduceHints, ReduceBlueprint] = Operation(
+    name="softmax",
+    problem_type=SoftmaxProblem,
+    hints_type=ReduceHints,
+    blueprint_type=ReduceBlueprint,
+    infer=selector.infer,
+    validate=selector.validate,
+    estimate=selector.estimate,
+    kernel=kernel.run,
+    reference=reference.reference,
+)
+_TANGENT = dataclasses.replace(
+    _SOFTMAX,
+    name="softmax_derivative",
+    problem_type=SoftmaxTangentProblem,
+    reference=reference.tangent_reference,
+)
+softmax_p = define(_SOFTMAX, jvp=_jvp)
+tangent_p = define(_TANGENT, jvp=_tangent_jvp, transpose=_tangent_transpose)

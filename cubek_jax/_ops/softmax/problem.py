@@ -1,0 +1,72 @@
+"""The problems of a softmax, and of its derivatives."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cubek_jax._plan.dtypes import FLOATS, ITEMSIZE
+from cubek_jax._plan.mask_program import MaskProgram
+from cubek_jax._plan.problem import Problem
+from cubek_jax._plan.rows import Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxProblem(Problem):
+    """The operands are x, the scale, any tangent, and perhaps a boolean array."""
+
+    axis: str  # The letter that rows run along.
+    is_log: bool
+    mask: MaskProgram | None
+    mask_axes: str  # The letters of the mask object's row and column.
+
+    def __str__(self) -> str:
+        kind, under = (
+            "log_softmax" if self.is_log else "softmax",
+            f" under {self.mask}" * bool(self.mask),
+        )
+        return f"{super().__str__()} ({kind} along {self.axis} of {self.signature}){under}"
+
+    @property
+    def factors(self) -> int:
+        """How many of the operands are not a mask."""
+        return 2
+
+    @cached_property
+    def axes(self) -> str:
+        """x's letters, after any that it lacks."""
+        own = self.signature.inputs[0]
+        return "".join(c for c in self.signature.output if c not in own) + own
+
+    @cached_property
+    def rows(self) -> Rows:
+        arrays = self.operands[0], *self.operands[2 : self.factors], self.result
+        itemsize = max(ITEMSIZE[array.dtype] for array in arrays)
+        return Rows.along(self.axis, self.axes, self.signature.inputs, self.sizes, itemsize)
+
+    def why_no_kernel(self) -> str | None:
+        for dtype in *(x.dtype for x in self.operands[: self.factors]), self.out_dtype:
+            if dtype not in FLOATS:
+                return (
+                    f"there is no softmax kernel for {dtype}; "
+                    f"cast x and scale to one of {', '.join(FLOATS)}"
+                )
+        return super().why_no_kernel()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxTangentProblem(SoftmaxProblem):
+    """The Jacobian with respect to the logits, or its transpose, applied to the third operand.
+
+    The probabilities are computed again from x, so that they are not rounded to its dtype.
+    """
+
+    is_transposed: bool
+    is_scaled: bool  # Whether the result is multiplied by the scale.
+
+    @property
+    def factors(self) -> int:
+        return 3
+
+    @property
+    def weighs_tangent(self) -> bool:
+        """Whether a row's sum of the tangent is weighted by the probabilities."""
+        return not (self.is_log and self.is_transposed)

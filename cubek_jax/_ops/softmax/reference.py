@@ -1,0 +1,77 @@
+"""Softmax and its derivatives in plain JAX."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._mosaic import exponentials, mask_tracing
+from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
+from cubek_jax._primitive.arguments import accumulator_dtype, spread
+
+
+def reference(problem: SoftmaxProblem, *operands: jax.Array) -> jax.Array:
+    x, scale, *_ = widened(problem, operands)
+    keep = visible(problem, operands)
+    result = _normalised(problem, jnp.where(keep, x * scale, -jnp.inf), is_log=problem.is_log)
+    return jnp.where(keep, result, -jnp.inf if problem.is_log else 0).astype(problem.out_dtype)
+
+
+def tangent_reference(problem: SoftmaxTangentProblem, *operands: jax.Array) -> jax.Array:
+    x, scale, _ = widened(problem, operands)
+    logits = jnp.where(visible(problem, operands), x * scale, -jnp.inf)
+    return apply_jacobian(problem, _normalised(problem, logits, is_log=False), operands)
+
+
+def apply_jacobian(
+    problem: SoftmaxTangentProblem, probabilities: jax.Array, operands: Sequence[jax.Array]
+) -> jax.Array:
+    _, scale, tangent = widened(problem, operands)
+    is_live = live(problem, operands)
+    tangent = jnp.where(is_live, tangent, 0)
+    terms = probabilities * tangent if problem.weighs_tangent else tangent
+    total = terms.sum(_axis(problem), keepdims=True)
+    result = tangent - (total if problem.weighs_tangent else probabilities * total)
+    result = result if problem.is_log else probabilities * result
+    result = jnp.where(is_live, result, 0)
+    return (result * scale if problem.is_scaled else result).astype(problem.out_dtype)
+
+
+def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The operands other than a mask, in the result's shape and at least in f32."""
+    wide = jnp.result_type(*(accumulator_dtype(x.dtype) for x in operands[: problem.factors]))
+    return [_spread(problem, operands, i).astype(wide) for i in range(problem.factors)]
+
+
+def visible(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
+    shape, out = problem.result.shape, problem.signature.output
+    if problem.mask:
+        indices = (lax.broadcasted_iota(jnp.int32, shape, out.index(c)) for c in problem.mask_axes)
+        return ~mask_tracing.evaluate(problem.mask, *indices)
+    is_masked = len(operands) > problem.factors
+    return _spread(problem, operands, -1) if is_masked else jnp.ones(shape, bool)
+
+
+def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
+    """Where a derivative may be other than zero. A logit of -inf counts as hidden."""
+    x, scale, *_ = widened(problem, operands)
+    return visible(problem, operands) & (x * scale != -jnp.inf)
+
+
+def _normalised(problem: SoftmaxProblem, logits: jax.Array, *, is_log: bool) -> jax.Array:
+    top = logits.max(_axis(problem), keepdims=True, initial=-jnp.inf)
+    gaps = exponentials.gap(logits, top)
+    total = exponentials.divisor(top, jnp.exp(gaps).sum(_axis(problem), keepdims=True))
+    return gaps - jnp.log(total) if is_log else jnp.exp(gaps) / total
+
+
+def _spread(problem: SoftmaxProblem, operands: Sequence[jax.Array], number: int) -> jax.Array:
+    signature = problem.signature
+    return spread(
+        operands[number], signature.inputs[number], signature.output, problem.result.shape
+    )
+
+
+def _axis(problem: SoftmaxProblem) -> int:
+    return problem.signature.output.index(problem.axis)

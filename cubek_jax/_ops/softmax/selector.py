@@ -1,0 +1,56 @@
+"""Picks a softmax's blueprint, which is a reduction's: above all, one that holds a row on chip."""
+
+from cubek_jax._ops.reduce import selector
+from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
+from cubek_jax._ops.reduce.geometry import Pass
+from cubek_jax._ops.softmax.problem import SoftmaxProblem
+from cubek_jax._plan import cost
+from cubek_jax._plan.arithmetic import ceil_div
+from cubek_jax._plan.cost import Choice
+from cubek_jax._plan.device import Device
+
+_MAX_HELD_ELEMENTS = 128  # In one thread, over all the arrays that it reads.
+_LIGHT_ELEMENTS = 32  # With more, fewer blocks share an SM.
+
+
+def holds_rows(problem: SoftmaxProblem, each: Pass) -> bool:
+    """Whether a block keeps its rows in registers, and so reads them only once."""
+    return each.blueprint.splits == 1 and _held(problem, each) <= _MAX_HELD_ELEMENTS
+
+
+def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> ReduceBlueprint:
+    inputs = problem.factors - 1
+    choices = (
+        Choice(
+            each.blueprint,
+            estimate(problem, device, each.blueprint),
+            complexity=(
+                each.blueprint.splits,
+                each.blueprint.parallel_output_vectorization,
+                max(_held(problem, each), _LIGHT_ELEMENTS * inputs),
+            ),
+        )
+        for each in selector.candidates(
+            problem.rows, device, hints, partials=inputs + 1, inputs=inputs
+        )
+    )
+    return cost.ranked(choices)[0].blueprint
+
+
+def validate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint) -> None:
+    Pass(problem.rows, blueprint).validate()
+
+
+def estimate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint) -> float:
+    each, inputs = Pass(problem.rows, blueprint), problem.factors - 1
+    if holds_rows(problem, each):
+        return selector.seconds(each, device, sweeps=inputs + 1, waits=1)
+    waits = 2 * ceil_div(each.tiles, blueprint.splits)
+    twice = selector.seconds(each, device, sweeps=2 * inputs + 1, waits=waits)
+    return twice + selector.combining_seconds(each, device)
+
+
+def _held(problem: SoftmaxProblem, each: Pass) -> float:
+    """The registers that a thread's elements take. A mask array takes a byte for each."""
+    masks = len(problem.operands) - problem.factors
+    return each.tiles * each.tile.thread_elements * (problem.factors - 1 + masks / 4)
