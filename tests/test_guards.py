@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -54,6 +55,35 @@ def test_misaligned_rows_get_narrow_loads():
     report = ck.testing.compile_for(function, like(3, 1025, dtype=F32), like(1025, dtype=bool))
     assert len(report.kernels) == 2
     assert not any(re.search(r"\b(LD|ST)G?\.E\.(64|128)", k.machine_code) for k in report.kernels)
+
+
+@pytest.mark.compiles
+def test_a_selected_integer_keeps_its_sign():
+    def body(x_gmem, out_gmem):
+        x = plgpu.load(x_gmem, layout=plgpu.Layout.WG_STRIDED((128,), vec_size=1))
+        out_gmem[...] = tile_ops.mask(x, x == 7, -1).astype(F32)
+
+    def run(x):
+        return launch.launch(body, [x], name="signed", out=like(128, dtype=F32), blocks=1)
+
+    (kernel,) = compiled(run, like(128, dtype="int32")).kernels
+    assert re.findall(r"I2FP?\.F32\.(\w+)", kernel.machine_code) == ["S32"]
+    (kernel,) = compiled(ck.max, like(5003, dtype="int32")).kernels
+    assert "MNMX" in kernel.machine_code
+    assert not re.search(r"MNMX3?\.U32", kernel.machine_code)
+
+
+def test_kernels_select_only_through_the_guard():
+    package = Path(ck.__file__).parent
+    files = [
+        *package.glob("_mosaic/*.py"),
+        *package.glob("_ops/*/kernel*.py"),
+        *package.glob("_ops/*/definitions.py"),
+    ]
+    selecting = [
+        f.name for f in files if re.search(r"(lax\.select\w*|jnp\.where)\(", f.read_text())
+    ]
+    assert selecting == ["tile_ops.py"]
 
 
 def test_a_tile_whose_offsets_overflow_is_refused():

@@ -205,7 +205,7 @@ def _reduction(
         functools.partial(namesake(op), axis=axis),
         (x,),
         needs_gpu,
-        has_gradients=not op.startswith("arg"),
+        has_gradients=dtype != "int32" and not op.startswith("arg"),
     )
 
 
@@ -217,6 +217,8 @@ def _reductions() -> Iterator[CheckCase]:
         yield _reduction("logsumexp", (90, 40), F32, 0, routine)
         for op in "argmin", "logsumexp", "max_abs":
             yield _reduction(op, (515, 4095), BF16, 1, routine, needs_gpu=True)
+    for op in "max", "argmin":
+        yield _reduction(op, (3, 5003), "int32", 1, "cube")
     yield _reduction("prod", (260, 7), F32, 1)
     yield _reduction("min", (3, 50, 9), F16, 1)
     yield _reduction("argmax", (1, 151936), F32, 1, needs_gpu=True)

@@ -33,7 +33,7 @@ def merge(first: Sums, second: Sums) -> list[jax.Array]:
     (top, *sums), (other_top, *others) = first, second
     decay, rises = exp(-jnp.abs(gap(other_top, top))), other_top > top
     merged = (
-        lax.select(rises, own * decay + other, own + other * decay)
+        tile_ops.select(rises, own * decay + other, own + other * decay)
         for own, other in zip(sums, others, strict=True)
     )
     return [lax.max(top, other_top), *merged]

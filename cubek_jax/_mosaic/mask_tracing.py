@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from cubek_jax._mosaic import tile_order
+from cubek_jax._mosaic import tile_ops, tile_order
 from cubek_jax._plan.mask_program import MaskProgram, MaskStep
 from cubek_jax._plan.signature import View, extent
 from cubek_jax.masks import Mask
@@ -21,7 +21,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 # What Mosaic can compile, by the name of the primitive.
 _OPS: dict[str, Callable[..., jax.Array]] = {
-    **{name: getattr(lax, name) for name in (*_ARITHMETIC, *_COMPARISONS, *_SHIFTS, "select_n")},
+    **{name: getattr(lax, name) for name in (*_ARITHMETIC, *_COMPARISONS, *_SHIFTS)},
+    "select_n": lambda condition, if_false, if_true: tile_ops.select(condition, if_true, if_false),
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor")},
 }
 

@@ -24,11 +24,21 @@ def cut(tile: jax.Array, axis: int, size: int) -> list[jax.Array]:
     return [tile[(*before, slice(at, at + size))] for at in range(0, tile.shape[axis], size)]
 
 
+def select(condition: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
+    """`lax.select`, which kernels must not call themselves.
+
+    When `if_true` is a constant, Mosaic takes the result to be unsigned, like the condition.
+    Converting it to that and back costs no instruction, and restores its sign.
+    """
+    chosen = lax.select(condition, if_true, if_false)
+    return chosen.astype(jnp.uint32).astype(jnp.int32) if chosen.dtype == jnp.int32 else chosen
+
+
 def mask(tile: jax.Array, hidden: jax.Array | None, value: Any) -> jax.Array:
     """Selects, and never adds or multiplies, so a hidden NaN or infinity leaves no trace."""
     if hidden is None:
         return tile
-    return lax.select(hidden, lax.full(tile.shape, value, tile.dtype), tile)
+    return select(hidden, lax.full(tile.shape, value, tile.dtype), tile)
 
 
 def scale_and_mask(

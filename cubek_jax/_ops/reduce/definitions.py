@@ -73,13 +73,13 @@ class _Position(Reduction):
 
     def combine(self, earlier: State, later: State) -> State:
         best = self.op(earlier[0], later[0])
-        return [best, lax.select(_reaches(earlier[0], best), earlier[1], later[1])]
+        return [best, tile_ops.select(_reaches(earlier[0], best), earlier[1], later[1])]
 
     def along(self, state: State, reduce: Reduce, spread: Spread) -> State:
         values, indices = state
         best = reduce(self.op_along, values)
         never = lax.full_like(indices, highest(indices.dtype))
-        winners = lax.select(_reaches(values, spread(best)), indices, never)
+        winners = tile_ops.select(_reaches(values, spread(best)), indices, never)
         return [best, reduce(lax.reduce_min, winners)]
 
 

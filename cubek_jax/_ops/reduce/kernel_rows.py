@@ -83,7 +83,7 @@ class RowBlocks:
         middle = finish(self.registers, lax.fori_loop(0, count, step, list(start)))
         ends = [
             [
-                jnp.where(is_own, value, jnp.asarray(*constant))
+                tile_ops.select(jnp.asarray(is_own), value, jnp.asarray(*constant))
                 for value, constant in zip(
                     finish(end.registers, fold.read(end)), fold.identity, strict=True
                 )
