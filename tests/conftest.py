@@ -1,5 +1,7 @@
 import contextlib
 import functools
+import gc
+import itertools
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
@@ -11,6 +13,7 @@ import pytest
 import cubek_jax as ck
 from cubek_jax import _compat
 from cubek_jax._cli.main import use_cpu_without_a_driver
+from cubek_jax._primitive import interpreter
 from cubek_jax._primitive.target import local_hopper
 
 use_cpu_without_a_driver()
@@ -34,6 +37,19 @@ def missing_compiler():
     except ck.testing.CompilerUnavailableError as error:
         return str(error)
     return None
+
+
+_finished = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    """Each executable that a cache keeps holds memory maps, and Linux allows a process 65,530."""
+    yield
+    if next(_finished) % 100 == 0:
+        interpreter.callback.cache_clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from cubek_jax._primitive.interpreter import interpret
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 WGMMA, REGISTER = ck.TileMatmulKind
+WIDE_LOAD, WIDE_STORE = r"\bLDG?\.E\.128", r"\bSTG?\.E\.128"
 
 # Twice what one rounding costs at 16 bits. f32 has room for the order of summation.
 TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17}

@@ -248,6 +248,12 @@ def test_the_catalog():
         assert plan.blueprint.parallel_output_vectorization == (kind == "parallel")
 
 
+def test_a_mask_object_is_refused_by_name():
+    for reduce in ck.sum, ck.logsumexp:
+        with pytest.raises(TypeError, match=r"where=Causal\(\).*boolean array"):
+            reduce(jnp.ones((2, 2)), where=ck.masks.Causal())
+
+
 def test_a_level_alone_is_no_wish():
     strategy = ck.Inferred(ck.ReduceHints(autotune_level=ck.AutotuneLevel.MINIMAL))
     assert ck.sum(jnp.ones(2, "complex64"), strategy=strategy) == 2

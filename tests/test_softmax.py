@@ -6,7 +6,20 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from support import BF16, F16, F32, assert_close, assert_matches, like, normal, wide, with_gradients
+from cubek_jax._ops.reduce.geometry import Pass
+from cubek_jax._ops.softmax.selector import holds_rows
+from support import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    assert_matches,
+    like,
+    normal,
+    only_plan,
+    wide,
+    with_gradients,
+)
 
 EITHER = pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 
@@ -200,6 +213,22 @@ def test_an_f32_scale_widens_the_result_and_not_the_gradient():
 def test_an_empty_array(shape, name):
     with ck.implementation(name):
         assert jax.grad(lambda x: ck.log_softmax(x).sum())(jnp.ones(shape)).shape == shape
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_every_row_up_to_16384_is_read_once(dtype):
+    for length in range(64, 16385, 192):
+        plan = only_plan(ck.softmax, like(32768, length, dtype=dtype), device="h100")
+        assert holds_rows(plan.problem, Pass(plan.problem.rows, plan.blueprint)), length
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("splits", [1, 2])
+def test_misaligned_rows_that_share_a_mask(splits):
+    x, keep = normal(10, 2083), normal(2083) > 0
+    strategy = blueprint("cube", loads=1, splits=splits)
+    check("softmax", x, where=keep, strategy=strategy)
+    assert_close(ck.sum(x, 1, where=keep, strategy=strategy), wide(x).sum(1, where=keep))
 
 
 def test_the_backward_pass_infers_its_own_blueprint():

@@ -25,20 +25,24 @@ class Piece:
     starts: Starts
     repeated: jax.Array | None
     origin: Index | None = None  # Where the row starts in arrays that are passed flat.
+    period_origin: Index = 0  # Where an array that all rows share starts over.
 
     def load(self, gmem: Ref, axes: Sequence[int], dtype: Any = None) -> jax.Array:
-        return self.registers.load(gmem, self.starts, self._addressed(axes), dtype)
+        return self.registers.load(gmem, *self._addressed(axes), dtype)
 
     def store(self, gmem: Ref, value: jax.Array) -> None:
-        axes = self._addressed(range(len(self.registers.tile.extents)))
-        self.registers.store(gmem, self.starts, axes, value)
+        axes = range(len(self.registers.tile.extents))
+        self.registers.store(gmem, *self._addressed(axes), value)
 
     def indices(self, axis: int) -> jax.Array:
         origin = self.origin if axis == self.axis and self.origin is not None else 0
         return self.registers.offsets(axis) + (self.starts[axis] - origin)
 
-    def _addressed(self, axes: Sequence[int]) -> Sequence[int]:
-        return [self.axis] if self.origin is not None and self.axis in axes else axes
+    def _addressed(self, axes: Sequence[int]) -> tuple[Starts, Sequence[int]]:
+        if self.origin is None or self.axis not in axes:
+            return self.starts, axes
+        start = self.starts[self.axis]
+        return {self.axis: start if len(axes) > 1 else start - self.period_origin}, [self.axis]
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,8 @@ class RowWalk:
 class FlatRowWalk(RowWalk):
     """One row of flattened arrays, starting anywhere: an aligned middle and two short ends.
 
-    `registers` is one row tall, and no longer than the middle.
+    `registers` is one row tall, and no longer than the middle. Rows' alignments recur with a period
+    of one vector, so an array that all rows share is passed repeated that many times.
     """
 
     length: int
@@ -108,7 +113,8 @@ class FlatRowWalk(RowWalk):
         ]
 
     def _piece(self, registers: Registers, start: Index, repeated: jax.Array | None) -> Piece:
-        return Piece(registers, 1, self.starts | {1: start}, repeated, self._origin)
+        period_origin = (self.starts[0] & -self._vector) * self.length
+        return Piece(registers, 1, self.starts | {1: start}, repeated, self._origin, period_origin)
 
     @property
     def _vector(self) -> int:

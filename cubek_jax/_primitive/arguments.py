@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from cubek_jax import _compat
+from cubek_jax.masks import Mask
 
 
 def as_array(function: str, name: str, value: Any) -> jax.Array:
@@ -28,6 +29,12 @@ def result_of(
     namesake: Callable[..., Any], first: jax.Array, arrays: dict[str, Any], **options: Any
 ) -> jax.ShapeDtypeStruct:
     """The shape and dtype that JAX's own function gives. Bad arguments raise as they do there."""
+    for name, value in arrays.items():
+        if isinstance(value, Mask):
+            raise TypeError(
+                f"{name}={value!r}: a mask object does not serve here; pass a boolean array, "
+                "or apply the object first with ck.scale_and_mask"
+            )
     return jax.eval_shape(lambda: namesake(first, **arrays, **options))
 
 

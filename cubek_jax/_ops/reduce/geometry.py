@@ -49,12 +49,10 @@ class Pass:
     def reads_flat_rows(self) -> bool:
         """Whether each block takes one long, misaligned row, and reads its aligned middle."""
         rows, nbytes = self.rows, self.rows.length * self.rows.itemsize
-        whole, row = tuple(filter(None, rows.view)), rows.view[rows.axis]
         return (
             self.blueprint.routine == "cube"
             and self._rows_per_worker == 1
             and len(rows.extents) == 2
-            and all(view == whole or row not in view for view in rows.operands)
             and nbytes % VECTOR_BYTES != 0
             and nbytes > (WARPGROUP_THREADS + 2) * VECTOR_BYTES
             and math.prod(rows.extents) <= MAX_EXTENT

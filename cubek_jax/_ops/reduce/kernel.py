@@ -30,7 +30,7 @@ def run(plan: KernelPlan[ReduceProblem, ReduceBlueprint], *operands: jax.Array) 
         blocks, is_last = RowBlocks(each), each is passes[-1]
         arrays = blocks.launch(
             _Kernel(problem, blocks, len(arrays), is_first=number == 0, is_last=is_last).visit,
-            [x.reshape(blocks.shape(each.rows.axes_of(i))) for i, x in enumerate(arrays)],
+            [blocks.arrange(x, i) for i, x in enumerate(arrays)],
             [
                 jax.ShapeDtypeStruct(each.partial_shape, dtype)
                 for dtype in ([written] if is_last else problem.partial_dtypes)

@@ -64,6 +64,14 @@ class RowBlocks:
         is_flat = self.each.reads_flat_rows and self.each.rows.axis in axes
         return (math.prod(shape),) if is_flat else shape
 
+    def arrange(self, x: jax.Array, operand: int) -> jax.Array:
+        """An operand as the kernel takes it."""
+        each, axes = self.each, self.each.rows.axes_of(operand)
+        x = x.reshape(self.shape(axes))
+        if each.reads_flat_rows and axes == [each.rows.axis]:
+            return jnp.tile(x, min(each.tile.vector, each.rows.extents[0]))
+        return x
+
     def fold(self, fold: Fold, walk: RowWalk, split: Index) -> State:
         """One state for each row, of this split's share of it. Threads exchange only at the end."""
         first, count, has_ends = walk.share(self.each.blueprint.splits, split)

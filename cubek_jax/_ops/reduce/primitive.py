@@ -82,9 +82,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
         _, tangent = jax.jvp(lambda x: elements.reduce(lax.reduce_prod, x), [x], [dx])
     else:
         terms, total = (_softly if name == "logsumexp" else _among_ties)(elements, x, dx, result)
-        problem, implementation = elements.problem, params["implementation"]
-        tangent = sum_to(terms, problem.axes, problem.signature.output, x.dtype, implementation)
-        tangent /= jnp.where(total == 0, 1, total)
+        tangent = elements.reduce(lax.reduce_sum, terms) / jnp.where(total == 0, 1, total)
     return result.astype(dtype), tangent.astype(dtype)
 
 

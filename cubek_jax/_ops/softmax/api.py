@@ -76,11 +76,12 @@ def _normalise(
     program, keep = resolve_mask(name, "where", where, x, not_boolean=ValueError)
     shape = masked_shape("where", x, keep)
     axis = tuple(axis) if isinstance(axis, list) else axis
-    result = jax.eval_shape(
-        lambda: getattr(jax.nn, name)(
-            jnp.broadcast_to(x if factor is None else x * factor, shape), axis
-        )
-    )
+
+    def namesake() -> jax.Array:
+        logits = jnp.broadcast_to(x if factor is None else x * factor, shape)
+        return getattr(jax.nn, name)(logits, axis, None if where is None else True)
+
+    result = jax.eval_shape(namesake)
     wide = accumulator_dtype(result.dtype)
     x, factor = (
         a if accumulator_dtype(a.dtype) == wide else a.astype(wide)

@@ -32,7 +32,7 @@ def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array)
     blocks = RowBlocks(Pass(rows, plan.blueprint))
     kernel = _Kernel(problem, blocks)
     views = zip(operands, problem.signature.inputs, rows.operands, strict=True)
-    arrays = [to_view(*view).reshape(blocks.shape(rows.axes_of(i))) for i, view in enumerate(views)]
+    arrays = [blocks.arrange(to_view(*view), i) for i, view in enumerate(views)]
     name = plan.name.replace("softmax", "log_softmax", problem.is_log)
     if plan.blueprint.splits > 1:
         partials = [jax.ShapeDtypeStruct(blocks.each.partial_shape, jnp.float32)] * problem.factors

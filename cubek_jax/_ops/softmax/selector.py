@@ -1,5 +1,8 @@
 """Picks a softmax's blueprint, which is a reduction's: above all, one that holds a row on chip."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from cubek_jax._ops.reduce import selector
 from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce.geometry import Pass
@@ -7,7 +10,7 @@ from cubek_jax._ops.softmax.problem import SoftmaxProblem
 from cubek_jax._plan import cost
 from cubek_jax._plan.arithmetic import ceil_div
 from cubek_jax._plan.cost import Choice
-from cubek_jax._plan.device import Device
+from cubek_jax._plan.device import VECTOR_BYTES, Device
 
 _MAX_HELD_ELEMENTS = 128  # In one thread, over all the arrays that it reads.
 _LIGHT_ELEMENTS = 32  # With more, fewer blocks share an SM.
@@ -15,7 +18,11 @@ _LIGHT_ELEMENTS = 32  # With more, fewer blocks share an SM.
 
 def holds_rows(problem: SoftmaxProblem, each: Pass) -> bool:
     """Whether a block keeps its rows in registers, and so reads them only once."""
-    return each.blueprint.splits == 1 and _held(problem, each) <= _MAX_HELD_ELEMENTS
+    # Strided or narrow loads take more registers, for addresses and for each row's sums.
+    rows = each.rows
+    is_plain = rows.is_contiguous and each.tile.vector * rows.itemsize == VECTOR_BYTES
+    limit = _MAX_HELD_ELEMENTS if is_plain else _MAX_HELD_ELEMENTS // 2
+    return each.blueprint.splits == 1 and _held(problem, each) <= limit
 
 
 def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> ReduceBlueprint:
@@ -30,11 +37,21 @@ def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> Reduce
                 max(_held(problem, each), _LIGHT_ELEMENTS * inputs),
             ),
         )
-        for each in selector.candidates(
+        for usual in selector.candidates(
             problem.rows, device, hints, partials=inputs + 1, inputs=inputs
         )
+        for each in _with_fewer_loads(problem, usual)
     )
     return cost.ranked(choices)[0].blueprint
+
+
+def _with_fewer_loads(problem: SoftmaxProblem, each: Pass) -> Iterator[Pass]:
+    """Loads that a row cannot use go to further rows, which may then not all fit."""
+    yield each
+    if each.blueprint.splits == 1 and _held(problem, each) > _LIGHT_ELEMENTS:
+        lighter = Pass(each.rows, replace(each.blueprint, loads=1))
+        if holds_rows(problem, lighter):
+            yield lighter
 
 
 def validate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint) -> None:
