@@ -63,6 +63,11 @@ def test_unaligned_vector_and_broadcast_operands_with_gradients(a, b, kind):
 
 
 @pytest.mark.kernels
+def test_a_batch_of_70000_tiny_matrices():
+    check((70_000, 2, 2), (70_000, 2, 2))
+
+
+@pytest.mark.kernels
 def test_a_side_of_50257_with_gradients():
     a, b, cotangent = normal(5, 16), normal(16, 50257), normal(5, 50257)
     assert_matches(with_gradients(ck.matmul), with_gradients(jnp.matmul), a, b, cotangent)

@@ -25,6 +25,15 @@ def as_array(function: str, name: str, value: Any) -> jax.Array:
     return jnp.asarray(value)
 
 
+def as_scale(function: str, value: Any) -> jax.Array:
+    scale = as_array(function, "scale", value)
+    if scale.ndim:
+        raise ValueError(
+            f"scale must be a scalar, got shape {scale.shape}; use jax.vmap for one per example"
+        )
+    return scale
+
+
 def result_of(
     namesake: Callable[..., Any], first: jax.Array, arrays: dict[str, Any], **options: Any
 ) -> jax.ShapeDtypeStruct:

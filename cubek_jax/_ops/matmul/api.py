@@ -205,10 +205,8 @@ def _signature_of(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> Signa
         [np.ravel(axes).tolist() for axes in pair] for pair in dimension_numbers
     )
     names = letters(lhs_rank + rhs_rank)
-    lhs, shared = (
-        names[:lhs_rank],
-        dict(zip(rhs_summed + rhs_batch, lhs_summed + lhs_batch, strict=True)),
-    )
+    lhs = names[:lhs_rank]
+    shared = dict(zip(rhs_summed + rhs_batch, lhs_summed + lhs_batch, strict=True))
     rhs = "".join(lhs[shared[i]] if i in shared else c for i, c in enumerate(names[lhs_rank:]))
     free = [c for c in lhs + rhs if (c in lhs) != (c in rhs)]
     return Signature((lhs, rhs), "".join([*(lhs[i] for i in lhs_batch), *free]))

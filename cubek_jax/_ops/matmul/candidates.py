@@ -119,11 +119,8 @@ class Search:
         )
 
     def _cluster(self, geometry: RingGeometry, waves: int) -> tuple[int, int]:
-        blueprint, block, pairs = (
-            geometry.blueprint,
-            geometry.tiling.block,
-            self.device.sm_count // 2,
-        )
+        blueprint, block = geometry.blueprint, geometry.tiling.block
+        pairs = self.device.sm_count // 2
         # A single wave, a thin result or a batch does not repay keeping two blocks in step.
         is_one_matrix = geometry.layout.batch_count * blueprint.splits == 1
         is_one_large_matrix = is_one_matrix and waves > 1 and 1 not in geometry.cluster_grid((1, 1))

@@ -50,11 +50,8 @@ def _(geometry: WgmmaGeometry, device: Device) -> float:
 
 @_kernel_seconds.register
 def _(geometry: StagedGeometry, device: Device) -> float:
-    own, depth, warpgroups = (
-        thread_share(geometry.tiling),
-        geometry.step_k,
-        geometry.math_warpgroups,
-    )
+    own = thread_share(geometry.tiling)
+    depth, warpgroups = geometry.step_k, geometry.math_warpgroups
     widest = VECTOR_BYTES // geometry.itemsize
     run_m, run_n, _ = geometry.threads.runs
     loads = depth * (

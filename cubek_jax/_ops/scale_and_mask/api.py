@@ -10,7 +10,13 @@ from jax.typing import ArrayLike
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import accumulator_dtype, as_array, conform, drop_broadcast_axes
+from cubek_jax._primitive.arguments import (
+    accumulator_dtype,
+    as_array,
+    as_scale,
+    conform,
+    drop_broadcast_axes,
+)
 from cubek_jax._primitive.define import call
 from cubek_jax._primitive.mask_arguments import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
@@ -39,11 +45,7 @@ def scale_and_mask(
         strategy: `ck.Forced` with a `ScaleAndMaskBlueprint`, or `ck.Inferred` with
             `ScaleAndMaskHints`.
     """
-    x, scale = as_array("scale_and_mask", "x", x), as_array("scale_and_mask", "scale", scale)
-    if scale.ndim:
-        raise ValueError(
-            f"scale must be a scalar, got shape {scale.shape}; use jax.vmap for one per example"
-        )
+    x, scale = as_array("scale_and_mask", "x", x), as_scale("scale_and_mask", scale)
     fill_value = _constant(fill)
     program, keep = resolve_mask("scale_and_mask", "mask", mask, x)
 

@@ -15,7 +15,13 @@ from cubek_jax._ops.softmax.primitive import softmax_p
 from cubek_jax._plan.mask_program import MaskProgram
 from cubek_jax._plan.signature import Signature, letters
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import accumulator_dtype, as_array, conform, drop_broadcast_axes
+from cubek_jax._primitive.arguments import (
+    accumulator_dtype,
+    as_array,
+    as_scale,
+    conform,
+    drop_broadcast_axes,
+)
 from cubek_jax._primitive.define import call
 from cubek_jax._primitive.mask_arguments import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
@@ -68,11 +74,7 @@ def _normalise(
     strategy: BlueprintStrategy | None,
 ) -> jax.Array:
     x = as_array(name, "x", x)
-    factor = None if scale is None else as_array(name, "scale", scale)
-    if factor is not None and factor.ndim:
-        raise ValueError(
-            f"scale must be a scalar, got shape {factor.shape}; use jax.vmap for one per example"
-        )
+    factor = None if scale is None else as_scale(name, scale)
     program, keep = resolve_mask(name, "where", where, x, not_boolean=ValueError)
     shape = masked_shape("where", x, keep)
     axis = tuple(axis) if isinstance(axis, list) else axis

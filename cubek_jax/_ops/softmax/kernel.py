@@ -33,7 +33,7 @@ def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array)
     kernel = _Kernel(problem, blocks)
     views = zip(operands, problem.signature.inputs, rows.operands, strict=True)
     arrays = [blocks.arrange(to_view(*view), i) for i, view in enumerate(views)]
-    name = plan.name.replace("softmax", "log_softmax", problem.is_log)
+    name = plan.name.replace("softmax", "log_softmax", 1) if problem.is_log else plan.name
     if plan.blueprint.splits > 1:
         partials = [jax.ShapeDtypeStruct(blocks.each.partial_shape, jnp.float32)] * problem.factors
         parts = blocks.launch(kernel.gather_split, arrays, partials, f"{name}_partials")

@@ -70,10 +70,7 @@ def _tangent_transpose(
     results: list[jax.Array | None] = [None] * (3 + len(keep))
     if type(cotangent) is ad.Zero:
         return results
-    (axes, scale_axes, own, *keep_axes), out = (
-        params["signature"].inputs,
-        params["signature"].output,
-    )
+    axes, scale_axes, own, *keep_axes, out = params["signature"].arrays
     is_shared, dtype = len(own) < len(out), tangent.aval.dtype
     written = out if is_shared else own
     changes = {

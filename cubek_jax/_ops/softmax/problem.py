@@ -19,10 +19,8 @@ class SoftmaxProblem(Problem):
     mask_axes: str  # The letters of the mask object's row and column.
 
     def __str__(self) -> str:
-        kind, under = (
-            "log_softmax" if self.is_log else "softmax",
-            f" under {self.mask}" * bool(self.mask),
-        )
+        kind = "log_softmax" if self.is_log else "softmax"
+        under = f" under {self.mask}" if self.mask else ""
         return f"{super().__str__()} ({kind} along {self.axis} of {self.signature}){under}"
 
     @property
