@@ -212,6 +212,13 @@ def test_the_forward_pass_is_one_kernel_and_nothing_else(activation):
     assert not re.search(r" fusion\(", report.hlo)
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize(("k", "dtype"), [(256, BF16), (128, F32)])
+def test_the_bias_does_not_spill_beside_an_unrolled_main_loop(k, dtype):
+    shapes = (65536, k), (k, 1024), (1024,)
+    assert compiled(both("gelu")[0], *(like(*shape, dtype=dtype) for shape in shapes)).kernels
+
+
 def test_mistakes_are_named():
     x, weight, bias = layer(4)
     for activation in "tanh", jax.nn.relu, ["relu"]:

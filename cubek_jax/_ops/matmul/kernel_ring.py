@@ -167,13 +167,21 @@ class RingKernel[G: RingGeometry](abc.ABC):
             }
 
         def compute_tile(work: Work) -> None:
-            # Loaded first, so that the wait for it is hidden behind the main loop.
-            biases = [self._bias(refs, piece_at(work, 0, column)) for column in range(across)]
+            # The bias is loaded one piece ahead. Held whole through the main loop, it can spill.
+            @functools.cache
+            def bias(column: int) -> jax.Array | None:
+                return self._bias(refs, piece_at(work, 0, column))
+
+            def finish(piece: jax.Array, column: int) -> jax.Array:
+                bias(min(column + 1, across - 1))
+                return self._finish(piece, bias(column))
+
+            bias(0)
             tma.store_in_pieces(
                 self.multiply(refs, work, place),
                 refs.out_smem.at[warpgroup],
                 lambda *at: self._window(refs.out_gmem, out, piece_at(work, *at), *geometry.piece),
-                finish=lambda piece, column: self._finish(piece, biases[column]),
+                finish=finish,
                 conflict_free=self.feeds_wgmma,
             )
 
