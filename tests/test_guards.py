@@ -3,6 +3,7 @@
 import functools
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -131,7 +132,7 @@ def test_a_tma_window_starts_on_its_granule():
     with pytest.raises(AssertionError, match="multiple of 8"):
         tma.span(1, 12)
     with pytest.raises(AssertionError, match="multiple of 16"):
-        tma.window(jax.new_ref(np.zeros(64, "int8")), [(1, 8)], tiled=False)
+        tma.window(SimpleNamespace(dtype=np.dtype("int8"), at={}), [(1, 8)], tiled=False)
 
 
 @pytest.mark.parametrize(
