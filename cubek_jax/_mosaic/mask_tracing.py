@@ -1,7 +1,7 @@
 """Turns a mask object into a `MaskProgram`, and runs one, in a kernel or outside it."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +64,11 @@ def evaluate(program: MaskProgram, row: jax.Array, column: jax.Array) -> jax.Arr
         else:
             values.append(_OPS[step.op](*inputs))
     return values[program.hidden]
+
+
+def visible(program: MaskProgram, shape: Sequence[int], axes: Iterable[int]) -> jax.Array:
+    """Outside a kernel: True where `program` keeps, with its row and column along `axes`."""
+    return ~evaluate(program, *(lax.broadcasted_iota(jnp.int32, shape, axis) for axis in axes))
 
 
 def evaluate_on_tile(

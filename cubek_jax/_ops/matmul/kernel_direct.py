@@ -59,8 +59,7 @@ class DirectKernel:
                 return self._step(lhs_gmem, rhs_gmem, starts, first + number, total)
 
             total = lax.fori_loop(0, steps, step, self._start(starts, *bias_gmem))
-            if self._k in sums.axes:
-                total = lax.reduce_sum(total, [sums.axes.index(self._k)])
+            total = sums.reduce(lax.reduce_sum, total, self._k)
             activation = geometry.problem.activation if geometry.finishes else None
             sums.store(out_gmem, starts, kept, activations.activate(total, activation))
 

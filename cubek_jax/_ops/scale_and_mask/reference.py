@@ -6,20 +6,19 @@ from jax import lax
 
 from cubek_jax._mosaic import mask_tracing
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._primitive.arguments import accumulator_dtype
+from cubek_jax._primitive.arguments import accumulator_dtype, spread
 
 
 def reference(problem: ScaleAndMaskProblem, *operands: jax.Array) -> jax.Array:
     out, shape, dtype = problem.signature.output, problem.result.shape, jnp.dtype(problem.out_dtype)
     x, scale, *keep = (
-        lax.broadcast_in_dim(operand, shape, [out.index(c) for c in axes])
+        spread(operand, axes, out, shape)
         for operand, axes in zip(operands, problem.signature.inputs, strict=True)
     )
     wide = accumulator_dtype(dtype)
     scaled = x.astype(wide) * scale.astype(wide)
     if problem.mask:
-        indices = (lax.broadcasted_iota(jnp.int32, shape, out.index(c)) for c in problem.mask_axes)
-        keep = [~mask_tracing.evaluate(problem.mask, *indices)]
+        keep = [mask_tracing.visible(problem.mask, shape, map(out.index, problem.mask_axes))]
     if keep:
         scaled = lax.select(keep[0], scaled, lax.full_like(scaled, float.fromhex(problem.fill)))
     return scaled.astype(dtype)

@@ -110,8 +110,7 @@ def _normalise(
     if len(axes) == 1:
         return conform(along(x, axes[0], program, *keep), result)
     if program:
-        indices = (lax.broadcasted_iota(jnp.int32, shape[-2:], each) for each in (0, 1))
-        keep = [~mask_tracing.evaluate(program, *indices)]
+        keep = [mask_tracing.visible(program, shape[-2:], (0, 1))]
     return conform(_over_several_axes(along, x, axes, keep), result)
 
 

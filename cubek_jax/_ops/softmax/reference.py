@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from cubek_jax._mosaic import exponentials, mask_tracing
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
@@ -47,8 +46,7 @@ def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.
 def visible(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
     shape, out = problem.result.shape, problem.signature.output
     if problem.mask:
-        indices = (lax.broadcasted_iota(jnp.int32, shape, out.index(c)) for c in problem.mask_axes)
-        return ~mask_tracing.evaluate(problem.mask, *indices)
+        return mask_tracing.visible(problem.mask, shape, map(out.index, problem.mask_axes))
     is_masked = len(operands) > problem.factors
     return _spread(problem, operands, -1) if is_masked else jnp.ones(shape, bool)
 
