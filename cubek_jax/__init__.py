@@ -1,7 +1,9 @@
 """Hopper kernels for JAX, as primitives that compose with jit, vmap and grad."""
 
-from cubek_jax import masks, testing
+from cubek_jax import checkpoint_policies, masks, testing
 from cubek_jax._explain import explain
+from cubek_jax._ops.attention.api import dot_product_attention
+from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.matmul.api import dot_general, linear, matmul
 from cubek_jax._ops.matmul.api_einsum import einsum
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
@@ -42,6 +44,8 @@ from cubek_jax.errors import FallbackWarning, InvalidBlueprintError, KernelUnava
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionBlueprint",
+    "AttentionHints",
     "AutotuneLevel",
     "BlueprintStrategy",
     "CatalogEntry",
@@ -64,7 +68,9 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "checkpoint_policies",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "find_instruction_size",

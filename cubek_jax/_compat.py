@@ -97,6 +97,28 @@ def without_compilation_cache() -> contextlib.AbstractContextManager[None]:
     return config.enable_compilation_cache(False)
 
 
+def hopper_attention_peer(
+    q: jax.Array, k: jax.Array, v: jax.Array, *, is_causal: bool, block_keys: int
+) -> jax.Array:
+    """JAX's own Mosaic attention. It imports absl, takes f16 only, and applies no scale."""
+    from jax.experimental.pallas.ops.gpu import attention_mgpu as peer
+
+    backward = dict.fromkeys(("block_q_dq", "block_kv_dq", "block_q_dkv", "block_kv_dkv"), 64)
+    config = peer.TuningConfig(
+        block_q=64,
+        block_kv=block_keys,
+        max_concurrent_steps=2,
+        causal=is_causal,
+        compute_wgs_bwd=2,
+        **backward,
+    )
+    # It asks the CUDA runtime for its version, which fails when compiling with no GPU.
+    with mock.patch.object(
+        peer, "cuda_versions", mock.Mock(cuda_runtime_get_version=lambda: 13000)
+    ):
+        return peer.attention(q, k, v, config)
+
+
 def hopper_matmul_peer(
     a: jax.Array, b: jax.Array, *, sm_count: int, warpgroups_along: str, cluster_along: str | None
 ) -> jax.Array:

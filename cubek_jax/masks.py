@@ -87,6 +87,13 @@ class _KeptByBoth(Mask):
         return self.first.should_mask(row, col) | self.second.should_mask(row, col)
 
 
+def _conjuncts(mask: Mask) -> list[Mask]:
+    """The masks that `&` joined into this one."""
+    if isinstance(mask, _KeptByBoth):
+        return _conjuncts(mask.first) + _conjuncts(mask.second)
+    return [mask]
+
+
 @dataclass(frozen=True)
 class _KeptByEither(Mask):
     first: Mask

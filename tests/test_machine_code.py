@@ -140,7 +140,8 @@ def test_blueprints_at_the_limits_fit_their_budgets(strategy, out_dtype):
     assert f"HGMMA.64x{blueprint.tiling.tile.n}x16" in kernel.machine_code
     assert kernel.name == "cubek_matmul_forced"
     # A block that starts with fewer registers than it later asks for would wait for ever.
-    asked = budgets.LOADER_REGISTERS + budgets.MATH_REGISTERS * geometry.math_warpgroups
+    loader, math = budgets.LOADER_AND_MATH_REGISTERS
+    asked = loader + math * geometry.math_warpgroups
     assert kernel.registers * (geometry.math_warpgroups + 1) >= asked
 
 

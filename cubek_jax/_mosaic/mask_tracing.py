@@ -31,8 +31,13 @@ class _NotElementwiseError(Exception):
     """The mask does something that a kernel cannot do to a tile of indices."""
 
 
-def resolve(mask: Mask, rows: int, columns: int) -> MaskProgram | jax.Array:
-    """The mask as a program, or else as a `[rows, columns]` array that keeps where True."""
+def resolve(
+    mask: Mask, rows: int, columns: int, *, row_offset: jax.Array | None = None
+) -> MaskProgram | jax.Array:
+    """The mask as a program, or else as an array that keeps where True.
+
+    The array is `[*row_offset.shape, rows, columns]`, and its rows count from `row_offset`.
+    """
     try:
         hash(mask)
     except TypeError:
@@ -49,7 +54,10 @@ def resolve(mask: Mask, rows: int, columns: int) -> MaskProgram | jax.Array:
             return MaskProgram(tuple(recorder.steps), result, repr(mask))
         except _NotElementwiseError:
             pass
-    return ~hidden(*(lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1)))
+    row, column = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
+    if row_offset is None:
+        return ~hidden(row, column)
+    return jnp.vectorize(lambda at: ~hidden(row + at, column), signature="()->(r,c)")(row_offset)
 
 
 def evaluate(program: MaskProgram, row: jax.Array, column: jax.Array) -> jax.Array:

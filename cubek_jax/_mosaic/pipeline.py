@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +20,23 @@ type Operands = Callable[[Index], Sequence[tuple[Ref, Ref]]]
 
 
 def specialise(
-    math_warpgroups: int, *, load: Callable[[], None], compute: Callable[[Index], None]
+    math_warpgroups: int,
+    *,
+    load: Callable[[], None],
+    compute: Callable[[Index], None],
+    registers: tuple[int, int] | None = budgets.LOADER_AND_MATH_REGISTERS,
 ) -> None:
-    """Runs `load` on the last warpgroup, which gives its registers to those that `compute`."""
+    """Runs `load` on the last warpgroup, which may give `registers` to those that `compute`."""
     warpgroup = lax.axis_index(WARPGROUP)
 
     def loader() -> None:
-        plgpu.set_max_registers(budgets.LOADER_REGISTERS, action="decrease")
+        if registers:
+            plgpu.set_max_registers(registers[0], action="decrease")
         load()
 
     def mathematician() -> None:
-        plgpu.set_max_registers(budgets.MATH_REGISTERS, action="increase")
+        if registers:
+            plgpu.set_max_registers(registers[1], action="increase")
         compute(warpgroup if math_warpgroups > 1 else 0)
 
     # ptxas honours the register counts only in the two arms of one branch.
@@ -62,9 +69,27 @@ class Ring:
 
         @pl.loop(0, steps)
         def _(step: Index) -> None:
-            slot = self._slot(first + step)
-            pl.when(first + step >= self.depth)(lambda: plgpu.barrier_wait(self.free.at[slot]))
+            slot = self.await_free(first + step)
             copy(step, slot, self.full.at[slot])
+
+    def await_free(self, step: Index) -> Index:
+        """The slot of `step`, once it may be filled."""
+        slot = self.slot(step)
+        pl.when(step >= self.depth)(lambda: plgpu.barrier_wait(self.free.at[slot]))
+        return slot
+
+    def await_full(self, step: Index) -> Index:
+        """The slot of `step`, once it may be read."""
+        slot = self.slot(step)
+        plgpu.barrier_wait(self.full.at[slot])
+        return slot
+
+    def await_full_if(self, condition: Any, step: Index) -> None:
+        pl.when(condition)(lambda: plgpu.barrier_wait(self.full.at[self.slot(step)]))
+
+    def release_after_loads(self, step: Index) -> None:
+        plgpu.commit_smem()  # Orders the threads' loads before TMA's next write to the slot.
+        self._release(step)
 
     def drain(self, total_steps: Index) -> None:
         """Waits for the last releases: a block must not exit while its peer may still signal it."""
@@ -84,21 +109,19 @@ class Ring:
 
         One step's wgmmas stay in flight while the next step's are issued. A slot is released only
         after the wait for the wgmmas that read it. The interpreter cannot check that order, since
-        its wgmma is synchronous, so every release after a wgmma is in this method.
+        its wgmma is synchronous, so every such release is here or in `release_after_wgmma`.
         """
 
         def accumulate(*accumulators: Ref) -> list[jax.Array]:
             @pl.loop(0, steps)
             def _(step: Index) -> None:
-                slot = self._slot(first + step)
-                plgpu.barrier_wait(self.full.at[slot])
+                slot = self.await_full(first + step)
                 for accumulator, (lhs, rhs) in zip(accumulators, operands(slot), strict=True):
                     plgpu.wgmma(accumulator, lhs, rhs)
                 plgpu.wgmma_wait(len(accumulators))
                 pl.when(step > 0)(lambda: self._release(first + step - 1))
 
-            plgpu.wgmma_wait(0)
-            self._release(first + steps - 1)
+            release_after_wgmma([self], first + steps - 1)
             return [accumulator[...] for accumulator in accumulators]
 
         return pl.run_scoped(accumulate, *(plgpu.ACC(x.shape, x.dtype) for x in sums))
@@ -118,17 +141,27 @@ class Ring:
         """Passes `carry` through `read(slot, carry)`, for threads that load from the slots."""
 
         def read_step(step: Index, carry: C) -> C:
-            slot = self._slot(first + step)
-            plgpu.barrier_wait(self.full.at[slot])
-            carry = read(slot, carry)
-            plgpu.commit_smem()  # Orders those loads before TMA's next write to the slot.
-            self._release(first + step)
+            carry = read(self.await_full(first + step), carry)
+            self.release_after_loads(first + step)
             return carry
 
         return lax.fori_loop(0, steps, read_step, carry)
 
     def _release(self, step: Index) -> None:
-        plgpu.barrier_arrive(self.free.at[self._slot(step)])
+        plgpu.barrier_arrive(self.free.at[self.slot(step)])
 
-    def _slot(self, step: Index) -> Index:
+    def slot(self, step: Index) -> Index:
         return divide(step, self.depth)[1]
+
+
+def release_after_wgmma(rings: Sequence[Ring], step: Index) -> None:
+    """Waits for every wgmma in flight, then frees the slots of `step`."""
+    plgpu.wgmma_wait(0)
+    for ring in rings:
+        ring._release(step)
+
+
+def take_turns(barrier: Ref) -> None:
+    """Two warpgroups meet here, half a step apart, and so swap the tensor cores between them."""
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)

@@ -11,6 +11,8 @@ from cubek_jax._mosaic.launch import BLOCK, Index
 
 def divide(index: Index, size: int) -> tuple[Index, Index]:
     """`divmod` for indices, which are never negative. Unsigned, it takes fewer instructions."""
+    if isinstance(index, int):
+        return divmod(index, size)
     unsigned, divisor = index.astype(jnp.uint32), jnp.uint32(size)
     return lax.div(unsigned, divisor).astype(jnp.int32), lax.rem(unsigned, divisor).astype(
         jnp.int32

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax import _compat
 from cubek_jax._mosaic import tile_ops
 from cubek_jax._mosaic.launch import BLOCK, CLUSTER, Index, Ref
+from cubek_jax._mosaic.tile_order import divide
 from cubek_jax._plan import budgets
 from cubek_jax._plan.device import VECTOR_BYTES
 
@@ -64,6 +65,22 @@ def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: boo
     if size != smem.shape[stored_axis]:
         smem = smem.at[(slice(None),) * stored_axis + (span(number, size),)]
     return smem.transpose((1, 0)) if transposed else smem
+
+
+def zero_rows_from(smem: Ref, first: Index, swizzle: int) -> None:
+    """Clears the end of an `operand_buffer`, eight rows at a time, which takes few registers."""
+    height, width = shape = budgets.SWIZZLE_ROWS, swizzle // smem.dtype.itemsize
+    layout = _compat.tiled_layout([shape, (2, width), (1, width // 16)], [-6], [-4, -3])
+
+    @pl.loop(divide(first, height)[0], smem.shape[0] // height)
+    def _(down: Index) -> None:
+        is_past = (
+            plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout) >= first - down * height
+        )
+        for across in range(0, smem.shape[1], width):
+            piece = smem.at[span(down, height), across : across + width]
+            values = plgpu.load(piece, layout=layout, optimized=False)
+            _compat.store(piece, tile_ops.mask(values, is_past, 0))
 
 
 def store_in_pieces(

@@ -6,10 +6,10 @@ from cubek_jax._plan.arithmetic import round_up
 from cubek_jax._plan.device import VECTOR_BYTES
 
 # A thread's registers, summed over the warpgroups of a block, are at most 512.
-LOADER_REGISTERS = 40
-MATH_REGISTERS = 232
+LOADER_AND_MATH_REGISTERS = 40, 232
+LEAN_LOADER_AND_MATH_REGISTERS = 24, 240
 MAX_MATH_WARPGROUPS = 2
-MAX_ACCUMULATOR_REGISTERS = 192  # The rest of MATH_REGISTERS is for addresses and the epilogue.
+MAX_ACCUMULATOR_REGISTERS = 192  # The rest are for addresses and the epilogue.
 
 MAX_PIPELINE_DEPTH = 32  # Mosaic keeps the phases of a group of barriers in one register.
 STORE_SLOTS = 2

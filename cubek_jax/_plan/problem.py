@@ -45,7 +45,18 @@ class Problem:
 
     @cached_property
     def result(self) -> ArrayType:
-        return ArrayType(tuple(self.sizes[c] for c in self.signature.output), self.out_dtype)
+        return self.results[0]
+
+    @cached_property
+    def results(self) -> tuple[ArrayType, ...]:
+        return tuple(
+            ArrayType(tuple(self.sizes[c] for c in axes), dtype)
+            for axes, dtype in zip(self.signature.outputs, self.result_dtypes, strict=True)
+        )
+
+    @property
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.out_dtype,)
 
     @property
     def is_empty(self) -> bool:
@@ -58,7 +69,7 @@ class Problem:
     @property
     def nbytes(self) -> int:
         """The least traffic to device memory: each array once."""
-        return sum(array.nbytes for array in (*self.operands, self.result))
+        return sum(array.nbytes for array in (*self.operands, *self.results))
 
     def shape_of(self, view: View) -> tuple[int, ...]:
         return tuple(extent(axis, self.sizes) for axis in view)

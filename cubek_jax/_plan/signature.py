@@ -24,22 +24,27 @@ class Signature:
 
     inputs: tuple[str, ...]
     output: str
+    further_outputs: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        return f"{','.join(self.inputs)}->{self.output}"
+        return f"{','.join(self.inputs)}->{','.join(self.outputs)}"
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.output, *self.further_outputs)
 
     @property
     def arrays(self) -> tuple[str, ...]:
-        return (*self.inputs, self.output)
+        return (*self.inputs, *self.outputs)
 
     def batched(self, positions: Sequence[int | None]) -> "Signature":
-        """With a new axis at `positions` in the operands, and first in the result."""
+        """With a new axis at `positions` in the operands, and first in the results."""
         new = letters(1, avoid="".join(self.arrays))
         inputs = tuple(
             axes if at is None else axes[:at] + new + axes[at:]
             for axes, at in zip(self.inputs, positions, strict=True)
         )
-        return Signature(inputs, new + self.output)
+        return Signature(inputs, new + self.output, tuple(new + x for x in self.further_outputs))
 
 
 def extent(axes: str, sizes: Mapping[str, int]) -> int:

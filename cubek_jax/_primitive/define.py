@@ -26,6 +26,7 @@ def define(
 ) -> Primitive:
     """A primitive whose parameters are `strategy`, `implementation` and its problem's fields."""
     primitive = Primitive(f"cubek_{operation.name}")
+    primitive.multiple_results = operation.multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
@@ -41,7 +42,7 @@ def define(
 
 def call(
     primitive: Primitive, *operands: jax.Array, out_dtype: Any, strategy: object, **params: Any
-) -> jax.Array:
+) -> Any:
     """Binds from a public function, under the implementation that is in force."""
     return bind(
         primitive,
@@ -53,7 +54,7 @@ def call(
     )
 
 
-def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
+def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
     """Binds from a rule, which passes on the implementation of the call that it came from."""
     operands = tuple(_compat.vary_alike(*operands))
     avals = [jax.typeof(x) for x in operands]
@@ -61,22 +62,26 @@ def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array
     if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
         return primitive.bind(*operands, **params)
     # The primitive has no rule for Explicit axes, so it runs with them made Auto.
-    sharding = _result_sharding(mesh, avals, params["signature"])
+    signature = params["signature"]
+    shardings = [_result_sharding(mesh, avals, signature, axes) for axes in signature.outputs]
+    sharding = shardings if primitive.multiple_results else shardings[0]
     return jax.sharding.auto_axes(
         functools.partial(primitive.bind, **params), axes=mesh.explicit_axes, out_sharding=sharding
     )(*operands)
 
 
-def _result_sharding(mesh: Any, avals: Sequence[Any], signature: Signature) -> jax.NamedSharding:
+def _result_sharding(
+    mesh: Any, avals: Sequence[Any], signature: Signature, output: str
+) -> jax.NamedSharding:
     """Each axis of the result is split as in the first operand that splits it."""
     split: dict[str, tuple[str, ...]] = {}
     for axes, aval in zip(signature.inputs, avals, strict=True):
         for letter, names in zip(axes, aval.sharding.spec, strict=False):
             names = (names,) if isinstance(names, str) else names
             is_free = names and not any(set(names) & set(taken) for taken in split.values())
-            if is_free and letter in signature.output:
+            if is_free and letter in output:
                 split.setdefault(letter, names)
-    return jax.NamedSharding(mesh, jax.P(*map(split.get, signature.output)))
+    return jax.NamedSharding(mesh, jax.P(*map(split.get, output)))
 
 
 def _abstract_eval(
@@ -89,12 +94,16 @@ def _abstract_eval(
     problem = operation.problem(avals, **params)
     operation.check(problem, strategy, implementation)
     mesh = max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
-    return avals[0].update(
-        shape=problem.result.shape,
-        dtype=jnp.dtype(problem.out_dtype),
-        weak_type=False,
-        sharding=jax.NamedSharding(mesh, jax.P()),
-    )
+    results = [
+        avals[0].update(
+            shape=result.shape,
+            dtype=jnp.dtype(result.dtype),
+            weak_type=False,
+            sharding=jax.NamedSharding(mesh, jax.P()),
+        )
+        for result in problem.results
+    ]
+    return results if operation.multiple_results else results[0]
 
 
 def _batch(
@@ -105,8 +114,9 @@ def _batch(
     *,
     signature: Signature,
     **params: Any,
-) -> tuple[jax.Array, int | None]:
+) -> tuple[Any, Any]:
     """Only the signature changes: no operand is moved, and an unmapped one is not repeated."""
-    if all(position is None for position in positions):
-        return bind(primitive, *operands, signature=signature, **params), None
-    return bind(primitive, *operands, signature=signature.batched(positions), **params), 0
+    at = None if all(position is None for position in positions) else 0
+    signature = signature if at is None else signature.batched(positions)
+    results = bind(primitive, *operands, signature=signature, **params)
+    return results, [at] * len(results) if primitive.multiple_results else at

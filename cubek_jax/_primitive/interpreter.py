@@ -17,19 +17,17 @@ from cubek_jax._plan.plan import KernelPlan
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cubek_interpreter")
 
 
-def interpret(kernel: Callable[..., jax.Array], *operands: Any) -> np.ndarray:
+def interpret(kernel: Callable[..., Any], *operands: Any) -> Any:
     """Runs a jitted function that launches kernels, and raises if they race."""
     return _thread.submit(_run, kernel, *map(np.asarray, operands)).result()
 
 
 @functools.lru_cache(maxsize=256)
-def callback(
-    kernel: Callable[..., jax.Array], plan: KernelPlan[Any, Any]
-) -> Callable[..., np.ndarray]:
+def callback(kernel: Callable[..., Any], plan: KernelPlan[Any, Any]) -> Callable[..., Any]:
     return functools.partial(interpret, jax.jit(functools.partial(kernel, plan)))
 
 
-def _run(kernel: Callable[..., jax.Array], *operands: np.ndarray) -> np.ndarray:
+def _run(kernel: Callable[..., Any], *operands: np.ndarray) -> Any:
     cpu = jax.local_devices(backend="cpu")[0]
     with _compat.interpreting(), default_settings(), jax.default_device(cpu):
-        return np.asarray(kernel(*operands))
+        return jax.tree.map(np.asarray, kernel(*operands))

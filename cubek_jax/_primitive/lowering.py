@@ -36,10 +36,11 @@ def lower(
     plan = operation.plan(problem, strategy, implementation, target)
 
     def emit(function: Callable[..., Any]) -> Any:
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+        return mlir.lower_fun(function, operation.multiple_results)(ctx, *values)
 
     if plan.blueprint is None:
-        if is_cuda and implementation == "auto" and not problem.is_empty:
+        is_by_design = problem.is_empty or operation.why_always_xla
+        if is_cuda and implementation == "auto" and not is_by_design:
             warn_once(f"cubek_jax runs {operation.name} as plain XLA: {plan.reason}")
         with jax.numpy_dtype_promotion("standard"):
             return emit(functools.partial(operation.reference, problem))
@@ -47,7 +48,8 @@ def lower(
     if implementation == "interpret":
         # A callback hides the interpreter's ordered effects, which remat and vmap would refuse.
         host = interpreter.callback(operation.kernel, kernel_plan)
-        return emit(functools.partial(jax.pure_callback, host, ctx.avals_out[0]))
+        results = list(ctx.avals_out) if operation.multiple_results else ctx.avals_out[0]
+        return emit(functools.partial(jax.pure_callback, host, results))
     with default_settings():
         return emit(functools.partial(operation.kernel, kernel_plan))
 

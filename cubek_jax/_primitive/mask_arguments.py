@@ -31,6 +31,10 @@ def resolve_mask(
             )
         resolved = mask_tracing.resolve(mask, *x.shape[-2:])
         return (resolved, []) if isinstance(resolved, MaskProgram) else (None, [resolved])
+    return None, [as_keep(function, name, mask, not_boolean)]
+
+
+def as_keep(function: str, name: str, mask: object, not_boolean: type[Exception]) -> jax.Array:
     if isinstance(mask, type) and issubclass(mask, Mask):
         raise TypeError(
             f"{name} is the class {mask.__name__}; pass an instance, {mask.__name__}(...)"
@@ -41,7 +45,7 @@ def resolve_mask(
             f"{name} must be boolean, got {keep.dtype}; pass `mask != 0` for a mask of ones and "
             "zeros, or `mask == 0` for an additive one"
         )
-    return None, [keep]
+    return keep
 
 
 def masked_shape(name: str, x: jax.Array, keep: Sequence[jax.Array]) -> tuple[int, ...]:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from cubek_jax import _compat
 from cubek_jax._plan.device import Device
 from cubek_jax._plan.plan import KernelPlan, Plan
@@ -28,8 +26,10 @@ class Operation[P: Problem, Hints, Blueprint]:
     infer: Callable[[P, Device, Hints], Blueprint]
     validate: Callable[[P, Device, Blueprint], None]
     estimate: Callable[[P, Device, Blueprint], float]
-    kernel: Callable[..., jax.Array]  # (KernelPlan, *operands)
-    reference: Callable[..., jax.Array]  # (problem, *operands)
+    kernel: Callable[..., Any]  # (KernelPlan, *operands)
+    reference: Callable[..., Any]  # (problem, *operands)
+    multiple_results: bool = False  # Those two then return lists.
+    why_always_xla: str | None = None  # For one that uses XLA by design, under every name.
 
     def problem(self, avals: Sequence[Any], **params: Any) -> P:
         """`params` may be all of the primitive's, of which two are not the problem's."""
@@ -62,6 +62,8 @@ class Operation[P: Problem, Hints, Blueprint]:
         def xla(reason: str) -> Plan:
             return Plan(op=self.name, problem=problem, reason=reason)
 
+        if self.why_always_xla:
+            return xla(self.why_always_xla)
         if problem.is_empty:
             if _has_wishes(strategy):
                 self.plan(problem.made_nonempty(), strategy, "xla", target)

@@ -1,0 +1,102 @@
+"""What causality, a window and lengths leave visible: by the element, and by the block.
+
+It is plain arithmetic, so it serves the selector's ints, a kernel's registers and XLA's arrays.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+# With these limits no sum below leaves int32.
+MAX_LENGTH = 2**28
+MAX_OFFSET = 2**29
+MAX_REACH = 2**30
+
+type Reach = tuple[int | None, int | None]  # To the left and to the right; None is unlimited.
+type Integers = Any
+
+
+class Blocks(NamedTuple):
+    """Blocks outside `start:stop` are wholly hidden, and those in `clear_*` wholly visible."""
+
+    start: Integers
+    stop: Integers
+    clear_start: Integers
+    clear_stop: Integers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Band:
+    """A row below `rows` sees the columns below `columns` from `row + low` to `row + high`."""
+
+    low: Integers | None
+    high: Integers | None
+    rows: Integers
+    columns: Integers
+    xp: Any  # A namespace with `minimum` and `maximum`.
+
+    @classmethod
+    def of_queries(
+        cls, reach: Reach, *, offset: Integers, queries: Integers, keys: Integers, xp: Any
+    ) -> Self:
+        """Its rows are queries, of which the first is at position `offset`."""
+        left, right = reach
+        offset = xp.minimum(xp.maximum(offset, -MAX_OFFSET), MAX_OFFSET)
+        return cls(
+            low=None if left is None else offset - left,
+            high=None if right is None else offset + right,
+            rows=queries,
+            columns=keys,
+            xp=xp,
+        )
+
+    def transposed(self) -> Self:
+        low, high = (None if side is None else -side for side in (self.high, self.low))
+        return replace(self, low=low, high=high, rows=self.columns, columns=self.rows)
+
+    def hides(self, row: Integers, column: Integers, *, clips_rows: bool) -> Any:
+        """Without `clips_rows`, the answer for a row past the last is of no account."""
+        stop = self._stop(row)
+        hidden = column >= (stop * (row < self.rows) if clips_rows else stop)
+        return hidden if self.low is None else hidden | (column < row + self.low)
+
+    def blocks(self, first: Integers, last: Integers, width: int, *, clips_rows: bool) -> Blocks:
+        """The blocks of `width` columns, a power of two, that rows `first` to `last` see."""
+        shift, final = width.bit_length() - 1, self.xp.minimum(last, self.rows - 1)
+        start, stop = self._start(first), self._stop(final)
+        stop = (stop + width - 1) * ((first <= final) & (start < stop))
+        clear_stop = self._stop(first) * (last < self.rows) if clips_rows else self._stop(first)
+        return Blocks(
+            start >> shift,
+            self.xp.maximum(start, stop) >> shift,
+            (self._start(final) + width - 1) >> shift,
+            self.xp.maximum(clear_stop, 0) >> shift,
+        )
+
+    def _start(self, row: Integers) -> Integers:
+        return 0 if self.low is None else self.xp.maximum(row + self.low, 0)
+
+    def _stop(self, row: Integers) -> Integers:
+        if self.high is None:
+            return self.columns
+        return self.xp.minimum(row + self.high + 1, self.columns)
+
+
+def overlap(first: Blocks, second: Blocks, xp: Any) -> Blocks:
+    """The blocks of two masks that both apply."""
+    start = xp.maximum(first.start, second.start)
+    return Blocks(
+        start,
+        xp.maximum(start, xp.minimum(first.stop, second.stop)),
+        xp.maximum(first.clear_start, second.clear_start),
+        xp.minimum(first.clear_stop, second.clear_stop),
+    )
+
+
+def narrowed(first: Reach, second: Reach) -> Reach:
+    """The reach of two windows that both apply."""
+
+    def nearer(*sides: int | None) -> int | None:
+        side = min(MAX_REACH if side is None else side for side in sides)
+        return None if side >= MAX_REACH else max(side, -MAX_REACH)
+
+    return nearer(first[0], second[0]), nearer(first[1], second[1])

@@ -1,0 +1,62 @@
+"""Attention's hints and blueprint."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+from cubek_jax._plan.strategy import Hints
+from cubek_jax._plan.tiling import TileMatmulKind
+from cubek_jax._plan.validation import require_one_of, set_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBlueprint:
+    """Every choice that shapes an attention kernel.
+
+    A block holds some queries and walks along the keys. For the gradients of keys and values it
+    holds keys and walks along the queries. Each math warpgroup takes 64 of what is held.
+
+    Attributes:
+        block_queries: The queries in one step of a block.
+        block_keys: The keys in one step of a block.
+        pipeline_depth: How many steps of the walk shared memory holds at once.
+        splits: How many blocks share one walk. Above 1, a second pass merges their results.
+    """
+
+    block_queries: int
+    block_keys: int
+    pipeline_depth: int = 2
+    splits: int = 1
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            set_count(self, field.name)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.block_queries} queries x {self.block_keys} keys, depth {self.pipeline_depth}"
+            + (f", splits {self.splits}" if self.splits > 1 else "")
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionHints(Hints):
+    """A partial wish for an `AttentionBlueprint`, whose fields these are.
+
+    Attributes:
+        tile_matmul: What multiplies one tile. The fused kernels use `WGMMA`. With `REGISTER`,
+            attention is built from two matmuls and a softmax, as it is for f32.
+    """
+
+    tile_matmul: TileMatmulKind | None = None
+    block_queries: int | None = None
+    block_keys: int | None = None
+    splits: int | None = None
+
+    def __post_init__(self) -> None:
+        require_one_of("tile_matmul", self.tile_matmul, (*TileMatmulKind, None))
+        for field in "block_queries", "block_keys", "splits":
+            set_count(self, field, optional=True)
+
+    def with_tile_matmul(self, kind: TileMatmulKind) -> Self:
+        """A copy that asks for `kind`."""
+        return replace(self, tile_matmul=kind)

@@ -1,0 +1,97 @@
+"""The forward pass: an online softmax between two matmuls."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._mosaic import pipeline, tile_ops
+from cubek_jax._mosaic.launch import Ref
+from cubek_jax._mosaic.online_softmax import TILE, Running, along_rows
+from cubek_jax._ops.attention import definitions, kernel_results
+from cubek_jax._ops.attention.kernel_logits import Logits, Worker
+from cubek_jax._ops.attention.kernel_walk import Run, Step
+
+
+class _State(NamedTuple):
+    softmax: Running
+    out: jax.Array
+
+
+def compute(worker: Worker) -> None:
+    geometry, rings = worker.walk.geometry, worker.walk.refs.rings
+    rows, problem = geometry.share[0], geometry.problem
+
+    def begin(run: Run) -> Callable[[Step, _State], _State]:
+        row_vectors = worker.row_vectors(run)
+        rings["held"].await_full(0)
+        rings["first"].await_full_if(run.blocks.start < run.blocks.stop, 0)
+        _take_turn(worker, only=1)
+        return functools.partial(_step, worker, row_vectors)
+
+    empty = tile_ops.fill_zero((rows, geometry.product_width("out")), jnp.float32, TILE)
+    softmax, out = worker.walk.fold(worker.position, begin, _State(Running.start(rows), empty))
+    _take_turn(worker, only=0)
+    scale = definitions.scale_of(problem, worker.walk.scalars(worker.position))
+    reciprocal, log_total = softmax.finish(
+        definitions.unit_of(problem, scale), is_fused=not problem.scores_are_logits
+    )
+    kernel_results.store_matrix(worker, "out", out * along_rows(reciprocal, out.shape))
+    kernel_results.store_vector(worker, "top", softmax.top)
+    kernel_results.store_vector(worker, "log_total", log_total)
+
+
+def _step(
+    worker: Worker, row_vectors: Mapping[str, jax.Array], step: Step, state: _State
+) -> _State:
+    """While one warpgroup is between its matmuls, the other has the tensor cores."""
+    problem, products = worker.walk.geometry.problem, _multiply_keys(worker, step)
+    logits = Logits(worker, step, row_vectors)
+    (scores,) = logits.masked([logits.scores(products)[0]], -jnp.inf)
+    logits.release()
+    softmax, weights, decay = state.softmax.absorb(
+        scores, logits.unit, is_fused=not problem.scores_are_logits
+    )
+    out = state.out * along_rows(decay, state.out.shape)
+    # Without the barrier the compiler moves this arithmetic into the turn on the tensor cores.
+    softmax, weights, out = lax.optimization_barrier((softmax, weights.astype(problem.dtype), out))
+    return _State(softmax, _add_values(worker, step, weights, out))
+
+
+def _multiply_keys(worker: Worker, step: Step) -> jax.Array:
+    """The keys have arrived: the step before waited for them, in its last matmul's shadow."""
+    refs = worker.walk.refs
+    ring = refs.rings["first"]
+
+    def multiply(products: Ref) -> jax.Array:
+        keys = refs.buffers["key"].at[ring.slot(step.number)]
+        plgpu.wgmma(products, worker.own_rows(refs.buffers["query"].at[0]), keys.transpose((1, 0)))
+        _take_turn(worker)
+        pipeline.release_after_wgmma([ring], step.number)
+        return plgpu.wgmma_accumulator_load(products, wait_n=None)
+
+    return pl.run_scoped(multiply, plgpu.ACC(worker.walk.geometry.share, jnp.float32))
+
+
+def _add_values(worker: Worker, step: Step, weights: jax.Array, out: jax.Array) -> jax.Array:
+    refs = worker.walk.refs
+    values = refs.buffers["value"].at[refs.rings["second"].await_full(step.number)]
+    _take_turn(worker)
+
+    def add(out: Ref) -> None:
+        plgpu.wgmma(out, weights, values)
+        refs.rings["first"].await_full_if(step.block + 1 < step.run.blocks.stop, step.number + 1)
+        pipeline.release_after_wgmma([refs.rings["second"]], step.number)
+
+    return pl.run_state(add)(plgpu.ACC.init(out))
+
+
+def _take_turn(worker: Worker, *, only: int | None = None) -> None:
+    """An extra turn for one warpgroup at the start puts it half a step behind."""
+    if (barrier := worker.walk.refs.turn) is not None:
+        pl.when(only is None or worker.warpgroup == only)(lambda: pipeline.take_turns(barrier))

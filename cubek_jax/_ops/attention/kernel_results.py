@@ -1,0 +1,44 @@
+"""How a warpgroup's accumulators leave an attention kernel."""
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax import _compat
+from cubek_jax._mosaic import tma
+from cubek_jax._mosaic.launch import Index, Ref
+from cubek_jax._ops.attention.kernel_logits import Worker
+
+
+def store_vector(worker: Worker, name: str, vector: jax.Array) -> None:
+    """One value for each row."""
+    *stack, _ = worker.walk.geometry.results[name].view
+    at = *(worker.position[axis] for axis in stack), worker.rows
+    _compat.store(worker.walk.refs.results[name].at[at], vector)
+
+
+def store_matrix(worker: Worker, name: str, matrix: jax.Array) -> None:
+    """Starts the copies, for which the kernel must wait before it ends."""
+    geometry, refs = worker.walk.geometry, worker.walk.refs
+    array = geometry.results[name]
+
+    def destination(across: Index, width: int) -> Ref:
+        if geometry.writes_logits:
+            across += worker.position["s"] * (matrix.shape[1] // width)
+        sides = {geometry.rows: (worker.tile, len(matrix)), array.view[-1]: (across, width)}
+        parts = [sides.get(axis) or (worker.position[axis], None) for axis in array.view]
+        return tma.window(refs.results[name], parts, tiled=True)
+
+    if factor := geometry.reused_factor(name, array.dtype):
+        smem = worker.own_rows(refs.buffers[factor].at[0])
+        plgpu.commit_smem()  # Every warp's wgmmas are then done with the factor.
+        smem[...] = matrix.astype(array.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem, destination(0, matrix.shape[1]))
+    else:
+        tma.store_in_pieces(
+            [matrix],
+            refs.staging[name].at[worker.warpgroup],
+            lambda _, across: destination(across, geometry.staging[name].shape[1]),
+            finish=lambda piece, _: piece,
+            conflict_free=True,
+        )

@@ -1,0 +1,205 @@
+"""Attention's primitives.
+
+The forward one's JVP binds a linear tangent, whose transpose is the fused gradients, and the
+reverse. So `grad` holds only kernels, while `jvp` and higher orders still work, through XLA.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from cubek_jax._ops.attention import estimates, geometry, kernel, reference, selector
+from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
+from cubek_jax._ops.attention.problem import (
+    RESIDUALS,
+    AttentionProblem,
+    DerivativeProblem,
+)
+from cubek_jax._plan.signature import Signature
+from cubek_jax._plan.strategy import Inferred
+from cubek_jax._primitive.arguments import accumulator_dtype, spread
+from cubek_jax._primitive.define import OPERATIONS, bind, define
+from cubek_jax._primitive.operation import Operation
+
+_SHARED_PARAMETERS = "scale", "soft_cap", "reach", "mask", "implementation"
+_COTANGENTS = "cotangent", "lse_cotangent"
+
+
+class _Operand(NamedTuple):
+    value: Any
+    axes: str
+
+
+type _Operands = Mapping[str, _Operand]
+
+
+def _named(values: Sequence[Any], params: Mapping[str, Any]) -> dict[str, _Operand]:
+    operands = map(_Operand, values, params["signature"].inputs)
+    return dict(zip(params["roles"], operands, strict=True))
+
+
+def _aval(x: Any) -> Any:
+    return x.aval if ad.is_undefined_primal(x) else jax.typeof(x)
+
+
+def _derivative(
+    primitive: Primitive,
+    operands: _Operands,
+    moving: Sequence[str],
+    results: Sequence[tuple[str, Any]],
+    params: Mapping[str, Any],
+) -> list[jax.Array]:
+    """`results` gives the axes and the dtype of each."""
+    values, inputs = zip(*operands.values(), strict=True)
+    (axes, *further_axes), dtypes = zip(*results, strict=True)
+    dtype, *further_dtypes = (jnp.dtype(x).name for x in dtypes)
+    return bind(
+        primitive,
+        *values,
+        signature=Signature(inputs, axes, tuple(further_axes)),
+        roles=tuple(operands),
+        moving=tuple(moving),
+        out_dtype=dtype,
+        further_dtypes=tuple(further_dtypes),
+        strategy=Inferred(),
+        **{name: params[name] for name in _SHARED_PARAMETERS},
+    )
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
+    out, lse, top, log_total = results = bind(attention_p, *primals, **params)
+    out_axes, axes, *_ = params["signature"].outputs
+    given = _named(primals, params)
+    moving = {k: x for k, x in _named(tangents, params).items() if type(x.value) is not ad.Zero}
+    if "scale" in moving:
+        moving = _through_scaled_query(given, moving)
+    # A bias that is the same for every key leaves the weights as they are.
+    shift = moving.pop("bias") if "bias" in moving and "s" not in moving["bias"].axes else None
+    changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    if moving:
+        residuals = map(_Operand, (out, top, log_total), (out_axes, axes, axes))
+        given |= dict(zip(RESIDUALS, residuals, strict=True))
+        given |= {f"d_{name}": tangent for name, tangent in moving.items()}
+        types = [(out_axes, out.dtype), (axes, lse.dtype)]
+        changes[:2] = _derivative(tangent_p, given, list(moving), types, params)
+    if shift:
+        rise = spread(shift.value.astype(lse.dtype), shift.axes, axes, lse.shape)
+        rise = jnp.where(top == -jnp.inf, 0, rise)
+        changes[1] = changes[1] + rise if moving else rise
+    return results, changes
+
+
+def _through_scaled_query(given: _Operands, moving: _Operands) -> dict[str, _Operand]:
+    """The scale and the query act only through their product, so one tangent serves both."""
+    query, scale = given["query"], given["scale"]
+    axes = "".join(c for c in scale.axes if c not in query.axes) + query.axes
+    sizes = {c: n for x in (query, scale) for c, n in zip(x.axes, x.value.shape, strict=True)}
+
+    def widened(x: _Operand) -> jax.Array:
+        wide = x.value.astype(accumulator_dtype(query.value.dtype))
+        return spread(wide, x.axes, axes, tuple(sizes[c] for c in axes))
+
+    change = widened(moving["scale"]) * widened(query)
+    if "query" in moving:
+        change += widened(scale) * widened(moving["query"])
+    others = {name: x for name, x in moving.items() if name not in ("query", "scale")}
+    return {"scaled_query": _Operand(change, axes), **others}
+
+
+def _higher_jvp(
+    primitive: Primitive, primals: Any, tangents: Any, **params: Any
+) -> tuple[list[jax.Array], Any]:
+    operation, roles = OPERATIONS[primitive], params["roles"]
+    problem = operation.problem([jax.typeof(x) for x in primals], **params)
+    moving = [
+        at
+        for at, (role, tangent) in enumerate(zip(roles, tangents, strict=True))
+        if type(tangent) is not ad.Zero and role not in RESIDUALS
+    ]
+
+    def plain(*moved: jax.Array) -> list[jax.Array]:
+        operands = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
+        with jax.numpy_dtype_promotion("standard"):
+            return operation.reference(problem, *operands.values())
+
+    changes = jax.jvp(plain, [primals[at] for at in moving], [tangents[at] for at in moving])[1]
+    return bind(primitive, *primals, **params), changes
+
+
+def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
+    named = _named(operands, params)
+    tangents = {name: named.pop(f"d_{name}") for name in params["moving"]}
+    wanted = {name: x for name, x in tangents.items() if ad.is_undefined_primal(x.value)}
+    mapped = map(_Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
+    named |= dict(zip(_COTANGENTS, mapped, strict=True))
+    gradients = {}
+    for group in _kernel_groups(_TANGENT.problem(list(map(_aval, operands)), **params), wanted):
+        types = [(wanted[name].axes, wanted[name].value.aval.dtype) for name in group]
+        results = _derivative(gradient_p, named, group, types, params)
+        gradients |= {f"d_{name}": x for name, x in zip(group, results, strict=True)}
+    return [gradients.get(role) for role in params["roles"]]
+
+
+def _kernel_groups(problem: AttentionProblem, wanted: Collection[str]) -> list[list[str]]:
+    """The gradients that each kernel computes."""
+    pair = ["key", "value"]
+    if set(pair) <= set(wanted) and geometry.sums_keys_and_values_together(problem):
+        return [pair, *([name] for name in wanted if name not in pair)]
+    return [[name] for name in wanted]
+
+
+def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
+    named = _named(operands, params)
+    linear = {role: named.pop(role) for role in _COTANGENTS}
+    mapped = map(_Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
+    named |= {f"d_{name}": x for name, x in zip(params["moving"], mapped, strict=True)}
+    types = [(x.axes, _aval(x.value).dtype) for x in linear.values()]
+    results = _derivative(tangent_p, named, params["moving"], types, params)
+    wanted = {
+        role: result
+        for (role, x), result in zip(linear.items(), results, strict=True)
+        if ad.is_undefined_primal(x.value)
+    }
+    return [wanted.get(role) for role in params["roles"]]
+
+
+_ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
+    name="attention",
+    problem_type=AttentionProblem,
+    hints_type=AttentionHints,
+    blueprint_type=AttentionBlueprint,
+    infer=selector.infer,
+    validate=geometry.validate,
+    estimate=estimates.estimate,
+    kernel=kernel.run,
+    reference=reference.reference,
+    multiple_results=True,
+)
+_GRADIENT = dataclasses.replace(
+    _ATTENTION,
+    name="attention_gradient",
+    problem_type=DerivativeProblem,
+    reference=reference.gradient_reference,
+)
+_TANGENT = dataclasses.replace(
+    _GRADIENT,
+    name="attention_tangent",
+    reference=reference.tangent_reference,
+    why_always_xla="forward-mode derivatives of attention have no kernel",
+)
+attention_p = define(_ATTENTION, jvp=_jvp)
+gradient_p: Primitive = define(
+    _GRADIENT,
+    jvp=lambda *args, **params: _higher_jvp(gradient_p, *args, **params),
+    transpose=_gradient_transpose,
+)
+tangent_p: Primitive = define(
+    _TANGENT,
+    jvp=lambda *args, **params: _higher_jvp(tangent_p, *args, **params),
+    transpose=_tangent_transpose,
+)

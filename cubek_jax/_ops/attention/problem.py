@@ -1,0 +1,103 @@
+"""The problems of attention and of its derivatives.
+
+Axes have fixed letters: `b` the batch, `k` the key heads, `g` the query heads that share one, `t`
+the queries, `s` the keys, `d` the head dim and `e` the value dim. `vmap` adds others.
+"""
+
+from dataclasses import dataclass
+
+from cubek_jax._ops.attention.band import MAX_LENGTH, Reach
+from cubek_jax._plan.dtypes import FLOATS, HALVES
+from cubek_jax._plan.mask_program import MaskProgram
+from cubek_jax._plan.problem import ArrayType, Problem
+
+LETTERS = "bkgtsde"
+LOGITS = "bkgts"
+OUT, PER_QUERY = "btkge", "bkgt"
+MAX_HEAD_DIM = 256
+
+# What the backward kernels keep from the forward one. A logit's score is the logit itself if
+# there is a bias or a cap, and else the logit over |scale|. `top` is a row's largest score, and
+# `log_total` its logsumexp less its largest logit. Their sum would lose `log_total` to rounding
+# in a row of large logits, such as one that a bias of -1e9 covers.
+RESIDUALS = ("out", "top", "log_total")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionProblem(Problem):
+    """The results are the output, the logsumexp, `top` and `log_total`."""
+
+    roles: tuple[str, ...]  # A name for each operand.
+    scale: float | None  # Positive. Any other scale is an operand.
+    soft_cap: float | None
+    reach: Reach
+    mask: MaskProgram | None
+
+    def __str__(self) -> str:
+        query, key = self.operand("query"), self.operand("key")
+        heads = f"{self.sizes['k'] * self.sizes['g']}/{self.sizes['k']} heads"
+        options = [role for role in self.roles[3:] if role in _OPTIONS]
+        if self.reach != (None, None):
+            options.insert(0, "causal" if self.reach == (None, 0) else f"window {self.reach}")
+        options += [f"cap {self.soft_cap}"] * bool(self.soft_cap)
+        options += [str(self.mask)] * bool(self.mask)
+        return ", ".join([f"q {query}", f"k {key}", heads, *options])
+
+    @property
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.out_dtype, *["float64" if self.dtype == "float64" else "float32"] * 3)
+
+    @property
+    def dtype(self) -> str:
+        return self.operand("query").dtype
+
+    @property
+    def scores_are_logits(self) -> bool:
+        return self.has("bias") or self.soft_cap is not None
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a step needs many registers beside its accumulators."""
+        return self.has("bias") or self.has("scale") or self.mask is not None
+
+    def has(self, role: str) -> bool:
+        return role in self.roles
+
+    def operand(self, role: str) -> ArrayType:
+        return self.operands[self.roles.index(role)]
+
+    def axes(self, role: str) -> str:
+        return self.signature.inputs[self.roles.index(role)]
+
+    def why_no_kernel(self) -> str | None:
+        if self.dtype not in HALVES:
+            return f"there is no attention kernel for {self.dtype}; use one of {', '.join(FLOATS)}"
+        if reason := super().why_no_kernel():
+            return reason
+        if (dim := max(self.sizes["d"], self.sizes["e"])) > MAX_HEAD_DIM:
+            return f"the attention kernels take head dims up to {MAX_HEAD_DIM}, and this is {dim}"
+        if (length := max(self.sizes["t"], self.sizes["s"])) > MAX_LENGTH:
+            return f"the attention kernels take lengths up to {MAX_LENGTH}, and this is {length}"
+        return None
+
+
+_OPTIONS = ("bias", "keep", "offset", "query_lengths", "key_lengths", "key_segments")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DerivativeProblem(AttentionProblem):
+    """A linear map between changes in `moving` and changes in the output and the logsumexp.
+
+    The operands are attention's own, then `RESIDUALS`, then what is mapped. Besides operands,
+    `moving` may name "scaled_query", through which a change in the scale acts.
+    """
+
+    moving: tuple[str, ...]
+    further_dtypes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.moving)} of {super().__str__()}"
+
+    @property
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.out_dtype, *self.further_dtypes)

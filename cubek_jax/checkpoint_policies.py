@@ -1,0 +1,32 @@
+"""Policies for `jax.checkpoint` that know our operations. JAX's own recompute them all.
+
+Combine them with others through `jax.checkpoint_policies.save_from_both_policies`.
+"""
+
+from typing import Any
+
+import jax
+
+from cubek_jax._ops.attention.primitive import attention_p
+from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
+
+__all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
+
+
+def attention_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
+    """Saves fused attention's output and logsumexp, so that its forward kernel runs once."""
+    return primitive is attention_p
+
+
+def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """JAX's `dots_saveable`, and the results of our matmuls, `linear` and fused attention."""
+    is_ours = primitive in (matmul_p, linear_p, attention_p)
+    return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
+
+
+def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """JAX's policy of this name, and those of our matmuls whose factors share no batch axis."""
+    if primitive in (matmul_p, linear_p):
+        signature = params["signature"]
+        return not set(signature.output).intersection(*signature.inputs[:2])
+    return jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *avals, **params)
