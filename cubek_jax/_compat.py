@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -9,6 +10,7 @@ from unittest import mock
 import jax
 from jax._src import config, core, dispatch
 from jax._src.lax import lax
+from jax._src.lib import xla_client
 from jax.experimental.mosaic import gpu as mosaic_gpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -16,6 +18,7 @@ from cubek_jax.errors import KernelUnavailableError
 
 # Before 0.12 the interpreter only prints a race, and lacks instructions that we use.
 HAS_INTERPRETER = jax.__version_info__ >= (0, 12)
+_INTERPRETER_THREADS = 8  # A cluster's six warpgroups, their launch, and one to work.
 
 
 def require_interpreter() -> None:
@@ -29,13 +32,35 @@ def require_interpreter() -> None:
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Kernels traced and run in here are interpreted, and a race raises."""
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks  # Slow to import.
+    from jax._src.pallas.mosaic.interpret import thread_map  # Slow to import.
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+    run_warpgroup = thread_map._run_jaxpr
+
+    def run_warpgroup_apart(*arguments: Any) -> None:
+        with jax.default_device(_interpreter_device()):
+            run_warpgroup(*arguments)
+
+    with (
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+        jax.default_device(_interpreter_device()),
+        mock.patch.object(thread_map, "_run_jaxpr", run_warpgroup_apart),
+    ):
         try:
             yield
         finally:
             gpu_callbacks.reset_gpu_interpret_mode_state()
+
+
+@functools.cache
+def _interpreter_device() -> Any:
+    """A CPU with a thread pool of its own.
+
+    A warpgroup that waits at a barrier may block one of XLA's threads, as may each call that
+    waits for the interpreter. The usual pool has only one for each core, and would deadlock.
+    """
+    with mock.patch.dict(os.environ, PJRT_NPROC=str(_INTERPRETER_THREADS)):
+        return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
 
 
 def store(ref: Any, value: jax.Array) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from cubek_jax._ops.attention import api_unfused
 from cubek_jax._plan.device import device_named
 from cubek_jax._plan.plan import Plan
 from cubek_jax._primitive.define import OPERATIONS
@@ -76,9 +77,17 @@ def _plans(jaxpr: Any, target: Target, is_spread: bool) -> Iterator[Plan]:
             unsplit = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
             if not here.obstacle and (max(unsplit, default=1) > 1 or (is_spread and mesh.empty)):
                 here = replace(here, obstacle=SPREAD_OVER_DEVICES)
-            yield operation.plan(problem, strategy, implementation, here)
+            yield _noting_logits(operation.plan(problem, strategy, implementation, here), equation)
         for inner in core.jaxprs_in_params(equation.params):
             yield from _plans(inner, target, is_spread)
+
+
+def _noting_logits(plan: Plan, equation: Any) -> Plan:
+    if plan.op != "softmax" or api_unfused.SCOPE not in str(equation.source_info.name_stack):
+        return plan
+    size = plan.problem.result.nbytes / 2**20
+    note = f"unfused attention: its logits and its weights each take {size:,.2f} MiB of memory"
+    return replace(plan, reason=f"{plan.reason} ({note})")
 
 
 def _row(plan: Plan) -> tuple[str, str, str, str]:

@@ -1,10 +1,12 @@
-"""Attention in NumPy float64, with dense masks and gradients by hand. It shares no code with ours."""
+"""Attention in NumPy float64, with dense masks and gradients by hand."""
+
+import dataclasses
 
 import jax
 import numpy as np
 
 import cubek_jax as ck
-from support import wide
+from support import BF16, normal, wide
 
 # A result is rounded once and its weights once. A gradient also meets the rounded result.
 _EPSILON = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20}
@@ -123,3 +125,23 @@ def assert_right(q, k, v, bias=None, *, gradients=True, strategy=None, precision
         allowed = own * np.abs(np.where(finite, want, 0)) + shared * size + floor
         error = np.abs(wide(x)[finite] - want[finite]) / allowed[finite]
         assert error.max(initial=0) <= 1, f"{name} errs by {error.max():.2f} of what is allowed"
+
+
+def heads(batch, queries, keys, query_heads, key_heads, dim, value_dim=None, dtype=BF16):
+    return (
+        normal(batch, queries, query_heads, dim, dtype=dtype),
+        normal(batch, keys, key_heads, dim, dtype=dtype, seed=1),
+        normal(batch, keys, key_heads, value_dim or dim, dtype=dtype, seed=2),
+    )
+
+
+def blocks(queries, keys, **fields):
+    return ck.Forced(ck.AttentionBlueprint(block_queries=queries, block_keys=keys, **fields))
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefix(ck.masks.Mask):
+    length: int
+
+    def should_mask(self, row, col):
+        return col >= self.length

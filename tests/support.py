@@ -120,7 +120,7 @@ def main_loop(machine_code, holding="HGMMA"):
     labels = {line.rstrip(":"): at for at, line in enumerate(lines) if line.startswith(".L_")}
     jumps = [(at, re.search(r"BRA.*\((\.L_\w+)\)", line)) for at, line in enumerate(lines)]
     loops = ["\n".join(lines[labels[jump[1]] : at + 1]) for at, jump in jumps if jump]
-    body = min((loop for loop in loops if holding in loop), key=len)
+    body = min((loop for loop in loops if holding in loop and "EXIT" not in loop), key=len)
     return re.findall(r"/\*\w+\*/\s+(.*\S)", body)
 
 

@@ -7,10 +7,15 @@ import pytest
 import cubek_jax as ck
 
 ROOT = Path(__file__).parents[1]
+PAGES = [
+    str(path.relative_to(ROOT))
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in path.read_text()
+]
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("page", ["README.md", "docs/operations.md", "docs/blueprints.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_manual_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks))

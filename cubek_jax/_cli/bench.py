@@ -14,9 +14,11 @@ from rich.table import Column, Table
 import cubek_jax as ck
 from cubek_jax._cli import output, timing
 from cubek_jax._cli.bench_cases import (
+    CUDNN,
     MODEL_PREFIX,
     MOSAIC,
     OURS,
+    STEP_SUFFIX,
     XLA,
     BenchCase,
     bench_cases,
@@ -28,7 +30,7 @@ from cubek_jax._plan.device import H100
 from cubek_jax._primitive.target import local_hopper
 
 _FORMAT_VERSION = 1
-_PEERS = XLA, MOSAIC
+_PEERS = XLA, CUDNN, MOSAIC
 
 
 def main(*, only: str, timeout: float, compile_only: bool, json_path: Path | None) -> int:
@@ -36,7 +38,9 @@ def main(*, only: str, timeout: float, compile_only: bool, json_path: Path | Non
     if not cases:
         return output.refuse(f"No case has {only!r} in its name.")
     if not has_mosaic_peer():
-        output.console().print("JAX's Mosaic matmul is left out: it needs `pip install absl-py`.")
+        output.console().print(
+            "JAX's Mosaic kernels are left out: they need `pip install absl-py`."
+        )
     if compile_only:
         with ck.implementation("kernel"):
             return _compile_all([*ceilings(), *cases])
@@ -123,7 +127,7 @@ def _print(report: dict[str, Any]) -> None:
     measured = (_tera(rate, unit) for unit, rate in report["ceilings"].items())
     console.print(f"Measured ceilings: {' and '.join(measured)}", table)
     models = [row for row in report["cases"] if row["name"].startswith(MODEL_PREFIX)]
-    if speedups := [row["speedup"][XLA] for row in models if "error" not in row]:
+    if speedups := [row["speedup"][XLA] for row in models if XLA in row.get("speedup", ())]:
         console.print(
             f"Model matmuls against XLA, {len(speedups)} of {len(models)} timed: geometric mean "
             f"{statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
@@ -131,6 +135,20 @@ def _print(report: dict[str, Any]) -> None:
     for row in *report["ceiling_runs"], *report["cases"]:
         if (note := row.get("error") or row["timer"]) != timing.DEVICE_TIME:
             console.print(f"{row['name']}: {note}", style="red")
+        for peer, reason in row.get("left_out", {}).items():
+            console.print(f"{row['name']}: {peer} was left out. {reason}")
+    for name, rate in _backward_rates(report["cases"]).items():
+        console.print(f"{name}, backward alone: {_tera(rate, 'flop/s')}")
+
+
+def _backward_rates(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """From the difference between a step and its forward pass."""
+    timed = {row["name"]: row for row in rows if "error" not in row}
+    return {
+        name: (step["work"] - row["work"]) / (step["seconds"][OURS] - row["seconds"][OURS])
+        for name, row in timed.items()
+        if (step := timed.get(name + STEP_SUFFIX))
+    }
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -166,6 +184,8 @@ def _compile(case: BenchCase) -> str:
     input_sets = [case.inputs] * timing.input_set_count(case)
     details = []
     for name, tunings in case.contenders.items():
+        if name == CUDNN:  # It plans on the device.
+            continue
         reports = [
             ck.testing._compile(timing.rotating(f), [input_sets], "h100", case.compiler_options)
             for f in tunings

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 
 import cubek_jax as ck
 from cubek_jax import _compat
+from cubek_jax._cli import attention_shapes
 from cubek_jax._cli.model_shapes import MODEL_SHAPES
 from cubek_jax._cli.namesakes import namesake
 
-OURS, XLA, MOSAIC = "ours", "xla", "jax mosaic"
+OURS, XLA, CUDNN, MOSAIC = "ours", "xla", "cudnn", "jax mosaic"
 MODEL_PREFIX = "matmul of "
+STEP_SUFFIX = ", with gradients"
 
 # XLA is otherwise free to pick its Triton matmul, as it is in a user's program.
 _CUBLAS = {"xla_gpu_enable_triton_gemm": False}
@@ -35,6 +37,7 @@ class BenchCase:
     contenders: Mapping[str, Sequence[Function]]
     flops: int | None = None
     compiler_options: dict[str, Any] = field(default_factory=dict)
+    nbytes: int | None = None  # What must move, if that is less than the inputs and the result.
 
 
 def has_mosaic_peer() -> bool:
@@ -58,6 +61,7 @@ def bench_cases(sm_count: int) -> list[BenchCase]:
         *_masked_scales(),
         *_reductions(),
         *_softmaxes(),
+        *_attentions(),
     ]
 
 
@@ -185,11 +189,6 @@ def _reductions() -> Iterator[BenchCase]:
             yield replace(picked, name=f"{picked.name}, {entry.id}", contenders=contenders)
 
 
-def _softmax_gradient(softmax: Function, x: jax.Array, cotangent: jax.Array) -> Any:
-    result, pullback = jax.vjp(softmax, x)
-    return result, pullback(cotangent)
-
-
 def _softmaxes() -> Iterator[BenchCase]:
     for dtype in "bfloat16", "float32":
         for length in 64, 1024, 16384, 65536, 262144:
@@ -198,7 +197,37 @@ def _softmaxes() -> Iterator[BenchCase]:
     yield _reduction("softmax", _array(32768, 4096), 0)
     yield _reduction("softmax", _array(1, 151936, dtype="float32"), 1)
     for op, x in ("softmax", _rows(4096, "bfloat16")), ("log_softmax", _array(4096, 50257)):
-        ours, xla = (
-            functools.partial(_softmax_gradient, f) for f in (getattr(ck, op), namesake(op))
-        )
+        ours, xla = (functools.partial(_with_gradients, f) for f in (getattr(ck, op), namesake(op)))
         yield BenchCase(f"{op} {_label(x)}, with its gradient", (x, x), {OURS: [ours], XLA: [xla]})
+
+
+def _with_gradients(function: Function, cotangent: jax.Array, *inputs: jax.Array) -> Any:
+    result, pullback = jax.vjp(function, *inputs)
+    return result, pullback(cotangent)
+
+
+def _on_bits_as_f16(function: Function, *inputs: jax.Array) -> Any:
+    """For a peer that takes only f16. Reading the same bits that way costs nothing."""
+    return function(*(jax.lax.bitcast_convert_type(x, jnp.float16) for x in inputs))
+
+
+def _attentions() -> Iterator[BenchCase]:
+    for shape in attention_shapes.TIMED:
+        forward = {OURS: [shape.ours], **{name: [shape.through_jax(name)] for name in (XLA, CUDNN)}}
+        if shape.keys:
+            yield BenchCase(shape.name, shape.inputs, forward, nbytes=shape.filled_bytes)
+            continue
+        step = {name: [functools.partial(_with_gradients, f)] for name, (f,) in forward.items()}
+        if has_mosaic_peer() and not (shape.window or shape.documents or shape.has_bias):
+            peer = functools.partial(
+                _compat.hopper_attention_peer,
+                is_causal=shape.is_causal,
+                block_keys=128 if shape.dim <= 128 else 64,
+            )
+            forward[MOSAIC] = [functools.partial(_on_bits_as_f16, peer)]
+            if not shape.is_causal and shape.dim <= 128:  # Its backward pass takes no others.
+                peer = functools.partial(_with_gradients, peer)
+                step[MOSAIC] = [functools.partial(_on_bits_as_f16, peer)]
+        yield BenchCase(shape.name, shape.inputs, forward, shape.flops)
+        inputs = shape.inputs[0], *shape.inputs
+        yield BenchCase(shape.name + STEP_SUFFIX, inputs, step, shape.flops * 7 // 2)

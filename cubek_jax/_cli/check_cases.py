@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 
 import cubek_jax as ck
+from cubek_jax._cli import attention_shapes
 from cubek_jax._cli.namesakes import namesake
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 _TF32_TOLERANCE = 2**-8  # Tensor cores cut each factor to 11 bits.
+# Attention also rounds its weights, and its gradients meet its rounded result.
+_ATTENTION_TOLERANCE = {BF16: 2**-5, F16: 2**-8}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ def check_cases() -> list[CheckCase]:
         *_masked_scales(),
         *_reductions(),
         *_softmaxes(),
+        *_attentions(),
     ]
 
 
@@ -269,3 +273,9 @@ def _softmaxes() -> Iterator[CheckCase]:
     ]:
         yield _softmax(op, shape, dtype, axis, needs_gpu=True)
     yield _softmax("softmax", (4, 2048, 2048), BF16, 2, causal=True, needs_gpu=True)
+
+
+def _attentions() -> Iterator[CheckCase]:
+    for x in *attention_shapes.CHECKED, *attention_shapes.CHECKED_ON_A_GPU:
+        needs_gpu, tolerance = x not in attention_shapes.CHECKED, _ATTENTION_TOLERANCE[x.dtype]
+        yield CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, tolerance=tolerance)

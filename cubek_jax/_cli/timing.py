@@ -55,11 +55,7 @@ def input_set_count(case: BenchCase) -> int:
 def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
     """Each contender's seconds, how they were taken, the work done, and our blueprints."""
     input_sets = _input_sets(case)
-    entries = [
-        (name, jax.jit(rotating(function)).lower(input_sets).compile(case.compiler_options))
-        for name, tunings in case.contenders.items()
-        for function in tunings
-    ]
+    entries, left_out = _runnable(case, input_sets)
     try:
         seconds, method = _median_seconds(entries, input_sets, timer), DEVICE_TIME
     except (RuntimeError, SystemError) as error:
@@ -72,10 +68,31 @@ def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
     return {
         "seconds": seconds,
         "timer": method,
-        "work": case.flops or nbytes((case.inputs, result)),
+        "left_out": left_out,
+        "work": case.flops or case.nbytes or nbytes((case.inputs, result)),
         "unit": "flop/s" if case.flops else "byte/s",
         "blueprints": [str(plan.blueprint) for plan in plans],
     }
+
+
+def _runnable(
+    case: BenchCase, input_sets: Sequence[Any]
+) -> tuple[list[tuple[str, Any]], dict[str, str]]:
+    """A peer may refuse a case or run out of memory. It is then left out, with its reason."""
+    entries, left_out = [], {}
+    for name, tunings in case.contenders.items():
+        for function in tunings:
+            try:
+                lowered = jax.jit(rotating(function)).lower(input_sets)
+                compiled = lowered.compile(case.compiler_options)
+                jax.block_until_ready(compiled(input_sets))
+            except Exception as error:
+                if name == OURS or OURS not in case.contenders:
+                    raise
+                left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            else:
+                entries.append((name, compiled))
+    return entries, left_out
 
 
 def _median_seconds(

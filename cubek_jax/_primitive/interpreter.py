@@ -28,6 +28,5 @@ def callback(kernel: Callable[..., Any], plan: KernelPlan[Any, Any]) -> Callable
 
 
 def _run(kernel: Callable[..., Any], *operands: np.ndarray) -> Any:
-    cpu = jax.local_devices(backend="cpu")[0]
-    with _compat.interpreting(), default_settings(), jax.default_device(cpu):
+    with _compat.interpreting(), default_settings():
         return jax.tree.map(np.asarray, kernel(*operands))

@@ -29,7 +29,6 @@ ROWS = (64, 128)
 COLUMNS = (64, 128, 256)
 STATISTICS = ("top", "log2_total", "delta")
 RANGE_FIELDS = 4  # Those of `band.Blocks`.
-CROWDED_REGISTERS = 176  # The most for accumulators where `is_crowded`, from trial compiles.
 
 _SIDE_DEPTH = 2
 _L2_SHARE_BYTES = 20 * 2**20  # guessed: what the walked factors can count on, of 50 MB
@@ -276,8 +275,7 @@ def sums_keys_and_values_together(problem: AttentionProblem) -> bool:
     if problem.why_no_kernel():
         return True
     columns = sum(head_width(problem.sizes[dim]) for dim in "de") + 2 * COLUMNS[0]
-    limit = CROWDED_REGISTERS if problem.is_crowded else budgets.MAX_ACCUMULATOR_REGISTERS
-    return budgets.WGMMA_M * columns // WARPGROUP_THREADS <= limit
+    return budgets.WGMMA_M * columns // WARPGROUP_THREADS <= budgets.MAX_ACCUMULATOR_REGISTERS
 
 
 def validate(problem: AttentionProblem, device: Device, blueprint: AttentionBlueprint) -> None:

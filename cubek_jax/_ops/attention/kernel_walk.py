@@ -11,8 +11,8 @@ from jax import lax
 from cubek_jax._mosaic import launch, tile_order
 from cubek_jax._mosaic.launch import Index, Ref
 from cubek_jax._mosaic.pipeline import Ring
-from cubek_jax._ops.attention import band, definitions
-from cubek_jax._ops.attention.band import Band, Blocks
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.band import Band, Blocks, overlap
 from cubek_jax._ops.attention.definitions import Extremes
 from cubek_jax._ops.attention.geometry import RANGE_FIELDS, Geometry
 from cubek_jax._ops.attention.geometry_arrays import SCALARS, SPLIT
@@ -82,17 +82,18 @@ class Walk:
             if not splits_repeats:
                 run = run._replace(blocks=_share(run.blocks, splits, position[SPLIT]))
             visit, (start, stop, *_) = begin(run), run.blocks
-            carry = lax.fori_loop(
-                0, stop - start, lambda n, c: visit(Step(run, start + n, done + n), c), carry
-            )
-            return done + stop - start, carry
+
+            def step(block: Index, state: tuple[Index, C]) -> tuple[Index, C]:
+                number, carry = state
+                return number + 1, visit(Step(run, block, number), carry)
+
+            return lax.fori_loop(start, stop, step, (jnp.int32(done), carry))
 
         first, count = tile_order.stretch(repeats, splits if splits_repeats else 1, position[SPLIT])
         if repeats == 1 and not (splits_repeats and splits > 1):
             return walk_run(0, (0, carry))[1]
         first = first if splits_repeats else 0
-        state = jnp.int32(0), carry
-        return lax.fori_loop(0, count, lambda n, state: walk_run(first + n, state), state)[1]
+        return lax.fori_loop(first, first + count, walk_run, (jnp.int32(0), carry))[1]
 
     def scalars(self, position: Position) -> dict[str, jax.Array]:
         operands = self.refs.operands
@@ -120,10 +121,10 @@ class Walk:
         if "ranges" in operands:
             at = *self.stacked("ranges", position), tile
             listed = Blocks(*(operands["ranges"][(*at, field)] for field in range(RANGE_FIELDS)))
-            blocks = band.overlap(blocks, listed, Extremes)
+            blocks = overlap(blocks, listed, Extremes)
         if geometry.writes_logits:
             own = position["s"], position["s"] + 1
-            blocks = band.overlap(blocks, Blocks(*own, *own), Extremes)
+            blocks = overlap(blocks, Blocks(*own, *own), Extremes)
         return Run(position, scalars, visible, blocks)
 
 

@@ -55,11 +55,6 @@ class AttentionProblem(Problem):
     def scores_are_logits(self) -> bool:
         return self.has("bias") or self.soft_cap is not None
 
-    @property
-    def is_crowded(self) -> bool:
-        """Whether a step needs many registers beside its accumulators."""
-        return self.has("bias") or self.has("scale") or self.mask is not None
-
     def has(self, role: str) -> bool:
         return role in self.roles
 

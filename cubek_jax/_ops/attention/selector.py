@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.estimates import estimate
-from cubek_jax._ops.attention.geometry import COLUMNS, CROWDED_REGISTERS, ROWS, Geometry, validate
+from cubek_jax._ops.attention.geometry import COLUMNS, ROWS, Geometry, validate
 from cubek_jax._ops.attention.geometry_arrays import Arrays
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._plan import budgets, cost
@@ -15,6 +15,9 @@ from cubek_jax._plan.device import Device
 from cubek_jax._plan.tiling import TileSize, find_instruction_size
 from cubek_jax.errors import InvalidBlueprintError
 
+# Dividing by 3 lengthens the main loop, which matters only where two warpgroups keep an SM busy.
+_DEPTHS = (4, 3, 2, 1), (4, 2, 1)
+_USUAL_AREA = 128 * 128  # The best block in published timings, which wins a tie.
 _WGMMA_K = 16
 _FILL = 0.8  # With tiles for fewer of the SMs than this, splits are tried.
 _MAX_SPLITS = 128
@@ -87,7 +90,7 @@ class _Arrangement:
         """The best splits, each with the deepest pipeline that is legal and of use."""
         problem, completed = self.arrays.problem, []
         for splits in self._splits(draft):
-            for depth in 3, 2, 1:
+            for depth in _DEPTHS[self.rows > ROWS[0]]:
                 blueprint = replace(draft, splits=splits, pipeline_depth=depth)
                 try:
                     validate(problem, self.device, blueprint)
@@ -95,7 +98,8 @@ class _Arrangement:
                     continue
                 seconds = estimate(problem, self.device, blueprint)
                 area = blueprint.block_queries * blueprint.block_keys
-                completed.append(Choice(blueprint, seconds, (splits, abs(area - 128 * 128))))
+                complexity = depth == 1, splits, abs(area - _USUAL_AREA)
+                completed.append(Choice(blueprint, seconds, complexity))
                 break
         return cost.ranked(completed)[0] if completed else None
 
@@ -123,5 +127,10 @@ def _tile(columns: int) -> TileSize:
 
 
 def _has_spare_registers(geometry: Geometry) -> bool:
-    """A tile without them is legal, but may spill."""
-    return not geometry.problem.is_crowded or geometry.accumulator_registers <= CROWDED_REGISTERS
+    """A wide tile that fills the registers is legal, but spills if the logits need more."""
+    problem = geometry.problem
+    return not (
+        geometry.share[1] > COLUMNS[0]
+        and geometry.accumulator_registers == budgets.MAX_ACCUMULATOR_REGISTERS
+        and (problem.scores_are_logits or problem.has("scale") or geometry.masks_every_block)
+    )

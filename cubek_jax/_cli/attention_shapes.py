@@ -1,0 +1,160 @@
+"""The attention calls that `check` and `bench` make, for our function and for JAX's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cubek_jax as ck
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    batch: int
+    queries: int
+    heads: int
+    dim: int
+    keys: int | None = None  # A cache, of which the examples fill between a half and all.
+    key_heads: int | None = None
+    dtype: str = "bfloat16"
+    is_causal: bool = False
+    window: tuple[int, int] | None = None
+    documents: int | None = None  # Of unequal lengths, packed into each example.
+    has_bias: bool = False  # One for all examples, and a padding mask for each.
+    soft_cap: float | None = None
+
+    @property
+    def name(self) -> str:
+        notes = {
+            f"{self.key_heads} key heads": self.key_heads,
+            f"cache of {self.keys}": self.keys,
+            "causal": self.is_causal,
+            f"window {self.window}": self.window,
+            f"{self.documents} documents": self.documents,
+            "bias and padding": self.has_bias,
+            "soft cap": self.soft_cap,
+        }
+        size = f"{self.batch}x{self.queries}x{self.heads}x{self.dim}"
+        words = [f"attention {self.dtype.replace('float', 'f')} {size}"]
+        return ", ".join(words + [note for note, applies in notes.items() if applies])
+
+    @property
+    def inputs(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        key = self.batch, self._keys, self.key_heads or self.heads, self.dim
+        shapes = [(self.batch, self.queries, self.heads, self.dim), key, key]
+        shapes += [(1, self.heads, self.queries, self._keys)] * self.has_bias
+        return tuple(jax.ShapeDtypeStruct(shape, self.dtype) for shape in shapes)
+
+    @property
+    def flops(self) -> int:
+        """Of the forward pass, over the logits that causality, the window and documents leave."""
+        row = np.arange(self.queries)
+        ids = self._segment_ids()[0] if self.documents else np.zeros(self._keys, int)
+        start, stop = (
+            np.searchsorted(ids, ids[: self.queries], side) for side in ("left", "right")
+        )
+        if self.window:
+            start = np.maximum(start, row - self.window[0])
+            stop = np.minimum(stop, row + self.window[1] + 1)
+        stop = np.minimum(stop, row + 1) if self.is_causal else stop
+        return 4 * self.batch * self.heads * self.dim * int((stop - start).sum())
+
+    @property
+    def filled_bytes(self) -> int:
+        """What decoding must read of the keys and values."""
+        per_key = (self.key_heads or self.heads) * self.dim * jnp.dtype(self.dtype).itemsize
+        return 2 * per_key * int(self._lengths().sum())
+
+    def ours(self, *arrays: jax.Array) -> jax.Array:
+        return ck.dot_product_attention(
+            *arrays,
+            mask=self._padding() if self.has_bias else None,
+            segment_ids=self._segment_ids() if self.documents else None,
+            logits_soft_cap=self.soft_cap,
+            **self._shared_options(),
+        )
+
+    def through_jax(self, implementation: Any) -> Callable[..., jax.Array]:
+        """`jax.nn`'s, with a whole mask where it has no other way. It has no soft cap."""
+
+        def attend(*arrays: jax.Array) -> jax.Array:
+            mask = self._array_mask()
+            if mask is not None and implementation == "cudnn":
+                mask = jnp.broadcast_to(mask, (self.batch, 1, self.queries, self._keys))
+            return jax.nn.dot_product_attention(
+                *arrays, mask=mask, implementation=implementation, **self._shared_options()
+            )
+
+        return attend
+
+    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
+        """In the inputs' own precision, where `jax.nn`'s softmax is f32."""
+        k, v = (jnp.repeat(x, self.heads // x.shape[2], 2) for x in (k, v))
+        logits = jnp.einsum("bthd,bshd->bhts", q, k) * self.dim**-0.5
+        if self.soft_cap:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        ahead = jnp.arange(self._keys) - jnp.arange(self.queries)[:, None]
+        left, right = self.window or (self.queries, self._keys)
+        keep = (ahead >= -left) & (ahead <= (0 if self.is_causal else right))
+        if (mask := self._padding() if self.keys else self._array_mask()) is not None:
+            keep = keep & mask
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(logits + bias, where=keep), v)
+
+    @property
+    def _keys(self) -> int:
+        return self.keys or self.queries
+
+    def _shared_options(self) -> dict[str, Any]:
+        return {
+            "is_causal": self.is_causal,
+            "local_window_size": self.window,
+            "key_value_seq_lengths": self._lengths() if self.keys else None,
+        }
+
+    def _lengths(self) -> np.ndarray:
+        return np.linspace(self._keys // 2 + 1, self._keys, self.batch).astype(np.int32)
+
+    def _padding(self) -> jax.Array:
+        return jnp.arange(self._keys) < self._lengths()[:, None, None, None]
+
+    def _segment_ids(self) -> np.ndarray:
+        ids = np.sqrt(np.arange(self.queries) / self.queries) * (self.documents or 1)
+        return np.tile(ids.astype(np.int32) + 1, (self.batch, 1))
+
+    def _array_mask(self) -> jax.Array | None:
+        if self.documents:
+            ids = jnp.asarray(self._segment_ids())
+            return ids[:, None, :, None] == ids[:, None, None, :]
+        return self._padding() if self.has_bias else None
+
+
+CHECKED = (
+    AttentionShape(1, 200, 2, 64, is_causal=True),
+    AttentionShape(2, 130, 2, 80, key_heads=1, dtype="float16", has_bias=True),
+    AttentionShape(1, 264, 1, 256, window=(70, 9), soft_cap=5.0),
+    AttentionShape(1, 384, 1, 128, is_causal=True, documents=3),
+    AttentionShape(2, 1, 4, 128, keys=1000, key_heads=2),
+)
+# Too large for the interpreter. Their pipelines wrap many times.
+CHECKED_ON_A_GPU = (
+    AttentionShape(2, 2048, 8, 128, key_heads=2, is_causal=True, documents=3),
+    AttentionShape(4, 2048, 4, 256, dtype="float16"),
+    AttentionShape(8, 1000, 8, 64, has_bias=True),
+    AttentionShape(3, 4, 32, 96, keys=16384, key_heads=8),
+)
+TIMED = (
+    AttentionShape(32, 512, 16, 128, is_causal=True),
+    AttentionShape(4, 4096, 32, 64),
+    AttentionShape(4, 4096, 16, 128),
+    AttentionShape(4, 4096, 16, 128, is_causal=True),
+    AttentionShape(1, 16384, 16, 128, is_causal=True),
+    AttentionShape(4, 4096, 8, 256),
+    AttentionShape(384, 384, 4, 64, has_bias=True),
+    AttentionShape(2, 8192, 16, 128, window=(1023, 0)),
+    AttentionShape(2, 8192, 16, 128, is_causal=True, documents=8),
+    AttentionShape(1, 1, 32, 128, keys=131072, key_heads=8),
+    AttentionShape(32, 1, 32, 128, keys=8192, key_heads=8),
+)
