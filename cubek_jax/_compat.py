@@ -60,7 +60,8 @@ def _interpreter_device() -> Any:
     waits for the interpreter. The usual pool has only one for each core, and would deadlock.
     """
     with mock.patch.dict(os.environ, PJRT_NPROC=str(_INTERPRETER_THREADS)):
-        return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def store(ref: Any, value: jax.Array) -> None:
@@ -128,7 +129,9 @@ def hopper_attention_peer(
     """JAX's own Mosaic attention. It imports absl, takes f16 only, and applies no scale."""
     from jax.experimental.pallas.ops.gpu import attention_mgpu as peer
 
-    backward = dict.fromkeys(("block_q_dq", "block_kv_dq", "block_q_dkv", "block_kv_dkv"), 64)
+    backward: dict[str, Any] = dict.fromkeys(
+        ("block_q_dq", "block_kv_dq", "block_q_dkv", "block_kv_dkv"), 64
+    )
     config = peer.TuningConfig(
         block_q=64,
         block_kv=block_keys,

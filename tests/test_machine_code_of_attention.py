@@ -57,7 +57,7 @@ def test_a_causal_step(dim):
     planned = sorted(Geometry(p.problem, p.blueprint, H100).shared_memory_bytes for p in plans)
     used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
     assert all(0 <= a - b <= 4096 for a, b in zip(planned, used, strict=True))
-    loader, math = budgets.LEAN_LOADER_AND_MATH_REGISTERS
+    loader, math = budgets.LEAN_LOADER_AND_MATH_REGISTERS[2]
     for kernel in report.kernels:
         assert all(name in kernel.machine_code for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
         assert "UBLKCP" not in kernel.machine_code
@@ -115,9 +115,10 @@ def test_decoding_copies_nothing_of_the_cache():
     cache = like(2, 32768, 8, 128)
     report = compiled(decode, like(2, 1, 32, 128), cache, cache, like(2, dtype="int32"))
     assert report.temporary_bytes < 2**20
+    assert 2 * report.kernels[0].registers >= sum(budgets.LEAN_LOADER_AND_MATH_REGISTERS[1])
 
 
-@pytest.mark.parametrize("in_axes", [(0, None, None), (1, 1, 1)])
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 1, 1)])
 def test_vmap_copies_no_operand(in_axes):
     arrays = (like(*[8] * (axis is not None), 8, 1024, 4, 64) for axis in in_axes)
     report = compiled(jax.vmap(attend, in_axes), *arrays)

@@ -68,9 +68,12 @@ class AttentionShape:
         per_key = (self.key_heads or self.heads) * self.dim * jnp.dtype(self.dtype).itemsize
         return 2 * per_key * int(self._lengths().sum())
 
-    def ours(self, *arrays: jax.Array) -> jax.Array:
+    def ours(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> jax.Array:
         return ck.dot_product_attention(
-            *arrays,
+            q,
+            k,
+            v,
+            bias,
             mask=self._padding() if self.has_bias else None,
             segment_ids=self._segment_ids() if self.documents else None,
             logits_soft_cap=self.soft_cap,
@@ -80,20 +83,21 @@ class AttentionShape:
     def through_jax(self, implementation: Any) -> Callable[..., jax.Array]:
         """`jax.nn`'s, with a whole mask where it has no other way. It has no soft cap."""
 
-        def attend(*arrays: jax.Array) -> jax.Array:
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> jax.Array:
             mask = self._array_mask()
             if mask is not None and implementation == "cudnn":
                 mask = jnp.broadcast_to(mask, (self.batch, 1, self.queries, self._keys))
             return jax.nn.dot_product_attention(
-                *arrays, mask=mask, implementation=implementation, **self._shared_options()
+                q, k, v, bias, mask, implementation=implementation, **self._shared_options()
             )
 
         return attend
 
     def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
-        """In the inputs' own precision, where `jax.nn`'s softmax is f32."""
+        """Rounds as `jax.nn`'s does, except that float64 stays float64."""
         k, v = (jnp.repeat(x, self.heads // x.shape[2], 2) for x in (k, v))
-        logits = jnp.einsum("bthd,bshd->bhts", q, k) * self.dim**-0.5
+        wide = jnp.promote_types(q.dtype, jnp.float32)
+        logits = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=wide) * self.dim**-0.5
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         ahead = jnp.arange(self._keys) - jnp.arange(self.queries)[:, None]
@@ -101,7 +105,8 @@ class AttentionShape:
         keep = (ahead >= -left) & (ahead <= (0 if self.is_causal else right))
         if (mask := self._padding() if self.keys else self._array_mask()) is not None:
             keep = keep & mask
-        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(logits + bias, where=keep), v)
+        weights = jax.nn.softmax(logits + bias, where=keep).astype(v.dtype)
+        return jnp.einsum("bhts,bshd->bthd", weights, v)
 
     @property
     def _keys(self) -> int:

@@ -72,8 +72,11 @@ def _errors(cases: Cases, number: int, implementation: str) -> list[float]:
     with jax.enable_x64(True):
         wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
         truth = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*wide))
-    pairs = zip(ours, truth, strict=True)
-    forward, *backward = (_error(got, want, case.tolerance) for got, want in pairs)
+    errors = [_error(got, want, case.tolerance) for got, want in zip(ours, truth, strict=True)]
+    if case.rounds_on_the_way:
+        plain = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*arrays))
+        errors = list(map(_error_beside, ours, plain, truth))
+    forward, *backward = errors
     return [forward, max(backward)] if backward else [forward]
 
 
@@ -109,3 +112,9 @@ def _error(got: Any, want: Any, tolerance: float | None) -> float:
     typical = np.sqrt(np.sum(want**2) / max(want.size, 1))
     error = np.max(np.abs(got - want) / (np.abs(want) + typical + 1e-300), initial=0.0)
     return math.inf if np.isnan(error) else float(error / tolerance)
+
+
+def _error_beside(got: Any, plain: Any, want: Any) -> float:
+    """The worst error, as a share of twice the worst of plain JAX at the same precision."""
+    ours, theirs = (np.abs(np.asarray(x, np.float64) - want).max() for x in (got, plain))
+    return math.inf if np.isnan(ours) else float(ours / (2 * theirs))

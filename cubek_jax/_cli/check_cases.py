@@ -16,8 +16,6 @@ BF16, F16, F32 = "bfloat16", "float16", "float32"
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 _TF32_TOLERANCE = 2**-8  # Tensor cores cut each factor to 11 bits.
-# Attention also rounds its weights, and its gradients meet its rounded result.
-_ATTENTION_TOLERANCE = {BF16: 2**-5, F16: 2**-8}
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class CheckCase:
     needs_gpu: bool = False  # Too large for the interpreter.
     has_gradients: bool = True
     tolerance: float | None = None  # In place of that of each array's dtype.
+    rounds_on_the_way: bool = False  # It may then err twice as far as `reference` in its dtype.
 
 
 def check_cases() -> list[CheckCase]:
@@ -277,5 +276,5 @@ def _softmaxes() -> Iterator[CheckCase]:
 
 def _attentions() -> Iterator[CheckCase]:
     for x in *attention_shapes.CHECKED, *attention_shapes.CHECKED_ON_A_GPU:
-        needs_gpu, tolerance = x not in attention_shapes.CHECKED, _ATTENTION_TOLERANCE[x.dtype]
-        yield CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, tolerance=tolerance)
+        needs_gpu = x not in attention_shapes.CHECKED
+        yield CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, rounds_on_the_way=True)

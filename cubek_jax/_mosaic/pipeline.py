@@ -24,19 +24,17 @@ def specialise(
     *,
     load: Callable[[], None],
     compute: Callable[[Index], None],
-    registers: tuple[int, int] | None = budgets.LOADER_AND_MATH_REGISTERS,
+    registers: tuple[int, int] = budgets.LOADER_AND_MATH_REGISTERS,
 ) -> None:
-    """Runs `load` on the last warpgroup, which may give `registers` to those that `compute`."""
+    """Runs `load` on the last warpgroup, which gives its `registers` to those that `compute`."""
     warpgroup = lax.axis_index(WARPGROUP)
 
     def loader() -> None:
-        if registers:
-            plgpu.set_max_registers(registers[0], action="decrease")
+        plgpu.set_max_registers(registers[0], action="decrease")
         load()
 
     def mathematician() -> None:
-        if registers:
-            plgpu.set_max_registers(registers[1], action="increase")
+        plgpu.set_max_registers(registers[1], action="increase")
         compute(warpgroup if math_warpgroups > 1 else 0)
 
     # ptxas honours the register counts only in the two arms of one branch.

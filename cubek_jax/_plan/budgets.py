@@ -7,7 +7,7 @@ from cubek_jax._plan.device import VECTOR_BYTES
 
 # A thread's registers, summed over the warpgroups of a block, are at most 512.
 LOADER_AND_MATH_REGISTERS = 40, 232
-LEAN_LOADER_AND_MATH_REGISTERS = 24, 240
+LEAN_LOADER_AND_MATH_REGISTERS = {1: (40, 248), 2: (24, 240)}  # By the count of math warpgroups.
 MAX_MATH_WARPGROUPS = 2
 MAX_ACCUMULATOR_REGISTERS = 192  # The rest are for addresses and the epilogue.
 

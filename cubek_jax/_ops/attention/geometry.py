@@ -194,7 +194,7 @@ class Geometry(Arrays):
     def streams(self) -> dict[str, Stream]:
         """The loader fills "held" once, and the others at each step."""
         depth = self.blueprint.pipeline_depth
-        first, second = ((role,) for role in self.column_factors)
+        first, second = self.column_factors[:1], self.column_factors[1:]
         held, side = self.row_factors, tuple(r for r in self.buffers if self._is_side(r))
         if self.writes_logits:
             held, first, second = (), (*first, held[0]), (*second, held[1])

@@ -104,7 +104,7 @@ class Arrays:
         return pair[:1] if set(self.products) <= {"out", "value"} else pair
 
     @property
-    def column_factors(self) -> tuple[str, str]:
+    def column_factors(self) -> tuple[str, ...]:
         return ("query", "cotangent") if self.holds_keys else ("key", "value")
 
     @cached_property

@@ -127,7 +127,7 @@ def _body(geometry: Geometry, *arguments: Any) -> None:
     operands: dict[str, Ref] = dict(zip(geometry.operands, gmem[:count], strict=True))
     results = dict(zip(geometry.results, gmem[count:], strict=True))
     rings = {
-        name: pipeline.Ring(*barriers[name], stream.depth)
+        name: pipeline.Ring(barriers[name][0], barriers[name][1], stream.depth)
         for name, stream in geometry.streams.items()
     }
     refs = Refs(operands, results, buffers, staging, rings, *map(others.get, ("cleared", "turn")))
@@ -142,8 +142,7 @@ def _body(geometry: Geometry, *arguments: Any) -> None:
         geometry.warpgroups,
         load=lambda: kernel_loader.load(walk),
         compute=compute,
-        # Two warpgroups in all can each have as many registers as a thread can address.
-        registers=budgets.LEAN_LOADER_AND_MATH_REGISTERS if geometry.warpgroups > 1 else None,
+        registers=budgets.LEAN_LOADER_AND_MATH_REGISTERS[geometry.warpgroups],
     )
 
 

@@ -33,11 +33,10 @@ def _load_step(walk: Walk, step: Step) -> None:
         ring = walk.refs.rings[name]
         slot = ring.await_free(step.number)
         for role in stream.operands:
-            copy = functools.partial(_copy, walk, role, position, slot)
             if role == geometry.cleared_factor:
-                _copy_clearing_tail(walk, step, copy, walk.refs.buffers[role].at[slot], ring, slot)
+                _copy_clearing_tail(walk, role, step, slot, ring.full.at[slot])
             else:
-                copy(ring.full.at[slot])
+                _copy(walk, role, position, slot, ring.full.at[slot])
 
 
 def _copy(walk: Walk, role: str, position: Position, slot: Index, barrier: Ref) -> None:
@@ -50,19 +49,17 @@ def _copy(walk: Walk, role: str, position: Position, slot: Index, barrier: Ref) 
     tma.load(gmem, walk.refs.buffers[role].at[slot], barrier)
 
 
-def _copy_clearing_tail(
-    walk: Walk, step: Step, copy: Callable[[Ref], None], smem: Ref, ring: Ref, slot: Index
-) -> None:
+def _copy_clearing_tail(walk: Walk, role: str, step: Step, slot: Index, full: Ref) -> None:
     """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
+    geometry, smem = walk.geometry, walk.refs.buffers[role].at[slot]
+    copy = functools.partial(_copy, walk, role, step.run.position | {"s": step.block}, slot)
     filled = step.run.band.columns - step.block * smem.shape[0]
 
     def copy_and_clear() -> None:
         copy(walk.refs.cleared)
         plgpu.barrier_wait(walk.refs.cleared)
-        tma.zero_rows_from(
-            smem, filled, walk.geometry.buffers[walk.geometry.cleared_factor].swizzle
-        )
+        tma.zero_rows_from(smem, filled, geometry.swizzle(geometry.operands[role].view))
         plgpu.commit_smem()
-        plgpu.barrier_arrive(ring.full.at[slot])
+        plgpu.barrier_arrive(full)
 
-    lax.cond(filled < smem.shape[0], copy_and_clear, lambda: copy(ring.full.at[slot]))
+    lax.cond(filled < smem.shape[0], copy_and_clear, lambda: copy(full))

@@ -81,7 +81,9 @@ class Logits:
             return products if problem.scale else products * lax.sign(self.scale), None
         if cap := problem.soft_cap:
             tanh = activations.tanh(products, self.scale * (1 / cap), magnified_by=cap)
-        logits = products * self.scale if tanh is None else tanh * cap
+            logits = tanh * cap
+        else:
+            logits = products * self.scale
         return logits + self.read("bias").astype(jnp.float32) if problem.has(
             "bias"
         ) else logits, tanh

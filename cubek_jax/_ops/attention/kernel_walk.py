@@ -28,7 +28,7 @@ class Refs(NamedTuple):
     buffers: Mapping[str, Ref]
     staging: Mapping[str, Ref]
     rings: Mapping[str, Ring]
-    cleared: Ref | None  # The loader waits here for a tile whose tail it must zero.
+    cleared: Ref  # The loader waits here for a tile whose tail it must zero, if any.
     turn: Ref | None
 
 

@@ -137,7 +137,7 @@ def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[j
     wanted = {name: x for name, x in tangents.items() if ad.is_undefined_primal(x.value)}
     mapped = map(_Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
     named |= dict(zip(_COTANGENTS, mapped, strict=True))
-    gradients = {}
+    gradients: dict[str, jax.Array] = {}
     for group in _kernel_groups(_TANGENT.problem(list(map(_aval, operands)), **params), wanted):
         types = [(wanted[name].axes, wanted[name].value.aval.dtype) for name in group]
         results = _derivative(gradient_p, named, group, types, params)
