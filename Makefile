@@ -1,7 +1,7 @@
 # Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
 RUN := sh scripts/run.sh
 
-.PHONY: demo test lint distilgpt2 check bench
+.PHONY: demo test lint distilgpt2 generate train custom_mask check bench
 
 demo:
 	@$(RUN) base examples/demo.py
@@ -14,8 +14,11 @@ lint:
 	@$(RUN) lint -m ruff format --check .
 	@$(RUN) lint -m mypy
 
-distilgpt2:
-	@$(RUN) examples examples/distilgpt2.py $(ARGS)
+distilgpt2 generate train:
+	@$(RUN) examples examples/$@.py $(ARGS)
+
+custom_mask:
+	@$(RUN) base examples/$@.py
 
 check bench:
 	@$(RUN) base -m cubek_jax $@ $(ARGS)

@@ -1,6 +1,6 @@
 """Hopper kernels for JAX, as primitives that compose with jit, vmap and grad."""
 
-from cubek_jax import checkpoint_policies, masks, testing
+from cubek_jax import checkpoint_policies, flax, masks, testing
 from cubek_jax._explain import explain
 from cubek_jax._ops.attention.api import dot_product_attention
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
@@ -39,6 +39,7 @@ from cubek_jax._plan.tiling import (
     find_instruction_size,
 )
 from cubek_jax._primitive.implementation import implementation
+from cubek_jax._with_kernels import with_kernels
 from cubek_jax.errors import FallbackWarning, InvalidBlueprintError, KernelUnavailableError
 
 __version__ = "0.1.0"
@@ -74,6 +75,7 @@ __all__ = [
     "einsum",
     "explain",
     "find_instruction_size",
+    "flax",
     "implementation",
     "linear",
     "log_softmax",
@@ -90,4 +92,5 @@ __all__ = [
     "softmax",
     "sum",
     "testing",
+    "with_kernels",
 ]

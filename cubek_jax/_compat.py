@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import config, core, dispatch
+from jax._src import config, core, dispatch, sharding_impls
 from jax._src.lax import lax
 from jax._src.lib import xla_client
 from jax.experimental.mosaic import gpu as mosaic_gpu
@@ -64,6 +64,40 @@ def _interpreter_device() -> Any:
     return client.devices()[0]
 
 
+class CallbackRelay:
+    """Lets what `custom_partitioning` lowers call back into Python.
+
+    That lowering is a module of its own, made during the compile, and the executable keeps only
+    the outer module's callbacks. So the outer one gets this, which passes calls on by their types.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._index, self._callbacks = len(module.host_callbacks), dict[Any, Any]()
+        module.add_host_callback(self)
+
+    def __call__(self, *arrays: Any) -> Any:
+        return self._callbacks[tuple(x.shape for x in arrays)](*arrays)
+
+    @contextlib.contextmanager
+    def catching(self, ctx: Any) -> Iterator[None]:
+        """The one callback that is lowered in here gets this relay's index."""
+        callbacks = ctx.module_context.host_callbacks
+        callbacks[:] = [None] * self._index
+        yield
+        self._callbacks[tuple(x.shape for x in ctx.avals_in)] = callbacks.pop()
+        callbacks.clear()
+
+
+def spec_on(mesh: Any, sharding: Any, ndim: int) -> Any:
+    """One of XLA's shardings as a `PartitionSpec`. One that `mesh` cannot express is replicated."""
+    try:
+        return sharding_impls.parse_flatten_op_sharding(sharding._to_xla_hlo_sharding(ndim), mesh)[
+            0
+        ]
+    except (AssertionError, KeyError, ValueError):
+        return jax.P()
+
+
 def store(ref: Any, value: jax.Array) -> None:
     """A store that need not be perfectly coalesced, or free of bank conflicts."""
     if hasattr(plgpu, "store"):
@@ -117,6 +151,11 @@ def make_weak(x: jax.Array) -> jax.Array:
 def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
     """Under `shard_map`, casts the operands to vary over the same mesh axes."""
     return core.auto_insert_reshard(*operands)
+
+
+def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
+    """The Explicit axes that split a mapped axis, even where they have since been made Auto."""
+    return tuple(axis_data._ema or ())
 
 
 def without_compilation_cache() -> contextlib.AbstractContextManager[None]:

@@ -12,8 +12,8 @@ from jax.extend import core
 from cubek_jax._ops.attention import api_unfused
 from cubek_jax._plan.device import device_named
 from cubek_jax._plan.plan import Plan
+from cubek_jax._primitive import partitioning
 from cubek_jax._primitive.define import OPERATIONS
-from cubek_jax._primitive.lowering import SPREAD_OVER_DEVICES
 from cubek_jax._primitive.target import Target, target_of
 
 _COLUMN_WIDTH = 38
@@ -62,24 +62,37 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
     else:
         name, target = device, Target(device_named(device))
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
-    is_spread = any(sharding is not None and sharding.num_devices > 1 for sharding in shardings)
-    return Explanation(name, tuple(_plans(jax.make_jaxpr(fn)(*args).jaxpr, target, is_spread)))
+    devices = max((each.num_devices for each in shardings if each is not None), default=1)
+    return Explanation(name, tuple(_plans(jax.make_jaxpr(fn)(*args).jaxpr, target, devices)))
 
 
-def _plans(jaxpr: Any, target: Target, is_spread: bool) -> Iterator[Plan]:
+def _plans(jaxpr: Any, target: Target, devices: int) -> Iterator[Plan]:
     for equation in jaxpr.eqns:
-        if operation := OPERATIONS.get(equation.primitive):
-            params = dict(equation.params)
-            strategy, implementation = params.pop("strategy"), params.pop("implementation")
-            problem = operation.problem([atom.aval for atom in equation.invars], **params)
-            here = Target() if implementation == "interpret" else target
-            mesh = equation.outvars[0].aval.sharding.mesh
-            unsplit = [size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes]
-            if not here.obstacle and (max(unsplit, default=1) > 1 or (is_spread and mesh.empty)):
-                here = replace(here, obstacle=SPREAD_OVER_DEVICES)
-            yield _noting_logits(operation.plan(problem, strategy, implementation, here), equation)
+        if equation.primitive in OPERATIONS:
+            yield _noting_logits(_plan(equation, target, devices), equation)
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _plans(inner, target, is_spread)
+            yield from _plans(inner, target, devices)
+
+
+def _plan(equation: Any, target: Target, devices: int) -> Plan:
+    operation, avals = OPERATIONS[equation.primitive], [atom.aval for atom in equation.invars]
+    problem, mesh = (
+        operation.problem(avals, **equation.params),
+        equation.outvars[0].aval.sharding.mesh,
+    )
+    strategy, placement = equation.params["strategy"], equation.params["placement"]
+    spread = partitioning.spread_of(mesh, devices, placement)
+    target = Target() if placement.implementation == "interpret" else target
+    target = replace(target, obstacle=target.obstacle or spread.obstacle)
+    plan = operation.plan(problem, strategy, placement.implementation, target)
+    if plan.blueprint is None or not spread.is_split:
+        return plan
+    if spread.is_auto:
+        return replace(plan, reason=f"{plan.reason} for whole arrays, as only XLA knows the shards")
+    call = partitioning.SplitCall(equation.primitive, operation, problem, strategy, placement)
+    with equation.ctx.manager:
+        (plan,) = _plans(jax.make_jaxpr(call.over_explicit_axes(mesh))(*avals).jaxpr, target, 1)
+    return replace(plan, reason=f"{plan.reason} for one shard")
 
 
 def _noting_logits(plan: Plan, equation: Any) -> Plan:

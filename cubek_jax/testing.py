@@ -107,7 +107,9 @@ def _compile(
     fn: Callable[..., Any], args: Any, device: str, compiler_options: dict[str, Any]
 ) -> CompileReport:
     name = implementation.current()
-    sharding = jax.sharding.make_single_device_sharding(_absent_gpu(device_named(device).name))
+    sharding = jax.sharding.make_single_device_sharding(
+        _absent_gpus(device_named(device).name, 1)[0]
+    )
 
     def on_gpu(x: Any) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(x)
@@ -143,16 +145,16 @@ def _unavailable(cause: str) -> CompilerUnavailableError:
 
 
 @functools.cache  # Each call makes a new client, and the devices of two clients do not mix.
-def _absent_gpu(name: str) -> Any:
+def _absent_gpus(name: str, count: int) -> Any:
     config = _TARGET_CONFIG.format(**_MODELS[name])
     jax.devices()  # Loads the plugins.
     try:
         topology = topologies.get_topology_desc(
-            platform="cuda", target_config=config, topology="1x1x1"
+            platform="cuda", target_config=config, topology=f"1x1x{count}"
         )
     except (NotImplementedError, RuntimeError) as error:
         raise _unavailable("JAX's CUDA plugin is not loaded") from error
-    return topology.devices[0]
+    return topology.devices
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
+from where import kernel_implementation
 
 HEAD_DIM = 64
 EPSILON = 1e-5
@@ -69,12 +70,11 @@ def compare(weights: Weights, x: jax.Array, is_token: jax.Array) -> bool:
 
     Returns whether each of ours is within twice plain JAX's own error in bf16.
     """
-    gpu = jax.devices()[0]
-    is_hopper = getattr(gpu, "compute_capability", None) == "9.0"
-    print(f"Running the kernels {f'on {gpu.device_kind}' if is_hopper else 'in the interpreter'}.")
+    implementation = kernel_implementation()
+    print(f"Running under {implementation!r} on {jax.devices()[0].device_kind}.")
 
     weights, x = jax.tree.map(lambda array: array.astype(jnp.bfloat16), (weights, x))
-    with ck.implementation("kernel" if is_hopper else "interpret"):
+    with ck.implementation(implementation):
         ours = jax.block_until_ready(training_step(our_block)(weights, x, is_token))
     baseline = training_step(plain_block)(weights, x, is_token)
     with jax.default_matmul_precision("highest"):

@@ -17,7 +17,7 @@ from cubek_jax._primitive import interpreter
 from cubek_jax._primitive.target import local_hopper
 
 use_cpu_without_a_driver()
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 def pytest_addoption(parser):

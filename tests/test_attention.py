@@ -228,7 +228,7 @@ def test_random_mixtures_of_the_options(either_way, seed):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("seed", (20, 22))
+@pytest.mark.parametrize("seed", [20, 22])
 def test_random_mixtures_in_exact_f32(seed):
     *arrays, options = draw(seed)
     options |= {"strategy": None, "precision": "highest"}

@@ -64,20 +64,20 @@ def test_the_band_matches_a_dense_mask(seed):
     [
         ([1, 2, 3, 4, 0], True),
         ([0, 1, 2, 3, 4], True),
-        ([5, 6, 7, 8, -1], True),
+        ([0, 1, 2, 3, -1], True),
         ([7, 2, 7, -3, 2], False),
     ],
 )
 def test_the_ranges_of_segments_match_a_dense_mask(ids, is_tight):
-    ids = np.repeat(ids, [200, 30, 346, 100, 92])[None]
-    x = like(1, 768, 1, 8)
+    ids = np.repeat(ids, [200, 30, 346, 100, 84])[None]
+    x = like(1, 760, 1, 8)
     plan = only_plan(functools.partial(attend, segment_ids=ids, strategy=blocks(64, 64)), x, x, x)
     geometry = Geometry(plan.problem, plan.blueprint, H100)
     vectors = {
         role: kernel._laid_out(geometry, role, jnp.asarray(ids[0]))
         for role in geometry.vector_masks
     }
-    keep = dense_mask((1, 1, 768, 768), segment_ids=ids)[0, 0]
+    keep = dense_mask((1, 1, 768, 768), segment_ids=np.pad(ids, [(0, 0), (0, 8)], "edge"))[0, 0]
     for tile, ranges in enumerate(kernel_ranges.ranges(geometry, vectors)):
         assert_blocks_match(ranges, keep[tile * 64 : (tile + 1) * 64], 64, is_tight=is_tight)
 
@@ -100,7 +100,8 @@ def test_the_ranges_of_segments_match_a_dense_mask(ids, is_tight):
         ({"key_value_seq_lengths": [1, 2, 3]}, ValueError, r"key_value_seq_lengths .*\(2,\)"),
         ({"query_offset": [1, 2, 3]}, ValueError, "query_offset must be a scalar"),
         ({"query_offset": 0.5}, ValueError, "query_offset must be integers"),
-        ({"segment_ids": like(2, 16, dtype="int32")}, ValueError, "segment_ids .* pass a pair"),
+        ({"segment_ids": like(2, 16, dtype="int32")}, ValueError, "segment_ids .* tuple of two"),
+        ({"segment_ids": [[1] * 16, [2] * 24]}, TypeError, "segment_ids must be an array"),
         ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size"),
         ({"local_window_size": like(dtype="int32")}, TypeError, "local_window_size"),
         ({"logits_soft_cap": 0}, ValueError, "logits_soft_cap must be positive"),

@@ -157,7 +157,7 @@ def test_symbolic_shapes_export_as_xla():
 )
 def test_out_sharding_settles_a_split_contraction(ours, theirs, spec):
     explicit = (jax.sharding.AxisType.Explicit,)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), explicit, devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), explicit, devices=jax.devices("cpu")[:2])):
         a = jax.device_put(np.arange(24.0).reshape(4, 6), jax.P(None, "x"))
         b = jax.device_put(np.arange(12.0).reshape(6, 2), jax.P("x"))
         cotangent = jax.device_put(np.arange(8.0).reshape(4, 2), spec)

@@ -9,8 +9,8 @@ import cubek_jax as ck
 
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
-    "errors _plan _compat masks _mosaic _primitive _ops checkpoint_policies _explain "
-    "testing __init__ _cli __main__"
+    "errors _plan _compat masks _mosaic _primitive _ops checkpoint_policies flax "
+    "_with_kernels _explain testing __init__ _cli __main__"
 )
 # Further algorithms are in files such as `kernel_<name>.py`, which rank with their first word.
 OPERATION_FILES = (
@@ -62,7 +62,7 @@ def test_only_compat_imports_private_jax():
     }
 
 
-@pytest.mark.parametrize("module", [ck, ck.masks, ck.testing, ck.checkpoint_policies])
+@pytest.mark.parametrize("module", [ck, ck.masks, ck.testing, ck.checkpoint_policies, ck.flax])
 def test_every_public_name_has_a_docstring(module):
     for name in module.__all__:
         text = getattr(module, name).__doc__

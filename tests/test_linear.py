@@ -171,7 +171,7 @@ def test_a_bare_product_can_be_transposed():
 
 def test_out_sharding_settles_a_split_contraction():
     explicit = (jax.sharding.AxisType.Explicit,)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), explicit, devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), explicit, devices=jax.devices("cpu")[:2])):
         specs = jax.P(None, "x"), jax.P("x"), jax.P()
         args = [*map(jax.device_put, layer(4, dtype=F32), specs)]
         args.append(jax.device_put(normal(4, 40, dtype=F32), jax.P("x")))

@@ -61,6 +61,7 @@ def test_a_causal_step(dim):
     for kernel in report.kernels:
         assert all(name in kernel.machine_code for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
         assert "UBLKCP" not in kernel.machine_code
+        assert "wait is injected" not in kernel.compiler_log
         assert 3 * kernel.registers >= loader + 2 * math
         # No slot is released between the issue of a wgmma and the wait for it. The one arrival
         # that may lie there hands the turn over, and waits at once.

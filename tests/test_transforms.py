@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import cubek_jax as ck
-from support import F16, F32, assert_close, assert_matches, like, normal, wide
+from support import F16, assert_close, assert_matches, like, normal, wide
 
 PLAIN = types.SimpleNamespace(
     matmul=jnp.matmul,
@@ -110,7 +110,7 @@ def test_symbolic_shapes_go_to_xla():
 
 
 def two_cpus(axis_type):
-    return jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+    return jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
 
 
 @pytest.mark.interpreter
@@ -123,29 +123,3 @@ def test_shard_map_sums_a_replicated_weights_gradient_once():
         dx, dw = jax.jit(jax.grad(lambda x, w: matmul(x, w).sum(), (0, 1)))(X, W)
     assert_close(dx, np.ones((4, 8)) @ wide(W).T)
     assert_close(dw, wide(X).T @ np.ones((4, 8)), roundings=3)
-
-
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-@pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x"), jax.P(None, None, "x")], ids=str)
-def test_sharded_arrays_run_as_xla(axis_type, spec):
-    w, xs = W.astype(F32), XS[:, 0].astype(F32)
-
-    def gradients(ops):
-        return jax.jit(jax.grad(lambda w, xs: jax.vmap(layer(ops), (None, 0))(w, xs).sum(), (0, 1)))
-
-    def ours(w, xs):
-        with jax.set_mesh(two_cpus(axis_type)):
-            return gradients(ck)(w, jax.device_put(xs, spec))
-
-    assert_matches(ours, gradients(PLAIN), w, xs, roundings=ROUNDINGS)
-
-
-@pytest.mark.interpreter
-def test_sharded_arrays_cannot_pass_for_interpreted():
-    x = jax.device_put(X, jax.NamedSharding(two_cpus(jax.sharding.AxisType.Auto), jax.P("x")))
-    assert "shard_map" in ck.explain(ck.sum, x, device="h100").plans[0].reason
-    with (
-        ck.implementation("interpret"),
-        pytest.raises(ck.KernelUnavailableError, match="shard_map"),
-    ):
-        ck.sum(x)

@@ -51,6 +51,19 @@ def merge_along(
     return [top, *(reduce(lax.reduce_sum, each * decay) for each in sums)]
 
 
+def merge_logs(
+    tops: jax.Array, log_totals: jax.Array, unit: jax.Array | float = 1.0
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Outside a kernel, joins parts along axis 0 whose logsumexps are `top * unit + log_total`.
+
+    Returns the whole's `top` and `log_total`, and the logarithm of each part's share.
+    """
+    top = tops.max(0)
+    logs = gap(tops, jnp.broadcast_to(top, tops.shape)) * unit + log_totals
+    log_total = jnp.log(jnp.exp(logs).sum(0))
+    return top, log_total, logs - log_total
+
+
 def divisor(top: jax.Array, total: jax.Array) -> jax.Array:
     """What normalises a row. One with nothing in it becomes zeros, and one with +inf NaN."""
     return tile_ops.mask(tile_ops.mask(total, top == -jnp.inf, jnp.inf), top == jnp.inf, jnp.nan)

@@ -20,10 +20,10 @@ def from_view(x: jax.Array, view: View, axes: str, sizes: Mapping[str, int]) -> 
     return _reorder(x, "".join(view), axes, sizes).reshape([sizes[c] for c in axes])
 
 
-def pad_to(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+def pad_to(x: jax.Array, shape: Sequence[int], mode: str = "constant") -> jax.Array:
     if x.shape == tuple(shape):
         return x
-    return jnp.pad(x, [(0, want - have) for want, have in zip(shape, x.shape, strict=True)])
+    return jnp.pad(x, [(0, want - have) for want, have in zip(shape, x.shape, strict=True)], mode)
 
 
 def _reorder(x: jax.Array, have: str, want: str, sizes: Mapping[str, int]) -> jax.Array:

@@ -1,9 +1,9 @@
 """What every operation's problem has: a signature, and the types of its operands."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from cubek_jax._plan.device import MAX_EXTENT
 from cubek_jax._plan.dtypes import ITEMSIZE
@@ -34,6 +34,15 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{', '.join(map(str, self.operands))} -> {self.result}"
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "operands"}
+
+    @property
+    def whole(self) -> str:
+        """The letters that cannot be split over devices."""
+        return ""
 
     @cached_property
     def sizes(self) -> dict[str, int]:

@@ -48,8 +48,11 @@ def result_of(
 
 
 def conform(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
-    """Gives `x` the result's shape and dtype, and its weak type, which decides later promotions."""
+    """Gives `x` the result's shape, dtype and sharding, and its weak type, for later promotions."""
     x = x.astype(result.dtype).reshape(result.shape)
+    if result.sharding is not None and result.sharding.mesh.explicit_axes:
+        is_placed = jax.typeof(x).sharding.spec == result.sharding.spec
+        x = x if is_placed else jax.sharding.reshard(x, result.sharding)
     return _compat.make_weak(x) if result.weak_type else x
 
 

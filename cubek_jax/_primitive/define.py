@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from cubek_jax import _compat
+from cubek_jax._plan.placement import Placement, choose_split
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import BlueprintStrategy
 from cubek_jax._primitive import implementation, lowering
@@ -24,7 +25,7 @@ def define(
     jvp: Callable[..., Any],
     transpose: Callable[..., Any] | None = None,
 ) -> Primitive:
-    """A primitive whose parameters are `strategy`, `implementation` and its problem's fields."""
+    """A primitive whose parameters are `strategy`, `placement` and its problem's fields."""
     primitive = Primitive(f"cubek_{operation.name}")
     primitive.multiple_results = operation.multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -33,8 +34,12 @@ def define(
     ad.primitive_jvps[primitive] = jvp
     if transpose:
         ad.primitive_transposes[primitive] = transpose
-    mlir.register_lowering(primitive, functools.partial(lowering.lower, operation, False))
-    mlir.register_lowering(primitive, functools.partial(lowering.lower, operation, True), "cuda")
+    mlir.register_lowering(
+        primitive, functools.partial(lowering.lower, primitive, operation, False)
+    )
+    mlir.register_lowering(
+        primitive, functools.partial(lowering.lower, primitive, operation, True), "cuda"
+    )
     _compat.show_devices_to_lowering(primitive)
     OPERATIONS[primitive] = operation
     return primitive
@@ -49,50 +54,41 @@ def call(
         *operands,
         out_dtype=jnp.dtype(out_dtype).name,
         strategy=OPERATIONS[primitive].checked_strategy(strategy),
-        implementation=implementation.current(),
+        placement=Placement(implementation.current()),
         **params,
     )
 
 
-def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
-    """Binds from a rule, which passes on the implementation of the call that it came from."""
+def bind(primitive: Primitive, *operands: jax.Array, placement: Placement, **params: Any) -> Any:
+    """Binds from a rule, which passes on the placement of the call that it came from."""
     operands = tuple(_compat.vary_alike(*operands))
     avals = [jax.typeof(x) for x in operands]
     meshes = [aval.sharding.mesh for aval in avals] + [jax.sharding.get_abstract_mesh()]
     if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
-        return primitive.bind(*operands, **params)
-    # The primitive has no rule for Explicit axes, so it runs with them made Auto.
+        return primitive.bind(*operands, placement=placement, **params)
+    # The placement records the split, and the axes are made Auto. Rules then need no shardings.
     signature = params["signature"]
-    shardings = [_result_sharding(mesh, avals, signature, axes) for axes in signature.outputs]
-    sharding = shardings if primitive.multiple_results else shardings[0]
-    return jax.sharding.auto_axes(
-        functools.partial(primitive.bind, **params), axes=mesh.explicit_axes, out_sharding=sharding
-    )(*operands)
-
-
-def _result_sharding(
-    mesh: Any, avals: Sequence[Any], signature: Signature, output: str
-) -> jax.NamedSharding:
-    """Each axis of the result is split as in the first operand that splits it."""
-    split: dict[str, tuple[str, ...]] = {}
-    for axes, aval in zip(signature.inputs, avals, strict=True):
-        for letter, names in zip(axes, aval.sharding.spec, strict=False):
-            names = (names,) if isinstance(names, str) else names
-            is_free = names and not any(set(names) & set(taken) for taken in split.values())
-            if is_free and letter in output:
-                split.setdefault(letter, names)
-    return jax.NamedSharding(mesh, jax.P(*map(split.get, output)))
+    split = choose_split(signature, [aval.sharding.spec for aval in avals])
+    placement = Placement(placement.implementation, mesh.explicit_axes, tuple(split.items()))
+    results = [jax.NamedSharding(mesh, jax.P(*map(split.get, x))) for x in signature.outputs]
+    bound = jax.sharding.auto_axes(
+        functools.partial(primitive.bind, placement=placement, **params),
+        axes=mesh.explicit_axes,
+        out_sharding=results if primitive.multiple_results else results[0],
+    )
+    # A shard_map over the other axes cannot keep a residual whose axes were made Auto.
+    return (jax.checkpoint(bound, prevent_cse=False) if mesh.manual_axes else bound)(*operands)
 
 
 def _abstract_eval(
     operation: Operation[Any, Any, Any],
     *avals: Any,
     strategy: BlueprintStrategy,
-    implementation: str,
+    placement: Placement,
     **params: Any,
 ) -> Any:
     problem = operation.problem(avals, **params)
-    operation.check(problem, strategy, implementation)
+    operation.check(problem, strategy, placement.implementation)
     mesh = max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
     results = [
         avals[0].update(
@@ -117,6 +113,8 @@ def _batch(
 ) -> tuple[Any, Any]:
     """Only the signature changes: no operand is moved, and an unmapped one is not repeated."""
     at = None if all(position is None for position in positions) else 0
-    signature = signature if at is None else signature.batched(positions)
+    if at is not None:
+        signature, mapped = signature.batched(positions), _compat.mapped_mesh_axes(axis_data)
+        params["placement"] = params["placement"].batched(signature.output[0], mapped)
     results = bind(primitive, *operands, signature=signature, **params)
     return results, [at] * len(results) if primitive.multiple_results else at

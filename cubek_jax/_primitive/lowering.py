@@ -1,5 +1,6 @@
 """Lowers a primitive to its kernel, to the interpreter or to plain XLA."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -7,32 +8,34 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from cubek_jax import _compat
 from cubek_jax._mosaic.launch import default_settings
+from cubek_jax._plan.placement import Placement
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive import interpreter
+from cubek_jax._primitive import interpreter, partitioning
 from cubek_jax._primitive.operation import Operation
 from cubek_jax._primitive.target import Target, cuda_target, not_hopper
 from cubek_jax.errors import FallbackWarning
 
-SPREAD_OVER_DEVICES = (
-    "a kernel runs on one device, and this computation is spread over several; "
-    "call it inside jax.shard_map"
-)
-
 
 def lower(
+    primitive: Primitive,
     operation: Operation[Any, Any, Any],
     is_cuda: bool,
     ctx: Any,
     *values: Any,
     strategy: BlueprintStrategy,
-    implementation: str,
+    placement: Placement,
     **params: Any,
 ) -> Any:
-    problem = operation.problem(ctx.avals_in, **params)
+    problem, implementation = operation.problem(ctx.avals_in, **params), placement.implementation
+    module, mesh = ctx.module_context, ctx.avals_out[0].sharding.mesh
+    spread = _spread(module, mesh, placement)
     target = _target(ctx, implementation, is_cuda)
+    target = dataclasses.replace(target, obstacle=target.obstacle or spread.obstacle)
     plan = operation.plan(problem, strategy, implementation, target)
 
     def emit(function: Callable[..., Any]) -> Any:
@@ -44,12 +47,20 @@ def lower(
             warn_once(f"cubek_jax runs {operation.name} as plain XLA: {plan.reason}")
         with jax.numpy_dtype_promotion("standard"):
             return emit(functools.partial(operation.reference, problem))
+    if spread.is_split:  # Each shard comes back through this rule, and is planned for its shape.
+        call = partitioning.SplitCall(primitive, operation, problem, strategy, placement)
+        if not spread.is_auto:
+            return emit(call.over_explicit_axes(mesh))
+        if implementation == "interpret":
+            call = dataclasses.replace(call, relay=_compat.CallbackRelay(module))
+        return emit(call.over_auto_axes(module.axis_context.device_assignment, mesh.axis_sizes))
     kernel_plan = operation.kernel_plan(plan, strategy, target.device)
     if implementation == "interpret":
         # A callback hides the interpreter's ordered effects, which remat and vmap would refuse.
         host = interpreter.callback(operation.kernel, kernel_plan)
         results = list(ctx.avals_out) if operation.multiple_results else ctx.avals_out[0]
-        return emit(functools.partial(jax.pure_callback, host, results))
+        with placement.relay.catching(ctx) if placement.relay else contextlib.nullcontext():
+            return emit(functools.partial(jax.pure_callback, host, results))
     with default_settings():
         return emit(functools.partial(operation.kernel, kernel_plan))
 
@@ -59,26 +70,21 @@ def warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
+def _spread(module: Any, mesh: Any, placement: Placement) -> partitioning.Spread:
+    context = module.axis_context
+    if hasattr(context, "manual_axes") and context.manual_axes == set(context.mesh.axis_names):
+        return partitioning.Spread()
+    devices, is_export = getattr(context, "num_devices", 1), module.lowering_parameters.for_export
+    return partitioning.spread_of(mesh, devices, placement, is_export=is_export)
+
+
 def _target(ctx: Any, implementation: str, is_cuda: bool) -> Target:
     if implementation == "interpret":
-        target = Target()
-    elif not is_cuda:
+        return Target()
+    if not is_cuda:
         return not_hopper(" or ".join(ctx.platforms or ctx.module_context.platforms))
-    elif found := cuda_target(ctx):
-        target = found
-    elif implementation == "kernel":
-        target = Target()
-    else:
-        return Target(obstacle='the GPU is not known; "kernel" builds for an H100 without one')
-    if not target.obstacle and _is_spread(ctx):
-        return dataclasses.replace(target, obstacle=SPREAD_OVER_DEVICES)
-    return target
-
-
-def _is_spread(ctx: Any) -> bool:
-    """Whether XLA will partition this call, which it cannot do to a kernel."""
-    context = ctx.module_context.axis_context
-    if not hasattr(context, "manual_axes"):
-        return getattr(context, "num_devices", 1) > 1
-    sizes = context.mesh.shape
-    return any(size > 1 for axis, size in sizes.items() if axis not in context.manual_axes)
+    if found := cuda_target(ctx):
+        return found
+    if implementation == "kernel":
+        return Target()
+    return Target(obstacle='the GPU is not known; "kernel" builds for an H100 without one')

@@ -28,13 +28,14 @@ class Operation[P: Problem, Hints, Blueprint]:
     estimate: Callable[[P, Device, Blueprint], float]
     kernel: Callable[..., Any]  # (KernelPlan, *operands)
     reference: Callable[..., Any]  # (problem, *operands)
-    multiple_results: bool = False  # Those two then return lists.
+    per_shard: Callable[..., Any]  # (Shard, *operands)
+    multiple_results: bool = False  # Those three then return lists.
     why_always_xla: str | None = None  # For one that uses XLA by design, under every name.
 
     def problem(self, avals: Sequence[Any], **params: Any) -> P:
         """`params` may be all of the primitive's, of which two are not the problem's."""
         operands = tuple(ArrayType(aval.shape, aval.dtype.name) for aval in avals)
-        params = {k: v for k, v in params.items() if k not in ("strategy", "implementation")}
+        params = {k: v for k, v in params.items() if k not in ("strategy", "placement")}
         return self.problem_type(operands=operands, **params)
 
     def checked_strategy(self, strategy: object) -> BlueprintStrategy:

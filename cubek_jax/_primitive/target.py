@@ -32,7 +32,7 @@ def cuda_target(ctx: Any) -> Target | None:
     module = ctx.module_context
     abstract = ctx.avals_out[0].sharding.mesh.abstract_device
     devices = getattr(module.axis_context, "device_assignment", None)
-    if not devices and (backend := module.get_backend(optional=True)):
+    if not devices and (backend := module.backend):
         devices = backend.devices()
     for device in devices or ():
         # Under shard_map only the kind of the device is known.

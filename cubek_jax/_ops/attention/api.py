@@ -1,5 +1,6 @@
 """`ck.dot_product_attention`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,6 @@ from cubek_jax._ops.attention import api_unfused
 from cubek_jax._ops.attention.api_arguments import Arguments
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.attention.problem import OUT, PER_QUERY
-from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import BlueprintStrategy
 from cubek_jax._primitive.arguments import as_array
 from cubek_jax._primitive.define import OPERATIONS, call
@@ -69,50 +69,60 @@ def dot_product_attention(
     Returns:
         `[batch, queries, heads, value dim]`, or that and the logsumexp.
     """
-    named = {"query": query, "key": key, "value": value}
-    query, key, value = (as_array("dot_product_attention", *pair) for pair in named.items())
-    arguments = Arguments()
+    return attend(
+        query,
+        key,
+        value,
+        scale=scale,
+        is_causal=is_causal,
+        return_residual=return_residual,
+        query_offset=query_offset,
+        precision=precision,
+        strategy=strategy,
+        bias=bias,
+        mask=mask,
+        window=local_window_size,
+        query_lengths=query_seq_lengths,
+        key_lengths=key_value_seq_lengths,
+        segments=segment_ids,
+        soft_cap=logits_soft_cap,
+    )
+
+
+def attend(
+    *heads: ArrayLike,
+    is_causal: bool,
+    precision: lax.PrecisionLike,
+    scale: ArrayLike | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    strategy: BlueprintStrategy | None = None,
+    adjust_weights: Callable[[jax.Array], jax.Array] | None = None,
+    **options: Any,
+) -> Any:
+    """`options` go to the `take_*` methods of their names. `adjust_weights` forbids fusing."""
+    named = zip(("query", "key", "value"), heads, strict=True)
+    query, key, value = (as_array("dot_product_attention", *pair) for pair in named)
+    arguments, operation = Arguments(), OPERATIONS[attention_p]
     arguments.take_heads(query, key, value)
     arguments.take_scale(scale)
     arguments.take_offset(query_offset)
     arguments.narrow((None, 0 if is_causal else None))
-    for take, argument in [
-        (arguments.take_bias, bias),
-        (arguments.take_mask, mask),
-        (arguments.take_window, local_window_size),
-        (arguments.take_query_lengths, query_seq_lengths),
-        (arguments.take_key_lengths, key_value_seq_lengths),
-        (arguments.take_segments, segment_ids),
-        (arguments.take_soft_cap, logits_soft_cap),
-    ]:
-        if argument is not None:
-            take(argument)
-    out, lse = _attend(arguments, precision, strategy, with_lse=return_residual)
+    for name, option in options.items():
+        if option is not None:
+            getattr(arguments, f"take_{name}")(option)
+    strategy, arrays = operation.checked_strategy(strategy), arguments.arrays
+    _compat.resolve_precision(precision)
+    if adjust_weights or api_unfused.serves(query.dtype, strategy):
+        problem = operation.problem(list(arrays.values()), **arguments.parameters)
+        out, lse = api_unfused.attend(
+            problem, arrays, precision, strategy, adjust_weights, with_lse=return_residual
+        )
+    else:
+        out, lse, *_ = call(
+            attention_p, *arrays.values(), strategy=strategy, **arguments.parameters
+        )
     out = out.reshape(*query.shape[:-1], value.shape[-1])
     if not return_residual:
         return out
     return out, lse.transpose([PER_QUERY.index(c) for c in OUT[:-1]]).reshape(query.shape[:-1])
-
-
-def _attend(
-    arguments: Arguments, precision: Any, strategy: object, *, with_lse: bool
-) -> tuple[jax.Array, Any]:
-    operation, arrays = OPERATIONS[attention_p], arguments.arrays
-    strategy, dtype = operation.checked_strategy(strategy), arrays["query"].dtype
-    _compat.resolve_precision(precision)
-    params = {
-        "signature": Signature(tuple(arguments.axes.values()), OUT, (PER_QUERY,) * 3),
-        "roles": tuple(arrays),
-        "out_dtype": dtype.name,
-        "scale": arguments.scale,
-        "soft_cap": arguments.soft_cap,
-        "reach": arguments.reach,
-        "mask": arguments.mask,
-    }
-    if api_unfused.serves(dtype, strategy):
-        problem = operation.problem(list(arrays.values()), **params)
-        return api_unfused.attend(
-            problem, arrays, precision=precision, strategy=strategy, with_lse=with_lse
-        )
-    out, lse, *_ = call(attention_p, *arrays.values(), strategy=strategy, **params)
-    return out, lse

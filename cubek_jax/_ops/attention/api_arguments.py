@@ -17,9 +17,10 @@ from cubek_jax._mosaic import mask_tracing
 from cubek_jax._ops.attention import band
 from cubek_jax._ops.attention.band import Reach
 from cubek_jax._ops.attention.definitions import MIN_SCALE
-from cubek_jax._ops.attention.problem import LOGITS
+from cubek_jax._ops.attention.problem import LOGITS, OUT, PER_QUERY
 from cubek_jax._plan.dtypes import FLOATS
 from cubek_jax._plan.mask_program import MaskProgram
+from cubek_jax._plan.signature import Signature
 from cubek_jax._primitive.arguments import accumulator_dtype, as_array, as_scale
 from cubek_jax._primitive.mask_arguments import as_keep
 
@@ -37,6 +38,15 @@ class Arguments:
     soft_cap: float | None = None
     reach: Reach = (None, None)
     mask: MaskProgram | None = None
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {
+            "signature": Signature(tuple(self.axes.values()), OUT, (PER_QUERY,) * 3),
+            "roles": tuple(self.arrays),
+            "out_dtype": self.arrays["query"].dtype.name,
+            **{name: getattr(self, name) for name in ("scale", "soft_cap", "reach", "mask")},
+        }
 
     def take_heads(self, query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         for name, x in ("query", query), ("key", key), ("value", value):
@@ -79,6 +89,8 @@ class Arguments:
         if scale is None:
             dim = query.shape[-1]
             scale = max(dim, 1) ** -0.5 if isinstance(dim, int) else jnp.asarray(dim) ** -0.5
+        if np.shape(scale) == (1,):
+            scale = scale[0]
         if isinstance(scale, numbers.Real) and MIN_SCALE <= float(scale) <= 1 / MIN_SCALE:
             self.scale = float(scale)
         else:
@@ -146,7 +158,7 @@ class Arguments:
         self._add(role, _saturated(lengths).reshape(batch), "b")
 
     def take_offset(self, offset: Any) -> None:
-        if isinstance(offset, int | np.integer) and offset == 0:
+        if offset is None or (isinstance(offset, int | np.integer) and offset == 0):
             return
         offset = _saturated(_integers("query_offset", offset))
         if offset.shape not in ((), (self.sizes["b"],)):
@@ -157,13 +169,14 @@ class Arguments:
         self._add("offset", offset, "b" * offset.ndim)
 
     def take_segments(self, ids: Any) -> None:
-        pair = ids if isinstance(ids, tuple | list) and len(ids) == 2 else (ids, ids)
+        pair = ids if isinstance(ids, tuple) and len(ids) == 2 else (ids, ids)
         for role, side, x in zip(("query_segments", "key_segments"), "ts", pair, strict=True):
+            x = as_array(_FUNCTION, "segment_ids", x)  # Two nested rows would pass for a pair.
             x, shape = _integers("segment_ids", x), (self.sizes["b"], self.sizes[side])
             if x.shape not in (shape, (1, shape[1]), shape[1:]):
                 raise ValueError(
                     f"segment_ids of shape {x.shape} must be [batch, length], {shape} for the "
-                    f"{role.split('_')[0]}; pass a pair if queries and keys differ"
+                    f"{role.split('_')[0]}; pass a tuple of two if queries and keys differ"
                 )
             self._add_varying(role, x.astype(jnp.int32), f"b{side}"[-x.ndim :], always=side)
 

@@ -1,5 +1,6 @@
-"""Attention from our matmul and softmax, for f32. It keeps the logits in device memory."""
+"""Attention from our matmul and softmax, for f32 and dropout. It stores every logit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,11 +29,12 @@ def serves(dtype: Any, strategy: BlueprintStrategy) -> bool:
 def attend(
     problem: AttentionProblem,
     given: Named,
-    *,
     precision: Any,
     strategy: BlueprintStrategy,
+    adjust_weights: Callable[[jax.Array], jax.Array] | None,
+    *,
     with_lse: bool,
-) -> tuple[jax.Array, jax.Array | None]:
+) -> tuple[jax.Array, Any]:
     hints = strategy.hints or AttentionHints()
     if isinstance(strategy, Forced) or set(hints.wishes()) - {"tile_matmul"}:
         raise InvalidBlueprintError(
@@ -50,6 +52,7 @@ def attend(
         scale, keep = definitions.scale_of(problem, given), reference.visible(problem, given)
         if problem.scores_are_logits:
             scores, scale = reference.capped_and_biased(problem, given, scores * scale), 1.0
-        weights = softmax(scores, where=keep, scale=scale).astype(value.dtype)
+        weights = softmax(scores, where=keep, scale=scale)
+        weights = (adjust_weights(weights) if adjust_weights else weights).astype(value.dtype)
         out = einsum(reference.WEIGHING, weights, value, **options).astype(value.dtype)
         return out, logsumexp(scores * scale, -1, where=keep) if with_lse else None

@@ -8,6 +8,7 @@ from jax import lax
 
 from cubek_jax._ops.attention.band import Band
 from cubek_jax._ops.attention.problem import AttentionProblem
+from cubek_jax._primitive.arguments import spread
 
 MIN_SCALE = 1e-30  # Far from where a GPU flushes to zero.
 
@@ -21,6 +22,16 @@ def unit_of(problem: AttentionProblem, scale: jax.Array | float) -> jax.Array | 
     if problem.scores_are_logits:
         return 1.0
     return problem.scale or lax.max(lax.abs(scale), jnp.asarray(MIN_SCALE, jnp.result_type(scale)))
+
+
+def unit_per_query(
+    problem: AttentionProblem, operands: Mapping[str, jax.Array]
+) -> jax.Array | float:
+    """Outside a kernel, where a mapped scale has axes."""
+    if problem.scale:
+        return unit_of(problem, problem.scale)
+    axes, shape = problem.signature.outputs[1], problem.results[1].shape
+    return unit_of(problem, spread(operands["scale"], problem.axes("scale"), axes, shape))
 
 
 def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Band:

@@ -89,6 +89,11 @@ class Geometry(Arrays):
         return 1 if self.writes_logits else max(n for n in range(1, most + 1) if count % n == 0)
 
     @property
+    def splits_columns(self) -> bool:
+        """Splits take whole repeats where there are enough, and else parts of each walk."""
+        return self.blueprint.splits > self.extent(self.repeated)
+
+    @property
     def clips_rows(self) -> bool:
         """Rows past the array's end need no mask, since nothing is stored for them."""
         return self.problem.has("key_lengths" if self.holds_keys else "query_lengths")

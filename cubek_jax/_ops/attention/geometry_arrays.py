@@ -17,6 +17,7 @@ from cubek_jax._plan.signature import View, extent
 FACTORS = ("query", "key", "value", "cotangent")  # What tensor cores multiply.
 PER_LOGIT = ("bias", "keep", "query_segments", "key_segments")
 SCALARS = ("scale", "offset", "query_lengths", "key_lengths")
+_KEYS_THAT_REPAY_A_COPY = 8  # For each query. Packing several transposes them and the output.
 
 # Each of these axes is a letter that no signature has.
 SPLIT, FIELD, TILE = "#", "*", "@"
@@ -69,13 +70,14 @@ class Arrays:
     @cached_property
     def queries(self) -> str:
         """Their axis. A few queries share a tile with those of the other heads in their group."""
-        problem = self.problem
+        problem, queries = self.problem, self.problem.sizes["t"]
         varying = {c for c in "gt" if problem.sizes[c] > 1}
         masks = (set(problem.axes(role)) for role in ("bias", "keep") if problem.has(role))
         is_packed = (
             self.is_forward
             and "g" in varying
-            and problem.sizes["t"] <= budgets.WGMMA_M
+            and queries < budgets.WGMMA_M
+            and (queries == 1 or problem.sizes["s"] >= _KEYS_THAT_REPAY_A_COPY * queries)
             and all(varying & axes in (varying, set()) for axes in masks if "s" in axes)
         )
         return "gt" if is_packed else "t"

@@ -58,7 +58,9 @@ def _laid_out(geometry: Geometry, role: str, x: jax.Array) -> jax.Array:
     array, axes = geometry.operands[role], geometry.problem.axes(role)
     lacking = "".join(c for c in "".join(array.view) if c not in axes)  # Only a vector lacks any.
     x = jax.lax.broadcast(x, [geometry.extent(c) for c in lacking])
-    return pad_to(to_view(x.astype(array.dtype), lacking + axes, array.view), array.shape)
+    # A new id in the padding would make the last block seem to belong to another document.
+    mode = "edge" if role in geometry.vector_masks else "constant"
+    return pad_to(to_view(x.astype(array.dtype), lacking + axes, array.view), array.shape, mode)
 
 
 def _statistics(geometry: Geometry, given: Named) -> jax.Array:
@@ -160,12 +162,11 @@ def _finish_forward(geometry: Geometry, given: Named, written: Named) -> list[ja
     out_axes, axes, *_ = problem.signature.outputs
     outs = _in_axes(geometry, "out", written["out"], out_axes)
     tops, log_totals = (_in_axes(geometry, x, written[x], axes) for x in ("top", "log_total"))
-    scale = problem.scale or spread(given["scale"], problem.axes("scale"), axes, tops.shape[1:])
-    unit = definitions.unit_of(problem, scale)
+    unit = definitions.unit_per_query(problem, given)
     out, top, log_total = outs[0], tops[0], log_totals[0]
     if len(outs) > 1:
-        top = tops.max(0)
-        totals = jnp.exp(exponentials.gap(tops, top) * unit + log_totals)
-        shares = spread(totals / totals.sum(0), SPLIT + axes, SPLIT + out_axes, outs.shape)
-        out, log_total = (outs * shares).sum(0), jnp.log(totals.sum(0))
+        top, log_total, log_shares = exponentials.merge_logs(tops, log_totals, unit)
+        out = (outs * spread(jnp.exp(log_shares), SPLIT + axes, SPLIT + out_axes, outs.shape)).sum(
+            0
+        )
     return [out.astype(problem.out_dtype), top * unit + log_total, top, log_total]

@@ -55,14 +55,14 @@ def _step(worker: Worker, row_vectors: Mapping[str, jax.Array], step: Step, sums
         for name, role in zip(_STREAMS, geometry.column_factors, strict=True)
     }
     # The gradient of the values multiplies the second factor, and those of q and k the first.
-    needed = {name: _STREAMS[name == "value"] for name in sums if name != "bias"}
+    needed = {name: "second" if name == "value" else "first" for name in sums if name != "bias"}
 
     # Or the compiler keeps every wgmma's descriptor of the held factors in registers, and spills.
-    held = lax.optimization_barrier(jnp.int32(0))
+    held_slot = lax.optimization_barrier(jnp.int32(0))
 
     def recompute(*products: Ref) -> Tiles:
         for product, role, stream in zip(products, geometry.row_factors, _STREAMS, strict=False):
-            slot: Index = slots[stream] if geometry.writes_logits else held
+            slot: Index = slots[stream] if geometry.writes_logits else held_slot
             rows = worker.own_rows(refs.buffers[role].at[slot])
             plgpu.wgmma(product, rows, columns[stream].transpose((1, 0)))
         done = [refs.rings[name] for name in _STREAMS if name not in needed.values()]

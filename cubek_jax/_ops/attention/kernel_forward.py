@@ -31,12 +31,12 @@ def compute(worker: Worker) -> None:
         row_vectors = worker.row_vectors(run)
         rings["held"].await_full(0)
         rings["first"].await_full_if(run.blocks.start < run.blocks.stop, 0)
-        _take_turn(worker, only=1)
+        _take_turn(worker, only_warpgroup=1)
         return functools.partial(_step, worker, row_vectors)
 
     empty = tile_ops.fill_zero((rows, geometry.product_width("out")), jnp.float32, TILE)
     softmax, out = worker.walk.fold(worker.position, begin, _State(Running.start(rows), empty))
-    _take_turn(worker, only=0)
+    _take_turn(worker, only_warpgroup=0)
     scale = definitions.scale_of(problem, worker.walk.scalars(worker.position))
     reciprocal, log_total = softmax.finish(
         definitions.unit_of(problem, scale), is_fused=not problem.scores_are_logits
@@ -91,7 +91,9 @@ def _add_values(worker: Worker, step: Step, weights: jax.Array, out: jax.Array) 
     return pl.run_state(add)(plgpu.ACC.init(out))
 
 
-def _take_turn(worker: Worker, *, only: int | None = None) -> None:
+def _take_turn(worker: Worker, *, only_warpgroup: int | None = None) -> None:
     """An extra turn for one warpgroup at the start puts it half a step behind."""
     if (barrier := worker.walk.refs.turn) is not None:
-        pl.when(only is None or worker.warpgroup == only)(lambda: pipeline.take_turns(barrier))
+        pl.when(only_warpgroup is None or worker.warpgroup == only_warpgroup)(
+            lambda: pipeline.take_turns(barrier)
+        )

@@ -40,8 +40,8 @@ def _visibility(
         yield keep.any(-1), keep.all(-1)
     if "key_segments" in geometry.vector_masks:
         ids = blocked("query_segments"), blocked("key_segments")
-        # Ids mostly rise along a row, and padding is 0 at either end. So 0 is ranked both ways.
-        for a, b in ids, [(x - 1).astype(jnp.uint32) for x in ids]:
+        # Ids mostly rise along a row, but for padding of 0 or -1. So those are ranked both ways.
+        for a, b in ids, *([(x - least).astype(jnp.uint32) for x in ids] for least in (0, 1)):
             low, high = jnp.maximum(a.min(-1), b.min(-1)), jnp.minimum(a.max(-1), b.max(-1))
             yield low <= high, (a.min(-1) == b.max(-1)) & (a.max(-1) == b.min(-1))
 

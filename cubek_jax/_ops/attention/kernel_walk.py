@@ -72,27 +72,26 @@ class Walk:
     ) -> C:
         """Passes `carry` through each step's `visit(step, carry)`, where `visit = begin(run)`."""
         geometry, splits = self.geometry, self.geometry.blueprint.splits
-        repeats = geometry.extent(geometry.repeated)
-        splits_repeats = repeats >= splits or geometry.writes_logits
+        sizes = {c: geometry.extent(c) for c in geometry.repeated}
 
         def walk_run(repeat: Index, state: tuple[Index, C]) -> tuple[Index, C]:
-            letters, (done, carry) = geometry.repeated, state
-            within = tile_order.unravel(repeat, [geometry.extent(c) for c in letters])
-            run = self._run(position | dict(zip(letters, within, strict=True)))
-            if not splits_repeats:
+            within = tile_order.unravel(repeat, list(sizes.values()))
+            run = self._run(position | dict(zip(sizes, within, strict=True)))
+            if geometry.splits_columns:
                 run = run._replace(blocks=_share(run.blocks, splits, position[SPLIT]))
-            visit, (start, stop, *_) = begin(run), run.blocks
+            visit = begin(run)
 
             def step(block: Index, state: tuple[Index, C]) -> tuple[Index, C]:
                 number, carry = state
                 return number + 1, visit(Step(run, block, number), carry)
 
-            return lax.fori_loop(start, stop, step, (jnp.int32(done), carry))
+            return lax.fori_loop(run.blocks.start, run.blocks.stop, step, state)
 
-        first, count = tile_order.stretch(repeats, splits if splits_repeats else 1, position[SPLIT])
-        if repeats == 1 and not (splits_repeats and splits > 1):
-            return walk_run(0, (0, carry))[1]
-        first = first if splits_repeats else 0
+        first, count = 0, geometry.extent(geometry.repeated)
+        if not geometry.splits_columns:
+            first, count = tile_order.stretch(count, splits, position[SPLIT])
+        if not sizes:
+            return walk_run(0, (jnp.int32(0), carry))[1]
         return lax.fori_loop(first, first + count, walk_run, (jnp.int32(0), carry))[1]
 
     def scalars(self, position: Position) -> dict[str, jax.Array]:

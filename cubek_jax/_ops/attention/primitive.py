@@ -13,7 +13,14 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._ops.attention import estimates, geometry, kernel, reference, selector
+from cubek_jax._ops.attention import (
+    estimates,
+    geometry,
+    kernel,
+    primitive_shards,
+    reference,
+    selector,
+)
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.problem import (
     RESIDUALS,
@@ -26,7 +33,7 @@ from cubek_jax._primitive.arguments import accumulator_dtype, spread
 from cubek_jax._primitive.define import OPERATIONS, bind, define
 from cubek_jax._primitive.operation import Operation
 
-_SHARED_PARAMETERS = "scale", "soft_cap", "reach", "mask", "implementation"
+_SHARED_PARAMETERS = "scale", "soft_cap", "reach", "mask", "placement"
 _COTANGENTS = "cotangent", "lse_cotangent"
 
 
@@ -178,6 +185,7 @@ _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     estimate=estimates.estimate,
     kernel=kernel.run,
     reference=reference.reference,
+    per_shard=primitive_shards.per_shard,
     multiple_results=True,
 )
 _GRADIENT = dataclasses.replace(
@@ -185,6 +193,7 @@ _GRADIENT = dataclasses.replace(
     name="attention_gradient",
     problem_type=DerivativeProblem,
     reference=reference.gradient_reference,
+    per_shard=primitive_shards.gradient_per_shard,
 )
 _TANGENT = dataclasses.replace(
     _GRADIENT,

@@ -48,6 +48,10 @@ class AttentionProblem(Problem):
         return (self.out_dtype, *["float64" if self.dtype == "float64" else "float32"] * 3)
 
     @property
+    def whole(self) -> str:
+        return "des" if self.mask else "de"  # A mask object counts keys from zero.
+
+    @property
     def dtype(self) -> str:
         return self.operand("query").dtype
 

@@ -77,7 +77,7 @@ def dot_general(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    signature = _signature_of(lhs.ndim, rhs.ndim, dimension_numbers)
+    signature = signature_of(lhs.ndim, rhs.ndim, dimension_numbers)
     product = contract(lhs, rhs, signature, result.dtype, precision, strategy)
     return place(conform(product, result), result, out_sharding)
 
@@ -200,7 +200,7 @@ def _as_matmul(
     return a, b, Signature((lhs, rhs), batch + m + n)
 
 
-def _signature_of(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> Signature:
+def signature_of(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> Signature:
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = (
         [np.ravel(axes).tolist() for axes in pair] for pair in dimension_numbers
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from cubek_jax._ops.matmul import blueprint, kernel, reference, routines, selector
+from cubek_jax._ops.matmul import blueprint, kernel, primitive_shards, reference, routines, selector
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import Inferred
@@ -57,7 +57,7 @@ def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
     is_fused = activation in (None, "relu")
     z = bind(linear_p, *primals, **params | {"activation": activation if is_fused else None})
     wide, product = accumulator_dtype(z.dtype), product_signature(signature)
-    product_params = {name: params[name] for name in ("precision", "strategy", "implementation")}
+    product_params = {name: params[name] for name in ("precision", "strategy", "placement")}
     product_params |= {"signature": product, "out_dtype": params["product_dtype"]}
     terms = [
         (x, product.output) for x in _product_tangents(primals[:2], tangents[:2], **product_params)
@@ -92,6 +92,7 @@ _MATMUL = Operation(
     estimate=selector.estimate,
     kernel=kernel.run,
     reference=reference.reference,
+    per_shard=primitive_shards.per_shard,
 )
 matmul_p = define(_MATMUL, jvp=_jvp, transpose=_transpose)
 linear_p = define(

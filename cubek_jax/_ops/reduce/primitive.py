@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from cubek_jax._ops.reduce import blueprint, geometry, kernel, reference, selector
+from cubek_jax._ops.reduce import blueprint, geometry, kernel, primitive_shards, reference, selector
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import ReduceProblem
+from cubek_jax._plan.placement import Placement
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import Inferred
 from cubek_jax._primitive.arguments import accumulator_dtype, spread
@@ -19,7 +20,7 @@ from cubek_jax._primitive.define import bind, define
 from cubek_jax._primitive.operation import Operation
 
 
-def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, implementation: str) -> jax.Array:
+def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement) -> jax.Array:
     """The sum over the letters that `kept` lacks, for use in derivative rules."""
     if len(kept) == len(axes):
         return x.transpose([axes.index(c) for c in kept]).astype(dtype)
@@ -29,7 +30,7 @@ def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, implementation: str) 
         signature=Signature((axes,), kept),
         out_dtype=jnp.dtype(dtype).name,
         strategy=Inferred(),
-        implementation=implementation,
+        placement=placement,
         reduction="sum",
     )
 
@@ -116,7 +117,7 @@ def _transpose(cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> list
     share = REDUCTIONS[problem.reduction].finish(share, problem.count)
     each = elements.select(elements.from_result(share), 0)
     own = problem.signature.inputs[0]
-    return [sum_to(each, problem.axes, own, dtype, params["implementation"]), *unused]
+    return [sum_to(each, problem.axes, own, dtype, params["placement"]), *unused]
 
 
 _REDUCE = Operation(
@@ -129,5 +130,6 @@ _REDUCE = Operation(
     estimate=selector.estimate,
     kernel=kernel.run,
     reference=reference.reference,
+    per_shard=primitive_shards.per_shard,
 )
 reduce_p = define(_REDUCE, jvp=_jvp, transpose=_transpose)

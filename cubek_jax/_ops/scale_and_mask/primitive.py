@@ -15,6 +15,7 @@ from cubek_jax._plan.strategy import Inferred
 from cubek_jax._primitive.arguments import accumulator_dtype
 from cubek_jax._primitive.define import bind, define
 from cubek_jax._primitive.operation import Operation
+from cubek_jax._primitive.shard import Shard
 
 _ZERO = (0.0).hex()
 
@@ -53,9 +54,14 @@ def _transpose(
         **params | {"out_dtype": product_dtype.name, "fill": _ZERO, "strategy": Inferred()},
     )
     if is_shared:
-        product = sum_to(product, product_axes, axes, dtype, params["implementation"])
+        product = sum_to(product, product_axes, axes, dtype, params["placement"])
     results[linear] = product
     return results
+
+
+def _per_shard(shard: Shard[ScaleAndMaskProblem], *operands: jax.Array) -> jax.Array:
+    shard, local = shard.with_local_mask(operands)
+    return shard.run(*local)
 
 
 scale_and_mask_p = define(
@@ -69,6 +75,7 @@ scale_and_mask_p = define(
         estimate=selector.estimate,
         kernel=kernel.run,
         reference=reference.reference,
+        per_shard=_per_shard,
     ),
     jvp=_jvp,
     transpose=_transpose,

@@ -124,6 +124,9 @@ def _over_several_axes(
     def gather(array: jax.Array) -> jax.Array:
         array = lax.expand_dims(array, range(x.ndim - array.ndim))
         sizes = [x.shape[i] if i in axes else size for i, size in enumerate(array.shape)]
+        if (sharding := jax.typeof(array).sharding).mesh.explicit_axes:
+            spec = (None if i in axes else entry for i, entry in enumerate(sharding.spec))
+            array = jax.sharding.reshard(array, sharding.update(spec=jax.P(*spec)))
         moved = jnp.moveaxis(jnp.broadcast_to(array, sizes), axes, gathered)
         length = math.prod(x.shape[i] for i in axes)
         return moved.reshape(*moved.shape[:at], length, *moved.shape[at + len(axes) :])

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce.primitive import sum_to
-from cubek_jax._ops.softmax import kernel, reference, selector
+from cubek_jax._ops.softmax import kernel, primitive_shards, reference, selector
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import Inferred
@@ -44,7 +45,7 @@ def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array,
     """Differentiates the formula, with its probabilities from the softmax primitive."""
     problem, keep = _TANGENT.problem(primals, **params), primals[3:]
     inputs, out = problem.signature.inputs, problem.signature.output
-    forward = {name: params[name] for name in ("axis", "mask", "mask_axes", "implementation")}
+    forward = {name: params[name] for name in ("axis", "mask", "mask_axes", "placement")}
     wide = accumulator_dtype(jnp.dtype(problem.out_dtype))
     forward |= {"is_log": False, "out_dtype": wide.name, "strategy": Inferred()}
     forward["signature"] = Signature((out, inputs[1], *inputs[3:]), out)
@@ -79,7 +80,7 @@ def _tangent_transpose(
         "is_transposed": not params["is_transposed"],
     }
     product = bind(tangent_p, x, scale, cotangent, *keep, **params | changes)
-    results[2] = sum_to(product, written, own, dtype, params["implementation"])
+    results[2] = sum_to(product, written, own, dtype, params["placement"])
     return results
 
 
@@ -93,12 +94,14 @@ _SOFTMAX: Operation[Any, ReduceHints, ReduceBlueprint] = Operation(
     estimate=selector.estimate,
     kernel=kernel.run,
     reference=reference.reference,
+    per_shard=primitive_shards.per_shard,
 )
 _TANGENT = dataclasses.replace(
     _SOFTMAX,
     name="softmax_derivative",
     problem_type=SoftmaxTangentProblem,
     reference=reference.tangent_reference,
+    per_shard=lambda *arguments: primitive_shards.tangent_per_shard(softmax_p, *arguments),
 )
-softmax_p = define(_SOFTMAX, jvp=_jvp)
+softmax_p: Primitive = define(_SOFTMAX, jvp=_jvp)
 tangent_p = define(_TANGENT, jvp=_tangent_jvp, transpose=_tangent_transpose)

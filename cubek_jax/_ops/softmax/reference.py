@@ -24,13 +24,17 @@ def tangent_reference(problem: SoftmaxTangentProblem, *operands: jax.Array) -> j
 
 
 def apply_jacobian(
-    problem: SoftmaxTangentProblem, probabilities: jax.Array, operands: Sequence[jax.Array]
+    problem: SoftmaxTangentProblem,
+    probabilities: jax.Array,
+    operands: Sequence[jax.Array],
+    total: jax.Array | None = None,
 ) -> jax.Array:
+    """`total` is each row's sum, where this array holds only part of the row."""
     _, scale, tangent = widened(problem, operands)
     is_live = live(problem, operands)
     tangent = jnp.where(is_live, tangent, 0)
     terms = probabilities * tangent if problem.weighs_tangent else tangent
-    total = terms.sum(_axis(problem), keepdims=True)
+    total = terms.sum(_axis(problem), keepdims=True) if total is None else total
     result = tangent - (total if problem.weighs_tangent else probabilities * total)
     result = result if problem.is_log else probabilities * result
     result = jnp.where(is_live, result, 0)

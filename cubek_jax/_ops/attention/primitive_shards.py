@@ -1,0 +1,58 @@
+"""Attention, and its gradients, on one shard."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._mosaic import exponentials
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.band import MAX_OFFSET
+from cubek_jax._ops.attention.problem import AttentionProblem, DerivativeProblem
+from cubek_jax._primitive.arguments import spread
+from cubek_jax._primitive.shard import Shard, from_every_shard
+
+
+def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
+    """Shards of the keys each attend alone, and their results are then weighed."""
+    problem, (operands, changes) = shard.problem, _counted_locally(shard, operands)
+    if not (axes := shard.mesh_axes("s")):
+        return shard.run(*operands, **changes)
+    out, _, *statistics = shard.run(*operands, **changes, out_dtype="float32")
+    unit = definitions.unit_per_query(problem, dict(zip(problem.roles, operands, strict=False)))
+    tops, log_totals = from_every_shard(jnp.stack(statistics), axes).swapaxes(0, 1)
+    top, log_total, log_shares = exponentials.merge_logs(tops, log_totals, unit)
+    out_axes, per_query, *_ = problem.signature.outputs
+    share = spread(jnp.exp(log_shares[lax.axis_index(axes)]), per_query, out_axes, out.shape)
+    out = lax.psum(out * share, axes).astype(problem.out_dtype)
+    return [out, top * unit + log_total, top, log_total]
+
+
+def gradient_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:
+    """The residuals are those of whole rows, so each shard's gradients need only be summed."""
+    problem, (operands, changes) = shard.problem, _counted_locally(shard, operands)
+    summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
+    pairs = list(zip(summed, problem.result_dtypes, strict=True))
+    first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
+    parts = shard.run(*operands, **changes, out_dtype=first, further_dtypes=tuple(further))
+    return [lax.psum(x, axes).astype(dtype) for x, (axes, dtype) in zip(parts, pairs, strict=True)]
+
+
+def _counted_locally(
+    shard: Shard[Any], operands: Sequence[jax.Array]
+) -> tuple[Sequence[jax.Array], dict[str, Any]]:
+    """Positions and lengths from the shard's first query and key, and the changed parameters."""
+    problem = shard.problem
+    given, inputs = dict(zip(problem.roles, operands, strict=True)), problem.signature.inputs
+    for role, side in ("query_lengths", "t"), ("key_lengths", "s"):
+        if role in given and shard.mesh_axes(side):
+            given[role] = jnp.maximum(given[role], 0) - shard.start(side)
+    if shard.mesh_axes("ts") and (problem.reach != (None, None) or problem.mask):
+        inputs += ("",) * ("offset" not in given)
+        offset = jnp.clip(given.get("offset", jnp.int32(0)), -MAX_OFFSET, MAX_OFFSET)
+        given["offset"] = offset + shard.start("t") - shard.start("s")
+    signature = dataclasses.replace(problem.signature, inputs=inputs)
+    return list(given.values()), {"roles": tuple(given), "signature": signature}

@@ -1,0 +1,64 @@
+"""Where a call runs, and which mesh axes split each of its own."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from cubek_jax._plan.signature import Signature
+
+type MeshAxes = tuple[Any, ...]
+type Split = Mapping[str, MeshAxes]  # By the letter of a signature.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A parameter of every primitive. Rules pass it on, so a gradient runs where its call did."""
+
+    implementation: str
+    explicit_axes: MeshAxes = ()  # The mesh axes that were Explicit at the call.
+    split: tuple[tuple[str, MeshAxes], ...] = ()  # How those axes split its letters.
+    relay: Any = None  # How a shard that XLA asks for while compiling reaches the interpreter.
+
+    def __repr__(self) -> str:
+        return " ".join([self.implementation, *(f"{c}@{axes}" for c, axes in self.split)])
+
+    def batched(self, letter: str, axes: MeshAxes) -> Self:
+        """A mapped axis keeps its mesh axes, and any other letter gives them up."""
+        kept = [(c, own) for c, own in self.split if c != letter and not set(own) & set(axes)]
+        return replace(
+            self,
+            explicit_axes=tuple(dict.fromkeys([*self.explicit_axes, *axes])),
+            split=(*kept, *[(letter, axes)] * bool(axes)),
+        )
+
+
+def choose_split(signature: Signature, specs: Iterable[Sequence[Any]]) -> dict[str, MeshAxes]:
+    """One split that suits the operands' `specs`, where each mesh axis serves one letter.
+
+    The results' letters choose first, as splitting them needs no exchange afterwards. So a batch
+    stays split, and a weight that shares its mesh axis is gathered.
+    """
+    wishes = [
+        (letter, entry if isinstance(entry, tuple) else (entry,))
+        for axes, spec in zip(signature.inputs, specs, strict=True)
+        for letter, entry in zip(axes, spec, strict=False)
+        if entry
+    ]
+    split: dict[str, MeshAxes] = {}
+    for letter, axes in sorted(wishes, key=lambda wish: wish[0] not in "".join(signature.outputs)):
+        if not any(set(axes) & set(taken) for taken in split.values()):
+            split.setdefault(letter, axes)
+    return split
+
+
+def usable_split(
+    split: Split, sizes: Mapping[str, int], whole: Collection[str], mesh_sizes: Mapping[Any, int]
+) -> dict[str, MeshAxes]:
+    """The part that gives equal shards, and leaves whole what a kernel needs whole."""
+    counts = {c: math.prod(mesh_sizes[axis] for axis in axes) for c, axes in split.items()}
+    return {
+        c: axes
+        for c, axes in split.items()
+        if c in sizes and c not in whole and counts[c] > 1 and sizes[c] % counts[c] == 0
+    }

@@ -1,0 +1,166 @@
+"""`ck.with_kernels`: rewrites a function's jaxpr so that its matmuls are ours."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core, linear_util
+
+from cubek_jax._ops.matmul import api
+from cubek_jax._plan.signature import Signature
+from cubek_jax._primitive import implementation
+from cubek_jax._primitive.arguments import conform
+
+# Named one by one, since the inside of some others, such as a Pallas kernel, must stay as it is.
+_CONTAINERS = {
+    *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "remat2", "shard_map"),
+    *("custom_jvp_call", "custom_vjp_call"),
+}
+_RULES_THAT_GIVE_A_JAXPR = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
+
+# So that a function that JAX traced once stays one function. None stands for "unchanged".
+_rewritten: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn`, unchanged, with every `dot_general` in it on our matmul.
+
+    It reaches through `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
+    derivatives. A transpose next to a matmul is absorbed. Elementwise work and reductions stay
+    with XLA, which fuses them.
+
+    `fn` is traced, as under `jit`, so it must be pure. Its arguments and results may be any
+    pytrees, Equinox modules included, and what is not an array stays as it is. Put `jit` and
+    `grad` outside.
+    """
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        return _run(implementation.current(), functools.partial(fn, *args, **kwargs))
+
+    return wrapped
+
+
+def _run(name: str, thunk: Callable[[], Any]) -> Any:
+    traced: list[Any] = []
+
+    def arrays() -> list[jax.Array]:
+        traced[:] = jax.tree.flatten(thunk())
+        return [leaf for leaf in traced[0] if isinstance(leaf, jax.Array)]
+
+    results = iter(core.jaxpr_as_fun(_rewrite(name, jax.make_jaxpr(arrays)()))())
+    leaves, tree = traced
+    return tree.unflatten(next(results) if isinstance(x, jax.Array) else x for x in leaves)
+
+
+def _rewrite(name: str, jaxpr: Any) -> Any:
+    known = _rewritten.setdefault(jaxpr, {})
+    if name not in known:
+        equations = _Rewriter(name, jaxpr).equations()
+        is_same = list(map(id, equations)) == list(map(id, jaxpr.eqns))
+        known[name] = None if is_same else jaxpr.replace(eqns=equations)
+    return jaxpr if known[name] is None else known[name]
+
+
+class _Rewriter:
+    def __init__(self, name: str, jaxpr: Any) -> None:
+        self.name, self.jaxpr = name, jaxpr
+        self.transposes = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive is lax.transpose_p}
+        self.readers: dict[Any, list[Any]] = collections.defaultdict(list)
+        for reader, atoms in (None, jaxpr.outvars), *((e, e.invars) for e in jaxpr.eqns):
+            for atom in atoms:
+                if isinstance(atom, core.Var):
+                    self.readers[atom].append(reader)
+        # First those that follow a matmul, whose results then have no transpose to look through.
+        self.following = {
+            e.outvars[0]: self.transposes.pop(readers[0].outvars[0])
+            for e in jaxpr.eqns
+            if e.primitive is lax.dot_general_p
+            and len(readers := self.readers[e.outvars[0]]) == 1
+            and getattr(readers[0], "primitive", None) is lax.transpose_p
+        }
+
+    def equations(self) -> list[Any]:
+        return [self._replacement(e) for e in self.jaxpr.eqns if not self._is_absorbed(e)]
+
+    def _is_absorbed(self, equation: Any) -> bool:
+        if equation.primitive is not lax.transpose_p:
+            return False
+        readers = [getattr(e, "primitive", None) for e in self.readers[equation.outvars[0]]]
+        return equation.outvars[0] not in self.transposes or set(readers) == {lax.dot_general_p}
+
+    def _replacement(self, equation: Any) -> Any:
+        if equation.primitive is lax.dot_general_p:
+            return self._matmul(equation)
+        if equation.primitive.name not in _CONTAINERS:
+            return equation
+        params = {key: _parameter(self.name, key, x) for key, x in equation.params.items()}
+        is_same = all(params[key] is x for key, x in equation.params.items())
+        return equation if is_same else equation.replace(params=params)
+
+    def _matmul(self, equation: Any) -> Any:
+        """One equation that calls our matmul, with any transposes folded into its signature."""
+        params, (result,) = equation.params, equation.outvars
+        ranks = (atom.aval.ndim for atom in equation.invars)
+        plain = api.signature_of(*ranks, dimension_numbers=params["dimension_numbers"])
+        factors, inputs = zip(*map(self._untransposed, equation.invars, plain.inputs), strict=True)
+        output = plain.output
+        if after := self.following.get(result):
+            (result,), output = (
+                after.outvars,
+                "".join(output[i] for i in after.params["permutation"]),
+            )
+        static = (
+            Signature(inputs, output),
+            params["precision"] or lax.Precision.DEFAULT,
+            result.aval,
+        )
+        with equation.ctx.manager, implementation.implementation(self.name):
+            traced = jax.make_jaxpr(lambda a, b: _contract(a, b, *static))(
+                *(x.aval for x in factors)
+            )
+        (call,) = traced.eqns
+        return call.replace(
+            invars=list(factors), outvars=[result], source_info=equation.source_info
+        )
+
+    def _untransposed(self, atom: Any, axes: str) -> tuple[Any, str]:
+        if not (isinstance(atom, core.Var) and (before := self.transposes.get(atom))):
+            return atom, axes
+        order = before.params["permutation"]
+        return before.invars[0], "".join(axes[order.index(i)] for i in range(len(axes)))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _contract(a: jax.Array, b: jax.Array, signature: Signature, precision: Any, like: Any) -> Any:
+    return conform(api.contract(a, b, signature, like.dtype, precision, None), like)
+
+
+def _parameter(name: str, key: str, value: Any) -> Any:
+    if isinstance(value, core.Jaxpr):
+        return _rewrite(name, value)
+    if key == "branches":
+        branches = tuple(_rewrite(name, branch) for branch in value)
+        return value if branches == value else branches
+    if key in _RULES_THAT_GIVE_A_JAXPR:
+        return linear_util.wrap_init(
+            functools.partial(_rule, name, value), debug_info=value.debug_info
+        )
+    if key == "bwd":
+        return linear_util.wrap_init(
+            functools.partial(_backward, name, value), debug_info=value.debug_info
+        )
+    return value
+
+
+def _rule(name: str, thunk: Any, *arguments: Any) -> tuple[Any, ...]:
+    jaxpr, *rest = thunk.call_wrapped(*arguments)
+    return _rewrite(name, jaxpr), *rest
+
+
+def _backward(name: str, bwd: Any, *arguments: Any) -> Any:
+    return _run(name, functools.partial(bwd.call_wrapped, *arguments))

@@ -1,0 +1,88 @@
+"""SmolLM2 answers a left-padded batch with a KV cache, beside the same model in plain JAX."""
+
+import argparse
+import functools
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import snapshot_download
+from jax import Array
+from rich.progress import track
+from tokenizers import Tokenizer
+
+import cubek_jax as ck
+import llama
+from where import kernel_implementation
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = "config.json", "model.safetensors", "tokenizer.json"
+CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+QUESTIONS = "What is the capital of France?", "Explain in one sentence why the sky is blue."
+
+
+def our_attention(q: Array, k: Array, v: Array, start: Array, is_token: Array) -> Array:
+    """Causality from `start` skips the empty part of the cache, and the mask hides the padding."""
+    mask = is_token[:, None, None]
+    return ck.dot_product_attention(q, k, v, mask=mask, is_causal=True, query_offset=start)
+
+
+def plain_attention(q: Array, k: Array, v: Array, start: Array, is_token: Array) -> Array:
+    causal = jnp.arange(k.shape[1]) <= start + jnp.arange(q.shape[1])[:, None]
+    return jax.nn.dot_product_attention(q, k, v, mask=is_token[:, None, None] & causal)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, help=f"default: download {MODEL}")
+    parser.add_argument("--tokens", type=int, help="to generate (default: 32, or 2 if interpreted)")
+    parser.add_argument("--layers", type=int, help="keep only so many, for a quick check")
+    parser.add_argument("--implementation", default=kernel_implementation(), help="xla is quick")
+    options = parser.parse_args()
+    count = options.tokens or (2 if options.implementation == "interpret" else 32)
+    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*FILES]))
+    if missing := [name for name in FILES if not (folder / name).is_file()]:
+        parser.error(f"{folder} has no {' and no '.join(missing)}")
+
+    config, weights = llama.load(folder, options.layers)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
+    rows = [list(tokenizer.encode(CHAT.format(question)).ids) for question in QUESTIONS]
+    length = -(-max(map(len, rows)) // 8) * 8  # Multiples of 8 need no copy.
+    capacity = length + -(-count // 8) * 8
+    tokens = np.array([np.pad(row, (length - len(row), 0)) for row in rows])
+    is_token = np.array([np.arange(capacity) >= length - len(row) for row in rows])
+
+    # The model's code is the same three times. `with_kernels` moves its matmuls to ours.
+    plain = functools.partial(llama.step, config, plain_attention)
+    ours = ck.with_kernels(functools.partial(llama.step, config, our_attention))
+    in_f32 = jax.default_matmul_precision("highest")(plain)
+    models, dtypes = list(map(jax.jit, (ours, plain, in_f32))), ("bfloat16", "bfloat16", "float32")
+    copies = [jax.tree.map(functools.partial(jnp.asarray, dtype=each), weights) for each in dtypes]
+    caches = [llama.empty_cache(config, len(rows), capacity, each) for each in dtypes]
+
+    start, answers, logits = 0, [], []
+    for _ in track(range(count), f"Generating under {options.implementation!r}"):
+        with ck.implementation(options.implementation):
+            runs = zip(models, copies, caches, strict=True)
+            latest, caches = zip(
+                *(f(w, c, tokens, start, is_token) for f, w, c in runs), strict=True
+            )
+        # The output layer stays with XLA, since interpreting it alone would take minutes.
+        logits.append(np.array([x.astype(jnp.float32) @ copies[-1]["head"].T for x in latest]))
+        start, tokens = start + tokens.shape[1], logits[-1][0].argmax(-1)[:, None]
+        answers.append(tokens)
+
+    for question, answer in zip(QUESTIONS, np.hstack(answers).tolist(), strict=True):
+        end = [*answer, config["eos_token_id"]].index(config["eos_token_id"])
+        print(f"{question}\n    {tokenizer.decode(answer[:end])}")
+    *rounded, truth = np.swapaxes(logits, 0, 1)
+    error, allowed = (np.linalg.norm(x - truth) / np.linalg.norm(truth) for x in rounded)
+    print(f"The logits' error against f32: {error:.2e}. Plain JAX's in bf16: {allowed:.2e}.")
+    return 0 if error <= 2 * allowed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
