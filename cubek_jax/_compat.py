@@ -8,7 +8,8 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import config, core, dispatch, sharding_impls
+import numpy as np
+from jax._src import callback, config, core, dispatch, sharding_impls
 from jax._src.lax import lax
 from jax._src.lib import xla_client
 from jax.experimental.mosaic import gpu as mosaic_gpu
@@ -33,7 +34,7 @@ def require_interpreter() -> None:
 def interpreting() -> Iterator[None]:
     """Kernels traced and run in here are interpreted, and a race raises."""
     from jax._src.pallas.mosaic.interpret import thread_map  # Slow to import.
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 
     run_warpgroup = thread_map._run_jaxpr
 
@@ -44,12 +45,36 @@ def interpreting() -> Iterator[None]:
     with (
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
         jax.default_device(_interpreter_device()),
+        _calling_back_with_numpy(shared_memory),
         mock.patch.object(thread_map, "_run_jaxpr", run_warpgroup_apart),
     ):
         try:
             yield
         finally:
             gpu_callbacks.reset_gpu_interpret_mode_state()
+
+
+@contextlib.contextmanager
+def _calling_back_with_numpy(shared_memory: Any) -> Iterator[None]:
+    """JAX puts each argument of a callback on a device, in two thirds of the interpreter's time."""
+    usual = callback.io_callback_impl
+
+    def call(*arrays: Any, **params: Any) -> Any:
+        function = params["callback"].callback_func
+        if "mosaic_gpu.interpret" not in str(
+            getattr(getattr(function, "func", function), "__module__", "")
+        ):
+            return usual(*arrays, **params)
+        return [np.asarray(x) for x in params["callback"](*map(np.array, arrays))]
+
+    def to_int(x: Any) -> Any:
+        return x if isinstance(x, core.Tracer) else int(x)
+
+    with contextlib.ExitStack() as patches:
+        if hasattr(shared_memory, "_to_int"):  # It only saves time, so other versions go without.
+            patches.enter_context(mock.patch.object(shared_memory, "_to_int", to_int))
+            patches.enter_context(mock.patch.object(callback, "io_callback_impl", call))
+        yield
 
 
 @functools.cache

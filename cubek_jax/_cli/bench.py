@@ -135,6 +135,8 @@ def _print(report: dict[str, Any]) -> None:
     for row in *report["ceiling_runs"], *report["cases"]:
         if (note := row.get("error") or row["timer"]) != timing.DEVICE_TIME:
             console.print(f"{row['name']}: {note}", style="red")
+        for name, size in row.get("peak_bytes", {}).items():
+            console.print(f"{row['name']}: {name} peaks at {_gibibytes(size)}")
         for peer, reason in row.get("left_out", {}).items():
             console.print(f"{row['name']}: {peer} was left out. {reason}")
     for name, rate in _backward_rates(report["cases"]).items():
@@ -156,6 +158,10 @@ def _cells(row: dict[str, Any]) -> list[str]:
     peers = (f"{micros[p]} ({row['speedup'][p]:.2f}x)" if p in micros else "-" for p in _PEERS)
     share = f"{row['share_of_ceiling']:.0%}" if row["share_of_ceiling"] else "-"
     return [micros[OURS], *peers, _tera(row["rate"], row["unit"]), share]
+
+
+def _gibibytes(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
 
 
 def _tera(rate: float, unit: str) -> str:
@@ -181,18 +187,19 @@ def _compile_all(cases: Sequence[BenchCase]) -> int:
 
 
 def _compile(case: BenchCase) -> str:
-    input_sets = [case.inputs] * timing.input_set_count(case)
     details = []
     for name, tunings in case.contenders.items():
         if name == CUDNN:  # It plans on the device.
             continue
         reports = [
-            ck.testing._compile(timing.rotating(f), [input_sets], "h100", case.compiler_options)
-            for f in tunings
+            ck.testing._compile(f, case.inputs, "h100", case.compiler_options) for f in tunings
         ]
         kernels = reports[0].kernels if name == OURS else ()
         if spilled := sum(kernel.spill_bytes for kernel in kernels):
             raise RuntimeError(f"our kernel spills {spilled} bytes")
         registers = " + ".join(str(kernel.registers) for kernel in kernels)
-        details.append(f"{name} ({registers} registers)" if kernels else name)
+        note = f"{registers} registers" if kernels else ""
+        if case.reports_memory:
+            note = f"peak {_gibibytes(timing.peak_bytes(case, reports[0].temporary_bytes))}"
+        details.append(f"{name} ({note})" if note else name)
     return ", ".join(details)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import cubek_jax as ck
 from cubek_jax import _compat
-from cubek_jax._cli import attention_shapes
+from cubek_jax._cli import attention_shapes, transformer_block
 from cubek_jax._cli.model_shapes import MODEL_SHAPES
 from cubek_jax._cli.namesakes import namesake
 
@@ -38,6 +38,7 @@ class BenchCase:
     flops: int | None = None
     compiler_options: dict[str, Any] = field(default_factory=dict)
     nbytes: int | None = None  # What must move, if that is less than the inputs and the result.
+    reports_memory: bool = False
 
 
 def has_mosaic_peer() -> bool:
@@ -62,6 +63,7 @@ def bench_cases(sm_count: int) -> list[BenchCase]:
         *_reductions(),
         *_softmaxes(),
         *_attentions(),
+        _training_step(),
     ]
 
 
@@ -231,3 +233,18 @@ def _attentions() -> Iterator[BenchCase]:
         yield BenchCase(shape.name, shape.inputs, forward, shape.flops)
         inputs = shape.inputs[0], *shape.inputs
         yield BenchCase(shape.name + STEP_SUFFIX, inputs, step, shape.flops * 7 // 2)
+
+
+def _training_step() -> BenchCase:
+    step = transformer_block.training_step
+    contenders = {OURS: [step(ck.dot_product_attention, ck.with_kernels)]}
+    for name in XLA, CUDNN:
+        attend: Any = functools.partial(jax.nn.dot_product_attention, implementation=name)  # type: ignore[arg-type]
+        contenders[name] = [step(attend)]
+    return BenchCase(
+        transformer_block.NAME,
+        transformer_block.INPUTS,
+        contenders,
+        transformer_block.FLOPS,
+        reports_memory=True,
+    )

@@ -69,10 +69,27 @@ def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
         "seconds": seconds,
         "timer": method,
         "left_out": left_out,
+        "peak_bytes": {
+            name: peak_bytes(case, _temporary_bytes(case.contenders[name][0], input_sets[0]))
+            for name in seconds
+            if case.reports_memory
+        },
         "work": case.flops or case.nbytes or nbytes((case.inputs, result)),
         "unit": "flop/s" if case.flops else "byte/s",
         "blueprints": [str(plan.blueprint) for plan in plans],
     }
+
+
+def peak_bytes(case: BenchCase, temporary_bytes: int) -> int:
+    """For one call: its inputs, its results, and what the compiler sets aside for it."""
+    return temporary_bytes + nbytes(
+        (case.inputs, jax.eval_shape(case.contenders[XLA][0], *case.inputs))
+    )
+
+
+def _temporary_bytes(function: Function, inputs: Sequence[jax.Array]) -> int:
+    analysis: Any = jax.jit(function).lower(*inputs).compile().memory_analysis()
+    return analysis.temp_size_in_bytes
 
 
 def _runnable(
