@@ -1,7 +1,7 @@
 # Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
 RUN := sh scripts/run.sh
 
-.PHONY: demo test lint distilgpt2 generate train custom_mask check bench
+.PHONY: demo test lint distilgpt2 generate train custom_mask check bench tune
 
 demo:
 	@$(RUN) base examples/demo.py
@@ -20,5 +20,5 @@ distilgpt2 generate train:
 custom_mask:
 	@$(RUN) base examples/$@.py
 
-check bench:
+check bench tune:
 	@$(RUN) base -m cubek_jax $@ $(ARGS)

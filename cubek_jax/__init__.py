@@ -1,6 +1,10 @@
 """Hopper kernels for JAX, as primitives that compose with jit, vmap and grad."""
 
+from cubek_jax import _versions  # noqa: F401
+
+# isort: split
 from cubek_jax import checkpoint_policies, flax, masks, testing
+from cubek_jax._autotune.api import Tuning, autotune
 from cubek_jax._explain import explain
 from cubek_jax._ops.attention.api import dot_product_attention
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
@@ -40,7 +44,12 @@ from cubek_jax._plan.tiling import (
 )
 from cubek_jax._primitive.implementation import implementation
 from cubek_jax._with_kernels import with_kernels
-from cubek_jax.errors import FallbackWarning, InvalidBlueprintError, KernelUnavailableError
+from cubek_jax.errors import (
+    FallbackWarning,
+    InvalidBlueprintError,
+    KernelUnavailableError,
+    TuningFileError,
+)
 
 __version__ = "0.1.0"
 
@@ -65,10 +74,13 @@ __all__ = [
     "TileSize",
     "TilingArgs",
     "TilingScheme",
+    "Tuning",
+    "TuningFileError",
     "all",
     "any",
     "argmax",
     "argmin",
+    "autotune",
     "checkpoint_policies",
     "dot_general",
     "dot_product_attention",

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -12,8 +12,10 @@ from jax.extend import core
 from cubek_jax._ops.attention import api_unfused
 from cubek_jax._plan.device import device_named
 from cubek_jax._plan.plan import Plan
+from cubek_jax._plan.strategy import BlueprintStrategy
 from cubek_jax._primitive import partitioning
 from cubek_jax._primitive.define import OPERATIONS
+from cubek_jax._primitive.operation import Operation
 from cubek_jax._primitive.target import Target, target_of
 
 _COLUMN_WIDTH = 38
@@ -61,38 +63,48 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
         name, target = device.device_kind, target_of(device)
     else:
         name, target = device, Target(device_named(device))
+    return Explanation(name, tuple(call.plan for call in calls_of(fn, args, target)))
+
+
+class Call(NamedTuple):
+    operation: Operation[Any, Any, Any]
+    strategy: BlueprintStrategy
+    plan: Plan
+
+
+def calls_of(fn: Callable[..., Any], args: Any, target: Target) -> list[Call]:
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
     devices = max((each.num_devices for each in shardings if each is not None), default=1)
-    return Explanation(name, tuple(_plans(jax.make_jaxpr(fn)(*args).jaxpr, target, devices)))
+    return list(_calls(jax.make_jaxpr(fn)(*args).jaxpr, target, devices))
 
 
-def _plans(jaxpr: Any, target: Target, devices: int) -> Iterator[Plan]:
+def _calls(jaxpr: Any, target: Target, devices: int) -> Iterator[Call]:
     for equation in jaxpr.eqns:
         if equation.primitive in OPERATIONS:
-            yield _noting_logits(_plan(equation, target, devices), equation)
+            call = _call(equation, target, devices)
+            yield call._replace(plan=_noting_logits(call.plan, equation))
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _plans(inner, target, devices)
+            yield from _calls(inner, target, devices)
 
 
-def _plan(equation: Any, target: Target, devices: int) -> Plan:
+def _call(equation: Any, target: Target, devices: int) -> Call:
     operation, avals = OPERATIONS[equation.primitive], [atom.aval for atom in equation.invars]
-    problem, mesh = (
-        operation.problem(avals, **equation.params),
-        equation.outvars[0].aval.sharding.mesh,
-    )
     strategy, placement = equation.params["strategy"], equation.params["placement"]
+    problem = operation.problem(avals, **equation.params)
+    mesh = equation.outvars[0].aval.sharding.mesh
     spread = partitioning.spread_of(mesh, devices, placement)
     target = Target() if placement.implementation == "interpret" else target
     target = replace(target, obstacle=target.obstacle or spread.obstacle)
-    plan = operation.plan(problem, strategy, placement.implementation, target)
+    plan = operation.plan(problem, strategy, placement.implementation, target, placement.tuning)
     if plan.blueprint is None or not spread.is_split:
-        return plan
-    if spread.is_auto:
-        return replace(plan, reason=f"{plan.reason} for whole arrays, as only XLA knows the shards")
-    call = partitioning.SplitCall(equation.primitive, operation, problem, strategy, placement)
-    with equation.ctx.manager:
-        (plan,) = _plans(jax.make_jaxpr(call.over_explicit_axes(mesh))(*avals).jaxpr, target, 1)
-    return replace(plan, reason=f"{plan.reason} for one shard")
+        return Call(operation, strategy, plan)
+    scope = "whole arrays, as only XLA knows the shards"
+    if not spread.is_auto:
+        split = partitioning.SplitCall(equation.primitive, operation, problem, strategy, placement)
+        with equation.ctx.manager:
+            per_shard = jax.make_jaxpr(split.over_explicit_axes(mesh))(*avals).jaxpr
+        ((operation, strategy, plan),), scope = _calls(per_shard, target, 1), "one shard"
+    return Call(operation, strategy, replace(plan, reason=f"{plan.reason} for {scope}"))
 
 
 def _noting_logits(plan: Plan, equation: Any) -> Plan:

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core, linear_util
 
 from cubek_jax._ops.matmul import api
+from cubek_jax._plan.placement import Placement
 from cubek_jax._plan.signature import Signature
 from cubek_jax._primitive import implementation
 from cubek_jax._primitive.arguments import conform
@@ -23,7 +24,7 @@ _CONTAINERS = {
 _RULES_THAT_GIVE_A_JAXPR = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
 
 # So that a function that JAX traced once stays one function. None stands for "unchanged".
-_rewritten: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Placement, Any]] = weakref.WeakKeyDictionary()
 
 
 def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
@@ -45,30 +46,30 @@ def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     return wrapped
 
 
-def _run(name: str, thunk: Callable[[], Any]) -> Any:
+def _run(placement: Placement, thunk: Callable[[], Any]) -> Any:
     traced: list[Any] = []
 
     def arrays() -> list[jax.Array]:
         traced[:] = jax.tree.flatten(thunk())
         return [leaf for leaf in traced[0] if isinstance(leaf, jax.Array)]
 
-    results = iter(core.jaxpr_as_fun(_rewrite(name, jax.make_jaxpr(arrays)()))())
+    results = iter(core.jaxpr_as_fun(_rewrite(placement, jax.make_jaxpr(arrays)()))())
     leaves, tree = traced
     return tree.unflatten(next(results) if isinstance(x, jax.Array) else x for x in leaves)
 
 
-def _rewrite(name: str, jaxpr: Any) -> Any:
+def _rewrite(placement: Placement, jaxpr: Any) -> Any:
     known = _rewritten.setdefault(jaxpr, {})
-    if name not in known:
-        equations = _Rewriter(name, jaxpr).equations()
+    if placement not in known:
+        equations = _Rewriter(placement, jaxpr).equations()
         is_same = list(map(id, equations)) == list(map(id, jaxpr.eqns))
-        known[name] = None if is_same else jaxpr.replace(eqns=equations)
-    return jaxpr if known[name] is None else known[name]
+        known[placement] = None if is_same else jaxpr.replace(eqns=equations)
+    return jaxpr if known[placement] is None else known[placement]
 
 
 class _Rewriter:
-    def __init__(self, name: str, jaxpr: Any) -> None:
-        self.name, self.jaxpr = name, jaxpr
+    def __init__(self, placement: Placement, jaxpr: Any) -> None:
+        self.placement, self.jaxpr = placement, jaxpr
         self.transposes = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive is lax.transpose_p}
         self.readers: dict[Any, list[Any]] = collections.defaultdict(list)
         for reader, atoms in (None, jaxpr.outvars), *((e, e.invars) for e in jaxpr.eqns):
@@ -98,15 +99,15 @@ class _Rewriter:
             return self._matmul(equation)
         if equation.primitive.name not in _CONTAINERS:
             return equation
-        params = {key: _parameter(self.name, key, x) for key, x in equation.params.items()}
+        params = {key: _parameter(self.placement, key, x) for key, x in equation.params.items()}
         is_same = all(params[key] is x for key, x in equation.params.items())
         return equation if is_same else equation.replace(params=params)
 
     def _matmul(self, equation: Any) -> Any:
         """One equation that calls our matmul, with any transposes folded into its signature."""
         params, (result,) = equation.params, equation.outvars
-        ranks = (atom.aval.ndim for atom in equation.invars)
-        plain = api.signature_of(*ranks, dimension_numbers=params["dimension_numbers"])
+        lhs, rhs = (atom.aval.ndim for atom in equation.invars)
+        plain = api.signature_of(lhs, rhs, params["dimension_numbers"])
         factors, inputs = zip(*map(self._untransposed, equation.invars, plain.inputs), strict=True)
         output = plain.output
         if after := self.following.get(result):
@@ -119,7 +120,7 @@ class _Rewriter:
             params["precision"] or lax.Precision.DEFAULT,
             result.aval,
         )
-        with equation.ctx.manager, implementation.implementation(self.name):
+        with equation.ctx.manager, implementation.restored(self.placement):
             traced = jax.make_jaxpr(lambda a, b: _contract(a, b, *static))(
                 *(x.aval for x in factors)
             )
@@ -140,27 +141,27 @@ def _contract(a: jax.Array, b: jax.Array, signature: Signature, precision: Any, 
     return conform(api.contract(a, b, signature, like.dtype, precision, None), like)
 
 
-def _parameter(name: str, key: str, value: Any) -> Any:
+def _parameter(placement: Placement, key: str, value: Any) -> Any:
     if isinstance(value, core.Jaxpr):
-        return _rewrite(name, value)
+        return _rewrite(placement, value)
     if key == "branches":
-        branches = tuple(_rewrite(name, branch) for branch in value)
+        branches = tuple(_rewrite(placement, branch) for branch in value)
         return value if branches == value else branches
     if key in _RULES_THAT_GIVE_A_JAXPR:
         return linear_util.wrap_init(
-            functools.partial(_rule, name, value), debug_info=value.debug_info
+            functools.partial(_rule, placement, value), debug_info=value.debug_info
         )
     if key == "bwd":
         return linear_util.wrap_init(
-            functools.partial(_backward, name, value), debug_info=value.debug_info
+            functools.partial(_backward, placement, value), debug_info=value.debug_info
         )
     return value
 
 
-def _rule(name: str, thunk: Any, *arguments: Any) -> tuple[Any, ...]:
+def _rule(placement: Placement, thunk: Any, *arguments: Any) -> tuple[Any, ...]:
     jaxpr, *rest = thunk.call_wrapped(*arguments)
-    return _rewrite(name, jaxpr), *rest
+    return _rewrite(placement, jaxpr), *rest
 
 
-def _backward(name: str, bwd: Any, *arguments: Any) -> Any:
-    return _run(name, functools.partial(bwd.call_wrapped, *arguments))
+def _backward(placement: Placement, bwd: Any, *arguments: Any) -> Any:
+    return _run(placement, functools.partial(bwd.call_wrapped, *arguments))

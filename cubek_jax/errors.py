@@ -1,6 +1,6 @@
 """The exceptions and warnings that cubek_jax raises."""
 
-__all__ = ["FallbackWarning", "InvalidBlueprintError", "KernelUnavailableError"]
+__all__ = ["FallbackWarning", "InvalidBlueprintError", "KernelUnavailableError", "TuningFileError"]
 
 
 class InvalidBlueprintError(ValueError):
@@ -9,6 +9,10 @@ class InvalidBlueprintError(ValueError):
 
 class KernelUnavailableError(NotImplementedError):
     """A kernel was demanded, and none can serve this problem on this device."""
+
+
+class TuningFileError(ValueError):
+    """A file cannot be loaded as a `Tuning`. The message names it and the cause."""
 
 
 class FallbackWarning(UserWarning):

@@ -106,7 +106,7 @@ def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> Com
 def _compile(
     fn: Callable[..., Any], args: Any, device: str, compiler_options: dict[str, Any]
 ) -> CompileReport:
-    name = implementation.current()
+    name = implementation.current().implementation
     sharding = jax.sharding.make_single_device_sharding(
         _absent_gpus(device_named(device).name, 1)[0]
     )

@@ -147,3 +147,91 @@ def test_a_case_that_cupti_fails_on_says_that_it_used_the_host_clock(capsys):
     assert row["seconds"].keys() == {XLA}
     assert bench.time_all(["ceiling"], [], lambda name: row, "a mock", None) == 0
     assert "ceiling: host clock" in capsys.readouterr().out
+
+
+def test_the_report_has_losses_failures_and_plots(tmp_path):
+    def measure(name):
+        if name == "hangs":
+            assert "(0.50x)" in path.read_text()
+            raise CallFailedError("hung: no answer")
+        seconds = {OURS: 2.0 + 5 * name.endswith(STEP_SUFFIX), XLA: 1.0}
+        row = {"seconds": seconds, "timer": timing.DEVICE_TIME, "unit": "flop/s"}
+        return row | {
+            "work": 4e12 + 15e12 * name.endswith(STEP_SUFFIX),
+            "left_out": {MOSAIC: "No."},
+        }
+
+    path, names = tmp_path / "my times.md", ["loses", "loses" + STEP_SUFFIX, "hangs"]
+    assert bench.time_all(["peak"], names, measure, "a mock", None, path) == 1
+    text = path.read_text()
+    for part in "| 2 TFLOP/s | 50% |", "| hangs | failed |", "alone: 3 TFLOP/s", "left out. No.":
+        assert part in text
+    for plot in "speedup", "ceiling":
+        assert f"(my%20times-{plot}.svg)" in text
+        assert "loses" in (tmp_path / f"my times-{plot}.svg").read_text()
+
+
+def test_a_report_without_matplotlib_names_the_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["bench", "--report", "unwritten.md"]) == 2
+    assert "pip install matplotlib" in capsys.readouterr().err
+
+
+def test_a_peer_that_refuses_is_left_out():
+    peers = {OURS: [jnp.negative], XLA: [jnp.negative], MOSAIC: [lambda x: x.reshape(7)]}
+    case = BenchCase("copy", (like(256),), peers, reports_memory=True)
+    row = timing.measure(case, lambda *_: [1.0])
+    assert row["seconds"].keys() == row["peak_bytes"].keys() == {OURS, XLA}
+    assert row["left_out"][MOSAIC].startswith("TypeError")
+
+
+def test_check_notices_bits_that_change():
+    check.require_same_bits(lambda: [jnp.array([jnp.nan])])
+    zeros = iter([0.0, 0.0, -0.0])
+    with pytest.raises(RuntimeError, match="run 3"):
+        check.require_same_bits(lambda: [jnp.array([next(zeros)])])
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in check_cases() if "2^31" in c.name], ids=lambda c: c.name
+)
+def test_the_largest_cases_would_pass_at_a_small_size(case):
+    (function,), x = case.ours.args, normal(8, 2048, dtype=F32)
+    with jax.default_matmul_precision("highest"):
+        got, want = function(jnp.pad(x, [(8, 0), (0, 0)]))[-8:], case.reference(x)
+    assert jnp.allclose(got, want, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "parts"),
+    [
+        ("matmul 4096 4096 4096", ["choice:\n", "64x256x16", "runners-up:", "the limit is 192"]),
+        ("matmul 64 64 64 --dtype float32 --precision highest --batch 2", ["register tile"]),
+        ("reduce 32 512 4095 --axis 1 --op argmax --device h200", ["argmax abc->ac", "an H200"]),
+        ("softmax 4096 50257 --gradients", ["softmax_derivative of"]),
+        ("attention 1 1 32 128 --keys 65536 --key-heads 8", ["splits 16", "shared memory"]),
+        ("attention 1 8 1 512 --causal", ["plain XLA: the attention kernels take head dims"]),
+    ],
+)
+def test_plan(arguments, parts, capsys):
+    assert main(["plan", *arguments.split()]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in [*parts, "estimate"]), text
+
+
+@pytest.mark.parametrize("arguments", ["reduce 8 --axis 3", "attention 1 8 3 8 --key-heads 2"])
+def test_plan_refuses_bad_shapes_without_a_traceback(arguments, capsys):
+    assert main(["plan", *arguments.split()]) == 2
+    assert capsys.readouterr().err
+
+
+def test_tune_without_a_gpu_stores_nothing(tmp_path):
+    done = command("tune", str(tmp_path / "tuning.json"))
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "needs an H100" in done.stderr
+
+
+def test_an_unsupported_jax_names_the_command():
+    program = "import jax; jax.__version_info__ = (0, 10, 0); import cubek_jax"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert 'pip install "jax>=0.11.2,<0.13"' in done.stderr

@@ -40,3 +40,11 @@ def test_twenty_gradients_have_the_same_bits():
 def test_bench_takes_device_time():
     case = BenchCase("sum", (like(1024, 1024),), {OURS: [ck.sum], XLA: [jnp.sum]})
     assert timing.measure(case)["timer"] == timing.DEVICE_TIME
+
+
+@pytest.mark.filterwarnings("error:ck.autotune: .* (gave other values|did not run)")
+def test_autotune():
+    a, b = normal(512, 1024), normal(1024, 256)
+    with ck.autotune(ck.matmul, a, b, budget_seconds=20):
+        assert ck.explain(ck.matmul, a, b).plans[0].reason == "tuned"
+        assert_close(ck.matmul(a, b), wide(a) @ wide(b))

@@ -9,8 +9,8 @@ import cubek_jax as ck
 
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
-    "errors _plan _compat masks _mosaic _primitive _ops checkpoint_policies flax "
-    "_with_kernels _explain testing __init__ _cli __main__"
+    "_versions errors _plan _compat masks _mosaic _primitive _ops checkpoint_policies flax "
+    "_with_kernels _explain _timers _autotune testing __init__ _cli __main__"
 )
 # Further algorithms are in files such as `kernel_<name>.py`, which rank with their first word.
 OPERATION_FILES = (

@@ -1,5 +1,6 @@
 """The attention calls that `check` and `bench` make, for our function and for JAX's."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +93,10 @@ class AttentionShape:
             )
 
         return attend
+
+    def through_tokamax(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> Any:
+        attend = importlib.import_module("tokamax").dot_product_attention
+        return attend(q, k, v, bias, self._array_mask(), **self._shared_options())
 
     def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
         """Rounds as `jax.nn`'s does, except that float64 stays float64."""

@@ -1,24 +1,21 @@
 """`cubek-jax bench`: our kernels beside their peers, as a table and as JSON."""
 
 import functools
+import importlib.util
 import json
-import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from rich import box
-from rich.table import Column, Table
 
 import cubek_jax as ck
-from cubek_jax._cli import output, timing
+from cubek_jax._cli import bench_report, output, timing
 from cubek_jax._cli.bench_cases import (
     CUDNN,
-    MODEL_PREFIX,
-    MOSAIC,
     OURS,
-    STEP_SUFFIX,
+    PEERS,
+    TOKAMAX,
     XLA,
     BenchCase,
     bench_cases,
@@ -27,16 +24,24 @@ from cubek_jax._cli.bench_cases import (
 )
 from cubek_jax._cli.isolation import CallFailedError, Worker
 from cubek_jax._plan.device import H100
-from cubek_jax._primitive.target import local_hopper
+from cubek_jax._primitive.target import local_hopper, require_hopper
 
 _FORMAT_VERSION = 1
-_PEERS = XLA, CUDNN, MOSAIC
 
 
-def main(*, only: str, timeout: float, compile_only: bool, json_path: Path | None) -> int:
+def main(
+    *,
+    only: str,
+    timeout: float,
+    compile_only: bool,
+    json_path: Path | None,
+    report_path: Path | None = None,
+) -> int:
     cases = [case for case in bench_cases(H100.sm_count) if only in case.name]
     if not cases:
         return output.refuse(f"No case has {only!r} in its name.")
+    if report_path and not importlib.util.find_spec("matplotlib"):
+        return output.refuse("--report draws plots. Run `pip install matplotlib` first.")
     if not has_mosaic_peer():
         output.console().print(
             "JAX's Mosaic kernels are left out: they need `pip install absl-py`."
@@ -47,7 +52,7 @@ def main(*, only: str, timeout: float, compile_only: bool, json_path: Path | Non
     # Only the worker touches the GPU, so that killing it frees the device.
     with Worker() as worker:
         try:
-            device = worker.call(_hopper_kind)
+            device = worker.call(require_hopper)
         except CallFailedError as error:
             return output.refuse(
                 f"Nothing was timed: {error.detail}. "
@@ -55,13 +60,7 @@ def main(*, only: str, timeout: float, compile_only: bool, json_path: Path | Non
             )
         measure = functools.partial(worker.call, _measure_on_gpu, timeout=timeout)
         names = [[case.name for case in group] for group in (ceilings(), cases)]
-        return time_all(names[0], names[1], measure, device, json_path)
-
-
-def _hopper_kind() -> str:
-    if gpu := local_hopper():
-        return gpu.device_kind
-    raise RuntimeError(f"bench needs an H100 or H200, and JAX sees {jax.devices()[0].device_kind}")
+        return time_all(names[0], names[1], measure, device, json_path, report_path)
 
 
 def _measure_on_gpu(name: str) -> dict[str, Any]:
@@ -76,8 +75,9 @@ def time_all(
     measure: Callable[[str], dict[str, Any]],
     device: str,
     json_path: Path | None,
+    report_path: Path | None = None,
 ) -> int:
-    """The file is written before the first case and after each, so an interruption keeps them."""
+    """Each file is written before the first case and after each, so an interruption keeps them."""
     versions = {"version": _FORMAT_VERSION, "jax": jax.__version__, "cubek_jax": ck.__version__}
     report: dict[str, Any] = versions | {"device": device, "ceilings": {}, "cases": []}
     report["ceiling_runs"] = []
@@ -85,11 +85,13 @@ def time_all(
     def save() -> None:
         if json_path:
             json_path.write_text(json.dumps(report, indent=2) + "\n")
+        if report_path:
+            bench_report.write_markdown(report, report_path, with_plots=False)
 
     try:
         save()
     except OSError as error:
-        return output.refuse(f"--json {json_path} cannot be written: {error.strerror}")
+        return output.refuse(f"{error.filename} cannot be written: {error.strerror}")
     for name in *ceiling_names, *names:
         output.console(stderr=True).print(f"timing {name}")
         try:
@@ -103,7 +105,9 @@ def time_all(
             else:
                 report["cases"].append(row | _ratios(row, report["ceilings"]))
         save()
-    _print(report)
+    bench_report.show(report)
+    if report_path:
+        bench_report.write_markdown(report, report_path, with_plots=True)
     return int(any("error" in row for row in report["cases"]))
 
 
@@ -111,61 +115,10 @@ def _ratios(row: dict[str, Any], ceiling_rates: dict[str, float]) -> dict[str, A
     seconds, ceiling = row["seconds"], ceiling_rates.get(row["unit"])
     rate = row["work"] / seconds[OURS]
     return {
-        "speedup": {peer: seconds[peer] / seconds[OURS] for peer in _PEERS if peer in seconds},
+        "speedup": {peer: seconds[peer] / seconds[OURS] for peer in PEERS if peer in seconds},
         "rate": rate,
         "share_of_ceiling": rate / ceiling if ceiling else None,
     }
-
-
-def _print(report: dict[str, Any]) -> None:
-    headings = ["ours, us", *(f"{peer}, us (speed-up)" for peer in _PEERS), "rate", "of ceiling"]
-    table = Table("case", *(Column(text, justify="right") for text in headings), box=box.SIMPLE)
-    for row in report["cases"]:
-        table.add_row(row["name"], *(["failed"] if "error" in row else _cells(row)))
-    console = output.console()
-    console.print(f"{report['device']}, JAX {report['jax']}; medians of {timing.DEVICE_TIME}")
-    measured = (_tera(rate, unit) for unit, rate in report["ceilings"].items())
-    console.print(f"Measured ceilings: {' and '.join(measured)}", table)
-    models = [row for row in report["cases"] if row["name"].startswith(MODEL_PREFIX)]
-    if speedups := [row["speedup"][XLA] for row in models if XLA in row.get("speedup", ())]:
-        console.print(
-            f"Model matmuls against XLA, {len(speedups)} of {len(models)} timed: geometric mean "
-            f"{statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
-        )
-    for row in *report["ceiling_runs"], *report["cases"]:
-        if (note := row.get("error") or row["timer"]) != timing.DEVICE_TIME:
-            console.print(f"{row['name']}: {note}", style="red")
-        for name, size in row.get("peak_bytes", {}).items():
-            console.print(f"{row['name']}: {name} peaks at {_gibibytes(size)}")
-        for peer, reason in row.get("left_out", {}).items():
-            console.print(f"{row['name']}: {peer} was left out. {reason}")
-    for name, rate in _backward_rates(report["cases"]).items():
-        console.print(f"{name}, backward alone: {_tera(rate, 'flop/s')}")
-
-
-def _backward_rates(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """From the difference between a step and its forward pass."""
-    timed = {row["name"]: row for row in rows if "error" not in row}
-    return {
-        name: (step["work"] - row["work"]) / (step["seconds"][OURS] - row["seconds"][OURS])
-        for name, row in timed.items()
-        if (step := timed.get(name + STEP_SUFFIX))
-    }
-
-
-def _cells(row: dict[str, Any]) -> list[str]:
-    micros = {name: f"{seconds * 1e6:.1f}" for name, seconds in row["seconds"].items()}
-    peers = (f"{micros[p]} ({row['speedup'][p]:.2f}x)" if p in micros else "-" for p in _PEERS)
-    share = f"{row['share_of_ceiling']:.0%}" if row["share_of_ceiling"] else "-"
-    return [micros[OURS], *peers, _tera(row["rate"], row["unit"]), share]
-
-
-def _gibibytes(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
-
-
-def _tera(rate: float, unit: str) -> str:
-    return f"{rate / 1e12:.0f} TFLOP/s" if unit == "flop/s" else f"{rate / 1e12:.2f} TB/s"
 
 
 def _compile_all(cases: Sequence[BenchCase]) -> int:
@@ -189,7 +142,7 @@ def _compile_all(cases: Sequence[BenchCase]) -> int:
 def _compile(case: BenchCase) -> str:
     details = []
     for name, tunings in case.contenders.items():
-        if name == CUDNN:  # It plans on the device.
+        if name in (CUDNN, TOKAMAX):  # They plan on the device.
             continue
         reports = [
             ck.testing._compile(f, case.inputs, "h100", case.compiler_options) for f in tunings
@@ -200,6 +153,6 @@ def _compile(case: BenchCase) -> str:
         registers = " + ".join(str(kernel.registers) for kernel in kernels)
         note = f"{registers} registers" if kernels else ""
         if case.reports_memory:
-            note = f"peak {_gibibytes(timing.peak_bytes(case, reports[0].temporary_bytes))}"
+            note = f"peak {bench_report.gibibytes(timing.peak_bytes(case, reports[0].temporary_bytes))}"
         details.append(f"{name} ({note})" if note else name)
     return ", ".join(details)

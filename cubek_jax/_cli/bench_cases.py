@@ -15,7 +15,8 @@ from cubek_jax._cli import attention_shapes, transformer_block
 from cubek_jax._cli.model_shapes import MODEL_SHAPES
 from cubek_jax._cli.namesakes import namesake
 
-OURS, XLA, CUDNN, MOSAIC = "ours", "xla", "cudnn", "jax mosaic"
+OURS = "ours"
+PEERS = XLA, CUDNN, MOSAIC, TOKAMAX = "xla", "cudnn", "jax mosaic", "tokamax"
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
 
@@ -216,6 +217,8 @@ def _on_bits_as_f16(function: Function, *inputs: jax.Array) -> Any:
 def _attentions() -> Iterator[BenchCase]:
     for shape in attention_shapes.TIMED:
         forward = {OURS: [shape.ours], **{name: [shape.through_jax(name)] for name in (XLA, CUDNN)}}
+        if importlib.util.find_spec("tokamax"):
+            forward[TOKAMAX] = [shape.through_tokamax]
         if shape.keys:
             yield BenchCase(shape.name, shape.inputs, forward, nbytes=shape.filled_bytes)
             continue
@@ -239,7 +242,7 @@ def _training_step() -> BenchCase:
     step = transformer_block.training_step
     contenders = {OURS: [step(ck.dot_product_attention, ck.with_kernels)]}
     for name in XLA, CUDNN:
-        attend: Any = functools.partial(jax.nn.dot_product_attention, implementation=name)  # type: ignore[arg-type]
+        attend: Any = functools.partial(jax.nn.dot_product_attention, implementation=name)
         contenders[name] = [step(attend)]
     return BenchCase(
         transformer_block.NAME,

@@ -1,5 +1,6 @@
 """`cubek-jax check`: each case's result and gradients, against float64."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from cubek_jax._primitive.target import local_hopper
 
 # Rounding to 16 bits once errs by half an eps. f32 has room for the order of summation.
 _TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17, "int32": 2**-40}
+_REPEATS = 20
 
 type Cases = Callable[[], Sequence[CheckCase]]
 
@@ -68,7 +70,10 @@ def _errors(cases: Cases, number: int, implementation: str) -> list[float]:
     case, random = cases()[number], np.random.default_rng(number)
     with ck.implementation(implementation):
         arrays = [_draw(x, random) for x in (jax.eval_shape(case.ours, *case.inputs), *case.inputs)]
-        ours = jax.device_get(forward_and_backward(case.ours, case.has_gradients)(*arrays))
+        run = forward_and_backward(case.ours, case.has_gradients)
+        ours = jax.device_get(run(*arrays))
+        if implementation == "kernel":
+            require_same_bits(functools.partial(run, *jax.device_put(arrays)))
     with jax.enable_x64(True):
         wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
         truth = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*wide))
@@ -78,6 +83,19 @@ def _errors(cases: Cases, number: int, implementation: str) -> list[float]:
         errors = list(map(_error_beside, ours, plain, truth))
     forward, *backward = errors
     return [forward, max(backward)] if backward else [forward]
+
+
+def require_same_bits(run: Callable[[], Sequence[jax.Array]]) -> None:
+    """A race that the values hide shows as a result that changes from run to run."""
+    first = run()
+    for number in range(2, _REPEATS + 1):
+        if not all(map(_has_same_bits, run(), first)):
+            raise RuntimeError(f"run {number} gave other bits than the first")
+
+
+@jax.jit
+def _has_same_bits(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.array_equal(*(x.view(f"uint{8 * x.dtype.itemsize}") for x in (a, b)))
 
 
 def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray:

@@ -41,6 +41,7 @@ def check_cases() -> list[CheckCase]:
         *_reductions(),
         *_softmaxes(),
         *_attentions(),
+        *_past_32_bits(),
     ]
 
 
@@ -278,3 +279,36 @@ def _attentions() -> Iterator[CheckCase]:
     for x in *attention_shapes.CHECKED, *attention_shapes.CHECKED_ON_A_GPU:
         needs_gpu = x not in attention_shapes.CHECKED
         yield CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, rounds_on_the_way=True)
+
+
+def _past_32_bits() -> Iterator[CheckCase]:
+    """The input is the last rows of an array of zeros, beyond where an int32 offset reaches."""
+
+    def attend(function: Any, x: jax.Array) -> jax.Array:
+        heads = x.reshape(len(x), -1, 8, 128)
+        return function(jnp.zeros_like(heads), heads, heads, local_window_size=(1, 0))
+
+    for name, ours, theirs in [
+        ("sum", lambda x: ck.sum(x, 1), lambda x: x.sum(1)),
+        ("argmax", lambda x: ck.argmax(x, 1), lambda x: x.argmax(1)),
+        ("log_softmax", ck.log_softmax, jax.nn.log_softmax),
+        ("scale_and_mask", lambda x: ck.scale_and_mask(x, 0.5), lambda x: x / 2),
+        ("matmul", lambda x: ck.matmul(x, x[-8:].T), lambda x: x @ x.T),
+        (
+            "attention",
+            functools.partial(attend, ck.dot_product_attention),
+            functools.partial(attend, jax.nn.dot_product_attention),
+        ),
+    ]:
+        yield CheckCase(
+            f"{name} past 2^31 elements",
+            functools.partial(_at_the_end, ours),
+            theirs,
+            (jax.ShapeDtypeStruct((8, 131072), BF16),),
+            needs_gpu=True,
+            has_gradients=False,
+        )
+
+
+def _at_the_end(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return function(jnp.pad(x, [(2**31 // x.shape[1], 0), (0, 0)]))[-len(x) :]

@@ -1,17 +1,17 @@
 """Times a case's contenders on the same random inputs."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.experimental.mosaic.gpu import profiler
 
 import cubek_jax as ck
 from cubek_jax._cli.bench_cases import OURS, XLA, BenchCase, Function
 from cubek_jax._plan.arithmetic import ceil_div
+from cubek_jax._primitive import implementation
+from cubek_jax._timers import Timer, device_timer, host_timer, random_like
 
 _ROUNDS = 5
 _RUNS_PER_ROUND = 4
@@ -19,25 +19,6 @@ _ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cac
 _MAX_INPUT_SETS = 16
 
 DEVICE_TIME = "device time (CUPTI)"
-
-# Runs a compiled function on its argument a number of times, and gives each run's seconds.
-type Timer = Callable[[Any, Any, int], Sequence[float]]
-
-
-def device_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
-    """The kernels' own time, as CUPTI records it."""
-    _, milliseconds = profiler.Cupti(finalize=False).measure(compiled, iterations=runs)(argument)
-    if not milliseconds:
-        raise RuntimeError("CUPTI recorded no kernel")
-    return [each / 1e3 for each in milliseconds]
-
-
-def host_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
-    """For where CUPTI does not work. The runs are queued together, to hide the launches."""
-    jax.block_until_ready(compiled(argument))
-    start = time.perf_counter()
-    jax.block_until_ready([compiled(argument) for _ in range(runs)])
-    return [(time.perf_counter() - start) / runs]
 
 
 def nbytes(arrays: Any) -> int:
@@ -97,18 +78,23 @@ def _runnable(
 ) -> tuple[list[tuple[str, Any]], dict[str, str]]:
     """A peer may refuse a case or run out of memory. It is then left out, with its reason."""
     entries, left_out = [], {}
-    for name, tunings in case.contenders.items():
-        for function in tunings:
-            try:
-                lowered = jax.jit(rotating(function)).lower(input_sets)
-                compiled = lowered.compile(case.compiler_options)
-                jax.block_until_ready(compiled(input_sets))
-            except Exception as error:
-                if name == OURS or OURS not in case.contenders:
-                    raise
-                left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-            else:
-                entries.append((name, compiled))
+
+    def build(function: Function) -> Any:
+        with implementation.restored(in_force):  # It belongs to a thread.
+            return jax.jit(rotating(function)).lower(input_sets).compile(case.compiler_options)
+
+    in_force = implementation.current()
+    with ThreadPoolExecutor() as pool:  # Compiling takes longer than timing.
+        builds = [(n, pool.submit(build, f)) for n, each in case.contenders.items() for f in each]
+    for name, built in builds:
+        try:
+            jax.block_until_ready(built.result()(input_sets))
+        except Exception as error:
+            if name == OURS or OURS not in case.contenders:
+                raise
+            left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+        else:
+            entries.append((name, built.result()))
     return entries, left_out
 
 
@@ -129,13 +115,4 @@ def _median_seconds(
 
 def _input_sets(case: BenchCase) -> list[list[jax.Array]]:
     keys = jax.random.split(jax.random.key(0), (input_set_count(case), len(case.inputs)))
-    return [list(map(_random, row, case.inputs)) for row in keys]
-
-
-def _random(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    # Never zeros: tensor cores draw less power on them, and so run faster than on real data.
-    if like.dtype == jnp.bool_:
-        return jax.random.bernoulli(key, 0.75, like.shape)
-    if jnp.issubdtype(like.dtype, jnp.integer):
-        return jax.random.randint(key, like.shape, -128, 128).astype(like.dtype)
-    return jax.random.normal(key, like.shape).astype(like.dtype)
+    return [list(map(random_like, row, case.inputs)) for row in keys]

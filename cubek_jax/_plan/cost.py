@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from cubek_jax._plan import survey
 from cubek_jax._plan.arithmetic import ceil_div, round_up
 from cubek_jax._plan.device import VECTOR_BYTES, Device
 from cubek_jax._plan.thread_tile import ThreadTile
@@ -26,6 +27,7 @@ class Choice[Blueprint]:
 def ranked[B](choices: Iterable[Choice[B]]) -> list[Choice[B]]:
     """Best first. Among those that tie with the fastest, the least complex is best."""
     by_time = sorted(choices, key=lambda choice: choice.seconds)
+    survey.current().scored.extend(choice.blueprint for choice in by_time)
     tied = [choice for choice in by_time if choice.seconds <= by_time[0].seconds * _TIE]
     return sorted(tied, key=lambda choice: choice.complexity) + by_time[len(tied) :]
 

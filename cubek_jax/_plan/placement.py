@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from cubek_jax._plan.signature import Signature
+from cubek_jax._plan.tuning import Table
 
 type MeshAxes = tuple[Any, ...]
 type Split = Mapping[str, MeshAxes]  # By the letter of a signature.
@@ -16,12 +17,14 @@ class Placement:
     """A parameter of every primitive. Rules pass it on, so a gradient runs where its call did."""
 
     implementation: str
+    tuning: Table = Table()  # noqa: RUF009
     explicit_axes: MeshAxes = ()  # The mesh axes that were Explicit at the call.
     split: tuple[tuple[str, MeshAxes], ...] = ()  # How those axes split its letters.
     relay: Any = None  # How a shard that XLA asks for while compiling reaches the interpreter.
 
     def __repr__(self) -> str:
-        return " ".join([self.implementation, *(f"{c}@{axes}" for c, axes in self.split)])
+        tuning = [repr(self.tuning)] * bool(self.tuning.entries)
+        return " ".join([self.implementation, *tuning, *(f"{c}@{axes}" for c, axes in self.split)])
 
     def batched(self, letter: str, axes: MeshAxes) -> Self:
         """A mapped axis keeps its mesh axes, and any other letter gives them up."""

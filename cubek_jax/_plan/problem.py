@@ -40,6 +40,16 @@ class Problem:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "operands"}
 
     @property
+    def variant(self) -> str:
+        """For a tuning key: the parameters that bear on speed. Its spelling must not change."""
+        return ""
+
+    @property
+    def typical_values(self) -> dict[int, float]:
+        """For timing: by their places, the operands for which random values would not do."""
+        return {}
+
+    @property
     def whole(self) -> str:
         """The letters that cannot be split over devices."""
         return ""

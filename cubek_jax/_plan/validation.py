@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cubek_jax._plan import survey
 from cubek_jax.errors import InvalidBlueprintError
 
 
 def refuse(field: str, value: object, limit: str) -> NoReturn:
-    raise InvalidBlueprintError(f"{field}={value!r}: {limit}")
+    survey.current().refusals.append(message := f"{field}={value!r}: {limit}")
+    raise InvalidBlueprintError(message)
 
 
 def require(holds: bool, field: str, value: object, limit: str) -> None:

@@ -1,5 +1,6 @@
 """The one way that a primitive is defined and bound."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,13 +55,14 @@ def call(
         *operands,
         out_dtype=jnp.dtype(out_dtype).name,
         strategy=OPERATIONS[primitive].checked_strategy(strategy),
-        placement=Placement(implementation.current()),
+        placement=implementation.current(),
         **params,
     )
 
 
-def bind(primitive: Primitive, *operands: jax.Array, placement: Placement, **params: Any) -> Any:
+def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
     """Binds from a rule, which passes on the placement of the call that it came from."""
+    placement: Placement = params.pop("placement")
     operands = tuple(_compat.vary_alike(*operands))
     avals = [jax.typeof(x) for x in operands]
     meshes = [aval.sharding.mesh for aval in avals] + [jax.sharding.get_abstract_mesh()]
@@ -69,7 +71,9 @@ def bind(primitive: Primitive, *operands: jax.Array, placement: Placement, **par
     # The placement records the split, and the axes are made Auto. Rules then need no shardings.
     signature = params["signature"]
     split = choose_split(signature, [aval.sharding.spec for aval in avals])
-    placement = Placement(placement.implementation, mesh.explicit_axes, tuple(split.items()))
+    placement = dataclasses.replace(
+        placement, explicit_axes=mesh.explicit_axes, split=tuple(split.items())
+    )
     results = [jax.NamedSharding(mesh, jax.P(*map(split.get, x))) for x in signature.outputs]
     bound = jax.sharding.auto_axes(
         functools.partial(primitive.bind, placement=placement, **params),

@@ -1,9 +1,13 @@
-"""The choice between the kernel, the interpreter and plain XLA."""
+"""The choice between the kernel, the interpreter and plain XLA; and the tuning in force."""
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 import jax
+
+from cubek_jax._plan.placement import Placement
+from cubek_jax._plan.tuning import Table
 
 _NAMES = ("auto", "kernel", "interpret", "xla")
 _VARIABLE = "CUBEK_JAX_IMPLEMENTATION"
@@ -16,6 +20,7 @@ def _checked(source: str, name: object) -> object:
 
 
 _choice = jax.make_user_context(_checked(_VARIABLE, os.environ.get(_VARIABLE) or "auto"))
+_tuning = jax.make_user_context(Table())
 
 
 def implementation(name: str) -> contextlib.AbstractContextManager[None]:
@@ -33,5 +38,16 @@ def implementation(name: str) -> contextlib.AbstractContextManager[None]:
     return _choice(_checked("implementation", name))
 
 
-def current() -> str:
-    return _choice.value
+def tuned(table: Table) -> contextlib.AbstractContextManager[None]:
+    return _tuning(table)
+
+
+def current() -> Placement:
+    return Placement(_choice.value, _tuning.value)
+
+
+@contextlib.contextmanager
+def restored(placement: Placement) -> Iterator[None]:
+    """Puts what `current` gave in force again, for tracing that happens later or elsewhere."""
+    with implementation(placement.implementation), tuned(placement.tuning):
+        yield

@@ -36,7 +36,7 @@ def lower(
     spread = _spread(module, mesh, placement)
     target = _target(ctx, implementation, is_cuda)
     target = dataclasses.replace(target, obstacle=target.obstacle or spread.obstacle)
-    plan = operation.plan(problem, strategy, implementation, target)
+    plan = operation.plan(problem, strategy, implementation, target, placement.tuning)
 
     def emit(function: Callable[..., Any]) -> Any:
         return mlir.lower_fun(function, operation.multiple_results)(ctx, *values)

@@ -1,5 +1,6 @@
 """An operation's parts, and the planning of one call from them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,12 @@ from cubek_jax._plan.device import Device
 from cubek_jax._plan.plan import KernelPlan, Plan
 from cubek_jax._plan.problem import ArrayType, Problem
 from cubek_jax._plan.strategy import BlueprintStrategy, Forced, Inferred
+from cubek_jax._plan.tuning import Table
 from cubek_jax._plan.validation import require
 from cubek_jax._primitive.target import Target
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
+
+_UNTUNED = Table()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,7 +62,12 @@ class Operation[P: Problem, Hints, Blueprint]:
             self.plan(problem, strategy, implementation, Target())
 
     def plan(
-        self, problem: P, strategy: BlueprintStrategy, implementation: str, target: Target
+        self,
+        problem: P,
+        strategy: BlueprintStrategy,
+        implementation: str,
+        target: Target,
+        tuning: Table = _UNTUNED,
     ) -> Plan:
         def xla(reason: str) -> Plan:
             return Plan(op=self.name, problem=problem, reason=reason)
@@ -72,7 +81,7 @@ class Operation[P: Problem, Hints, Blueprint]:
         reason = problem.why_no_kernel()
         if reason and _has_wishes(strategy):
             raise InvalidBlueprintError(f"strategy={strategy!r} cannot be obeyed: {reason}")
-        chosen = None if reason else _select(self, problem, strategy, target.device)
+        chosen = None if reason else _select(self, problem, strategy, target.device, tuning)
         if implementation == "xla":
             return xla('the implementation is "xla"')
         if implementation == "interpret":
@@ -108,9 +117,12 @@ def _select(
     problem: Problem,
     strategy: BlueprintStrategy,
     device: Device,
+    tuning: Table,
 ) -> Plan:
     if isinstance(strategy, Forced):
         blueprint, reason = strategy.blueprint, "forced"
+    elif blueprint := _tuned(operation, problem, strategy, device, tuning):
+        reason = "tuned"
     else:
         blueprint = operation.infer(problem, device, strategy.hints or operation.hints_type())
         reason = "inferred from hints" if _has_wishes(strategy) else "inferred"
@@ -122,3 +134,18 @@ def _select(
         reason=reason,
         estimated_seconds=operation.estimate(problem, device, blueprint),
     )
+
+
+def _tuned(
+    operation: Operation[Any, Any, Any],
+    problem: Problem,
+    strategy: BlueprintStrategy,
+    device: Device,
+    tuning: Table,
+) -> Any:
+    """A stored blueprint may have been timed on another size of its bucket, and be illegal here."""
+    for entry in tuning.matches(operation.name, problem, strategy, device):
+        with contextlib.suppress(InvalidBlueprintError):
+            operation.validate(problem, device, entry.winner.blueprint)
+            return entry.winner.blueprint
+    return None

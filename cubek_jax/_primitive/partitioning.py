@@ -57,7 +57,11 @@ class SplitCall:
         # Partial results of a kernel and of plain XLA may differ, so a shard must not fall back.
         name = "interpret" if self.placement.implementation == "interpret" else "kernel"
         shard = Shard(
-            self.primitive, problem, split, self.strategy, Placement(name, relay=self.relay)
+            self.primitive,
+            problem,
+            split,
+            self.strategy,
+            Placement(name, self.placement.tuning, relay=self.relay),
         )
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return self.operation.per_shard(shard, *operands)

@@ -47,11 +47,11 @@ class Shard[P: Problem]:
         axes = self.mesh_axes(letter)
         return lax.axis_index(axes) * self.problem.sizes[letter] if axes else 0
 
-    def with_local_mask(self, operands: Sequence[jax.Array]) -> tuple[Self, Sequence[jax.Array]]:
+    def with_local_mask(self, operands: Sequence[jax.Array]) -> tuple[Self, tuple[jax.Array, ...]]:
         """A kernel counts rows and columns from zero. Where they are split, it gets an array."""
         problem: Any = self.problem
         if not (problem.mask and self.mesh_axes(letters := problem.mask_axes)):
-            return self, operands
+            return self, tuple(operands)
         shape, signature = problem.shape_of(tuple(letters)), problem.signature
         indices = (
             lax.broadcasted_iota(jnp.int32, shape, axis) + self.start(c)
@@ -65,7 +65,7 @@ class Shard[P: Problem]:
             mask_axes="",
         )
         keep = ~mask_tracing.evaluate(problem.mask, *indices)
-        return replace(self, problem=local), [*operands, keep]
+        return replace(self, problem=local), (*operands, keep)
 
 
 def from_every_shard(x: jax.Array, axes: MeshAxes) -> jax.Array:

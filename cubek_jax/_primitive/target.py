@@ -47,3 +47,10 @@ def local_hopper() -> Any:
     """JAX's default device if it is a Hopper GPU, else None."""
     device = jax.local_devices()[0]
     return None if target_of(device).obstacle else device
+
+
+def require_hopper() -> str:
+    """The kind of the local Hopper GPU."""
+    if gpu := local_hopper():
+        return gpu.device_kind
+    raise RuntimeError(f"this needs an H100 or H200, and JAX sees {jax.devices()[0].device_kind}")

@@ -202,7 +202,7 @@ class Geometry(Arrays):
         first, second = self.column_factors[:1], self.column_factors[1:]
         held, side = self.row_factors, tuple(r for r in self.buffers if self._is_side(r))
         if self.writes_logits:
-            held, first, second = (), (*first, held[0]), (*second, held[1])
+            held, first, second = (), first + held[:1], second + held[1:]
         streams = {
             "held": Stream(1, held),
             "first": Stream(depth, first),

@@ -43,7 +43,7 @@ def gradient_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) ->
 
 def _counted_locally(
     shard: Shard[Any], operands: Sequence[jax.Array]
-) -> tuple[Sequence[jax.Array], dict[str, Any]]:
+) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
     """Positions and lengths from the shard's first query and key, and the changed parameters."""
     problem = shard.problem
     given, inputs = dict(zip(problem.roles, operands, strict=True)), problem.signature.inputs
@@ -55,4 +55,4 @@ def _counted_locally(
         offset = jnp.clip(given.get("offset", jnp.int32(0)), -MAX_OFFSET, MAX_OFFSET)
         given["offset"] = offset + shard.start("t") - shard.start("s")
     signature = dataclasses.replace(problem.signature, inputs=inputs)
-    return list(given.values()), {"roles": tuple(given), "signature": signature}
+    return tuple(given.values()), {"roles": tuple(given), "signature": signature}

@@ -4,6 +4,7 @@ Axes have fixed letters: `b` the batch, `k` the key heads, `g` the query heads t
 the queries, `s` the keys, `d` the head dim and `e` the value dim. `vmap` adds others.
 """
 
+import math
 from dataclasses import dataclass
 
 from cubek_jax._ops.attention.band import MAX_LENGTH, Reach
@@ -58,6 +59,19 @@ class AttentionProblem(Problem):
     @property
     def scores_are_logits(self) -> bool:
         return self.has("bias") or self.soft_cap is not None
+
+    @property
+    def variant(self) -> str:
+        flags = [f"reach {self.reach}"] + ["cap"] * bool(self.soft_cap) + ["mask"] * bool(self.mask)
+        return " ".join([",".join(self.roles), *flags])
+
+    @property
+    def typical_values(self) -> dict[int, float]:
+        queries, keys = self.sizes["t"], self.sizes["s"]
+        values = {"query_lengths": queries, "key_lengths": keys, "offset": max(keys - queries, 0)}
+        values |= {"query_segments": 0, "key_segments": 0, "top": 0}
+        every = values | {"scale": self.sizes["d"] ** -0.5, "log_total": math.log(keys)}
+        return {at: every[role] for at, role in enumerate(self.roles) if role in every}
 
     def has(self, role: str) -> bool:
         return role in self.roles

@@ -42,6 +42,11 @@ class MatmulProblem(Problem):
         contracted = "".join(c for c in self.product.inputs[0] if c not in self.product.output)
         return numerics.choose(*self._dtypes, self.precision, extent(contracted, self.sizes))
 
+    @property
+    def variant(self) -> str:
+        units = "tensor" if self.numerics.allows_tensor_cores else "exact"
+        return f"{self.numerics.operands[0]} {units} {self.activation or 'linear'}"
+
     def why_no_kernel(self) -> str | None:
         return numerics.why_unserved(*self._dtypes, self.precision) or super().why_no_kernel()
 

@@ -85,6 +85,10 @@ class ReduceProblem(Problem):
         itemsize = ITEMSIZE[self.operands[0].dtype]
         return Remainder(self.axes, self.signature.inputs, self.kept, self.sizes, itemsize)
 
+    @property
+    def variant(self) -> str:
+        return self.reduction
+
     def why_no_kernel(self) -> str | None:
         for dtype in self.operands[0].dtype, self.out_dtype:
             if dtype not in _DTYPES:

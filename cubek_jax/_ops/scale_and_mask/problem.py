@@ -26,6 +26,10 @@ class ScaleAndMaskProblem(Problem):
     def __str__(self) -> str:
         return super().__str__() + (f" under {self.mask}" if self.mask else "")
 
+    @property
+    def variant(self) -> str:
+        return f"mask {self.mask_axes}" if self.mask else ""
+
     def why_no_kernel(self) -> str | None:
         for dtype in self.operands[0].dtype, self.operands[1].dtype, self.out_dtype:
             if dtype not in FLOATS:

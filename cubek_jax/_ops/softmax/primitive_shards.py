@@ -40,7 +40,9 @@ def tangent_per_shard(
     }
     shared["operands"] = tuple(ArrayType(a.shape, a.dtype.name) for a in arrays)
     shared["signature"] = Signature((out, inputs[1], *inputs[3:]), out)
-    forward = dataclasses.replace(shard, primitive=softmax_p, problem=SoftmaxProblem(**shared))
+    forward = Shard(
+        softmax_p, SoftmaxProblem(**shared), shard.split, shard.strategy, shard.placement
+    )
     tangent = jnp.where(
         reference.live(problem, operands), reference.widened(problem, operands)[2], 0
     )
@@ -54,7 +56,7 @@ def _across_shards(
     terms: jax.Array | None = None,
     *,
     is_weighted: bool = False,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Any]:
     """The log-probabilities within whole rows, and each row's sum of `terms`, in one exchange."""
     problem, axes = shard.problem, shard.mesh_axes(shard.problem.axis)
     row: Any = {"axis": problem.signature.output.index(problem.axis), "keepdims": True}

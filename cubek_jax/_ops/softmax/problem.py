@@ -40,6 +40,12 @@ class SoftmaxProblem(Problem):
         itemsize = max(ITEMSIZE[array.dtype] for array in arrays)
         return Rows.along(self.axis, self.axes, self.signature.inputs, self.sizes, itemsize)
 
+    @property
+    def variant(self) -> str:
+        return f"{'log ' * self.is_log}along {self.axis}" + f" mask {self.mask_axes}" * bool(
+            self.mask
+        )
+
     def why_no_kernel(self) -> str | None:
         for dtype in *(x.dtype for x in self.operands[: self.factors]), self.out_dtype:
             if dtype not in FLOATS:

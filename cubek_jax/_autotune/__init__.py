@@ -1,0 +1,1 @@
+"""Timing blueprints on a GPU, and keeping the winners."""

@@ -1,0 +1,126 @@
+"""Checks and times the candidates of a function's calls, within a budget."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cubek_jax import _timers
+from cubek_jax._autotune.candidates import candidates
+from cubek_jax._explain import Call
+from cubek_jax._mosaic.launch import default_settings
+from cubek_jax._plan.device import Device
+from cubek_jax._plan.plan import KernelPlan
+from cubek_jax._plan.problem import Problem
+from cubek_jax._plan.strategy import AutotuneLevel, Forced
+from cubek_jax._plan.tuning import Entry, Key, Timing, key_of
+
+MAX_CANDIDATES = 12
+_RUNS = 9
+_NOISE = 1.02  # A candidate must beat the selector's choice by more than this.
+# By the bytes of a float. Orders of summation differ by less, and a wrong tile by far more.
+_TOLERANCE = {1: 2**-2, 2: 2**-5, 4: 2**-10}
+
+type Arrays = Sequence[jax.Array]
+
+
+def run_on_gpu(call: Call, plan: KernelPlan[Any, Any], operands: Arrays) -> tuple[Any, Any]:
+    """The kernel's results, and a function that gives its seconds."""
+    with default_settings():
+        kernel = jax.jit(lambda arrays: call.operation.kernel(plan, *arrays))
+        compiled = kernel.lower(operands).compile()
+
+    def seconds() -> float:
+        try:
+            return statistics.median(_timers.device_timer(compiled, operands, _RUNS))
+        except (RuntimeError, SystemError):
+            return statistics.median(_timers.host_timer(compiled, operands, _RUNS))
+
+    return compiled(operands), seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    device: Device
+    level: AutotuneLevel
+    budget_seconds: float
+    run: Callable[[Call, KernelPlan[Any, Any], Arrays], tuple[Any, Any]] = run_on_gpu
+    clock: Callable[[], float] = time.monotonic
+
+    def tunable(self, calls: Iterable[Call]) -> dict[Key, Call]:
+        """One call for each key, the costliest first, so that a short budget goes to those."""
+        found: dict[Key, Call] = {}
+        for call in sorted(calls, key=lambda call: -(call.plan.estimated_seconds or 0)):
+            if call.plan.blueprint is not None and not isinstance(call.strategy, Forced):
+                level = getattr(call.strategy.hints, "autotune_level", self.level)
+                key = key_of(call.plan.op, call.plan.problem, call.strategy, self.device, level)
+                found.setdefault(key, call)
+        return found
+
+    def entries(self, calls: dict[Key, Call]) -> Iterator[Entry]:
+        """Each call gets an even share of what is left of the budget."""
+        end = self.clock() + self.budget_seconds
+        for done, (key, call) in enumerate(calls.items()):
+            if (now := self.clock()) >= end:
+                _warn(f"the budget ran out with {len(calls) - done} calls untuned")
+                return
+            usual, *others = timings = self._time(call, now + (end - now) / (len(calls) - done))
+            faster = (each for each in others if each.seconds * _NOISE < usual.seconds)
+            yield Entry(key, min(faster, key=lambda each: each.seconds, default=usual), timings)
+
+    def _time(self, call: Call, deadline: float) -> tuple[Timing, ...]:
+        """The selector's choice comes first, and the others must give its values."""
+        problem, operands = call.plan.problem, _operands(call.plan.problem)
+
+        def run(blueprint: Any) -> tuple[Any, Any]:
+            name = f"cubek_{call.plan.op}"
+            plan = KernelPlan(name=name, problem=problem, blueprint=blueprint, device=self.device)
+            return self.run(call, plan, operands)
+
+        usual, *others = (x.blueprint for x in candidates(call, self.device).estimated)
+        expected, seconds = run(usual)
+        timings = [Timing(usual, seconds())]
+        for blueprint in others[: MAX_CANDIDATES - 1]:
+            if self.clock() >= deadline:
+                break
+            try:
+                results, seconds = run(blueprint)
+            except Exception as error:
+                _warn(f"{blueprint} did not run for {call.plan.op} of {problem}: {error}")
+                continue
+            if all(jax.tree.leaves(jax.tree.map(_agree, results, expected))):
+                timings.append(Timing(blueprint, seconds()))
+            else:
+                _warn(f"{blueprint} gave other values for {call.plan.op} of {problem}")
+        return tuple(timings)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"ck.autotune: {message}", stacklevel=1)
+
+
+def _operands(problem: Problem) -> list[jax.Array]:
+    keys = jax.random.split(jax.random.key(0), len(problem.operands))
+    return [
+        jnp.full(x.shape, problem.typical_values[at], x.dtype)
+        if at in problem.typical_values
+        else _timers.random_like(keys[at], jax.ShapeDtypeStruct(x.shape, x.dtype))
+        for at, x in enumerate(problem.operands)
+    ]
+
+
+@jax.jit
+def _agree(got: jax.Array, want: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(got.dtype, jnp.floating):
+        return jnp.array_equal(got, want)
+    tolerance, (got, want) = (
+        _TOLERANCE[got.dtype.itemsize],
+        (x.astype("float32") for x in (got, want)),
+    )
+    typical = jnp.sqrt(jnp.mean(jnp.square(jnp.nan_to_num(want, posinf=0, neginf=0))))
+    return jnp.allclose(got, want, rtol=tolerance, atol=tolerance * typical, equal_nan=True)

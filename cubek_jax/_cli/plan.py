@@ -1,0 +1,104 @@
+"""`cubek-jax plan`: the selector's choice for a shape, its runners-up, and what it refused."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import cubek_jax as ck
+from cubek_jax import _explain
+from cubek_jax._autotune.candidates import candidates
+from cubek_jax._cli import output
+from cubek_jax._ops.reduce.definitions import REDUCTIONS
+from cubek_jax._plan.device import Device, device_named
+from cubek_jax._plan.dtypes import ITEMSIZE
+from cubek_jax._primitive.target import Target
+
+_SHOWN = 5
+
+type Described = tuple[Callable[..., Any], list[tuple[int, ...]]]  # A function, and its shapes.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    operations = parser.add_subparsers(dest="operation", required=True)
+
+    def operation(name: str, describe: Any, summary: str, *sizes: str) -> argparse.ArgumentParser:
+        added = operations.add_parser(name, help=summary, description=summary)
+        for size in sizes:
+            added.add_argument(size, type=_size, nargs="+" if size == "shape" else None)
+        added.add_argument("--dtype", default="bfloat16", choices=ITEMSIZE, metavar="DTYPE")
+        added.add_argument("--device", default="h100", choices=("h100", "h200"))
+        added.add_argument("--gradients", action="store_true", help="plan the backward pass too")
+        added.set_defaults(describe=describe)
+        return added
+
+    matmul = operation("matmul", _matmul, "[m, k] @ [k, n]", "m", "n", "k")
+    matmul.add_argument("--batch", type=_size, default=1)
+    matmul.add_argument("--precision", choices=("default", "highest"))
+    reduce = operation("reduce", _along_axis, "a reduction along one axis", "shape")
+    reduce.add_argument("--op", default="sum", choices=REDUCTIONS)
+    softmax = operation("softmax", _along_axis, "a softmax along one axis", "shape")
+    softmax.add_argument("--op", default="softmax", choices=("softmax", "log_softmax"))
+    for each in reduce, softmax:
+        each.add_argument("--axis", type=int, default=-1)
+    sizes = "batch", "queries", "heads", "dim"
+    attention = operation("attention", _attention, "dot-product attention", *sizes)
+    attention.add_argument("--keys", type=_size, help="default: as many as the queries")
+    attention.add_argument("--key-heads", type=_size, help="default: as many as the heads")
+    attention.add_argument("--causal", action="store_true")
+
+
+def main(options: argparse.Namespace) -> int:
+    (function, shapes), device = options.describe(options), device_named(options.device)
+    inputs = [jax.ShapeDtypeStruct(shape, options.dtype) for shape in shapes]
+
+    def with_gradients(*arrays: jax.Array) -> Any:
+        result, pullback = jax.vjp(function, *arrays)
+        return pullback(result)
+
+    try:
+        with ck.implementation("auto"):
+            traced = with_gradients if options.gradients else function
+            calls = _explain.calls_of(traced, inputs, Target(device))
+    except (ValueError, TypeError, IndexError) as error:
+        return output.refuse(str(error))
+    for call in calls:
+        output.console().print("\n".join(_lines(call, device)), end="\n\n", soft_wrap=True)
+    output.console().print(f"Planned for an {device.name.upper()}. Every time is an estimate.")
+    return 0
+
+
+def _lines(call: _explain.Call, device: Device) -> list[str]:
+    lines = [f"{call.plan.op} of {call.plan.problem}"]
+    if call.plan.blueprint is None:
+        return [*lines, f"  plain XLA: {call.plan.reason}"]
+    estimated, refusals = candidates(call, device)
+    choice, *others = (f"{x.seconds * 1e6:10.1f} us  {x.blueprint}" for x in estimated)
+    for title, entries in ("choice", [choice]), ("runners-up", others), ("refused", refusals):
+        lines += [f"  {title}:", *(f"    {entry}" for entry in entries[:_SHOWN] or ["none"])]
+        lines += [f"    and {len(entries) - _SHOWN} more"] * (len(entries) > _SHOWN)
+    return lines
+
+
+def _matmul(options: argparse.Namespace) -> Described:
+    batch = (options.batch,) * (options.batch > 1)
+    shapes = [(*batch, options.m, options.k), (*batch, options.k, options.n)]
+    return functools.partial(ck.matmul, precision=options.precision), shapes
+
+
+def _along_axis(options: argparse.Namespace) -> Described:
+    return functools.partial(getattr(ck, options.op), axis=options.axis), [tuple(options.shape)]
+
+
+def _attention(x: argparse.Namespace) -> Described:
+    key = x.batch, x.keys or x.queries, x.key_heads or x.heads, x.dim
+    function = functools.partial(ck.dot_product_attention, is_causal=x.causal)
+    return function, [(x.batch, x.queries, x.heads, x.dim), key, key]
+
+
+def _size(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)

@@ -1,0 +1,101 @@
+"""`cubek-jax tune`: tunes the benchmark's shapes, and holds the selector against stored times."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import cubek_jax as ck
+from cubek_jax import _explain
+from cubek_jax._autotune import api
+from cubek_jax._autotune.search import Search
+from cubek_jax._cli import output
+from cubek_jax._cli.bench_cases import OURS, BenchCase, bench_cases
+from cubek_jax._cli.isolation import CallFailedError, Worker
+from cubek_jax._plan.device import H100, H200
+from cubek_jax._plan.tuning import key_of
+from cubek_jax._primitive.target import Target, local_hopper, require_hopper, target_of
+
+MEAN_REGRET, WORST_REGRET = 0.05, 0.15
+_EXACT = ck.AutotuneLevel.FULL
+
+
+def main(
+    path: Path, *, only: str, timeout: float, budget: float, keeps_losers: bool, replay: bool
+) -> int:
+    cases = [case for case in bench_cases(H100.sm_count) if only in case.name]
+    if not cases:
+        return output.refuse(f"No case has {only!r} in its name.")
+    try:
+        known = ck.Tuning.load(path) if replay or path.exists() else ck.Tuning()
+    except (OSError, ck.TuningFileError) as error:
+        return output.refuse(str(error))
+    if replay:
+        return report_regret(known, cases)
+    with Worker() as worker:
+        try:
+            worker.call(require_hopper)
+        except CallFailedError as error:
+            return output.refuse(f"Nothing was tuned or stored: {error.detail}.")
+
+        def tune(name: str) -> ck.Tuning:
+            return worker.call(_tune_on_gpu, name, budget, keeps_losers, timeout=timeout + budget)
+
+        return tune_all([case.name for case in cases], tune, known, path)
+
+
+def tune_all(
+    names: Sequence[str], tune: Callable[[str], ck.Tuning], known: ck.Tuning, path: Path
+) -> int:
+    """The file is written before the first case and after each, so an interruption keeps them."""
+    console, failures = output.console(), 0
+    try:
+        known.save(path)
+        for number, name in enumerate(names, 1):
+            console.print(f"{number}/{len(names)} {name}")
+            try:
+                known |= tune(name)
+            except CallFailedError as error:
+                failures += 1
+                console.print(f"FAILED {name}: {error}", style="red")
+            known.save(path)
+    except OSError as error:
+        return output.refuse(f"{path} cannot be written: {error.strerror}")
+    console.print(f"{path} holds {len(known)} calls.")
+    return int(bool(failures))
+
+
+def _tune_on_gpu(name: str, budget: float, keeps_losers: bool) -> ck.Tuning:
+    device = target_of(local_hopper()).device
+    case = next(case for case in bench_cases(device.sm_count) if case.name == name)
+    search = Search(device=device, level=_EXACT, budget_seconds=budget)
+    return api.tune(search, case.contenders[OURS][0], case.inputs, keeps_losers=keeps_losers)
+
+
+def regrets(tuning: ck.Tuning, cases: Sequence[BenchCase]) -> dict[str, float]:
+    """How much slower today's choice was than the best. It is infinite if that was never timed."""
+    stored, found = tuning._table.by_key, {}
+    for device in H100, H200:
+        if not any(key.device.startswith(device.name) for key in stored):
+            continue
+        for case in cases:
+            for call in _explain.calls_of(case.contenders[OURS][0], case.inputs, Target(device)):
+                plan = call.plan
+                entry = stored.get(key_of(plan.op, plan.problem, call.strategy, device, _EXACT))
+                if entry and (times := dict(entry.candidates)):
+                    name = f"{device.name} {plan.op} of {plan.problem}{call.strategy}"
+                    found[name] = times.get(plan.blueprint, math.inf) / min(times.values()) - 1
+    return found
+
+
+def report_regret(tuning: ck.Tuning, cases: Sequence[BenchCase]) -> int:
+    if not (found := regrets(tuning, cases)):
+        return output.refuse("The file has no candidates for these cases; tune with --keep-losers.")
+    console, mean, worst = output.console(), statistics.fmean(found.values()), max(found.values())
+    for name, regret in sorted(found.items(), key=lambda item: -item[1]):
+        console.print(f"{'untimed' if regret == math.inf else f'{regret:.1%}':>8} {name}")
+    console.print(
+        f"The selector's regret is {mean:.1%} on average and {worst:.1%} at worst; "
+        f"the bounds are {MEAN_REGRET:.0%} and {WORST_REGRET:.0%}."
+    )
+    return int(mean > MEAN_REGRET or worst > WORST_REGRET)

@@ -1,0 +1,9 @@
+"""Imported first: another JAX would fail on a private name, with no word of the cause."""
+
+import jax
+
+if not (0, 11, 2) <= jax.__version_info__ < (0, 13):
+    raise ImportError(
+        f"cubek_jax supports JAX 0.11.2 and 0.12, and this is {jax.__version__}. "
+        'Run `pip install "jax>=0.11.2,<0.13"`, with "jax[cuda13]" on a GPU machine.'
+    )

@@ -1,0 +1,123 @@
+"""The tuning file, and `cubek-jax tune`."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+import cubek_jax as ck
+from cubek_jax._cli import tune
+from cubek_jax._cli.bench_cases import OURS, bench_cases
+from cubek_jax._cli.isolation import CallFailedError
+from cubek_jax._cli.main import main
+from support import F32, like
+from tuning_support import prefers_splits, tuned
+
+# Written by the first release with tuning, from `every_operation` and a made-up timer. Every later
+# release must load it and find its entries, so it is never rewritten.
+VERSION_1 = Path(__file__).with_name("tuning_v1.json")
+X = like(2, 256, 2, 64)
+
+
+@jax.grad
+def every_operation(x):
+    x = ck.dot_product_attention(x, x, x, is_causal=True).reshape(512, 128)
+    x = ck.linear(x, x[:128], x[0], activation="gelu")
+    return ck.sum(ck.softmax(ck.scale_and_mask(x, 0.5, ck.masks.Causal())), dtype=F32)
+
+
+def test_a_version_1_file_still_serves_every_operation():
+    with ck.Tuning.load(VERSION_1):
+        plans = ck.explain(every_operation, X, device="h100").plans
+    assert {plan.reason for plan in plans} == {"tuned"}
+    assert len({plan.op for plan in plans}) == 8
+
+
+def test_a_round_trip_keeps_everything_and_leaves_one_file(tmp_path):
+    tuning, path = ck.Tuning.load(VERSION_1), tmp_path / "réglage.json"
+    path.touch(0o640)
+    (link := tmp_path / "link").symlink_to(path)
+    tuning.save(link)
+    assert ck.Tuning.load(str(path)) == tuning
+    assert (sorted(tmp_path.iterdir()), path.stat().st_mode & 0o777) == ([link, path], 0o640)
+
+
+def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "tuning.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"No space.*/tuning\.json"):
+        ck.Tuning.load(VERSION_1).save(path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_it_loads_after_an_editor(tmp_path, encoding):
+    document = json.loads(VERSION_1.read_text())
+    document["entries"].reverse()
+    text = json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n")
+    (tmp_path / "edited").write_bytes(text.encode(encoding))
+    assert ck.Tuning.load(tmp_path / "edited") == ck.Tuning.load(VERSION_1)
+
+
+def replaced(old, new):
+    return lambda data: data.replace(old, new, 1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: b"", "cut short"),
+        (lambda data: b"\x80\x04cos\nsystem\n", "not JSON"),
+        (lambda data: b"[" * 100_000, "not JSON"),
+        (lambda data: b'{"version": 1, "cases": []}', "not a tuning file"),
+        (lambda data: b"[]", "not a tuning file"),
+        (lambda data: data + b" " * 64 * 10**6, "over 64 MB"),
+        (replaced(b'"version": 1', b'"version": 2'), "newer.*upgrade"),
+        (replaced(b'"version": 1', b'"version": "1"'), "needs"),
+        (replaced(b'"op": "attention"', b'"op": "os.system"'), "entry 1: op 'os.system'"),
+        (replaced(b'"device"', b'"gpu"'), "entry 1 lacks 'device'"),
+        (replaced(b'"block_keys": ', b'"block_keys": -'), "entry 1: block_keys=-"),
+        (replaced(b'"block_keys"', b'"blok_keys"'), "entry 1.*blok_keys"),
+        (replaced(b'"sizes": [', b'"sizes": [[], '), "entry 1: sizes"),
+        (replaced(b'"seconds": ', b'"seconds": -'), "entry 1: seconds"),
+        (replaced(b'"entries": [', b'"entries": [7,'), "entry 1"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause_and_left_alone(tmp_path, damage, cause, capsys):
+    (path := tmp_path / "bad.json").write_bytes(data := damage(VERSION_1.read_bytes()))
+    with pytest.raises(ck.TuningFileError, match=rf"bad\.json cannot be loaded: .*{cause}"):
+        ck.Tuning.load(path)
+    assert main(["tune", str(path)]) == 2
+    assert "bad.json" in capsys.readouterr().err
+    assert path.read_bytes() == data
+
+
+def test_tune_saves_as_it_goes_and_adds_to_a_file(tmp_path):
+    path, known = tmp_path / "tuning.json", ck.Tuning.load(VERSION_1)
+
+    def run(name):
+        if name == "hangs":
+            assert len(ck.Tuning.load(path)) == len(known) + 1
+            raise CallFailedError("hung: no answer")
+        return tuned(ck.sum, like(64), seconds=prefers_splits)
+
+    assert tune.tune_all(["sum", "hangs"], run, known, path) == 1
+    assert tune.tune_all(["sum"], run, known, tmp_path / "absent" / "tuning.json") == 2
+
+
+@pytest.mark.parametrize(("loss", "code"), [(0.04, 0), (0.2, 1)])
+def test_replay_bounds_the_selectors_regret(tmp_path, capsys, loss, code):
+    case = next(each for each in bench_cases(132) if each.name.startswith("argmax f32 1x"))
+    function, path = case.contenders[OURS][0], tmp_path / "times.json"
+    usual = ck.explain(function, *case.inputs, device="h100").plans[0].blueprint
+    options = {"level": ck.AutotuneLevel.FULL, "keeps_losers": True}
+    tuned(function, *case.inputs, seconds=lambda x: 1 + loss * (x == usual), **options).save(path)
+    assert main(["tune", str(path), "--replay", "--only", "argmax"]) == code
+    assert f"{loss:.1%} at worst" in capsys.readouterr().out
+    assert main(["tune", str(path), "--replay", "--only", "logsumexp"]) == 2
