@@ -178,6 +178,17 @@ def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
     return core.auto_insert_reshard(*operands)
 
 
+@contextlib.contextmanager
+def outside_any_vmap() -> Iterator[None]:
+    """An eager call is lowered inside its vmap, whose mesh axes shard_map would refuse."""
+    outer = core.trace_ctx.axis_env
+    core.trace_ctx.set_axis_env(core.top_axis_env if outer.explicit_mesh_axis_names else outer)
+    try:
+        yield
+    finally:
+        core.trace_ctx.set_axis_env(outer)
+
+
 def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
     """The Explicit axes that split a mapped axis, even where they have since been made Auto."""
     return tuple(axis_data._ema or ())

@@ -14,12 +14,12 @@ from cubek_jax._ops.matmul import api
 from cubek_jax._plan.placement import Placement
 from cubek_jax._plan.signature import Signature
 from cubek_jax._primitive import implementation
-from cubek_jax._primitive.arguments import conform
+from cubek_jax._primitive.arguments import conform, spec_of
 
 # Named one by one, since the inside of some others, such as a Pallas kernel, must stay as it is.
 _CONTAINERS = {
     *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "remat2", "shard_map"),
-    *("custom_jvp_call", "custom_vjp_call"),
+    *("custom_jvp_call", "custom_vjp_call", "remat_opt"),
 }
 _RULES_THAT_GIVE_A_JAXPR = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
 
@@ -28,13 +28,13 @@ _rewritten: weakref.WeakKeyDictionary[Any, dict[Placement, Any]] = weakref.WeakK
 
 
 def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, unchanged, with every `dot_general` in it on our matmul.
+    """`fn`, unchanged, with its `dot_general`s on our matmul.
 
     It reaches through `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
     derivatives. A transpose next to a matmul is absorbed. Elementwise work and reductions stay
     with XLA, which fuses them.
 
-    `fn` is traced, as under `jit`, so it must be pure. Its arguments and results may be any
+    `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and results may be any
     pytrees, Equinox modules included, and what is not an array stays as it is. Put `jit` and
     `grad` outside.
     """
@@ -70,29 +70,27 @@ def _rewrite(placement: Placement, jaxpr: Any) -> Any:
 class _Rewriter:
     def __init__(self, placement: Placement, jaxpr: Any) -> None:
         self.placement, self.jaxpr = placement, jaxpr
-        self.transposes = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive is lax.transpose_p}
-        self.readers: dict[Any, list[Any]] = collections.defaultdict(list)
+        readers: dict[Any, list[Any]] = collections.defaultdict(list)
         for reader, atoms in (None, jaxpr.outvars), *((e, e.invars) for e in jaxpr.eqns):
             for atom in atoms:
                 if isinstance(atom, core.Var):
-                    self.readers[atom].append(reader)
-        # First those that follow a matmul, whose results then have no transpose to look through.
-        self.following = {
-            e.outvars[0]: self.transposes.pop(readers[0].outvars[0])
-            for e in jaxpr.eqns
-            if e.primitive is lax.dot_general_p
-            and len(readers := self.readers[e.outvars[0]]) == 1
-            and getattr(readers[0], "primitive", None) is lax.transpose_p
-        }
+                    readers[atom].append(reader and reader.primitive)
+        products = {e.outvars[0] for e in jaxpr.eqns if e.primitive is lax.dot_general_p}
+        self.following: dict[Any, Any] = {}  # The transpose that alone reads each product.
+        self.transposes: dict[Any, Any] = {}  # The others, by their results.
+        self.absorbed: set[int] = set()
+        for equation in (e for e in jaxpr.eqns if e.primitive is lax.transpose_p):
+            (source,), (result,) = equation.invars, equation.outvars
+            follows = isinstance(source, core.Var) and source in products
+            if follows := follows and len(readers[source]) == 1:
+                self.following[source] = equation
+            else:
+                self.transposes[result] = equation
+            if follows or set(readers[result]) == {lax.dot_general_p}:
+                self.absorbed.add(id(equation))
 
     def equations(self) -> list[Any]:
-        return [self._replacement(e) for e in self.jaxpr.eqns if not self._is_absorbed(e)]
-
-    def _is_absorbed(self, equation: Any) -> bool:
-        if equation.primitive is not lax.transpose_p:
-            return False
-        readers = [getattr(e, "primitive", None) for e in self.readers[equation.outvars[0]]]
-        return equation.outvars[0] not in self.transposes or set(readers) == {lax.dot_general_p}
+        return [self._replacement(e) for e in self.jaxpr.eqns if id(e) not in self.absorbed]
 
     def _replacement(self, equation: Any) -> Any:
         if equation.primitive is lax.dot_general_p:
@@ -138,7 +136,7 @@ class _Rewriter:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _contract(a: jax.Array, b: jax.Array, signature: Signature, precision: Any, like: Any) -> Any:
-    return conform(api.contract(a, b, signature, like.dtype, precision, None), like)
+    return conform(api.contract(a, b, signature, like.dtype, precision, None, spec_of(like)), like)
 
 
 def _parameter(placement: Placement, key: str, value: Any) -> Any:

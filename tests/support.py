@@ -131,3 +131,7 @@ def assert_healthy(report):
         assert kernel.spill_bytes == 0
         assert not re.search(r"\bSTL\b", kernel.machine_code)
         assert not re.search("serialized|setmaxnreg.*ignored", kernel.compiler_log)
+        # A warpgroup may only give up, or only gain, from the count that it starts with.
+        for action, count in re.findall(r"USETMAXREG\.(\w+).* 0x(\w+)", kernel.machine_code):
+            low, high = sorted((kernel.registers, int(count, 16)))
+            assert kernel.registers == (high if action == "DEALLOC" else low)

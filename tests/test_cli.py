@@ -10,11 +10,11 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._cli import bench, check, timing
-from cubek_jax._cli.bench_cases import MODEL_PREFIX, MOSAIC, OURS, XLA, BenchCase
+from cubek_jax._cli.bench_cases import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA, BenchCase
 from cubek_jax._cli.check_cases import CheckCase, check_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.main import main
-from support import F32, assert_healthy, like
+from support import F32, assert_healthy, like, normal
 
 
 def command(*arguments):

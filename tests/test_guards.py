@@ -189,3 +189,34 @@ def test_the_interpreter_reports_a_race_and_recovers():
     with pytest.raises(Exception, match=r"(?i)race"):
         run(2)
     np.testing.assert_array_equal(run(1), np.zeros(128))
+
+
+@pytest.mark.compiles
+def test_every_integer_in_a_kernel_has_its_dtypes_sign(monkeypatch):
+    """The one exception is the pair of steps in `tile_ops.select`."""
+    from jax._src.pallas.mosaic_gpu import lowering
+
+    checked, wrong = set(), set()
+
+    def watching(primitive, rule, ctx, *values, **params):
+        for value, aval in zip(values, ctx.avals_in, strict=False):
+            if getattr(value, "is_signed", None) is not None and aval.dtype.kind in "iu":
+                checked.add(primitive.name)
+                if value.is_signed != (aval.dtype.kind == "i"):
+                    wrong.add((primitive.name, str(params.get("new_dtype"))))
+        return rule(ctx, *values, **params)
+
+    for rules in lowering.mosaic_lowering_rules.values():
+        for primitive, rule in list(rules.items()):
+            monkeypatch.setitem(rules, primitive, functools.partial(watching, primitive, rule))
+
+    def function(x, q, lengths):
+        out = ck.dot_product_attention(
+            q, q, q, mask=~ck.masks.Window(2, 0), key_value_seq_lengths=lengths, is_causal=True
+        )
+        return out, ck.argmin(x, 1), ck.max(x, 1), ck.max_abs(x.astype("int16"), 0)
+
+    arrays = like(5, 5003, dtype="int8"), like(1, 72, 1, 24), like(1, dtype="int32")
+    assert ck.testing.compile_for(function, *arrays).kernels
+    assert {"max", "ge"} <= checked
+    assert wrong <= {("convert_element_type", "uint32")}

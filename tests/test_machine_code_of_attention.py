@@ -4,6 +4,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import cubek_jax as ck
@@ -136,3 +137,12 @@ def test_remat_that_saves_attention_runs_one_forward_kernel():
 @pytest.mark.parametrize("shape", [(70_000, 8, 1, 16), (16, 131_072, 9, 128)])
 def test_many_examples_and_more_than_2_to_the_31_elements(shape):
     assert not copies(compiled(causal, *[like(*shape)] * 3))
+
+
+def test_a_long_mask_object_does_not_spill():
+    class Long(ck.masks.Mask):
+        def should_mask(self, row, col):
+            ahead = row - col
+            return (ahead % 7 < jnp.where(ahead > 0, -3, 2)) ^ ((ahead >> 1) // 3 < abs(ahead) - 5)
+
+    assert compiled(functools.partial(attend, mask=Long()), *[like(1, 256, 2, 64)] * 3).kernels

@@ -215,3 +215,38 @@ def test_scan_and_remat_under_explicit_axes():
         got = np.asarray(jax.jit(jax.grad(functools.partial(loss, ck, ck), 1))(*split))
     want = in_float64(jax.grad(functools.partial(loss, jnp, jax.nn), 1), *arrays)
     assert_close(got, want, roundings=32)
+
+
+@pytest.mark.interpreter
+def test_an_eager_vmap_over_an_explicit_axis():
+    x = normal(4, 8, dtype=F32)
+    with jax.set_mesh(cpus(EXPLICIT)), ck.implementation("interpret"):
+        got = np.asarray(jax.vmap(ck.sum)(jax.device_put(x, P("x"))))
+    assert_close(got, wide(x).sum(1))
+
+
+@pytest.mark.compiles
+@axis_types
+def test_the_operand_that_disagrees_with_the_result_is_the_one_gathered(axis_type):
+    def matmul(x, w):
+        if axis_type == EXPLICIT:
+            return ck.einsum("mk,kn->mn", x, w, out_sharding=P(None, "x"))
+        return jax.lax.with_sharding_constraint(ck.matmul(x, w), P(None, "x"))
+
+    with jax.set_mesh(mesh := h100s(axis_type)):
+        arrays = placed(mesh, [like(8, 256), like(256, 1024)], [P("x"), P(None, "x")])
+        hlo = jax.jit(matmul).lower(*arrays).compile().as_text()
+    assert collectives(hlo) == [("all-gather", {"bf16"})]
+    assert "bf16[256,1024]" not in hlo
+
+
+def test_a_weight_whose_gradient_is_left_unreduced():
+    def gradient(matmul, x, w):
+        dw = jax.grad(lambda w: matmul(x, w).sum())(jax.reshard(w, P(reduced={"x"})))
+        return jax.reshard(dw, P())
+
+    x, w = normal(8, 4, dtype=F32), normal(4, 4, dtype=F32)
+    with jax.set_mesh(cpus(EXPLICIT)):
+        arrays = jax.device_put(x, P("x")), jax.device_put(w, P())
+        got = np.asarray(jax.jit(functools.partial(gradient, ck.matmul))(*arrays))
+    assert_close(got, wide(x).T @ np.ones((8, 4)))

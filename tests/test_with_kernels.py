@@ -30,6 +30,12 @@ def odd_gradient(x, w):
 odd_gradient.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, ct: (3 * (ct @ r[1].T), None))
 
 
+rematerialised = jax.custom_vjp(lambda x, w: x @ w)
+rematerialised.defvjp(
+    lambda x, w: (x @ w, (x, w)), lambda r, ct: (ct @ r[1].T, r[0].T @ ct), optimize_remat=True
+)
+
+
 def shared_transposes(x, w):
     turned, product = w.T, x @ w
     return (x @ turned).T @ product.T + turned + product
@@ -42,6 +48,7 @@ FUNCTIONS = {
     "remat": jax.checkpoint(lambda x, w: jnp.sin(x @ w)),
     "custom_jvp": odd_tangent,
     "custom_vjp": jax.jit(odd_gradient),
+    "optimize_remat": rematerialised,
     "transposes": shared_transposes,
     "three axes": lambda x, w: jnp.einsum(
         "abc,cd->bda", x.reshape(4, 2, 8).transpose(2, 0, 1), w[:2]

@@ -23,7 +23,7 @@ def candidates(call: Call, device: Device) -> Candidates:
     hints = call.strategy.hints or operation.hints_type()
     with survey.listening() as heard:
         choice = operation.infer(problem, device, hints)
-        others = dict.fromkeys([*heard.scored, *_neighbours(choice, hints.wishes())])
+        others = dict.fromkeys(filter(hints._allow, [*heard.scored, *_neighbours(choice)]))
         legal = [each for each in others if each != choice and _is_legal(call, device, each)]
     # Another kind of tile rounds differently, which is not for a timing to decide.
     alike = [each for each in legal if _kind(each) == _kind(choice)]
@@ -32,9 +32,9 @@ def candidates(call: Call, device: Device) -> Candidates:
     return Candidates([first, *rest], list(dict.fromkeys(heard.refusals)))
 
 
-def _neighbours(blueprint: Any, wishes: dict[str, Any]) -> Iterator[Any]:
+def _neighbours(blueprint: Any) -> Iterator[Any]:
     for field in _COUNTS:
-        if (count := getattr(blueprint, field, None)) and field not in wishes:
+        if count := getattr(blueprint, field, None):
             for other in max(count // 2, 1), 2 * count:
                 yield dataclasses.replace(blueprint, **{field: other})
     if getattr(blueprint, "cluster", (1, 1)) != (1, 1):

@@ -153,6 +153,7 @@ def _compile(case: BenchCase) -> str:
         registers = " + ".join(str(kernel.registers) for kernel in kernels)
         note = f"{registers} registers" if kernels else ""
         if case.reports_memory:
-            note = f"peak {bench_report.gibibytes(timing.peak_bytes(case, reports[0].temporary_bytes))}"
+            peak = timing.peak_bytes(case, reports[0].temporary_bytes)
+            note = f"peak {bench_report.gibibytes(peak)}"
         details.append(f"{name} ({note})" if note else name)
     return ", ".join(details)

@@ -1,7 +1,8 @@
 """Times a case's contenders on the same random inputs."""
 
+import contextlib
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +11,6 @@ import jax
 import cubek_jax as ck
 from cubek_jax._cli.bench_cases import OURS, XLA, BenchCase, Function
 from cubek_jax._plan.arithmetic import ceil_div
-from cubek_jax._primitive import implementation
 from cubek_jax._timers import Timer, device_timer, host_timer, random_like
 
 _ROUNDS = 5
@@ -79,22 +79,25 @@ def _runnable(
     """A peer may refuse a case or run out of memory. It is then left out, with its reason."""
     entries, left_out = [], {}
 
-    def build(function: Function) -> Any:
-        with implementation.restored(in_force):  # It belongs to a thread.
-            return jax.jit(rotating(function)).lower(input_sets).compile(case.compiler_options)
-
-    in_force = implementation.current()
-    with ThreadPoolExecutor() as pool:  # Compiling takes longer than timing.
-        builds = [(n, pool.submit(build, f)) for n, each in case.contenders.items() for f in each]
-    for name, built in builds:
+    @contextlib.contextmanager
+    def excusing(name: str) -> Iterator[None]:
         try:
-            jax.block_until_ready(built.result()(input_sets))
+            yield
         except Exception as error:
             if name == OURS or OURS not in case.contenders:
                 raise
             left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-        else:
-            entries.append((name, built.result()))
+
+    builds = []
+    with ThreadPoolExecutor() as pool:  # Compiling takes longer than timing.
+        for name, function in ((n, f) for n, each in case.contenders.items() for f in each):
+            with excusing(name):
+                lowered = jax.jit(rotating(function)).lower(input_sets)
+                builds.append((name, pool.submit(lowered.compile, case.compiler_options)))
+    for name, build in builds:
+        with excusing(name):
+            jax.block_until_ready(build.result()(input_sets))
+            entries.append((name, build.result()))
     return entries, left_out
 
 

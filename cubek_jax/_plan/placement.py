@@ -36,20 +36,25 @@ class Placement:
         )
 
 
-def choose_split(signature: Signature, specs: Iterable[Sequence[Any]]) -> dict[str, MeshAxes]:
+def choose_split(
+    signature: Signature, specs: Iterable[Sequence[Any]], result_spec: Sequence[Any] = ()
+) -> dict[str, MeshAxes]:
     """One split that suits the operands' `specs`, where each mesh axis serves one letter.
 
-    The results' letters choose first, as splitting them needs no exchange afterwards. So a batch
-    stays split, and a weight that shares its mesh axis is gathered.
+    What an operand and the result agree on comes first. Then come the result's other letters, as
+    splitting them needs no exchange afterwards: a batch stays split, and a weight that shares its
+    mesh axis is gathered. What only the result asks for takes the axes that are left.
     """
-    wishes = [
-        (letter, entry if isinstance(entry, tuple) else (entry,))
-        for axes, spec in zip(signature.inputs, specs, strict=True)
-        for letter, entry in zip(axes, spec, strict=False)
-        if entry
-    ]
+
+    def wishes(axes: str, spec: Sequence[Any]) -> list[tuple[str, MeshAxes]]:
+        pairs = zip(axes, spec, strict=False)
+        return [(c, entry if isinstance(entry, tuple) else (entry,)) for c, entry in pairs if entry]
+
+    of_result, kept = wishes(signature.output, result_spec), "".join(signature.outputs)
+    of_operands = [x for pair in zip(signature.inputs, specs, strict=True) for x in wishes(*pair)]
+    of_operands.sort(key=lambda wish: (wish not in of_result, wish[0] not in kept))
     split: dict[str, MeshAxes] = {}
-    for letter, axes in sorted(wishes, key=lambda wish: wish[0] not in "".join(signature.outputs)):
+    for letter, axes in *of_operands, *of_result:
         if not any(set(axes) & set(taken) for taken in split.values()):
             split.setdefault(letter, axes)
     return split

@@ -75,6 +75,15 @@ class Hints:
         """The fields that are set."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
+    def _allow(self, blueprint: Any) -> bool:
+        """Whether `blueprint` has all that is wished for."""
+        fields = vars(getattr(blueprint, "tiling", blueprint)) | vars(blueprint)
+
+        def grants(wish: Any, have: Any) -> bool:
+            return all(map(grants, wish, have)) if type(wish) is tuple else wish in (None, have)
+
+        return all(grants(wish, fields.get(name, wish)) for name, wish in self.wishes().items())
+
     def __str__(self) -> str:
         """A suffix for a kernel's name, such as `_tile_64xAx16`, where A leaves an axis open."""
         return "".join(f"_{name}_{_spell(value)}" for name, value in self.wishes().items())

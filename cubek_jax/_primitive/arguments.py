@@ -47,6 +47,11 @@ def result_of(
     return jax.eval_shape(lambda: namesake(first, **arrays, **options))
 
 
+def spec_of(result: Any) -> tuple[Any, ...]:
+    """How Explicit axes split each axis of `result`."""
+    return tuple(result.sharding.spec.partitions) if result.sharding is not None else ()
+
+
 def conform(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
     """Gives `x` the result's shape, dtype and sharding, and its weak type, for later promotions."""
     x = x.astype(result.dtype).reshape(result.shape)

@@ -61,27 +61,46 @@ def call(
 
 
 def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
-    """Binds from a rule, which passes on the placement of the call that it came from."""
-    placement: Placement = params.pop("placement")
-    operands = tuple(_compat.vary_alike(*operands))
-    avals = [jax.typeof(x) for x in operands]
-    meshes = [aval.sharding.mesh for aval in avals] + [jax.sharding.get_abstract_mesh()]
-    if not (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)):
-        return primitive.bind(*operands, placement=placement, **params)
-    # The placement records the split, and the axes are made Auto. Rules then need no shardings.
-    signature = params["signature"]
-    split = choose_split(signature, [aval.sharding.spec for aval in avals])
+    """Binds from a rule, which passes on the placement of the call that it came from.
+
+    Beside the primitive's parameters, `result_spec` may say how the caller will split the result.
+    """
+    operands, result_spec = tuple(_compat.vary_alike(*operands)), params.pop("result_spec", ())
+    meshes = [jax.typeof(x).sharding.mesh for x in operands] + [jax.sharding.get_abstract_mesh()]
+    if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
+        return _bind_on_explicit_axes(primitive, mesh, operands, result_spec, params)
+    return primitive.bind(*operands, **params)
+
+
+def _bind_on_explicit_axes(
+    primitive: Primitive,
+    mesh: Any,
+    operands: Sequence[jax.Array],
+    result_spec: Sequence[Any],
+    params: dict[str, Any],
+) -> Any:
+    """The placement records the split, and the axes are made Auto. Rules then need no shardings."""
+    operands, signature = list(map(_without_deferred_sums, operands)), params["signature"]
+    split = choose_split(signature, [jax.typeof(x).sharding.spec for x in operands], result_spec)
     placement = dataclasses.replace(
-        placement, explicit_axes=mesh.explicit_axes, split=tuple(split.items())
+        params["placement"], explicit_axes=mesh.explicit_axes, split=tuple(split.items())
     )
     results = [jax.NamedSharding(mesh, jax.P(*map(split.get, x))) for x in signature.outputs]
     bound = jax.sharding.auto_axes(
-        functools.partial(primitive.bind, placement=placement, **params),
+        functools.partial(primitive.bind, **params | {"placement": placement}),
         axes=mesh.explicit_axes,
         out_sharding=results if primitive.multiple_results else results[0],
     )
     # A shard_map over the other axes cannot keep a residual whose axes were made Auto.
     return (jax.checkpoint(bound, prevent_cse=False) if mesh.manual_axes else bound)(*operands)
+
+
+def _without_deferred_sums(x: jax.Array) -> jax.Array:
+    """Auto axes cannot be `reduced` or `unreduced`, so such a sum is made here and not later."""
+    sharding = jax.typeof(x).sharding
+    if not (sharding.spec.reduced or sharding.spec.unreduced):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions)))
 
 
 def _abstract_eval(

@@ -50,7 +50,8 @@ def lower(
     if spread.is_split:  # Each shard comes back through this rule, and is planned for its shape.
         call = partitioning.SplitCall(primitive, operation, problem, strategy, placement)
         if not spread.is_auto:
-            return emit(call.over_explicit_axes(mesh))
+            with _compat.outside_any_vmap():
+                return emit(call.over_explicit_axes(mesh))
         if implementation == "interpret":
             call = dataclasses.replace(call, relay=_compat.CallbackRelay(module))
         return emit(call.over_auto_axes(module.axis_context.device_assignment, mesh.axis_sizes))

@@ -147,5 +147,6 @@ def _tuned(
     for entry in tuning.matches(operation.name, problem, strategy, device):
         with contextlib.suppress(InvalidBlueprintError):
             operation.validate(problem, device, entry.winner.blueprint)
-            return entry.winner.blueprint
+            if not strategy.hints or strategy.hints._allow(entry.winner.blueprint):
+                return entry.winner.blueprint
     return None

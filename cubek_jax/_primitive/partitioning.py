@@ -86,9 +86,10 @@ class SplitCall:
         primes = [p for size in axis_sizes or [len(devices)] for p in _prime_factors(size)]
         mesh = jax.sharding.Mesh(np.reshape(devices, primes), [f"_{n}" for n in range(len(primes))])
 
-        def partition(_: Any, operands: Sequence[Any], __: Any) -> tuple[Any, ...]:
-            specs = [_compat.spec_on(mesh, x.sharding, x.ndim) for x in operands]
-            split = self._usable(choose_split(self.problem.signature, specs), mesh.shape)
+        def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
+            arrays = *operands, jax.tree.leaves(results)[0]
+            *specs, wish = (_compat.spec_on(mesh, x.sharding, x.ndim) for x in arrays)
+            split = self._usable(choose_split(self.problem.signature, specs, wish), mesh.shape)
             ins, outs = self._specs(split, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
             return mesh, functools.partial(self.per_shard, split), outs, ins
 

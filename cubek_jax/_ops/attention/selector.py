@@ -129,6 +129,8 @@ def _tile(columns: int) -> TileSize:
 def _has_spare_registers(geometry: Geometry) -> bool:
     """A wide tile that fills the registers is legal, but spills if the logits need more."""
     problem = geometry.problem
+    if problem.mask and geometry.share[1] == COLUMNS[-1]:  # Its arithmetic may be of any length.
+        return False
     return not (
         geometry.share[1] > COLUMNS[0]
         and geometry.accumulator_registers == budgets.MAX_ACCUMULATOR_REGISTERS

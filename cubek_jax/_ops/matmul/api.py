@@ -20,6 +20,7 @@ from cubek_jax._primitive.arguments import (
     conform,
     drop_broadcast_axes,
     result_of,
+    spec_of,
 )
 from cubek_jax._primitive.define import call
 
@@ -52,7 +53,7 @@ def matmul(
     options = dict(precision=precision, preferred_element_type=preferred_element_type)
     result = result_of(jnp.matmul, a, {"b": b}, **options, out_sharding=out_sharding)
     a, b, signature = _as_matmul(a, b, result)
-    product = contract(a, b, signature, result.dtype, precision, strategy)
+    product = contract(a, b, signature, result.dtype, precision, strategy, spec_of(result))
     return place(conform(product, result), result, out_sharding)
 
 
@@ -78,7 +79,7 @@ def dot_general(
         out_sharding=out_sharding,
     )
     signature = signature_of(lhs.ndim, rhs.ndim, dimension_numbers)
-    product = contract(lhs, rhs, signature, result.dtype, precision, strategy)
+    product = contract(lhs, rhs, signature, result.dtype, precision, strategy, spec_of(result))
     return place(conform(product, result), result, out_sharding)
 
 
@@ -130,7 +131,7 @@ def linear(
     result = jax.eval_shape(finish, product)
     x, weight, signature = _as_matmul(x, weight, product)
     if not (biases or activation) or not _can_fuse(x, product, result):
-        total = contract(x, weight, signature, product.dtype, precision, strategy)
+        total = contract(x, weight, signature, product.dtype, precision, strategy, spec_of(product))
         return finish(place(conform(total, product), product, out_sharding))
     out = letters(result.ndim - product.ndim, avoid=signature.output + "mnk") + signature.output
     operands, inputs = [*_alike(x, weight, product.dtype)], signature.inputs
@@ -146,6 +147,7 @@ def linear(
         out_dtype=result.dtype,
         strategy=strategy,
         precision=_compat.resolve_precision(precision),
+        result_spec=spec_of(result),
         activation=activation,
         product_dtype=product.dtype.name,
     )
@@ -159,6 +161,7 @@ def contract(
     dtype: Any,
     precision: lax.PrecisionLike,
     strategy: BlueprintStrategy | None,
+    result_spec: tuple[Any, ...],
 ) -> jax.Array:
     return call(
         matmul_p,
@@ -167,6 +170,7 @@ def contract(
         out_dtype=dtype,
         strategy=strategy,
         precision=_compat.resolve_precision(precision),
+        result_spec=result_spec,
     )
 
 

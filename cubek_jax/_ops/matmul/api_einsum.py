@@ -11,7 +11,7 @@ from cubek_jax._ops.matmul.api import contract, place
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import as_array, conform, drop_broadcast_axes
+from cubek_jax._primitive.arguments import as_array, conform, drop_broadcast_axes, spec_of
 from cubek_jax._primitive.define import OPERATIONS
 
 _SYMBOLIC_SIZE = 8  # Stands in for an unknown size while the order of contractions is chosen.
@@ -56,7 +56,10 @@ def einsum(
     for positions, _, step, *_ in path.contraction_list:
         taken = [arrays.pop(at) for at in positions]
         if len(taken) == 2:
-            arrays.append(_contract_pair(step, taken[::-1], result.dtype, precision, strategy))
+            spec = () if arrays else spec_of(result)
+            arrays.append(
+                _contract_pair(step, taken[::-1], result.dtype, precision, strategy, spec)
+            )
         else:
             arrays.append(jnp.einsum(step, *taken, preferred_element_type=result.dtype))
     return place(conform(arrays[0], result), result, out_sharding)
@@ -68,6 +71,7 @@ def _contract_pair(
     dtype: Any,
     precision: lax.PrecisionLike,
     strategy: BlueprintStrategy | None,
+    result_spec: tuple[Any, ...],
 ) -> jax.Array:
     """`step` names the pair in reverse, as the path does."""
     inputs, out = step.split("->")
@@ -77,7 +81,7 @@ def _contract_pair(
         drop_broadcast_axes(x, axes, [sizes.get(c, 1) for c in axes]) for x, axes in named
     )
     (a, lhs), (b, rhs) = _keeping(a, lhs, rhs + out, dtype), _keeping(b, rhs, lhs + out, dtype)
-    return contract(a, b, Signature((lhs, rhs), out), dtype, precision, strategy)
+    return contract(a, b, Signature((lhs, rhs), out), dtype, precision, strategy, result_spec)
 
 
 def _keeping(x: jax.Array, axes: str, needed: str, dtype: Any) -> tuple[jax.Array, str]:
