@@ -34,9 +34,9 @@ def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     derivatives. A transpose next to a matmul is absorbed. Elementwise work and reductions stay
     with XLA, which fuses them.
 
-    `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and results may be any
-    pytrees, Equinox modules included, and what is not an array stays as it is. Put `jit` and
-    `grad` outside.
+    `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and
+    results may be any pytrees, Equinox modules included, and what is not an array stays as it is.
+    Put `jit` and `grad` outside.
     """
 
     @functools.wraps(fn, updated=())

@@ -95,7 +95,8 @@ def require_same_bits(run: Callable[[], Sequence[jax.Array]]) -> None:
 
 @jax.jit
 def _has_same_bits(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.array_equal(*(x.view(f"uint{8 * x.dtype.itemsize}") for x in (a, b)))
+    bits = f"uint{8 * a.dtype.itemsize}"
+    return jnp.array_equal(a.view(bits), b.view(bits))
 
 
 def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray:

@@ -288,7 +288,7 @@ def _past_32_bits() -> Iterator[CheckCase]:
         heads = x.reshape(len(x), -1, 8, 128)
         return function(jnp.zeros_like(heads), heads, heads, local_window_size=(1, 0))
 
-    for name, ours, theirs in [
+    pairs: list[tuple[str, Any, Any]] = [
         ("sum", lambda x: ck.sum(x, 1), lambda x: x.sum(1)),
         ("argmax", lambda x: ck.argmax(x, 1), lambda x: x.argmax(1)),
         ("log_softmax", ck.log_softmax, jax.nn.log_softmax),
@@ -299,7 +299,8 @@ def _past_32_bits() -> Iterator[CheckCase]:
             functools.partial(attend, ck.dot_product_attention),
             functools.partial(attend, jax.nn.dot_product_attention),
         ),
-    ]:
+    ]
+    for name, ours, theirs in pairs:
         yield CheckCase(
             f"{name} past 2^31 elements",
             functools.partial(_at_the_end, ours),
