@@ -3,7 +3,8 @@
 from cubek_jax import _versions  # noqa: F401
 
 # isort: split
-from cubek_jax import checkpoint_policies, flax, masks, testing
+from cubek_jax import checkpoint_policies, masks, testing
+from cubek_jax import flax as flax  # Not in `__all__`, where it would shadow Flax itself.
 from cubek_jax._autotune.api import Tuning, autotune
 from cubek_jax._explain import explain
 from cubek_jax._ops.attention.api import dot_product_attention
@@ -87,7 +88,6 @@ __all__ = [
     "einsum",
     "explain",
     "find_instruction_size",
-    "flax",
     "implementation",
     "linear",
     "log_softmax",

@@ -8,6 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
+from cubek_jax._plan.arithmetic import ceil_div
+
+_ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
+_MAX_INPUT_SETS = 16
+
 # Runs a compiled function on its argument a number of times, and gives each run's seconds.
 type Timer = Callable[[Any, Any, int], Sequence[float]]
 
@@ -26,6 +31,14 @@ def host_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
     start = time.perf_counter()
     jax.block_until_ready([compiled(argument) for _ in range(runs)])
     return [(time.perf_counter() - start) / runs]
+
+
+def nbytes(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def input_set_count(inputs: Any) -> int:
+    return max(2, min(_MAX_INPUT_SETS, ceil_div(_ROTATION_BYTES, nbytes(inputs))))
 
 
 def random_like(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:

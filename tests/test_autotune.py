@@ -3,6 +3,7 @@
 import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 from jax import P
 
 import cubek_jax as ck
-from cubek_jax._autotune import api
+from cubek_jax._autotune import api, search
 from cubek_jax._plan.tuning import bucket
 from cubek_jax._primitive import interpreter
 from sharding_cases import EXPLICIT, mesh_of
@@ -37,10 +38,12 @@ def test_the_order_is_forced_then_tuned_then_inferred(tuning):
     assert plan.blueprint.splits > inferred.blueprint.splits
     forced = functools.partial(ck.matmul, strategy=forced_matmul(64))
     assert plan_under(tuning, forced, A, B).reason == "forced"
-    assert not tuned(forced, A, B, seconds=prefers_splits)
+    with pytest.warns(UserWarning, match="not forced"):
+        assert not tuned(forced, A, B, seconds=prefers_splits)
 
 
-def test_a_key_holds_the_device_dtypes_layout_hints_and_bucket(tuning):
+def test_a_key_holds_the_device_dtypes_layout_hints_and_bucket():
+    tuning = tuned(ck.matmul, A, B, seconds=lambda _: 1.0)
     hinted = functools.partial(ck.matmul, strategy=ck.Inferred(ck.MatmulHints(splits=1)))
     assert plan_under(tuning, ck.matmul, like(256, 512), B).reason == "tuned"
     for other in [
@@ -106,6 +109,39 @@ def test_contexts_nest_and_belong_to_their_thread(tuning):
         with ck.Tuning():
             assert reason() == "inferred"
         assert (reason(), elsewhere.submit(reason).result()) == ("tuned", "inferred")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "timed", "used"),
+    [(F32, (64, 64, 32), (36, 36, 20)), (F16, (1025, 4096, 1025), (2048, 4096, 2048))],
+    ids=["tf32", "slow"],
+)
+def test_another_size_of_the_bucket_gets_neither_tf32_nor_a_poor_fit(dtype, timed, used):
+    timed, used = ([like(m, k, dtype=dtype), like(k, n, dtype=dtype)] for m, k, n in (timed, used))
+    tuning = tuned(ck.matmul, *timed, seconds=lambda _: 1.0)
+    assert [plan_under(tuning, ck.matmul, *x).reason for x in (timed, used)] == [
+        "tuned",
+        "inferred",
+    ]
+
+
+def test_a_call_that_fails_does_not_lose_the_others():
+    def seconds(blueprint):
+        return 1 / isinstance(blueprint, ck.MatmulBlueprint)
+
+    with pytest.warns(UserWarning, match="reduce .* left untuned"):
+        assert len(tuned(lambda a, b: ck.sum(ck.matmul(a, b)), A, B, seconds=seconds)) == 1
+
+
+def test_the_gpus_runner_times_a_compiled_function(monkeypatch):
+    def timer(function, input_sets, runs):
+        assert function(input_sets) == 4
+        return [3.0 * len(input_sets)] * runs
+
+    monkeypatch.setattr("cubek_jax._timers.device_timer", timer)
+    call = mock.Mock(operation=mock.Mock(kernel=lambda plan, x: x.sum()))
+    result, seconds = search.run_on_gpu(call, None, [jnp.ones(4)])
+    assert (result, seconds()) == (4, 3)
 
 
 def test_noise_does_not_displace_the_selectors_choice():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cubek_jax._explain import Call
 from cubek_jax._plan import survey
 from cubek_jax._plan.device import Device
-from cubek_jax._plan.tuning import Timing
+from cubek_jax._plan.tuning import Timing, tile_kind
 from cubek_jax.errors import InvalidBlueprintError
 
 _COUNTS = "splits", "loads", "pipeline_depth"
@@ -25,8 +25,7 @@ def candidates(call: Call, device: Device) -> Candidates:
         choice = operation.infer(problem, device, hints)
         others = dict.fromkeys(filter(hints._allow, [*heard.scored, *_neighbours(choice)]))
         legal = [each for each in others if each != choice and _is_legal(call, device, each)]
-    # Another kind of tile rounds differently, which is not for a timing to decide.
-    alike = [each for each in legal if _kind(each) == _kind(choice)]
+    alike = [each for each in legal if tile_kind(each) == tile_kind(choice)]
     first, *rest = (Timing(x, operation.estimate(problem, device, x)) for x in (choice, *alike))
     rest.sort(key=lambda timing: timing.seconds)
     return Candidates([first, *rest], list(dict.fromkeys(heard.refusals)))
@@ -47,7 +46,3 @@ def _is_legal(call: Call, device: Device, blueprint: Any) -> bool:
     except InvalidBlueprintError:
         return False
     return True
-
-
-def _kind(blueprint: Any) -> Any:
-    return getattr(blueprint, "tile_matmul", None)

@@ -21,7 +21,7 @@ from cubek_jax._plan.strategy import AutotuneLevel, Forced
 from cubek_jax._plan.tuning import Entry, Key, Timing, key_of
 
 MAX_CANDIDATES = 12
-_RUNS = 9
+_RUNS = 5
 _NOISE = 1.02  # A candidate must beat the selector's choice by more than this.
 # By the bytes of a float. Orders of summation differ by less, and a wrong tile by far more.
 _TOLERANCE = {1: 2**-2, 2: 2**-5, 4: 2**-10}
@@ -35,13 +35,22 @@ def run_on_gpu(call: Call, plan: KernelPlan[Any, Any], operands: Arrays) -> tupl
         kernel = jax.jit(lambda arrays: call.operation.kernel(plan, *arrays))
         compiled = kernel.lower(operands).compile()
 
-    def seconds() -> float:
-        try:
-            return statistics.median(_timers.device_timer(compiled, operands, _RUNS))
-        except (RuntimeError, SystemError):
-            return statistics.median(_timers.host_timer(compiled, operands, _RUNS))
+    def rotate(input_sets: Sequence[Arrays]) -> Any:
+        for inputs in input_sets:  # So that L2 does not hold them, and only one result is kept.
+            results = compiled(inputs)
+        return results
 
-    return compiled(operands), seconds
+    def seconds() -> float:
+        sets = [list(map(jnp.copy, operands)) for _ in range(_timers.input_set_count(operands) - 1)]
+        sets.append(list(operands))
+        try:
+            times = _timers.device_timer(rotate, sets, _RUNS)
+        except (RuntimeError, SystemError) as error:
+            _warn(f"CUPTI failed, so launches are timed too, on the host clock: {error}")
+            times = _timers.host_timer(rotate, sets, _RUNS)
+        return statistics.median(times) / len(sets)
+
+    return jax.block_until_ready(compiled(operands)), seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +58,7 @@ class Search:
     device: Device
     level: AutotuneLevel
     budget_seconds: float
+    done: frozenset[Key] = frozenset()
     run: Callable[[Call, KernelPlan[Any, Any], Arrays], tuple[Any, Any]] = run_on_gpu
     clock: Callable[[], float] = time.monotonic
 
@@ -60,18 +70,25 @@ class Search:
                 level = getattr(call.strategy.hints, "autotune_level", self.level)
                 key = key_of(call.plan.op, call.plan.problem, call.strategy, self.device, level)
                 found.setdefault(key, call)
-        return found
+        if not found:
+            _warn("the function has no call that runs a kernel and is not forced")
+        return {key: call for key, call in found.items() if key not in self.done}
 
     def entries(self, calls: dict[Key, Call]) -> Iterator[Entry]:
         """Each call gets an even share of what is left of the budget."""
         end = self.clock() + self.budget_seconds
-        for done, (key, call) in enumerate(calls.items()):
+        for started, (key, call) in enumerate(calls.items()):
             if (now := self.clock()) >= end:
-                _warn(f"the budget ran out with {len(calls) - done} calls untuned")
+                _warn(f"the budget ran out with {len(calls) - started} calls untuned")
                 return
-            usual, *others = timings = self._time(call, now + (end - now) / (len(calls) - done))
-            faster = (each for each in others if each.seconds * _NOISE < usual.seconds)
-            yield Entry(key, min(faster, key=lambda each: each.seconds, default=usual), timings)
+            try:
+                timings = self._time(call, now + (end - now) / (len(calls) - started))
+            except Exception as error:  # What has been tuned is worth keeping.
+                _warn(f"{call.plan.op} of {call.plan.problem} is left untuned: {error}")
+                continue
+            faster = (each for each in timings if each.seconds * _NOISE < timings[0].seconds)
+            winner = min(faster, key=lambda each: each.seconds, default=timings[0])
+            yield Entry(key, tuple(call.plan.problem.sizes.values()), winner, timings)
 
     def _time(self, call: Call, deadline: float) -> tuple[Timing, ...]:
         """The selector's choice comes first, and the others must give its values."""

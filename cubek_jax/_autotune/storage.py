@@ -77,7 +77,7 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
         return {"blueprint": dataclasses.asdict(x.blueprint), "seconds": x.seconds}
 
     others = {"candidates": list(map(timing, entry.candidates))} if entry.candidates else {}
-    return entry.key._asdict() | timing(entry.winner) | others
+    return entry.key._asdict() | {"timed_sizes": entry.timed_sizes} | timing(entry.winner) | others
 
 
 def _entry(number: int, fields: Any) -> Entry:
@@ -86,15 +86,14 @@ def _entry(number: int, fields: Any) -> Entry:
         op, device, layout = (_typed(fields, name, str) for name in ("op", "device", "layout"))
         if op not in kinds:
             raise ValueError(f"op {op!r} is not one of {sorted(kinds)}")
-        if any(type(size) is not int for size in _typed(fields, "sizes", list)):
-            raise ValueError(f"sizes must be integers, got {fields['sizes']}")
-        key = Key(op, device, layout, tuple(fields["sizes"]), AutotuneLevel(fields["level"]))
+        sizes, timed_sizes = _sizes(fields, "sizes"), _sizes(fields, "timed_sizes")
+        key = Key(op, device, layout, sizes, AutotuneLevel(fields["level"]))
         winner, *others = (_timing(kinds[op], x) for x in (fields, *fields.get("candidates", ())))
     except KeyError as error:
         raise ValueError(f"entry {number} lacks {error}") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"entry {number}: {error}") from None
-    return Entry(key, winner, tuple(others))
+    return Entry(key, timed_sizes, winner, tuple(others))
 
 
 def _timing(kind: type, fields: Any) -> Timing:
@@ -103,6 +102,12 @@ def _timing(kind: type, fields: Any) -> Timing:
     if not 0 < (seconds := float(_typed(fields, "seconds", int | float))) < math.inf:
         raise ValueError(f"seconds must be positive and finite, got {seconds}")
     return Timing(blueprint, seconds)
+
+
+def _sizes(fields: Any, name: str) -> tuple[int, ...]:
+    if any(type(size) is not int for size in _typed(fields, name, list)):
+        raise ValueError(f"{name} must be integers, got {fields[name]}")
+    return tuple(fields[name])
 
 
 def _typed(fields: Any, name: str, kind: Any) -> Any:

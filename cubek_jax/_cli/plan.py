@@ -66,7 +66,10 @@ def main(options: argparse.Namespace) -> int:
         return output.refuse(str(error))
     for call in calls:
         output.console().print("\n".join(_lines(call, device)), end="\n\n", soft_wrap=True)
-    output.console().print(f"Planned for an {device.name.upper()}. Every time is an estimate.")
+    output.console().print(
+        f"Planned for an {device.name.upper()}. Every time is an estimate, "
+        "and within 3% the simpler blueprint wins."
+    )
     return 0
 
 

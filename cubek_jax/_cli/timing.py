@@ -10,27 +10,16 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax._cli.bench_cases import OURS, XLA, BenchCase, Function
-from cubek_jax._plan.arithmetic import ceil_div
-from cubek_jax._timers import Timer, device_timer, host_timer, random_like
+from cubek_jax._timers import Timer, device_timer, host_timer, input_set_count, nbytes, random_like
 
 _ROUNDS = 5
 _RUNS_PER_ROUND = 4
-_ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
-_MAX_INPUT_SETS = 16
 
 DEVICE_TIME = "device time (CUPTI)"
 
 
-def nbytes(arrays: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-
-
 def rotating(function: Function) -> Callable[[Sequence[Any]], list[Any]]:
     return lambda input_sets: [function(*inputs) for inputs in input_sets]
-
-
-def input_set_count(case: BenchCase) -> int:
-    return max(2, min(_MAX_INPUT_SETS, ceil_div(_ROTATION_BYTES, nbytes(case.inputs))))
 
 
 def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
@@ -117,5 +106,5 @@ def _median_seconds(
 
 
 def _input_sets(case: BenchCase) -> list[list[jax.Array]]:
-    keys = jax.random.split(jax.random.key(0), (input_set_count(case), len(case.inputs)))
+    keys = jax.random.split(jax.random.key(0), (input_set_count(case.inputs), len(case.inputs)))
     return [list(map(random_like, row, case.inputs)) for row in keys]

@@ -1,7 +1,9 @@
 """`cubek-jax tune`: tunes the benchmark's shapes, and holds the selector against stored times."""
 
 import math
+import re
 import statistics
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,8 +14,8 @@ from cubek_jax._autotune.search import Search
 from cubek_jax._cli import output
 from cubek_jax._cli.bench_cases import OURS, BenchCase, bench_cases
 from cubek_jax._cli.isolation import CallFailedError, Worker
-from cubek_jax._plan.device import H100, H200
-from cubek_jax._plan.tuning import key_of
+from cubek_jax._plan.device import H100, hopper_device
+from cubek_jax._plan.tuning import Key, key_of
 from cubek_jax._primitive.target import Target, local_hopper, require_hopper, target_of
 
 MEAN_REGRET, WORST_REGRET = 0.05, 0.15
@@ -32,6 +34,7 @@ def main(
         return output.refuse(str(error))
     if replay:
         return report_regret(known, cases)
+    done = frozenset(x.key for x in known._table.entries if x.candidates or not keeps_losers)
     with Worker() as worker:
         try:
             worker.call(require_hopper)
@@ -39,7 +42,9 @@ def main(
             return output.refuse(f"Nothing was tuned or stored: {error.detail}.")
 
         def tune(name: str) -> ck.Tuning:
-            return worker.call(_tune_on_gpu, name, budget, keeps_losers, timeout=timeout + budget)
+            return worker.call(
+                _tune_on_gpu, name, budget, keeps_losers, done, timeout=timeout + budget
+            )
 
         return tune_all([case.name for case in cases], tune, known, path)
 
@@ -65,19 +70,19 @@ def tune_all(
     return int(bool(failures))
 
 
-def _tune_on_gpu(name: str, budget: float, keeps_losers: bool) -> ck.Tuning:
+def _tune_on_gpu(name: str, budget: float, keeps_losers: bool, done: frozenset[Key]) -> ck.Tuning:
+    warnings.filterwarnings("error", "ck.autotune: .*(other values|not run|left untuned)")
     device = target_of(local_hopper()).device
     case = next(case for case in bench_cases(device.sm_count) if case.name == name)
-    search = Search(device=device, level=_EXACT, budget_seconds=budget)
+    search = Search(device=device, level=_EXACT, budget_seconds=budget, done=done)
     return api.tune(search, case.contenders[OURS][0], case.inputs, keeps_losers=keeps_losers)
 
 
 def regrets(tuning: ck.Tuning, cases: Sequence[BenchCase]) -> dict[str, float]:
     """How much slower today's choice was than the best. It is infinite if that was never timed."""
     stored, found = tuning._table.by_key, {}
-    for device in H100, H200:
-        if not any(key.device.startswith(device.name) for key in stored):
-            continue
+    cards = (re.fullmatch(r"(\w+) with ([1-9]\d*) SMs", key.device) for key in stored)
+    for device in {hopper_device(card[1], int(card[2])) for card in cards if card}:
         for case in cases:
             for call in _explain.calls_of(case.contenders[OURS][0], case.inputs, Target(device)):
                 plan = call.plan

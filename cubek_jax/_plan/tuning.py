@@ -36,8 +36,14 @@ class Timing(NamedTuple):
 
 class Entry(NamedTuple):
     key: Key
+    timed_sizes: tuple[int, ...]  # The key's, before they were bucketed.
     winner: Timing
     candidates: tuple[Timing, ...] = ()
+
+
+def tile_kind(blueprint: Any) -> Any:
+    """Kinds of tile round differently, so a timing never decides between them."""
+    return getattr(blueprint, "tile_matmul", None)
 
 
 def bucket(size: int, level: AutotuneLevel) -> int:

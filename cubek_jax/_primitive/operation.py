@@ -11,12 +11,13 @@ from cubek_jax._plan.device import Device
 from cubek_jax._plan.plan import KernelPlan, Plan
 from cubek_jax._plan.problem import ArrayType, Problem
 from cubek_jax._plan.strategy import BlueprintStrategy, Forced, Inferred
-from cubek_jax._plan.tuning import Table
+from cubek_jax._plan.tuning import Table, tile_kind
 from cubek_jax._plan.validation import require
 from cubek_jax._primitive.target import Target
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
 _UNTUNED = Table()
+_POOR_FIT = 1.1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -143,10 +144,21 @@ def _tuned(
     device: Device,
     tuning: Table,
 ) -> Any:
-    """A stored blueprint may have been timed on another size of its bucket, and be illegal here."""
+    """An entry that was timed at another size of its bucket may be illegal here, or a poor fit."""
+    hints = strategy.hints or operation.hints_type()
+
+    def fits(blueprint: Any) -> bool:
+        usual = operation.infer(problem, device, hints)
+        seconds, limit = (operation.estimate(problem, device, x) for x in (blueprint, usual))
+        return tile_kind(blueprint) == tile_kind(usual) and seconds <= limit * _POOR_FIT
+
     for entry in tuning.matches(operation.name, problem, strategy, device):
+        blueprint, is_exact = (
+            entry.winner.blueprint,
+            entry.timed_sizes == (*problem.sizes.values(),),
+        )
         with contextlib.suppress(InvalidBlueprintError):
-            operation.validate(problem, device, entry.winner.blueprint)
-            if not strategy.hints or strategy.hints._allow(entry.winner.blueprint):
-                return entry.winner.blueprint
+            operation.validate(problem, device, blueprint)
+            if hints._allow(blueprint) and (is_exact or fits(blueprint)):
+                return blueprint
     return None
