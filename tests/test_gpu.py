@@ -42,7 +42,7 @@ def test_bench_takes_device_time():
     assert timing.measure(case)["timer"] == timing.DEVICE_TIME
 
 
-@pytest.mark.filterwarnings("error:ck.autotune: .* (gave other values|did not run)")
+@pytest.mark.filterwarnings("error:ck.autotune.*(gave other values|did not run|left untuned)")
 def test_autotune():
     a, b = normal(512, 1024), normal(1024, 256)
     with ck.autotune(ck.matmul, a, b, budget_seconds=20):
