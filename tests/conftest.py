@@ -27,7 +27,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full-matrix", action="store_true", help="run every cell of the matmul matrix"
     )
+    parser.addoption("--sweeps", action="store_true", help="run the long compile sweeps too")
     parser.addoption("--update-plans", action="store_true", help="rewrite tests/matmul_plans.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sweeps"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("sweep")])
+        items[:] = [x for x in items if not x.get_closest_marker("sweep")]
 
 
 @functools.cache

@@ -66,6 +66,7 @@ def test_check_says_where_it_ran():
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("case", [c for c in check_cases() if c.needs_gpu], ids=lambda c: c.name)
+@pytest.mark.sweep
 def test_the_cases_that_only_a_gpu_runs_compile(case):
     cotangent = jax.eval_shape(case.ours, *case.inputs)
     with ck.implementation("kernel"):
