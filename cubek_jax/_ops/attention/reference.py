@@ -115,7 +115,11 @@ def _attend(problem: AttentionProblem, given: Named) -> list[jax.Array]:
 
 
 def _einsum(dtype: Any, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(subscripts, a, b, preferred_element_type=dtype)
+    """XLA's CPU backend has no widening bf16 matmul for some layouts, so there it widens first."""
+    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=dtype)
+    return lax.platform_dependent(
+        a, b, cpu=lambda a, b: product(a.astype(dtype), b.astype(dtype)), default=product
+    )
 
 
 def _of_moving(
