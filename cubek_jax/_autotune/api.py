@@ -11,8 +11,6 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from rich.console import Console
-from rich.progress import track
 
 from cubek_jax import _explain
 from cubek_jax._autotune import storage
@@ -122,6 +120,9 @@ def autotune(
 def tune(
     search: Search, fn: Any, args: Any, *, progress: bool = False, keeps_losers: bool = False
 ) -> Tuning:
+    from rich.console import Console  # Not at the top, where every import would pay for them.
+    from rich.progress import track
+
     calls = search.tunable(_explain.calls_of(fn, args, Target(search.device)))
     entries: list[Entry] = []
     with jax.set_mesh(None):  # Candidates run on one device, whatever mesh `fn` was traced under.

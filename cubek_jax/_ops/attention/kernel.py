@@ -1,7 +1,6 @@
 """Lays the arrays out for an attention kernel, runs it, and finishes what it leaves."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,11 +23,10 @@ from cubek_jax._ops.attention.geometry_arrays import FIELD, SPLIT
 from cubek_jax._ops.attention.kernel_logits import Worker
 from cubek_jax._ops.attention.kernel_walk import Refs, Walk
 from cubek_jax._ops.attention.problem import AttentionProblem
+from cubek_jax._ops.attention.reference import Named
 from cubek_jax._plan import budgets
 from cubek_jax._plan.plan import KernelPlan
 from cubek_jax._primitive.arguments import spread
-
-type Named = Mapping[str, jax.Array]
 
 
 def run(

@@ -1,6 +1,6 @@
 """Chooses an attention kernel's blueprint: a tile for each count of warpgroups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
@@ -9,7 +9,7 @@ from cubek_jax._ops.attention.geometry import COLUMNS, ROWS, Geometry, validate
 from cubek_jax._ops.attention.geometry_arrays import Arrays
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._plan import budgets, cost
-from cubek_jax._plan.arithmetic import ceil_div
+from cubek_jax._plan.arithmetic import ceil_div, up_to
 from cubek_jax._plan.cost import Choice
 from cubek_jax._plan.device import Device
 from cubek_jax._plan.tiling import TileSize, find_instruction_size
@@ -39,7 +39,7 @@ def choices(
     wish, _ = _wishes(arrays, hints)
     arrangements = (
         _Arrangement(arrays, device, hints, rows)
-        for rows in ([wish] if wish else _useful(ROWS, arrays.extent(arrays.rows)))
+        for rows in ([wish] if wish else up_to(ROWS, arrays.extent(arrays.rows)))
     )
     return cost.ranked(choice for each in arrangements if (choice := each.best()))
 
@@ -64,7 +64,7 @@ class _Arrangement:
         legal = {n: choice for n in COLUMNS if (choice := self._complete(self.draft(n)))}
 
         def ladder(size: TileSize) -> Iterator[TileSize]:
-            useful = (legal[n] for n in _useful(COLUMNS, size.n) if n in legal)
+            useful = (legal[n] for n in up_to(COLUMNS, size.n) if n in legal)
             for choice in cost.ranked(useful):
                 yield _tile(self._geometry(choice.blueprint).share[1])
 
@@ -115,11 +115,6 @@ class _Arrangement:
 
     def _geometry(self, blueprint: AttentionBlueprint) -> Geometry:
         return Geometry(self.arrays.problem, blueprint, self.device)
-
-
-def _useful(sizes: Sequence[int], length: int) -> list[int]:
-    """The sizes up to the first that covers `length`."""
-    return [size for size in sizes if size < 2 * length or size == sizes[0]]
 
 
 def _tile(columns: int) -> TileSize:

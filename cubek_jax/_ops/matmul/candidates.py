@@ -25,11 +25,6 @@ _BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads
 _MIN_SPLIT_STEPS = 2
 
 
-def up_to(sizes: Sequence[int], needed: float) -> Sequence[int]:
-    """Stops at the first size that covers `needed`, since a larger one adds only padding."""
-    return sizes[: 1 + sum(size < needed for size in sizes)]
-
-
 def obeying(wish: Wish, candidates: Iterable[Sequence[int]]) -> list[TileSize]:
     """The candidates with the wished-for axes written over them, without repeats."""
     sizes = (

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
-from cubek_jax._ops.matmul.candidates import Search, obeying, up_to
+from cubek_jax._ops.matmul.candidates import Search, obeying
 from cubek_jax._ops.matmul.geometry import MIN_RING_DEPTH
 from cubek_jax._ops.matmul.geometry_register import DIRECT_DEPTH, MAX_DIRECT_FMAS, MAX_TILE_SIDE
 from cubek_jax._plan import budgets
+from cubek_jax._plan.arithmetic import up_to
 from cubek_jax._plan.cost import Choice
 from cubek_jax._plan.device import VECTOR_BYTES, WARP_THREADS, WARPGROUP_THREADS
 from cubek_jax._plan.dtypes import ITEMSIZE

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
-from cubek_jax._ops.matmul.candidates import OPEN, Search, obeying, up_to
+from cubek_jax._ops.matmul.candidates import OPEN, Search, obeying
 from cubek_jax._ops.matmul.geometry import MIN_RING_DEPTH
 from cubek_jax._plan import budgets, cost
+from cubek_jax._plan.arithmetic import up_to
 from cubek_jax._plan.cost import Choice
 from cubek_jax._plan.dtypes import ITEMSIZE
 from cubek_jax._plan.tiling import TileSize, TilingScheme, find_instruction_size
