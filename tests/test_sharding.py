@@ -250,3 +250,10 @@ def test_a_weight_whose_gradient_is_left_unreduced():
         arrays = jax.device_put(x, P("x")), jax.device_put(w, P())
         got = np.asarray(jax.jit(functools.partial(gradient, ck.matmul))(*arrays))
     assert_close(got, wide(x).T @ np.ones((8, 4)))
+
+
+@pytest.mark.interpreter
+def test_one_device_under_an_abstract_mesh():
+    x = jnp.ones((4, 8))
+    with jax.sharding.use_abstract_mesh(cpus(AUTO).abstract_mesh), ck.implementation("interpret"):
+        assert jax.jit(lambda x: ck.sum(x + 0))(x) == 32

@@ -75,6 +75,8 @@ def _spread(module: Any, mesh: Any, placement: Placement) -> partitioning.Spread
     context = module.axis_context
     if hasattr(context, "manual_axes") and context.manual_axes == set(context.mesh.axis_names):
         return partitioning.Spread()
+    if getattr(context, "num_devices", None) == 1:  # Even if an abstract mesh is in force.
+        return partitioning.Spread()
     devices, is_export = getattr(context, "num_devices", 1), module.lowering_parameters.for_export
     return partitioning.spread_of(mesh, devices, placement, is_export=is_export)
 
