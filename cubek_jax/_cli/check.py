@@ -1,9 +1,7 @@
 """`cubek-jax check`: each case's result and gradients, against float64."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +9,11 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax import _compat
-from cubek_jax._cli import output
+from cubek_jax._cli import check_accuracy, output
 from cubek_jax._cli.check_cases import CheckCase, check_cases
 from cubek_jax._cli.isolation import CallFailedError, Worker
 from cubek_jax._primitive.target import local_hopper
 
-# Rounding to 16 bits once errs by half an eps. f32 has room for the order of summation.
-_TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17, "int32": 2**-40}
 _REPEATS = 20
 
 type Cases = Callable[[], Sequence[CheckCase]]
@@ -67,9 +63,9 @@ def _where_kernels_run() -> tuple[str, str]:
 
 def _errors(cases: Cases, number: int, implementation: str) -> list[float]:
     """The worst error of the result, and of any gradients, as shares of the tolerance."""
-    case, random = cases()[number], np.random.default_rng(number)
+    case = cases()[number]
     with ck.implementation(implementation):
-        arrays = [_draw(x, random) for x in (jax.eval_shape(case.ours, *case.inputs), *case.inputs)]
+        arrays = check_accuracy.draw_arrays(case, np.random.default_rng(number))
         run = forward_and_backward(case.ours, case.has_gradients)
         ours = jax.device_get(run(*arrays))
         if implementation == "kernel":
@@ -77,12 +73,10 @@ def _errors(cases: Cases, number: int, implementation: str) -> list[float]:
     with jax.enable_x64(True):
         wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
         truth = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*wide))
-    errors = [_error(got, want, case.tolerance) for got, want in zip(ours, truth, strict=True)]
+    plain = None
     if case.rounds_on_the_way:
         plain = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*arrays))
-        errors = list(map(_error_beside, ours, plain, truth))
-    forward, *backward = errors
-    return [forward, max(backward)] if backward else [forward]
+    return check_accuracy.worst_errors(case, arrays, ours, truth, plain)
 
 
 def require_same_bits(run: Callable[[], Sequence[jax.Array]]) -> None:
@@ -99,14 +93,6 @@ def _has_same_bits(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.array_equal(a.view(bits), b.view(bits))
 
 
-def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray:
-    # Off centre, so that a long sum does not cancel to where no relative error is small.
-    values = np.asarray(random.standard_normal(like.shape, np.float32) + 0.25)
-    if jnp.issubdtype(like.dtype, jnp.integer):
-        values = np.clip(32 * values, -128, 127)
-    return values > 0 if like.dtype == bool else values.astype(like.dtype)
-
-
 def forward_and_backward(
     function: Callable[..., jax.Array], has_gradients: bool
 ) -> Callable[..., list[jax.Array]]:
@@ -119,21 +105,3 @@ def forward_and_backward(
         return [result, *(gradient for gradient, x in gradients if x.dtype != jnp.bool_)]
 
     return run
-
-
-def _error(got: Any, want: Any, tolerance: float | None) -> float:
-    """Each element is judged against its own size plus the typical size. NaN never passes."""
-    tolerance, got = tolerance or _TOLERANCE[got.dtype.name], np.asarray(got, np.float64)
-    finite = np.isfinite(want)
-    if got.shape != want.shape or not np.array_equal(got[~finite], want[~finite]):
-        return math.inf
-    got, want = got[finite], want[finite]
-    typical = np.sqrt(np.sum(want**2) / max(want.size, 1))
-    error = np.max(np.abs(got - want) / (np.abs(want) + typical + 1e-300), initial=0.0)
-    return math.inf if np.isnan(error) else float(error / tolerance)
-
-
-def _error_beside(got: Any, plain: Any, want: Any) -> float:
-    """The worst error, as a share of twice the worst of plain JAX at the same precision."""
-    ours, theirs = (np.abs(np.asarray(x, np.float64) - want).max() for x in (got, plain))
-    return math.inf if np.isnan(ours) else float(ours / (2 * theirs))

@@ -1,0 +1,63 @@
+"""The inputs that `check` draws, and how it measures an error."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cubek_jax._cli.check_cases import CheckCase
+
+# Rounding to 16 bits once errs by half an eps. f32 has room for the order of summation.
+_TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17, "int32": 2**-40}
+
+type Arrays = Sequence[np.ndarray]
+
+
+def draw_arrays(case: CheckCase, random: np.random.Generator) -> list[np.ndarray]:
+    """The result's cotangent, then the inputs."""
+    return [_draw(x, random) for x in (jax.eval_shape(case.ours, *case.inputs), *case.inputs)]
+
+
+def worst_errors(
+    case: CheckCase, arrays: Arrays, ours: Arrays, truth: Arrays, plain: Arrays | None
+) -> list[float]:
+    """The worst error of the result, and of any gradients, as shares of the tolerance.
+
+    `ours`, `truth` and `plain` each hold the result on `arrays`, then the gradients. `plain` is the
+    reference in the inputs' own dtypes, for a case that rounds on the way.
+    """
+    if plain is None:
+        errors = [_error(got, want, case.tolerance) for got, want in zip(ours, truth, strict=True)]
+    else:
+        errors = [_error_beside(*each) for each in zip(ours, plain, truth, strict=True)]
+    forward, *backward = errors
+    return [forward, max(backward)] if backward else [forward]
+
+
+def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray:
+    # Off centre, so that a long sum does not cancel to where no relative error is small.
+    values = np.asarray(random.standard_normal(like.shape, np.float32) + 0.25)
+    if jnp.issubdtype(like.dtype, jnp.integer):
+        values = np.clip(32 * values, -128, 127)
+    return values > 0 if like.dtype == bool else values.astype(like.dtype)
+
+
+def _error(got: Any, want: Any, tolerance: float | None) -> float:
+    """Each element is judged against its own size plus the typical size. NaN never passes."""
+    tolerance, got = tolerance or _TOLERANCE[got.dtype.name], np.asarray(got, np.float64)
+    finite = np.isfinite(want)
+    if got.shape != want.shape or not np.array_equal(got[~finite], want[~finite]):
+        return math.inf
+    got, want = got[finite], want[finite]
+    typical = np.sqrt(np.sum(want**2) / max(want.size, 1))
+    error = np.max(np.abs(got - want) / (np.abs(want) + typical + 1e-300), initial=0.0)
+    return math.inf if np.isnan(error) else float(error / tolerance)
+
+
+def _error_beside(got: Any, plain: Any, want: Any) -> float:
+    """The worst error, as a share of twice the worst of plain JAX at the same precision."""
+    ours, theirs = (np.abs(np.asarray(x, np.float64) - want).max() for x in (got, plain))
+    return math.inf if np.isnan(ours) else float(ours / (2 * theirs))
