@@ -5,6 +5,8 @@ import functools
 import hashlib
 import os
 import re
+import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -161,8 +163,25 @@ def _absent_gpus(name: str, count: int) -> Any:
 def _dumping() -> Iterator[Path]:
     with _dump_lock, tempfile.TemporaryDirectory() as folder:
         settings = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTXAS", "SASS")}
+        settings["MOSAIC_GPU_CUDA_ROOT"] = _cuda_root()
         with mock.patch.dict(os.environ, settings, MOSAIC_GPU_DUMP_TO=folder):
             yield Path(folder)
+
+
+def _cuda_root() -> str:
+    """The folder whose `bin/nvdisasm` Mosaic will run.
+
+    JAX's own choice is "None" when pip has installed any CUDA 13 package but not nvcc.
+    """
+    usual, on_path = os.environ["MOSAIC_GPU_CUDA_ROOT"], shutil.which("nvdisasm")
+    roots = [
+        usual,
+        os.environ.get("CUDA_ROOT"),
+        on_path and Path(on_path).resolve().parents[1],
+        "/usr/local/cuda",
+        *(Path(folder, "nvidia", "cu13") for folder in sys.path),
+    ]
+    return next((str(x) for x in roots if x and Path(x, "bin", "nvdisasm").exists()), usual)
 
 
 def _disguise_kernels(module: Any) -> None:
@@ -189,7 +208,7 @@ def _read_kernel(log_path: Path) -> KernelReport:
     log = log_path.read_text()
     listing = next(log_path.parent.glob(f"{log_path.stem}.sass*"), None)
     if listing is None:
-        raise _unavailable("nvdisasm is missing")
+        raise _unavailable("nvdisasm is not on PATH, under CUDA_ROOT or among pip's packages")
     return KernelReport(
         name=log_path.stem.rpartition("_")[0],
         registers=_figure(r"Used (\d+) registers", log),
