@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
 from jax._src import callback, config, core, dispatch, sharding_impls
+from jax._src.interpreters import mlir
 from jax._src.lax import lax
 from jax._src.lib import xla_client
 from jax.experimental.mosaic import gpu as mosaic_gpu
@@ -162,6 +163,21 @@ def tiled_layout(
 
 def show_devices_to_lowering(primitive: Any) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def after_lowering_for_cuda(rewrite: Callable[..., None]) -> None:
+    """Has `rewrite(module, is_export=...)` edit each finished module. JAX has no such hook."""
+    usual = mlir.lower_jaxpr_to_module
+
+    @functools.wraps(usual)
+    def lower(*arguments: Any, **options: Any) -> Any:
+        lowered = usual(*arguments, **options)
+        if {"cuda", "gpu"} & set(options["platforms"]):
+            with lowered.module.context:
+                rewrite(lowered.module, is_export=options["lowering_parameters"].for_export)
+        return lowered
+
+    mlir.lower_jaxpr_to_module = lower
 
 
 def resolve_precision(precision: Any) -> Any:

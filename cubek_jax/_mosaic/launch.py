@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubek_jax._mosaic.fences import fenced
 from cubek_jax._plan.device import MAX_EXTENT
 
 type Ref = Any  # Pallas has no public type for a reference with transforms.
@@ -45,7 +46,8 @@ def launch(
     """Runs `body(*operands, *out, *scratch)` in `blocks` clusters of `cluster_size` blocks.
 
     The grid has one axis, because CUDA limits the others to 65,535. Boolean operands arrive as
-    int8, because Mosaic reads a boolean buffer as packed bits where XLA stores bytes.
+    int8, because Mosaic reads a boolean buffer as packed bits where XLA stores bytes. Every
+    buffer is aligned to 16 bytes.
 
     Mosaic's automatic barriers are off. No kernel here reads memory that it wrote, except through
     TMA, and the shared parts that do so synchronise for themselves.
@@ -73,4 +75,4 @@ def launch(
         ),
         **mesh,
     )
-    return kernel(*(x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in operands))
+    return fenced(kernel)(*(x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in operands))

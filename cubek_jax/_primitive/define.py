@@ -14,10 +14,12 @@ from cubek_jax import _compat
 from cubek_jax._plan.placement import Placement, choose_split
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive import implementation, lowering
+from cubek_jax._primitive import alignment, implementation, lowering
 from cubek_jax._primitive.operation import Operation
 
 OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
+
+_compat.after_lowering_for_cuda(alignment.admit_aligned_slices)
 
 
 def define(

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from cubek_jax import _compat
+from cubek_jax._mosaic import fences
 from cubek_jax._mosaic.launch import default_settings
 from cubek_jax._plan.placement import Placement
 from cubek_jax._plan.strategy import BlueprintStrategy
@@ -54,7 +55,7 @@ def lower(
                 return emit(call.over_explicit_axes(mesh))
         if implementation == "interpret":
             call = dataclasses.replace(call, relay=_compat.CallbackRelay(module))
-        return emit(call.over_auto_axes(module.axis_context.device_assignment, mesh.axis_sizes))
+        return emit(_over_auto_axes(call, module.axis_context.device_assignment, mesh))
     kernel_plan = operation.kernel_plan(plan, strategy, target.device)
     if implementation == "interpret":
         # A callback hides the interpreter's ordered effects, which remat and vmap would refuse.
@@ -69,6 +70,18 @@ def lower(
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def _over_auto_axes(call: partitioning.SplitCall, devices: Any, mesh: Any) -> Callable[..., Any]:
+    """A shard is lowered in a module of its own, so its fences go here, where the slices are."""
+
+    def per_shard(shard: Any, *operands: jax.Array) -> Any:
+        results = call.operation.per_shard(shard, *fences.promise_aligned(operands))
+        return fences.promise_aligned(results)
+
+    operation = dataclasses.replace(call.operation, per_shard=per_shard)
+    whole = dataclasses.replace(call, operation=operation).over_auto_axes(devices, mesh.axis_sizes)
+    return fences.fenced(whole, shards=len(devices))
 
 
 def _spread(module: Any, mesh: Any, placement: Placement) -> partitioning.Spread:

@@ -1,0 +1,33 @@
+"""Keeps XLA from handing a kernel a pointer into the middle of a buffer.
+
+XLA's dynamic slice fusion passes a contiguous slice to a custom call in place, and has one write
+straight into a `dynamic_update_slice`. It checks the slice's size and not its offset, while TMA and
+vector accesses need 16 bytes. It does not look through an optimisation barrier, so each operand
+and result gets one: a fence. `_primitive/alignment.py` then lets the aligned slices through.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+ROLE, SHARDS = "cubek_fence", "cubek_shards"  # A fence's attributes.
+OPERAND, RESULT, PROMISE = "operand", "result", "promise"
+
+
+def fenced(function: Callable[..., Any], shards: int = 1) -> Callable[..., Any]:
+    """`shards` is the most pieces that XLA may yet cut the arrays into."""
+    return lambda *xs: _fence(function(*_fence(xs, OPERAND, shards)), RESULT, shards)
+
+
+def promise_aligned(arrays: Any) -> Any:
+    """Marks the operands or results of a shard, whose whole arrays are fenced in another module."""
+    return _fence(arrays, PROMISE, 1)
+
+
+def _fence(arrays: Any, role: str, shards: int) -> Any:
+    # One barrier for each array: XLA can look through a barrier on a tuple.
+    with set_xla_metadata(**{ROLE: role, SHARDS: str(shards)}):
+        return jax.tree.map(lax.optimization_barrier, arrays)
