@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
 from cubek_jax._plan.arithmetic import ceil_div
@@ -13,24 +14,44 @@ from cubek_jax._plan.arithmetic import ceil_div
 _ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
 _MAX_INPUT_SETS = 16
 
-# Runs a compiled function on its argument a number of times, and gives each run's seconds.
-type Timer = Callable[[Any, Any, int], Sequence[float]]
+# Passes a compiled function over sets of inputs, a number of times. Gives a call's seconds in each.
+type Timer = Callable[[Any, Sequence[Any], int], Sequence[float]]
 
 
-def device_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
+class _Pass(jax.stages.Wrapped):
+    """Calls a compiled function on each set of inputs, and keeps no result, as they may be large.
+
+    CUPTI's `measure` jits any callable of another class, and a compiled one refuses tracers.
+    """
+
+    lower: Any = None
+    trace: Any = None
+
+    def __init__(self, compiled: Any, input_sets: Sequence[Any]) -> None:
+        self._compiled, self._input_sets = compiled, input_sets
+
+    def __call__(self) -> None:
+        *earlier, last = self._input_sets
+        for inputs in earlier:
+            self._compiled(*inputs)
+        jax.block_until_ready(self._compiled(*last))  # A device runs calls in order.
+
+
+def device_timer(compiled: Any, input_sets: Sequence[Any], runs: int) -> Sequence[float]:
     """The kernels' own time, as CUPTI records it."""
-    _, milliseconds = profiler.Cupti(finalize=False).measure(compiled, iterations=runs)(argument)
-    if not milliseconds:
+    measure = profiler.Cupti(finalize=False).measure(_Pass(compiled, input_sets), iterations=runs)
+    _, milliseconds = measure()
+    if not np.all(milliseconds):
         raise RuntimeError("CUPTI recorded no kernel")
-    return [each / 1e3 for each in milliseconds]
+    return [float(each) / 1e3 / len(input_sets) for each in np.atleast_1d(milliseconds)]
 
 
-def host_timer(compiled: Any, argument: Any, runs: int) -> Sequence[float]:
+def host_timer(compiled: Any, input_sets: Sequence[Any], runs: int) -> Sequence[float]:
     """For where CUPTI does not work. The runs are queued together, to hide the launches."""
-    jax.block_until_ready(compiled(argument))
+    _Pass(compiled, input_sets)()
     start = time.perf_counter()
-    jax.block_until_ready([compiled(argument) for _ in range(runs)])
-    return [(time.perf_counter() - start) / runs]
+    _Pass(compiled, [*input_sets] * runs)()
+    return [(time.perf_counter() - start) / runs / len(input_sets)]
 
 
 def nbytes(arrays: Any) -> int:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 from jax import P
 
 import cubek_jax as ck
-from cubek_jax._autotune import api, search
+from cubek_jax._autotune import api
 from cubek_jax._plan.tuning import bucket
 from cubek_jax._primitive import interpreter
 from sharding_cases import EXPLICIT, mesh_of
@@ -131,17 +130,6 @@ def test_a_call_that_fails_does_not_lose_the_others():
 
     with pytest.warns(UserWarning, match="reduce .* left untuned"):
         assert len(tuned(lambda a, b: ck.sum(ck.matmul(a, b)), A, B, seconds=seconds)) == 1
-
-
-def test_the_gpus_runner_times_a_compiled_function(monkeypatch):
-    def timer(function, input_sets, runs):
-        assert function(input_sets) == 4
-        return [3.0 * len(input_sets)] * runs
-
-    monkeypatch.setattr("cubek_jax._timers.device_timer", timer)
-    call = mock.Mock(operation=mock.Mock(kernel=lambda plan, x: x.sum()))
-    result, seconds = search.run_on_gpu(call, None, [jnp.ones(4)])
-    assert (result, seconds()) == (4, 3)
 
 
 def test_noise_does_not_displace_the_selectors_choice():

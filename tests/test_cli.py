@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +11,23 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._cli import bench, check, timing
-from cubek_jax._cli.bench_cases import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA, BenchCase
+from cubek_jax._cli.bench_cases import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA
 from cubek_jax._cli.check_cases import CheckCase, check_cases
-from cubek_jax._cli.isolation import CallFailedError
+from cubek_jax._cli.journal import CannotSaveError
 from cubek_jax._cli.main import main
+from cubek_jax._cli.runs import Options
 from support import F32, assert_healthy, like, normal
+
+CHECKOUT = str(Path(ck.__file__).parents[1])
+
+
+@pytest.fixture(autouse=True)
+def results_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def command(*arguments):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": CHECKOUT}
     program = [sys.executable, "-m", "cubek_jax", *arguments]
     return subprocess.run(program, env=environment, capture_output=True, text=True)
 
@@ -41,7 +50,7 @@ def troubled_cases():
 
 @pytest.mark.kernels
 def test_check_survives_and_names_every_kind_of_failure(capsys):
-    assert check.main(only="", timeout=20, cases=troubled_cases) == 1
+    assert check.main(Options(compile_timeout=20, jobs=2), troubled_cases) == 1
     text = " ".join(capsys.readouterr().out.split())
     for line in (
         "FAILED hangs hung",
@@ -92,78 +101,48 @@ def test_a_filter_that_matches_nothing_is_an_error(capsys):
     assert "softmux" in capsys.readouterr().err
 
 
-def test_bench_reports_medians_ratios_and_shares(tmp_path, capsys):
-    x = like(256, dtype=F32)
+def timed(name, seconds, work, unit="flop/s", **fields):
+    row = {"name": name, "seconds": seconds, "work": work, "unit": unit}
+    return row | {"timer": timing.DEVICE_TIME} | fields
 
-    def marked(value):
-        return lambda x: jnp.full_like(x, value)
 
-    def timer(compiled, input_sets, runs):
-        """A function takes as many seconds as the value that it returns, with one outlier."""
-        assert not jnp.array_equal(input_sets[0][0], input_sets[1][0])
-        return [999.0] + [float(sum(out[0] for out in compiled(input_sets)))] * (runs - 1)
-
-    ours, xla = [marked(2)], [marked(3)]
-    cases = {
-        "peak": BenchCase("peak", (x,), {XLA: [marked(1)]}, 100),
-        "flops": BenchCase(
-            "flops", (x,), {OURS: ours, XLA: xla, MOSAIC: [marked(8), marked(4)]}, 50
-        ),
-        "bytes": BenchCase("bytes", (x,), {OURS: [marked(4)], XLA: [marked(2)]}),
-    }
-
-    def measure(name):
-        if name not in cases:
-            raise CallFailedError("hung: no answer")
-        return timing.measure(cases[name], timer)
-
-    path, names = tmp_path / "times.json", (["peak", "copy"], ["flops", "bytes"])
-    assert bench.time_all(*names, measure, "a mock", path) == 1
+def test_bench_reports_ratios_and_shares_in_order_however_the_cases_end(tmp_path, capsys):
+    rows = [
+        timed("bytes", {OURS: 4, XLA: 2}, 2048, "byte/s"),
+        timed("flops", {OURS: 2, XLA: 3, MOSAIC: 4}, 50),
+        {"name": "copy", "error": "hung: no answer"},
+        timed("peak", {XLA: 1}, 100, timer="host clock"),
+    ]
+    path, names = tmp_path / "times.json", (["peak", "copy"], ["flops", "late", "bytes"])
+    bench.report_all(*names, rows, "a mock", path)
     report = json.loads(path.read_text())
     hung, flops, copy = report["cases"]
-    assert report["ceilings"] == {"flop/s": 100}
-    assert hung == {"name": "copy", "error": "hung: no answer"}
+    assert (report["ceilings"], report["not_run"], hung) == ({"flop/s": 100}, ["late"], rows[2])
     assert (flops["speedup"], flops["share_of_ceiling"]) == ({XLA: 1.5, MOSAIC: 2}, 0.25)
     assert (copy["speedup"], copy["rate"], copy["share_of_ceiling"]) == ({XLA: 0.5}, 512, None)
-    assert "(1.50x)" in capsys.readouterr().out
-    assert bench.time_all(*names, measure, "a mock", tmp_path / "absent" / "times.json") == 2
+    text = capsys.readouterr().out
+    assert all(part in text for part in ["(1.50x)", "peak: host clock", "1 cases have not been"])
+    with pytest.raises(CannotSaveError, match=r"absent/times\.json cannot be written"):
+        bench.report_all(*names, rows, "a mock", tmp_path / "absent" / "times.json")
 
 
 def test_bench_sums_up_the_model_matmuls(capsys):
-    def measure(name):
-        seconds = {OURS: 1.0, XLA: float(name.removeprefix(MODEL_PREFIX))}
-        return {"seconds": seconds, "timer": timing.DEVICE_TIME, "work": 1, "unit": "flop/s"}
-
-    names = [f"{MODEL_PREFIX}0.5", f"{MODEL_PREFIX}8", "100"]
-    assert bench.time_all([], names, measure, "a mock", None) == 0
+    seconds = {f"{MODEL_PREFIX}a": 0.5, f"{MODEL_PREFIX}b": 8, "other": 100}
+    rows = [timed(name, {OURS: 1.0, XLA: each}, 1) for name, each in seconds.items()]
+    bench.report_all([], list(seconds), rows, "a mock", None)
     assert "2 of 2 timed: geometric mean 2.00x, worst 0.50x" in capsys.readouterr().out
 
 
-def test_a_case_that_cupti_fails_on_says_that_it_used_the_host_clock(capsys):
-    def failing(*_):
-        raise RuntimeError("no subscriber")
-
-    row = timing.measure(BenchCase("copy", (like(256),), {XLA: [jnp.negative]}), failing)
-    assert row["timer"] == "host clock (CUPTI failed: no subscriber)"
-    assert row["seconds"].keys() == {XLA}
-    assert bench.time_all(["ceiling"], [], lambda name: row, "a mock", None) == 0
-    assert "ceiling: host clock" in capsys.readouterr().out
-
-
 def test_the_report_has_losses_failures_and_plots(tmp_path):
-    def measure(name):
-        if name == "hangs":
-            assert "(0.50x)" in path.read_text()
-            raise CallFailedError("hung: no answer")
-        seconds = {OURS: 2.0 + 5 * name.endswith(STEP_SUFFIX), XLA: 1.0}
-        row = {"seconds": seconds, "timer": timing.DEVICE_TIME, "unit": "flop/s"}
-        return row | {
-            "work": 4e12 + 15e12 * name.endswith(STEP_SUFFIX),
-            "left_out": {MOSAIC: "No."},
-        }
+    def rows():
+        yield timed("peak", {XLA: 1.0}, 4e12)
+        yield timed("loses", {OURS: 2.0, XLA: 1.0}, 4e12, left_out={MOSAIC: "No."})
+        assert "(0.50x)" in path.read_text()
+        yield timed("loses" + STEP_SUFFIX, {OURS: 7.0, XLA: 1.0}, 19e12)
+        yield {"name": "hangs", "error": "hung: no answer"}
 
     path, names = tmp_path / "my times.md", ["loses", "loses" + STEP_SUFFIX, "hangs"]
-    assert bench.time_all(["peak"], names, measure, "a mock", None, path) == 1
+    bench.report_all(["peak"], names, rows(), "a mock", None, path)
     text = path.read_text()
     for part in "| 2 TFLOP/s | 50% |", "| hangs | failed |", "alone: 3 TFLOP/s", "left out. No.":
         assert part in text
@@ -176,14 +155,6 @@ def test_a_report_without_matplotlib_names_the_command(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert main(["bench", "--report", "unwritten.md"]) == 2
     assert "pip install matplotlib" in capsys.readouterr().err
-
-
-def test_a_peer_that_refuses_is_left_out():
-    peers = {OURS: [jnp.negative], XLA: [jnp.negative], MOSAIC: [lambda x: x.reshape(7)]}
-    case = BenchCase("copy", (like(256),), peers, reports_memory=True)
-    row = timing.measure(case, lambda *_: [1.0])
-    assert row["seconds"].keys() == row["peak_bytes"].keys() == {OURS, XLA}
-    assert row["left_out"][MOSAIC].startswith("TypeError")
 
 
 def test_check_notices_bits_that_change():

@@ -39,10 +39,10 @@ def test_twenty_gradients_have_the_same_bits():
 
 def test_bench_takes_device_time():
     case = BenchCase("sum", (like(1024, 1024),), {OURS: [ck.sum], XLA: [jnp.sum]})
-    assert timing.measure(case)["timer"] == timing.DEVICE_TIME
+    assert timing.Contest(case).measure()["timer"] == timing.DEVICE_TIME
 
 
-@pytest.mark.filterwarnings("error:ck.autotune.*(gave other values|did not run|left untuned)")
+@pytest.mark.filterwarnings("error:ck.autotune.*(other values|not run|left untuned|CUPTI)")
 def test_autotune():
     a, b = normal(512, 1024), normal(1024, 256)
     with ck.autotune(ck.matmul, a, b, budget_seconds=20):

@@ -1,5 +1,6 @@
 """Checks and times the candidates of a function's calls, within a budget."""
 
+import contextlib
 import statistics
 import time
 import warnings
@@ -29,28 +30,29 @@ _TOLERANCE = {1: 2**-2, 2: 2**-5, 4: 2**-10}
 type Arrays = Sequence[jax.Array]
 
 
-def run_on_gpu(call: Call, plan: KernelPlan[Any, Any], operands: Arrays) -> tuple[Any, Any]:
-    """The kernel's results, and a function that gives its seconds."""
+def run_on_gpu(
+    call: Call,
+    plan: KernelPlan[Any, Any],
+    operands: Arrays,
+    running: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> tuple[Any, Any]:
+    """The kernel's results, and a function that gives its seconds. It runs inside `running`."""
     with default_settings():
-        kernel = jax.jit(lambda arrays: call.operation.kernel(plan, *arrays))
-        compiled = kernel.lower(operands).compile()
-
-    def rotate(input_sets: Sequence[Arrays]) -> Any:
-        for inputs in input_sets:  # So that L2 does not hold them, and only one result is kept.
-            results = compiled(inputs)
-        return results
+        kernel = jax.jit(lambda *arrays: call.operation.kernel(plan, *arrays))
+        compiled = kernel.lower(*operands).compile()
 
     def seconds() -> float:
         sets = [list(map(jnp.copy, operands)) for _ in range(_timers.input_set_count(operands) - 1)]
         sets.append(list(operands))
-        try:
-            times = _timers.device_timer(rotate, sets, _RUNS)
-        except (RuntimeError, SystemError) as error:
-            _warn(f"CUPTI failed, so launches are timed too, on the host clock: {error}")
-            times = _timers.host_timer(rotate, sets, _RUNS)
-        return statistics.median(times) / len(sets)
+        with running(str(plan.blueprint)):
+            try:
+                return statistics.median(_timers.device_timer(compiled, sets, _RUNS))
+            except (RuntimeError, SystemError) as error:
+                _warn(f"CUPTI failed, so launches are timed too, on the host clock: {error}")
+                return statistics.median(_timers.host_timer(compiled, sets, _RUNS))
 
-    return jax.block_until_ready(compiled(operands)), seconds
+    with running(str(plan.blueprint)):
+        return jax.block_until_ready(compiled(*operands)), seconds
 
 
 @dataclass(frozen=True, kw_only=True)

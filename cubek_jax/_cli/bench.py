@@ -3,112 +3,141 @@
 import functools
 import importlib.util
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import cubek_jax as ck
-from cubek_jax._cli import bench_report, output, timing
+from cubek_jax._cli import bench_compile, bench_report, ordering, output, runs, timing, worker
 from cubek_jax._cli.bench_cases import (
-    CUDNN,
     OURS,
     PEERS,
-    TOKAMAX,
     XLA,
-    BenchCase,
-    bench_cases,
-    ceilings,
+    Cases,
+    case_named,
+    cases_and_ceilings,
     has_mosaic_peer,
 )
-from cubek_jax._cli.isolation import CallFailedError, Worker
+from cubek_jax._cli.isolation import CallFailedError
+from cubek_jax._cli.journal import Row, saving
 from cubek_jax._plan.device import H100
 from cubek_jax._primitive.target import local_hopper, require_hopper
 
 _FORMAT_VERSION = 1
+# These keep the GPU busy, and leave the other cores to XLA's autotuner, which compiles on all.
+_MAX_JOBS = 4
 
 
 def main(
+    options: runs.Options,
     *,
-    only: str,
-    timeout: float,
-    compile_only: bool,
-    json_path: Path | None,
+    compile_only: bool = False,
+    json_path: Path | None = None,
     report_path: Path | None = None,
+    cases: Cases = cases_and_ceilings,
 ) -> int:
-    cases = [case for case in bench_cases(H100.sm_count) if only in case.name]
-    if not cases:
-        return output.refuse(f"No case has {only!r} in its name.")
+    every = cases(H100.sm_count)
+    ceilings = [case.name for case in every if OURS not in case.contenders]
+    names = [case.name for case in every if OURS in case.contenders and options.only in case.name]
+    if not names:
+        return output.refuse(f"No case has {options.only!r} in its name.")
     if report_path and not importlib.util.find_spec("matplotlib"):
         return output.refuse("--report draws plots. Run `pip install matplotlib` first.")
     if not has_mosaic_peer():
         output.console().print(
             "JAX's Mosaic kernels are left out: they need `pip install absl-py`."
         )
+    order = [*ceilings, *ordering.most_telling_first(names, ordering.BENCH_FIRST)]
     if compile_only:
-        with ck.implementation("kernel"):
-            return _compile_all([*ceilings(), *cases])
-    # Only the worker touches the GPU, so that killing it frees the device.
-    with Worker() as worker:
+        return bench_compile.main(options, cases, order)
+    run = runs.Run("bench", options, cases=len(order), max_jobs=_MAX_JOBS)
+    with run.pool:
         try:
-            device = worker.call(require_hopper)
+            device = run.pool.call(require_hopper)
         except CallFailedError as error:
             return output.refuse(
                 f"Nothing was timed: {error.detail}. "
                 "`bench --compile-only` and `check` need no GPU."
             )
-        measure = functools.partial(worker.call, _measure_on_gpu, timeout=timeout)
-        names = [[case.name for case in group] for group in (ceilings(), cases)]
-        return time_all(names[0], names[1], measure, device, json_path, report_path)
+        calls = {name: functools.partial(_measure, cases, name, run.jobs) for name in order}
+        rows = run.rows(calls, "time", on_gpu=True)
+        report = report_all(ceilings, names, rows, device, json_path, report_path)
+    return run.finish(has_failures=any("error" in row for row in report["cases"]))
 
 
-def _measure_on_gpu(name: str) -> dict[str, Any]:
-    cases = *ceilings(), *bench_cases(local_hopper().core_count)
+def _measure(cases: Cases, name: str, jobs: int) -> dict[str, Any]:
+    gpu = _open_gpu()
     with ck.implementation("kernel"):
-        return timing.measure(next(case for case in cases if case.name == name))
+        contest = timing.Contest(case_named(cases, gpu.core_count, name))
+        with worker.gpu_turn():
+            row = contest.measure()
+            if _holds_too_much(gpu.memory_stats() or {}, jobs):
+                worker.retire()
+    return row
 
 
-def time_all(
-    ceiling_names: Sequence[str],
+def _holds_too_much(memory: Mapping[str, int], jobs: int) -> bool:
+    """JAX never gives memory back. Its limit is 3/4 of the GPU, so the others must fit in 1/4."""
+    return memory.get("pool_bytes", math.inf) * (jobs - 1) > memory.get("bytes_limit", 0) / 3
+
+
+@functools.cache
+def _open_gpu() -> Any:
+    with worker.gpu_turn():  # Making a CUDA context would disturb another worker's timing.
+        return local_hopper()
+
+
+def report_all(
+    ceilings: Sequence[str],
     names: Sequence[str],
-    measure: Callable[[str], dict[str, Any]],
+    rows: Iterable[Row],
     device: str,
     json_path: Path | None,
     report_path: Path | None = None,
-) -> int:
-    """Each file is written before the first case and after each, so an interruption keeps them."""
-    versions = {"version": _FORMAT_VERSION, "jax": jax.__version__, "cubek_jax": ck.__version__}
-    report: dict[str, Any] = versions | {"device": device, "ceilings": {}, "cases": []}
-    report["ceiling_runs"] = []
+) -> dict[str, Any]:
+    """Each file is written before the first row and after each, so an interruption keeps them."""
+    ended: dict[str, Row] = {}
 
-    def save() -> None:
+    def save(*, with_plots: bool = False) -> dict[str, Any]:
+        report = _report(ceilings, names, ended, device)
         if json_path:
-            json_path.write_text(json.dumps(report, indent=2) + "\n")
+            with saving(json_path):
+                json_path.write_text(json.dumps(report, indent=2) + "\n")
         if report_path:
-            bench_report.write_markdown(report, report_path, with_plots=False)
+            with saving(report_path):
+                bench_report.write_markdown(report, report_path, with_plots=with_plots)
+        return report
 
-    try:
-        save()
-    except OSError as error:
-        return output.refuse(f"{error.filename} cannot be written: {error.strerror}")
-    for name in *ceiling_names, *names:
-        output.console(stderr=True).print(f"timing {name}")
-        try:
-            row: dict[str, Any] = {"name": name, **measure(name)}
-        except CallFailedError as error:
-            report["cases"].append({"name": name, "error": str(error)})
-        else:
-            if name in ceiling_names:
-                report["ceilings"][row["unit"]] = row["work"] / row["seconds"][XLA]
-                report["ceiling_runs"].append(row)
-            else:
-                report["cases"].append(row | _ratios(row, report["ceilings"]))
-        save()
+    report = save()
+    for row in rows:
+        ended[row["name"]] = row
+        progress = f"{len(ended)}/{len(ceilings) + len(names)} {bench_report.summary(row)}"
+        output.console(stderr=True).print(progress, soft_wrap=True)
+        report = save()
     bench_report.show(report)
-    if report_path:
-        bench_report.write_markdown(report, report_path, with_plots=True)
-    return int(any("error" in row for row in report["cases"]))
+    return save(with_plots=True)
+
+
+def _report(
+    ceilings: Sequence[str], names: Sequence[str], ended: Mapping[str, Row], device: str
+) -> dict[str, Any]:
+    """In the order of the names, whatever the order in which they ended."""
+    rows = [ended[name] for name in (*ceilings, *names) if name in ended]
+    peaks = [row for row in rows if row["name"] in ceilings and "error" not in row]
+    rates = {row["unit"]: row["work"] / row["seconds"][XLA] for row in peaks}
+    return {
+        "version": _FORMAT_VERSION,
+        "jax": jax.__version__,
+        "cubek_jax": ck.__version__,
+        "device": device,
+        "ceilings": rates,
+        "cases": [x if "error" in x else x | _ratios(x, rates) for x in rows if x not in peaks],
+        "ceiling_runs": peaks,
+        "not_run": [name for name in (*ceilings, *names) if name not in ended],
+    }
 
 
 def _ratios(row: dict[str, Any], ceiling_rates: dict[str, float]) -> dict[str, Any]:
@@ -119,41 +148,3 @@ def _ratios(row: dict[str, Any], ceiling_rates: dict[str, float]) -> dict[str, A
         "rate": rate,
         "share_of_ceiling": rate / ceiling if ceiling else None,
     }
-
-
-def _compile_all(cases: Sequence[BenchCase]) -> int:
-    console, failures = output.console(), 0
-    for case in cases:
-        try:
-            detail = _compile(case)
-        except ck.testing.CompilerUnavailableError as error:
-            return output.refuse(str(error))
-        except Exception as error:
-            failures += 1
-            console.print(f"FAILED {case.name:48} {type(error).__name__}: {error}", style="red")
-        else:
-            console.print(f"{'ok':6} {case.name:48} {detail}")
-    console.print(
-        f"{len(cases) - failures} built for an H100, {failures} failed. Nothing was timed."
-    )
-    return int(bool(failures))
-
-
-def _compile(case: BenchCase) -> str:
-    details = []
-    for name, tunings in case.contenders.items():
-        if name in (CUDNN, TOKAMAX):  # They plan on the device.
-            continue
-        reports = [
-            ck.testing._compile(f, case.inputs, "h100", case.compiler_options) for f in tunings
-        ]
-        kernels = reports[0].kernels if name == OURS else ()
-        if spilled := sum(kernel.spill_bytes for kernel in kernels):
-            raise RuntimeError(f"our kernel spills {spilled} bytes")
-        registers = " + ".join(str(kernel.registers) for kernel in kernels)
-        note = f"{registers} registers" if kernels else ""
-        if case.reports_memory:
-            peak = timing.peak_bytes(case, reports[0].temporary_bytes)
-            note = f"peak {bench_report.gibibytes(peak)}"
-        details.append(f"{name} ({note})" if note else name)
-    return ", ".join(details)

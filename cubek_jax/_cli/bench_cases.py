@@ -42,6 +42,18 @@ class BenchCase:
     reports_memory: bool = False
 
 
+type Cases = Callable[[int], Sequence[BenchCase]]  # For a count of SMs.
+
+
+def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
+    return [*ceilings(), *bench_cases(sm_count)]
+
+
+def case_named(cases: Cases, sm_count: int, name: str) -> BenchCase:
+    """A case cannot be pickled, so a worker is sent its name."""
+    return next(case for case in cases(sm_count) if case.name == name)
+
+
 def has_mosaic_peer() -> bool:
     return importlib.util.find_spec("absl") is not None
 

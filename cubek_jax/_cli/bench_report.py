@@ -11,9 +11,8 @@ from rich.table import Column, Table
 
 from cubek_jax._cli import output
 from cubek_jax._cli.bench_cases import MODEL_PREFIX, OURS, PEERS, STEP_SUFFIX, XLA
+from cubek_jax._cli.journal import Row
 from cubek_jax._cli.timing import DEVICE_TIME
-
-type Row = dict[str, Any]
 
 
 def show(report: dict[str, Any]) -> None:
@@ -22,6 +21,11 @@ def show(report: dict[str, Any]) -> None:
     for row in report["cases"]:
         table.add_row(*_cells(report, row))
     output.console().print("\n".join(_preamble(report)), table, "\n".join(_notes(report)))
+
+
+def summary(row: Row) -> str:
+    times = (f"{name} {seconds * 1e6:.1f} us" for name, seconds in row.get("seconds", {}).items())
+    return f"{row['name']}: {row.get('error') or ', '.join(times)}"
 
 
 def write_markdown(report: dict[str, Any], path: Path, *, with_plots: bool) -> None:
@@ -100,6 +104,8 @@ def _cells(report: dict[str, Any], row: Row) -> list[str]:
 
 
 def _notes(report: dict[str, Any]) -> Iterator[str]:
+    if report["not_run"]:
+        yield f"{len(report['not_run'])} cases have not been run"
     models = [row for row in report["cases"] if row["name"].startswith(MODEL_PREFIX)]
     if speedups := [row["speedup"][XLA] for row in models if XLA in row.get("speedup", ())]:
         yield (
@@ -115,8 +121,9 @@ def _notes(report: dict[str, Any]) -> Iterator[str]:
             yield f"{row['name']}: {peer} was left out. {reason}"
     timed = {row["name"]: row for row in _timed(report)}
     for name, row in timed.items():
-        if step := timed.get(name + STEP_SUFFIX):
-            rate = (step["work"] - row["work"]) / (step["seconds"][OURS] - row["seconds"][OURS])
+        step = timed.get(name + STEP_SUFFIX)
+        if step and (seconds := step["seconds"][OURS] - row["seconds"][OURS]) > 0:
+            rate = (step["work"] - row["work"]) / seconds
             yield f"{name}, backward alone: {_tera(rate, 'flop/s')}"
 
 

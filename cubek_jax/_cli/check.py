@@ -1,7 +1,9 @@
 """`cubek-jax check`: each case's result and gradients, against float64."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,49 +11,47 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax import _compat
-from cubek_jax._cli import check_accuracy, output
+from cubek_jax._cli import check_accuracy, ordering, output, runs, worker
 from cubek_jax._cli.check_cases import CheckCase, check_cases
-from cubek_jax._cli.isolation import CallFailedError, Worker
+from cubek_jax._cli.isolation import CallFailedError
+from cubek_jax._cli.journal import Row
 from cubek_jax._primitive.target import local_hopper
 
 _REPEATS = 20
+# This allocator keeps no pool, so a worker holds no memory after its turn.
+_ENVIRONMENT = runs.ON_DEMAND | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 
 type Cases = Callable[[], Sequence[CheckCase]]
 
 
-def main(*, only: str, timeout: float, cases: Cases = check_cases) -> int:
+def main(options: runs.Options, cases: Cases = check_cases) -> int:
+    named = {case.name: case for case in cases() if options.only in case.name}
+    if not named:
+        return output.refuse(f"No case has {options.only!r} in its name.")
     console = output.console()
-    # Only the worker touches the GPU, so that killing it frees the device.
-    with Worker() as worker:
+    run = runs.Run("check", options, cases=len(named), environment=_ENVIRONMENT)
+    with run.pool:
         try:
-            implementation, place = worker.call(_where_kernels_run)
+            implementation, place = run.pool.call(_where_kernels_run)
         except CallFailedError as error:
             return output.refuse(f"No kernel can run here: {error.detail}")
-        chosen = {
-            number: case
-            for number, case in enumerate(cases())
-            if only in case.name and (implementation == "kernel" or not case.needs_gpu)
+        on_gpu = implementation == "kernel"
+        calls = {
+            name: functools.partial(_check, cases, name, implementation)
+            for name in ordering.most_telling_first(named, ordering.CHECK_FIRST)
+            if on_gpu or not named[name].needs_gpu
         }
-        if not chosen:
-            return output.refuse(f"No case that runs {place} has {only!r} in its name.")
-        console.print(f"Checking {len(chosen)} cases against float64 {place}.")
+        if not calls:
+            return output.refuse(f"No case that runs {place} has {options.only!r} in its name.")
+        console.print(f"Checking {len(calls)} cases against float64 {place}.")
         console.print("Errors are shares of the tolerance: above 1 fails.")
-        failed = []
-        for number, case in chosen.items():
-            try:
-                errors = worker.call(_errors, cases, number, implementation, timeout=timeout)
-                passed = all(error <= 1 for error in errors)
-                passes = zip(("forward", "backward"), errors, strict=False)
-                detail = ", ".join(f"{name} {error:.2f}" for name, error in passes)
-            except CallFailedError as error:
-                passed, detail = False, str(error)
-            line = f"{'ok' if passed else 'FAILED':6} {case.name:68} {detail}"
-            console.print(line, style=None if passed else "red", soft_wrap=True)
-            failed += [] if passed else [case.name]
-    console.print(f"{len(chosen) - len(failed)} passed, {len(failed)} failed")
+        rows = run.rows(calls, f"check {implementation}", on_gpu=on_gpu)
+        verdicts = {row["name"]: _show(row) for row in rows}
+    failed = [name for name, passed in verdicts.items() if not passed]
+    console.print(f"{len(verdicts) - len(failed)} passed, {len(failed)} failed")
     for name in failed:
         console.print(f"failed: {name}", style="red")
-    return int(bool(failed))
+    return run.finish(has_failures=bool(failed))
 
 
 def _where_kernels_run() -> tuple[str, str]:
@@ -61,36 +61,66 @@ def _where_kernels_run() -> tuple[str, str]:
     return "interpret", f"in the interpreter, as there is no Hopper GPU (JAX {jax.__version__})"
 
 
-def _errors(cases: Cases, number: int, implementation: str) -> list[float]:
-    """The worst error of the result, and of any gradients, as shares of the tolerance."""
-    case = cases()[number]
+def _show(row: Row) -> bool:
+    """Prints a case's line, and gives whether it passed."""
+    if "error" in row:
+        passed, detail = False, row["error"]
+    else:
+        passed = all(error <= 1 for error in row["errors"])
+        passes = zip(("forward", "backward"), row["errors"], strict=False)
+        detail = ", ".join(f"{name} {error:.2f}" for name, error in passes)
+    line = f"{'ok' if passed else 'FAILED':6} {row['name']:68} {detail}"
+    output.console().print(line, style=None if passed else "red", soft_wrap=True)
+    return passed
+
+
+def _check(cases: Cases, name: str, implementation: str) -> dict[str, Any]:
+    """Drawing, compiling and comparing take most of the time, and need no turn on the GPU."""
+    number, case = next(each for each in enumerate(cases()) if each[1].name == name)
+    on_gpu = implementation == "kernel"
     with ck.implementation(implementation):
         arrays = check_accuracy.draw_arrays(case, np.random.default_rng(number))
-        run = forward_and_backward(case.ours, case.has_gradients)
-        ours = jax.device_get(run(*arrays))
-        if implementation == "kernel":
-            require_same_bits(functools.partial(run, *jax.device_put(arrays)))
+        kernels = _compile(forward_and_backward(case.ours, case.has_gradients), *arrays)
+    compare = _compile(_have_same_bits, kernels.out_info, kernels.out_info) if on_gpu else None
+    reference = forward_and_backward(case.reference, case.has_gradients)
+    wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
     with jax.enable_x64(True):
-        wide = [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
-        truth = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*wide))
-    plain = None
-    if case.rounds_on_the_way:
-        plain = jax.device_get(forward_and_backward(case.reference, case.has_gradients)(*arrays))
-    return check_accuracy.worst_errors(case, arrays, ours, truth, plain)
+        exact = _compile(reference, *wide)
+    rounded = _compile(reference, *arrays) if case.rounds_on_the_way else None
+    with worker.gpu_turn() if on_gpu else contextlib.nullcontext():
+        ours = _run_kernels(kernels, arrays, compare)
+        with jax.enable_x64(True):
+            truth = jax.device_get(exact(*wide))
+        plain = jax.device_get(rounded(*arrays)) if rounded else None
+    return {"errors": check_accuracy.worst_errors(case, arrays, ours, truth, plain)}
 
 
-def require_same_bits(run: Callable[[], Sequence[jax.Array]]) -> None:
-    """A race that the values hide shows as a result that changes from run to run."""
-    first = run()
-    for number in range(2, _REPEATS + 1):
-        if not all(map(_has_same_bits, run(), first)):
-            raise RuntimeError(f"run {number} gave other bits than the first")
+def _compile(function: Any, *arguments: Any) -> Any:
+    return function.lower(*arguments).compile(runs.WITHOUT_AUTOTUNING)
+
+
+def _run_kernels(kernels: Any, arrays: Sequence[np.ndarray], compare: Any) -> list[np.ndarray]:
+    run = functools.partial(kernels, *jax.block_until_ready(jax.device_put(arrays)))
+    with worker.running("our kernels"):
+        results = require_same_bits(run, compare) if compare else jax.block_until_ready(run())
+    return jax.device_get(results)
 
 
 @jax.jit
-def _has_same_bits(a: jax.Array, b: jax.Array) -> jax.Array:
-    bits = f"uint{8 * a.dtype.itemsize}"
-    return jnp.array_equal(a.view(bits), b.view(bits))
+def _have_same_bits(these: Sequence[jax.Array], those: Sequence[jax.Array]) -> jax.Array:
+    def bits(x: jax.Array) -> jax.Array:
+        return x.view(f"uint{8 * x.dtype.itemsize}")
+
+    return jnp.array([*map(jnp.array_equal, map(bits, these), map(bits, those))]).all()
+
+
+def require_same_bits[T](run: Callable[[], T], compare: Any = _have_same_bits) -> T:
+    """A race that the values hide shows as a result that changes from run to run."""
+    first = run()
+    for number in range(2, _REPEATS + 1):
+        if not compare(run(), first):
+            raise RuntimeError(f"run {number} gave other bits than the first")
+    return first
 
 
 def forward_and_backward(

@@ -1,6 +1,8 @@
 """Parses the command line."""
 
 import argparse
+import dataclasses
+import math
 import os
 import shutil
 from collections.abc import Sequence
@@ -8,30 +10,34 @@ from pathlib import Path
 
 import jax
 
-from cubek_jax._cli import bench, check, output, plan, tune
+from cubek_jax._cli import bench, check, output, plan, runs, tune
+from cubek_jax._cli.journal import CannotSaveError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     use_cpu_without_a_driver()
-    if arguments.command == "check":
-        return check.main(only=arguments.only, timeout=arguments.timeout)
     if arguments.command == "plan":
         return plan.main(arguments)
+    flags = {field.name for field in dataclasses.fields(runs.Options)}
+    options = runs.Options(**{k: v for k, v in vars(arguments).items() if k in flags})
+    try:
+        return _run_cases(arguments, options)
+    except CannotSaveError as error:
+        return output.refuse(str(error))
+
+
+def _run_cases(arguments: argparse.Namespace, options: runs.Options) -> int:
+    if arguments.command == "check":
+        return check.main(options)
     if arguments.command == "tune":
         return tune.main(
-            arguments.file,
-            only=arguments.only,
-            timeout=arguments.timeout,
-            budget=arguments.budget,
-            keeps_losers=arguments.keep_losers,
-            replay=arguments.replay,
+            arguments.file, options, keeps_losers=arguments.keep_losers, replay=arguments.replay
         )
     if arguments.compile_only and arguments.report:
         return output.refuse("--compile-only times nothing, so there is no --report to write.")
     return bench.main(
-        only=arguments.only,
-        timeout=arguments.timeout,
+        options,
         compile_only=arguments.compile_only,
         json_path=arguments.json,
         report_path=arguments.report,
@@ -52,17 +58,26 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument(
             "--timeout",
             type=_seconds,
-            default=120.0,
             metavar="SECONDS",
-            help="count a running case as hung after this long (default: %(default)s)",
+            help="count a running kernel as hung after this long (default: "
+            f"{runs.GPU_RUN_SECONDS:g} on a GPU, {runs.COMPILE_SECONDS:g} on a CPU)",
+        )
+        added.add_argument(
+            "--compile-timeout",
+            type=_seconds,
+            metavar="SECONDS",
+            help=f"the same for the compiler (default: {runs.COMPILE_SECONDS:g}, or --timeout "
+            "if that is longer)",
         )
         return added
 
-    command(
+    checking = command(
         "check",
         "compare every kernel family with float64, on a Hopper GPU or else in the interpreter",
     )
     timing = command("bench", "time the kernels beside their peers, on a Hopper GPU")
+    for each in checking, timing:
+        _add_run_arguments(each)
     either = timing.add_mutually_exclusive_group()
     either.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE too")
     either.add_argument(
@@ -91,6 +106,33 @@ def _parser() -> argparse.ArgumentParser:
         "--replay", action="store_true", help="hold the selector against the file; needs no GPU"
     )
     return parser
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--budget",
+        type=_seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="stop after this long; the most telling cases go first",
+    )
+    parser.add_argument(
+        "--results",
+        type=Path,
+        metavar="FILE",
+        help="add each result to FILE (default: cubek-jax-COMMAND.jsonl)",
+    )
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="skip the cases that have a result from the same code, JAX and device",
+    )
+    parser.add_argument(
+        "--jobs",
+        type=plan.positive_integer,
+        metavar="N",
+        help="worker processes (default: from the cores)",
+    )
 
 
 def _seconds(text: str) -> float:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def operation(name: str, describe: Any, summary: str, *sizes: str) -> argparse.ArgumentParser:
         added = operations.add_parser(name, help=summary, description=summary)
         for size in sizes:
-            added.add_argument(size, type=_size, nargs="+" if size == "shape" else None)
+            added.add_argument(size, type=positive_integer, nargs="+" if size == "shape" else None)
         added.add_argument("--dtype", default="bfloat16", choices=ITEMSIZE, metavar="DTYPE")
         added.add_argument("--device", default="h100", choices=("h100", "h200"))
         added.add_argument("--gradients", action="store_true", help="plan the backward pass too")
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return added
 
     matmul = operation("matmul", _matmul, "[m, k] @ [k, n]", "m", "n", "k")
-    matmul.add_argument("--batch", type=_size, default=1)
+    matmul.add_argument("--batch", type=positive_integer, default=1)
     matmul.add_argument("--precision", choices=("default", "highest"))
     reduce = operation("reduce", _along_axis, "a reduction along one axis", "shape")
     reduce.add_argument("--op", default="sum", choices=REDUCTIONS)
@@ -45,8 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         each.add_argument("--axis", type=int, default=-1)
     sizes = "batch", "queries", "heads", "dim"
     attention = operation("attention", _attention, "dot-product attention", *sizes)
-    attention.add_argument("--keys", type=_size, help="default: as many as the queries")
-    attention.add_argument("--key-heads", type=_size, help="default: as many as the heads")
+    attention.add_argument("--keys", type=positive_integer, help="default: as many as the queries")
+    attention.add_argument(
+        "--key-heads", type=positive_integer, help="default: as many as the heads"
+    )
     attention.add_argument("--causal", action="store_true")
 
 
@@ -101,7 +103,7 @@ def _attention(x: argparse.Namespace) -> Described:
     return function, [(x.batch, x.queries, x.heads, x.dim), key, key]
 
 
-def _size(text: str) -> int:
+def positive_integer(text: str) -> int:
     if not (text.isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)

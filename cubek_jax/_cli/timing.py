@@ -1,15 +1,18 @@
 """Times a case's contenders on the same random inputs."""
 
 import contextlib
+import functools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
 import cubek_jax as ck
-from cubek_jax._cli.bench_cases import OURS, XLA, BenchCase, Function
+from cubek_jax._cli import worker
+from cubek_jax._cli.bench_cases import MOSAIC, OURS, XLA, BenchCase
+from cubek_jax._cli.runs import WITHOUT_AUTOTUNING
 from cubek_jax._timers import Timer, device_timer, host_timer, input_set_count, nbytes, random_like
 
 _ROUNDS = 5
@@ -17,94 +20,111 @@ _RUNS_PER_ROUND = 4
 
 DEVICE_TIME = "device time (CUPTI)"
 
-
-def rotating(function: Function) -> Callable[[Sequence[Any]], list[Any]]:
-    return lambda input_sets: [function(*inputs) for inputs in input_sets]
+type Entries = list[tuple[str, Any]]  # Each tuning of each contender, under the contender's name.
 
 
-def measure(case: BenchCase, timer: Timer = device_timer) -> dict[str, Any]:
-    """Each contender's seconds, how they were taken, the work done, and our blueprints."""
-    input_sets = _input_sets(case)
-    entries, left_out = _runnable(case, input_sets)
-    try:
-        seconds, method = _median_seconds(entries, input_sets, timer), DEVICE_TIME
-    except (RuntimeError, SystemError) as error:
-        seconds = _median_seconds(entries, input_sets, host_timer)
-        method = f"host clock (CUPTI failed: {error})"
-    result = jax.eval_shape(case.contenders[XLA][0], *case.inputs)
-    plans = [
-        plan for f in case.contenders.get(OURS, ()) for plan in ck.explain(f, *case.inputs).plans
-    ]
-    return {
-        "seconds": seconds,
-        "timer": method,
-        "left_out": left_out,
-        "peak_bytes": {
-            name: peak_bytes(case, _temporary_bytes(case.contenders[name][0], input_sets[0]))
-            for name in seconds
+class Contest:
+    """Making one compiles the Mosaic kernels, and leaves the GPU alone. `measure` needs it."""
+
+    def __init__(self, case: BenchCase) -> None:
+        self._case, self._left_out = case, dict[str, str]()
+        self._compiled: Entries = []
+        self._lowered: Entries = []
+        for name, tunings in case.contenders.items():
+            for function in tunings:
+                with self._excusing(name):
+                    self._prepare(name, jax.jit(function).lower(*case.inputs))
+        draw = jax.jit(functools.partial(_input_set, case.inputs))
+        self._draw = draw.lower(0).compile(WITHOUT_AUTOTUNING)
+        self._description = _description(case)
+
+    def _prepare(self, name: str, lowered: Any) -> None:
+        if name in (OURS, MOSAIC):
+            options = self._case.compiler_options | WITHOUT_AUTOTUNING
+            self._compiled.append((name, lowered.compile(options)))
+        else:  # XLA's autotuner times its candidates, and picks badly on a GPU that others use.
+            self._lowered.append((name, lowered))
+
+    def measure(self, timer: Timer = device_timer) -> dict[str, Any]:
+        """Each contender's seconds, how they were taken, the work done, and our blueprints."""
+        case, compiled = self._case, self._compiled + self._autotuned()
+        input_sets = jax.block_until_ready([*map(self._draw, range(input_set_count(case.inputs)))])
+        entries = self._runnable(compiled, input_sets[0])
+        try:
+            seconds, method = _median_seconds(entries, input_sets, timer), DEVICE_TIME
+        except (RuntimeError, SystemError) as error:
+            seconds = _median_seconds(entries, input_sets, host_timer)
+            method = f"host clock (CUPTI failed: {error})"
+        peaks = {
+            name: peak_bytes(case, each.memory_analysis().temp_size_in_bytes)
+            for name, each in entries
             if case.reports_memory
-        },
-        "work": case.flops or case.nbytes or nbytes((case.inputs, result)),
-        "unit": "flop/s" if case.flops else "byte/s",
-        "blueprints": [str(plan.blueprint) for plan in plans],
-    }
+        }
+        row = {"seconds": seconds, "timer": method, "left_out": self._left_out, "peak_bytes": peaks}
+        return row | self._description
+
+    def _autotuned(self) -> Entries:
+        options, entries = self._case.compiler_options, []
+        with ThreadPoolExecutor() as pool:
+            builds = [(name, pool.submit(each.compile, options)) for name, each in self._lowered]
+        for name, build in builds:
+            with self._excusing(name):
+                entries.append((name, build.result()))
+        return entries
+
+    def _runnable(self, compiled: Entries, inputs: Sequence[jax.Array]) -> Entries:
+        entries = []
+        for name, each in compiled:
+            # A library's first run loads it, which may take longer than a run is given.
+            is_library = name not in (OURS, MOSAIC)
+            deadline = contextlib.nullcontext() if is_library else worker.running(name)
+            with self._excusing(name), deadline:
+                jax.block_until_ready(each(*inputs))
+                entries.append((name, each))
+        return entries
+
+    @contextlib.contextmanager
+    def _excusing(self, name: str) -> Iterator[None]:
+        """A peer may refuse a case or run out of memory. It is then left out, with its reason."""
+        try:
+            yield
+        except Exception as error:
+            if name == OURS or OURS not in self._case.contenders:
+                raise
+            self._left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def peak_bytes(case: BenchCase, temporary_bytes: int) -> int:
     """For one call: its inputs, its results, and what the compiler sets aside for it."""
-    return temporary_bytes + nbytes(
-        (case.inputs, jax.eval_shape(case.contenders[XLA][0], *case.inputs))
-    )
+    return temporary_bytes + _moved_bytes(case)
 
 
-def _temporary_bytes(function: Function, inputs: Sequence[jax.Array]) -> int:
-    analysis: Any = jax.jit(function).lower(*inputs).compile().memory_analysis()
-    return analysis.temp_size_in_bytes
+def _moved_bytes(case: BenchCase) -> int:
+    return nbytes((case.inputs, jax.eval_shape(case.contenders[XLA][0], *case.inputs)))
 
 
-def _runnable(
-    case: BenchCase, input_sets: Sequence[Any]
-) -> tuple[list[tuple[str, Any]], dict[str, str]]:
-    """A peer may refuse a case or run out of memory. It is then left out, with its reason."""
-    entries, left_out = [], {}
-
-    @contextlib.contextmanager
-    def excusing(name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if name == OURS or OURS not in case.contenders:
-                raise
-            left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-
-    builds = []
-    with ThreadPoolExecutor() as pool:  # Compiling takes longer than timing.
-        for name, function in ((n, f) for n, each in case.contenders.items() for f in each):
-            with excusing(name):
-                lowered = jax.jit(rotating(function)).lower(input_sets)
-                builds.append((name, pool.submit(lowered.compile, case.compiler_options)))
-    for name, build in builds:
-        with excusing(name):
-            jax.block_until_ready(build.result()(input_sets))
-            entries.append((name, build.result()))
-    return entries, left_out
+def _description(case: BenchCase) -> dict[str, Any]:
+    ours = case.contenders.get(OURS, ())
+    return {
+        "work": case.flops or case.nbytes or _moved_bytes(case),
+        "unit": "flop/s" if case.flops else "byte/s",
+        "blueprints": [str(x.blueprint) for f in ours for x in ck.explain(f, *case.inputs).plans],
+    }
 
 
-def _median_seconds(
-    entries: Sequence[tuple[str, Any]], input_sets: Sequence[Any], timer: Timer
-) -> dict[str, float]:
+def _median_seconds(entries: Entries, input_sets: Sequence[Any], timer: Timer) -> dict[str, float]:
     """Contenders take turns in each round, so that a drifting clock favours none."""
     samples: list[list[float]] = [[] for _ in entries]
     for _ in range(_ROUNDS):
-        for (_, compiled), own in zip(entries, samples, strict=True):
-            own += timer(compiled, input_sets, _RUNS_PER_ROUND)
+        for (name, compiled), own in zip(entries, samples, strict=True):
+            with worker.running(name):
+                own += timer(compiled, input_sets, _RUNS_PER_ROUND)
     fastest: dict[str, float] = {}
     for (name, _), own in zip(entries, samples, strict=True):
-        seconds = statistics.median(own) / len(input_sets)
+        seconds = statistics.median(own)
         fastest[name] = min(seconds, fastest.get(name, seconds))
     return fastest
 
 
-def _input_sets(case: BenchCase) -> list[list[jax.Array]]:
-    keys = jax.random.split(jax.random.key(0), (input_set_count(case.inputs), len(case.inputs)))
-    return [list(map(random_like, row, case.inputs)) for row in keys]
+def _input_set(inputs: Sequence[jax.ShapeDtypeStruct], seed: jax.Array) -> list[jax.Array]:
+    return list(map(random_like, jax.random.split(jax.random.key(seed), len(inputs)), inputs))

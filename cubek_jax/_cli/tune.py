@@ -1,5 +1,6 @@
 """`cubek-jax tune`: tunes the benchmark's shapes, and holds the selector against stored times."""
 
+import functools
 import math
 import re
 import statistics
@@ -10,10 +11,10 @@ from pathlib import Path
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._autotune import api
-from cubek_jax._autotune.search import Search
-from cubek_jax._cli import output
-from cubek_jax._cli.bench_cases import OURS, BenchCase, bench_cases
-from cubek_jax._cli.isolation import CallFailedError, Worker
+from cubek_jax._autotune.search import Search, run_on_gpu
+from cubek_jax._cli import ordering, output, runs, worker
+from cubek_jax._cli.bench_cases import OURS, BenchCase, Cases, bench_cases, case_named
+from cubek_jax._cli.isolation import CallFailedError, Pool
 from cubek_jax._plan.device import H100, hopper_device
 from cubek_jax._plan.tuning import Key, key_of
 from cubek_jax._primitive.target import Target, local_hopper, require_hopper, target_of
@@ -23,30 +24,35 @@ _EXACT = ck.AutotuneLevel.FULL
 
 
 def main(
-    path: Path, *, only: str, timeout: float, budget: float, keeps_losers: bool, replay: bool
+    path: Path,
+    options: runs.Options,
+    *,
+    keeps_losers: bool = False,
+    replay: bool = False,
+    cases: Cases = bench_cases,
 ) -> int:
-    cases = [case for case in bench_cases(H100.sm_count) if only in case.name]
-    if not cases:
-        return output.refuse(f"No case has {only!r} in its name.")
+    chosen = [case for case in cases(H100.sm_count) if options.only in case.name]
+    if not chosen:
+        return output.refuse(f"No case has {options.only!r} in its name.")
     try:
         known = ck.Tuning.load(path) if replay or path.exists() else ck.Tuning()
     except (OSError, ck.TuningFileError) as error:
         return output.refuse(str(error))
     if replay:
-        return report_regret(known, cases)
+        return report_regret(known, chosen)
     done = frozenset(x.key for x in known._table.entries if x.candidates or not keeps_losers)
-    with Worker() as worker:
+    with Pool(1, options.compile_seconds, runs.ON_DEMAND) as pool:
         try:
-            worker.call(require_hopper)
+            pool.call(require_hopper)
         except CallFailedError as error:
             return output.refuse(f"Nothing was tuned or stored: {error.detail}.")
 
         def tune(name: str) -> ck.Tuning:
-            return worker.call(
-                _tune_on_gpu, name, budget, keeps_losers, done, timeout=timeout + budget
-            )
+            call = functools.partial(_tune_on_gpu, cases, name, options.budget, keeps_losers, done)
+            return pool.call(call, options.run_seconds(on_gpu=True))
 
-        return tune_all([case.name for case in cases], tune, known, path)
+        names = ordering.most_telling_first((case.name for case in chosen), ordering.BENCH_FIRST)
+        return tune_all(names, tune, known, path)
 
 
 def tune_all(
@@ -70,11 +76,14 @@ def tune_all(
     return int(bool(failures))
 
 
-def _tune_on_gpu(name: str, budget: float, keeps_losers: bool, done: frozenset[Key]) -> ck.Tuning:
+def _tune_on_gpu(
+    cases: Cases, name: str, budget: float, keeps_losers: bool, done: frozenset[Key]
+) -> ck.Tuning:
     warnings.filterwarnings("error", "ck.autotune: .*(other values|not run|left untuned)")
     device = target_of(local_hopper()).device
-    case = next(case for case in bench_cases(device.sm_count) if case.name == name)
-    search = Search(device=device, level=_EXACT, budget_seconds=budget, done=done)
+    case = case_named(cases, device.sm_count, name)
+    run = functools.partial(run_on_gpu, running=worker.running)
+    search = Search(device=device, level=_EXACT, budget_seconds=budget, done=done, run=run)
     return api.tune(search, case.contenders[OURS][0], case.inputs, keeps_losers=keeps_losers)
 
 

@@ -1,0 +1,60 @@
+"""`cubek-jax bench --compile-only`: builds our kernel of every case for an H100."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+import cubek_jax as ck
+from cubek_jax._cli import bench_report, output, runs, timing
+from cubek_jax._cli.bench_cases import CUDNN, OURS, TOKAMAX, BenchCase, Cases, case_named
+from cubek_jax._cli.isolation import CallFailedError
+from cubek_jax._plan.device import H100
+
+
+def main(options: runs.Options, cases: Cases, names: Sequence[str]) -> int:
+    console, built, failed = output.console(), 0, 0
+    run = runs.Run("bench", options, cases=len(names))
+    with run.pool:
+        try:
+            run.pool.call(_require_compiler)
+        except CallFailedError as error:
+            return output.refuse(error.detail)
+        calls = {name: functools.partial(_compile_case, cases, name) for name in names}
+        for row in run.rows(calls, "compile", on_gpu=False):
+            if "error" in row:
+                failed += 1
+                console.print(f"FAILED {row['name']:48} {row['error']}", style="red")
+            else:
+                built += 1
+                console.print(f"{'ok':6} {row['name']:48} {row['built']}")
+    console.print(f"{built} built for an H100, {failed} failed. Nothing was timed.")
+    return run.finish(has_failures=bool(failed))
+
+
+def _require_compiler() -> None:
+    with ck.implementation("kernel"):
+        ck.testing.compile_for(ck.sum, jax.ShapeDtypeStruct((8,), "float32"))
+
+
+def _compile_case(cases: Cases, name: str) -> dict[str, Any]:
+    case = case_named(cases, H100.sm_count, name)
+    names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # They plan on the device.
+    with ck.implementation("kernel"):
+        return {"built": ", ".join(_build(case, contender) for contender in names)}
+
+
+def _build(case: BenchCase, name: str) -> str:
+    if name != OURS and not case.reports_memory:  # Lowering shows that a peer takes the case.
+        for function in case.contenders[name]:
+            jax.jit(function).trace(*case.inputs).lower(lowering_platforms=("cuda",))
+        return name
+    (function,) = case.contenders[name]
+    report = ck.testing._compile(function, case.inputs, "h100", case.compiler_options)
+    if spilled := sum(kernel.spill_bytes for kernel in report.kernels):
+        raise RuntimeError(f"our kernel spills {spilled} bytes")
+    if case.reports_memory:
+        peak = timing.peak_bytes(case, report.temporary_bytes)
+        return f"{name} (peak {bench_report.gibibytes(peak)})"
+    return f"{name} ({' + '.join(str(kernel.registers) for kernel in report.kernels)} registers)"

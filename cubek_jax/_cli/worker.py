@@ -1,0 +1,83 @@
+"""A worker process, and what a call in it tells the pool. Outside a worker nothing is told."""
+
+import contextlib
+import enum
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+
+class Message(enum.Enum):
+    READY = enum.auto()
+    RUNS = enum.auto()
+    HAS_RUN = enum.auto()
+    WANTS_GPU = enum.auto()
+    LEAVES_GPU = enum.auto()
+    RETIRES = enum.auto()
+    RETURNED = enum.auto()
+    RAISED = enum.auto()
+
+
+_pool: Connection | None = None
+
+
+def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
+    global _pool
+    _pool = pipe
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills us.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _tell(Message.READY)
+    while True:
+        try:
+            call = pipe.recv()
+        except EOFError:
+            return
+        try:
+            _tell(Message.RETURNED, call())
+        except Exception as error:
+            _tell(Message.RAISED, f"raised {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def running(what: str) -> Iterator[None]:
+    """The block has the deadline of a run, in place of the compiler's."""
+    _tell(Message.RUNS, what)
+    try:
+        yield
+    finally:
+        _tell(Message.HAS_RUN)
+
+
+@contextlib.contextmanager
+def gpu_turn() -> Iterator[None]:
+    """One worker at a time is in such a block. Waiting for it counts against no deadline.
+
+    After an exception the turn lasts until the process is gone, and its memory with it.
+    """
+    _tell(Message.WANTS_GPU)
+    if _pool:
+        _pool.recv()
+    yield
+    _tell(Message.LEAVES_GPU)
+
+
+def retire() -> None:
+    """Ends this process after its call. Any turn that it has lasts until then."""
+    _tell(Message.RETIRES)
+
+
+def _tell(message: Message, content: Any = None) -> None:
+    if _pool:
+        _pool.send((message, content))
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed must not leave a hung kernel on the GPU."""
+    if parent := multiprocessing.parent_process():
+        wait([parent.sentinel])
+        os._exit(1)
