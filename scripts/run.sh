@@ -54,11 +54,9 @@ make_venv() {
 install() {
     extras=$backend
     [ "$group" = base ] || extras=$extras,$group
-    # JAX's CUDA plugin must have exactly JAX's version, which an extra cannot express.
     version=${JAX_VERSION:-0.12.1}
     echo "Installing JAX $version and the extras [$extras] into $venv" >&2
-    "$python" -m pip install --quiet --editable ".[$extras]" "jax==$version" \
-        "jax-cuda13-plugin==$version; sys_platform == 'linux'" >&2
+    "$python" -m pip install --quiet --editable ".[$extras]" "jax==$version" >&2
 }
 
 if has_gpu; then
