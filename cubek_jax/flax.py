@@ -5,6 +5,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,6 +33,8 @@ def attention_fn(
     module: Any = None,
     is_causal: bool = False,
     *,
+    promote_dtype: Callable[..., Any] | None = None,
+    force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: None = None,
     attn_weights_value_einsum: None = None,
 ) -> jax.Array:
@@ -43,6 +46,10 @@ def attention_fn(
 
     Dropout and `sow_weights` need the weights, so they go through our unfused kernels and take
     memory for every logit. With the same key, dropout drops what Flax's would.
+
+    `promote_dtype((query, key, value), dtype=dtype)` casts the inputs, as in NNX. The softmax is
+    always in f32, and the result has the inputs' dtype. So `force_fp32_for_softmax` only makes the
+    sown weights f32.
     """
     if qk_attn_weights_einsum or attn_weights_value_einsum:
         raise ValueError("attention_fn does its own matmuls; leave the layer's *_einsum_cls unset")
@@ -52,6 +59,9 @@ def attention_fn(
             f"dropout_rate={dropout_rate} must be from 0 to below 1, and needs a dropout_rng "
             "unless deterministic=True"
         )
+    if promote_dtype:
+        query, key, value = promote_dtype((query, key, value), dtype=dtype)
+        dtype = query.dtype
     dtype, batch = dtype or jnp.result_type(query, key, value, float), query.shape[:-3]
     if hasattr(mask, "dtype"):
         mask = _one_batch_axis("mask", mask if mask.dtype == bool else mask != 0, batch)
@@ -59,7 +69,8 @@ def attention_fn(
     def adjust(weights: jax.Array) -> jax.Array:
         named = weights.reshape(*batch, query.shape[-2], *weights.shape[-2:])
         if module is not None:
-            module.sow(_intermediates(module), "attention_weights", named.astype(dtype))
+            sown = named.astype(jnp.float32 if force_fp32_for_softmax else dtype)
+            module.sow(_intermediates(module), "attention_weights", sown)
         if dropout_rng is None or not rate:
             return weights
         shape = (1,) * (named.ndim - 2) + named.shape[-2:] if broadcast_dropout else named.shape

@@ -79,6 +79,28 @@ def test_any_batch_axes(batch):
     assert_close(got, wide(want))
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_force_fp32_for_softmax_sows_flaxs_dtype(force):
+    options = {"sow": True, "force_fp32_for_softmax": force}
+    out, (got,) = run_linen({"attention_fn": attention_fn}, F16, **options)
+    _, (want,) = run_linen({}, F16, **options)
+    assert (out.dtype, got.dtype) == (F16, want.dtype)
+    assert want.dtype == (F32 if force else F16)
+    assert_close(got.astype(F16), wide(run_linen({}, F32, sow=True)[1][0]), roundings=16)
+
+
+def test_promote_dtype_casts_the_inputs():
+    def promote(arrays, dtype):
+        assert dtype == F32
+        return tuple(jnp.round(x).astype(F16) for x in arrays)
+
+    arrays = [normal(1, 8, 2, 8, dtype=F32, seed=seed) for seed in range(3)]
+    got = attention_fn(*arrays, dtype=F32, promote_dtype=promote)
+    assert got.dtype == F16
+    want = linen.dot_product_attention(*map(np.round, arrays), precision="highest")
+    assert_close(got, wide(want), roundings=4)
+
+
 def test_the_einsum_hook():
     ours, theirs = (
         nnx.Einsum(
