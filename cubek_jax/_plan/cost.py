@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 from cubek_jax._plan import survey
 from cubek_jax._plan.arithmetic import ceil_div, round_up
-from cubek_jax._plan.device import VECTOR_BYTES, Device
+from cubek_jax._plan.device import VECTOR_BYTES, WARPGROUP_THREADS, Device
 from cubek_jax._plan.thread_tile import ThreadTile
 
 _TIE = 1.03  # The model cannot tell times this close apart.
 _TILE_SECONDS = 0.4e-6  # guessed: with its store, a 128x256 tile then costs 1.5 us
 _SATURATING_SHARE = 0.75  # guessed: the share of the SMs that it takes to keep memory busy
-_RESIDENT_BLOCKS_PER_SM = 8  # guessed: 128 threads of up to 64 registers
+_SM_REGISTERS = 65_536  # datasheet
+_SM_THREADS = 2048  # datasheet
+_REGISTER_GRANULE = 8  # datasheet: a thread is given a multiple of this
+_LIGHT_REGISTERS = 64  # guessed: for a caller that allows for heavier kernels itself
 _HALF_WIDTH_RATE = 0.85  # guessed: what is left each time that loads are half as wide
 _FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
 
@@ -66,8 +69,10 @@ def memory_seconds(device: Device, nbytes: float, tiles: int) -> float:
     return device.launch_seconds + nbytes / rate
 
 
-def resident_blocks(device: Device) -> int:
-    return device.sm_count * _RESIDENT_BLOCKS_PER_SM
+def resident_blocks(device: Device, registers: int = _LIGHT_REGISTERS) -> int:
+    """How many blocks of one warpgroup run at once, if each thread takes `registers`."""
+    threads = min(_SM_THREADS, _SM_REGISTERS // round_up(registers, _REGISTER_GRANULE))
+    return device.sm_count * (threads // WARPGROUP_THREADS)
 
 
 def load_efficiency(load_bytes: int, run_bytes: int) -> float:
@@ -77,7 +82,14 @@ def load_efficiency(load_bytes: int, run_bytes: int) -> float:
 
 
 def streaming_seconds(
-    device: Device, *, nbytes: float, blocks: int, steps: float, tile: ThreadTile, itemsize: int
+    device: Device,
+    *,
+    nbytes: float,
+    blocks: int,
+    steps: float,
+    tile: ThreadTile,
+    itemsize: int,
+    registers: int,
 ) -> float:
     """A memory-bound kernel whose blocks each wait for `steps` loads, one after another."""
     efficiency = load_efficiency(
@@ -88,5 +100,6 @@ def streaming_seconds(
     def wave(size: int) -> float:
         return max(size * block_seconds, steps * device.memory_latency_seconds) if size else 0.0
 
-    full_waves, rest = divmod(blocks, resident_blocks(device))
-    return device.launch_seconds + full_waves * wave(resident_blocks(device)) + wave(rest)
+    resident = resident_blocks(device, registers)
+    full_waves, rest = divmod(blocks, resident)
+    return device.launch_seconds + full_waves * wave(resident) + wave(rest)

@@ -13,6 +13,7 @@ from cubek_jax._plan.arithmetic import ceil_div
 from cubek_jax._plan.cost import Choice
 from cubek_jax._plan.device import WARPGROUP_THREADS, Device
 from cubek_jax._plan.dtypes import ITEMSIZE
+from cubek_jax._plan.registers import registers_to_fold
 from cubek_jax._plan.rows import Rows
 from cubek_jax._plan.thread_tile import default_loads
 
@@ -57,14 +58,26 @@ def candidates(
         loads = ceil_div(default_loads(Pass(rows, draft).tile.vector, rows.itemsize), inputs)
         whole = Pass(rows, replace(draft, loads=loads))
         yield whole
+        resident = cost.resident_blocks(device, fold_registers(whole, inputs))
         # One wave of blocks, or enough that a last, partial wave matters little.
         for waves in 1, 4:
-            filling = waves * cost.resident_blocks(device) // math.prod(whole.grid)
+            filling = waves * resident // math.prod(whole.grid)
             if (splits := min(filling, whole.tiles // 2, affordable, MAX_SPLITS)) > 1:
                 yield Pass(rows, replace(whole.blueprint, splits=splits))
 
 
-def seconds(each: Pass, device: Device, *, sweeps: float = 1, waits: int | None = None) -> float:
+def fold_registers(each: Pass, inputs: int = 1) -> int:
+    return registers_to_fold(each.tile.thread_elements * inputs, has_ends=each.reads_flat_rows)
+
+
+def seconds(
+    each: Pass,
+    device: Device,
+    *,
+    sweeps: float = 1,
+    waits: int | None = None,
+    registers: int | None = None,
+) -> float:
     """A pass that moves the array `sweeps` times, and whose blocks each wait for `waits` loads."""
     tile, rows = each.tile, each.rows
     waits = waits or ceil_div(each.tiles, each.blueprint.splits)
@@ -81,6 +94,7 @@ def seconds(each: Pass, device: Device, *, sweeps: float = 1, waits: int | None 
         steps=waits + exchanges / 10,
         tile=tile,
         itemsize=rows.itemsize,
+        registers=registers or fold_registers(each),
     )
     return streaming + (turns - 1) * waits * device.memory_latency_seconds
 

@@ -10,6 +10,7 @@ from cubek_jax._ops.scale_and_mask.blueprint import (
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._plan import cost
 from cubek_jax._plan.device import Device
+from cubek_jax._plan.registers import registers_to_map
 from cubek_jax._plan.thread_tile import default_loads
 
 
@@ -31,4 +32,5 @@ def estimate(
         steps=1,
         tile=tile,
         itemsize=max(problem.itemsizes),
+        registers=registers_to_map(tile.thread_elements),
     )

@@ -11,6 +11,7 @@ from cubek_jax._plan import cost
 from cubek_jax._plan.arithmetic import ceil_div
 from cubek_jax._plan.cost import Choice
 from cubek_jax._plan.device import VECTOR_BYTES, Device
+from cubek_jax._plan.registers import registers_to_hold
 
 _MAX_HELD_ELEMENTS = 128  # In one thread, over all the arrays that it reads.
 _LIGHT_ELEMENTS = 32  # With more, fewer blocks share an SM.
@@ -60,11 +61,18 @@ def validate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint
 
 def estimate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint) -> float:
     each, inputs = Pass(problem.rows, blueprint), problem.factors - 1
+    taken = registers(problem, each)
     if holds_rows(problem, each):
-        return selector.seconds(each, device, sweeps=inputs + 1, waits=1)
+        return selector.seconds(each, device, sweeps=inputs + 1, waits=1, registers=taken)
     waits = 2 * ceil_div(each.tiles, blueprint.splits)
-    twice = selector.seconds(each, device, sweeps=2 * inputs + 1, waits=waits)
+    twice = selector.seconds(each, device, sweeps=2 * inputs + 1, waits=waits, registers=taken)
     return twice + selector.combining_seconds(each, device)
+
+
+def registers(problem: SoftmaxProblem, each: Pass) -> int:
+    if holds_rows(problem, each):
+        return registers_to_hold(_held(problem, each))
+    return selector.fold_registers(each, inputs=problem.factors - 1)
 
 
 def _held(problem: SoftmaxProblem, each: Pass) -> float:
