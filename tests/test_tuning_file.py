@@ -12,12 +12,13 @@ from cubek_jax._cli import tune
 from cubek_jax._cli.bench_cases import OURS, bench_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.main import main
-from support import F32, like
+from support import F16, F32, like
 from tuning_support import prefers_splits, tuned
 
 # Written by the first release with tuning, from `every_operation` and a made-up timer. Every later
 # release must load it and find its entries, so it is never rewritten.
 VERSION_1 = Path(__file__).with_name("tuning_v1.json")
+VERSION_1_OPTIONS = Path(__file__).with_name("tuning_v1_options.json")  # Likewise, `every_option`.
 X = like(2, 256, 2, 64)
 
 
@@ -33,6 +34,46 @@ def test_a_version_1_file_still_serves_every_operation():
         plans = ck.explain(every_operation, X, device="h100").plans
     assert {plan.reason for plan in plans} == {"tuned"}
     assert len({plan.op for plan in plans}) == 8
+
+
+def every_option(x, bias, scale, ids):
+    """Each optional operand and each kind of gradient, which keys spell out."""
+    attend, lengths, keep = ck.dot_product_attention, ids[:, 0], ids[:, None, None] > 0
+    hints = ck.Inferred(ck.AttentionHints(splits=2))
+
+    def loss(x, bias, scale):
+        both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        x = attend(x, x, x, bias, keep, scale=scale, query_offset=lengths, is_causal=True, **both)
+        x = attend(x, x, x, bias[0], segment_ids=ids, logits_soft_cap=30, local_window_size=9)
+        x = attend(x, x[:, :, :1], x[:, :, :1], mask=~ck.masks.Causal(), strategy=hints)
+        x = jax.vmap(attend, (0, None, None))(x, x[0], x[1]).astype(F16)
+        x = ck.log_softmax(attend(x, x, x).swapaxes(1, 3), where=keep, scale=scale)
+        return ck.max(ck.logsumexp(x, -1, where=keep))
+
+    return jax.grad(loss, (0, 1, 2))(x, bias, scale), attend(x, x, x, bias)
+
+
+def split_keys(x):
+    """Each shard's forward kernel has an f32 result."""
+    k = jax.reshard(x, jax.P(None, "keys"))
+    return jax.grad(lambda *x: ck.dot_product_attention(*x).sum(dtype=F32), (0, 1, 2))(x, k, k)
+
+
+OPTIONS = X, like(256, 256, dtype=F32), like(dtype=F32), like(2, 256, dtype="int32")
+KEYS_MESH = jax.sharding.AbstractMesh((2,), ("keys",), (jax.sharding.AxisType.Explicit,))
+
+
+def test_a_version_1_file_still_serves_every_option():
+    with ck.Tuning.load(VERSION_1_OPTIONS):
+        plans = [*ck.explain(every_option, *OPTIONS, device="h100").plans]
+        with jax.sharding.use_abstract_mesh(KEYS_MESH):
+            plans += ck.explain(split_keys, X, device="h100").plans
+    assert {plan.reason for plan in plans} == {"tuned", "tuned for one shard"}
+    assert {plan.problem.out_dtype for plan in plans if plan.op == "attention"} == {
+        "bfloat16",
+        "float16",
+        "float32",
+    }
 
 
 def test_a_round_trip_keeps_everything_and_leaves_one_file(tmp_path):
