@@ -12,6 +12,7 @@ from support import (
     F32,
     assert_matches,
     normal,
+    wide,
     with_gradients,
 )
 
@@ -28,6 +29,32 @@ def test_logsumexp_of_large_and_empty_rows():
         gradient, [[0.5, 0.5], [0.5, 0.5], [0, 0], [0, 0], [0, 1]], rtol=1e-6
     )
     np.testing.assert_array_equal(ck.logsumexp(jnp.array([jnp.inf, jnp.inf, 1])), np.inf)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_temperature_on_huge_logits():
+    run = jax.jit(jax.value_and_grad(lambda x: ck.logsumexp(x / 0.7)))
+    value, gradient = run(F32([1e10, 0]))
+    np.testing.assert_allclose([value, *gradient], [1e10 / 0.7, 1 / 0.7, 0], rtol=1e-6)
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_producer_that_xla_fuses_changes_nothing(dtype):
+    """XLA leaves such a product unrounded. The rows have ties, and sizes from 1 to 1e14."""
+    x = normal(15, 8, dtype=F32) * 10.0 ** np.arange(15)[:, None]
+    x[::2, 0], x[::2, 1] = x[::2].max(1), x[::2].min(1)
+    x, ops = x.astype(dtype), ("logsumexp", "max", "min", "max_abs", "softmax", "log_softmax")
+
+    def derivatives(y):
+        pairs = (jax.vjp(functools.partial(getattr(ck, op), axis=1), y) for op in ops)
+        return [(z, *pullback(normal(*z.shape, dtype=dtype))) for z, pullback in pairs]
+
+    fused = jax.jit(lambda x: derivatives(x / 0.7))(x)
+    apart = jax.jit(derivatives)(jax.jit(lambda x: x / 0.7)(x))
+    for op, got, want in zip(ops, fused, apart, strict=True):
+        for a, b in zip(got, want, strict=True):
+            np.testing.assert_allclose(wide(a), wide(b), 1e-6, 1e-6, equal_nan=False, err_msg=op)
 
 
 @pytest.mark.usefixtures("either_way")

@@ -105,6 +105,11 @@ def _reaches(x: jax.Array, extreme: jax.Array) -> jax.Array:
     return is_equal | (x != x) if jnp.issubdtype(x.dtype, jnp.floating) else is_equal
 
 
+def _logsumexp(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Without the barrier XLA may fuse a product into `x - top`, which is then never zero."""
+    return jax.nn.logsumexp(lax.optimization_barrier(x), axes)
+
+
 def _average(total: jax.Array, count: Any) -> jax.Array:
     return total / (float(count) if isinstance(count, int) else count)
 
@@ -136,5 +141,5 @@ REDUCTIONS = {
     "all": Reduction(lambda dtype: 1, *_SMALLEST, lax.reduce_and, prepare=_truth),
     "argmax": _Position(lowest, *_LARGEST, lambda x, axes: jnp.argmax(x, *axes)),
     "argmin": _Position(highest, *_SMALLEST, lambda x, axes: jnp.argmin(x, *axes)),
-    "logsumexp": _LogSumExp(lambda dtype: -np.inf, *_LARGEST, jax.nn.logsumexp),
+    "logsumexp": _LogSumExp(lambda dtype: -np.inf, *_LARGEST, _logsumexp),
 }

@@ -70,7 +70,11 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     dtype = jnp.dtype(params["out_dtype"])
     # Rounded to 16 bits, a logsumexp could be too far from its row's top to serve as a shift.
     unrounded = {"out_dtype": accumulator_dtype(dtype).name} if name == "logsumexp" else {}
-    result = bind(reduce_p, *primals, **params | unrounded)
+    if name in ("max", "min", "max_abs", "logsumexp"):
+        # Their derivatives compare `x` with the result. XLA would compute `x` again for that, and
+        # round it differently.
+        x = lax.optimization_barrier(x)
+    result = bind(reduce_p, x, *masks, **params | unrounded)
     if not jnp.issubdtype(dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     if name in ("sum", "mean"):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from cubek_jax._mosaic import exponentials, mask_tracing
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._primitive.arguments import accumulator_dtype, spread
+from cubek_jax._primitive.rounding import rounded
 
 
 def reference(problem: SoftmaxProblem, *operands: jax.Array) -> jax.Array:
@@ -44,7 +45,9 @@ def apply_jacobian(
 def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The operands other than a mask, in the result's shape and at least in f32."""
     wide = jnp.result_type(*(accumulator_dtype(x.dtype) for x in operands[: problem.factors]))
-    return [_spread(problem, operands, i).astype(wide) for i in range(problem.factors)]
+    x, *others = (_spread(problem, operands, i) for i in range(problem.factors))
+    # Shards weigh a kernel's results by the top logit, which must be the one that the kernel saw.
+    return [each.astype(wide) for each in (rounded(x, x.dtype), *others)]
 
 
 def visible(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
