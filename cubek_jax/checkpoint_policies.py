@@ -14,7 +14,7 @@ __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_savea
 
 
 def attention_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
-    """Saves fused attention's output and logsumexp, so that its forward kernel runs once."""
+    """Saves fused attention's output and residuals, so that its forward kernel runs once."""
     return primitive is attention_p
 
 

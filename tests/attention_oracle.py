@@ -8,7 +8,7 @@ import numpy as np
 import cubek_jax as ck
 from support import BF16, normal, wide
 
-# A result is rounded once and its weights once. A gradient also meets the rounded result.
+# A result is rounded once and its weights once. XLA also rounds the gradient of the weights.
 _EPSILON = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20}
 
 
@@ -72,12 +72,10 @@ def oracle(q, k, v, bias, do, dlse, *, scale=None, logits_soft_cap=None, **masks
         return gathered(a @ b), np.sqrt(gathered(a_size**2 @ b**2))
 
     dz, dz_size = ds * slope * scale, ds_size * abs(scale)
-    dq, dq_size = product(dz, dz_size, k)
     results = {
         "out": product(p, p, v),
         "lse": ((top + np.log(total))[..., 0].swapaxes(1, 2), 1.0),
-        # The error of the rounded result is the same for every key, so it does not average out.
-        "dq": (dq, dq_size + np.abs(spread * scale * ((p * slope) @ k)).swapaxes(1, 2)),
+        "dq": product(dz, dz_size, k),
         "dk": product(dz.mT, dz_size.mT, q, group),
         "dv": product(p.mT, p.mT, do, group),
     }

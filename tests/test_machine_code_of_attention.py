@@ -73,6 +73,10 @@ def test_a_causal_step(dim):
         assert not re.search("i[^w]*a", order.replace("iat", "i", kernel.name == "cubek_attention"))
 
 
+def test_a_short_walk_in_which_every_block_is_masked():
+    assert len(compiled(step(causal), *[like(1, 200, 2, 64)] * 4).kernels) == 3
+
+
 def test_memory_is_linear_in_the_length():
     def loss(q, k, v, ids):
         return causal(q, k, v, segment_ids=ids).astype(F32).sum()

@@ -11,6 +11,8 @@ import numpy as np
 
 import cubek_jax as ck
 
+_F32_SUM = 2**-21  # The error of a short sum in f32, as a share of its terms.
+
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -26,6 +28,8 @@ class AttentionShape:
     documents: int | None = None  # Of unequal lengths, packed into each example.
     has_bias: bool = False  # One for all examples, and a padding mask for each.
     soft_cap: float | None = None
+    offset: int = 0  # Of the keys and values, as a projection's bias gives them.
+    sharpness: int = 1  # A factor on the queries. A large one saturates the rows.
 
     @property
     def name(self) -> str:
@@ -37,6 +41,8 @@ class AttentionShape:
             f"{self.documents} documents": self.documents,
             "bias and padding": self.has_bias,
             "soft cap": self.soft_cap,
+            f"offset {self.offset}": self.offset,
+            f"queries times {self.sharpness}": self.sharpness != 1,
         }
         size = f"{self.batch}x{self.queries}x{self.heads}x{self.dim}"
         words = [f"attention {self.dtype.replace('float', 'f')} {size}"]
@@ -100,9 +106,39 @@ class AttentionShape:
 
     def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
         """Rounds as `jax.nn`'s does, except that float64 stays float64."""
-        k, v = (jnp.repeat(x, self.heads // x.shape[2], 2) for x in (k, v))
-        wide = jnp.promote_types(q.dtype, jnp.float32)
-        logits = jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=wide) * self.dim**-0.5
+        return self._weighed(self._weights(self._scores(q, k), bias).astype(v.dtype), v)
+
+    def adjusted(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, *bias: np.ndarray) -> list[Any]:
+        """The inputs, from ones of about unit size."""
+        moved = q * self.sharpness, k + self.offset, v + self.offset
+        return [*(x.astype(self.dtype) for x in moved), *bias]
+
+    def roundings(
+        self, cotangent: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array
+    ) -> list[jax.Array]:
+        """How far the result and each gradient move if each of their terms is rounded once."""
+        epsilon = float(jnp.finfo(self.dtype).eps) / 2
+        weights = self._weights(self._scores(q, k), *bias)
+        change = jax.vjp(self._weighed, weights, v)[1](cotangent)[0]
+        change -= (weights * change).sum(-1, keepdims=True)
+        out, pullback = jax.vjp(self._weighed, weights, abs(v))
+        uncancelled, dv = pullback(abs(cotangent))
+        terms = weights * (epsilon * abs(change) + _F32_SUM * uncancelled)
+        _, pullback = jax.vjp(lambda q, k, *x: sum(x, self._scores(q, k)), abs(q), abs(k), *bias)
+        dq, dk, *dbias = pullback(terms)
+        return [epsilon * out, dq, dk, epsilon * dv, *dbias]
+
+    def _scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
+        wide, k = jnp.promote_types(q.dtype, jnp.float32), self._for_each_head(k)
+        return jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=wide) * self.dim**-0.5
+
+    def _weighed(self, weights: jax.Array, v: jax.Array) -> jax.Array:
+        return jnp.einsum("bhts,bshd->bthd", weights, self._for_each_head(v))
+
+    def _for_each_head(self, x: jax.Array) -> jax.Array:
+        return jnp.repeat(x, self.heads // x.shape[2], 2)
+
+    def _weights(self, logits: jax.Array, bias: Any = 0) -> jax.Array:
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         ahead = jnp.arange(self._keys) - jnp.arange(self.queries)[:, None]
@@ -110,8 +146,7 @@ class AttentionShape:
         keep = (ahead >= -left) & (ahead <= (0 if self.is_causal else right))
         if (mask := self._padding() if self.keys else self._array_mask()) is not None:
             keep = keep & mask
-        weights = jax.nn.softmax(logits + bias, where=keep).astype(v.dtype)
-        return jnp.einsum("bhts,bshd->bthd", weights, v)
+        return jax.nn.softmax(logits + bias, where=keep)
 
     @property
     def _keys(self) -> int:
@@ -119,7 +154,8 @@ class AttentionShape:
 
     def _shared_options(self) -> dict[str, Any]:
         return {
-            "is_causal": self.is_causal,
+            # cuDNN is given only a window's left side, so the right one must come as causality.
+            "is_causal": self.is_causal or bool(self.window and self.window[1] == 0),
             "local_window_size": self.window,
             "key_value_seq_lengths": self._lengths() if self.keys else None,
         }
@@ -147,6 +183,8 @@ CHECKED = (
     AttentionShape(1, 264, 1, 256, window=(70, 9), soft_cap=5.0),
     AttentionShape(1, 384, 1, 128, is_causal=True, documents=3),
     AttentionShape(2, 1, 4, 128, keys=1000, key_heads=2),
+    AttentionShape(1, 72, 1, 64, is_causal=True, offset=8),
+    AttentionShape(1, 40, 1, 32, dtype="float16", has_bias=True, offset=100, sharpness=30),
 )
 # Too large for the interpreter. Their pipelines wrap many times.
 CHECKED_ON_A_GPU = (
@@ -154,6 +192,7 @@ CHECKED_ON_A_GPU = (
     AttentionShape(4, 2048, 4, 256, dtype="float16"),
     AttentionShape(8, 1000, 8, 64, has_bias=True),
     AttentionShape(3, 4, 32, 96, keys=16384, key_heads=8),
+    AttentionShape(2, 2048, 8, 128, is_causal=True, offset=100),
 )
 TIMED = (
     AttentionShape(32, 512, 16, 128, is_causal=True),

@@ -1,7 +1,7 @@
 """The inputs that `check` draws, and how it measures an error."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,9 @@ type Arrays = Sequence[np.ndarray]
 
 def draw_arrays(case: CheckCase, random: np.random.Generator) -> list[np.ndarray]:
     """The result's cotangent, then the inputs."""
-    return [_draw(x, random) for x in (jax.eval_shape(case.ours, *case.inputs), *case.inputs)]
+    result = jax.eval_shape(case.ours, *case.inputs)
+    cotangent, *inputs = (_draw(x, random) for x in (result, *case.inputs))
+    return [cotangent, *(case.adjusted(*inputs) if case.adjusted else inputs)]
 
 
 def worst_errors(
@@ -32,7 +34,8 @@ def worst_errors(
     if plain is None:
         errors = [_error(got, want, case.tolerance) for got, want in zip(ours, truth, strict=True)]
     else:
-        errors = [_error_beside(*each) for each in zip(ours, plain, truth, strict=True)]
+        slacks = _roundings(case.roundings, arrays) if case.roundings else [0.0] * len(ours)
+        errors = [_error_beside(*each) for each in zip(ours, plain, truth, slacks, strict=True)]
     forward, *backward = errors
     return [forward, max(backward)] if backward else [forward]
 
@@ -57,7 +60,12 @@ def _error(got: Any, want: Any, tolerance: float | None) -> float:
     return math.inf if np.isnan(error) else float(error / tolerance)
 
 
-def _error_beside(got: Any, plain: Any, want: Any) -> float:
-    """The worst error, as a share of twice the worst of plain JAX at the same precision."""
+def _roundings(function: Callable[..., list[jax.Array]], arrays: Arrays) -> list[float]:
+    with jax.enable_x64(True):
+        return [float(x.max()) for x in jax.jit(function)(*(x.astype(np.float64) for x in arrays))]
+
+
+def _error_beside(got: Any, plain: Any, want: Any, slack: float) -> float:
+    """The worst error, as a share of `slack` plus twice plain JAX's at the same precision."""
     ours, theirs = (np.abs(np.asarray(x, np.float64) - want).max() for x in (got, plain))
-    return math.inf if np.isnan(ours) else float(ours / (2 * theirs))
+    return math.inf if np.isnan(ours) else float(ours / (2 * theirs + slack))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -30,6 +30,9 @@ class CheckCase:
     has_gradients: bool = True
     tolerance: float | None = None  # In place of that of each array's dtype.
     rounds_on_the_way: bool = False  # It may then err twice as far as `reference` in its dtype.
+    adjusted: Callable[..., list[Any]] | None = None  # Makes the inputs from the usual ones.
+    # What each result may then err by besides, from the cotangent and the inputs in float64.
+    roundings: Callable[..., list[jax.Array]] | None = None
 
 
 def check_cases() -> list[CheckCase]:
@@ -223,6 +226,14 @@ def _reductions() -> Iterator[CheckCase]:
             yield _reduction(op, (515, 4095), BF16, 1, routine, needs_gpu=True)
     for op in "max", "argmin":
         yield _reduction(op, (3, 5003), "int32", 1, "cube")
+    x = jax.ShapeDtypeStruct((24, 40), F32)
+    yield CheckCase(
+        _name("logsumexp", x, note="of huge logits over a temperature"),
+        lambda x: ck.logsumexp(x / 0.7, 1),
+        lambda x: jax.nn.logsumexp(x / 0.7, 1),
+        (x,),
+        adjusted=lambda x: [x * 1e10],
+    )
     yield _reduction("prod", (260, 7), F32, 1)
     yield _reduction("min", (3, 50, 9), F16, 1)
     yield _reduction("argmax", (1, 151936), F32, 1, needs_gpu=True)
@@ -278,7 +289,9 @@ def _softmaxes() -> Iterator[CheckCase]:
 def _attentions() -> Iterator[CheckCase]:
     for x in *attention_shapes.CHECKED, *attention_shapes.CHECKED_ON_A_GPU:
         needs_gpu = x not in attention_shapes.CHECKED
-        yield CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, rounds_on_the_way=True)
+        case = CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, rounds_on_the_way=True)
+        is_usual = not x.offset and x.sharpness == 1
+        yield case if is_usual else replace(case, adjusted=x.adjusted, roundings=x.roundings)
 
 
 def _past_32_bits() -> Iterator[CheckCase]:

@@ -64,6 +64,12 @@ def merge_logs(
     return top, log_total, logs - log_total
 
 
+def shares(log_shares: jax.Array) -> jax.Array:
+    """From `merge_logs`. They sum to one, whatever the rounding of their logarithms."""
+    weights = jnp.exp(log_shares)
+    return weights / weights.sum(0)
+
+
 def divisor(top: jax.Array, total: jax.Array) -> jax.Array:
     """What normalises a row. One with nothing in it becomes zeros, and one with +inf NaN."""
     return tile_ops.mask(tile_ops.mask(total, top == -jnp.inf, jnp.inf), top == jnp.inf, jnp.nan)

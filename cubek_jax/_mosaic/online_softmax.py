@@ -30,20 +30,27 @@ def along_rows(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), TILE)
 
 
+def as_stored(x: jax.Array, dtype: str) -> jax.Array:
+    """Rounded to `dtype`, in f32."""
+    return x.astype(dtype).astype(jnp.float32)
+
+
 class Running(NamedTuple):
     top: jax.Array  # The largest score.
     shift: jax.Array  # What exponents are taken from. It is finite, so -inf gives zero, not NaN.
     totals: jax.Array  # Each lane's own sums, so that lanes add them up only once.
+    rounded_totals: jax.Array | None  # Likewise, of the weights as a wgmma gets them.
 
     @classmethod
-    def start(cls, rows: int) -> Self:
+    def start(cls, rows: int, *, sums_rounded: bool) -> Self:
         top, shift = (tile_ops.fill((rows,), x, jnp.float32, PER_ROW) for x in (-jnp.inf, _LOWEST))
-        return cls(top, shift, tile_ops.fill_zero((rows, _LANE_COLUMNS), jnp.float32, TILE))
+        zeros = tile_ops.fill_zero((rows, _LANE_COLUMNS), jnp.float32, TILE)
+        return cls(top, shift, zeros, zeros if sums_rounded else None)
 
     def absorb(
-        self, scores: jax.Array, unit: Unit, *, is_fused: bool
+        self, scores: jax.Array, unit: Unit, dtype: str, *, is_fused: bool
     ) -> tuple["Running", jax.Array, jax.Array]:
-        """The next state, the tile's weights, and the factor by which earlier weights decay."""
+        """The next state, the tile's weights in `dtype`, and the factor by which others decay."""
         top = lax.max(self.top, lax.reduce_max(scores, [1]))
         if is_fused:
             slope = _slope(top, unit)
@@ -55,18 +62,37 @@ class Running(NamedTuple):
             exponents = (scores - along_rows(shift, scores.shape)) * (unit * LOG2_E)
             decay = lax.exp2((self.shift - shift) * (unit * LOG2_E))
         weights = lax.exp2(exponents)
-        totals = self.totals * along_rows(decay, self.totals.shape)
-        for part in tile_ops.cut(weights, 1, _LANE_COLUMNS):
-            totals += part
-        return Running(top, shift, totals), weights, decay
+        totals, rounded_totals = _added(self.totals, decay, weights), self.rounded_totals
+        weights = weights.astype(dtype)
+        if rounded_totals is not None:
+            # Without the barrier the compiler rounds them one by one, and not in pairs.
+            weights = lax.optimization_barrier(weights)
+            rounded_totals = _added(rounded_totals, decay, weights.astype(jnp.float32))
+        return Running(top, shift, totals, rounded_totals), weights, decay
 
-    def finish(self, unit: Unit, *, is_fused: bool) -> tuple[jax.Array, jax.Array]:
+    def finish(self, unit: Unit, dtype: str, *, is_fused: bool) -> tuple[jax.Array, jax.Array]:
         """What normalises the weights, and the logsumexp less the top logit; zeros if empty."""
         total, is_empty = lax.reduce_sum(self.totals, [1]), self.top == -jnp.inf
         log_total = lax.log(total)
         if is_fused:  # The top's exponent was not zero, but the rounding error of `shift`.
-            log_total -= (self.top * _slope(self.top, unit) - self.shift) * math.log(2)
+            exponent = self.top * _slope(self.top, unit) - self.shift
+            log_total -= exponent * math.log(2)
+            # Its weight was then rounded, which must not scale a row that has no other.
+            weight = lax.exp2(exponent)
+            total *= as_stored(weight, dtype) / weight
         return tile_ops.mask(1 / total, is_empty, 0), tile_ops.mask(log_total, is_empty, 0)
+
+    def rounded_reciprocal(self) -> jax.Array:
+        """What makes the rounded weights sum to one; zero if empty."""
+        assert self.rounded_totals is not None
+        return tile_ops.mask(1 / lax.reduce_sum(self.rounded_totals, [1]), self.top == -jnp.inf, 0)
+
+
+def _added(totals: jax.Array, decay: jax.Array, weights: jax.Array) -> jax.Array:
+    totals *= along_rows(decay, totals.shape)
+    for part in tile_ops.cut(weights, 1, _LANE_COLUMNS):
+        totals += part
+    return totals
 
 
 def _slope(top: jax.Array, unit: Unit) -> jax.Array:

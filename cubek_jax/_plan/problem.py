@@ -45,6 +45,11 @@ class Problem:
         return ""
 
     @property
+    def tuned_as(self) -> Self:
+        """The problem whose tuning key, and so whose blueprint, this one shares."""
+        return self
+
+    @property
     def typical_values(self) -> dict[int, float]:
         """For timing: by their places, the operands for which random values would not do."""
         return {}

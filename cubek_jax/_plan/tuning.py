@@ -59,6 +59,7 @@ def bucket(size: int, level: AutotuneLevel) -> int:
 def key_of(
     op: str, problem: Problem, strategy: BlueprintStrategy, device: Device, level: AutotuneLevel
 ) -> Key:
+    problem = problem.tuned_as
     dtypes = ",".join(array.dtype for array in (*problem.operands, *problem.results))
     layout = " ".join(
         filter(None, [repr(problem.signature), dtypes, problem.variant, str(strategy)])

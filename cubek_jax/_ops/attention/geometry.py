@@ -17,7 +17,7 @@ from cubek_jax._ops.attention.geometry_arrays import (
     head_width,
     widest_swizzle,
 )
-from cubek_jax._ops.attention.problem import RESIDUALS, AttentionProblem
+from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._plan import budgets
 from cubek_jax._plan.arithmetic import ceil_div, round_up
 from cubek_jax._plan.device import MAX_EXTENT, VECTOR_BYTES, WARPGROUP_THREADS, Device
@@ -127,7 +127,7 @@ class Geometry(Arrays):
             view = self.stacked(problem.axes(role))
             arrays[role] = Array(view, tuple(map(self.extent, view)), problem.operand(role).dtype)
         if not self.is_forward:
-            axes = "".join(map(problem.axes, ("cotangent", "lse_cotangent", *RESIDUALS)))
+            axes = "".join(map(problem.axes, ("cotangent", "lse_cotangent", "out", "top")))
             arrays["statistics"] = self._vectors((*self.stacked(axes), FIELD, "t"), "float32")
         if masks := self.vector_masks:
             stack = self.stacked("".join(map(problem.axes, masks)))
@@ -155,6 +155,8 @@ class Geometry(Arrays):
         if self.is_forward:
             per_query = self._vectors((*split, *self.stack, self.queries), "float32")
             results |= {"top": per_query, "log_total": per_query}
+        if self.problem.has_remainder:
+            results["remainder"] = results["out"]
         return results
 
     def product_width(self, name: str) -> int:

@@ -16,6 +16,7 @@ from cubek_jax._ops.attention import (
     kernel_forward,
     kernel_loader,
     kernel_ranges,
+    remainder,
 )
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.geometry import Buffer, Geometry
@@ -27,6 +28,7 @@ from cubek_jax._ops.attention.reference import Named
 from cubek_jax._plan import budgets
 from cubek_jax._plan.plan import KernelPlan
 from cubek_jax._primitive.arguments import spread
+from cubek_jax._primitive.rounding import rounded
 
 
 def run(
@@ -56,6 +58,8 @@ def _laid_out(geometry: Geometry, role: str, x: jax.Array) -> jax.Array:
     array, axes = geometry.operands[role], geometry.problem.axes(role)
     lacking = "".join(c for c in "".join(array.view) if c not in axes)  # Only a vector lacks any.
     x = jax.lax.broadcast(x, [geometry.extent(c) for c in lacking])
+    if role == "bias" and x.dtype != array.dtype:
+        x = rounded(x, x.dtype)
     # A new id in the padding would make the last block seem to belong to another document.
     mode = "edge" if role in geometry.vector_masks else "constant"
     return pad_to(to_view(x.astype(array.dtype), lacking + axes, array.view), array.shape, mode)
@@ -64,16 +68,16 @@ def _laid_out(geometry: Geometry, role: str, x: jax.Array) -> jax.Array:
 def _statistics(geometry: Geometry, given: Named) -> jax.Array:
     """Each kernel of a backward pass asks for the same, and XLA computes it once."""
     problem, array = geometry.problem, geometry.operands["statistics"]
-    roles = "cotangent", "out", "lse_cotangent", "top", "log_total"
+    roles = "cotangent", "out", "remainder", "lse_cotangent", "top", "log_total"
     axes = "".join(dict.fromkeys("".join(map(problem.axes, roles)).replace("e", "")))
 
     def widened(role: str) -> jax.Array:
         target = axes + "e" * ("e" in problem.axes(role))
-        x = given[role].astype(jnp.float32)
+        x = rounded(given[role], given[role].dtype)
         return spread(x, problem.axes(role), target, tuple(map(geometry.extent, target)))
 
-    cotangent, out, lse_cotangent, top, log_total = map(widened, roles)
-    delta = (cotangent * out).sum(-1) - lse_cotangent
+    cotangent, out, rest, lse_cotangent, top, log_total = map(widened, roles)
+    delta = (cotangent * remainder.precise_output(out, rest)).sum(-1) - lse_cotangent
     fields = top, log_total * exponentials.LOG2_E, delta
     stacked = jnp.stack([tile_ops.mask(x, top == -jnp.inf, 0) for x in fields])
     return pad_to(to_view(stacked, FIELD + axes, array.view), array.shape)
@@ -158,13 +162,15 @@ def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Arra
 def _finish_forward(geometry: Geometry, given: Named, written: Named) -> list[jax.Array]:
     problem = geometry.problem
     out_axes, axes, *_ = problem.signature.outputs
-    outs = _in_axes(geometry, "out", written["out"], out_axes)
+    parts = [
+        _in_axes(geometry, x, written[x], out_axes) for x in ("out", "remainder") if x in written
+    ]
     tops, log_totals = (_in_axes(geometry, x, written[x], axes) for x in ("top", "log_total"))
     unit = definitions.unit_per_query(problem, given)
-    out, top, log_total = outs[0], tops[0], log_totals[0]
-    if len(outs) > 1:
+    (out, *remainders), top, log_total = (x[0] for x in parts), tops[0], log_totals[0]
+    if len(tops) > 1:
         top, log_total, log_shares = exponentials.merge_logs(tops, log_totals, unit)
-        out = (outs * spread(jnp.exp(log_shares), SPLIT + axes, SPLIT + out_axes, outs.shape)).sum(
-            0
-        )
-    return [out.astype(problem.out_dtype), top * unit + log_total, top, log_total]
+        shares = exponentials.shares(log_shares)
+        shares = spread(shares, SPLIT + axes, SPLIT + out_axes, parts[0].shape)
+        out, *remainders = remainder.merged(parts, lambda x: (x * shares).sum(0), problem.out_dtype)
+    return [out, top * unit + log_total, top, log_total, *remainders]

@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._mosaic import pipeline, tile_ops
 from cubek_jax._mosaic.launch import Ref
-from cubek_jax._mosaic.online_softmax import TILE, Running, along_rows
-from cubek_jax._ops.attention import definitions, kernel_results
+from cubek_jax._mosaic.online_softmax import TILE, Running, along_rows, as_stored
+from cubek_jax._ops.attention import definitions, kernel_results, remainder
 from cubek_jax._ops.attention.kernel_logits import Logits, Worker
 from cubek_jax._ops.attention.kernel_walk import Run, Step
 
@@ -35,13 +35,19 @@ def compute(worker: Worker) -> None:
         return functools.partial(_step, worker, row_vectors)
 
     empty = tile_ops.fill_zero((rows, geometry.product_width("out")), jnp.float32, TILE)
-    softmax, out = worker.walk.fold(worker.position, begin, _State(Running.start(rows), empty))
+    start = _State(Running.start(rows, sums_rounded=problem.has_remainder), empty)
+    softmax, sums = worker.walk.fold(worker.position, begin, start)
     _take_turn(worker, only_warpgroup=0)
     scale = definitions.scale_of(problem, worker.walk.scalars(worker.position))
     reciprocal, log_total = softmax.finish(
-        definitions.unit_of(problem, scale), is_fused=not problem.scores_are_logits
+        definitions.unit_of(problem, scale), problem.dtype, is_fused=not problem.scores_are_logits
     )
-    kernel_results.store_matrix(worker, "out", out * along_rows(reciprocal, out.shape))
+    out = sums * along_rows(reciprocal, sums.shape)
+    kernel_results.store_matrix(worker, "out", out)
+    if problem.has_remainder:
+        precise = sums * along_rows(softmax.rounded_reciprocal(), sums.shape)
+        rest = remainder.between(as_stored(out, geometry.results["out"].dtype), precise)
+        kernel_results.store_matrix(worker, "remainder", rest, after="out")
     kernel_results.store_vector(worker, "top", softmax.top)
     kernel_results.store_vector(worker, "log_total", log_total)
 
@@ -55,11 +61,11 @@ def _step(
     (scores,) = logits.masked([logits.scores(products)[0]], -jnp.inf)
     logits.release()
     softmax, weights, decay = state.softmax.absorb(
-        scores, logits.unit, is_fused=not problem.scores_are_logits
+        scores, logits.unit, problem.dtype, is_fused=not problem.scores_are_logits
     )
     out = state.out * along_rows(decay, state.out.shape)
     # Without the barrier the compiler moves this arithmetic into the turn on the tensor cores.
-    softmax, weights, out = lax.optimization_barrier((softmax, weights.astype(problem.dtype), out))
+    softmax, weights, out = lax.optimization_barrier((softmax, weights, out))
     return _State(softmax, _add_values(worker, step, weights, out))
 
 

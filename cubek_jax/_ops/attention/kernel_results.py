@@ -16,10 +16,13 @@ def store_vector(worker: Worker, name: str, vector: jax.Array) -> None:
     _compat.store(worker.walk.refs.results[name].at[at], vector)
 
 
-def store_matrix(worker: Worker, name: str, matrix: jax.Array) -> None:
-    """Starts the copies, for which the kernel must wait before it ends."""
+def store_matrix(worker: Worker, name: str, matrix: jax.Array, *, after: str = "") -> None:
+    """Starts the copies, for which the kernel must wait before it ends.
+
+    A result that is no product leaves `after` one of its shape, through the same shared memory.
+    """
     geometry, refs = worker.walk.geometry, worker.walk.refs
-    array = geometry.results[name]
+    array, product = geometry.results[name], after or name
 
     def destination(across: Index, width: int) -> Ref:
         if geometry.writes_logits:
@@ -28,8 +31,10 @@ def store_matrix(worker: Worker, name: str, matrix: jax.Array) -> None:
         parts = [sides.get(axis) or (worker.position[axis], None) for axis in array.view]
         return tma.window(refs.results[name], parts, tiled=True)
 
-    if factor := geometry.reused_factor(name, array.dtype):
+    if factor := geometry.reused_factor(product, array.dtype):
         smem = worker.own_rows(refs.buffers[factor].at[0])
+        if after:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.commit_smem()  # Every warp's wgmmas are then done with the factor.
         smem[...] = matrix.astype(array.dtype)
         plgpu.commit_smem()
@@ -37,8 +42,8 @@ def store_matrix(worker: Worker, name: str, matrix: jax.Array) -> None:
     else:
         tma.store_in_pieces(
             [matrix],
-            refs.staging[name].at[worker.warpgroup],
-            lambda _, across: destination(across, geometry.staging[name].shape[1]),
+            refs.staging[product].at[worker.warpgroup],
+            lambda _, across: destination(across, geometry.staging[product].shape[1]),
             finish=lambda piece, _: piece,
             conflict_free=True,
         )

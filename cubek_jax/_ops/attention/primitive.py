@@ -79,17 +79,22 @@ def _derivative(
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
-    out, lse, top, log_total = results = bind(attention_p, *primals, **params)
-    out_axes, axes, *_ = params["signature"].outputs
+    signature = params["signature"]
+    out_axes, axes, *_ = signature.outputs
     given = _named(primals, params)
     moving = {k: x for k, x in _named(tangents, params).items() if type(x.value) is not ad.Zero}
     if "scale" in moving:
         moving = _through_scaled_query(given, moving)
     # A bias that is the same for every key leaves the weights as they are.
     shift = moving.pop("bias") if "bias" in moving and "s" not in moving["bias"].axes else None
+    with_remainder = Signature(signature.inputs, out_axes, (axes, axes, axes, out_axes))
+    out, lse, top, *others = results = bind(
+        attention_p, *primals, **params | {"signature": with_remainder if moving else signature}
+    )
+    results = results[: len(signature.outputs)]
     changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     if moving:
-        residuals = map(_Operand, (out, top, log_total), (out_axes, axes, axes))
+        residuals = map(_Operand, (out, top, *others), (out_axes, axes, axes, out_axes))
         given |= dict(zip(RESIDUALS, residuals, strict=True))
         given |= {f"d_{name}": tangent for name, tangent in moving.items()}
         types = [(out_axes, out.dtype), (axes, lse.dtype)]

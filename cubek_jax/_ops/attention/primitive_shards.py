@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._mosaic import exponentials
-from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention import definitions, remainder
 from cubek_jax._ops.attention.band import MAX_OFFSET
 from cubek_jax._ops.attention.problem import AttentionProblem, DerivativeProblem
 from cubek_jax._primitive.arguments import spread
@@ -21,14 +21,17 @@ def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.
     problem, (operands, changes) = shard.problem, _counted_locally(shard, operands)
     if not (axes := shard.mesh_axes("s")):
         return shard.run(*operands, **changes)
-    out, _, *statistics = shard.run(*operands, **changes, out_dtype="float32")
+    out, _, top, log_total, *remainders = shard.run(*operands, **changes, out_dtype="float32")
     unit = definitions.unit_per_query(problem, dict(zip(problem.roles, operands, strict=False)))
-    tops, log_totals = from_every_shard(jnp.stack(statistics), axes).swapaxes(0, 1)
+    tops, log_totals = from_every_shard(jnp.stack([top, log_total]), axes).swapaxes(0, 1)
     top, log_total, log_shares = exponentials.merge_logs(tops, log_totals, unit)
     out_axes, per_query, *_ = problem.signature.outputs
-    share = spread(jnp.exp(log_shares[lax.axis_index(axes)]), per_query, out_axes, out.shape)
-    out = lax.psum(out * share, axes).astype(problem.out_dtype)
-    return [out, top * unit + log_total, top, log_total]
+    share = exponentials.shares(log_shares)[lax.axis_index(axes)]
+    share = spread(share, per_query, out_axes, out.shape)
+    out, *remainders = remainder.merged(
+        [out, *remainders], lambda x: lax.psum(x * share, axes), problem.out_dtype
+    )
+    return [out, top * unit + log_total, top, log_total, *remainders]
 
 
 def gradient_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:

@@ -5,7 +5,8 @@ the queries, `s` the keys, `d` the head dim and `e` the value dim. `vmap` adds o
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from cubek_jax._ops.attention.band import MAX_LENGTH, Reach
 from cubek_jax._plan.dtypes import FLOATS, HALVES
@@ -20,13 +21,13 @@ MAX_HEAD_DIM = 256
 # What the backward kernels keep from the forward one. A logit's score is the logit itself if
 # there is a bias or a cap, and else the logit over |scale|. `top` is a row's largest score, and
 # `log_total` its logsumexp less its largest logit. Their sum would lose `log_total` to rounding
-# in a row of large logits, such as one that a bias of -1e9 covers.
-RESIDUALS = ("out", "top", "log_total")
+# in a row of large logits, such as one that a bias of -1e9 covers. See `remainder.py` too.
+RESIDUALS = ("out", "top", "log_total", "remainder")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionProblem(Problem):
-    """The results are the output, the logsumexp, `top` and `log_total`."""
+    """The results are the output, the logsumexp, `top`, `log_total` and any remainder."""
 
     roles: tuple[str, ...]  # A name for each operand.
     scale: float | None  # Positive. Any other scale is an operand.
@@ -46,7 +47,18 @@ class AttentionProblem(Problem):
 
     @property
     def result_dtypes(self) -> tuple[str, ...]:
-        return (self.out_dtype, *["float64" if self.dtype == "float64" else "float32"] * 3)
+        wide = "float64" if self.dtype == "float64" else "float32"
+        return (self.out_dtype, wide, wide, wide, *[self.out_dtype] * self.has_remainder)
+
+    @property
+    def has_remainder(self) -> bool:
+        """Only a call that is differentiated pays for one."""
+        return len(self.signature.outputs) == 5
+
+    @property
+    def tuned_as(self) -> Self:
+        further = self.signature.further_outputs[:3]
+        return replace(self, signature=replace(self.signature, further_outputs=further))
 
     @property
     def whole(self) -> str:
@@ -114,3 +126,14 @@ class DerivativeProblem(AttentionProblem):
     @property
     def result_dtypes(self) -> tuple[str, ...]:
         return (self.out_dtype, *self.further_dtypes)
+
+    @property
+    def tuned_as(self) -> Self:
+        kept = [at for at, role in enumerate(self.roles) if role != "remainder"]
+        inputs = tuple(self.signature.inputs[at] for at in kept)
+        return replace(
+            self,
+            operands=tuple(self.operands[at] for at in kept),
+            roles=tuple(self.roles[at] for at in kept),
+            signature=replace(self.signature, inputs=inputs),
+        )

@@ -110,8 +110,9 @@ def _attend(problem: AttentionProblem, given: Named) -> list[jax.Array]:
     weights = jnp.exp(gaps)
     total = jnp.where(is_empty, 1, weights.sum(-1))
     out = einsum(WEIGHING, (weights / total[..., None]).astype(value.dtype), value)
-    score = top / definitions.unit_of(problem, scale)
-    return [out.astype(query.dtype), top + jnp.log(total), score, jnp.log(total)]
+    out, score = out.astype(query.dtype), top / definitions.unit_of(problem, scale)
+    unread = [jnp.zeros_like(out)] * problem.has_remainder
+    return [out, top + jnp.log(total), score, jnp.log(total), *unread]
 
 
 def _einsum(dtype: Any, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -34,8 +34,8 @@ def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> A
 def choices(
     problem: AttentionProblem, device: Device, hints: AttentionHints
 ) -> list[Choice[AttentionBlueprint]]:
-    """Best first."""
-    arrays = Arrays(problem)
+    """Best first. A remainder has no say, so the output's bits do not depend on it."""
+    arrays = Arrays(problem.tuned_as)
     wish, _ = _wishes(arrays, hints)
     arrangements = (
         _Arrangement(arrays, device, hints, rows)
@@ -126,8 +126,13 @@ def _has_spare_registers(geometry: Geometry) -> bool:
     problem = geometry.problem
     if problem.mask and geometry.share[1] == COLUMNS[-1]:  # Its arithmetic may be of any length.
         return False
+    # In so short a walk the compiler may see that every block is masked, and drop the branch.
+    is_short = (
+        geometry.has_band and not geometry.is_forward and geometry.tiles(geometry.columns) < 3
+    )
+    is_masked = geometry.masks_every_block or is_short
     return not (
         geometry.share[1] > COLUMNS[0]
         and geometry.accumulator_registers == budgets.MAX_ACCUMULATOR_REGISTERS
-        and (problem.scores_are_logits or problem.has("scale") or geometry.masks_every_block)
+        and (problem.scores_are_logits or problem.has("scale") or is_masked)
     )
