@@ -13,7 +13,7 @@ from cubek_jax._ops.attention import api_unfused
 from cubek_jax._plan.device import device_named
 from cubek_jax._plan.plan import Plan
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive import partitioning
+from cubek_jax._primitive import implementation, partitioning
 from cubek_jax._primitive.define import OPERATIONS
 from cubek_jax._primitive.operation import Operation
 from cubek_jax._primitive.target import Target, target_of
@@ -55,10 +55,13 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
     Args:
         fn: A function of arrays. Pass `jax.grad(fn)` to see the backward pass too.
         *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
-        device: `"h100"`, `"h200"` or a JAX device. The default is the local GPU, else `"h100"`.
+        device: `"h100"`, `"h200"` or a JAX device. The default is the local GPU, else that of
+            `ck.implementation`, which is `"h100"` unless set.
     """
     if device is None:
-        device = jax.local_devices()[0] if jax.default_backend() == "gpu" else "h100"
+        planned = implementation.current()
+        is_local = jax.default_backend() == "gpu" and not planned.runs_on_host
+        device = jax.local_devices()[0] if is_local else planned.device.name
     if isinstance(device, jax.Device):
         name, target = device.device_kind, target_of(device)
     else:
@@ -93,7 +96,7 @@ def _call(equation: Any, target: Target, devices: int) -> Call:
     problem = operation.problem(avals, **equation.params)
     mesh = equation.outvars[0].aval.sharding.mesh
     spread = partitioning.spread_of(mesh, devices, placement)
-    target = Target() if placement.implementation == "interpret" else target
+    target = Target(placement.device) if placement.runs_on_host else target
     target = replace(target, obstacle=target.obstacle or spread.obstacle)
     plan = operation.plan(problem, strategy, placement.implementation, target, placement.tuning)
     if plan.blueprint is None or not spread.is_split:

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full-matrix", action="store_true", help="run every cell of the matmul matrix"
     )
+    parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
     parser.addoption("--sweeps", action="store_true", help="run the long compile sweeps too")
     parser.addoption("--update-plans", action="store_true", help="rewrite tests/matmul_plans.txt")
 
@@ -66,12 +67,15 @@ def requirements(request):
     lacking = pytest.fail if request.config.getoption("--no-skips") else pytest.skip
     if "gpu" in marks and not local_hopper():
         pytest.skip("needs a Hopper GPU")
-    if "compiles" in marks and missing_compiler():
-        lacking(missing_compiler())
     name = "auto"
-    if marks & {"kernels", "gpu"}:
-        name = "kernel" if local_hopper() else "interpret"
-    if (name == "interpret" or "interpreter" in marks) and not _compat.HAS_INTERPRETER:
+    if marks & {"kernels", "gpu"} and local_hopper():
+        name = "kernel"
+    elif marks & {"kernels", "cpu_kernels"}:
+        emulates = request.config.getoption("--emulate") or not _compat.HAS_INTERPRETER
+        name = "emulate" if emulates else "interpret"
+    if (name == "emulate" or marks & {"compiles", "emulator"}) and missing_compiler():
+        lacking(missing_compiler())
+    if "interpreter" in marks and not _compat.HAS_INTERPRETER:
         lacking(f"the interpreter needs JAX 0.12, and this is {jax.__version__}")
     with ck.implementation(name):
         yield

@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import re
 
 import jax
@@ -7,11 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
-from cubek_jax._ops.matmul import kernel as matmul_kernel
 from cubek_jax._ops.matmul.routines import geometry_of
 from cubek_jax._plan.device import H100
-from cubek_jax._plan.plan import KernelPlan
-from cubek_jax._primitive.interpreter import interpret
+from cubek_jax._primitive import implementation
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -77,11 +74,12 @@ def forced(kind, tile, partition, stage, **fields):
     return ck.Forced(ck.MatmulBlueprint(tiling=tiling, tile_matmul=kind, **fields))
 
 
-def interpret_on_few_sms(function, sm_count, *operands):
+def on_few_sms(function, sm_count, *operands):
     """Runs the one matmul of `function` on so few SMs that each block takes several tiles."""
-    plan, device = only_plan(function, *operands), dataclasses.replace(H100, sm_count=sm_count)
-    plan = KernelPlan(name="few", problem=plan.problem, blueprint=plan.blueprint, device=device)
-    return interpret(jax.jit(functools.partial(matmul_kernel.run, plan)), *operands)
+    strategy = ck.Forced(only_plan(function, *operands).blueprint)
+    device = dataclasses.replace(H100, sm_count=sm_count)
+    with implementation.restored(dataclasses.replace(implementation.current(), device=device)):
+        return function(*operands, strategy=strategy)
 
 
 def forced_matmul(tile_n, partition=(1, 1, 4), stage=(1, 1, 1), **fields):

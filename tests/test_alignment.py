@@ -10,6 +10,7 @@ import pytest
 from jax import P, lax
 
 import cubek_jax as ck
+from cubek_jax._compiler import absent_gpu
 from cubek_jax._mosaic import fences, launch
 from sharding_cases import AUTO, BOTH, EXPLICIT, mesh_of
 from support import BF16, F32, like
@@ -206,7 +207,7 @@ def test_an_export_is_safe_in_any_caller():
 
 def on_four_gpus(axis_type, function, *arrays):
     """`arrays` are pairs of a shape and a spec."""
-    mesh = mesh_of(ck.testing._absent_gpus("h100", 4), axis_type)
+    mesh = mesh_of(absent_gpu.devices("h100", 4), axis_type)
     args = [like(*shape).update(sharding=jax.NamedSharding(mesh, spec)) for shape, spec in arrays]
     with jax.set_mesh(mesh):
         return jax.jit(lambda *xs: function(*xs)).lower(*args).compile().as_text()

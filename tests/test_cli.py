@@ -65,11 +65,11 @@ def test_check_survives_and_names_every_kind_of_failure(capsys):
         assert line in text
 
 
-@pytest.mark.interpreter
+@pytest.mark.emulator
 def test_check_says_where_it_ran():
     done = command("check", "--only", "max bf16[130,7]")
     assert done.returncode == 0, done.stderr
-    assert "in the interpreter" in done.stdout
+    assert "in the emulator" in done.stdout
     assert "1 passed, 0 failed" in done.stdout
 
 

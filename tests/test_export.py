@@ -13,6 +13,7 @@ import pytest
 from jax import P
 
 import cubek_jax as ck
+from cubek_jax._compiler import absent_gpu
 from cubek_jax._mosaic import launch
 from cubek_jax._primitive.lowering import warn_once
 from sharding_cases import AUTO, BOTH, EXPLICIT, mesh_of
@@ -92,7 +93,8 @@ def test_a_second_process_has_the_same_cache_keys():
     source = """
 import jax, numpy as np, cubek_jax as ck, test_export
 from jax._src import cache_key, compiler
-gpus = ck.testing._absent_gpus("h100", 4)
+from cubek_jax._compiler import absent_gpu
+gpus = absent_gpu.devices("h100", 4)
 for way in test_export.WAYS:
     with test_export.program(way, gpus) as (function, x):
         module = function.lower(x).compiler_ir()
@@ -117,7 +119,7 @@ def test_equal_layers_lower_each_kernel_once_under_a_readable_name(way, monkeypa
         return x
 
     gradient = jax.grad(lambda x: layers(x).astype(F32).sum())
-    with program(way, ck.testing._absent_gpus("h100", 4), gradient) as (function, x):
+    with program(way, absent_gpu.devices("h100", 4), gradient) as (function, x):
         text = function.lower(x).as_text()
     assert sorted(names) == ["cubek_attention", *["cubek_attention_gradient"] * 2]
     assert len(re.findall("custom_call @mosaic_gpu", text)) >= 3

@@ -10,6 +10,7 @@ from jax.experimental import topologies
 
 import cubek_jax as ck
 from cubek_jax import _compat
+from cubek_jax._compiler import absent_gpu
 from cubek_jax._primitive.lowering import warn_once
 from support import BF16, F32, like
 
@@ -85,7 +86,9 @@ def test_an_old_jax_has_no_interpreter(monkeypatch):
 
 
 def test_an_unknown_name():
-    with pytest.raises(ValueError, match=r"'auto', 'kernel', 'interpret', 'xla', got 'cuda'"):
+    with pytest.raises(
+        ValueError, match=r"'auto', 'kernel', 'emulate', 'interpret', 'xla', got 'cuda'"
+    ):
         ck.implementation("cuda")
 
 
@@ -120,7 +123,7 @@ def test_xla_and_empty_inputs_on_a_gpu_do_not_warn():
 
 @pytest.mark.compiles
 def test_an_a100_gets_xla():
-    config = ck.testing._TARGET_CONFIG.format(kind="NVIDIA A100", memory=2**36, bandwidth=2**41)
+    config = absent_gpu.TARGET_CONFIG.format(kind="NVIDIA A100", memory=2**36, bandwidth=2**41)
     config = config.replace("major: 9 feature_extension: ACCELERATED_FEATURES", "major: 8")
     (a100,) = topologies.get_topology_desc(
         platform="cuda", target_config=config, topology="1x1x1"

@@ -9,8 +9,9 @@ import cubek_jax as ck
 
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
-    "_versions errors _plan _compat masks _mosaic _primitive _ops checkpoint_policies flax "
-    "_with_kernels _explain _timers _autotune testing __init__ _cli __main__"
+    "_versions errors _plan _compat _compiler _emulator masks _mosaic _primitive _ops "
+    "checkpoint_policies flax _with_kernels _explain _timers _autotune testing __init__ _cli "
+    "__main__"
 )
 # Further algorithms are in files such as `kernel_<name>.py`, which rank with their first word.
 OPERATION_FILES = (
@@ -57,9 +58,15 @@ def test_planning_imports_no_jax():
 
 
 def test_only_compat_imports_private_jax():
-    assert {f.name for f in FILES for path in imports(f) if path[:2] == ["jax", "_src"]} == {
-        "_compat.py"
+    assert {f.parts[0] for f in FILES for path in imports(f) if path[:2] == ["jax", "_src"]} == {
+        "_compat"
     }
+
+
+def test_the_emulator_knows_nothing_of_jax_or_of_our_operations():
+    paths = [path for file in FILES if file.parts[0] == "_emulator" for path in imports(file)]
+    assert {path[1] for path in paths if path[0] == "cubek_jax"} == {"_emulator"}
+    assert "jax" not in {path[0] for path in paths}
 
 
 @pytest.mark.parametrize("module", [ck, ck.masks, ck.testing, ck.checkpoint_policies, ck.flax])

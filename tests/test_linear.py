@@ -17,9 +17,9 @@ from support import (
     compiled,
     forced,
     forced_matmul,
-    interpret_on_few_sms,
     like,
     normal,
+    on_few_sms,
     wide,
     with_gradients,
 )
@@ -82,11 +82,11 @@ def test_every_kernel_has_the_epilogue(strategy, how):
         assert_matches(ours, theirs, *args)
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 def test_a_block_takes_each_tiles_own_bias():
     ours, _ = both("relu", strategy=forced_matmul(64))
     x, weight, bias = layer(130, k=64, n=320)
-    got = interpret_on_few_sms(ours, 2, x, weight, bias)
+    got = on_few_sms(ours, 2, x, weight, bias)
     assert_close(got, np.maximum(wide(x) @ wide(weight) + wide(bias), 0))
 
 

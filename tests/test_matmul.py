@@ -16,8 +16,8 @@ from support import (
     assert_matches,
     forced,
     forced_matmul,
-    interpret_on_few_sms,
     normal,
+    on_few_sms,
     only_plan,
     wide,
     with_gradients,
@@ -118,7 +118,7 @@ def test_preferred_element_type(dtype):
     check((70, 64), (64, 100), dtype=F16 if dtype == F16 else BF16, preferred_element_type=dtype)
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 @pytest.mark.parametrize(
     ("sm_count", "k", "strategy"),
     [
@@ -134,7 +134,7 @@ def test_preferred_element_type(dtype):
 )
 def test_persistent_blocks_wrap_their_ring_across_tiles(sm_count, k, strategy):
     a, b = normal(320, k), normal(k, 192)
-    got = interpret_on_few_sms(functools.partial(ck.matmul, strategy=strategy), sm_count, a, b)
+    got = on_few_sms(functools.partial(ck.matmul, strategy=strategy), sm_count, a, b)
     assert_close(got, wide(a) @ wide(b))
 
 

@@ -11,6 +11,7 @@ from jax import P
 
 import cubek_jax as ck
 from attention_oracle import heads
+from cubek_jax._compiler import absent_gpu
 from cubek_jax._primitive.lowering import warn_once
 from sharding_cases import AUTO, BOTH, CASES, EXPLICIT, mesh_of, with_gradients
 from support import F16, F32, assert_close, in_float64, like, normal, wide
@@ -23,7 +24,7 @@ def cpus(axis_type):
 
 
 def h100s(axis_type):
-    return mesh_of(ck.testing._absent_gpus("h100", 4), axis_type)
+    return mesh_of(absent_gpu.devices("h100", 4), axis_type)
 
 
 def placed(mesh, arrays, specs):
@@ -43,12 +44,12 @@ def assert_split_as(x, mesh, spec):
     assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), x.ndim)
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 @axis_types
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, axis_type):
     case, mesh = CASES[name], cpus(axis_type)
-    with jax.set_mesh(mesh), ck.implementation("interpret"):
+    with jax.set_mesh(mesh):
         got = with_gradients(case.function)(*map(jax.device_put, case.arrays, case.specs))
         jax.block_until_ready(got)
     assert_split_as(got[0], mesh, case.result)
@@ -87,11 +88,11 @@ def test_a_training_step_gathers_nothing(axis_type):
     assert hlo.count('custom_call_target="mosaic_gpu') == 6
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 @axis_types
 def test_nan_ties_and_empty_shards(axis_type):
     x = np.array([[1, 7, 3, 7], [2, np.nan, 9, np.nan], [-np.inf] * 4, [-np.inf, 1e9, 0, 1e9]], F32)
-    with jax.set_mesh(cpus(axis_type)), ck.implementation("interpret"):
+    with jax.set_mesh(cpus(axis_type)):
         split = jax.device_put(x, P(None, BOTH))
         for name in "argmax", "argmin", "max":
             got = jax.jit(functools.partial(getattr(ck, name), axis=1))(split)
@@ -102,7 +103,7 @@ def test_nan_ties_and_empty_shards(axis_type):
         )
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 def test_shardings_that_no_spec_of_the_mesh_names():
     """Two key heads take half of the axis and their groups the other half; 6 rows do not divide."""
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
@@ -112,20 +113,19 @@ def test_shardings_that_no_spec_of_the_mesh_names():
         out = ck.dot_product_attention(q, k, v)
         return ck.sum(jax.lax.with_sharding_constraint(out, P(None, "x")), 1)
 
-    with jax.set_mesh(mesh), ck.implementation("interpret"):
+    with jax.set_mesh(mesh):
         got = np.asarray(jax.jit(function)(jax.device_put(q, P(None, None, "x"))))
     want = jax.nn.dot_product_attention(*(x.astype(F32) for x in (q, k, v))).sum(1)
     assert_close(got, wide(want), roundings=8)
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 def test_shardings_that_only_jit_is_told():
     x, sharding = normal(8, 16), jax.NamedSharding(cpus(AUTO), P(None, BOTH))
-    with ck.implementation("interpret"):
-        assert_close(jax.jit(lambda x: ck.sum(x, 1), in_shardings=sharding)(x), wide(x).sum(1))
+    assert_close(jax.jit(lambda x: ck.sum(x, 1), in_shardings=sharding)(x), wide(x).sum(1))
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 @pytest.mark.parametrize("manual", [{"x", "y"}, {"x"}], ids=["all", "some"])
 def test_shard_map(manual):
     def layer(ops, x, w):
@@ -136,7 +136,7 @@ def test_shard_map(manual):
 
     arrays = normal(8, 16, dtype=F16), normal(16, 8, dtype=F16) / F16(4)
     specs = {"in_specs": (P("x"), P()), "out_specs": P("x"), "axis_names": manual}
-    with jax.set_mesh(cpus(EXPLICIT)), ck.implementation("interpret"):
+    with jax.set_mesh(cpus(EXPLICIT)):
         split = list(map(jax.device_put, arrays, specs["in_specs"]))
         got = jax.device_get(
             gradients(jax.shard_map(functools.partial(layer, ck), **specs))(*split)
@@ -200,7 +200,7 @@ def test_explicit_results_are_split_as_jaxs_are(call):
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 def test_scan_and_remat_under_explicit_axes():
     def loss(ops, nn, x, ws):
         def layer(x, w):
@@ -210,17 +210,17 @@ def test_scan_and_remat_under_explicit_axes():
         return (jax.checkpoint(layer)(x, ws[0])[0] ** 2).sum()
 
     arrays = normal(8, 8, dtype=F16), normal(2, 8, 8, dtype=F16)
-    with jax.set_mesh(cpus(EXPLICIT)), ck.implementation("interpret"):
+    with jax.set_mesh(cpus(EXPLICIT)):
         split = map(jax.device_put, arrays, [P("x"), P()])
         got = np.asarray(jax.jit(jax.grad(functools.partial(loss, ck, ck), 1))(*split))
     want = in_float64(jax.grad(functools.partial(loss, jnp, jax.nn), 1), *arrays)
     assert_close(got, want, roundings=32)
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 def test_an_eager_vmap_over_an_explicit_axis():
     x = normal(4, 8, dtype=F32)
-    with jax.set_mesh(cpus(EXPLICIT)), ck.implementation("interpret"):
+    with jax.set_mesh(cpus(EXPLICIT)):
         got = np.asarray(jax.vmap(ck.sum)(jax.device_put(x, P("x"))))
     assert_close(got, wide(x).sum(1))
 
@@ -252,8 +252,8 @@ def test_a_weight_whose_gradient_is_left_unreduced():
     assert_close(got, wide(x).T @ np.ones((8, 4)))
 
 
-@pytest.mark.interpreter
+@pytest.mark.cpu_kernels
 def test_one_device_under_an_abstract_mesh():
     x = jnp.ones((4, 8))
-    with jax.sharding.use_abstract_mesh(cpus(AUTO).abstract_mesh), ck.implementation("interpret"):
+    with jax.sharding.use_abstract_mesh(cpus(AUTO).abstract_mesh):
         assert jax.jit(lambda x: ck.sum(x + 0))(x) == 32

@@ -15,6 +15,8 @@ from cubek_jax._cli import check_accuracy, ordering, output, runs, worker
 from cubek_jax._cli.check_cases import CheckCase, check_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row
+from cubek_jax._plan.device import H100
+from cubek_jax._primitive.emulation import require_emulator
 from cubek_jax._primitive.target import local_hopper
 
 _REPEATS = 20
@@ -57,8 +59,14 @@ def main(options: runs.Options, cases: Cases = check_cases) -> int:
 def _where_kernels_run() -> tuple[str, str]:
     if gpu := local_hopper():
         return "kernel", f"on the GPU ({gpu.device_kind}, JAX {jax.__version__})"
-    _compat.require_interpreter()
-    return "interpret", f"in the interpreter, as there is no Hopper GPU (JAX {jax.__version__})"
+    try:
+        require_emulator(H100)
+    except ck.KernelUnavailableError:
+        if not _compat.HAS_INTERPRETER:
+            raise
+        lacking = "no Hopper GPU and no CUDA compiler"
+        return "interpret", f"in the interpreter, as there is {lacking} (JAX {jax.__version__})"
+    return "emulate", f"in the emulator, as there is no Hopper GPU (JAX {jax.__version__})"
 
 
 def _show(row: Row) -> bool:

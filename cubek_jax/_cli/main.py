@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 
     checking = command(
         "check",
-        "compare every kernel family with float64, on a Hopper GPU or else in the interpreter",
+        "compare every kernel family with float64, on a Hopper GPU or else on the CPU",
     )
     timing = command("bench", "time the kernels beside their peers, on a Hopper GPU")
     for each in checking, timing:

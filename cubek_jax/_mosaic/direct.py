@@ -99,7 +99,14 @@ class Registers:
 
     def reduce(self, op: Callable[..., jax.Array], value: jax.Array, axis: int) -> jax.Array:
         """`op`, such as `lax.reduce_sum`, along one of the tile's axes."""
-        return op(value, (self.axes.index(axis),)) if axis in self.axes else value
+        if axis not in self.axes:
+            return value
+        at, threads = self.axes.index(axis), self.tile.lanes[axis] * self.tile.warps[axis]
+        if op is lax.reduce_sum and value.dtype == jnp.float32 and value.shape[at] <= threads:
+            # A lane would fuse its own product into the first sum, and take its neighbour's
+            # rounded. Lanes then store different totals to one place. This rounds both.
+            value += 0.0
+        return op(value, (at,))
 
     def spread(self, value: jax.Array, axis: int, size: int | None = None) -> jax.Array:
         """Repeats along `axis`, to the tile's size or to `size`, a value that has the others."""

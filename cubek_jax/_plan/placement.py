@@ -3,13 +3,21 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from cubek_jax._plan.device import H100, Device
 from cubek_jax._plan.signature import Signature
 from cubek_jax._plan.tuning import Table
 
 type MeshAxes = tuple[Any, ...]
 type Split = Mapping[str, MeshAxes]  # By the letter of a signature.
+
+
+class Emulation(NamedTuple):
+    """The options of `testing.emulate`."""
+
+    seed: int = 0
+    max_instructions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -18,9 +26,16 @@ class Placement:
 
     implementation: str
     tuning: Table = Table()  # noqa: RUF009
+    device: Device = H100  # What to plan for where the call does not run on a GPU.
+    emulation: Emulation | None = None  # Set inside `testing.emulate`.
     explicit_axes: MeshAxes = ()  # The mesh axes that were Explicit at the call.
     split: tuple[tuple[str, MeshAxes], ...] = ()  # How those axes split its letters.
-    relay: Any = None  # How a shard that XLA asks for while compiling reaches the interpreter.
+    relay: Any = None  # How a shard that XLA asks for while compiling calls back.
+
+    @property
+    def runs_on_host(self) -> bool:
+        """Whether kernels run in callbacks, whatever the platform."""
+        return self.implementation in ("interpret", "emulate")
 
     def __repr__(self) -> str:
         tuning = [repr(self.tuning)] * bool(self.tuning.entries)

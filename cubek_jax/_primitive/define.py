@@ -113,7 +113,7 @@ def _abstract_eval(
     **params: Any,
 ) -> Any:
     problem = operation.problem(avals, **params)
-    operation.check(problem, strategy, placement.implementation)
+    operation.check(problem, strategy, placement)
     mesh = max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
     results = [
         avals[0].update(

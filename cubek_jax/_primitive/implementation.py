@@ -1,29 +1,35 @@
-"""The choice between the kernel, the interpreter and plain XLA; and the tuning in force."""
+"""Where calls run, the GPU that they are planned for, and the tuning in force."""
 
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
-from cubek_jax._plan.placement import Placement
+from cubek_jax._plan.device import H100, Device, device_named
+from cubek_jax._plan.placement import Emulation, Placement
 from cubek_jax._plan.tuning import Table
 
-_NAMES = ("auto", "kernel", "interpret", "xla")
+_NAMES = ("auto", "kernel", "emulate", "interpret", "xla")
 _VARIABLE = "CUBEK_JAX_IMPLEMENTATION"
 
 
-def _checked(source: str, name: object) -> object:
+def _checked(source: str, name: Any) -> str:
     if name not in _NAMES:
         raise ValueError(f"{source} must be one of {', '.join(map(repr, _NAMES))}, got {name!r}")
     return name
 
 
 _choice = jax.make_user_context(_checked(_VARIABLE, os.environ.get(_VARIABLE) or "auto"))
+_device = jax.make_user_context(H100)
+_emulation = jax.make_user_context(None)
 _tuning = jax.make_user_context(Table())
 
 
-def implementation(name: str) -> contextlib.AbstractContextManager[None]:
+def implementation(
+    name: str, *, device: str | None = None
+) -> contextlib.AbstractContextManager[None]:
     """Sets where the calls traced inside a `with` block run.
 
     The choice is part of `jit`'s cache key, and a gradient keeps that of its forward pass. The
@@ -31,11 +37,28 @@ def implementation(name: str) -> contextlib.AbstractContextManager[None]:
 
     Args:
         name: `"auto"` runs the kernel on a Hopper GPU, and plain XLA elsewhere or where there is no
-            kernel. `"kernel"` runs the kernel. `"interpret"` runs it in JAX's CPU interpreter, with
-            race detection; it needs JAX 0.12. Those two raise `KernelUnavailableError` in place of
-            falling back. `"xla"` runs the plain JAX definition. An empty input always uses XLA.
+            kernel. `"kernel"` runs the kernel. `"emulate"` compiles it and runs its PTX on the CPU;
+            it needs the `compile` extra. `"interpret"` runs it in JAX's CPU interpreter; it needs
+            JAX 0.12. Those three raise `KernelUnavailableError` in place of falling back. `"xla"`
+            runs the plain JAX definition. An empty input always uses XLA.
+        device: `"h100"` or `"h200"`, the GPU to plan for where the call runs on none. The default
+            is that of the enclosing block, else `"h100"`.
     """
-    return _choice(_checked("implementation", name))
+    choice = _choice(_checked("implementation", name))
+    return choice if device is None else _on(device_named(device), name)
+
+
+@contextlib.contextmanager
+def _on(device: Device, name: str) -> Iterator[None]:
+    with _choice(name), _device(device):
+        yield
+
+
+@contextlib.contextmanager
+def emulated(device: Device, options: Emulation) -> Iterator[None]:
+    """In here, even a block that asks for `"auto"` or `"kernel"` is emulated."""
+    with _on(device, "emulate"), _emulation(options):
+        yield
 
 
 def tuned(table: Table) -> contextlib.AbstractContextManager[None]:
@@ -43,11 +66,17 @@ def tuned(table: Table) -> contextlib.AbstractContextManager[None]:
 
 
 def current() -> Placement:
-    return Placement(_choice.value, _tuning.value)
+    name, options = _choice.value, _emulation.value
+    name = "emulate" if options and name in ("auto", "kernel") else name
+    return Placement(name, _tuning.value, _device.value, options)
 
 
 @contextlib.contextmanager
 def restored(placement: Placement) -> Iterator[None]:
     """Puts what `current` gave in force again, for tracing that happens later or elsewhere."""
-    with implementation(placement.implementation), tuned(placement.tuning):
+    with (
+        _on(placement.device, placement.implementation),
+        _emulation(placement.emulation),
+        tuned(placement.tuning),
+    ):
         yield

@@ -1,6 +1,5 @@
-"""Lowers a primitive to its kernel, to the interpreter or to plain XLA."""
+"""Lowers a primitive to its kernel, to the emulator, to the interpreter or to plain XLA."""
 
-import contextlib
 import dataclasses
 import functools
 import warnings
@@ -16,7 +15,7 @@ from cubek_jax._mosaic import fences
 from cubek_jax._mosaic.launch import default_settings
 from cubek_jax._plan.placement import Placement
 from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive import interpreter, partitioning
+from cubek_jax._primitive import emulation, interpreter, partitioning
 from cubek_jax._primitive.operation import Operation
 from cubek_jax._primitive.target import Target, cuda_target, not_hopper
 from cubek_jax.errors import FallbackWarning
@@ -35,7 +34,7 @@ def lower(
     problem, implementation = operation.problem(ctx.avals_in, **params), placement.implementation
     module, mesh = ctx.module_context, ctx.avals_out[0].sharding.mesh
     spread = _spread(module, mesh, placement)
-    target = _target(ctx, implementation, is_cuda)
+    target = _target(ctx, placement, is_cuda)
     target = dataclasses.replace(target, obstacle=target.obstacle or spread.obstacle)
     plan = operation.plan(problem, strategy, implementation, target, placement.tuning)
 
@@ -53,7 +52,7 @@ def lower(
         if not spread.is_auto:
             with _compat.outside_any_vmap():
                 return emit(call.over_explicit_axes(mesh))
-        if implementation == "interpret":
+        if placement.runs_on_host:
             call = dataclasses.replace(call, relay=_compat.CallbackRelay(module))
         return emit(_over_auto_axes(call, module.axis_context.device_assignment, mesh))
     kernel_plan = operation.kernel_plan(plan, strategy, target.device)
@@ -61,8 +60,10 @@ def lower(
         # A callback hides the interpreter's ordered effects, which remat and vmap would refuse.
         host = interpreter.callback(operation.kernel, kernel_plan)
         results = list(ctx.avals_out) if operation.multiple_results else ctx.avals_out[0]
-        with placement.relay.catching(ctx) if placement.relay else contextlib.nullcontext():
-            return emit(functools.partial(jax.pure_callback, host, results))
+        return _compat.call_back(ctx, values, host, results, placement.relay)
+    if implementation == "emulate":
+        with default_settings(), emulation.emulating(placement, fences_every_read=True):
+            return emit(functools.partial(operation.kernel, kernel_plan))
     with default_settings():
         return emit(functools.partial(operation.kernel, kernel_plan))
 
@@ -94,13 +95,13 @@ def _spread(module: Any, mesh: Any, placement: Placement) -> partitioning.Spread
     return partitioning.spread_of(mesh, devices, placement, is_export=is_export)
 
 
-def _target(ctx: Any, implementation: str, is_cuda: bool) -> Target:
-    if implementation == "interpret":
-        return Target()
+def _target(ctx: Any, placement: Placement, is_cuda: bool) -> Target:
+    if placement.runs_on_host:
+        return Target(placement.device)
     if not is_cuda:
         return not_hopper(" or ".join(ctx.platforms or ctx.module_context.platforms))
     if found := cuda_target(ctx):
         return found
-    if implementation == "kernel":
-        return Target()
+    if placement.implementation == "kernel":
+        return Target(placement.device)
     return Target(obstacle='the GPU is not known; "kernel" builds for an H100 without one')

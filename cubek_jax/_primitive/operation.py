@@ -8,11 +8,13 @@ from typing import Any
 
 from cubek_jax import _compat
 from cubek_jax._plan.device import Device
+from cubek_jax._plan.placement import Placement
 from cubek_jax._plan.plan import KernelPlan, Plan
 from cubek_jax._plan.problem import ArrayType, Problem
 from cubek_jax._plan.strategy import BlueprintStrategy, Forced, Inferred
 from cubek_jax._plan.tuning import Table, tile_kind
 from cubek_jax._plan.validation import require
+from cubek_jax._primitive.emulation import require_emulator
 from cubek_jax._primitive.target import Target
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
@@ -57,10 +59,10 @@ class Operation[P: Problem, Hints, Blueprint]:
             self._require_type("hints", strategy.hints, self.hints_type)
         return strategy
 
-    def check(self, problem: P, strategy: BlueprintStrategy, implementation: str) -> None:
+    def check(self, problem: P, strategy: BlueprintStrategy, placement: Placement) -> None:
         """Raises now, at trace time, what can be known before the device is."""
-        if _has_wishes(strategy) or implementation in ("kernel", "interpret"):
-            self.plan(problem, strategy, implementation, Target())
+        if _has_wishes(strategy) or placement.implementation not in ("auto", "xla"):
+            self.plan(problem, strategy, placement.implementation, Target(placement.device))
 
     def plan(
         self,
@@ -87,15 +89,19 @@ class Operation[P: Problem, Hints, Blueprint]:
             return xla('the implementation is "xla"')
         if implementation == "interpret":
             _compat.require_interpreter()
+        if implementation == "emulate":
+            require_emulator(target.device)
         if chosen and not target.obstacle:
             return chosen
         if implementation == "auto":
             return xla(reason or target.obstacle or "")
         lacks_only_a_device = not reason and implementation == "kernel"
-        interpret = ', and "interpret" runs kernels on a CPU' if lacks_only_a_device else ""
+        on_cpu = (
+            ', and "emulate" or "interpret" runs kernels on a CPU' if lacks_only_a_device else ""
+        )
         raise KernelUnavailableError(
             f'{self.name} of {problem} cannot run under "{implementation}": '
-            f'{reason or target.obstacle}. ck.implementation("auto") falls back to XLA{interpret}.'
+            f'{reason or target.obstacle}. ck.implementation("auto") falls back to XLA{on_cpu}.'
         )
 
     def kernel_plan(

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -55,14 +55,11 @@ class SplitCall:
     def per_shard(self, split: Split, *operands: jax.Array) -> Any:
         problem = self.operation.problem(operands, **self.problem.parameters)
         # Partial results of a kernel and of plain XLA may differ, so a shard must not fall back.
-        name = "interpret" if self.placement.implementation == "interpret" else "kernel"
-        shard = Shard(
-            self.primitive,
-            problem,
-            split,
-            self.strategy,
-            Placement(name, self.placement.tuning, relay=self.relay),
+        name = self.placement.implementation if self.placement.runs_on_host else "kernel"
+        placement = replace(
+            self.placement, implementation=name, explicit_axes=(), split=(), relay=self.relay
         )
+        shard = Shard(self.primitive, problem, split, self.strategy, placement)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return self.operation.per_shard(shard, *operands)
 

@@ -27,7 +27,7 @@ def require_interpreter() -> None:
     if not HAS_INTERPRETER:
         raise KernelUnavailableError(
             f'"interpret" needs JAX 0.12 or later, and this is {jax.__version__}. '
-            'Run `pip install -U jax`, or use "auto" or "xla".'
+            'Run `pip install -U jax`, or use "emulate", "auto" or "xla".'
         )
 
 
@@ -94,24 +94,35 @@ class CallbackRelay:
     """Lets what `custom_partitioning` lowers call back into Python.
 
     That lowering is a module of its own, made during the compile, and the executable keeps only
-    the outer module's callbacks. So the outer one gets this, which passes calls on by their types.
+    the outer module's callbacks. So the outer one gets this, which passes calls on by a number.
     """
 
     def __init__(self, module: Any) -> None:
-        self._index, self._callbacks = len(module.host_callbacks), dict[Any, Any]()
+        self._index, self._callbacks = len(module.host_callbacks), list[Any]()
         module.add_host_callback(self)
 
-    def __call__(self, *arrays: Any) -> Any:
-        return self._callbacks[tuple(x.shape for x in arrays)](*arrays)
+    def __call__(self, number: Any, *arrays: Any) -> Any:
+        return self._callbacks[int(number)](number, *arrays)
 
     @contextlib.contextmanager
-    def catching(self, ctx: Any) -> Iterator[None]:
-        """The one callback that is lowered in here gets this relay's index."""
+    def catching(self, ctx: Any) -> Iterator[int]:
+        """The one callback that is lowered in here gets this relay's index, and this number."""
         callbacks = ctx.module_context.host_callbacks
         callbacks[:] = [None] * self._index
-        yield
-        self._callbacks[tuple(x.shape for x in ctx.avals_in)] = callbacks.pop()
+        yield len(self._callbacks)
+        self._callbacks.append(callbacks.pop())
         callbacks.clear()
+
+
+def call_back(
+    ctx: Any, values: Any, host: Callable[..., Any], results: Any, relay: CallbackRelay | None
+) -> Any:
+    """Lowers `host(*values)`, whose `results` are an abstract value or a list of them."""
+    with relay.catching(ctx) if relay else contextlib.nullcontext(0) as number:
+        call = functools.partial(
+            jax.pure_callback, lambda _, *arrays: host(*arrays), results, np.int32(number)
+        )
+        return mlir.lower_fun(call, isinstance(results, list))(ctx, *values)
 
 
 def spec_on(mesh: Any, sharding: Any, ndim: int) -> Any:

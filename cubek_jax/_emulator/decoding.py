@@ -1,0 +1,303 @@
+"""What an instruction's meaning is written with: its modifiers, its operands, and the registers.
+
+A meaning is a function of a `Decoder`. It runs once for each instruction of a kernel, takes every
+modifier that it understands, and returns what runs each time. A modifier left over is an error.
+"""
+
+import re
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from cubek_jax._emulator.faults import UnknownInstructionError
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.ptx import Address, Instruction, Operand, Scope
+from cubek_jax._emulator.settings import WARPGROUP
+from cubek_jax._emulator.special_registers import SPECIAL_REGISTERS
+from cubek_jax._emulator.tensor_core import Registers
+
+type Reader = Callable[[Registers], np.ndarray]
+type Writer = Callable[[Registers, np.ndarray], None]
+
+
+class Type(NamedTuple):
+    name: str
+    dtype: np.dtype  # Of one element. A packed type has two in a register.
+    nbytes: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind not in "iub"
+
+
+def _types() -> dict[str, Type]:
+    dtypes: dict[str, Any] = {
+        "pred": bool,
+        "f32": np.float32,
+        "f64": np.float64,
+        "tf32": np.float32,
+    }
+    for bits in 8, 16, 32, 64:
+        dtypes |= {f"b{bits}": f"uint{bits}", f"u{bits}": f"uint{bits}", f"s{bits}": f"int{bits}"}
+    dtypes |= {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+    dtypes |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+    types = [Type(name, np.dtype(x), np.dtype(x).itemsize) for name, x in dtypes.items()]
+    packed = (x for x in types if x.name in ("f16", "bf16", "e4m3", "e5m2", "s16", "u16"))
+    types += [Type(f"{x.name}x2", x.dtype, 2 * x.nbytes) for x in packed]
+    return {x.name: x for x in types}
+
+
+TYPES = _types()
+PRED, U32, S32, U64, F32 = (TYPES[name] for name in ("pred", "u32", "s32", "u64", "f32"))
+UNSIGNED = {nbytes: np.dtype(f"u{nbytes}") for nbytes in (1, 2, 4, 8)}
+
+
+class Blocked(NamedTuple):
+    """The threads must try the instruction again. `on` prints as what they wait for."""
+
+    on: object
+
+
+class Polled(NamedTuple):
+    """The instruction is done, but others should run: it only saw what it saw a moment ago."""
+
+    on: object
+
+
+@dataclass(frozen=True)
+class Pure:
+    """Changes only registers, and may compute them for threads that are masked off."""
+
+    compute: Callable[[Registers], None]
+    is_move: bool = False
+
+
+@dataclass(frozen=True)
+class Effect:
+    run: Callable[[Warpgroup, Lanes], Blocked | Polled | None]
+    together: int = 1  # The threads that must reach it as one: 1, a warp or a warpgroup.
+    checks_registers: bool = False  # It knows for itself which may be in flight.
+
+
+@dataclass(frozen=True)
+class Jump:
+    target: int | None  # An instruction's number. None ends the thread.
+
+
+type Action = Pure | Effect | Jump
+type Meaning = Callable[["Decoder"], Action | Sequence[Action]]
+
+MEANINGS: dict[str, Meaning] = {}
+
+
+def means(*opcodes: str) -> Callable[[Meaning], Meaning]:
+    """Gives their meaning to the instructions that start with these words. The longest wins."""
+
+    def register(meaning: Meaning) -> Meaning:
+        MEANINGS.update(dict.fromkeys(opcodes, meaning))
+        return meaning
+
+    return register
+
+
+class RegisterFile:
+    """Gives a slot to each register, and to each constant, so that all operands are read alike."""
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        self.symbols = symbols
+        self.initial: Registers = []
+        self.names: list[str] = []
+        self.special: dict[str, int] = {}
+        self._slots: dict[Any, int] = {}
+        self._unwritten = {n: np.full(WARPGROUP, 256**n - 1, x) for n, x in UNSIGNED.items()}
+
+    def register(self, name: str, scope: Scope) -> int | None:
+        if name in SPECIAL_REGISTERS:
+            self.special[name] = self._slot(name, name, self._unwritten[4])
+            return self.special[name]
+        prefix = name.rstrip("0123456789") + "<"
+        for each in scope.outwards():
+            if kind := each.registers.get(name) or each.registers.get(prefix):
+                value = np.ones(WARPGROUP, bool) if kind == "pred" else None
+                value = self._unwritten[TYPES[kind].nbytes] if value is None else value
+                return self._slot((id(each), name), name, value)
+        return None
+
+    def constant(self, text: str, kind: Type) -> int:
+        if (text, kind.name) not in self._slots:
+            bits = np.full(WARPGROUP, self._bits(text, kind) % 256**kind.nbytes, f"u{kind.nbytes}")
+            value = bits != 0 if kind is PRED else bits
+            is_plain = kind.dtype.itemsize == kind.nbytes
+            self._slot((text, kind.name), text, value.view(kind.dtype) if is_plain else value)
+        return self._slots[text, kind.name]
+
+    def sink(self, kind: Type) -> int:
+        value = np.ones(WARPGROUP, bool) if kind is PRED else self._unwritten[kind.nbytes]
+        return self._slot(("_", kind.name), "_", value)
+
+    def _slot(self, key: Any, name: str, value: np.ndarray) -> int:
+        if key not in self._slots:
+            self._slots[key] = len(self.initial)
+            self.initial.append(value)
+            self.names.append(name)
+        return self._slots[key]
+
+    def _bits(self, text: str, kind: Type) -> int:
+        if text in self.symbols:
+            return self.symbols[text]
+        if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text):
+            if len(text) == 2 + 2 * kind.nbytes:
+                return int(text[2:], 16)
+            text = repr(struct.unpack(f">{text[1].lower()}", bytes.fromhex(text[2:]))[0])
+        is_integer = re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|0[bB][01]+|[1-9]\d*|0)U?", text)
+        if is_integer and (not kind.is_float or "x" in text.lower()):
+            return int(text.rstrip("U"), 0)
+        if kind.is_float and re.fullmatch(r"-?\d+\.?\d*(e[-+]?\d+)?", text):
+            return int.from_bytes(np.array(float(text), kind.dtype).tobytes(), "little")
+        raise UnknownInstructionError(f"the operand {text}")
+
+
+class Decoder:
+    """One instruction. An operand is given by its position, or as a part of one."""
+
+    def __init__(self, instruction: Instruction, opcode: str, file: RegisterFile) -> None:
+        self.instruction, self.opcode, self.operands = instruction, opcode, instruction.operands
+        self.modifiers = instruction.opcode[len(opcode) :].split(".")[1:]
+        self.reads: list[int] = []
+        self.writes: list[int] = []
+        self._file = file
+
+    def flag(self, name: str) -> bool:
+        return bool(self.choice(name))
+
+    def choice(self, *names: str) -> str:
+        """Takes the first modifier that is one of these, or gives the empty string."""
+        found = next((each for each in self.modifiers if each in names), "")
+        if found:
+            self.modifiers.remove(found)
+        return found
+
+    def one_of(self, *names: str) -> str:
+        return self.choice(*names) or self.refuse(f"it has none of {', '.join(names)}")
+
+    def ignore(self, *names: str) -> None:
+        """For modifiers that cannot change a value."""
+        self.modifiers = [each for each in self.modifiers if each not in names]
+
+    def type(self) -> Type:
+        return TYPES[self.choice(*TYPES) or self.refuse("its type")]
+
+    def refuse(self, what: str) -> Any:
+        raise UnknownInstructionError(what)
+
+    def parts(self, at: int) -> tuple[str, ...]:
+        """Those of a vector or a pair. A scalar is its own."""
+        operand = self.operands[at]
+        return (operand,) if isinstance(operand, str) else operand  # type: ignore[return-value]
+
+    def number(self, at: int) -> int:
+        text = self._name(at)
+        return int(text, 0) if re.fullmatch(r"-?\d\w*", text) else self.refuse(f"operand {text}")
+
+    def label(self, at: int) -> int:
+        name = self._name(at)
+        return next(x.labels[name] for x in self.instruction.scope.outwards() if name in x.labels)
+
+    def slot(self, operand: int | str, kind: Type) -> int:
+        """Of a source."""
+        name = self._name(operand)
+        slot = self._file.register(name, self.instruction.scope)
+        self.reads.append(self._file.constant(name, kind) if slot is None else slot)
+        return self.reads[-1]
+
+    def target(self, operand: int | str, kind: Type) -> int:
+        name = self._name(operand)
+        slot = self._file.register(name, self.instruction.scope)
+        if slot is None:
+            slot = self._file.sink(kind) if name == "_" else self.refuse(f"the register {name}")
+        self.writes.append(slot)
+        return slot
+
+    def width(self, slot: int) -> int:
+        return self._file.initial[slot].itemsize
+
+    def reader(self, operand: int | str, kind: Type) -> Reader:
+        """A register that is wider than the type gives its low bits."""
+        name, dtype = self._name(operand), kind.dtype
+        slot = self.slot(name.lstrip("!"), kind)
+        if name.startswith("!"):
+            return lambda registers: ~registers[slot]
+        if self.width(slot) != kind.nbytes:
+            wide, narrow = UNSIGNED[self.width(slot)], UNSIGNED[kind.nbytes]
+            return lambda registers: registers[slot].view(wide).astype(narrow).view(dtype)
+
+        def read(registers: Registers) -> np.ndarray:
+            value = registers[slot]
+            return value if value.dtype is dtype else value.view(dtype)
+
+        return read
+
+    def writer(self, operand: int | str, kind: Type) -> Writer:
+        """A register that is wider than the type gets the value extended, by its sign if any."""
+        slot = self.target(operand, kind)
+        own = kind.dtype if kind.dtype.kind == "i" else UNSIGNED[kind.nbytes]
+        own = own if own.itemsize == kind.nbytes else UNSIGNED[kind.nbytes]
+        wide = UNSIGNED[self.width(slot)]
+
+        def write(registers: Registers, value: np.ndarray) -> None:
+            registers[slot] = value.view(own).astype(wide, copy=False)
+
+        return write
+
+    def address(self, at: int) -> Reader:
+        """As int64. A 32-bit register's sum wraps at 32 bits."""
+        operand = self._address(at)
+        slot, offset = self.slot(operand.base, U64), operand.offset
+        if self.width(slot) == 4:
+            wrapped = np.uint32(offset % 2**32)
+            return lambda registers: (registers[slot].view(np.uint32) + wrapped).astype(np.int64)
+        return lambda registers: registers[slot].view(np.int64) + offset
+
+    def coordinates(self, at: int) -> list[Reader]:
+        return [self.reader(name, S32) for name in self._address(at).coordinates]
+
+    def compute(self, function: Callable[..., np.ndarray], result: Type, *kinds: Type) -> Pure:
+        """The first operand becomes `function` of the others, which have these types."""
+        if len(self.operands) != len(kinds) + 1:
+            self.refuse(f"it has {len(self.operands)} operands")
+        readers = [self.reader(at, kind) for at, kind in enumerate(kinds, 1)]
+        slot = self.target(0, result)
+        if self.width(slot) != result.dtype.itemsize:
+            write = self.writer(0, result)
+            return Pure(lambda r: write(r, function(*[read(r) for read in readers])))
+        return Pure(_computing(function, slot, readers))
+
+    def _name(self, operand: int | str) -> str:
+        name: Operand = self.operands[operand] if isinstance(operand, int) else operand
+        if isinstance(name, str):
+            return name
+        return name[0] if len(name) == 1 else self.refuse(f"the operand {name}")
+
+    def _address(self, at: int) -> Address:
+        operand = self.operands[at]
+        return operand if isinstance(operand, Address) else self.refuse(f"the address {operand}")
+
+
+def _computing(
+    function: Callable[..., np.ndarray], slot: int, readers: Sequence[Reader]
+) -> Callable[[Registers], None]:
+    """Spelled out for two operands, as most instructions have: it is the emulator's inner loop."""
+    first, last = readers[0], readers[-1]
+
+    def of_two(registers: Registers) -> None:
+        registers[slot] = function(first(registers), last(registers))
+
+    def of_any(registers: Registers) -> None:
+        registers[slot] = function(*[read(registers) for read in readers])
+
+    return of_two if len(readers) == 2 else of_any

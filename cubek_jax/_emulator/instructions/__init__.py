@@ -1,0 +1,15 @@
+"""The meanings of instructions, after the PTX manual. Importing a module registers its own."""
+
+from cubek_jax._emulator.instructions import (  # noqa: F401
+    arithmetic,
+    atomics,
+    barriers,
+    bits,
+    bulk_copies,
+    comparisons,
+    control,
+    conversions,
+    loads,
+    warp,
+    wgmma,
+)

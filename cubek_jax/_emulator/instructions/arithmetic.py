@@ -1,0 +1,157 @@
+"""Arithmetic on integers and floats. An approximate instruction gives the rounded true value."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from cubek_jax._emulator.decoding import TYPES, UNSIGNED, Decoder, Pure, Type, means
+from cubek_jax._emulator.instructions import rounding
+from cubek_jax._emulator.instructions.rounding import Function
+
+_SUMS: dict[str, Function] = {"add": np.add, "sub": np.subtract}
+_EXACT_SUMS: dict[str, Function] = {
+    "add": rounding.sticky_sum,
+    "sub": lambda a, b: rounding.sticky_sum(a, -b),
+}
+_FUNCTIONS: dict[str, Function] = {
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+}
+
+
+@means("add", "sub")
+def _sum(op: Decoder) -> Pure:
+    kind = op.type()
+    if kind.is_float:
+        return _on_floats(op, kind, _SUMS[op.opcode], _EXACT_SUMS[op.opcode])
+    return op.compute(_SUMS[op.opcode], kind, kind, kind)
+
+
+@means("mul")
+def _multiply(op: Decoder) -> Pure:
+    kind = op.type()
+    if kind.is_float:
+        return _on_floats(op, kind, np.multiply)
+    multiply, result = _product(op, kind)
+    return op.compute(multiply, result, kind, kind)
+
+
+@means("mad", "fma")
+def _multiply_add(op: Decoder) -> Pure:
+    kind = op.type()
+    if kind.name == "f64":
+        op.refuse("a 64-bit multiply-add, which no wider type makes exact")
+    if kind.is_float:
+        return _on_floats(op, kind, _fused, lambda a, b, c: rounding.sticky_sum(a * b, c))
+    multiply, result = _product(op, kind)
+    return op.compute(lambda a, b, c: multiply(a, b) + c, result, kind, kind, result)
+
+
+def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """The product is exact in float64. Rounding twice changes about one sum in 2^29."""
+    wide = a.astype(np.float64)
+    wide *= b.astype(np.float64)
+    wide += c.astype(np.float64)
+    return wide.astype(np.float32)
+
+
+def _product(op: Decoder, kind: Type) -> tuple[Function, Type]:
+    part, bits = op.one_of("lo", "hi", "wide"), 8 * kind.nbytes
+    if part == "lo":
+        return np.multiply, kind
+    if part == "wide":
+        wide = TYPES[f"{kind.name[0]}{2 * bits}"]
+        return lambda a, b: a.astype(wide.dtype) * b.astype(wide.dtype), wide
+    exact = object if bits == 64 else f"{kind.dtype.kind}8"
+    return lambda a, b: (a.astype(exact) * b.astype(exact) >> bits).astype(kind.dtype), kind
+
+
+@means("div", "rem")
+def _divide(op: Decoder) -> Pure:
+    kind = op.type()
+    if kind.is_float and op.opcode == "div":
+        op.ignore("approx", "full")
+        return _on_floats(op, kind, np.divide)
+    quotient: Function = lambda a, b: (a - np.fmod(a, b)) // b  # noqa: E731  Towards zero.
+    return op.compute(quotient if op.opcode == "div" else np.fmod, kind, kind, kind)
+
+
+@means(*_FUNCTIONS)
+def _function(op: Decoder) -> Pure:
+    op.ignore("approx")
+    return _on_floats(op, op.type(), _FUNCTIONS[op.opcode])
+
+
+@means("neg", "abs")
+def _sign(op: Decoder) -> Pure:
+    kind, function = op.type(), np.negative if op.opcode == "neg" else np.abs
+    return _on_floats(op, kind, function) if kind.is_float else op.compute(function, kind, kind)
+
+
+@means("copysign")
+def _copy_sign(op: Decoder) -> Pure:
+    return _on_floats(op, op.type(), lambda sign, size: np.copysign(size, sign))
+
+
+@means("min", "max")
+def _extreme(op: Decoder) -> Pure:
+    kind, is_max = op.type(), op.opcode == "max"
+    pick: Function = np.maximum if is_max else np.minimum
+    if not kind.is_float:
+        floored: Function = lambda a, b: np.maximum(pick(a, b), 0)  # noqa: E731
+        return op.compute(floored if op.flag("relu") else pick, kind, kind, kind)
+    if not op.flag("NaN"):
+        pick = np.fmax if is_max else np.fmin
+    signs = np.bitwise_and if is_max else np.bitwise_or
+    return _on_floats(op, kind, functools.partial(_with_ordered_zeros, pick, signs))
+
+
+def _with_ordered_zeros(
+    pick: Function, signs: Function, a: np.ndarray, b: np.ndarray
+) -> np.ndarray:
+    """PTX puts -0 below +0."""
+    chosen = pick(a, b)
+    if np.count_nonzero(chosen) == len(chosen):
+        return chosen
+    bits = UNSIGNED[a.itemsize]
+    return np.where(a == b, signs(a.view(bits), b.view(bits)).view(a.dtype), chosen)
+
+
+def _on_floats(op: Decoder, kind: Type, nearest: Function, exact: Function | None = None) -> Pure:
+    """`nearest` rounds to nearest in f32 or wider. `exact` serves the other modes, in float64."""
+    dtype, mode, function = kind.dtype, op.choice(*rounding.MODES), nearest
+    if mode not in ("", "rn"):
+        if dtype == np.float64:
+            op.refuse("directed rounding at 64 bits")
+        function = functools.partial(_widened, exact or nearest, np.float64, dtype, mode)
+    elif dtype.itemsize == 2:
+        function = functools.partial(_widened, nearest, np.float32, dtype, mode)
+    if op.flag("ftz"):
+        flush = rounding.flusher(dtype)
+        function = _then(flush, function if op.opcode == "ex2" else _after(flush, function))
+    if op.flag("sat"):
+        function = _then(rounding.saturated, function)
+    if op.flag("relu"):
+        function = _then(lambda x: np.maximum(x, dtype.type(0)), function)
+    return op.compute(function, kind, *[kind] * (len(op.operands) - 1))
+
+
+def _widened(
+    function: Function, wide: type, dtype: np.dtype, mode: str, *operands: np.ndarray
+) -> np.ndarray:
+    return rounding.rounded(function(*[x.astype(wide) for x in operands]), dtype, mode)
+
+
+def _then(outer: Function, inner: Function) -> Callable[..., np.ndarray]:
+    return lambda *operands: outer(inner(*operands))
+
+
+def _after(each: Function, function: Function) -> Callable[..., np.ndarray]:
+    return lambda *operands: function(*map(each, operands))

@@ -1,0 +1,163 @@
+"""Moves, logic, shifts and bit fields."""
+
+import functools
+
+import numpy as np
+
+from cubek_jax._emulator.decoding import TYPES, U32, UNSIGNED, Decoder, Pure, Type, means
+from cubek_jax._emulator.tensor_core import Registers
+
+_LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_NIBBLES = np.arange(0, 16, 4, dtype=np.uint32)
+
+
+@means("mov")
+def _move(op: Decoder) -> Pure:
+    kind = op.type()
+    if len(op.parts(0)) > 1:
+        return _unpack(op, kind)
+    if len(parts := op.parts(1)) > 1:
+        readers = [op.reader(name, TYPES[f"b{8 * kind.nbytes // len(parts)}"]) for name in parts]
+        write = op.writer(0, kind)
+        return Pure(lambda r: write(r, np.array([read(r) for read in readers]).T.ravel()))
+    source, target = op.slot(1, kind), op.target(0, kind)
+    if op.width(source) != op.width(target):  # A special register, read as 16 or 64 bits.
+        return op.compute(lambda x: x, kind, kind)
+
+    def move(registers: Registers) -> None:
+        registers[target] = registers[source]
+
+    return Pure(move, is_move=True)
+
+
+def _unpack(op: Decoder, kind: Type) -> Pure:
+    part = TYPES[f"b{8 * kind.nbytes // len(op.parts(0))}"]
+    read, slots = op.reader(1, kind), [op.target(name, part) for name in op.parts(0)]
+
+    def unpack(registers: Registers) -> None:
+        parts = read(registers).view(part.dtype).reshape(-1, len(slots)).T.copy()
+        for slot, value in zip(slots, parts, strict=True):
+            registers[slot] = value
+
+    return Pure(unpack)
+
+
+@means(*_LOGIC)
+def _logic(op: Decoder) -> Pure:
+    kind = op.type()
+    return op.compute(_LOGIC[op.opcode], kind, kind, kind)
+
+
+@means("not")
+def _not(op: Decoder) -> Pure:
+    kind = op.type()
+    return op.compute(np.invert, kind, kind)
+
+
+@means("lop3")
+def _look_up(op: Decoder) -> Pure:
+    """Bit 4a + 2b + c of the last operand is the result for the bits a, b and c."""
+    kind, table = op.type(), op.number(4)
+
+    def look_up(a: np.ndarray, b: np.ndarray, c: np.ndarray, _: np.ndarray) -> np.ndarray:
+        rows = (n for n in range(8) if table >> n & 1)
+        terms = ((a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in rows)
+        return functools.reduce(np.bitwise_or, terms, np.zeros_like(a))
+
+    return op.compute(look_up, kind, kind, kind, kind, kind)
+
+
+@means("shl", "shr")
+def _shift(op: Decoder) -> Pure:
+    """A count past the width shifts everything out, as in NumPy."""
+    kind, shift = op.type(), np.left_shift if op.opcode == "shl" else np.right_shift
+    if kind.dtype == np.uint32:
+        return op.compute(shift, kind, kind, U32)
+    return op.compute(lambda x, n: shift(x, np.minimum(n, 64).astype(x.dtype)), kind, kind, U32)
+
+
+@means("shf")
+def _funnel_shift(op: Decoder) -> Pure:
+    is_left, wraps, kind = (
+        op.one_of("l", "r") == "l",
+        op.one_of("wrap", "clamp") == "wrap",
+        op.type(),
+    )
+
+    def shift(low: np.ndarray, high: np.ndarray, count: np.ndarray) -> np.ndarray:
+        both, count = (
+            high.astype(np.uint64) << 32 | low,
+            count & 31 if wraps else np.minimum(count, 32),
+        )
+        return (both << count >> 32 if is_left else both >> count).astype(np.uint32)
+
+    return op.compute(shift, kind, kind, kind, U32)
+
+
+@means("bfe")
+def _extract(op: Decoder) -> Pure:
+    kind = op.type()
+    bits, unsigned = 8 * kind.nbytes, UNSIGNED[kind.nbytes]
+
+    def extract(x: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
+        # A field that runs past the top is cut there, and takes its sign from the top bit.
+        start, length = start & 0xFF, length & 0xFF
+        above = (bits - np.minimum(start + length, bits)).astype(unsigned)
+        field = (x.view(unsigned) << above).view(x.dtype) >> np.minimum(above + start, bits).astype(
+            x.dtype
+        )
+        return field * (length > 0)
+
+    return op.compute(extract, kind, kind, U32, U32)
+
+
+@means("bfi")
+def _insert(op: Decoder) -> Pure:
+    kind = op.type()
+
+    def insert(
+        field: np.ndarray, x: np.ndarray, start: np.ndarray, length: np.ndarray
+    ) -> np.ndarray:
+        start, length = ((each & 0xFF).astype(x.dtype) for each in (start, length))
+        mask = ((np.ones_like(x) << length) - 1) << start
+        return x & ~mask | field << start & mask
+
+    return op.compute(insert, kind, kind, kind, U32, U32)
+
+
+@means("prmt")
+def _permute(op: Decoder) -> Pure:
+    """Each nibble picks one of eight bytes, or with its top bit set, that byte's sign."""
+    kind = op.type()
+
+    def permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
+        both, nibbles = high.astype(np.uint64) << 32 | low, selector[:, None] >> _NIBBLES
+        picked = (both[:, None] >> (nibbles & 7) * 8).astype(np.int8)
+        return np.where(nibbles & 8, picked >> 7, picked).view(np.uint32).ravel()
+
+    return op.compute(permute, kind, kind, kind, kind)
+
+
+@means("popc")
+def _count_ones(op: Decoder) -> Pure:
+    return op.compute(lambda x: np.bitwise_count(x).astype(np.uint32), U32, op.type())
+
+
+@means("clz")
+def _count_leading_zeros(op: Decoder) -> Pure:
+    def count(x: np.ndarray) -> np.ndarray:
+        for shift in 1, 2, 4, 8, 16, 32:
+            x = x | x >> shift
+        return np.bitwise_count(~x).astype(np.uint32)
+
+    return op.compute(count, U32, op.type())
+
+
+@means("brev")
+def _reverse(op: Decoder) -> Pure:
+    def reverse(x: np.ndarray) -> np.ndarray:
+        bits = np.unpackbits(x.byteswap().view(np.uint8))
+        return np.packbits(bits, bitorder="little").view(x.dtype)
+
+    kind = op.type()
+    return op.compute(reverse, kind, kind)

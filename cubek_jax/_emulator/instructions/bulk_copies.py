@@ -1,0 +1,235 @@
+"""TMA: copies of boxes and of flat runs between global and shared memory."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cubek_jax._emulator.bulk_groups import BulkGroups
+from cubek_jax._emulator.clocks import Accessor, stamp
+from cubek_jax._emulator.decoding import TYPES, U32, Decoder, Effect, means
+from cubek_jax._emulator.faults import RuleError, require
+from cubek_jax._emulator.instructions import atomics, spaces
+from cubek_jax._emulator.lanes import DivergenceError, Lanes
+from cubek_jax._emulator.machine import Block, Warpgroup
+from cubek_jax._emulator.memory import Memory
+from cubek_jax._emulator.settings import WARP, WARPGROUP
+from cubek_jax._emulator.tensor_map import CHUNK, Window, box_chunks
+
+_BOX_ALIGNMENT = 128
+_COMPLETION = "mbarrier::complete_tx::bytes"
+
+
+class _GlobalSide(NamedTuple):
+    memory: Memory
+    window: Window
+    dtype: np.dtype
+    swizzle: int
+    alignment: int  # What it asks of the shared side.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.window.box)
+
+    def chunks(self, block: Block, address: int) -> np.ndarray:
+        """Where each 16 bytes of the box lie in shared memory."""
+        if address % self.alignment:
+            raise RuleError(
+                f"misaligned access: a copy's shared side is at byte {address - block.shared.start}"
+                f", and must be at a multiple of {self.alignment}"
+            )
+        return block.shared.pieces(box_chunks(address, self.nbytes, self.swizzle), CHUNK)
+
+    def view(self) -> np.ndarray:
+        window = self.window
+        return np.empty(window.shape, np.uint8) if window.is_empty else self.memory.view(window)
+
+    def pieces(self) -> tuple[np.ndarray, int]:
+        offsets, size = self.window.pieces(self.window.address - self.memory.start)
+        return offsets // size, size
+
+
+type _Locate = Callable[[Warpgroup, Lanes], _GlobalSide]
+
+
+@means("cp.async.bulk", "cp.reduce.async.bulk")
+def _copy(op: Decoder) -> Effect:
+    op.ignore("tile", "L2::cache_hint", "noftz")
+    is_tensor, target, source = op.flag("tensor"), spaces.take_space(op), spaces.take_space(op)
+    is_store = target == "global"
+    if is_store == (source == "global") or ("reduce" in op.opcode and not is_store):
+        op.refuse(f"a bulk copy from {source} to {target}")
+    at = int(not is_store)
+    locate = _box(op, at, is_store=is_store) if is_tensor else _flat_run(op, at)
+    issue = _store(op, locate) if is_store else _load(op, locate, target, 2 if is_tensor else 3)
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        if lanes.count > 1:  # Each thread makes a copy of its own.
+            raise DivergenceError(lanes.where(np.arange(WARPGROUP) == lanes.first))
+        issue(group, lanes)
+
+    return Effect(run)
+
+
+def _box(op: Decoder, at: int, *, is_store: bool) -> _Locate:
+    op.one_of("1d", "2d", "3d", "4d", "5d")
+    descriptor, coordinates = op.address(at), op.coordinates(at)[::-1]
+
+    def locate(group: Warpgroup, lanes: Lanes) -> _GlobalSide:
+        registers, grid = group.registers, group.grid
+        if not (tensor := grid.tensor_maps.get(lanes.uniform(descriptor(registers)))):
+            raise RuleError("illegal TMA descriptor: the host built none at this address")
+        window = tensor.window(
+            [lanes.uniform(x(registers)) for x in coordinates], is_store=is_store
+        )
+        memory = grid.memory_at(tensor.address)
+        return _GlobalSide(memory, window, tensor.dtype, tensor.swizzle, _BOX_ALIGNMENT)
+
+    return locate
+
+
+def _flat_run(op: Decoder, at: int) -> _Locate:
+    address, size = op.address(at), op.reader(2, U32)
+    dtype = TYPES[op.choice(*TYPES) or "u8"].dtype
+
+    def locate(group: Warpgroup, lanes: Lanes) -> _GlobalSide:
+        start, nbytes = (lanes.uniform(read(group.registers)) for read in (address, size))
+        memory = group.grid.memory_at(start)
+        require(
+            start % CHUNK == nbytes % CHUNK == 0,
+            f"misaligned access: a bulk copy of {nbytes} bytes at byte {start - memory.start} of "
+            f"{memory.name}; both must be multiples of 16",
+        )
+        require(nbytes <= memory.nbytes, f"out-of-bounds access: {nbytes} bytes of {memory.name}")
+        return _GlobalSide(memory, Window.flat(start, nbytes), dtype, CHUNK, CHUNK)
+
+    return locate
+
+
+def _load(
+    op: Decoder, locate: _Locate, space: str, barrier_at: int
+) -> Callable[[Warpgroup, Lanes], None]:
+    op.one_of(_COMPLETION)
+    target, barrier = op.address(0), op.address(barrier_at)
+    receivers = op.reader(barrier_at + 1, TYPES["u16"]) if op.flag("multicast::cluster") else None
+
+    def issue(group: Warpgroup, lanes: Lanes) -> None:
+        side, registers = locate(group, lanes), group.registers
+        block, address = spaces.shared_place(group, lanes, space, target(registers))
+        owner, barrier_address = spaces.shared_place(group, lanes, space, barrier(registers))
+        require(owner is block, "a copy's mbarrier must be in the block that it writes to")
+        blocks = [block]
+        if receivers:
+            mask = lanes.uniform(receivers(registers))
+            blocks = [group.peer(rank) for rank in range(16) if mask >> rank & 1]
+        for block in blocks:
+            _start_load(group, lanes, side, block, address, barrier_address)
+
+    return issue
+
+
+def _start_load(
+    group: Warpgroup, lanes: Lanes, side: _GlobalSide, block: Block, address: int, barrier_at: int
+) -> None:
+    barrier, clock, shared = block.mbarrier(barrier_at), group.clock(lanes), block.shared
+    barrier.join_phase(clock)
+    chunks, source = side.chunks(block, address), side.view()
+
+    def accessor(space: str) -> Accessor:
+        time = barrier.phase + 1
+        return Accessor.asynchronous(group.clocks, clock, space, barrier.agent, time, group.step)
+
+    def land() -> None:
+        box = np.zeros(side.window.box, np.uint8)  # What lies outside the array.
+        box[side.window.within_box] = source
+        shared.scatter(chunks, box.reshape(-1, CHUNK))
+
+    assert shared.shadow
+    writer = accessor("shared")
+    writer = writer._replace(finished_reads=_finished_reads(group, writer))
+    shared.shadow.write(chunks, CHUNK, writer, None)
+    if side.memory.shadow and source.size:
+        side.memory.shadow.read(*side.pieces(), accessor("global"))
+    barrier.start_copy(side.nbytes, land, group.clocks.release(group.rows(lanes)), group.step)
+
+
+def _finished_reads(group: Warpgroup, writer: Accessor) -> np.ndarray:
+    """Two kinds of read that the manual leaves in flight, and JAX's own kernels take to be over.
+
+    Its pipelines with `delay_release` refill a slot once their own warpgroup has issued a later
+    group of wgmmas, with no wait. And its consumers release a slot with no proxy fence.
+    """
+    known, core = writer.known.copy(), group.tensor_core
+    known[0, core.agent] = max(known[0, core.agent], stamp(core.agent, core.land(1)))
+    if not group.grid.fences_every_read and writer.unfenced is not None:
+        others = np.arange(group.clocks.warps)
+        others = others[
+            (others < group.first_warp) | (others >= group.first_warp + WARPGROUP // WARP)
+        ]
+        known[0, others] = writer.unfenced[others]
+    return known
+
+
+def _store(op: Decoder, locate: _Locate) -> Callable[[Warpgroup, Lanes], None]:
+    op.one_of("bulk_group")
+    update = atomics.UPDATES[op.one_of(*atomics.UPDATES)] if "reduce" in op.opcode else None
+    source = op.address(1)
+
+    def issue(group: Warpgroup, lanes: Lanes) -> None:
+        side, shared, clock = locate(group, lanes), group.block.shared, group.clock(lanes)
+        chunks = side.chunks(group.block, lanes.uniform(source(group.registers)))
+        side.memory.require_writable()
+        if lanes.first not in group.bulk_groups:
+            group.bulk_groups[lanes.first] = BulkGroups(group.clocks)
+        stores, target = group.bulk_groups[lanes.first], side.view()
+
+        def accessor(space: str, agent: int) -> Accessor:
+            time = stores.open_group
+            return Accessor.asynchronous(group.clocks, clock, space, agent, time, group.step)
+
+        assert shared.shadow
+        assert side.memory.shadow
+        shared.shadow.read(chunks, CHUNK, accessor("shared", stores.reader))
+        if target.size and update:
+            side.memory.shadow.update(*side.pieces(), accessor("global", stores.writer))
+        elif target.size:
+            side.memory.shadow.write(*side.pieces(), accessor("global", stores.writer), None)
+        read = functools.partial(shared.gather, chunks, CHUNK)
+        stores.issue(read, functools.partial(_write, side, target, update), group.step)
+
+    return issue
+
+
+def _write(
+    side: _GlobalSide,
+    target: np.ndarray,
+    update: Callable[..., np.ndarray] | None,
+    data: np.ndarray,
+) -> None:
+    inside = data.reshape(side.window.box)[side.window.within_box]
+    if update and target.size:
+        inside = update(target.view(side.dtype), inside.view(side.dtype)).view(np.uint8)
+    target[...] = inside
+
+
+@means("cp.async.bulk.commit_group")
+def _commit(_: Decoder) -> Effect:
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        for thread, stores in group.bulk_groups.items():
+            stores.open_group += bool(lanes.mask[thread])
+
+    return Effect(run)
+
+
+@means("cp.async.bulk.wait_group")
+def _wait(op: Decoder) -> Effect:
+    reads_only, left = op.flag("read"), op.number(0)
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        for thread, stores in group.bulk_groups.items():
+            if lanes.mask[thread]:
+                stores.wait(group.first_warp + thread // WARP, left, reads_only=reads_only)
+
+    return Effect(run)

@@ -1,0 +1,61 @@
+"""Branches, exits, register budgets, and hints that change nothing."""
+
+from cubek_jax._emulator.decoding import Blocked, Decoder, Effect, Jump, Pure, means
+from cubek_jax._emulator.faults import RuleError, require
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.settings import WARPGROUP
+
+
+@means("bra")
+def _branch(op: Decoder) -> Jump:
+    op.ignore("uni")
+    return Jump(op.label(0))
+
+
+@means("ret", "exit")
+def _exit(op: Decoder) -> Jump:
+    op.ignore("uni")
+    return Jump(None)
+
+
+@means("trap")
+def _trap(_: Decoder) -> Effect:
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        raise RuleError("the kernel traps")
+
+    return Effect(run)
+
+
+@means("prefetch", "cp.async.bulk.prefetch", "nanosleep", "griddepcontrol")
+def _hint(op: Decoder) -> Pure:
+    """Kernels run one after another here, and there is no cache and no time."""
+    op.ignore(*op.modifiers)
+    return Pure(lambda _: None)
+
+
+@means("setmaxnreg")
+def _set_register_budget(op: Decoder) -> Effect:
+    """A warpgroup gains only what others of its block have given up."""
+    op.ignore("sync", "aligned", "u32")
+    gains, count = op.one_of("inc", "dec") == "inc", op.number(0)
+
+    def run(group: Warpgroup, lanes: Lanes) -> Blocked | None:
+        if group.grid.registers is None:
+            return None
+        block, held = group.block, group.register_count
+        total = group.grid.registers * len(block.warpgroups)
+        require(
+            count >= held if gains else count <= held,
+            f"setmaxnreg cannot {'raise' if gains else 'lower'} {held} registers to {count}",
+        )
+        if count - held > block.free_registers:
+            return Blocked(
+                f"registers that the block lacks: setmaxnreg asks for {count - held} more than "
+                f"their {held}, and {block.free_registers} of the warpgroups' {total} are free"
+            )
+        block.free_registers -= count - held
+        group.register_count = count
+        return None
+
+    return Effect(run, together=WARPGROUP)

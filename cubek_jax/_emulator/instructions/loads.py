@@ -1,0 +1,133 @@
+"""Loads and stores by threads, and the addresses that they take."""
+
+import numpy as np
+
+from cubek_jax._emulator import addresses
+from cubek_jax._emulator.decoding import U32, UNSIGNED, Decoder, Effect, Polled, Pure, means
+from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.instructions import atomics, spaces
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.settings import WARP, WARPGROUP
+from cubek_jax._emulator.tensor_map import CHUNK
+
+_MATRIX_ROWS = 8
+
+
+@means("cvta")
+def _convert_address(op: Decoder) -> Pure:
+    is_from_generic, space, kind = op.flag("to"), spaces.take_space(op), op.type()
+    start = np.uint64(addresses.of_window(spaces.WINDOWS.get(space.partition("::")[0], 0)))
+    return op.compute(lambda x: x - start if is_from_generic else x + start, kind, kind)
+
+
+@means("mapa")
+def _map_address(op: Decoder) -> Pure:
+    spaces.take_space(op)
+    kind = op.type()
+    kept = ~kind.dtype.type(0xFF << addresses.RANK_BITS)
+
+    def in_block(address: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return address & kept | (rank + 1).astype(kind.dtype) << addresses.RANK_BITS
+
+    return op.compute(in_block, kind, kind, U32)
+
+
+def _ignore_cache_hints(op: Decoder) -> None:
+    hints = (each for each in op.modifiers if each.startswith(("L1::", "L2::")))
+    op.ignore("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8", *hints)
+
+
+@means("ld")
+def _load(op: Decoder) -> Effect:
+    _ignore_cache_hints(op)
+    space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
+    writers, address = [op.writer(name, kind) for name in op.parts(0)], op.address(1)
+    size, used, element = (
+        kind.nbytes * len(writers),
+        op.instruction.used_bytes,
+        UNSIGNED[kind.nbytes],
+    )
+    if size > CHUNK:
+        op.refuse(f"a load of {size} bytes")
+
+    def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
+        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
+        pieces = memory.pieces(lanes.of(places), size, used)
+        if memory.shadow:
+            check = memory.shadow.poll if order else memory.shadow.read
+            check(pieces, size, group.accessor(lanes.warp_of_thread))
+        values = lanes.spread(memory.gather(pieces, size).view(element)).T.copy()
+        for write, value in zip(writers, values, strict=True):
+            write(group.registers, value)
+        if not order:
+            return None
+        atomics.observe(group, lanes, memory, lanes.of(places), order)
+        return atomics.polled(group, memory, int(places[lanes.first]), values[0][lanes.first])
+
+    return Effect(run)
+
+
+@means("st")
+def _store(op: Decoder) -> Effect:
+    _ignore_cache_hints(op)
+    space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
+    address, readers = op.address(0), [op.reader(name, kind) for name in op.parts(1)]
+    size = kind.nbytes * len(readers)
+    if size > CHUNK:
+        op.refuse(f"a store of {size} bytes")
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
+        pieces = memory.pieces(lanes.of(places), size)
+        values = lanes.of(np.array([read(group.registers) for read in readers]).T)
+        data, who = (
+            np.ascontiguousarray(values).view(np.uint8),
+            group.accessor(lanes.warp_of_thread),
+        )
+        if not (order and memory.shadow):
+            return memory.store(pieces, data, who)
+        memory.shadow.update(pieces, size, who)
+        memory.scatter(pieces, data)
+        group.grid.atomic_changes += 1
+        return atomics.publish(group, lanes, memory, lanes.of(places), order)
+
+    return Effect(run)
+
+
+@means("ldmatrix", "stmatrix")
+def _move_matrices(op: Decoder) -> Effect:
+    """Lane 8i + r points at row r of matrix i. Lane 4r + q holds its elements 2q and 2q + 1."""
+    op.ignore("sync", "aligned", "m8n8", "b16")
+    is_load, space, transposes = op.opcode == "ldmatrix", spaces.take_space(op), op.flag("trans")
+    count, address = int(op.one_of("x1", "x2", "x4")[1:]), op.address(int(is_load))
+    slots = [op.target(name, U32) for name in op.parts(0)] if is_load else []
+    readers = [] if is_load else [op.reader(name, U32) for name in op.parts(1)]
+    points = np.arange(WARPGROUP) % WARP < count * _MATRIX_ROWS
+
+    def turned(matrices: np.ndarray) -> np.ndarray:
+        halves = matrices.view(np.uint16).reshape(-1, count, _MATRIX_ROWS, _MATRIX_ROWS)
+        return np.ascontiguousarray(halves.swapaxes(2, 3)) if transposes else halves
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        pointing, registers = lanes.where(points), group.registers
+        memory, places = spaces.resolve(group, pointing, space, address(registers))
+        who = group.accessor(pointing.warp_of_thread)
+        try:
+            pieces = memory.pieces(pointing.of(places), CHUNK)
+            if not is_load:
+                held = lanes.of(np.array([read(registers) for read in readers]).T)
+                words = np.ascontiguousarray(held.reshape(-1, WARP, count).swapaxes(1, 2))
+                return memory.store(pieces, turned(words).view(np.uint8).reshape(-1, CHUNK), who)
+            if memory.shadow:
+                memory.shadow.read(pieces, CHUNK, who)
+        except RuleError as error:
+            error.at = int(np.searchsorted(lanes.threads, pointing.threads[error.at]))
+            raise
+        words = turned(memory.gather(pieces, CHUNK)).view(np.uint32).reshape(-1, count, WARP)
+        values = lanes.spread(words.swapaxes(1, 2).reshape(-1, count)).T.copy()
+        for slot, value in zip(slots, values, strict=True):
+            registers[slot] = value
+        return None
+
+    return Effect(run, together=WARP)

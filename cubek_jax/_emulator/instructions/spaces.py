@@ -1,0 +1,56 @@
+"""State spaces, and which memory an address names."""
+
+import numpy as np
+
+from cubek_jax._emulator import addresses
+from cubek_jax._emulator.decoding import Decoder
+from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.machine import Block, Warpgroup
+from cubek_jax._emulator.memory import Memory
+
+SCOPES = "cta", "cluster", "gpu", "sys"
+WINDOWS = {"shared": addresses.SHARED, "param": addresses.PARAM, "local": addresses.LOCAL}
+
+_SPACES = "global", "const", "local", "param", "param::entry", "shared", "shared::cta"
+_REMOTE = "shared::cluster"
+_WITHIN_WINDOW = (1 << addresses.WINDOW_BITS) - 1
+
+
+def take_space(op: Decoder) -> str:
+    """The empty string is the generic space."""
+    space = op.choice(*_SPACES, _REMOTE)
+    return space if space == _REMOTE else space.partition("::")[0].replace("const", "global")
+
+
+def resolve(
+    group: Warpgroup, lanes: Lanes, space: str, address: np.ndarray
+) -> tuple[Memory, np.ndarray]:
+    """The memory that these threads reach, and every thread's address in it."""
+    if space == "shared":
+        return group.block.shared, address
+    if space in WINDOWS:
+        address = address + addresses.of_window(WINDOWS[space])
+    window = addresses.SHARED
+    if space != _REMOTE:
+        window = lanes.uniform(address >> addresses.WINDOW_BITS)
+    if space == "global" and window < addresses.CONSTANTS:
+        raise RuleError(f"out-of-bounds access: {address[lanes.first]:#x} is not a global address")
+    if window == addresses.SHARED:
+        address = address & _WITHIN_WINDOW
+        rank = lanes.uniform(address >> addresses.RANK_BITS) << addresses.RANK_BITS
+        return group.owner(rank, lanes)[0].shared, address - rank
+    if window == addresses.LOCAL:
+        own = np.arange(len(address)) * group.grid.local_bytes
+        return group.local, (address & _WITHIN_WINDOW) + own
+    return group.grid.memory_at(int(address[lanes.first])), address
+
+
+def shared_place(
+    group: Warpgroup, lanes: Lanes, space: str, address: np.ndarray
+) -> tuple[Block, int]:
+    """The block and the address there, of one place in shared memory that these threads share."""
+    place = lanes.uniform(address)
+    if not space and place >> addresses.WINDOW_BITS == addresses.SHARED:
+        return group.owner(place & _WITHIN_WINDOW, lanes)
+    return group.owner(place, lanes) if space == _REMOTE else (group.block, place)

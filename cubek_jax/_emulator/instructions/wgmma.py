@@ -1,0 +1,151 @@
+"""wgmma: its operands' layouts in shared memory and in registers."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from cubek_jax._emulator.clocks import Accessor
+from cubek_jax._emulator.decoding import PRED, U32, U64, Decoder, Effect, Type, means
+from cubek_jax._emulator.faults import RuleError, require
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.memory import Memory
+from cubek_jax._emulator.settings import WARPGROUP
+from cubek_jax._emulator.tensor_core import Product
+from cubek_jax._emulator.tensor_map import CHUNK, swizzled
+
+_M, _K_BYTES, _CORE_ROWS = 64, 32, 8
+_SWIZZLES = 16, 128, 64, 32  # By a descriptor's top two bits.
+_TF32_BITS = 0xFFFFE000
+
+type _Widen = Callable[[np.ndarray], np.ndarray]  # From bytes, along the last axis.
+
+
+@means("wgmma.mma_async")
+def _multiply(op: Decoder) -> Effect:
+    op.ignore("sync", "aligned")
+    shape = re.fullmatch(r"m64n(\d+)k(\d+)", op.modifiers.pop(0)) or op.refuse("its shape")
+    n, result, a_type, b_type = int(shape[1]), op.type(), op.type(), op.type()
+    if int(shape[2]) * a_type.nbytes != _K_BYTES or a_type.nbytes != b_type.nbytes:
+        op.refuse("its shape")
+    slots = [op.target(name, U32) for name in op.parts(0)]
+    op.reads += slots
+    a_slots = [op.slot(name, U32) for name in op.parts(1)] if len(op.parts(1)) > 1 else []
+    a_descriptor = None if a_slots else op.reader(1, U64)
+    b_descriptor, adds = op.reader(2, U64), op.reader(3, PRED)
+    numbers = [op.number(at) for at in range(4, len(op.operands))]
+    a_is_transposed, b_is_transposed = map(bool, [0, 0, *numbers[2:]][-2:])
+    widen_a, widen_b = _widening(a_type, math.prod(numbers[:2])), _widening(b_type, 1)
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        require(lanes.is_all, "divergence: a wgmma needs all 128 threads of a warpgroup")
+        registers, core = group.registers, group.tensor_core
+        who = Accessor.asynchronous(
+            group.clocks, group.clock(lanes), "shared", core.agent, core.open_group, group.step
+        )
+        fetch = functools.partial(_from_shared, group.block.shared, who)
+        b = fetch(_same(b_descriptor(registers)), n, b_is_transposed, widen_b)
+        if a_descriptor:
+            a = fetch(_same(a_descriptor(registers)), _M, a_is_transposed, widen_a)
+        else:
+            a = functools.partial(_from_registers, [registers[slot] for slot in a_slots], widen_a)
+        product = Product(core.open_group, a, b, bool(_same(adds(registers))))
+        core.issue(registers, slots, a_slots, result.dtype, product)
+
+    return Effect(run, together=WARPGROUP, checks_registers=True)
+
+
+def _same(register: np.ndarray) -> int:
+    if np.count_nonzero(differs := register != register[0]):
+        raise RuleError(
+            "divergence: threads give a wgmma different operands", int(differs.argmax())
+        )
+    return int(register[0])
+
+
+def _widening(kind: Type, sign: int) -> _Widen:
+    """To a float in which the products are exact. TF32 drops its low bits, with no rounding."""
+    if kind.name == "tf32":
+        return lambda x: (x.view(np.uint32) & _TF32_BITS).view(np.float32) * np.float32(sign)
+    if kind.name == "bf16" and sign > 0:
+        return lambda x: x.view(kind.dtype).astype(np.float32)
+    return functools.partial(_looked_up, _values(kind, sign), f"u{kind.nbytes}")
+
+
+@functools.cache
+def _values(kind: Type, sign: int) -> np.ndarray:
+    every = np.arange(256**kind.nbytes, dtype=f"u{kind.nbytes}").view(kind.dtype)
+    with np.errstate(invalid="ignore"):
+        return every.astype(np.float32 if kind.is_float else np.float64) * sign
+
+
+def _looked_up(values: np.ndarray, bits: str, data: np.ndarray) -> np.ndarray:
+    return values.take(data.view(bits))
+
+
+def _from_registers(registers: list[np.ndarray], widen: _Widen) -> np.ndarray:
+    """Register 2j + h of thread 32w + 4g + q is word 4j + q of row 16w + 8h + g."""
+    words = np.frombuffer(b"".join(registers), np.uint32).reshape(2, 2, 4, 8, 4)
+    return widen(words.transpose(2, 1, 3, 0, 4).reshape(_M, -1).view(np.uint8))
+
+
+def _from_shared(
+    memory: Memory, who: Accessor, descriptor: int, rows: int, is_transposed: bool, widen: _Widen
+) -> Callable[[], np.ndarray]:
+    try:
+        chunks = memory.pieces(_addresses(descriptor, rows, is_transposed), CHUNK)
+        assert memory.shadow
+        memory.shadow.read(chunks, CHUNK, who)
+    except RuleError as error:
+        error.at = 0
+        raise
+    if is_transposed:
+        return lambda: widen(memory.gather(chunks, CHUNK).reshape(_K_BYTES // 2, -1)).T
+    return lambda: widen(memory.gather(chunks, CHUNK).reshape(rows, _K_BYTES))
+
+
+@functools.lru_cache(maxsize=4096)
+def _addresses(descriptor: int, rows: int, is_transposed: bool) -> np.ndarray:
+    """Of the operand's 16-byte chunks, row by row; or if it is transposed, k by k."""
+    start, leading, stride = ((descriptor >> at & 0x3FFF) * CHUNK for at in (0, 16, 32))
+    require(descriptor >> 49 & 7 == 0, "the emulator does not know a descriptor's base offset")
+    swizzle = _SWIZZLES[descriptor >> 62]
+    lines, chunks = (_K_BYTES // 2, rows // 8) if is_transposed else (rows, _K_BYTES // CHUNK)
+    group, line = np.divmod(np.arange(lines)[:, None], _CORE_ROWS)
+    atom, chunk = np.divmod(np.arange(chunks), swizzle // CHUNK)
+    if is_transposed and swizzle == CHUNK:
+        leading, stride = stride, leading
+    plain = start + group * stride + line * swizzle + atom * leading + chunk * CHUNK
+    return swizzled(plain, swizzle).ravel()
+
+
+@means("wgmma.fence")
+def _fence(op: Decoder) -> Effect:
+    """ptxas adds one wherever it is missing."""
+    op.ignore("sync", "aligned")
+    return Effect(lambda group, lanes: None, together=WARPGROUP)
+
+
+@means("wgmma.commit_group")
+def _commit(op: Decoder) -> Effect:
+    op.ignore("sync", "aligned")
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        group.tensor_core.commit(group.clocks.release(group.rows(lanes)))
+
+    return Effect(run, together=WARPGROUP)
+
+
+@means("wgmma.wait_group")
+def _wait(op: Decoder) -> Effect:
+    op.ignore("sync", "aligned")
+    left = op.number(0)
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        if (clock := group.tensor_core.wait(left)) is not None:
+            group.clocks.acquire(group.rows(lanes), clock)
+
+    return Effect(run, together=WARPGROUP)

@@ -1,0 +1,202 @@
+"""A compiled kernel, which runs on NumPy arrays."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from cubek_jax._emulator import addresses, ptx
+from cubek_jax._emulator.faults import KernelFaultError, RuleError, require
+from cubek_jax._emulator.launch import run_host
+from cubek_jax._emulator.machine import Grid
+from cubek_jax._emulator.memory import Memory, padded, unwritten
+from cubek_jax._emulator.program import Program
+from cubek_jax._emulator.races import GlobalShadow
+from cubek_jax._emulator.scheduler import Scheduler
+from cubek_jax._emulator.settings import (
+    RESERVED_SHARED_BYTES,
+    SM_BLOCKS,
+    SM_REGISTERS,
+    SM_THREADS,
+    Settings,
+)
+from cubek_jax._emulator.tensor_map import TensorMap
+
+_INSTRUCTIONS = 2_000_000  # What a warpgroup may run, with one more for each 8 bytes of arrays.
+_SPARE_AGENTS = 96  # For a block's wgmmas and stores, and barriers that a loop initialises.
+_ALIGNMENT = 128  # Of each variable.
+_MAX_GRID, _MAX_CLUSTER, _MAX_THREADS = (2**31 - 1, 65_535, 65_535), 16, 1024
+
+
+class Kernel:
+    """`host` is the LLVM IR that launches it, and `registers` what ptxas starts a thread with."""
+
+    def __init__(self, text: str, host: str, registers: int, obeys_setmaxnreg: bool) -> None:
+        module = ptx.parse(text)
+        self.name = module.name.removesuffix("_mosaic_gpu_kernel")
+        self.launch = run_host(host)
+        self._registers, self._obeys_setmaxnreg = -(-registers // 8) * 8, obeys_setmaxnreg
+        self._variables = module.variables
+        self._symbols, self._sizes = _lay_out(module.variables)
+        self._program = Program(module._replace(name=self.name), self._symbols)
+        self._mbarriers = sum(x.opcode.startswith("mbarrier.init") for x in module.instructions)
+
+    def run(
+        self,
+        operands: Sequence[np.ndarray],
+        results: Sequence[Any],
+        aliases: Mapping[int, int],
+        settings: Settings,
+    ) -> list[np.ndarray]:
+        """`results` have shapes and dtypes, and `aliases` maps an operand to its result."""
+        buffers = _buffers(operands, results, aliases)
+        limit = settings.max_instructions or _INSTRUCTIONS + sum(x.nbytes for x in buffers) // 8
+        try:
+            grid = self._grid(buffers, settings)
+            resident = self._resident_clusters(grid, settings)
+            scheduler = Scheduler(
+                self._program, grid, resident=resident, seed=settings.seed, max_instructions=limit
+            )
+            with np.errstate(all="ignore"):
+                scheduler.run()
+        except RuleError as error:
+            raise KernelFaultError(f"kernel {self.name} cannot be launched: {error}") from None
+        except KernelFaultError as error:
+            raise KernelFaultError(f"kernel {self.name}: {error}") from None
+        written = buffers[len(operands) :]
+        return [_array(memory, like) for memory, like in zip(written, results, strict=True)]
+
+    def _grid(self, buffers: Sequence[Memory], settings: Settings) -> Grid:
+        windows = dict(enumerate(buffers, addresses.FIRST_BUFFER))
+        windows[addresses.PARAM], tensor_maps = self._parameters()
+        windows[addresses.CONSTANTS] = self._constants()
+        return Grid(
+            launch=self.launch,
+            windows=windows,
+            tensor_maps=tensor_maps,
+            registers=self._registers if self._obeys_setmaxnreg else None,
+            shared_bytes=self._sizes["shared"] + self.launch.shared_memory_bytes,
+            local_bytes=self._sizes["local"],
+            other_agents=self._mbarriers + _SPARE_AGENTS,
+            fences_every_read=settings.fences_every_read,
+        )
+
+    def _parameters(self) -> tuple[Memory, dict[int, TensorMap]]:
+        data, start, maps = (
+            unwritten(self._sizes["param"]),
+            addresses.of_window(addresses.PARAM),
+            {},
+        )
+        declared = [x for x in self._variables if x.space == "param"]
+        for variable, contents in zip(declared, self.launch.parameters, strict=True):
+            for offset, value in contents.items():
+                at, size = self._symbols[variable.name] + offset, min(variable.nbytes, 8)
+                if offset < variable.nbytes and isinstance(value, TensorMap):
+                    value.validate()
+                    maps[start + at] = value
+                elif offset < variable.nbytes and isinstance(value, int):
+                    data[at : at + size] = list((value % 256**size).to_bytes(size, "little"))
+        data.flags.writeable = False
+        return Memory("the parameters", start, len(data), data), maps
+
+    def _constants(self) -> Memory:
+        data, start = unwritten(self._sizes["global"]), addresses.of_window(addresses.CONSTANTS)
+        for variable in self._variables:
+            if variable.space in ("global", "const"):
+                at = self._symbols[variable.name] - start
+                data[at : at + variable.nbytes] = list(
+                    variable.initial.ljust(variable.nbytes, b"\0")
+                )
+        data.flags.writeable = False
+        return Memory("the constants", start, len(data), data)
+
+    def _resident_clusters(self, grid: Grid, settings: Settings) -> int:
+        launch, threads, size = self.launch, grid.block_threads, math.prod(self.launch.cluster)
+        sides = list(zip(launch.grid, _MAX_GRID, launch.cluster, strict=True))
+        require(all(n <= most for n, most, _ in sides), f"grid {launch.grid} is over {_MAX_GRID}")
+        require(
+            size <= _MAX_CLUSTER and all(n % side == 0 for n, _, side in sides),
+            f"cluster {launch.cluster} must divide the grid, and have up to {_MAX_CLUSTER} blocks",
+        )
+        require(
+            threads <= _MAX_THREADS and threads * self._registers <= SM_REGISTERS,
+            f"an SM cannot hold a block of {threads} threads with {self._registers} registers each",
+        )
+        require(
+            grid.shared_bytes <= settings.shared_memory_bytes,
+            f"it takes {grid.shared_bytes} bytes of shared memory, and the limit is "
+            f"{settings.shared_memory_bytes}",
+        )
+        by_shared_memory = (settings.shared_memory_bytes + RESERVED_SHARED_BYTES) // (
+            grid.shared_bytes + RESERVED_SHARED_BYTES
+        )
+        by_registers = SM_REGISTERS // (threads * self._registers)
+        blocks = min(SM_BLOCKS, SM_THREADS // threads, by_registers, by_shared_memory)
+        return max(settings.sm_count * blocks // size, 1)
+
+
+def _lay_out(variables: Sequence[ptx.Variable]) -> tuple[dict[str, int], dict[str, int]]:
+    """Each variable's address, and the size of each space. Dynamic shared memory comes last."""
+    starts = {"shared": RESERVED_SHARED_BYTES, "global": addresses.of_window(addresses.CONSTANTS)}
+    symbols, sizes = {}, dict.fromkeys(("param", "shared", "local", "global"), 0)
+    for variable in sorted(variables, key=_is_dynamic):
+        space = variable.space.replace("const", "global")
+        symbols[variable.name] = starts.get(space, 0) + sizes[space]
+        if not _is_dynamic(variable):
+            sizes[space] += -(-variable.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return symbols, sizes
+
+
+def _is_dynamic(variable: ptx.Variable) -> bool:
+    return variable.name.startswith("__dynamic_shmem")
+
+
+def _buffers(
+    operands: Sequence[np.ndarray], results: Sequence[Any], aliases: Mapping[int, int]
+) -> list[Memory]:
+    """An operand may only be read, unless it shares its bytes, and their shadow, with a result."""
+    buffers = []
+    for number, array in enumerate(operands):
+        given = _bytes(array)
+        if number in aliases or len(given) != padded(len(given)):
+            data = unwritten(len(given))
+            data[: len(given)] = given
+        else:
+            data = given.view()
+        data.flags.writeable = number in aliases
+        shadow = GlobalShadow(len(data)) if number in aliases else None
+        name = f"operand {number} ({array.dtype}{list(array.shape)})"
+        buffers.append(Memory(name, addresses.of_buffer(number), len(given), data, shadow))
+    sources = {result: buffers[operand] for operand, result in aliases.items()}
+    for number, like in enumerate(results):
+        nbytes = -(-math.prod(like.shape) * _bits(like.dtype) // 8)
+        source = sources.get(number)
+        data = source.data if source else unwritten(nbytes)
+        own = source.shadow if source else GlobalShadow(len(data))
+        name = f"result {number} ({like.dtype}{list(like.shape)})"
+        buffers.append(Memory(name, addresses.of_buffer(len(buffers)), nbytes, data, own))
+    return buffers
+
+
+def _bits(dtype: np.dtype) -> int:
+    """NumPy gives an int4 a byte of its own, and XLA packs it."""
+    if dtype.itemsize > 1 or dtype.kind in "biu":
+        return 8 * dtype.itemsize
+    return (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if (bits := _bits(array.dtype)) >= 8:
+        return data
+    return np.packbits(np.unpackbits(data[:, None], 1, bits, "little"), bitorder="little")
+
+
+def _array(memory: Memory, like: Any) -> np.ndarray:
+    data = memory.data[: memory.nbytes]
+    if (bits := _bits(like.dtype)) < 8:
+        each = np.unpackbits(data, count=bits * math.prod(like.shape), bitorder="little")
+        data = np.packbits(each.reshape(-1, bits), 1, "little")
+    return data.view(like.dtype).reshape(like.shape)

@@ -1,0 +1,66 @@
+"""Sets of a warpgroup's threads, which run an instruction together."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from cubek_jax._emulator.settings import WARP, WARPGROUP
+
+
+class Lanes:
+    """Made by `lanes_of`, so that what follows from a mask is worked out once."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self.mask, self.threads = mask, np.flatnonzero(mask)
+        self.count = len(self.threads)
+        self.first = int(self.threads[0]) if self.count else -1
+        self.is_all = self.count == WARPGROUP
+        self.warp_of_thread = self.threads // WARP
+        self.warps: list[int] = np.unique(self.warp_of_thread).tolist()
+
+    def where(self, condition: np.ndarray) -> "Lanes":
+        return lanes_of(condition if self.is_all else condition & self.mask)
+
+    def __or__(self, other: "Lanes") -> "Lanes":
+        return lanes_of(self.mask | other.mask)
+
+    def __sub__(self, other: "Lanes") -> "Lanes":
+        return lanes_of(self.mask & ~other.mask)
+
+    def in_warps(self, warps: Any) -> "Lanes":
+        return self.where(np.isin(np.arange(WARPGROUP) // WARP, warps))
+
+    def of(self, register: np.ndarray) -> np.ndarray:
+        return register if self.is_all else register[self.threads]
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """The reverse of `of`, along the first axis."""
+        if self.is_all:
+            return values
+        whole = np.zeros((WARPGROUP, *values.shape[1:]), values.dtype)
+        whole[self.threads] = values
+        return whole
+
+    def uniform(self, register: np.ndarray) -> int:
+        """The value that all these threads hold. If they differ, they run the instruction apart."""
+        value = register[self.first]
+        if self.count > 1 and np.count_nonzero(self.of(register) != value):
+            raise DivergenceError(self.where(register == value))
+        return int(value)
+
+
+class DivergenceError(Exception):
+    """Raised before an instruction has had any effect: these threads must run it on their own."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self.lanes = lanes
+
+
+def lanes_of(mask: np.ndarray) -> Lanes:
+    return _lanes(mask.tobytes())
+
+
+@functools.lru_cache(maxsize=4096)
+def _lanes(mask: bytes) -> Lanes:
+    return Lanes(np.frombuffer(mask, bool))

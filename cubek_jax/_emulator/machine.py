@@ -1,0 +1,175 @@
+"""The state of a running grid: its clusters, their blocks, and their warpgroups."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cubek_jax._emulator import addresses
+from cubek_jax._emulator.bulk_groups import BulkGroups
+from cubek_jax._emulator.clocks import Accessor, Clocks, Knowledge
+from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.lanes import Lanes, lanes_of
+from cubek_jax._emulator.launch import Dim3, Launch
+from cubek_jax._emulator.mbarrier import Mbarrier
+from cubek_jax._emulator.memory import Memory, unwritten
+from cubek_jax._emulator.races import SharedShadow
+from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES, WARP, WARPGROUP
+from cubek_jax._emulator.tensor_core import TensorCore
+from cubek_jax._emulator.tensor_map import CHUNK, TensorMap
+from cubek_jax._emulator.thread_barrier import ThreadBarrier
+
+
+@dataclass(kw_only=True)
+class Grid:
+    launch: Launch
+    windows: dict[int, Memory]  # Global memory and the parameters, by `addresses`' numbers.
+    tensor_maps: dict[int, TensorMap]  # By their generic addresses.
+    registers: int | None  # A thread's at the start, unless ptxas dropped `setmaxnreg`.
+    shared_bytes: int
+    local_bytes: int
+    other_agents: int  # The most that a block may have beside its warps.
+    fences_every_read: bool
+    shared_granule: int = CHUNK  # What earlier blocks' shadows came down to.
+    atomic_changes: int = 0  # While this stands still, so does whoever polls.
+    released: dict[Any, Knowledge] = field(default_factory=dict)  # By the place of an atomic.
+    unfinished_stores: list[BulkGroups] = field(default_factory=list)
+
+    @functools.cached_property
+    def block_threads(self) -> int:
+        return math.prod(self.launch.block)
+
+    @functools.cached_property
+    def block_warps(self) -> int:
+        return -(-self.block_threads // WARP)
+
+    @functools.cached_property
+    def clusters(self) -> Dim3:
+        x, y, z = (a // b for a, b in zip(self.launch.grid, self.launch.cluster, strict=True))
+        return x, y, z
+
+    def block_index(self, cluster: int, rank: int) -> Dim3:
+        outer, inner = unravel(cluster, self.clusters), unravel(rank, self.launch.cluster)
+        x, y, z = (a * n + b for a, n, b in zip(outer, self.launch.cluster, inner, strict=True))
+        return x, y, z
+
+    def memory_at(self, address: int) -> Memory:
+        if memory := self.windows.get(address >> addresses.WINDOW_BITS):
+            return memory
+        raise RuleError(f"out-of-bounds access: no array is near the address {address:#x}")
+
+
+def unravel(number: Any, shape: Dim3) -> tuple[Any, Any, Any]:
+    return number % shape[0], number // shape[0] % shape[1], number // (shape[0] * shape[1])
+
+
+class Cluster:
+    def __init__(self, grid: Grid, number: int) -> None:
+        size = math.prod(grid.launch.cluster)
+        self.grid, self.number = grid, number
+        self.clocks = Clocks(number, size * grid.block_warps, size * grid.other_agents)
+        self.blocks = [Block(self, rank) for rank in range(size)]
+        self.barrier = ThreadBarrier("the cluster's barrier", self._live_warps)
+
+    def _live_warps(self) -> set[int]:
+        return set().union(*(block.live_warps() for block in self.blocks))
+
+
+class Block:
+    def __init__(self, cluster: Cluster, rank: int) -> None:
+        grid = cluster.grid
+        self.cluster, self.rank = cluster, rank
+        self.index = grid.block_index(cluster.number, rank)
+        self.warpgroups = [Warpgroup(self, n) for n in range(-(-grid.block_threads // WARPGROUP))]
+        self.mbarriers: dict[int, Mbarrier] = {}
+        self.named_barriers: dict[int, ThreadBarrier] = {}
+        self.free_registers = 0  # For each thread of a warpgroup.
+        self.visits: dict[int, int] = {}  # The last stamp of each other block's warp to reach in.
+        self.has_exited = False
+
+    def __str__(self) -> str:
+        return f"block {self.index}"
+
+    @functools.cached_property
+    def shared(self) -> Memory:
+        grid = self.cluster.grid
+        data = unwritten(grid.shared_bytes)
+        shadow = SharedShadow(len(data), grid.shared_granule)
+        name = f"the shared memory of {self}"
+        return Memory(name, RESERVED_SHARED_BYTES, grid.shared_bytes, data, shadow)
+
+    def live_warps(self) -> set[int]:
+        return {group.first_warp + warp for group in self.warpgroups for warp in group.live.warps}
+
+    def mbarrier(self, address: int) -> Mbarrier:
+        if barrier := self.mbarriers.get(address):
+            return barrier
+        raise RuleError(f"{self.mbarrier_name(address)} has not been initialised")
+
+    def mbarrier_name(self, address: int) -> str:
+        return f"the mbarrier at byte {address - RESERVED_SHARED_BYTES} of {self}"
+
+
+class Warpgroup:
+    """Each register is an array with an element for each thread."""
+
+    def __init__(self, block: Block, number: int) -> None:
+        self.block, self.number = block, number
+        self.grid, self.clocks = block.cluster.grid, block.cluster.clocks
+        self.first_warp = block.rank * self.grid.block_warps + number * WARPGROUP // WARP
+        self.threads = np.arange(number * WARPGROUP, (number + 1) * WARPGROUP, dtype=np.uint32)
+        self.live = lanes_of(self.threads < self.grid.block_threads)
+        self.registers: list[np.ndarray] = []
+        self.register_count = self.grid.registers or 0
+        self.tensor_core = TensorCore(self.clocks.new_agent())
+        self.bulk_groups: dict[int, BulkGroups] = {}  # By the thread.
+        self.step = 0  # The one that is running, where that has an effect.
+        self.executed = 0
+        self.polls: dict[int, tuple[int, int]] = {}  # By the step: the changes, and `executed`.
+
+    @functools.cached_property
+    def local(self) -> Memory:
+        nbytes = self.grid.local_bytes * WARPGROUP
+        return Memory("local memory", 0, nbytes, unwritten(nbytes))
+
+    def warps(self, lanes: Lanes) -> Sequence[int]:
+        """Numbered within the cluster."""
+        return [self.first_warp + warp for warp in lanes.warps]
+
+    def rows(self, lanes: Lanes) -> slice | np.ndarray:
+        """`warps`, as an index of the clocks."""
+        first, last = lanes.warps[0], lanes.warps[-1]
+        if last - first + 1 == len(lanes.warps):
+            return slice(self.first_warp + first, self.first_warp + last + 1)
+        return np.array(self.warps(lanes))
+
+    def clock(self, lanes: Lanes) -> np.ndarray:
+        """What every one of these threads knows."""
+        return self.clocks.now[self.rows(lanes)].min(0)
+
+    def accessor(self, warp_of_address: np.ndarray) -> Accessor:
+        rows = (warp_of_address + self.first_warp)[:, None]
+        stamps = self.clocks.stamps(rows, self.step)
+        return Accessor(
+            self.clocks, self.clocks.now, rows, stamps, (self.first_warp, warp_of_address)
+        )
+
+    def owner(self, address: int, lanes: Lanes) -> tuple[Block, int]:
+        """The block that a `shared::cluster` address lies in, and the address there."""
+        rank, within = divmod(address, 1 << addresses.RANK_BITS)
+        block = self.peer(rank - 1) if rank else self.block
+        if block is not self.block:
+            stamps = self.clocks.stamps(self.rows(lanes), self.step).tolist()
+            block.visits.update(zip(self.warps(lanes), stamps, strict=True))
+        return block, within
+
+    def peer(self, rank: int) -> Block:
+        blocks = self.block.cluster.blocks
+        if not 0 <= rank < len(blocks):
+            raise RuleError(f"out-of-bounds access: a cluster of {len(blocks)} has no block {rank}")
+        if blocks[rank].has_exited:
+            raise RuleError(f"early exit: this reaches into {blocks[rank]}, which has exited")
+        return blocks[rank]

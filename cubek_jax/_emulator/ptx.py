@@ -1,0 +1,118 @@
+"""Parses the text of a PTX module with one kernel. It gives no instruction a meaning."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cubek_jax._emulator.faults import UnknownInstructionError
+
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\((.*?)\)(.*?)\{", re.DOTALL)
+_STATEMENT = re.compile(r"\s*([{}]|\.loc\s[^\n]*|[\w$]+:(?!:)|[^;]*;)")
+_INSTRUCTION = re.compile(r"(?:@(!?%?[\w$]+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
+_VARIABLE = re.compile(
+    r"\.(param|shared|local|global|const)\b[^;,=]*?\.[bsuf](\d+)\s+(?:\.\w+\s+(?:\d+\s+)?)*"
+    r"([\w$]+)(?:\[(\d*)\])?(?:\s*=\s*\{([^}]*)\})?"
+)
+_OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
+
+
+class Address(NamedTuple):
+    base: str
+    offset: int
+    coordinates: tuple[str, ...]  # Into a tensor map.
+
+
+# A register, a number or a symbol; a vector or a pair of them; or an address.
+type Operand = str | tuple[str, ...] | Address
+
+
+@dataclass
+class Scope:
+    """Inline assembly declares its registers and labels between braces of its own."""
+
+    parent: "Scope | None" = None
+    registers: dict[str, str] = field(default_factory=dict)  # The type of a name or of a prefix.
+    labels: dict[str, int] = field(default_factory=dict)  # The number of the next instruction.
+
+    def outwards(self) -> Iterator["Scope"]:
+        yield self
+        if self.parent:
+            yield from self.parent.outwards()
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    operands: tuple[Operand, ...]
+    guard: str | None
+    scope: Scope
+    line: int
+    text: str
+    used_bytes: int | None  # Of a load that the compiler made wider than it needs.
+
+    def __str__(self) -> str:
+        brief = re.sub(r"\{(%\w+),[^}]{40,}\}", r"{\1, ...}", " ".join(self.text.split()))
+        return f"`{brief}` (line {self.line} of its PTX)"
+
+
+class Variable(NamedTuple):
+    space: str
+    name: str
+    nbytes: int
+    initial: bytes
+
+
+class Module(NamedTuple):
+    name: str
+    variables: list[Variable]
+    instructions: list[Instruction]
+
+
+def parse(text: str) -> Module:
+    text = re.sub(r"//[^\n]*", "", text)
+    if not (entry := _ENTRY.search(text)):
+        raise UnknownInstructionError("the PTX has no kernel")
+    outside = re.sub(r"\.func\b.*?[;{]", "", text[: entry.start()], flags=re.DOTALL)
+    module = Module(entry[1], [*_variables(outside), *_variables(entry[2])], [])
+    scope: Scope | None = Scope()
+    at, line, used_bytes = entry.end(), text.count("\n", 0, entry.end()) + 1, None
+    while scope and (match := _STATEMENT.match(text, at)):
+        line += text.count("\n", at, match.start(1))
+        statement, at = match[1], match.end()
+        if statement in "{}":
+            scope = Scope(scope) if statement == "{" else scope.parent
+        elif statement.endswith(":"):
+            scope.labels[statement[:-1]] = len(module.instructions)
+        elif statement.startswith(".reg"):
+            kind, *names = re.findall(r"[%\w$]+<?", re.sub(r"\d+>", "", statement[4:]))
+            scope.registers |= dict.fromkeys(names, kind)
+        elif mask := re.match(r'\.pragma "used_bytes_mask (\w+)"', statement):
+            used_bytes = int(mask[1], 0).bit_length()
+        elif statement.startswith("."):
+            module.variables.extend(_variables(statement))
+        elif parts := _INSTRUCTION.fullmatch(statement[:-1]):
+            operands = tuple(map(_operand, _OPERAND.findall(parts[3])))
+            module.instructions.append(
+                Instruction(parts[2], operands, parts[1], scope, line, statement[:-1], used_bytes)
+            )
+            used_bytes = None
+        elif statement != ";":
+            raise UnknownInstructionError(f"cannot parse `{statement}`, on line {line} of the PTX")
+        line += statement.count("\n")
+    return module
+
+
+def _variables(text: str) -> Iterator[Variable]:
+    for space, bits, name, count, values in _VARIABLE.findall(text):
+        size = int(bits) // 8
+        numbers = (int(x, 0) % 256**size for x in values.split(",") if values)
+        initial = b"".join(x.to_bytes(size, "little") for x in numbers)
+        yield Variable(space, name, size * int(count or 1), initial)
+
+
+def _operand(text: str) -> Operand:
+    names = tuple(re.findall(r"[^\s,|{}\[\]]+", text))
+    if text.startswith("["):
+        base, _, offset = re.sub(r"\s", "", text[1:-1]).partition(",")[0].partition("+")
+        return Address(base, int(offset or "0", 0), names[1:] if "," in text else ())
+    return names if text.startswith("{") or "|" in text else names[0]

@@ -1,0 +1,71 @@
+"""Puts a fault into words: the rule, the instruction, and the threads."""
+
+from collections.abc import Sequence
+
+from cubek_jax._emulator.decoding import Polled
+from cubek_jax._emulator.execution import Execution, Path, StepError
+from cubek_jax._emulator.machine import Block
+from cubek_jax._emulator.program import Step
+from cubek_jax._emulator.races import RaceError
+
+_MAX_LISTED = 12
+
+
+def broken_rule(execution: Execution, failure: StepError) -> str:
+    error = failure.error
+    rule = _race(execution, error) if isinstance(error, RaceError) else str(error)
+    thread = f"thread {failure.thread} of {execution.group.block}"
+    return f"{rule}.\n  In {thread}, at {failure.step.instruction}"
+
+
+def _race(execution: Execution, race: RaceError) -> str:
+    group, instruction = execution.group, execution.program.steps[race.step].instruction
+    if race.agent >= group.clocks.warps:
+        return (
+            f"race with work in flight: {instruction} {race.did} this memory, and nothing orders "
+            "this access after a wait for it"
+        )
+    rank, warp = divmod(race.agent, group.grid.block_warps)
+    other = f"warp {warp} of block {group.grid.block_index(race.cluster, rank)}"
+    earlier = f"{other} {race.did} this memory at {instruction}"
+    if race.lacks_fence:
+        return f"missing proxy fence: {earlier}, and no `fence.proxy.async` (commit_smem) follows"
+    return f"race: {earlier}, and no barrier orders the two"
+
+
+def deadlock(executions: Sequence[Execution], unstarted: int) -> str:
+    lines = [
+        f"  {_threads(execution, path)} for {getattr(path.waiting, 'on', 'their turn')}, "
+        f"at {execution.program.steps[path.at - isinstance(path.waiting, Polled)].instruction}"
+        for execution in executions
+        for path in execution.paths
+    ]
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED:] = [f"  {len(lines) - _MAX_LISTED} more groups of threads wait too"]
+    if unstarted:
+        lines.append(f"  {unstarted} clusters cannot start, because these fill the device")
+    return "\n".join(["deadlock: every thread waits.", *lines])
+
+
+def _threads(execution: Execution, path: Path) -> str:
+    first, *others = execution.group.threads[path.lanes.threads].tolist()
+    if not others:
+        return f"thread {first} of {execution.group.block} waits"
+    return f"threads {first} to {others[-1]} of {execution.group.block} wait"
+
+
+def endless(execution: Execution, limit: int) -> str:
+    group, path = execution.group, execution.paths[0]
+    return (
+        f"it never ends: a warpgroup has run over {limit} instructions. If it is only long, give "
+        f"ck.testing.emulate a higher max_instructions.\n  In thread "
+        f"{group.threads[path.lanes.first]} of {group.block}, "
+        f"at {execution.program.steps[path.at].instruction}"
+    )
+
+
+def early_exit(block: Block, step: Step, what: str) -> str:
+    return (
+        f"early exit: the last thread of {block} gives up its shared memory, with {what}.\n"
+        f"  That is {step.instruction}"
+    )

@@ -1,0 +1,138 @@
+"""TMA descriptors: which are legal, which bytes a box names, and how a swizzle moves them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import ml_dtypes
+import numpy as np
+
+from cubek_jax._emulator.faults import require
+
+CHUNK = 16  # The bytes that a swizzle keeps together, and the alignment of every bulk copy.
+
+# By the number that Mosaic's runtime takes: the type, and how many elements it packs.
+_ELEMENTS: dict[int, tuple[Any, int]] = {
+    0: (np.uint8, 2),
+    1: (np.uint8, 1),
+    2: (np.uint16, 1),
+    3: (np.uint32, 1),
+    4: (np.uint64, 1),
+    5: (np.float16, 1),
+    6: (np.float32, 1),
+    7: (ml_dtypes.bfloat16, 1),
+    8: (np.uint8, 4),
+    9: (np.int32, 1),
+    10: (np.int64, 1),
+}
+
+
+class Window(NamedTuple):
+    """The bytes of global memory that a copy moves, and their place in its box."""
+
+    address: int
+    shape: tuple[int, ...]  # The last side counts bytes.
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    within_box: tuple[slice, ...]
+
+    @classmethod
+    def flat(cls, address: int, nbytes: int) -> Self:
+        return cls(address, (nbytes,), (1,), (nbytes,), (slice(None),))
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    @property
+    def span(self) -> int:
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    def pieces(self, start: int) -> tuple[np.ndarray, int]:
+        """The offsets of equal aligned pieces that cover it, and their size."""
+        size, offsets = math.gcd(self.shape[-1], CHUNK), np.array(start)
+        for count, step in zip(self.shape[:-1], self.strides, strict=False):
+            offsets = offsets[..., None] + np.arange(count) * step
+        return (offsets[..., None] + np.arange(0, self.shape[-1], size)).ravel(), size
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Sizes count elements, and strides bytes. The contiguous axis is last."""
+
+    address: int
+    dtype: np.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int  # 16 is none.
+
+    @classmethod
+    def encode(
+        cls,
+        address: int,
+        element: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+        swizzle: int,
+    ) -> Self:
+        """From the arguments of Mosaic's runtime, whose strides count elements."""
+        dtype, packing = np.dtype(_ELEMENTS[element][0]), _ELEMENTS[element][1]
+        outer = (x * dtype.itemsize // packing for x in strides[:-1])
+        sizes, box = ((*x[:-1], x[-1] // packing) for x in (sizes, box))
+        return cls(address, dtype, sizes, (*outer, strides[-1] * dtype.itemsize), box, swizzle)
+
+    def validate(self) -> None:
+        """What `cuTensorMapEncodeTiled` demands."""
+        row, outer = self.box[-1] * self.dtype.itemsize, self.strides[:-1]
+        for holds, rule in [
+            (1 <= len(self.sizes) <= 5, f"it has {len(self.sizes)} axes, and may have 1 to 5"),
+            (self.address % CHUNK == 0, "its array does not start at a multiple of 16 bytes"),
+            (all(1 <= n <= 2**32 for n in self.sizes), f"sizes {self.sizes} must be 1 to 2^32"),
+            (self.strides[-1] == self.dtype.itemsize, "its last axis is not contiguous"),
+            (
+                all(x % CHUNK == 0 and 0 <= x < 2**40 for x in outer),
+                f"its strides of {outer} bytes must be multiples of 16, below 2^40",
+            ),
+            (all(1 <= n <= 256 for n in self.box), f"the sides of box {self.box} must be 1 to 256"),
+            (row % CHUNK == 0, f"the rows of its box have {row} bytes, not a multiple of 16"),
+            (self.swizzle in (16, 32, 64, 128), f"there is no swizzle of {self.swizzle} bytes"),
+            (
+                self.swizzle in (CHUNK, row),
+                f"the rows of its box have {row} bytes, and its swizzle {self.swizzle}",
+            ),
+        ]:
+            require(holds, f"illegal TMA descriptor: {rule}")
+
+    def window(self, corner: Sequence[int], *, is_store: bool) -> Window:
+        """The part of the box at `corner` that lies inside the array."""
+        item, wrong = self.dtype.itemsize, f"illegal TMA coordinate {tuple(corner)}"
+        require(len(corner) == len(self.box), f"{wrong}: the descriptor has {len(self.box)} axes")
+        require(corner[-1] * item % CHUNK == 0, f"{wrong}: a row must start at 16 bytes' multiple")
+        require(not is_store or min(corner) >= 0, f"{wrong}: a store's cannot be negative")
+        address, shape, within = self.address, [], []
+        scales = [1] * (len(corner) - 1) + [item]
+        for at, side, size, step, scale in zip(
+            corner, self.box, self.sizes, self.strides, scales, strict=True
+        ):
+            first = max(at, 0)
+            count = max(min(at + side, size) - first, 0)
+            address += first * step
+            shape.append(count * scale)
+            within.append(slice((first - at) * scale, (first - at + count) * scale))
+        box = *self.box[:-1], self.box[-1] * item
+        return Window(address, tuple(shape), (*self.strides[:-1], 1), box, tuple(within))
+
+
+def swizzled(address: np.ndarray, swizzle: int) -> np.ndarray:
+    """A swizzle acts on the shared address itself: the bits from 7 up flip those from 4 up."""
+    return address ^ ((address >> 7) & (swizzle // CHUNK - 1)) << 4
+
+
+@functools.lru_cache(maxsize=1024)
+def box_chunks(address: int, nbytes: int, swizzle: int) -> np.ndarray:
+    """The shared address of each 16 bytes of a box."""
+    return swizzled(np.arange(address, address + nbytes, CHUNK), swizzle)
