@@ -61,7 +61,9 @@ def assert_beside_plain(function, keep, arrays, kinds=KINDS):
     cotangent = normal(*q.shape[:3], v.shape[3], dtype=q.dtype, seed=3)
     allowances = functools.partial(roundings, float(jnp.finfo(q.dtype).eps) / 2)
     for kind in kinds:
-        moved = (x.astype(q.dtype) for x in (q * kind[2], k + kind[0], v + kind[1]))
+        # Whole numbers make huge products exact. NumPy sums `q @ k.T` and `k @ q.T` differently.
+        queries = q if kind[2] == 1 else np.round(wide(q) * kind[2])
+        moved = (x.astype(q.dtype) for x in (queries, k + kind[0], v + kind[1]))
         given = *moved, *rest, cotangent
         results = ours(*given), theirs(*given), in_float64(theirs, *given)
         columns = *map(jax.tree.leaves, results), in_float64(allowances, keep, *given)

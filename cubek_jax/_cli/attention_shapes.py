@@ -110,7 +110,9 @@ class AttentionShape:
 
     def adjusted(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, *bias: np.ndarray) -> list[Any]:
         """The inputs, from ones of about unit size."""
-        moved = q * self.sharpness, k + self.offset, v + self.offset
+        if self.sharpness != 1:  # Whole, so that huge logits do not depend on the order of a sum.
+            q = np.round(q.astype(np.float32) * self.sharpness)
+        moved = q, k + self.offset, v + self.offset
         return [*(x.astype(self.dtype) for x in moved), *bias]
 
     def roundings(
