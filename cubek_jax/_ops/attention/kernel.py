@@ -12,11 +12,11 @@ from cubek_jax._mosaic.launch import Index, Ref
 from cubek_jax._mosaic.views import from_view, pad_to, to_view
 from cubek_jax._ops.attention import (
     definitions,
+    definitions_remainder,
     kernel_backward,
     kernel_forward,
     kernel_loader,
     kernel_ranges,
-    remainder,
 )
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.geometry import Buffer, Geometry
@@ -77,7 +77,7 @@ def _statistics(geometry: Geometry, given: Named) -> jax.Array:
         return spread(x, problem.axes(role), target, tuple(map(geometry.extent, target)))
 
     cotangent, out, rest, lse_cotangent, top, log_total = map(widened, roles)
-    delta = (cotangent * remainder.precise_output(out, rest)).sum(-1) - lse_cotangent
+    delta = (cotangent * definitions_remainder.precise_output(out, rest)).sum(-1) - lse_cotangent
     fields = top, log_total * exponentials.LOG2_E, delta
     stacked = jnp.stack([tile_ops.mask(x, top == -jnp.inf, 0) for x in fields])
     return pad_to(to_view(stacked, FIELD + axes, array.view), array.shape)
@@ -172,5 +172,7 @@ def _finish_forward(geometry: Geometry, given: Named, written: Named) -> list[ja
         top, log_total, log_shares = exponentials.merge_logs(tops, log_totals, unit)
         shares = exponentials.shares(log_shares)
         shares = spread(shares, SPLIT + axes, SPLIT + out_axes, parts[0].shape)
-        out, *remainders = remainder.merged(parts, lambda x: (x * shares).sum(0), problem.out_dtype)
+        out, *remainders = definitions_remainder.merged(
+            parts, lambda x: (x * shares).sum(0), problem.out_dtype
+        )
     return [out, top * unit + log_total, top, log_total, *remainders]

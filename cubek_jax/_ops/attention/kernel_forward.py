@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._mosaic import pipeline, tile_ops
 from cubek_jax._mosaic.launch import Ref
 from cubek_jax._mosaic.online_softmax import TILE, Running, along_rows, as_stored
-from cubek_jax._ops.attention import definitions, kernel_results, remainder
+from cubek_jax._ops.attention import definitions, definitions_remainder, kernel_results
 from cubek_jax._ops.attention.kernel_logits import Logits, Worker
 from cubek_jax._ops.attention.kernel_walk import Run, Step
 
@@ -46,7 +46,7 @@ def compute(worker: Worker) -> None:
     kernel_results.store_matrix(worker, "out", out)
     if problem.has_remainder:
         precise = sums * along_rows(softmax.rounded_reciprocal(), sums.shape)
-        rest = remainder.between(as_stored(out, geometry.results["out"].dtype), precise)
+        rest = definitions_remainder.between(as_stored(out, geometry.results["out"].dtype), precise)
         kernel_results.store_matrix(worker, "remainder", rest, after="out")
     kernel_results.store_vector(worker, "top", softmax.top)
     kernel_results.store_vector(worker, "log_total", log_total)

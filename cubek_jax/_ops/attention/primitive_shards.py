@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._mosaic import exponentials
-from cubek_jax._ops.attention import definitions, remainder
+from cubek_jax._ops.attention import definitions, definitions_remainder
 from cubek_jax._ops.attention.band import MAX_OFFSET
 from cubek_jax._ops.attention.problem import AttentionProblem, DerivativeProblem
 from cubek_jax._primitive.arguments import spread
@@ -28,7 +28,7 @@ def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.
     out_axes, per_query, *_ = problem.signature.outputs
     share = exponentials.shares(log_shares)[lax.axis_index(axes)]
     share = spread(share, per_query, out_axes, out.shape)
-    out, *remainders = remainder.merged(
+    out, *remainders = definitions_remainder.merged(
         [out, *remainders], lambda x: lax.psum(x * share, axes), problem.out_dtype
     )
     return [out, top * unit + log_total, top, log_total, *remainders]

@@ -21,7 +21,8 @@ MAX_HEAD_DIM = 256
 # What the backward kernels keep from the forward one. A logit's score is the logit itself if
 # there is a bias or a cap, and else the logit over |scale|. `top` is a row's largest score, and
 # `log_total` its logsumexp less its largest logit. Their sum would lose `log_total` to rounding
-# in a row of large logits, such as one that a bias of -1e9 covers. See `remainder.py` too.
+# in a row of large logits, such as one that a bias of -1e9 covers. The remainder is in
+# `definitions_remainder.py`.
 RESIDUALS = ("out", "top", "log_total", "remainder")
 
 
