@@ -206,6 +206,21 @@ def test_real_candidates_agree_and_the_winners_give_right_values(monkeypatch):
         assert_close(got, wide(jax.grad(function)(*(x.astype(F32) for x in arrays))), roundings=8)
 
 
+@pytest.mark.filterwarnings("error:ck.autotune")
+def test_candidates_need_not_agree_on_attentions_remainder():
+    """It is rounding error, which depends on the blocks."""
+    counter = itertools.count(1)
+
+    def results(call, plan, operands):
+        return [*[jnp.ones(1)] * 4, jnp.full(1, float(next(counter)))]
+
+    def function(x):
+        return jax.vjp(lambda x: ck.dot_product_attention(x, x, x), x)
+
+    assert len(tuned(function, like(1, 256, 1, 16), seconds=prefers_splits, results=results)) == 1
+    assert next(counter) > 2
+
+
 def test_with_no_gpu_it_says_so_and_holds_nothing(monkeypatch):
     monkeypatch.setattr(api, "local_hopper", lambda: None)
     with pytest.warns(UserWarning, match="needs a Hopper GPU"):

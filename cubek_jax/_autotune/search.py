@@ -99,7 +99,9 @@ class Search:
         def run(blueprint: Any) -> tuple[Any, Any]:
             name = f"cubek_{call.plan.op}"
             plan = KernelPlan(name=name, problem=problem, blueprint=blueprint, device=self.device)
-            return self.run(call, plan, operands)
+            results, seconds = self.run(call, plan, operands)
+            # Any further result is rounding error, which differs between blueprints.
+            return jax.tree.leaves(results)[: len(problem.tuned_as.results)], seconds
 
         usual, *others = (x.blueprint for x in candidates(call, self.device).estimated)
         expected, seconds = run(usual)
