@@ -29,6 +29,9 @@ def pytest_addoption(parser):
     )
     parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
     parser.addoption("--sweeps", action="store_true", help="run the long compile sweeps too")
+    parser.addoption(
+        "--candidates", type=int, default=1, help="how many of each selector's others to emulate"
+    )
     parser.addoption("--update-plans", action="store_true", help="rewrite tests/matmul_plans.txt")
 
 

@@ -14,7 +14,7 @@ PAGES = [
 ]
 
 
-@pytest.mark.interpreter
+@pytest.mark.emulator
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_manual_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -54,6 +54,7 @@ def _types() -> dict[str, Type]:
 
 TYPES = _types()
 PRED, U32, S32, U64, F32 = (TYPES[name] for name in ("pred", "u32", "s32", "u64", "f32"))
+CARRY = "CC.CF"  # The one register that no instruction names.
 UNSIGNED = {nbytes: np.dtype(f"u{nbytes}") for nbytes in (1, 2, 4, 8)}
 
 
@@ -120,6 +121,8 @@ class RegisterFile:
         if name in SPECIAL_REGISTERS:
             self.special[name] = self._slot(name, name, self._unwritten[4])
             return self.special[name]
+        if name == CARRY:
+            return self._slot(name, name, np.ones(WARPGROUP, bool))
         prefix = name.rstrip("0123456789") + "<"
         for each in scope.outwards():
             if kind := each.registers.get(name) or each.registers.get(prefix):
@@ -234,11 +237,15 @@ class Decoder:
             return lambda registers: ~registers[slot]
         if self.width(slot) != kind.nbytes:
             wide, narrow = UNSIGNED[self.width(slot)], UNSIGNED[kind.nbytes]
-            return lambda registers: registers[slot].view(wide).astype(narrow).view(dtype)
+            return lambda registers: (
+                _canonical(registers[slot]).view(wide).astype(narrow).view(dtype)
+            )
 
         def read(registers: Registers) -> np.ndarray:
             value = registers[slot]
-            return value if value.dtype is dtype else value.view(dtype)
+            if value.dtype is dtype:
+                return value
+            return (value if value.dtype.kind == "u" else _canonical(value)).view(dtype)
 
         return read
 
@@ -250,7 +257,7 @@ class Decoder:
         wide = UNSIGNED[self.width(slot)]
 
         def write(registers: Registers, value: np.ndarray) -> None:
-            registers[slot] = value.view(own).astype(wide, copy=False)
+            registers[slot] = _canonical(value).view(own).astype(wide, copy=False)
 
         return write
 
@@ -286,6 +293,17 @@ class Decoder:
     def _address(self, at: int) -> Address:
         operand = self.operands[at]
         return operand if isinstance(operand, Address) else self.refuse(f"the address {operand}")
+
+
+def _canonical(value: np.ndarray) -> np.ndarray:
+    """A GPU computes only one NaN, where a CPU keeps signs and payloads.
+
+    Loads and selections give unsigned arrays, so an array of floats has been computed.
+    """
+    if value.dtype.kind in "iub" or not np.count_nonzero(is_nan := value != value):
+        return value
+    bits = value.view(UNSIGNED[value.itemsize])
+    return np.where(is_nan, np.iinfo(bits.dtype).max >> 1, bits)
 
 
 def _computing(

@@ -41,7 +41,7 @@ class Execution:
         """Runs until every path waits, or the turn is over. Returns whether any got anywhere."""
         group, shuffle = self.group, self._shuffle
         end = group.executed + (shuffle.randint(1, _SHUFFLED_TURN) if shuffle else _TURN)
-        has_progressed = False
+        changes, progressed = group.grid.signals, set[Path]()
         if shuffle and shuffle.random() < _DRIFT:
             self._drift(shuffle)
         for path in self.paths:
@@ -51,8 +51,11 @@ class Execution:
             path = shuffle.choice(ready) if shuffle else min(ready, key=lambda x: x.at)
             before = group.executed
             self._run(path, end)
-            has_progressed |= group.executed > before and not isinstance(path.waiting, Polled)
-        return has_progressed
+            if isinstance(path.waiting, Polled):  # It has only gone round its loop.
+                progressed.discard(path)
+            elif group.executed > before:
+                progressed.add(path)
+        return bool(progressed) or group.grid.signals != changes
 
     def _drift(self, shuffle: random.Random) -> None:
         path = shuffle.choice(self.paths)
@@ -96,10 +99,17 @@ class Execution:
             group.step = path.at
             outcome = self._apply(step, action, lanes) if lanes.count else None
         except DivergenceError as divergence:
+            is_aligned = isinstance(action, Effect) and action.together > 1
+            if (
+                is_aligned
+                and divergence.lanes.count < path.lanes.in_warps(divergence.lanes.warps).count
+            ):
+                error = RuleError("divergence: a warp gives an aligned instruction two operands")
+                raise StepError(error, step, int(group.threads[lanes.first])) from None
             return self._split(path, divergence.lanes, path.at)
-        except RuleError as error:
-            thread = lanes.threads[error.at if error.at < lanes.count else 0]
-            raise StepError(error, step, int(group.threads[thread])) from None
+        except RuleError as broken:
+            thread = lanes.threads[broken.at]
+            raise StepError(broken, step, int(group.threads[thread])) from None
         path.waiting = outcome
         if not isinstance(outcome, Blocked):
             path.at += 1
@@ -131,14 +141,15 @@ class Execution:
         unit = "warp" if together == WARP else "warpgroup"
         if missing.where(path.lanes.mask).count:
             raise RuleError(f"divergence: only part of a {unit} runs an aligned instruction")
-        if not self._absorb_others_here(path):
+        if not self._absorb(path, missing):
             if together == WARP and (complete := set(lanes.warps) - set(missing.warps)):
                 raise DivergenceError(path.lanes.in_warps(list(complete)))
             path.waiting = Blocked(f"the rest of their {unit}")
         return False
 
-    def _absorb_others_here(self, path: Path) -> bool:
-        here = [other for other in self.paths if other is not path and other.at == path.at]
+    def _absorb(self, path: Path, missing: Lanes) -> bool:
+        """Takes in the paths at this step that have missing threads."""
+        here = [x for x in self.paths if x.at == path.at and x.lanes.where(missing.mask).count]
         for other in here:
             path.lanes |= other.lanes
             self.paths.remove(other)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubek_jax._emulator import addresses, ptx
 from cubek_jax._emulator.faults import KernelFaultError, RuleError, require
-from cubek_jax._emulator.launch import run_host
+from cubek_jax._emulator.launch import Launch
 from cubek_jax._emulator.machine import Grid
 from cubek_jax._emulator.memory import Memory, padded, unwritten
 from cubek_jax._emulator.program import Program
@@ -31,12 +31,12 @@ _MAX_GRID, _MAX_CLUSTER, _MAX_THREADS = (2**31 - 1, 65_535, 65_535), 16, 1024
 
 
 class Kernel:
-    """`host` is the LLVM IR that launches it, and `registers` what ptxas starts a thread with."""
+    """`registers` is what ptxas starts a thread with."""
 
-    def __init__(self, text: str, host: str, registers: int, obeys_setmaxnreg: bool) -> None:
+    def __init__(self, text: str, launch: Launch, registers: int, obeys_setmaxnreg: bool) -> None:
         module = ptx.parse(text)
         self.name = module.name.removesuffix("_mosaic_gpu_kernel")
-        self.launch = run_host(host)
+        self.launch = launch
         self._registers, self._obeys_setmaxnreg = -(-registers // 8) * 8, obeys_setmaxnreg
         self._variables = module.variables
         self._symbols, self._sizes = _lay_out(module.variables)

@@ -45,7 +45,7 @@ class Lanes:
     def uniform(self, register: np.ndarray) -> int:
         """The value that all these threads hold. If they differ, they run the instruction apart."""
         value = register[self.first]
-        if self.count > 1 and np.count_nonzero(self.of(register) != value):
+        if self.count > 1 and self.of(register).tobytes() != value.tobytes() * self.count:
             raise DivergenceError(self.where(register == value))
         return int(value)
 

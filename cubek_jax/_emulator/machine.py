@@ -34,7 +34,7 @@ class Grid:
     other_agents: int  # The most that a block may have beside its warps.
     fences_every_read: bool
     shared_granule: int = CHUNK  # What earlier blocks' shadows came down to.
-    atomic_changes: int = 0  # While this stands still, so does whoever polls.
+    signals: int = 0  # Arrivals, and changes by atomics. Whoever polls waits for one.
     released: dict[Any, Knowledge] = field(default_factory=dict)  # By the place of an atomic.
     unfinished_stores: list[BulkGroups] = field(default_factory=list)
 

@@ -8,6 +8,7 @@ import numpy as np
 from cubek_jax._emulator.clocks import Accessor
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.races import GlobalShadow, SharedShadow
+from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES
 from cubek_jax._emulator.tensor_map import CHUNK, Window
 
 UNWRITTEN = 0xFF  # Such bytes are a NaN in every float type.
@@ -21,6 +22,14 @@ def padded(nbytes: int) -> int:
 
 def unwritten(nbytes: int) -> np.ndarray:
     return np.full(padded(nbytes), UNWRITTEN, np.uint8)
+
+
+class Span:
+    """Aligned addresses in shared memory."""
+
+    def __init__(self, addresses: np.ndarray) -> None:
+        self.chunks = (addresses - RESERVED_SHARED_BYTES) // CHUNK
+        self.lowest, self.highest = int(addresses.min(initial=2**62)), int(addresses.max(initial=0))
 
 
 class Memory:
@@ -48,6 +57,13 @@ class Memory:
             at = int(outside.argmax())
             raise RuleError(f"out-of-bounds access: {size} bytes at {self._place(offsets[at])}", at)
         return offsets >> (size.bit_length() - 1)
+
+    def chunks(self, span: Span) -> np.ndarray:
+        """`pieces` of 16 bytes, for asynchronous work, which names the same ones repeatedly."""
+        if span.lowest < self.start or span.highest + CHUNK > self.start + self.nbytes:
+            offset = (span.lowest if span.lowest < self.start else span.highest) - self.start
+            raise RuleError(f"out-of-bounds access: {CHUNK} bytes at {self._place(offset)}")
+        return span.chunks
 
     def gather(self, pieces: np.ndarray, size: int) -> np.ndarray:
         """As [pieces, size] bytes."""

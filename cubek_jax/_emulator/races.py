@@ -53,7 +53,7 @@ class SharedShadow(_Shadow):
         self._refine(size)
         _require_ordered(self._table("write", size).take(pieces, 0), who, "wrote")
         agent, rows = who.readers
-        self._table(agent, size, _WARPGROUP_WARPS)[rows, pieces] = who.stamps
+        self._reads(agent, size, who)[rows, pieces] = who.stamps
 
     def write(self, pieces: np.ndarray, size: int, who: Accessor, unchanged: Unchanged) -> None:
         self._refine(size)
@@ -62,9 +62,7 @@ class SharedShadow(_Shadow):
         _require_ordered(writes.take(pieces, 0), who, "wrote", unchanged)
         for key in self._tables:
             if key != "write":
-                count = _WARPGROUP_WARPS if key < who.clocks.warps else 1
-                reads = self._table(key, size, _WARPGROUP_WARPS)[:count].take(pieces, 1)
-                _require_ordered(reads, after_reads, "read")
+                _require_ordered(self._reads(key, size, who).take(pieces, 1), after_reads, "read")
         writes[pieces] = who.stamps
 
     def update(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
@@ -72,6 +70,9 @@ class SharedShadow(_Shadow):
         self.read(pieces, size, who)
 
     poll = update
+
+    def _reads(self, agent: int, size: int, who: Accessor) -> np.ndarray:
+        return self._table(agent, size, _WARPGROUP_WARPS if agent < who.clocks.warps else 1)
 
 
 def _require_ordered(
@@ -91,7 +92,9 @@ def _require_ordered(
     for first in map(tuple, np.argwhere(racing)[:1]):
         stamp, cluster = int(stamps[first]), who.clocks.number
         lacks_fence = who.unfenced is not None and stamp <= who.unfenced[agents[first]]
-        raise RaceError(first[-2], stamp, cluster, did, lacks_fence=lacks_fence)
+        raise RaceError(
+            first[-2] * (who.unfenced is None), stamp, cluster, did, lacks_fence=lacks_fence
+        )
 
 
 class GlobalShadow(_Shadow):
@@ -144,7 +147,9 @@ class GlobalShadow(_Shadow):
                 lacks_fence = who.unfenced is not None and bool(
                     stamp <= who.clocks.of_cluster(cluster, who.unfenced)[stamp >> AGENT_SHIFT]
                 )
-                raise RaceError(first[0], stamp, cluster, did, lacks_fence=lacks_fence)
+                raise RaceError(
+                    first[0] * (who.unfenced is None), stamp, cluster, did, lacks_fence=lacks_fence
+                )
 
     def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
         """Each goes over the first entry that it is ordered after."""

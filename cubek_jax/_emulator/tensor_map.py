@@ -1,6 +1,5 @@
 """TMA descriptors: which are legal, which bytes a box names, and how a swizzle moves them."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -130,9 +129,3 @@ class TensorMap:
 def swizzled(address: np.ndarray, swizzle: int) -> np.ndarray:
     """A swizzle acts on the shared address itself: the bits from 7 up flip those from 4 up."""
     return address ^ ((address >> 7) & (swizzle // CHUNK - 1)) << 4
-
-
-@functools.lru_cache(maxsize=1024)
-def box_chunks(address: int, nbytes: int, swizzle: int) -> np.ndarray:
-    """The shared address of each 16 bytes of a box."""
-    return swizzled(np.arange(address, address + nbytes, CHUNK), swizzle)

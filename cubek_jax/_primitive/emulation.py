@@ -18,6 +18,7 @@ from cubek_jax._compiler import absent_gpu, ptx
 from cubek_jax._compiler.absent_gpu import CompilerUnavailableError
 from cubek_jax._emulator import kernel
 from cubek_jax._emulator.faults import KernelFaultError
+from cubek_jax._emulator.launch import run_host
 from cubek_jax._emulator.settings import Settings
 from cubek_jax._plan.device import Device, device_named
 from cubek_jax._plan.placement import Emulation, Placement
@@ -112,7 +113,9 @@ def _load(module: Any, device: str, serialise: Callable[[], Any]) -> kernel.Kern
     with _lock:
         if not (loaded := _kernels.pop(key, None)):
             code = ptx.compile_module(key, device, serialise)
-            loaded = kernel.Kernel(code.ptx, code.host, code.registers, code.obeys_setmaxnreg)
+            loaded = kernel.Kernel(
+                code.ptx, run_host(code.host), code.registers, code.obeys_setmaxnreg
+            )
         _kernels[key] = loaded
         if len(_kernels) > _KEPT_KERNELS:
             del _kernels[next(iter(_kernels))]

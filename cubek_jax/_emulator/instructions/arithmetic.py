@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import TYPES, UNSIGNED, Decoder, Pure, Type, means
+from cubek_jax._emulator.decoding import CARRY, PRED, TYPES, UNSIGNED, Decoder, Pure, Type, means
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.rounding import Function
+from cubek_jax._emulator.tensor_core import Registers
 
 _SUMS: dict[str, Function] = {"add": np.add, "sub": np.subtract}
 _EXACT_SUMS: dict[str, Function] = {
@@ -26,8 +27,10 @@ _FUNCTIONS: dict[str, Function] = {
 }
 
 
-@means("add", "sub")
+@means("add", "sub", "addc", "subc")
 def _sum(op: Decoder) -> Pure:
+    if "cc" in op.modifiers or op.opcode.endswith("c"):
+        return _with_carry(op)
     kind = op.type()
     if kind.is_float:
         return _on_floats(op, kind, _SUMS[op.opcode], _EXACT_SUMS[op.opcode])
@@ -43,8 +46,10 @@ def _multiply(op: Decoder) -> Pure:
     return op.compute(multiply, result, kind, kind)
 
 
-@means("mad", "fma")
+@means("mad", "fma", "madc")
 def _multiply_add(op: Decoder) -> Pure:
+    if "cc" in op.modifiers or op.opcode.endswith("c"):
+        return _with_carry(op)
     kind = op.type()
     if kind.name == "f64":
         op.refuse("a 64-bit multiply-add, which no wider type makes exact")
@@ -52,6 +57,25 @@ def _multiply_add(op: Decoder) -> Pure:
         return _on_floats(op, kind, _fused, lambda a, b, c: rounding.sticky_sum(a * b, c))
     multiply, result = _product(op, kind)
     return op.compute(lambda a, b, c: multiply(a, b) + c, result, kind, kind, result)
+
+
+def _with_carry(op: Decoder) -> Pure:
+    """`.cc` leaves a carry or a borrow, and `addc`, `subc` and `madc` take it in."""
+    kind = op.type()
+    multiply = _product(op, kind)[0] if op.opcode.startswith("mad") else lambda x: x
+    *factors, last = (op.reader(at, kind) for at in range(1, len(op.operands)))
+    carried = op.reader(CARRY if op.opcode.endswith("c") else "0", PRED)
+    result, carry = op.target(0, kind), op.target(CARRY if op.flag("cc") else "_", PRED)
+    sign, bits = -1 if op.opcode.startswith("sub") else 1, UNSIGNED[kind.nbytes]
+
+    def compute(registers: Registers) -> None:
+        terms = multiply(*(read(registers) for read in factors)), last(registers)
+        first, second = (x.view(bits).astype(object) for x in terms)
+        exact = first + sign * (second + carried(registers))
+        kept = exact % 256**kind.nbytes
+        registers[result], registers[carry] = kept.astype(bits), kept != exact
+
+    return Pure(compute)
 
 
 def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:

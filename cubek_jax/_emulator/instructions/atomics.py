@@ -81,7 +81,7 @@ def _apply(
         now = left[np.unique(pieces[left], return_index=True)[1]]
         old[now] = cells[pieces[now]]
         cells[pieces[now]] = update(old[now], *(each[now] for each in values))
-        group.grid.atomic_changes += cells[pieces[now]].tobytes() != old[now].tobytes()
+        group.grid.signals += cells[pieces[now]].tobytes() != old[now].tobytes()
         left = np.setdiff1d(left, now)
     return old
 
@@ -113,10 +113,10 @@ def observe(group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, 
 
 
 def is_spinning(group: Warpgroup) -> bool:
-    """Whether the step that is running did so a moment ago, and no atomic has changed since."""
+    """Whether the step that is running did so a moment ago, and there has been no signal since."""
     changes, then = group.polls.get(group.step, (-1, 0))
-    group.polls[group.step] = group.grid.atomic_changes, group.executed
-    return changes == group.grid.atomic_changes and group.executed - then <= _SPIN
+    group.polls[group.step] = group.grid.signals, group.executed
+    return changes == group.grid.signals and group.executed - then <= _SPIN
 
 
 def polled(group: Warpgroup, memory: Memory, place: int, value: Any) -> Polled | None:

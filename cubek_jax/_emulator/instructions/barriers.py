@@ -1,5 +1,6 @@
 """Named barriers, the cluster's barrier, and mbarriers."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -51,6 +52,7 @@ def _named_barrier(op: Decoder) -> list[Effect]:
             raise DivergenceError(lanes.in_warps(lanes.warps[:room]))
         clock = group.clocks.release(group.rows(lanes))
         current = barrier.arrive(group.warps(lanes), threads, clock)
+        group.grid.signals += 1
         if votes:
             current.votes.append(lanes.of(votes(group.registers)))
 
@@ -91,6 +93,8 @@ def _arrive_in_cluster(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         cluster, warps = group.block.cluster, group.warps(lanes)
         cluster.barrier.arrive(warps, None, _released(group, lanes, is_relaxed=is_relaxed))
+        for block, warp in itertools.product(cluster.blocks, warps):
+            block.visits.pop(warp, None)  # Even a relaxed arrival shows that it is past them.
 
     return Effect(run, together=WARP)
 
@@ -101,10 +105,7 @@ def _wait_in_cluster(op: Decoder) -> Effect:
 
     def run(group: Warpgroup, lanes: Lanes) -> Blocked | None:
         barrier = group.block.cluster.barrier
-        if not _ended_round(group, lanes, barrier):
-            return Blocked(barrier)
-        group.block.visits.clear()  # Even a relaxed round shows that the others are past those.
-        return None
+        return None if _ended_round(group, lanes, barrier) else Blocked(barrier)
 
     return Effect(run, together=WARP)
 
@@ -146,6 +147,7 @@ def _arrive(op: Decoder) -> Effect:
         barrier, total = find(group, lanes), int(lanes.of(amount(group.registers)).sum())
         barrier.join_phase(group.clock(lanes))
         group.registers[state] = np.full(WARPGROUP, barrier.phase, np.uint64)
+        group.grid.signals += 1
         if expects:
             barrier.expect(total)
         stamps = group.clocks.stamps(group.rows(lanes), group.step).tolist()

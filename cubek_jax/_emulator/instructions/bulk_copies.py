@@ -14,9 +14,9 @@ from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
 from cubek_jax._emulator.machine import Block, Warpgroup
-from cubek_jax._emulator.memory import Memory
+from cubek_jax._emulator.memory import Memory, Span
 from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.tensor_map import CHUNK, Window, box_chunks
+from cubek_jax._emulator.tensor_map import CHUNK, Window, swizzled
 
 _BOX_ALIGNMENT = 128
 _COMPLETION = "mbarrier::complete_tx::bytes"
@@ -40,7 +40,7 @@ class _GlobalSide(NamedTuple):
                 f"misaligned access: a copy's shared side is at byte {address - block.shared.start}"
                 f", and must be at a multiple of {self.alignment}"
             )
-        return block.shared.pieces(box_chunks(address, self.nbytes, self.swizzle), CHUNK)
+        return block.shared.chunks(_box_span(address, self.nbytes, self.swizzle))
 
     def view(self) -> np.ndarray:
         window = self.window
@@ -49,6 +49,11 @@ class _GlobalSide(NamedTuple):
     def pieces(self) -> tuple[np.ndarray, int]:
         offsets, size = self.window.pieces(self.window.address - self.memory.start)
         return offsets // size, size
+
+
+@functools.lru_cache(maxsize=1024)
+def _box_span(address: int, nbytes: int, swizzle: int) -> Span:
+    return Span(swizzled(np.arange(address, address + nbytes, CHUNK), swizzle))
 
 
 type _Locate = Callable[[Warpgroup, Lanes], _GlobalSide]
@@ -82,7 +87,7 @@ def _box(op: Decoder, at: int, *, is_store: bool) -> _Locate:
         if not (tensor := grid.tensor_maps.get(lanes.uniform(descriptor(registers)))):
             raise RuleError("illegal TMA descriptor: the host built none at this address")
         window = tensor.window(
-            [lanes.uniform(x(registers)) for x in coordinates], is_store=is_store
+            [int(x(registers)[lanes.first]) for x in coordinates], is_store=is_store
         )
         memory = grid.memory_at(tensor.address)
         return _GlobalSide(memory, window, tensor.dtype, tensor.swizzle, _BOX_ALIGNMENT)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import PRED, Decoder, Pure, Type, means
+from cubek_jax._emulator.decoding import PRED, TYPES, Decoder, Pure, Type, means
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.rounding import Function
 from cubek_jax._emulator.tensor_core import Registers
@@ -80,7 +80,7 @@ def _test(op: Decoder) -> Pure:
 
 @means("selp")
 def _select(op: Decoder) -> Pure:
-    kind = op.type()
+    kind = TYPES[f"b{8 * op.type().nbytes}"]
     return op.compute(_chosen, kind, kind, kind, PRED)
 
 

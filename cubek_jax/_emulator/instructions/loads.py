@@ -89,7 +89,7 @@ def _store(op: Decoder) -> Effect:
             return memory.store(pieces, data, who)
         memory.shadow.update(pieces, size, who)
         memory.scatter(pieces, data)
-        group.grid.atomic_changes += 1
+        group.grid.signals += 1
         return atomics.publish(group, lanes, memory, lanes.of(places), order)
 
     return Effect(run)

@@ -12,7 +12,7 @@ from cubek_jax._emulator.decoding import PRED, U32, U64, Decoder, Effect, Type, 
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.memory import Memory
+from cubek_jax._emulator.memory import Memory, Span
 from cubek_jax._emulator.settings import WARPGROUP
 from cubek_jax._emulator.tensor_core import Product
 from cubek_jax._emulator.tensor_map import CHUNK, swizzled
@@ -59,7 +59,9 @@ def _multiply(op: Decoder) -> Effect:
 
 
 def _same(register: np.ndarray) -> int:
-    if np.count_nonzero(differs := register != register[0]):
+    data = register.tobytes()
+    if data != data[: register.itemsize] * len(register):
+        differs = register != register[0]
         raise RuleError(
             "divergence: threads give a wgmma different operands", int(differs.argmax())
         )
@@ -95,21 +97,17 @@ def _from_registers(registers: list[np.ndarray], widen: _Widen) -> np.ndarray:
 def _from_shared(
     memory: Memory, who: Accessor, descriptor: int, rows: int, is_transposed: bool, widen: _Widen
 ) -> Callable[[], np.ndarray]:
-    try:
-        chunks = memory.pieces(_addresses(descriptor, rows, is_transposed), CHUNK)
-        assert memory.shadow
-        memory.shadow.read(chunks, CHUNK, who)
-    except RuleError as error:
-        error.at = 0
-        raise
+    chunks = memory.chunks(_span(descriptor, rows, is_transposed))
+    assert memory.shadow
+    memory.shadow.read(chunks, CHUNK, who)
     if is_transposed:
         return lambda: widen(memory.gather(chunks, CHUNK).reshape(_K_BYTES // 2, -1)).T
     return lambda: widen(memory.gather(chunks, CHUNK).reshape(rows, _K_BYTES))
 
 
 @functools.lru_cache(maxsize=4096)
-def _addresses(descriptor: int, rows: int, is_transposed: bool) -> np.ndarray:
-    """Of the operand's 16-byte chunks, row by row; or if it is transposed, k by k."""
+def _span(descriptor: int, rows: int, is_transposed: bool) -> Span:
+    """The operand's 16-byte chunks, row by row; or if it is transposed, k by k."""
     start, leading, stride = ((descriptor >> at & 0x3FFF) * CHUNK for at in (0, 16, 32))
     require(descriptor >> 49 & 7 == 0, "the emulator does not know a descriptor's base offset")
     swizzle = _SWIZZLES[descriptor >> 62]
@@ -119,7 +117,7 @@ def _addresses(descriptor: int, rows: int, is_transposed: bool) -> np.ndarray:
     if is_transposed and swizzle == CHUNK:
         leading, stride = stride, leading
     plain = start + group * stride + line * swizzle + atom * leading + chunk * CHUNK
-    return swizzled(plain, swizzle).ravel()
+    return Span(swizzled(plain, swizzle).ravel())
 
 
 @means("wgmma.fence")
