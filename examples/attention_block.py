@@ -1,6 +1,7 @@
 """GPT-2's attention block, once on cubek_jax and once in plain JAX, and a comparison of the two."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ EPSILON = 1e-5
 
 type Weights = dict[str, jax.Array]
 type Block = Callable[[Weights, jax.Array], jax.Array]
+type Step = Callable[..., dict[str, jax.Array]]
 
 
 def split_heads(qkv: jax.Array) -> jax.Array:
@@ -50,7 +52,7 @@ def plain_block(weights: Weights, x: jax.Array) -> jax.Array:
     return mixed @ weights["attn.c_proj.weight"] + weights["attn.c_proj.bias"]
 
 
-def training_step(block: Block) -> Callable[[Weights, jax.Array, jax.Array], dict[str, jax.Array]]:
+def training_step(block: Block) -> Step:
     """A batch's output, and each weight's gradient of its squares over the real tokens."""
 
     def loss(weights: Weights, x: jax.Array, is_token: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -66,29 +68,38 @@ def training_step(block: Block) -> Callable[[Weights, jax.Array, jax.Array], dic
 
 
 def compare(weights: Weights, x: jax.Array, is_token: jax.Array) -> bool:
-    """Runs both blocks in bf16, and prints their errors against plain JAX in f32.
+    return compare_steps(training_step(our_block), training_step(plain_block), weights, x, is_token)
+
+
+def compare_steps(our_step: Step, plain_step: Step, *inputs: Any) -> bool:
+    """Runs both in bf16, and prints their errors against plain JAX in f32.
 
     Returns whether each of ours is within twice plain JAX's own error in bf16.
     """
     implementation = kernel_implementation()
     print(f"Running under {implementation!r} on {jax.devices()[0].device_kind}.")
 
-    weights, x = jax.tree.map(lambda array: array.astype(jnp.bfloat16), (weights, x))
+    inputs = _with_floats_as(jnp.bfloat16, inputs)
     with ck.implementation(implementation):
-        ours = jax.block_until_ready(training_step(our_block)(weights, x, is_token))
-    baseline = training_step(plain_block)(weights, x, is_token)
+        ours = jax.block_until_ready(our_step(*inputs))
+    baseline = plain_step(*inputs)
     with jax.default_matmul_precision("highest"):
-        in_f32 = jax.tree.map(lambda array: array.astype(jnp.float32), (weights, x))
-        truth = training_step(plain_block)(*in_f32, is_token)
+        truth = plain_step(*_with_floats_as(jnp.float32, inputs))
 
     print(f"{'relative error against f32':32} {'cubek_jax':>10} {'JAX in bf16':>12}")
     agree = True
-    for name in sorted(truth, key=lambda name: name != "output"):
+    for name in sorted(truth, key=lambda name: name.startswith("gradient")):
         error, allowed = (_relative_error(run[name], truth[name]) for run in (ours, baseline))
         agree &= error <= 2 * allowed
         print(f"{name:32} {error:10.2e} {allowed:12.2e}")
     print("They agree." if agree else "They DISAGREE: an error is over twice plain JAX's.")
     return agree
+
+
+def _with_floats_as(dtype: Any, arrays: Any) -> Any:
+    return jax.tree.map(
+        lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, arrays
+    )
 
 
 def _relative_error(got: jax.Array, want: jax.Array) -> float:

@@ -53,7 +53,7 @@ def main() -> int:
     try:
         succeeded &= compare(*inputs)
     except ck.KernelUnavailableError as error:
-        if jax.__version_info__ >= (0, 12):
+        if jax.__version_info__ >= (0, 12):  # Before that, only the compiler can run kernels.
             raise
         print(f"Skipped: {error}")
 

@@ -1,19 +1,24 @@
-"""distilgpt2's first attention layer on real sentences: output and gradients against plain JAX."""
+"""distilgpt2 on real sentences: its logits and gradients against plain JAX."""
 
 import argparse
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import snapshot_download
-from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from attention_block import Weights, compare
+import cubek_jax as ck
+import gpt2
+from attention_block import Step, compare, compare_steps
+from where import kernel_implementation
 
 MODEL = "distilbert/distilgpt2"
 FILES = "model.safetensors", "tokenizer.json"
-LAYERS = "ln_1", "attn.c_attn", "attn.c_proj"
 TOKEN_GRANULE = 16  # With a multiple of 16 tokens, no matmul operand needs padding.
 
 SENTENCES = (
@@ -37,18 +42,20 @@ def tokenize(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     return ids, np.arange(padded) < lengths[:, None]
 
 
-def load(folder: Path, ids: np.ndarray) -> tuple[Weights, np.ndarray]:
-    """The first layer's weights, and the embedded sentences."""
-    with safe_open(folder / "model.safetensors", "numpy") as file:
-        stored = file.keys()
-        names = {name.removeprefix("transformer."): name for name in stored}
-        weights = {
-            f"{layer}.{kind}": file.get_tensor(names[f"h.0.{layer}.{kind}"])
-            for layer in LAYERS
-            for kind in ("weight", "bias")
-        }
-        words, positions = (file.get_tensor(names[f"{table}.weight"]) for table in ("wte", "wpe"))
-    return weights, words[ids] + positions[: ids.shape[1]]
+def training_step(model: Callable[[gpt2.Weights, jax.Array], jax.Array]) -> Step:
+    """The logits of the real tokens, and the layers' gradients of the next-token loss."""
+
+    @jax.jit
+    def step(weights: gpt2.Weights, ids: jax.Array, is_token: jax.Array) -> dict[str, jax.Array]:
+        def loss(layers: gpt2.Weights) -> tuple[jax.Array, jax.Array]:
+            logits = model(weights | {"layers": layers}, ids)
+            picked = jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), ids[:, 1:, None], -1)
+            return -picked[..., 0].mean(where=is_token[:, 1:]), logits * is_token[..., None]
+
+        gradients, logits = jax.grad(loss, has_aux=True)(weights["layers"])
+        return {"logits": logits} | {f"gradient of {name}": g for name, g in gradients.items()}
+
+    return step
 
 
 def main() -> int:
@@ -59,12 +66,27 @@ def main() -> int:
         type=Path,
         help=f"a folder with a GPT-2 model's {' and '.join(FILES)} (default: download {MODEL})",
     )
-    folder = parser.parse_args().folder or Path(snapshot_download(MODEL, allow_patterns=[*FILES]))
+    parser.add_argument("--layers", type=int, help="keep only so many, for a quick check")
+    options = parser.parse_args()
+    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*FILES]))
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} has no {' and no '.join(missing)}")
     ids, is_token = tokenize(folder)
     print(f"{len(ids)} sentences, {is_token.sum()} tokens.")
-    return 0 if compare(*load(folder, ids), is_token) else 1
+    weights = gpt2.load(folder, options.layers)
+
+    print("\n1. The first attention layer, built from our unfused operations\n")
+    first = {k: x[0] for k, x in weights["layers"].items() if k.startswith(("ln_1", "attn"))}
+    agree = compare(first, gpt2.embed(weights, ids), is_token)
+
+    print("\n2. The whole model, with our attention and every matmul ours\n")
+    if kernel_implementation() == "interpret":
+        print("Skipped: it takes the interpreter too long. Install the `compile` extra.")
+    else:
+        ours = ck.with_kernels(functools.partial(gpt2.logits, ck.dot_product_attention))
+        plain = functools.partial(gpt2.logits, jax.nn.dot_product_attention)
+        agree &= compare_steps(training_step(ours), training_step(plain), weights, ids, is_token)
+    return 0 if agree else 1
 
 
 if __name__ == "__main__":

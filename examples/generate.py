@@ -4,6 +4,7 @@ import argparse
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,14 +35,21 @@ def plain_attention(q: Array, k: Array, v: Array, start: Array, is_token: Array)
     return jax.nn.dot_product_attention(q, k, v, mask=is_token[:, None, None] & causal)
 
 
+def output_layer(library: Any, x: Array, embedding: Array) -> Array:
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return library.einsum(
+        "bc,vc->bv", x, embedding, precision=precision, preferred_element_type="float32"
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help=f"default: download {MODEL}")
-    parser.add_argument("--tokens", type=int, help="to generate (default: 32, or 2 if interpreted)")
+    parser.add_argument("--tokens", type=int, help="to generate (default: 32, or 2 on a CPU)")
     parser.add_argument("--layers", type=int, help="keep only so many, for a quick check")
     parser.add_argument("--implementation", default=kernel_implementation(), help="xla is quick")
     options = parser.parse_args()
-    count = options.tokens or (2 if options.implementation == "interpret" else 32)
+    count = options.tokens or (2 if options.implementation in ("emulate", "interpret") else 32)
     folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*FILES]))
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} has no {' and no '.join(missing)}")
@@ -60,6 +68,9 @@ def main() -> int:
     ours = ck.with_kernels(functools.partial(llama.step, config, our_attention))
     in_f32 = jax.default_matmul_precision("highest")(plain)
     models, dtypes = list(map(jax.jit, (ours, plain, in_f32))), ("bfloat16", "bfloat16", "float32")
+    heads = [jax.jit(functools.partial(output_layer, each)) for each in (ck, jnp, jnp)]
+    if options.implementation == "interpret":  # Interpreting this layer alone would take minutes.
+        heads[0] = heads[1]
     copies = [jax.tree.map(functools.partial(jnp.asarray, dtype=each), weights) for each in dtypes]
     caches = [llama.empty_cache(config, len(rows), capacity, each) for each in dtypes]
 
@@ -70,8 +81,8 @@ def main() -> int:
             latest, caches = zip(
                 *(f(w, c, tokens, start, is_token) for f, w, c in runs), strict=True
             )
-        # The output layer stays with XLA, since interpreting it alone would take minutes.
-        logits.append(np.array([x.astype(jnp.float32) @ copies[-1]["head"].T for x in latest]))
+            ends = zip(heads, latest, copies, strict=True)
+            logits.append(np.array([head(x, w["head"]) for head, x, w in ends]))
         start, tokens = start + tokens.shape[1], logits[-1][0].argmax(-1)[:, None]
         answers.append(tokens)
 

@@ -78,10 +78,10 @@ def batches(rows: int, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 def main() -> int:
     jax.config.update("jax_num_cpu_devices", 2)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, help="default: 200, or 4 if interpreted")
+    parser.add_argument("--steps", type=int, help="default: 200, or 4 on a CPU")
     parser.add_argument("--implementation", default=kernel_implementation(), help="xla is quick")
     options = parser.parse_args()
-    is_slow = options.implementation == "interpret"
+    is_slow = options.implementation in ("emulate", "interpret")
     steps, length, width, layers = (4, 32, 64, 1) if is_slow else (200, 128, 128, 2)
 
     # The batch is split over the devices, and XLA sums the gradients of the shared weights.

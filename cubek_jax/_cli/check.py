@@ -26,7 +26,7 @@ _ENVIRONMENT = runs.ON_DEMAND | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 type Cases = Callable[[], Sequence[CheckCase]]
 
 
-def main(options: runs.Options, cases: Cases = check_cases) -> int:
+def main(options: runs.Options, cases: Cases = check_cases, *, large: bool = False) -> int:
     named = {case.name: case for case in cases() if options.only in case.name}
     if not named:
         return output.refuse(f"No case has {options.only!r} in its name.")
@@ -41,7 +41,7 @@ def main(options: runs.Options, cases: Cases = check_cases) -> int:
         calls = {
             name: functools.partial(_check, cases, name, implementation)
             for name in ordering.most_telling_first(named, ordering.CHECK_FIRST)
-            if on_gpu or not named[name].needs_gpu
+            if on_gpu or (large and implementation == "emulate") or not named[name].needs_gpu
         }
         if not calls:
             return output.refuse(f"No case that runs {place} has {options.only!r} in its name.")

@@ -26,7 +26,7 @@ class CheckCase:
     ours: Callable[..., jax.Array]
     reference: Callable[..., jax.Array]
     inputs: tuple[jax.ShapeDtypeStruct, ...]
-    needs_gpu: bool = False  # Too large for the interpreter.
+    needs_gpu: bool = False  # Too large for every run on a CPU.
     has_gradients: bool = True
     tolerance: float | None = None  # In place of that of each array's dtype.
     rounds_on_the_way: bool = False  # It may then err twice as far as `reference` in its dtype.

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_cases(arguments: argparse.Namespace, options: runs.Options) -> int:
     if arguments.command == "check":
-        return check.main(options)
+        return check.main(options, large=arguments.large)
     if arguments.command == "tune":
         return tune.main(
             arguments.file, options, keeps_losers=arguments.keep_losers, replay=arguments.replay
@@ -78,6 +78,11 @@ def _parser() -> argparse.ArgumentParser:
     timing = command("bench", "time the kernels beside their peers, on a Hopper GPU")
     for each in checking, timing:
         _add_run_arguments(each)
+    checking.add_argument(
+        "--large",
+        action="store_true",
+        help="emulate the cases that are meant for a GPU too; each takes minutes, or longer",
+    )
     either = timing.add_mutually_exclusive_group()
     either.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE too")
     either.add_argument(
