@@ -10,15 +10,15 @@ import pytest
 from jax import P, lax
 
 import cubek_jax as ck
-from cubek_jax._compiler import absent_gpu
+from cubek_jax._compiler import absent_gpu, ptx
 from cubek_jax._mosaic import fences, launch
 from sharding_cases import AUTO, BOTH, EXPLICIT, mesh_of
 from support import BF16, F32, like
 
 pytestmark = pytest.mark.compiles
 
-N = 512
-FLAT, STACK, OTHER = like(4 * N + 8), like(4, N), like(N)
+N, ALIGNMENT = 512, 256
+FLAT, STACK, OTHER = like(4 * N + 128), like(4, N), like(N)
 
 
 def kernel(x):
@@ -55,7 +55,7 @@ def static_offset(body, array, ranges):
 
 
 def misaligned(hlo):
-    return [x for x in offsets(hlo) if math.gcd(*x) % 16]
+    return [x for x in offsets(hlo) if math.gcd(*x) % ALIGNMENT]
 
 
 def hlo_of(function, *args):
@@ -111,12 +111,19 @@ def every_cut(at):
     return lambda xs, ys: [cut(x, y, at) for cut, x, y in zip(CUTS.values(), xs, ys, strict=True)]
 
 
-@pytest.mark.parametrize("at", [1, 8])
+@pytest.mark.parametrize("at", [1, 8, 128])
 def test_exactly_the_aligned_cuts_stay_in_place(monkeypatch, at):
     args = every_cut(at), [FLAT] * len(CUTS), [OTHER] * len(CUTS)
     before = offsets(unfenced(monkeypatch, hlo_of, *args))
     assert len(before) >= len(CUTS) - 1
-    assert offsets(hlo_of(*args)) == [x for x in before if math.gcd(*x) % 16 == 0]
+    assert offsets(hlo_of(*args)) == [x for x in before if math.gcd(*x) % ALIGNMENT == 0]
+
+
+def test_no_kernel_counts_on_more_than_that_alignment(monkeypatch):
+    texts, disassembled = [], ptx.disassembled
+    monkeypatch.setattr(ptx, "disassembled", lambda *x: texts.append(disassembled(*x)) or texts[-1])
+    hlo_of(kernel, OTHER)
+    assert set(re.findall(r"\.ptr \.align (\d+)", texts[0].ptx)) == {str(ALIGNMENT)}
 
 
 def test_slices_that_only_xla_finds(monkeypatch):
@@ -136,9 +143,9 @@ def test_slices_that_only_xla_finds(monkeypatch):
 
 def test_one_function_with_an_aligned_and_a_misaligned_caller():
     def function(x, y, z):
-        return write(y, inner(x[1 : N + 1]), 16), write(z, inner(x[8 : N + 8]), 3)
+        return write(y, inner(x[1 : N + 1]), 256), write(z, inner(x[128 : N + 128]), 3)
 
-    assert offsets(hlo_of(function, FLAT, FLAT, FLAT)) == [(16, 0), (32, 0)]
+    assert offsets(hlo_of(function, FLAT, FLAT, FLAT)) == [(256, 0), (512, 0)]
 
 
 def test_a_start_that_is_clamped():
@@ -165,13 +172,15 @@ def test_random_windows(monkeypatch):
         slack = [random.choice([0, 0, 3, 16]) if axis else 17 for axis in range(len(extents))]
         shapes.append(like(*np.add(extents, slack).tolist()))
         starts = [int(random.integers(x + 1)) for x in slack]
+        if random.random() < 0.3:
+            starts = [0] * len(starts)
         cuts.append(tuple(slice(a, a + n) for a, n in zip(starts, extents, strict=True)))
 
     def function(xs):
         return [inner(x[cut].ravel()) for x, cut in zip(xs, cuts, strict=True)]
 
     before = offsets(unfenced(monkeypatch, hlo_of, function, shapes))
-    aligned = [x for x in before if x[0] % 16 == 0]
+    aligned = [x for x in before if x[0] % ALIGNMENT == 0]
     assert 5 < len(aligned) < len(before) - 5
     assert offsets(hlo_of(function, shapes)) == aligned
 
@@ -232,10 +241,10 @@ def test_over_a_mesh(monkeypatch, how):
 
 def test_cuts_inside_a_shard_map():
     def local(x):
-        return kernel(x[1 : N + 1]) + kernel(x[8 : N + 8])
+        return kernel(x[1 : N + 1]) + kernel(x[8 : N + 8]) + kernel(x[128 : N + 128])
 
     function = jax.shard_map(local, in_specs=P(BOTH), out_specs=P(BOTH))
-    assert offsets(on_four_gpus(EXPLICIT, function, ((8 * N,), P(BOTH)))) == [(16, 0)]
+    assert offsets(on_four_gpus(EXPLICIT, function, ((8 * N,), P(BOTH)))) == [(256, 0)]
 
 
 def test_a_row_that_is_aligned_until_it_is_split():

@@ -1,8 +1,8 @@
 """Keeps XLA from handing a kernel a pointer into the middle of a buffer.
 
 XLA's dynamic slice fusion passes a contiguous slice to a custom call in place, and has one write
-straight into a `dynamic_update_slice`. It checks the slice's size and not its offset, while TMA and
-vector accesses need 16 bytes. It does not look through an optimisation barrier, so each operand
+straight into a `dynamic_update_slice`. It checks the slice's size and not its offset, while a
+kernel counts on 256 bytes. It does not look through an optimisation barrier, so each operand
 and result gets one: a fence. `_primitive/alignment.py` then lets the aligned slices through.
 """
 

@@ -47,7 +47,7 @@ def launch(
 
     The grid has one axis, because CUDA limits the others to 65,535. Boolean operands arrive as
     int8, because Mosaic reads a boolean buffer as packed bits where XLA stores bytes. Every
-    buffer is aligned to 16 bytes.
+    buffer is aligned to 256 bytes.
 
     Mosaic's automatic barriers are off. No kernel here reads memory that it wrote, except through
     TMA, and the shared parts that do so synchronise for themselves.

@@ -8,7 +8,9 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-ALIGNMENT = 16  # Bytes, for TMA and for 128-bit loads and stores.
+# In bytes. TMA and vector accesses need only 16, but Mosaic promises the compiler this much, and
+# LLVM then adds small offsets to a pointer with `or`.
+ALIGNMENT = 256
 _DEEPEST_INDEX = 8  # How far an index's arithmetic is followed.
 
 
