@@ -108,7 +108,7 @@ def emulate(
     options = Emulation(int(seed), max_instructions and int(max_instructions))
     with (
         implementation.emulated(gpu, options),
-        emulation.emulating(implementation.current(), fences_every_read=False),
+        emulation.emulating(implementation.current(), is_strict=False),
         emulation.plain_faults(),
     ):
         return jax.block_until_ready(fn(*args))

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax._src import lib
 from jax._src.interpreters import mlir
-from jax._src.pallas import mpmd, pallas_call
+from jax._src.pallas import mpmd
 from jax.experimental import xla_metadata
 from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.extend import backend
@@ -46,9 +46,8 @@ def install(handler: Handler, gpu_of: Callable[[str], Any]) -> None:
     """From now on `handler` lowers each marked kernel, which is built for `gpu_of(mark)`."""
     emit = mosaic_core._mosaic_gpu_lowering_rule
     mosaic_core._mosaic_gpu_lowering_rule = functools.partial(_emit, emit, handler)
-    for primitive in pallas_call.pallas_call_p, mpmd.mpmd_map_p:
-        rule = mlir._lowerings[primitive].rule
-        mlir.register_lowering(primitive, functools.partial(_lower, gpu_of, rule))
+    pallas = functools.partial(_lower, gpu_of, mlir._lowerings[mpmd.mpmd_map_p].rule)
+    mlir.register_lowering(mpmd.mpmd_map_p, pallas)
     direct = functools.partial(_lower, gpu_of, mosaic_core._mosaic_gpu_lowering_rule)
     for platform in "cpu", "cuda":
         mlir.register_lowering(mosaic_core.mosaic_gpu_p, direct, platform)

@@ -99,7 +99,7 @@ def require_compiler(device: str) -> None:
 def fingerprint(module: Any, device: str) -> str:
     """Without source locations, so that a kernel is compiled once wherever it is called from."""
     text = module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True)
-    return hashlib.sha256(f"{jax.__version__} {device} {text}".encode()).hexdigest()
+    return hashlib.sha256(f"{jax.lib.__version__} {device} {text}".encode()).hexdigest()
 
 
 def compile_module(key: str, device: str, serialise: Callable[[], dict[str, Any]]) -> Compiled:

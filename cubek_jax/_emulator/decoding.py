@@ -88,6 +88,7 @@ class Effect:
 @dataclass(frozen=True)
 class Jump:
     target: int | None  # An instruction's number. None ends the thread.
+    when: Reader | None = None  # A condition, beside the instruction's guard.
 
 
 type Action = Pure | Effect | Jump
@@ -207,8 +208,12 @@ class Decoder:
         text = self._name(at)
         return int(text, 0) if re.fullmatch(r"-?\d\w*", text) else self.refuse(f"operand {text}")
 
-    def label(self, at: int) -> int:
-        name = self._name(at)
+    def table(self, at: int) -> list[int]:
+        name, scopes = self._name(at), self.instruction.scope.outwards()
+        return list(map(self.label, next(x.tables[name] for x in scopes if name in x.tables)))
+
+    def label(self, operand: int | str) -> int:
+        name = self._name(operand)
         return next(x.labels[name] for x in self.instruction.scope.outwards() if name in x.labels)
 
     def slot(self, operand: int | str, kind: Type) -> int:

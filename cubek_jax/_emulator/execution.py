@@ -93,6 +93,7 @@ class Execution:
         lanes = path.lanes.where(step.guard(group.registers)) if step.guard else path.lanes
         try:
             if isinstance(action, Jump):
+                lanes = lanes.where(action.when(group.registers)) if action.when else lanes
                 return self._jump(path, lanes, action.target)
             if isinstance(action, Effect) and not self._has_gathered(path, lanes, action.together):
                 return None

@@ -1,6 +1,7 @@
 """A compiled kernel, which runs on NumPy arrays."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,8 @@ class Kernel:
         results: Sequence[Any],
         aliases: Mapping[int, int],
         settings: Settings,
+        *,
+        cancel: threading.Event,
     ) -> list[np.ndarray]:
         """`results` have shapes and dtypes, and `aliases` maps an operand to its result."""
         buffers = _buffers(operands, results, aliases)
@@ -57,16 +60,24 @@ class Kernel:
             grid = self._grid(buffers, settings)
             resident = self._resident_clusters(grid, settings)
             scheduler = Scheduler(
-                self._program, grid, resident=resident, seed=settings.seed, max_instructions=limit
+                self._program,
+                grid,
+                resident=resident,
+                seed=settings.seed,
+                max_instructions=limit,
+                cancel=cancel,
             )
             with np.errstate(all="ignore"):
                 scheduler.run()
+            written = buffers[len(operands) :]
+            return [_array(memory, like) for memory, like in zip(written, results, strict=True)]
         except RuleError as error:
             raise KernelFaultError(f"kernel {self.name} cannot be launched: {error}") from None
         except KernelFaultError as error:
             raise KernelFaultError(f"kernel {self.name}: {error}") from None
-        written = buffers[len(operands) :]
-        return [_array(memory, like) for memory, like in zip(written, results, strict=True)]
+        finally:
+            for memory in buffers:  # The blocks hold them, in cycles that are freed much later.
+                memory.data, memory.shadow = memory.data[:0].copy(), None
 
     def _grid(self, buffers: Sequence[Memory], settings: Settings) -> Grid:
         windows = dict(enumerate(buffers, addresses.FIRST_BUFFER))
@@ -80,7 +91,7 @@ class Kernel:
             shared_bytes=self._sizes["shared"] + self.launch.shared_memory_bytes,
             local_bytes=self._sizes["local"],
             other_agents=self._mbarriers + _SPARE_AGENTS,
-            fences_every_read=settings.fences_every_read,
+            is_strict=settings.is_strict,
         )
 
     def _parameters(self) -> tuple[Memory, dict[int, TensorMap]]:

@@ -42,6 +42,11 @@ class Lanes:
         whole[self.threads] = values
         return whole
 
+    def by_value(self, register: np.ndarray) -> list["Lanes"]:
+        """These threads, parted by what they hold."""
+        alike = self.where(register == register[self.first])
+        return [self] if alike.count == self.count else [alike, *(self - alike).by_value(register)]
+
     def uniform(self, register: np.ndarray) -> int:
         """The value that all these threads hold. If they differ, they run the instruction apart."""
         value = register[self.first]

@@ -32,9 +32,10 @@ class Grid:
     shared_bytes: int
     local_bytes: int
     other_agents: int  # The most that a block may have beside its warps.
-    fences_every_read: bool
+    is_strict: bool
     shared_granule: int = CHUNK  # What earlier blocks' shadows came down to.
     signals: int = 0  # Arrivals, and changes by atomics. Whoever polls waits for one.
+    polls: int = 0
     released: dict[Any, Knowledge] = field(default_factory=dict)  # By the place of an atomic.
     unfinished_stores: list[BulkGroups] = field(default_factory=list)
 

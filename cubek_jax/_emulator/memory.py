@@ -7,7 +7,7 @@ import numpy as np
 
 from cubek_jax._emulator.clocks import Accessor
 from cubek_jax._emulator.faults import RuleError
-from cubek_jax._emulator.races import GlobalShadow, SharedShadow
+from cubek_jax._emulator.races import Shadow
 from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES
 from cubek_jax._emulator.tensor_map import CHUNK, Window
 
@@ -41,7 +41,7 @@ class Memory:
         start: int,
         nbytes: int,
         data: np.ndarray,
-        shadow: SharedShadow | GlobalShadow | None = None,
+        shadow: Shadow | None = None,
     ) -> None:
         self.name, self.start, self.nbytes = name, start, nbytes
         self.data, self.shadow = data, shadow

@@ -96,7 +96,7 @@ class Program:
 
 def _relocated(step: Step, starts: Sequence[int]) -> Step:
     if isinstance(step.action, Jump) and step.action.target is not None:
-        return replace(step, action=Jump(starts[step.action.target]))
+        return replace(step, action=replace(step.action, target=starts[step.action.target]))
     return step
 
 

@@ -14,6 +14,7 @@ _VARIABLE = re.compile(
     r"\.(param|shared|local|global|const)\b[^;,=]*?\.[bsuf](\d+)\s+(?:\.\w+\s+(?:\d+\s+)?)*"
     r"([\w$]+)(?:\[(\d*)\])?(?:\s*=\s*\{([^}]*)\})?"
 )
+_EXPRESSION = re.compile(r"(?=.*[&^(])(?:0x[0-9a-fA-F]++|\d++|[\s()&|^~])+")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 
 
@@ -34,6 +35,7 @@ class Scope:
     parent: "Scope | None" = None
     registers: dict[str, str] = field(default_factory=dict)  # The type of a name or of a prefix.
     labels: dict[str, int] = field(default_factory=dict)  # The number of the next instruction.
+    tables: dict[str, list[str]] = field(default_factory=dict)  # The labels of a branch table.
 
     def outwards(self) -> Iterator["Scope"]:
         yield self
@@ -86,6 +88,8 @@ def parse(text: str) -> Module:
         elif statement.startswith(".reg"):
             kind, *names = re.findall(r"[%\w$]+<?", re.sub(r"\d+>", "", statement[4:]))
             scope.registers |= dict.fromkeys(names, kind)
+        elif statement.startswith(".branchtargets"):
+            scope.tables[list(scope.labels)[-1]] = re.findall(r"[\w$]+", statement)[1:]
         elif mask := re.match(r'\.pragma "used_bytes_mask (\w+)"', statement):
             used_bytes = int(mask[1], 0).bit_length()
         elif statement.startswith("."):
@@ -111,6 +115,8 @@ def _variables(text: str) -> Iterator[Variable]:
 
 
 def _operand(text: str) -> Operand:
+    if _EXPRESSION.fullmatch(text):  # Of numbers alone, and C's operators are Python's too.
+        return str(eval(text))
     names = tuple(re.findall(r"[^\s,|{}\[\]]+", text))
     if text.startswith("["):
         base, _, offset = re.sub(r"\s", "", text[1:-1]).partition(",")[0].partition("+")

@@ -1,6 +1,7 @@
 """Shadow memory: the last accesses to each byte, which the next one must be ordered after."""
 
-from collections.abc import Callable
+import abc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,16 @@ from cubek_jax._emulator.clocks import AGENT_SHIFT, STEP_MASK, Accessor
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.tensor_map import CHUNK
 
+_READ, _UPDATED, _WROTE, _ALSO_WROTE = "read", "updated", "wrote", "also wrote"
 _WARPGROUP_WARPS = 4
 _MAX_LAYERS = 8  # With more unordered readers of a global byte, some are forgotten.
 
 # For each address, whether a store leaves it as it is. Threads that hold the same value may all
 # store it, as replicated layouts do.
 type Unchanged = Callable[[], np.ndarray] | None
+type _Entries = tuple[
+    str, np.ndarray, Any, np.ndarray
+]  # Their kind, stamps, clusters, and which race.
 
 
 class RaceError(RuleError):
@@ -26,12 +31,74 @@ class RaceError(RuleError):
         self.cluster, self.did, self.lacks_fence = cluster, did, lacks_fence
 
 
-class _Shadow:
-    """One entry for each `granule` bytes, which shrinks to the narrowest access so far."""
+class Shadow(abc.ABC):
+    """One entry for each `granule` bytes, which shrinks to the narrowest access so far.
+
+    An access names `pieces` of the memory, counted in its `size`. The kinds of entry are named as a
+    report says them.
+    """
 
     def __init__(self, nbytes: int, granule: int = CHUNK) -> None:
         self.nbytes, self.granule = nbytes, granule
         self._tables: dict[Any, np.ndarray] = {}
+
+    def read(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
+        self._require_ordered((_WROTE, _UPDATED), pieces, size, who)
+        self._add(_READ, pieces, size, who)
+
+    def update(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
+        """Atomics need no order among themselves."""
+        self._require_ordered((_WROTE, _READ), pieces, size, who)
+        self._add(_UPDATED, pieces, size, who)
+
+    def poll(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
+        """A strong load, which may overlap atomics."""
+        self._require_ordered((_WROTE,), pieces, size, who)
+
+    def write(self, pieces: np.ndarray, size: int, who: Accessor, unchanged: Unchanged) -> None:
+        after_reads = who if who.finished_reads is None else who._replace(known=who.finished_reads)
+        is_repeat = self._require_ordered((_WROTE, _ALSO_WROTE), pieces, size, who, unchanged)
+        self._require_ordered((_UPDATED,), pieces, size, who)
+        self._require_ordered((_READ,), pieces, size, after_reads)
+        self._overwrite(pieces, size, who, keeps_last=is_repeat)
+
+    def _require_ordered(
+        self,
+        kinds: tuple[str, ...],
+        pieces: np.ndarray,
+        size: int,
+        who: Accessor,
+        unchanged: Unchanged = None,
+    ) -> bool:
+        """Returns whether `unchanged` excused any entry."""
+        self._refine(size)
+        is_excused = False
+        for did, stamps, clusters, racing in self._unordered(kinds, pieces, size, who):
+            if unchanged:
+                racing &= ~unchanged()[:, None] | (stamps >> AGENT_SHIFT >= who.clocks.warps)
+                is_excused = True
+            for first in map(tuple, np.argwhere(racing)[:1]):
+                stamp, cluster = (
+                    int(stamps[first]),
+                    int(np.broadcast_to(clusters, stamps.shape)[first]),
+                )
+                if who.unfenced is None:
+                    raise RaceError(first[-2], stamp, cluster, did, lacks_fence=False)
+                known = who.clocks.of_cluster(cluster, who.unfenced)[stamp >> AGENT_SHIFT]
+                raise RaceError(0, stamp, cluster, did, lacks_fence=bool(stamp <= known))
+        return is_excused
+
+    @abc.abstractmethod
+    def _unordered(
+        self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
+    ) -> Iterator[_Entries]: ...
+
+    @abc.abstractmethod
+    def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None: ...
+
+    @abc.abstractmethod
+    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
+        """If the last write stored the same values, a later change must be ordered after both."""
 
     def _refine(self, size: int) -> None:
         if size < self.granule:
@@ -46,117 +113,55 @@ class _Shadow:
         return self._tables[key].reshape(*leading, -1, size // self.granule)
 
 
-class SharedShadow(_Shadow):
+class SharedShadow(Shadow):
     """Only one cluster's agents reach it, so there is room for every reader."""
 
-    def read(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        self._refine(size)
-        _require_ordered(self._table("write", size).take(pieces, 0), who, "wrote")
-        agent, rows = who.readers
-        self._reads(agent, size, who)[rows, pieces] = who.stamps
+    def _unordered(
+        self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
+    ) -> Iterator[_Entries]:
+        for (did, _), table in self._tables.items():
+            if did not in kinds:
+                continue
+            stamps = table.reshape(len(table), -1, size // self.granule).take(pieces, 1)
+            if np.count_nonzero(stamps):
+                agents, known = stamps >> AGENT_SHIFT, who.known
+                racing = stamps > (
+                    known[who.rows, agents] if len(known) > 1 else known.take(agents)
+                )
+                if np.count_nonzero(racing):
+                    yield did, stamps, who.clocks.number, racing
 
-    def write(self, pieces: np.ndarray, size: int, who: Accessor, unchanged: Unchanged) -> None:
-        self._refine(size)
-        after_reads = who if who.finished_reads is None else who._replace(known=who.finished_reads)
-        writes = self._table("write", size)
-        _require_ordered(writes.take(pieces, 0), who, "wrote", unchanged)
-        for key in self._tables:
-            if key != "write":
-                _require_ordered(self._reads(key, size, who).take(pieces, 1), after_reads, "read")
+    def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
+        agent, rows = who.readers
+        count = _WARPGROUP_WARPS if agent < who.clocks.warps else 1
+        self._table((did, agent), size, count)[rows, pieces] = who.stamps
+
+    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
+        (writes,) = self._table((_WROTE, 0), size, 1)
+        if keeps_last:
+            self._table((_ALSO_WROTE, 0), size, 1)[0, pieces] = writes[pieces]
         writes[pieces] = who.stamps
 
-    def update(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        """Atomics are ordered after plain writes, and before them, but not among themselves."""
-        self.read(pieces, size, who)
 
-    poll = update
-
-    def _reads(self, agent: int, size: int, who: Accessor) -> np.ndarray:
-        return self._table(agent, size, _WARPGROUP_WARPS if agent < who.clocks.warps else 1)
-
-
-def _require_ordered(
-    stamps: np.ndarray, who: Accessor, did: str, unchanged: Unchanged = None
-) -> None:
-    """`stamps` is [..., addresses, entries]."""
-    if not np.count_nonzero(stamps):
-        return
-    agents = stamps >> AGENT_SHIFT
-    racing = stamps > (
-        who.known[who.rows, agents] if len(who.known) > 1 else who.known[0].take(agents)
-    )
-    if not np.count_nonzero(racing):
-        return
-    if unchanged:
-        racing &= ~unchanged()[:, None] | (agents >= who.clocks.warps)
-    for first in map(tuple, np.argwhere(racing)[:1]):
-        stamp, cluster = int(stamps[first]), who.clocks.number
-        lacks_fence = who.unfenced is not None and stamp <= who.unfenced[agents[first]]
-        raise RaceError(
-            first[-2] * (who.unfenced is None), stamp, cluster, did, lacks_fence=lacks_fence
-        )
-
-
-class GlobalShadow(_Shadow):
+class GlobalShadow(Shadow):
     """Any block reaches it, so a stamp comes with its cluster, and readers go into a few layers."""
 
-    def __init__(self, nbytes: int) -> None:
-        super().__init__(nbytes)
-        self._layers = {"wrote": 1, "read": 0, "updated": 0}
-
-    def read(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        self._require_ordered(pieces, size, who, ("wrote", "updated"))
-        self._add("read", pieces, size, who)
-
-    def write(self, pieces: np.ndarray, size: int, who: Accessor, unchanged: Unchanged) -> None:
-        self._require_ordered(pieces, size, who, ("wrote",), unchanged)
-        self._require_ordered(pieces, size, who, ("read", "updated"))
-        stamps, clusters = self._layer("wrote", 0, size)
-        stamps[pieces], clusters[pieces] = who.stamps, who.clocks.number
-
-    def update(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        self._require_ordered(pieces, size, who, ("wrote", "read"))
-        self._add("updated", pieces, size, who)
-
-    def poll(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        """A strong load, which may overlap atomics."""
-        self._require_ordered(pieces, size, who, ("wrote",))
-
-    def _layer(self, did: str, layer: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._table((did, layer), size), self._table((did, layer, "clusters"), size)
-
-    def _require_ordered(
-        self,
-        pieces: np.ndarray,
-        size: int,
-        who: Accessor,
-        kinds: tuple[str, ...],
-        unchanged: Unchanged = None,
-    ) -> None:
-        self._refine(size)
-        for did, layer in [(kind, n) for kind in kinds for n in range(self._layers[kind])]:
-            every_stamp, every_cluster = self._layer(did, layer, size)
-            if not np.count_nonzero(stamps := every_stamp.take(pieces, 0)):
-                continue
-            clusters = every_cluster.take(pieces, 0)
-            racing = _is_unknown(stamps, clusters, who)
-            if unchanged:
-                racing &= ~unchanged()[:, None] | (stamps >> AGENT_SHIFT >= who.clocks.warps)
-            for first in map(tuple, np.argwhere(racing)[:1]):
-                stamp, cluster = int(stamps[first]), int(clusters[first])
-                lacks_fence = who.unfenced is not None and bool(
-                    stamp <= who.clocks.of_cluster(cluster, who.unfenced)[stamp >> AGENT_SHIFT]
-                )
-                raise RaceError(
-                    first[0] * (who.unfenced is None), stamp, cluster, did, lacks_fence=lacks_fence
-                )
+    def _unordered(
+        self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
+    ) -> Iterator[_Entries]:
+        for did, layer, column in self._tables:
+            if did in kinds and column == "stamps":
+                every_stamp, every_cluster = self._layer(did, layer, size)
+                if np.count_nonzero(stamps := every_stamp.take(pieces, 0)):
+                    clusters = every_cluster.take(pieces, 0)
+                    if (racing := _is_unknown(stamps, clusters, who)).any():
+                        yield did, stamps, clusters, racing
 
     def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
         """Each goes over the first entry that it is ordered after."""
         left = np.ones(len(pieces), bool)
         own = np.broadcast_to(who.stamps, (len(pieces), 1))
         for layer in range(_MAX_LAYERS):
-            self._layers[did] = max(self._layers[did], layer + 1)
             stamps, clusters = self._layer(did, layer, size)
             taken = _is_unknown(stamps[pieces], clusters[pieces], who).any(1)
             here = left if layer == _MAX_LAYERS - 1 else left & ~taken
@@ -164,6 +169,20 @@ class GlobalShadow(_Shadow):
             left &= (stamps[pieces, :1] != own)[:, 0] | taken  # Another warp's may have won.
             if not left.any():
                 return
+
+    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
+        stamps, clusters = self._layer(_WROTE, 0, size)
+        if keeps_last:
+            for kept, last in zip(
+                self._layer(_ALSO_WROTE, 0, size), (stamps, clusters), strict=True
+            ):
+                kept[pieces] = last[pieces]
+        stamps[pieces], clusters[pieces] = who.stamps, who.clocks.number
+
+    def _layer(self, did: str, layer: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._table((did, layer, "stamps"), size), self._table(
+            (did, layer, "clusters"), size
+        )
 
 
 def _is_unknown(stamps: np.ndarray, clusters: np.ndarray, who: Accessor) -> np.ndarray:

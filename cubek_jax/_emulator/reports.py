@@ -9,6 +9,7 @@ from cubek_jax._emulator.program import Step
 from cubek_jax._emulator.races import RaceError
 
 _MAX_LISTED = 12
+_ADVICE = "give ck.testing.emulate a higher max_instructions"
 
 
 def broken_rule(execution: Execution, failure: StepError) -> str:
@@ -44,6 +45,8 @@ def deadlock(executions: Sequence[Execution], unstarted: int) -> str:
         lines[_MAX_LISTED:] = [f"  {len(lines) - _MAX_LISTED} more groups of threads wait too"]
     if unstarted:
         lines.append(f"  {unstarted} clusters cannot start, because these fill the device")
+    if any(isinstance(path.waiting, Polled) for each in executions for path in each.paths):
+        lines.append(f"  If those polls do end, {_ADVICE}")
     return "\n".join(["deadlock: every thread waits.", *lines])
 
 
@@ -57,8 +60,8 @@ def _threads(execution: Execution, path: Path) -> str:
 def endless(execution: Execution, limit: int) -> str:
     group, path = execution.group, execution.paths[0]
     return (
-        f"it never ends: a warpgroup has run over {limit} instructions. If it is only long, give "
-        f"ck.testing.emulate a higher max_instructions.\n  In thread "
+        f"it never ends: a warpgroup has run over {limit} instructions. If it is only long, "
+        f"{_ADVICE}.\n  In thread "
         f"{group.threads[path.lanes.first]} of {group.block}, "
         f"at {execution.program.steps[path.at].instruction}"
     )

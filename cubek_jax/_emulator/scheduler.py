@@ -2,49 +2,57 @@
 
 import math
 import random
+import threading
 
 from cubek_jax._emulator import reports
 from cubek_jax._emulator.clocks import STEP_MASK
-from cubek_jax._emulator.decoding import Polled
 from cubek_jax._emulator.execution import Execution, StepError
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.machine import Block, Cluster, Grid
 from cubek_jax._emulator.program import Program
 
-_PATIENCE = 50  # Rounds in which threads only poll, before that counts as a deadlock.
+_LONG_POLL = 100  # A cluster that polls so often may be waiting for one that has not started.
+_POLL_INSTRUCTIONS = 100  # What a poll counts for while nothing else happens. They are slow.
 
 
 class Scheduler:
     """A cluster runs until it ends or waits for another, so that few are ever in memory."""
 
     def __init__(
-        self, program: Program, grid: Grid, *, resident: int, seed: int, max_instructions: int
+        self,
+        program: Program,
+        grid: Grid,
+        *,
+        resident: int,
+        seed: int,
+        max_instructions: int,
+        cancel: threading.Event,
     ) -> None:
-        self._program, self._grid = program, grid
+        self._program, self._grid, self._cancel = program, grid, cancel
         self._resident, self._max_instructions = resident, max_instructions
         self._shuffle = random.Random(seed) if seed else None
 
     def run(self) -> None:
-        unstarted = list(reversed(range(math.prod(self._grid.clusters))))
+        grid, unstarted = self._grid, list(reversed(range(math.prod(self._grid.clusters))))
         if self._shuffle:
             self._shuffle.shuffle(unstarted)
         running: list[list[Execution]] = []
-        idle_rounds = 0
+        idle_since = 0  # The count of polls when anything last got anywhere.
         while running or unstarted:
-            has_progressed = [self._run_cluster(cluster) for cluster in running]
+            polls = grid.polls
+            has_progressed = any([self._run_cluster(cluster) for cluster in running])  # noqa: C419
             running = [cluster for cluster in running if cluster]
-            if running and any(has_progressed):
-                idle_rounds = 0
-            elif unstarted and len(running) < self._resident:
-                room = min(self._resident - len(running), len(unstarted), max(len(running), 1))
+            room = min(self._resident - len(running), len(unstarted), max(len(running), 1))
+            if room and (not running or not has_progressed or grid.polls - polls > _LONG_POLL):
                 running += [self._start(unstarted.pop()) for _ in range(room)]
-            elif running:
-                waiting = [execution for cluster in running for execution in cluster]
-                polls = (isinstance(x.waiting, Polled) for each in waiting for x in each.paths)
-                idle_rounds += 1
-                if idle_rounds > _PATIENCE or not any(polls):
+            elif running and not has_progressed:
+                idle = (grid.polls - idle_since) * _POLL_INSTRUCTIONS
+                if grid.polls == polls or idle > self._max_instructions:
+                    waiting = [execution for cluster in running for execution in cluster]
                     raise KernelFaultError(reports.deadlock(waiting, len(unstarted)))
-        for stores in self._grid.unfinished_stores:
+                continue
+            idle_since = grid.polls
+        for stores in grid.unfinished_stores:
             stores.land(stores.open_group)
 
     def _start(self, number: int) -> list[Execution]:
@@ -54,8 +62,8 @@ class Scheduler:
 
     def _run_cluster(self, executions: list[Execution]) -> bool:
         """Takes out those that end, and returns whether any got anywhere."""
-        rounds = 0
-        while executions:
+        rounds, polls = 0, self._grid.polls
+        while executions and self._grid.polls - polls <= _LONG_POLL:
             if self._shuffle:
                 self._shuffle.shuffle(executions)
             has_progressed = [self._take_turn(execution) for execution in executions]
@@ -67,6 +75,8 @@ class Scheduler:
 
     def _take_turn(self, execution: Execution) -> bool:
         group = execution.group
+        if self._cancel.is_set():
+            raise KeyboardInterrupt
         try:
             has_progressed = execution.take_turn()
         except StepError as error:
@@ -98,5 +108,7 @@ class Scheduler:
                 step = self._program.steps[stamp & STEP_MASK]
                 raise KernelFaultError(reports.early_exit(block, step, "another block reaching in"))
         block.has_exited = True
+        for group in block.warpgroups:  # Blocks are in cycles, which are freed only much later.
+            group.registers.clear()
         if shared := vars(block).pop("shared", None):
             grid.shared_granule = shared.shadow.granule

@@ -18,5 +18,5 @@ class Settings:
     shared_memory_bytes: int  # The most that one block can have.
     seed: int = 0
     max_instructions: int | None = None  # For one warpgroup.
-    # Whether TMA may overwrite what another warpgroup has loaded only after a proxy fence.
-    fences_every_read: bool = False
+    # Whether a slot may be refilled only as the manual says, and not also as JAX's kernels do.
+    is_strict: bool = False

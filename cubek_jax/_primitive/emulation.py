@@ -29,6 +29,7 @@ _KEPT_KERNELS = 256
 _kernels: dict[str, kernel.Kernel] = {}  # By fingerprint, the most recently used last.
 _lock = threading.Lock()
 _relay: contextvars.ContextVar[Any] = contextvars.ContextVar("relay", default=None)
+_cancels: set[threading.Event] = set()  # One for each kernel that has been called.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cubek_emulator")
 
 
@@ -46,7 +47,7 @@ def require_emulator(device: Device) -> None:
 
 
 @contextlib.contextmanager
-def emulating(placement: Placement, *, fences_every_read: bool) -> Iterator[None]:
+def emulating(placement: Placement, *, is_strict: bool) -> Iterator[None]:
     """Kernels that are traced in here, and their derivatives, are emulated."""
     from cubek_jax._compat import mosaic  # Only emulation should depend on its private names.
 
@@ -55,7 +56,7 @@ def emulating(placement: Placement, *, fences_every_read: bool) -> Iterator[None
     _thread.submit(int)
     device, options = placement.device, placement.emulation or Emulation()
     fields = {"device": device.name, "sm_count": device.sm_count, **options._asdict()}
-    mark = json.dumps(fields | {"fences_every_read": fences_every_read})
+    mark = json.dumps(fields | {"is_strict": is_strict})
     token = _relay.set(placement.relay)
     try:
         with mosaic.marked(mark), mosaic.pretending(_stand_in(mark)):
@@ -66,10 +67,16 @@ def emulating(placement: Placement, *, fences_every_read: bool) -> Iterator[None
 
 @contextlib.contextmanager
 def plain_faults() -> Iterator[None]:
-    """XLA puts the traceback of a callback before its message."""
+    """XLA puts a callback's traceback before its message, and takes a Ctrl-C for an error."""
     try:
         yield
+    except KeyboardInterrupt:
+        for cancel in list(_cancels):
+            cancel.set()
+        raise
     except jax.errors.JaxRuntimeError as error:
+        if str(error).rstrip(": \n").endswith("KeyboardInterrupt"):
+            raise KeyboardInterrupt from None
         _, found, message = str(error).rpartition(f"{KernelFaultError.__name__}: ")
         if not found:
             raise
@@ -129,8 +136,13 @@ def _run(
     aliases: dict[int, int],
     *operands: Any,
 ) -> list[np.ndarray]:
-    arrays = list(map(np.asarray, operands))
+    arrays, cancel = list(map(np.asarray, operands)), threading.Event()
+    _cancels.add(cancel)
     try:
-        return _thread.submit(loaded.run, arrays, results, aliases, settings).result()
+        run = functools.partial(loaded.run, arrays, results, aliases, settings, cancel=cancel)
+        return _thread.submit(run).result()
     except KernelFaultError as error:  # The emulator's own frames would only hide the message.
         raise KernelFaultError(str(error)) from None
+    finally:
+        cancel.set()  # After a Ctrl-C it is still running.
+        _cancels.remove(cancel)

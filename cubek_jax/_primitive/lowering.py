@@ -62,7 +62,7 @@ def lower(
         results = list(ctx.avals_out) if operation.multiple_results else ctx.avals_out[0]
         return _compat.call_back(ctx, values, host, results, placement.relay)
     if implementation == "emulate":
-        with default_settings(), emulation.emulating(placement, fences_every_read=True):
+        with default_settings(), emulation.emulating(placement, is_strict=True):
             return emit(functools.partial(operation.kernel, kernel_plan))
     with default_settings():
         return emit(functools.partial(operation.kernel, kernel_plan))

@@ -1,5 +1,7 @@
 """Runs a few lines of PTX, with no compiler."""
 
+import threading
+
 import jax
 import numpy as np
 
@@ -27,11 +29,23 @@ ret;
 """
 
 
-def run(body, x=None, *, threads=128, blocks=1, cluster=1, tensor=None, registers=64, **settings):
+def run(
+    body,
+    x=None,
+    *,
+    threads=128,
+    blocks=1,
+    cluster=1,
+    tensor=None,
+    registers=64,
+    cancel=None,
+    **settings,
+):
     """`x` and the result are 1,024 words."""
     x = np.arange(1024, dtype=np.uint32) if x is None else np.resize(x, 1024).view(np.uint32)
     parameters = [{0: X}, {0: OUT}, {0: tensor} if tensor else {}]
     launch = Launch((blocks, 1, 1), (cluster, 1, 1), (threads, 1, 1), 8192, parameters)
     kernel = Kernel(_KERNEL.format(body), launch, registers, obeys_setmaxnreg=True)
     settings = Settings(**{"sm_count": 4, "shared_memory_bytes": 232_448} | settings)
-    return kernel.run([x], [jax.ShapeDtypeStruct((1024,), "uint32")], {}, settings)[0]
+    out = jax.ShapeDtypeStruct((1024,), "uint32")
+    return kernel.run([x], [out], {}, settings, cancel=cancel or threading.Event())[0]

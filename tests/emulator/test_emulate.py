@@ -25,9 +25,9 @@ def launches(monkeypatch):
     """The name and the settings of each kernel that the emulator runs."""
     seen, run = [], Kernel.run
 
-    def watched(self, *arguments):
+    def watched(self, *arguments, **options):
         seen.append((self.name, arguments[-1]))
-        return run(self, *arguments)
+        return run(self, *arguments, **options)
 
     monkeypatch.setattr(Kernel, "run", watched)
     return seen

@@ -39,6 +39,11 @@ LANE = np.arange(128) % 32
         ("bfi.b32 %r1, 0xFF5, 0x1234, 4, 4", 0x1254),
         ("prmt.b32 %r1, 0x33221180, 0x77665544, 0x8741", 0xFF774411),
         ("lop3.b32 %r1, 0xF0, 0xCC, 0xAA, 0x6A", 0x6A),
+        ("lop3.b32 %r1, 0xF0, 0xCC, 0xAA, (0xf0 & 0xcc) ^ 0xaa", 0x6A),
+        ("mov.b64 %d1, 0x3FF0000000000001; fma.rn.f64 %d1, %d1, %d1, 0dBFF0000000000002;"
+         "mov.b64 {_, %r1}, %d1", (1023 - 104) << 20),
+        ("T: .branchtargets A, B, A, C; shr.u32 %r2, %t, 5; mov.b32 %r1, 0; brx.idx %r2, T;"
+         "A: add.u32 %r1, %r1, 1; B: add.u32 %r1, %r1, 2; C: add.u32 %r1, %r1, 4", [7, 6, 7, 4]),
         ("popc.b32 %r1, 0xF01", 5),
         ("clz.b32 %r1, 0x100", 23),
         ("brev.b32 %r1, 0x103", 0xC0800000),
@@ -160,6 +165,7 @@ def test_a_tma_store_is_clipped_to_its_array():
     [
         ("sad.u32 %r1, %t, %t, %t", "its opcode"),
         ("add.sat.s32 %r1, %t, %t", r"the modifier \.sat"),
+        ("call.uni vprintf", "pl.debug_print"),
         ("mov.u32 %r1, %clock", "the operand %clock"),
     ],
 )

@@ -171,6 +171,37 @@ def test_a_planted_fault(make, fault, report):
         ck.testing.emulate(call, *operands, max_instructions=50_000)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_of_a_cluster_read_each_others_shared_memory(seed):
+    def body(x, out, smem, barrier):
+        rank = lax.axis_index("pair")
+        smem[...] = x[rank]
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+        out[rank] = plgpu.cluster_ref(smem, {"pair": 1 - rank})[...]
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+
+    x, scratch = normal(2, 128, dtype=F32), [ROW, plgpu.ClusterBarrier(collective_axes=("pair",))]
+    swap = plgpu.kernel(
+        body,
+        out_type=like(2, 128, dtype=F32),
+        scratch_types=scratch,
+        cluster=(2,),
+        cluster_names=("pair",),
+    )
+    np.testing.assert_array_equal(ck.testing.emulate(swap, x, seed=seed), x[::-1])
+
+
+def test_int4_is_packed_as_xla_packs_it():
+    def body(x, out):
+        layout = plgpu.Layout.WG_STRIDED((1024,), 8)
+        out[...] = plgpu.load(x, layout=layout, optimized=False).astype(out.dtype)
+
+    x = np.random.default_rng(0).integers(-8, 8, 1024).astype(jnp.int4)
+    np.testing.assert_array_equal(wide(ck.testing.emulate(kernel(body, like(1024)), x)), wide(x))
+
+
 def test_what_a_kernel_leaves_unwritten_is_nan():
     def body(out, smem):
         out[0] = smem[...]

@@ -1,5 +1,7 @@
 """Each report, from a fault planted in a few lines of PTX. The same lines pass without it."""
 
+import threading
+
 import numpy as np
 import pytest
 from ptx_support import OUT, X, run
@@ -75,6 +77,26 @@ WGMMA = (
     "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
     "add.u32 %r1, %r8, %t; st.global.b32 [%own_out], %r1;"
 )
+TALLY = (
+    "@%first st.shared.b32 [%smem], 0; bar.sync 0; red.shared.add.u32 [%smem], 1; bar.sync 1;"
+    "ld.shared.b32 %r1, [%smem]; add.u32 %r1, %r1, %t; sub.u32 %r1, %r1, 128;"
+    "st.global.b32 [%own_out], %r1;"
+)
+ATOMIC_STORE = STORE.replace(
+    WRITE, f"st.shared.b32 [%own_smem], 0; {FENCE} red.shared.add.u32 [%own_smem], %t;"
+)
+LAST_BLOCK_CLEARS = "mov.u32 %r2, %ctaid.x; setp.eq.b32 %p1, %r2, 1; @%p1 st.b32 [%own_out], 0;"
+SENT = (
+    f"{INIT} {EXPECT} {CLUSTER_SYNC} mov.u32 %r2, %cluster_ctarank; xor.b32 %r2, %r2, 1;"
+    "mapa.shared::cluster.u32 %r3, %own_smem, %r2; mapa.shared::cluster.u32 %r4, %bar, %r2;"
+    "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%r3], %t, [%r4];"
+    f"{wait(0)} {READ} {CLUSTER_SYNC}"
+)
+LATE_REFILL = INIT + WGMMA.replace(
+    "wgmma.wait_group",
+    "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;"
+    f"{EXPECT} {TMA} {wait(0)} wgmma.wait_group",
+)
 AWAIT_WGMMA = "wgmma.wait_group"
 COUNTED = f"mov.b32 %r2, 0; L: add.u32 %r2, %r2, 2; setp.ne.b32 %p1, %r2, 100; @%p1 bra L; {COPY}"
 TWO, PAIR, PAIRED = {"threads": 256}, {"blocks": 2}, {"blocks": 2, "cluster": 2}
@@ -101,6 +123,9 @@ FAULTS = {
     "no descriptor": (LOAD, IN, "[%map,", "[%x,", "illegal TMA descriptor"),
     "read after write": (EXCHANGE, {}, "bar.sync 0;", "", r"race: warp \d .* (wrote|read)"),
     "write after read": (EXCHANGE, {}, "bar.sync 1;", "", r"race: warp \d .* read"),
+    "read during atomics": (TALLY, {}, "bar.sync 1;", "", "race"),
+    "no fence after atomics": (ATOMIC_STORE, TO, FENCE, "", "missing proxy fence.*updated"),
+    "change after a repeat": (COPY, PAIR, "%r1;", f"%r1; {LAST_BLOCK_CLEARS}", "race"),
     "lanes on one word": (COPY, {}, "[%own_out]", "[%out]", "race.*different values"),
     "blocks on one word": (COPY, PAIR, "%r1;", "%ctaid.x;", r"race: warp . of block \(., 0, 0\)"),
     "no release": (HANDOVER, PAIR, "st.release", "st.relaxed", r"race: .* of block \(1, 0, 0\)"),
@@ -109,6 +134,14 @@ FAULTS = {
     "no fence before a store": (STORE, TO, FENCE, "", "missing proxy fence.*wrote"),
     "no fence before a refill": (RELOAD, IN, FENCE, "", "missing proxy fence.*read"),
     "no fence before a wgmma": (WGMMA, {}, FENCE, "", "missing proxy fence.*wgmma"),
+    "read during a remote store": (SENT, PAIRED, wait(0), "", "race.*`st.async"),
+    "refill one wgmma early": (
+        LATE_REFILL,
+        IN | {"is_strict": True},
+        "aligned 1;",
+        "aligned 2;",
+        "in flight: `wgmma",
+    ),
     "read during a load": (LOAD, IN, wait(0), "", "in flight: .*cp.async.bulk"),
     "write during a store": (f"{STORE} {WRITE}", TO, "read 0", "read 1", "in flight: .*cp.async"),
     "write during a wgmma": (WGMMA, {}, AWAIT_WGMMA, WRITE + AWAIT_WGMMA, "in flight: `wgmma"),
@@ -134,7 +167,13 @@ FAULTS = {
         "",
         "deadlock.*named barrier 1.*128 of 256",
     ),
-    "flag never set": (HANDOVER, PAIR, "4000], 1;", "4000], 2;", "deadlock.*the 2 at byte 4000"),
+    "flag never set": (
+        HANDOVER,
+        PAIR | {"max_instructions": 9999},
+        "4000], 1;",
+        "4000], 2;",
+        "deadlock.*the 2 at byte 4000",
+    ),
     "too many registers": (BUDGETS, TWO, "104", "112", "registers that the block lacks.*48 more"),
     "registers the wrong way": (
         BUDGETS,
@@ -205,7 +244,7 @@ def test_only_as_many_blocks_run_as_the_device_holds():
     body = "setp.ge.u32 %p2, %t, 128; @%p2 ret;" + HANDOVER
     np.testing.assert_array_equal(run(body, sm_count=2, **full)[:128], np.arange(128))
     with pytest.raises(KernelFaultError, match=r"(?s)deadlock.*1 clusters cannot start"):
-        run(body, sm_count=1, **full)
+        run(body, sm_count=1, max_instructions=9999, **full)
 
 
 def test_a_seed_changes_the_order_of_warps_and_blocks_and_repeats_it():
@@ -218,6 +257,23 @@ def test_a_seed_changes_the_order_of_warps_and_blocks_and_repeats_it():
     assert orders[0] == orders[1]
     assert any(order[0] >= 4 for order in orders)
     assert any(sorted(order[:4]) != list(order[:4]) for order in orders)
+
+
+def test_a_block_that_polls_lets_others_start_even_while_it_works():
+    busy = HANDOVER.replace("R: @!%first bra D; L:", "R: L: bar.sync 2;")
+    np.testing.assert_array_equal(run(busy, blocks=2)[:128], np.arange(128))
+
+
+def test_a_poll_that_ends_by_itself_is_no_deadlock():
+    body = COUNTED.replace("L:", "L: ld.relaxed.gpu.global.b32 %r3, [%x];").replace("100", "2000")
+    np.testing.assert_array_equal(run(body)[:128], np.arange(128))
+
+
+def test_a_kernel_can_be_cancelled():
+    cancel = threading.Event()
+    threading.Timer(0.05, cancel.set).start()
+    with pytest.raises(KeyboardInterrupt):
+        run("L: bra L;", cancel=cancel, max_instructions=10**12)
 
 
 def test_a_launch_that_the_device_refuses():

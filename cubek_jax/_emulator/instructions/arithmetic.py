@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from fractions import Fraction
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def _multiply_add(op: Decoder) -> Pure:
         return _with_carry(op)
     kind = op.type()
     if kind.name == "f64":
-        op.refuse("a 64-bit multiply-add, which no wider type makes exact")
+        return _on_floats(op, kind, np.vectorize(_fused_double, [np.float64]))
     if kind.is_float:
         return _on_floats(op, kind, _fused, lambda a, b, c: rounding.sticky_sum(a * b, c))
     multiply, result = _product(op, kind)
@@ -84,6 +85,12 @@ def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     wide *= b.astype(np.float64)
     wide += c.astype(np.float64)
     return wide.astype(np.float32)
+
+
+def _fused_double(a: float, b: float, c: float) -> float:
+    if a * b == 0 or not abs(a * b) + abs(c) < 1e308:  # No fraction is a NaN, or a signed zero.
+        return a * b + c
+    return float(Fraction(a) * Fraction(b) + Fraction(c))
 
 
 def _product(op: Decoder, kind: Type) -> tuple[Function, Type]:

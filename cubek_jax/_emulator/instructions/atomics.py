@@ -114,6 +114,7 @@ def observe(group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, 
 
 def is_spinning(group: Warpgroup) -> bool:
     """Whether the step that is running did so a moment ago, and there has been no signal since."""
+    group.grid.polls += 1
     changes, then = group.polls.get(group.step, (-1, 0))
     group.polls[group.step] = group.grid.signals, group.executed
     return changes == group.grid.signals and group.executed - then <= _SPIN

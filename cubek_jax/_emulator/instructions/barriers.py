@@ -140,19 +140,23 @@ def _initialise(op: Decoder) -> Effect:
 def _arrive(op: Decoder) -> Effect:
     expects, is_relaxed = op.flag("expect_tx"), atomics.take_order(op) == "relaxed"
     op.ignore("noComplete")
-    find, state = _mbarrier_at(op, 1), op.target(0, U64)
+    address, find, state = op.address(1), _mbarrier_at(op, 1), op.target(0, U64)
     amount = op.reader(2 if op.operands[2:] else "1", U32)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        barrier, total = find(group, lanes), int(lanes.of(amount(group.registers)).sum())
-        barrier.join_phase(group.clock(lanes))
-        group.registers[state] = np.full(WARPGROUP, barrier.phase, np.uint64)
+        # The lanes of a warp may signal several blocks, and do so at one time.
+        parts = [(part, find(group, part)) for part in lanes.by_value(address(group.registers))]
+        stamps = group.clocks.stamps(group.first_warp + np.arange(lanes.warps[-1] + 1), group.step)
+        for part, barrier in parts:
+            barrier.join_phase(group.clock(part))
+        group.registers[state] = np.full(WARPGROUP, parts[0][1].phase, np.uint64)
         group.grid.signals += 1
-        if expects:
-            barrier.expect(total)
-        stamps = group.clocks.stamps(group.rows(lanes), group.step).tolist()
-        clock = _released(group, lanes, is_relaxed=is_relaxed)
-        barrier.arrive(lanes.count if expects else total, stamps, clock)
+        clocks = [_released(group, part, is_relaxed=is_relaxed) for part, _ in parts]
+        for (part, barrier), clock in zip(parts, clocks, strict=True):
+            total = int(part.of(amount(group.registers)).sum())
+            if expects:
+                barrier.expect(total)
+            barrier.arrive(part.count if expects else total, stamps[part.warps].tolist(), clock)
 
     return Effect(run)
 

@@ -153,7 +153,8 @@ def _start_load(
 
     assert shared.shadow
     writer = accessor("shared")
-    writer = writer._replace(finished_reads=_finished_reads(group, writer))
+    if not group.grid.is_strict:
+        writer = writer._replace(finished_reads=_finished_reads(group, writer))
     shared.shadow.write(chunks, CHUNK, writer, None)
     if side.memory.shadow and source.size:
         side.memory.shadow.read(*side.pieces(), accessor("global"))
@@ -168,12 +169,10 @@ def _finished_reads(group: Warpgroup, writer: Accessor) -> np.ndarray:
     """
     known, core = writer.known.copy(), group.tensor_core
     known[0, core.agent] = max(known[0, core.agent], stamp(core.agent, core.land(1)))
-    if not group.grid.fences_every_read and writer.unfenced is not None:
-        others = np.arange(group.clocks.warps)
-        others = others[
-            (others < group.first_warp) | (others >= group.first_warp + WARPGROUP // WARP)
-        ]
-        known[0, others] = writer.unfenced[others]
+    assert writer.unfenced is not None
+    others = np.ones(group.clocks.warps, bool)
+    others[group.first_warp : group.first_warp + WARPGROUP // WARP] = False
+    known[0, : len(others)][others] = writer.unfenced[: len(others)][others]
     return known
 
 

@@ -1,6 +1,6 @@
 """Branches, exits, register budgets, and hints that change nothing."""
 
-from cubek_jax._emulator.decoding import Blocked, Decoder, Effect, Jump, Pure, means
+from cubek_jax._emulator.decoding import U32, Blocked, Decoder, Effect, Jump, Pure, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
@@ -11,6 +11,18 @@ from cubek_jax._emulator.settings import WARPGROUP
 def _branch(op: Decoder) -> Jump:
     op.ignore("uni")
     return Jump(op.label(0))
+
+
+@means("brx.idx")
+def _branch_by_table(op: Decoder) -> list[Jump]:
+    op.ignore("uni")
+    index = op.reader(0, U32)
+    return [Jump(to, lambda r, n=n: index(r) == n) for n, to in enumerate(op.table(1))]  # type: ignore[misc]
+
+
+@means("call", "st.param", "st.param::func")
+def _call(op: Decoder) -> Jump:
+    return op.refuse("calls, such as those of pl.debug_print and pl.debug_check")
 
 
 @means("ret", "exit")

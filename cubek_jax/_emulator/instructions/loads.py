@@ -1,10 +1,14 @@
 """Loads and stores by threads, and the addresses that they take."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from cubek_jax._emulator import addresses
-from cubek_jax._emulator.decoding import U32, UNSIGNED, Decoder, Effect, Polled, Pure, means
-from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.clocks import stamp
+from cubek_jax._emulator.decoding import U32, UNSIGNED, Decoder, Effect, Polled, Pure, Reader, means
+from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
@@ -80,11 +84,7 @@ def _store(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         pieces = memory.pieces(lanes.of(places), size)
-        values = lanes.of(np.array([read(group.registers) for read in readers]).T)
-        data, who = (
-            np.ascontiguousarray(values).view(np.uint8),
-            group.accessor(lanes.warp_of_thread),
-        )
+        data, who = _stored(group, lanes, readers), group.accessor(lanes.warp_of_thread)
         if not (order and memory.shadow):
             return memory.store(pieces, data, who)
         memory.shadow.update(pieces, size, who)
@@ -93,6 +93,42 @@ def _store(op: Decoder) -> Effect:
         return atomics.publish(group, lanes, memory, lanes.of(places), order)
 
     return Effect(run)
+
+
+@means("st.async")
+def _store_remotely(op: Decoder) -> Effect:
+    """Into a block of the cluster, where it counts on an mbarrier as a copy does."""
+    op.ignore("weak", "cluster", "v2", "v4")
+    op.one_of("mbarrier::complete_tx::bytes")
+    space, kind, address, barrier_at = (
+        spaces.take_space(op),
+        op.type(),
+        op.address(0),
+        op.address(2),
+    )
+    readers = [op.reader(name, kind) for name in op.parts(1)]
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        block, place = spaces.shared_place(group, lanes, space, barrier_at(group.registers))
+        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
+        require(memory is block.shared, "a store's mbarrier must be in the block that it writes to")
+        data, barrier = _stored(group, lanes, readers), block.mbarrier(place)
+        pieces = memory.pieces(lanes.of(places), data.shape[1])
+        barrier.join_phase(group.clock(lanes))
+        landing = stamp(barrier.agent, barrier.phase + 1, group.step)
+        who = group.accessor(lanes.warp_of_thread)._replace(stamps=landing)
+        assert memory.shadow
+        memory.shadow.write(pieces, data.shape[1], who, None)
+        land = functools.partial(memory.scatter, pieces, data)
+        barrier.start_copy(data.size, land, group.clocks.release(group.rows(lanes)), group.step)
+
+    return Effect(run)
+
+
+def _stored(group: Warpgroup, lanes: Lanes, readers: Sequence[Reader]) -> np.ndarray:
+    """Each thread's bytes."""
+    values = lanes.of(np.array([read(group.registers) for read in readers]).T)
+    return np.ascontiguousarray(values).view(np.uint8)
 
 
 @means("ldmatrix", "stmatrix")
