@@ -12,7 +12,6 @@ from jax.extend.mlir import ir
 from cubek_jax import _compat
 from cubek_jax._compiler import absent_gpu, ptx
 from cubek_jax._compiler.absent_gpu import CompilerUnavailableError
-from cubek_jax._emulator.launch import run_host
 from cubek_jax._plan.device import device_named
 from cubek_jax._plan.placement import Emulation
 from cubek_jax._primitive import emulation, implementation
@@ -184,8 +183,8 @@ def _report(call: dict[str, Any], device: str) -> KernelReport:
     return KernelReport(
         name=compiled.name,
         registers=compiled.registers,
-        spill_bytes=compiled.figure(r"(\d+) bytes spill stores"),
-        shared_memory_bytes=run_host(compiled.host).shared_memory_bytes,
+        spill_bytes=compiled.spill_bytes,
+        shared_memory_bytes=compiled.shared_memory_bytes,
         machine_code=compiled.machine_code,
         compiler_log=compiled.log,
     )

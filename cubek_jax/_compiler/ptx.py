@@ -18,6 +18,7 @@ import jax
 
 from cubek_jax._compiler import absent_gpu
 
+_LAUNCH = "mosaic_gpu_(?:launch_kernel|build_kernel_spec)"
 _PARTS = re.compile(
     r"(?P<ptx>.*?)^(?P<log>ptxas .*?)(?P<machine_code>^\t\.(?:target|headerflags).*?)?"
     r"^(?P<host>; ModuleID.*)",
@@ -38,17 +39,27 @@ class Compiled(NamedTuple):
     @property
     def registers(self) -> int:
         """Those that a thread starts with."""
-        return self.figure(r"Used (\d+) registers")
+        return _figure(r"Used (\d+) registers", self.log)
+
+    @property
+    def shared_memory_bytes(self) -> int:
+        """What the launch asks for, after its grid, cluster and block."""
+        return _figure(rf"call \w+ @{_LAUNCH}\(ptr [^,]*(?:, i32 [^,]*){{9}}, i32 (\d+)", self.host)
+
+    @property
+    def spill_bytes(self) -> int:
+        return _figure(r"(\d+) bytes spill stores", self.log)
 
     @property
     def obeys_setmaxnreg(self) -> bool:
         return not re.search("setmaxnreg.*ignored", self.log)
 
-    def figure(self, pattern: str) -> int:
-        """Raises when the figure is absent, which must never read as zero."""
-        if not (match := re.search(pattern, self.log)):
-            raise RuntimeError(f"the compiler's report has no match for {pattern!r}")
-        return int(match[1])
+
+def _figure(pattern: str, text: str) -> int:
+    """Raises when the figure is absent, which must never read as zero."""
+    if not (match := re.search(pattern, text)):
+        raise RuntimeError(f"the compiler's report has no match for {pattern!r}")
+    return int(match[1])
 
 
 class _Worker:

@@ -5,16 +5,15 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cubek_jax._emulator import addresses, ptx
+from cubek_jax._emulator.buffers import allocate, as_array
 from cubek_jax._emulator.faults import KernelFaultError, RuleError, require
 from cubek_jax._emulator.launch import Launch
 from cubek_jax._emulator.machine import Grid
-from cubek_jax._emulator.memory import Memory, padded, unwritten
+from cubek_jax._emulator.memory import Memory, unwritten
 from cubek_jax._emulator.program import Program
-from cubek_jax._emulator.races import GlobalShadow
 from cubek_jax._emulator.scheduler import Scheduler
 from cubek_jax._emulator.settings import (
     RESERVED_SHARED_BYTES,
@@ -54,7 +53,7 @@ class Kernel:
         cancel: threading.Event,
     ) -> list[np.ndarray]:
         """`results` have shapes and dtypes, and `aliases` maps an operand to its result."""
-        buffers = _buffers(operands, results, aliases)
+        buffers = allocate(operands, results, aliases)
         limit = settings.max_instructions or _INSTRUCTIONS + sum(x.nbytes for x in buffers) // 8
         try:
             grid = self._grid(buffers, settings)
@@ -70,7 +69,7 @@ class Kernel:
             with np.errstate(all="ignore"):
                 scheduler.run()
             written = buffers[len(operands) :]
-            return [_array(memory, like) for memory, like in zip(written, results, strict=True)]
+            return [as_array(memory, like) for memory, like in zip(written, results, strict=True)]
         except RuleError as error:
             raise KernelFaultError(f"kernel {self.name} cannot be launched: {error}") from None
         except KernelFaultError as error:
@@ -162,52 +161,3 @@ def _lay_out(variables: Sequence[ptx.Variable]) -> tuple[dict[str, int], dict[st
 
 def _is_dynamic(variable: ptx.Variable) -> bool:
     return variable.name.startswith("__dynamic_shmem")
-
-
-def _buffers(
-    operands: Sequence[np.ndarray], results: Sequence[Any], aliases: Mapping[int, int]
-) -> list[Memory]:
-    """An operand may only be read, unless it shares its bytes, and their shadow, with a result."""
-    buffers = []
-    for number, array in enumerate(operands):
-        given = _bytes(array)
-        if number in aliases or len(given) != padded(len(given)):
-            data = unwritten(len(given))
-            data[: len(given)] = given
-        else:
-            data = given.view()
-        data.flags.writeable = number in aliases
-        shadow = GlobalShadow(len(data)) if number in aliases else None
-        name = f"operand {number} ({array.dtype}{list(array.shape)})"
-        buffers.append(Memory(name, addresses.of_buffer(number), len(given), data, shadow))
-    sources = {result: buffers[operand] for operand, result in aliases.items()}
-    for number, like in enumerate(results):
-        nbytes = -(-math.prod(like.shape) * _bits(like.dtype) // 8)
-        source = sources.get(number)
-        data = source.data if source else unwritten(nbytes)
-        own = source.shadow if source else GlobalShadow(len(data))
-        name = f"result {number} ({like.dtype}{list(like.shape)})"
-        buffers.append(Memory(name, addresses.of_buffer(len(buffers)), nbytes, data, own))
-    return buffers
-
-
-def _bits(dtype: np.dtype) -> int:
-    """NumPy gives an int4 a byte of its own, and XLA packs it."""
-    if dtype.itemsize > 1 or dtype.kind in "biu":
-        return 8 * dtype.itemsize
-    return (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
-
-
-def _bytes(array: np.ndarray) -> np.ndarray:
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if (bits := _bits(array.dtype)) >= 8:
-        return data
-    return np.packbits(np.unpackbits(data[:, None], 1, bits, "little"), bitorder="little")
-
-
-def _array(memory: Memory, like: Any) -> np.ndarray:
-    data = memory.data[: memory.nbytes]
-    if (bits := _bits(like.dtype)) < 8:
-        each = np.unpackbits(data, count=bits * math.prod(like.shape), bitorder="little")
-        data = np.packbits(each.reshape(-1, bits), 1, "little")
-    return data.view(like.dtype).reshape(like.shape)

@@ -9,19 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cubek_jax._emulator import instructions  # noqa: F401
-from cubek_jax._emulator.decoding import (
-    MEANINGS,
-    PRED,
-    Action,
-    Decoder,
-    Jump,
-    Pure,
-    Reader,
-    RegisterFile,
-)
+from cubek_jax._emulator.decoding import MEANINGS, Action, Decoder, Jump, Pure, Reader
 from cubek_jax._emulator.faults import UnknownInstructionError
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.ptx import Instruction, Module
+from cubek_jax._emulator.registers import PRED, RegisterFile
 from cubek_jax._emulator.settings import WARPGROUP
 from cubek_jax._emulator.special_registers import SPECIAL_REGISTERS
 from cubek_jax._emulator.tensor_core import Registers

@@ -6,9 +6,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import CARRY, PRED, TYPES, UNSIGNED, Decoder, Pure, Type, means
+from cubek_jax._emulator.decoding import Decoder, Pure, means
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.rounding import Function
+from cubek_jax._emulator.registers import CARRY, PRED, TYPES, UNSIGNED, Type
 from cubek_jax._emulator.tensor_core import Registers
 
 _SUMS: dict[str, Function] = {"add": np.add, "sub": np.subtract}

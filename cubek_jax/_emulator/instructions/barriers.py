@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import PRED, U32, U64, Blocked, Decoder, Effect, Polled, means
+from cubek_jax._emulator.decoding import Blocked, Decoder, Effect, Polled, means
 from cubek_jax._emulator.faults import require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.mbarrier import Mbarrier
+from cubek_jax._emulator.registers import PRED, U32, U64
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.thread_barrier import Round, ThreadBarrier
 

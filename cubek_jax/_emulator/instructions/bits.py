@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import TYPES, U32, UNSIGNED, Decoder, Pure, Type, means
+from cubek_jax._emulator.decoding import Decoder, Pure, means
+from cubek_jax._emulator.registers import TYPES, U32, UNSIGNED, Type
 from cubek_jax._emulator.tensor_core import Registers
 
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}

@@ -9,12 +9,13 @@ import numpy as np
 
 from cubek_jax._emulator.bulk_groups import BulkGroups
 from cubek_jax._emulator.clocks import Accessor, stamp
-from cubek_jax._emulator.decoding import TYPES, U32, Decoder, Effect, means
+from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
 from cubek_jax._emulator.machine import Block, Warpgroup
 from cubek_jax._emulator.memory import Memory, Span
+from cubek_jax._emulator.registers import TYPES, U32
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.tensor_map import CHUNK, Window, swizzled
 

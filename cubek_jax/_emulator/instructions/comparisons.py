@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import PRED, TYPES, Decoder, Pure, Type, means
+from cubek_jax._emulator.decoding import Decoder, Pure, means
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.rounding import Function
+from cubek_jax._emulator.registers import PRED, TYPES, Type
 from cubek_jax._emulator.tensor_core import Registers
 
 _RELATIONS: dict[str, Function] = {

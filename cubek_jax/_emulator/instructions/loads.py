@@ -7,11 +7,12 @@ import numpy as np
 
 from cubek_jax._emulator import addresses
 from cubek_jax._emulator.clocks import stamp
-from cubek_jax._emulator.decoding import U32, UNSIGNED, Decoder, Effect, Polled, Pure, Reader, means
+from cubek_jax._emulator.decoding import Decoder, Effect, Polled, Pure, Reader, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.registers import U32, UNSIGNED
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.tensor_map import CHUNK
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import PRED, U32, Decoder, Effect, means
+from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.registers import PRED, U32
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.tensor_core import Registers
 

@@ -8,11 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from cubek_jax._emulator.clocks import Accessor
-from cubek_jax._emulator.decoding import PRED, U32, U64, Decoder, Effect, Type, means
+from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.memory import Memory, Span
+from cubek_jax._emulator.registers import PRED, U32, U64, Type
 from cubek_jax._emulator.settings import WARPGROUP
 from cubek_jax._emulator.tensor_core import Product
 from cubek_jax._emulator.tensor_map import CHUNK, swizzled
