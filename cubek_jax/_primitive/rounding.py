@@ -14,4 +14,6 @@ def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     A cast is not enough: where XLA fuses the producer of a 16-bit array, it skips the rounding.
     """
     wide = accumulator_dtype(x.dtype)
+    if not jnp.issubdtype(wide, jnp.floating):
+        return x.astype(wide)
     return lax.reduce_precision(x.astype(wide), jnp.finfo(wide).nexp, jnp.finfo(dtype).nmant)
