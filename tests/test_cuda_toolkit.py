@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax._src.config import enable_compilation_cache
 
 import cubek_jax as ck
 
@@ -32,6 +33,7 @@ def toolkit(tmp_path, monkeypatch):
 def test_the_toolkit_serves_without_pips_nvcc(toolkit, monkeypatch, variable):
     value = f"{toolkit}/bin{os.pathsep}{os.environ['PATH']}" if variable == "PATH" else str(toolkit)
     monkeypatch.setenv(variable, value)
-    report = ck.testing.compile_for(ck.softmax, jax.ShapeDtypeStruct((8,), "float32"))
+    with enable_compilation_cache(False):
+        report = ck.testing.compile_for(ck.softmax, jax.ShapeDtypeStruct((8,), "float32"))
     assert "EXIT" in report.kernels[0].machine_code
     assert (toolkit / "used").exists()

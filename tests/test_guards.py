@@ -75,14 +75,15 @@ def test_a_selected_integer_keeps_its_sign():
 
 
 def test_kernels_select_only_through_the_guard():
-    package = Path(ck.__file__).parent
-    files = [
-        *package.glob("_mosaic/*.py"),
-        *package.glob("_ops/*/kernel*.py"),
-        *package.glob("_ops/*/definitions.py"),
-    ]
+    """Every file is searched but those named as plain JAX, so a kernel cannot move out of sight."""
+    package, plain = Path(ck.__file__).parent, "reference|primitive|shard|cases|flax|/api"
+    sources = {x.relative_to(package).as_posix(): x.read_text() for x in package.rglob("*.py")}
+    for name, text in sources.items():
+        assert not (re.search(plain, name) and re.search("plgpu|launch\\(", text)), name
     selecting = [
-        f.name for f in files if re.search(r"(lax\.select\w*|jnp\.where)\(", f.read_text())
+        Path(name).name
+        for name, text in sources.items()
+        if re.search(r"(lax\.select\w*|jnp\.(where|select))\(", text) and not re.search(plain, name)
     ]
     assert selecting == ["tile_ops.py"]
 

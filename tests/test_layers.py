@@ -1,6 +1,7 @@
 """A file imports only from its own layer and those before it."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,15 @@ def test_imports_follow_the_layers():
             if own[0] == "_ops" and path[:2] == list(own[:2]):
                 imported, importing = (name.split("_")[0] for name in (path[2], own[2]))
                 assert order.index(imported) <= order.index(importing), (file, path)
+
+
+def test_operations_import_each_other_in_no_circle():
+    needs = {file.parts[1]: set() for file in FILES if file.parts[0] == "_ops"}
+    for file in (x for x in FILES if x.parts[0] == "_ops"):
+        others = {path[2] for path in imports(file) if path[:2] == ["cubek_jax", "_ops"]}
+        needs[file.parts[1]] |= others - {file.parts[1]}
+    assert "matmul" in needs["attention"]
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_planning_imports_no_jax():

@@ -19,6 +19,7 @@ from tuning_support import prefers_splits, tuned
 # release must load it and find its entries, so it is never rewritten.
 VERSION_1 = Path(__file__).with_name("tuning_v1.json")
 VERSION_1_OPTIONS = Path(__file__).with_name("tuning_v1_options.json")  # Likewise, `every_option`.
+VERSION_1_VARIANTS = Path(__file__).with_name("tuning_v1_variants.json")  # And `every_variant`.
 X = like(2, 256, 2, 64)
 
 
@@ -74,6 +75,33 @@ def test_a_version_1_file_still_serves_every_option():
         "float16",
         "float32",
     }
+
+
+def every_variant(x, w):
+    """Each word that the keys of matmuls, reductions and softmax can hold, and their hints."""
+    exact, causal, narrow = {"precision": "highest"}, ck.masks.Causal(), x.astype("int8")
+    tiles = ck.MatmulHints(tile_matmul=ck.TileMatmulKind.REGISTER, tile=(4, None, 4), splits=1)
+    reductions = "sum prod mean max min max_abs any all argmax argmin logsumexp"
+    return [
+        *(ck.linear(x, w, w[0], activation=name) for name in (None, "relu", "gelu", "silu")),
+        ck.linear(x, w, activation="relu", **exact),
+        ck.matmul(x, w, **exact),
+        ck.matmul(x, w, strategy=ck.Inferred(tiles)),
+        ck.einsum("mk,nk->mn", narrow, narrow, preferred_element_type="int32"),
+        *(getattr(ck, name)(x, 1) for name in reductions.split()),
+        *(ck.sum(x, 0, strategy=entry.strategy) for entry in ck.reduce_strategies()),
+        ck.softmax(x, 0, causal),
+        ck.scale_and_mask(x, 0.5, x > 0, strategy=ck.Inferred(ck.ScaleAndMaskHints(loads=2))),
+    ]
+
+
+VARIANTS = like(256, 128, dtype=F32), like(128, 64, dtype=F32)
+
+
+def test_a_version_1_file_still_serves_every_variant():
+    with ck.Tuning.load(VERSION_1_VARIANTS):
+        plans = ck.explain(every_variant, *VARIANTS, device="h100").plans
+    assert [plan.reason for plan in plans] == ["tuned"] * 27
 
 
 def test_a_round_trip_keeps_everything_and_leaves_one_file(tmp_path):

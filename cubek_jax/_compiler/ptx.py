@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.mlir import ir
 
 from cubek_jax._compiler import absent_gpu
 
@@ -110,32 +111,44 @@ def require_compiler(device: str) -> None:
 def fingerprint(module: Any, device: str) -> str:
     """Without source locations, so that a kernel is compiled once wherever it is called from."""
     text = module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True)
-    return hashlib.sha256(f"{jax.lib.__version__} {device} {text}".encode()).hexdigest()
+    compilers = [path.stat().st_size for path in _cuda_programs("ptxas")]
+    return hashlib.sha256(f"{jax.lib.__version__} {compilers} {device} {text}".encode()).hexdigest()
 
 
 def compile_module(key: str, device: str, serialise: Callable[[], dict[str, Any]]) -> Compiled:
     """`key` is the module's fingerprint, and `serialise` gives the attributes of its call."""
-    folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-    if not folder or "://" in folder:
-        return _parts(_printed(device, serialise(), {}))
-    path = Path(folder, "cubek_jax", f"{key}.ptx")
-    if not path.exists():
-        printed = _printed(device, serialise(), {})
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            file.write(printed)
-        os.replace(file.name, path)  # Other processes may be reading the folder.
-    return _parts(path.read_text())
+    return _cached(f"{key}.ptx", lambda: _printed(device, serialise(), {}))
 
 
 def disassembled(attributes: dict[str, Any], device: str) -> Compiled:
-    settings = {"MOSAIC_GPU_DUMP_SASS_CTRL": "1", "MOSAIC_GPU_CUDA_ROOT": _cuda_root()}
-    compiled = _parts(_printed(device, attributes, settings))
-    if not compiled.machine_code:
+    if not (found := _cuda_programs("nvdisasm")):
+        require_compiler(device)
         raise absent_gpu.unavailable(
             "nvdisasm is not on PATH, under CUDA_ROOT or among pip's packages"
         )
+    settings = {"MOSAIC_GPU_DUMP_SASS_CTRL": "1", "MOSAIC_GPU_CUDA_ROOT": str(found[0].parents[1])}
+    with ir.Context() as context:
+        context.allow_unregistered_dialects = True
+        key = fingerprint(ir.Module.parse(attributes["module"]), device)
+    compiled = _cached(f"{key}.sass", lambda: _printed(device, attributes, settings))
+    if not compiled.machine_code:
+        raise absent_gpu.unavailable(f"{found[0]} printed no machine code")
     return compiled
+
+
+def _cached(name: str, printed: Callable[[], str]) -> Compiled:
+    """Beside JAX's persistent compilation cache, if that is on and local."""
+    folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    if not folder or "://" in folder:
+        return _parts(printed())
+    path = Path(folder, "cubek_jax", name)
+    if not path.exists():
+        text = printed()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(text)
+        os.replace(file.name, path)  # Other processes may be reading the folder.
+    return _parts(path.read_text())
 
 
 def call_attributes(call: Any) -> dict[str, Any]:
@@ -144,20 +157,18 @@ def call_attributes(call: Any) -> dict[str, Any]:
     return {name: getattr(x, "value_bytes", None) or x.value for name, x in config.items()}
 
 
-def _cuda_root() -> str:
-    """The folder whose `bin/nvdisasm` Mosaic will run.
-
-    JAX's own choice is "None" when pip has installed any CUDA 13 package but not nvcc.
-    """
-    usual, on_path = os.environ["MOSAIC_GPU_CUDA_ROOT"], shutil.which("nvdisasm")
+def _cuda_programs(name: str) -> list[Path]:
+    """Each copy, best first. JAX looks only among pip's packages once there is any of CUDA's."""
+    on_path = shutil.which(name)
     roots = [
-        usual,
+        os.environ.get("MOSAIC_GPU_CUDA_ROOT"),
         os.environ.get("CUDA_ROOT"),
         on_path and Path(on_path).resolve().parents[1],
         "/usr/local/cuda",
         *(Path(folder, "nvidia", "cu13") for folder in sys.path),
     ]
-    return next((str(x) for x in roots if x and Path(x, "bin", "nvdisasm").exists()), usual)
+    paths = (Path(root, "bin", name).resolve() for root in roots if root)
+    return [path for path in dict.fromkeys(paths) if path.exists()]
 
 
 def _printed(device: str, attributes: dict[str, Any], settings: dict[str, str]) -> str:
