@@ -5,13 +5,27 @@ from cubek_jax import _versions  # noqa: F401
 # isort: split
 from cubek_jax import checkpoint_policies, masks, testing
 from cubek_jax import flax as flax  # Not in `__all__`, where it would shadow Flax itself.
-from cubek_jax._autotune.api import Tuning, autotune
+from cubek_jax._core.strategy import (
+    AutotuneLevel,
+    BlueprintStrategy,
+    CatalogEntry,
+    Forced,
+    Inferred,
+)
+from cubek_jax._core.tiling import (
+    TileMatmulKind,
+    TileSize,
+    TilingArgs,
+    TilingScheme,
+    find_instruction_size,
+)
 from cubek_jax._explain import explain
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints, reduce_strategies
 from cubek_jax._ops.attention.api import dot_product_attention
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.matmul.api import dot_general, linear, matmul
-from cubek_jax._ops.matmul.api_einsum import einsum
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._ops.matmul.einsum import einsum
 from cubek_jax._ops.reduce.api import (
     all,
     any,
@@ -25,25 +39,11 @@ from cubek_jax._ops.reduce.api import (
     prod,
     sum,
 )
-from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints, reduce_strategies
 from cubek_jax._ops.scale_and_mask.api import scale_and_mask
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
 from cubek_jax._ops.softmax.api import log_softmax, softmax
-from cubek_jax._plan.strategy import (
-    AutotuneLevel,
-    BlueprintStrategy,
-    CatalogEntry,
-    Forced,
-    Inferred,
-)
-from cubek_jax._plan.tiling import (
-    TileMatmulKind,
-    TileSize,
-    TilingArgs,
-    TilingScheme,
-    find_instruction_size,
-)
-from cubek_jax._primitive.implementation import implementation
+from cubek_jax._runtime.implementation import implementation
+from cubek_jax._tuning.api import Tuning, autotune
 from cubek_jax._with_kernels import with_kernels
 from cubek_jax.errors import (
     FallbackWarning,

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from cubek_jax._ops.attention import api_unfused
-from cubek_jax._plan.device import device_named
-from cubek_jax._plan.plan import Plan
-from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive import implementation, partitioning
-from cubek_jax._primitive.define import OPERATIONS
-from cubek_jax._primitive.operation import Operation
-from cubek_jax._primitive.target import Target, target_of
+from cubek_jax._arch.device import device_named
+from cubek_jax._core.plan import Plan
+from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._ops.attention import unfused
+from cubek_jax._runtime import implementation, partitioning
+from cubek_jax._runtime.define import OPERATIONS
+from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.target import Target, target_of
 
 _COLUMN_WIDTH = 38
 
@@ -111,7 +111,7 @@ def _call(equation: Any, target: Target, devices: int) -> Call:
 
 
 def _noting_logits(plan: Plan, equation: Any) -> Plan:
-    if plan.op != "softmax" or api_unfused.SCOPE not in str(equation.source_info.name_stack):
+    if plan.op != "softmax" or unfused.SCOPE not in str(equation.source_info.name_stack):
         return plan
     size = plan.problem.result.nbytes / 2**20
     note = f"unfused attention: its logits and its weights each take {size:,.2f} MiB of memory"

@@ -10,11 +10,11 @@ import jax
 from jax import lax
 from jax.extend import core, linear_util
 
+from cubek_jax._core.signature import Signature
 from cubek_jax._ops.matmul import api
-from cubek_jax._plan.placement import Placement
-from cubek_jax._plan.signature import Signature
-from cubek_jax._primitive import implementation
-from cubek_jax._primitive.arguments import conform, spec_of
+from cubek_jax._runtime import implementation
+from cubek_jax._runtime.arguments import conform, spec_of
+from cubek_jax._runtime.placement import Placement
 
 # Named one by one, since the inside of some others, such as a Pallas kernel, must stay as it is.
 _CONTAINERS = {

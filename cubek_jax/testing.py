@@ -10,11 +10,13 @@ import jax
 from jax.extend.mlir import ir
 
 from cubek_jax import _compat
-from cubek_jax._compiler import absent_gpu, ptx
-from cubek_jax._compiler.absent_gpu import CompilerUnavailableError
-from cubek_jax._plan.device import device_named
-from cubek_jax._plan.placement import Emulation
-from cubek_jax._primitive import emulation, implementation
+from cubek_jax._arch.device import device_named
+from cubek_jax._runtime import emulation, implementation
+from cubek_jax._runtime.compiler import absent_gpu, ptx
+from cubek_jax._runtime.compiler.absent_gpu import (
+    CompilerUnavailableError as CompilerUnavailableError,
+)
+from cubek_jax._runtime.placement import Emulation
 
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for", "emulate"]
 

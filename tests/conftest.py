@@ -13,8 +13,8 @@ import pytest
 import cubek_jax as ck
 from cubek_jax import _compat
 from cubek_jax._cli.main import use_cpu_without_a_driver
-from cubek_jax._primitive import interpreter
-from cubek_jax._primitive.target import local_hopper
+from cubek_jax._runtime import interpreter
+from cubek_jax._runtime.target import local_hopper
 
 use_cpu_without_a_driver()
 jax.config.update("jax_num_cpu_devices", 4)
@@ -32,7 +32,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--candidates", type=int, default=1, help="how many of each selector's others to emulate"
     )
-    parser.addoption("--update-plans", action="store_true", help="rewrite tests/matmul_plans.txt")
+    parser.addoption(
+        "--update-plans", action="store_true", help="rewrite tests/ops/matmul/plans.txt"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
-from cubek_jax._ops.matmul.routines import geometry_of
-from cubek_jax._plan.device import H100
-from cubek_jax._primitive import implementation
+from cubek_jax._arch.device import H100
+from cubek_jax._ops.matmul.sm90.routines import geometry_of
+from cubek_jax._runtime import implementation
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2

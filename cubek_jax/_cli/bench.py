@@ -11,20 +11,13 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
+from cubek_jax._arch.device import H100
 from cubek_jax._cli import bench_compile, bench_report, ordering, output, runs, timing, worker
-from cubek_jax._cli.bench_cases import (
-    OURS,
-    PEERS,
-    XLA,
-    Cases,
-    case_named,
-    cases_and_ceilings,
-    has_mosaic_peer,
-)
+from cubek_jax._cli.catalog import Cases, case_named, cases_and_ceilings
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row, saving
-from cubek_jax._plan.device import H100
-from cubek_jax._primitive.target import local_hopper, require_hopper
+from cubek_jax._ops.cases import OURS, PEERS, XLA, has_mosaic_peer
+from cubek_jax._runtime.target import local_hopper, require_hopper
 
 _FORMAT_VERSION = 1
 # These keep the GPU busy, and leave the other cores to XLA's autotuner, which compiles on all.

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
+from cubek_jax._arch.device import H100
 from cubek_jax._cli import bench_report, output, runs, timing
-from cubek_jax._cli.bench_cases import CUDNN, OURS, TOKAMAX, BenchCase, Cases, case_named
+from cubek_jax._cli.catalog import Cases, case_named
 from cubek_jax._cli.isolation import CallFailedError
-from cubek_jax._plan.device import H100
+from cubek_jax._ops.cases import CUDNN, OURS, TOKAMAX, BenchCase
 
 
 def main(options: runs.Options, cases: Cases, names: Sequence[str]) -> int:

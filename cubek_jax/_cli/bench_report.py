@@ -10,9 +10,9 @@ from rich import box
 from rich.table import Column, Table
 
 from cubek_jax._cli import output
-from cubek_jax._cli.bench_cases import MODEL_PREFIX, OURS, PEERS, STEP_SUFFIX, XLA
 from cubek_jax._cli.journal import Row
 from cubek_jax._cli.timing import DEVICE_TIME
+from cubek_jax._ops.cases import MODEL_PREFIX, OURS, PEERS, STEP_SUFFIX, XLA
 
 
 def show(report: dict[str, Any]) -> None:

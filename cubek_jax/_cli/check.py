@@ -11,13 +11,14 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax import _compat
+from cubek_jax._arch.device import H100
 from cubek_jax._cli import check_accuracy, ordering, output, runs, worker
-from cubek_jax._cli.check_cases import CheckCase, check_cases
+from cubek_jax._cli.catalog import check_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row
-from cubek_jax._plan.device import H100
-from cubek_jax._primitive.emulation import require_emulator
-from cubek_jax._primitive.target import local_hopper
+from cubek_jax._ops.cases import CheckCase
+from cubek_jax._runtime.emulation import require_emulator
+from cubek_jax._runtime.target import local_hopper
 
 _REPEATS = 20
 # This allocator keeps no pool, so a worker holds no memory after its turn.

@@ -9,12 +9,12 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax import _explain
-from cubek_jax._autotune.candidates import candidates
+from cubek_jax._arch.device import Device, device_named
 from cubek_jax._cli import output
+from cubek_jax._core.dtypes import ITEMSIZE
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
-from cubek_jax._plan.device import Device, device_named
-from cubek_jax._plan.dtypes import ITEMSIZE
-from cubek_jax._primitive.target import Target
+from cubek_jax._runtime.target import Target
+from cubek_jax._tuning.candidates import candidates
 
 _SHOWN = 5
 

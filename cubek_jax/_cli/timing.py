@@ -11,9 +11,16 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax._cli import worker
-from cubek_jax._cli.bench_cases import MOSAIC, OURS, XLA, BenchCase
 from cubek_jax._cli.runs import WITHOUT_AUTOTUNING
-from cubek_jax._timers import Timer, device_timer, host_timer, input_set_count, nbytes, random_like
+from cubek_jax._ops.cases import MOSAIC, OURS, XLA, BenchCase
+from cubek_jax._tuning.timers import (
+    Timer,
+    device_timer,
+    host_timer,
+    input_set_count,
+    nbytes,
+    random_like,
+)
 
 _ROUNDS = 5
 _RUNS_PER_ROUND = 4

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import cubek_jax as ck
 from cubek_jax import _explain
-from cubek_jax._autotune import api
-from cubek_jax._autotune.search import Search, run_on_gpu
+from cubek_jax._arch.device import H100, hopper_device
 from cubek_jax._cli import ordering, output, runs, worker
-from cubek_jax._cli.bench_cases import OURS, BenchCase, Cases, bench_cases, case_named
+from cubek_jax._cli.catalog import Cases, bench_cases, case_named
 from cubek_jax._cli.isolation import CallFailedError, Pool
-from cubek_jax._plan.device import H100, hopper_device
-from cubek_jax._plan.tuning import Key, key_of
-from cubek_jax._primitive.target import Target, local_hopper, require_hopper, target_of
+from cubek_jax._core.tuning import Key, key_of
+from cubek_jax._ops.cases import OURS, BenchCase
+from cubek_jax._runtime.target import Target, local_hopper, require_hopper, target_of
+from cubek_jax._tuning import api
+from cubek_jax._tuning.search import Search, run_on_gpu
 
 MEAN_REGRET, WORST_REGRET = 0.05, 0.15
 _EXACT = ck.AutotuneLevel.FULL

@@ -8,12 +8,12 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax import _explain
-from cubek_jax._autotune.candidates import candidates
+from cubek_jax._arch.device import H100
 from cubek_jax._cli import check
-from cubek_jax._cli.check_cases import check_cases
-from cubek_jax._plan.device import H100
-from cubek_jax._plan.tuning import Entry, Timing, key_of
-from cubek_jax._primitive.target import Target
+from cubek_jax._cli.catalog import check_cases
+from cubek_jax._core.tuning import Entry, Timing, key_of
+from cubek_jax._runtime.target import Target
+from cubek_jax._tuning.candidates import candidates
 
 CASES = [
     "matmul bf16[256,192] bf16[192,320]",

@@ -13,8 +13,8 @@ from jax import P
 from jax.sharding import AxisType
 
 import cubek_jax as ck
-from cubek_jax._compiler import ptx
 from cubek_jax._emulator.kernel import Kernel
+from cubek_jax._runtime.compiler import ptx
 from support import F32, assert_close, in_float64, like, normal, wide
 
 pytestmark = pytest.mark.emulator

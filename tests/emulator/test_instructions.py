@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ptx_support import OUT, X, run
 
 from cubek_jax._emulator.faults import UnknownInstructionError
 from cubek_jax._emulator.tensor_map import TensorMap
+from emulator.ptx_support import OUT, X, run
 
 ONE, MINUS_ZERO, NAN, INF = "0f3F800000", "0f80000000", "0f7FFFFFFF", "0f7F800000"
 TINY = "0f30800000"  # 2^-30

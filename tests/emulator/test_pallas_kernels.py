@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import cubek_jax as ck
-from cubek_jax._mosaic.tma import operand_buffer
+from cubek_jax._kernels.sm90.tma import operand_buffer
 from support import F16, F32, assert_close, like, normal, wide
 
 pytestmark = pytest.mark.emulator

@@ -4,10 +4,10 @@ import threading
 
 import numpy as np
 import pytest
-from ptx_support import OUT, X, run
 
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.tensor_map import TensorMap
+from emulator.ptx_support import OUT, X, run
 
 ROWS = TensorMap.encode(X, 3, [64, 16], [16, 1], [8, 16], 16)
 ROWS_OUT = TensorMap.encode(OUT, 3, [64, 16], [16, 1], [8, 16], 16)

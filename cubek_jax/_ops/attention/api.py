@@ -8,13 +8,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from cubek_jax import _compat
-from cubek_jax._ops.attention import api_unfused
-from cubek_jax._ops.attention.api_arguments import Arguments
+from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._ops.attention import unfused
+from cubek_jax._ops.attention.arguments import Arguments
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.attention.problem import OUT, PER_QUERY
-from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import as_array
-from cubek_jax._primitive.define import OPERATIONS, call
+from cubek_jax._runtime.arguments import as_array
+from cubek_jax._runtime.define import OPERATIONS, call
 from cubek_jax.masks import Mask
 
 
@@ -113,9 +113,9 @@ def attend(
             getattr(arguments, f"take_{name}")(option)
     strategy, arrays = operation.checked_strategy(strategy), arguments.arrays
     _compat.resolve_precision(precision)
-    if adjust_weights or api_unfused.serves(query.dtype, strategy):
+    if adjust_weights or unfused.serves(query.dtype, strategy):
         problem = operation.problem(list(arrays.values()), **arguments.parameters)
-        out, lse = api_unfused.attend(
+        out, lse = unfused.attend(
             problem, arrays, precision, strategy, adjust_weights, with_lse=return_residual
         )
     else:

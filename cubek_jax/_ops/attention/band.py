@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 # With these limits no sum below leaves int32.
 MAX_LENGTH = 2**28
 MAX_OFFSET = 2**29
-MAX_REACH = 2**30
+MAX_WINDOW = 2**30
 
-type Reach = tuple[int | None, int | None]  # To the left and to the right; None is unlimited.
+type Window = tuple[int | None, int | None]  # To the left and to the right; None is unlimited.
 type Integers = Any
 
 
@@ -20,8 +20,8 @@ class Blocks(NamedTuple):
 
     start: Integers
     stop: Integers
-    clear_start: Integers
-    clear_stop: Integers
+    full_start: Integers
+    full_stop: Integers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +36,10 @@ class Band:
 
     @classmethod
     def of_queries(
-        cls, reach: Reach, *, offset: Integers, queries: Integers, keys: Integers, xp: Any
+        cls, window: Window, *, offset: Integers, queries: Integers, keys: Integers, xp: Any
     ) -> Self:
         """Its rows are queries, of which the first is at position `offset`."""
-        left, right = reach
+        left, right = window
         offset = xp.minimum(xp.maximum(offset, -MAX_OFFSET), MAX_OFFSET)
         return cls(
             low=None if left is None else offset - left,
@@ -64,12 +64,12 @@ class Band:
         shift, final = width.bit_length() - 1, self.xp.minimum(last, self.rows - 1)
         start, stop = self._start(first), self._stop(final)
         stop = (stop + width - 1) * ((first <= final) & (start < stop))
-        clear_stop = self._stop(first) * (last < self.rows) if clips_rows else self._stop(first)
+        full_stop = self._stop(first) * (last < self.rows) if clips_rows else self._stop(first)
         return Blocks(
             start >> shift,
             self.xp.maximum(start, stop) >> shift,
             (self._start(final) + width - 1) >> shift,
-            self.xp.maximum(clear_stop, 0) >> shift,
+            self.xp.maximum(full_stop, 0) >> shift,
         )
 
     def _start(self, row: Integers) -> Integers:
@@ -87,16 +87,16 @@ def overlap(first: Blocks, second: Blocks, xp: Any) -> Blocks:
     return Blocks(
         start,
         xp.maximum(start, xp.minimum(first.stop, second.stop)),
-        xp.maximum(first.clear_start, second.clear_start),
-        xp.minimum(first.clear_stop, second.clear_stop),
+        xp.maximum(first.full_start, second.full_start),
+        xp.minimum(first.full_stop, second.full_stop),
     )
 
 
-def narrowed(first: Reach, second: Reach) -> Reach:
+def narrowed(first: Window, second: Window) -> Window:
     """The reach of two windows that both apply."""
 
     def nearer(*sides: int | None) -> int | None:
-        side = min(MAX_REACH if side is None else side for side in sides)
-        return None if side >= MAX_REACH else max(side, -MAX_REACH)
+        side = min(MAX_WINDOW if side is None else side for side in sides)
+        return None if side >= MAX_WINDOW else max(side, -MAX_WINDOW)
 
     return nearer(first[0], second[0]), nearer(first[1], second[1])

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
-from cubek_jax._plan.strategy import Hints
-from cubek_jax._plan.tiling import TileMatmulKind
-from cubek_jax._plan.validation import require_one_of, set_count
+from cubek_jax._core.strategy import Hints
+from cubek_jax._core.tiling import TileMatmulKind
+from cubek_jax._core.validation import require_one_of, set_count
 
 
 @dataclass(frozen=True, kw_only=True)

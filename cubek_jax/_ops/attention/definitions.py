@@ -8,7 +8,7 @@ from jax import lax
 
 from cubek_jax._ops.attention.band import Band
 from cubek_jax._ops.attention.problem import AttentionProblem
-from cubek_jax._primitive.arguments import spread
+from cubek_jax._runtime.arguments import broadcast
 
 MIN_SCALE = 1e-30  # Far from where a GPU flushes to zero.
 
@@ -17,21 +17,23 @@ def scale_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> ja
     return operands["scale"] if problem.scale is None else problem.scale
 
 
-def unit_of(problem: AttentionProblem, scale: jax.Array | float) -> jax.Array | float:
+def softmax_scale_of(problem: AttentionProblem, scale: jax.Array | float) -> jax.Array | float:
     """The positive factor from a score to a logit. It costs nothing inside an exponential."""
     if problem.scores_are_logits:
         return 1.0
     return problem.scale or lax.max(lax.abs(scale), jnp.asarray(MIN_SCALE, jnp.result_type(scale)))
 
 
-def unit_per_query(
+def softmax_scale_per_query(
     problem: AttentionProblem, operands: Mapping[str, jax.Array]
 ) -> jax.Array | float:
     """Outside a kernel, where a mapped scale has axes."""
     if problem.scale:
-        return unit_of(problem, problem.scale)
+        return softmax_scale_of(problem, problem.scale)
     axes, shape = problem.signature.outputs[1], problem.results[1].shape
-    return unit_of(problem, spread(operands["scale"], problem.axes("scale"), axes, shape))
+    return softmax_scale_of(
+        problem, broadcast(operands["scale"], problem.axes("scale"), axes, shape)
+    )
 
 
 def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Band:
@@ -40,7 +42,7 @@ def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Ban
         return jnp.minimum(jnp.maximum(operands[role], 0), size) if role in operands else size
 
     return Band.of_queries(
-        problem.reach,
+        problem.window,
         offset=operands.get("offset", 0),
         queries=length("query_lengths", "t"),
         keys=length("key_lengths", "s"),

@@ -13,27 +13,17 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._ops.attention import (
-    estimates,
-    geometry,
-    kernel,
-    primitive_shards,
-    reference,
-    selector,
-)
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.strategy import Inferred
+from cubek_jax._ops.attention import reference, shards
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
-from cubek_jax._ops.attention.problem import (
-    RESIDUALS,
-    AttentionProblem,
-    DerivativeProblem,
-)
-from cubek_jax._plan.signature import Signature
-from cubek_jax._plan.strategy import Inferred
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
-from cubek_jax._primitive.define import OPERATIONS, bind, define
-from cubek_jax._primitive.operation import Operation
+from cubek_jax._ops.attention.problem import RESIDUALS, AttentionProblem, DerivativeProblem
+from cubek_jax._ops.attention.sm90 import estimates, geometry, kernel, selector
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.define import OPERATIONS, bind, define
+from cubek_jax._runtime.operation import Operation
 
-_SHARED_PARAMETERS = "scale", "soft_cap", "reach", "mask", "placement"
+_SHARED_PARAMETERS = "scale", "soft_cap", "window", "mask", "placement"
 _COTANGENTS = "cotangent", "lse_cotangent"
 
 
@@ -57,7 +47,7 @@ def _aval(x: Any) -> Any:
 def _derivative(
     primitive: Primitive,
     operands: _Operands,
-    moving: Sequence[str],
+    wrt: Sequence[str],
     results: Sequence[tuple[str, Any]],
     params: Mapping[str, Any],
 ) -> list[jax.Array]:
@@ -70,7 +60,7 @@ def _derivative(
         *values,
         signature=Signature(inputs, axes, tuple(further_axes)),
         roles=tuple(operands),
-        moving=tuple(moving),
+        wrt=tuple(wrt),
         out_dtype=dtype,
         further_dtypes=tuple(further_dtypes),
         strategy=Inferred(),
@@ -82,31 +72,31 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     signature = params["signature"]
     out_axes, axes, *_ = signature.outputs
     given = _named(primals, params)
-    moving = {k: x for k, x in _named(tangents, params).items() if type(x.value) is not ad.Zero}
-    if "scale" in moving:
-        moving = _through_scaled_query(given, moving)
+    wrt = {k: x for k, x in _named(tangents, params).items() if type(x.value) is not ad.Zero}
+    if "scale" in wrt:
+        wrt = _through_scaled_query(given, wrt)
     # A bias that is the same for every key leaves the weights as they are.
-    shift = moving.pop("bias") if "bias" in moving and "s" not in moving["bias"].axes else None
+    shift = wrt.pop("bias") if "bias" in wrt and "s" not in wrt["bias"].axes else None
     with_remainder = Signature(signature.inputs, out_axes, (axes, axes, axes, out_axes))
-    out, lse, top, *others = results = bind(
-        attention_p, *primals, **params | {"signature": with_remainder if moving else signature}
+    out, lse, row_max, *others = results = bind(
+        attention_p, *primals, **params | {"signature": with_remainder if wrt else signature}
     )
     results = results[: len(signature.outputs)]
     changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    if moving:
-        residuals = map(_Operand, (out, top, *others), (out_axes, axes, axes, out_axes))
+    if wrt:
+        residuals = map(_Operand, (out, row_max, *others), (out_axes, axes, axes, out_axes))
         given |= dict(zip(RESIDUALS, residuals, strict=True))
-        given |= {f"d_{name}": tangent for name, tangent in moving.items()}
+        given |= {f"d_{name}": tangent for name, tangent in wrt.items()}
         types = [(out_axes, out.dtype), (axes, lse.dtype)]
-        changes[:2] = _derivative(tangent_p, given, list(moving), types, params)
+        changes[:2] = _derivative(tangent_p, given, list(wrt), types, params)
     if shift:
-        rise = spread(shift.value.astype(lse.dtype), shift.axes, axes, lse.shape)
-        rise = jnp.where(top == -jnp.inf, 0, rise)
-        changes[1] = changes[1] + rise if moving else rise
+        rise = broadcast(shift.value.astype(lse.dtype), shift.axes, axes, lse.shape)
+        rise = jnp.where(row_max == -jnp.inf, 0, rise)
+        changes[1] = changes[1] + rise if wrt else rise
     return results, changes
 
 
-def _through_scaled_query(given: _Operands, moving: _Operands) -> dict[str, _Operand]:
+def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, _Operand]:
     """The scale and the query act only through their product, so one tangent serves both."""
     query, scale = given["query"], given["scale"]
     axes = "".join(c for c in scale.axes if c not in query.axes) + query.axes
@@ -114,12 +104,12 @@ def _through_scaled_query(given: _Operands, moving: _Operands) -> dict[str, _Ope
 
     def widened(x: _Operand) -> jax.Array:
         wide = x.value.astype(accumulator_dtype(query.value.dtype))
-        return spread(wide, x.axes, axes, tuple(sizes[c] for c in axes))
+        return broadcast(wide, x.axes, axes, tuple(sizes[c] for c in axes))
 
-    change = widened(moving["scale"]) * widened(query)
-    if "query" in moving:
-        change += widened(scale) * widened(moving["query"])
-    others = {name: x for name, x in moving.items() if name not in ("query", "scale")}
+    change = widened(wrt["scale"]) * widened(query)
+    if "query" in wrt:
+        change += widened(scale) * widened(wrt["query"])
+    others = {name: x for name, x in wrt.items() if name not in ("query", "scale")}
     return {"scaled_query": _Operand(change, axes), **others}
 
 
@@ -128,24 +118,24 @@ def _higher_jvp(
 ) -> tuple[list[jax.Array], Any]:
     operation, roles = OPERATIONS[primitive], params["roles"]
     problem = operation.problem([jax.typeof(x) for x in primals], **params)
-    moving = [
+    wrt = [
         at
         for at, (role, tangent) in enumerate(zip(roles, tangents, strict=True))
         if type(tangent) is not ad.Zero and role not in RESIDUALS
     ]
 
     def plain(*moved: jax.Array) -> list[jax.Array]:
-        operands = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
+        operands = dict(enumerate(primals)) | dict(zip(wrt, moved, strict=True))
         with jax.numpy_dtype_promotion("standard"):
             return operation.reference(problem, *operands.values())
 
-    changes = jax.jvp(plain, [primals[at] for at in moving], [tangents[at] for at in moving])[1]
+    changes = jax.jvp(plain, [primals[at] for at in wrt], [tangents[at] for at in wrt])[1]
     return bind(primitive, *primals, **params), changes
 
 
 def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
     named = _named(operands, params)
-    tangents = {name: named.pop(f"d_{name}") for name in params["moving"]}
+    tangents = {name: named.pop(f"d_{name}") for name in params["wrt"]}
     wanted = {name: x for name, x in tangents.items() if ad.is_undefined_primal(x.value)}
     mapped = map(_Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
     named |= dict(zip(_COTANGENTS, mapped, strict=True))
@@ -169,9 +159,9 @@ def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[
     named = _named(operands, params)
     linear = {role: named.pop(role) for role in _COTANGENTS}
     mapped = map(_Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
-    named |= {f"d_{name}": x for name, x in zip(params["moving"], mapped, strict=True)}
+    named |= {f"d_{name}": x for name, x in zip(params["wrt"], mapped, strict=True)}
     types = [(x.axes, _aval(x.value).dtype) for x in linear.values()]
-    results = _derivative(tangent_p, named, params["moving"], types, params)
+    results = _derivative(tangent_p, named, params["wrt"], types, params)
     wanted = {
         role: result
         for (role, x), result in zip(linear.items(), results, strict=True)
@@ -190,7 +180,7 @@ _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     estimate=estimates.estimate,
     kernel=kernel.run,
     reference=reference.reference,
-    per_shard=primitive_shards.per_shard,
+    per_shard=shards.per_shard,
     multiple_results=True,
 )
 _GRADIENT = dataclasses.replace(
@@ -198,7 +188,7 @@ _GRADIENT = dataclasses.replace(
     name="attention_gradient",
     problem_type=DerivativeProblem,
     reference=reference.gradient_reference,
-    per_shard=primitive_shards.gradient_per_shard,
+    per_shard=shards.gradient_per_shard,
 )
 _TANGENT = dataclasses.replace(
     _GRADIENT,

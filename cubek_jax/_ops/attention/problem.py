@@ -8,10 +8,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cubek_jax._ops.attention.band import MAX_LENGTH, Reach
-from cubek_jax._plan.dtypes import FLOATS, HALVES
-from cubek_jax._plan.mask_program import MaskProgram
-from cubek_jax._plan.problem import ArrayType, Problem
+from cubek_jax._core.dtypes import FLOATS, HALVES
+from cubek_jax._core.mask_program import MaskProgram
+from cubek_jax._core.problem import ArrayType, Problem
+from cubek_jax._ops.attention.band import MAX_LENGTH, Window
 
 LETTERS = "bkgtsde"
 LOGITS = "bkgts"
@@ -19,29 +19,29 @@ OUT, PER_QUERY = "btkge", "bkgt"
 MAX_HEAD_DIM = 256
 
 # What the backward kernels keep from the forward one. A logit's score is the logit itself if
-# there is a bias or a cap, and else the logit over |scale|. `top` is a row's largest score, and
-# `log_total` its logsumexp less its largest logit. Their sum would lose `log_total` to rounding
+# there is a bias or a cap, and else the logit over |scale|. `row_max` is a row's largest score, and
+# `log_row_sum` its logsumexp less its largest logit. Their sum would lose `log_row_sum` to rounding
 # in a row of large logits, such as one that a bias of -1e9 covers. The remainder is in
-# `definitions_remainder.py`.
+# `remainder.py`.
 RESIDUALS = ("out", "top", "log_total", "remainder")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionProblem(Problem):
-    """The results are the output, the logsumexp, `top`, `log_total` and any remainder."""
+    """The results are the output, the logsumexp, `row_max`, `log_row_sum` and any remainder."""
 
     roles: tuple[str, ...]  # A name for each operand.
     scale: float | None  # Positive. Any other scale is an operand.
     soft_cap: float | None
-    reach: Reach
+    window: Window
     mask: MaskProgram | None
 
     def __str__(self) -> str:
         query, key = self.operand("query"), self.operand("key")
         heads = f"{self.sizes['k'] * self.sizes['g']}/{self.sizes['k']} heads"
         options = [role for role in self.roles[3:] if role in _OPTIONS]
-        if self.reach != (None, None):
-            options.insert(0, "causal" if self.reach == (None, 0) else f"window {self.reach}")
+        if self.window != (None, None):
+            options.insert(0, "causal" if self.window == (None, 0) else f"window {self.window}")
         options += [f"cap {self.soft_cap}"] * bool(self.soft_cap)
         options += [str(self.mask)] * bool(self.mask)
         return ", ".join([f"q {query}", f"k {key}", heads, *options])
@@ -75,7 +75,9 @@ class AttentionProblem(Problem):
 
     @property
     def variant(self) -> str:
-        flags = [f"reach {self.reach}"] + ["cap"] * bool(self.soft_cap) + ["mask"] * bool(self.mask)
+        flags = (
+            [f"reach {self.window}"] + ["cap"] * bool(self.soft_cap) + ["mask"] * bool(self.mask)
+        )
         return " ".join([",".join(self.roles), *flags])
 
     @property
@@ -112,17 +114,17 @@ _OPTIONS = ("bias", "keep", "offset", "query_lengths", "key_lengths", "key_segme
 
 @dataclass(frozen=True, kw_only=True)
 class DerivativeProblem(AttentionProblem):
-    """A linear map between changes in `moving` and changes in the output and the logsumexp.
+    """A linear map between changes in `wrt` and changes in the output and the logsumexp.
 
     The operands are attention's own, then `RESIDUALS`, then what is mapped. Besides operands,
-    `moving` may name "scaled_query", through which a change in the scale acts.
+    `wrt` may name "scaled_query", through which a change in the scale acts.
     """
 
-    moving: tuple[str, ...]
+    wrt: tuple[str, ...]
     further_dtypes: tuple[str, ...]
 
     def __str__(self) -> str:
-        return f"{' and '.join(self.moving)} of {super().__str__()}"
+        return f"{' and '.join(self.wrt)} of {super().__str__()}"
 
     @property
     def result_dtypes(self) -> tuple[str, ...]:

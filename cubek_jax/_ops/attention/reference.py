@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._mosaic import mask_tracing
+from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.problem import (
     LETTERS,
@@ -17,7 +17,7 @@ from cubek_jax._ops.attention.problem import (
     AttentionProblem,
     DerivativeProblem,
 )
-from cubek_jax._primitive.arguments import accumulator_dtype
+from cubek_jax._runtime.arguments import accumulator_dtype
 
 type Named = Mapping[str, jax.Array]
 
@@ -32,15 +32,15 @@ def tangent_reference(problem: DerivativeProblem, *operands: jax.Array) -> list[
     """Like the gradients, it reads no residual, so it can be differentiated again."""
 
     def push(given: Named) -> Sequence[jax.Array]:
-        function, primals = _of_moving(problem, given)
-        return jax.jvp(function, primals, [given[f"d_{name}"] for name in problem.moving])[1]
+        function, primals = _function_of(problem, given)
+        return jax.jvp(function, primals, [given[f"d_{name}"] for name in problem.wrt])[1]
 
     return _mapped(problem, push, operands)
 
 
 def gradient_reference(problem: DerivativeProblem, *operands: jax.Array) -> list[jax.Array]:
     def pull(given: Named) -> Sequence[jax.Array]:
-        function, primals = _of_moving(problem, given)
+        function, primals = _function_of(problem, given)
         return jax.vjp(function, *primals)[1]([given["cotangent"], given["lse_cotangent"]])
 
     return _mapped(problem, pull, operands)
@@ -64,7 +64,7 @@ def visible(problem: AttentionProblem, given: Named) -> jax.Array | None:
         for at, side in ((3, "t"), (4, "s"))
     )
     keeps = [arrays["keep"]] if "keep" in arrays else []
-    if problem.reach != (None, None) or {"query_lengths", "key_lengths"} & set(arrays):
+    if problem.window != (None, None) or {"query_lengths", "key_lengths"} & set(arrays):
         band = definitions.band_of(problem, arrays)
         keeps.append(~band.hides(row, column, clips_rows="query_lengths" in arrays))
     if problem.mask:
@@ -102,17 +102,19 @@ def _attend(problem: AttentionProblem, given: Named) -> list[jax.Array]:
     logits = capped_and_biased(problem, given, logits)
     if (keep := visible(problem, given)) is not None:
         logits = jnp.where(keep, logits, -jnp.inf)
-    top = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
-    is_empty = top == -jnp.inf
-    gaps = logits - jnp.where(is_empty, 0, top)[..., None]
+    row_max = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
+    is_empty = row_max == -jnp.inf
+    gaps = logits - jnp.where(is_empty, 0, row_max)[..., None]
     # Zero at the top even if XLA fuses the scale in, and with a derivative all the same.
-    gaps -= lax.stop_gradient(jnp.where((logits == top[..., None]) & ~is_empty[..., None], gaps, 0))
+    gaps -= lax.stop_gradient(
+        jnp.where((logits == row_max[..., None]) & ~is_empty[..., None], gaps, 0)
+    )
     weights = jnp.exp(gaps)
     total = jnp.where(is_empty, 1, weights.sum(-1))
     out = einsum(WEIGHING, (weights / total[..., None]).astype(value.dtype), value)
-    out, score = out.astype(query.dtype), top / definitions.unit_of(problem, scale)
+    out, score = out.astype(query.dtype), row_max / definitions.softmax_scale_of(problem, scale)
     unread = [jnp.zeros_like(out)] * problem.has_remainder
-    return [out, top + jnp.log(total), score, jnp.log(total), *unread]
+    return [out, row_max + jnp.log(total), score, jnp.log(total), *unread]
 
 
 def _einsum(dtype: Any, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -123,16 +125,16 @@ def _einsum(dtype: Any, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Arra
     )
 
 
-def _of_moving(
+def _function_of(
     problem: DerivativeProblem, given: Named
 ) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
     """The output and the logsumexp as a function of what moves, and where that is now."""
 
     def function(*moved: jax.Array) -> list[jax.Array]:
-        return _attend(problem, {**given, **dict(zip(problem.moving, moved, strict=True))})[:2]
+        return _attend(problem, {**given, **dict(zip(problem.wrt, moved, strict=True))})[:2]
 
     unchanged = jnp.zeros_like(given["query"], accumulator_dtype(given["query"].dtype))
-    return function, [given.get(name, unchanged) for name in problem.moving]
+    return function, [given.get(name, unchanged) for name in problem.wrt]
 
 
 def _mapped(

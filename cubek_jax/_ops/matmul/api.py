@@ -9,12 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from cubek_jax import _compat
+from cubek_jax._core.dtypes import FLOATS, FP8
+from cubek_jax._core.signature import Signature, letters
+from cubek_jax._core.strategy import BlueprintStrategy
 from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
 from cubek_jax._ops.matmul.reference import ACTIVATIONS, holding_dtype
-from cubek_jax._plan.dtypes import FLOATS, FP8
-from cubek_jax._plan.signature import Signature, letters
-from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import (
+from cubek_jax._runtime.arguments import (
     accumulator_dtype,
     as_array,
     conform,
@@ -22,7 +22,7 @@ from cubek_jax._primitive.arguments import (
     result_of,
     spec_of,
 )
-from cubek_jax._primitive.define import call
+from cubek_jax._runtime.define import call
 
 
 def matmul(

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cubek_jax._plan.strategy import Hints
-from cubek_jax._plan.tiling import TileMatmulKind, TilingScheme
-from cubek_jax._plan.validation import counts, require, require_one_of, set_count
+from cubek_jax._core.strategy import Hints
+from cubek_jax._core.tiling import TileMatmulKind, TilingScheme
+from cubek_jax._core.validation import counts, require, require_one_of, set_count
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from cubek_jax._ops.matmul import blueprint, kernel, primitive_shards, reference, routines, selector
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.strategy import Inferred
+from cubek_jax._ops.matmul import blueprint, reference, shards
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
-from cubek_jax._plan.signature import Signature
-from cubek_jax._plan.strategy import Inferred
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
-from cubek_jax._primitive.define import bind, define
-from cubek_jax._primitive.operation import Operation
+from cubek_jax._ops.matmul.sm90 import kernel, routines, selector
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.operation import Operation
 
 
 def _product_tangents(primals: Any, tangents: Any, **params: Any) -> list[jax.Array]:
@@ -66,7 +67,7 @@ def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
     dz = functools.reduce(
         jnp.add,
         (
-            spread(x.astype(wide), axes, signature.output, z.shape)
+            broadcast(x.astype(wide), axes, signature.output, z.shape)
             for x, axes in terms
             if type(x) is not ad.Zero
         ),
@@ -92,7 +93,7 @@ _MATMUL = Operation(
     estimate=selector.estimate,
     kernel=kernel.run,
     reference=reference.reference,
-    per_shard=primitive_shards.per_shard,
+    per_shard=shards.per_shard,
 )
 matmul_p = define(_MATMUL, jvp=_jvp, transpose=_transpose)
 linear_p = define(

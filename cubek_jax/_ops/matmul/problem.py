@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from cubek_jax._ops.matmul import layout, numerics
-from cubek_jax._ops.matmul.layout import MatmulLayout
+from cubek_jax._core.problem import Problem
+from cubek_jax._core.signature import Signature, extent
+from cubek_jax._kernels.gemm import layout
+from cubek_jax._kernels.gemm.layout import MatmulLayout
+from cubek_jax._ops.matmul import numerics
 from cubek_jax._ops.matmul.numerics import Numerics
-from cubek_jax._plan.problem import Problem
-from cubek_jax._plan.signature import Signature, extent
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._ops.matmul.problem import MatmulProblem
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
@@ -44,9 +44,9 @@ def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *bias: jax.Arr
 def finish(problem: MatmulProblem, product: jax.Array, *bias: jax.Array) -> jax.Array:
     """Adds the bias to a product that has not been rounded, activates, and rounds."""
     signature, shape = problem.signature, problem.result.shape
-    total = spread(product, problem.product.output, signature.output, shape)
+    total = broadcast(product, problem.product.output, signature.output, shape)
     for x, axes in zip(bias, signature.inputs[2:], strict=True):
-        total += spread(x.astype(total.dtype), axes, signature.output, shape)
+        total += broadcast(x.astype(total.dtype), axes, signature.output, shape)
     return ACTIVATIONS[problem.activation](total).astype(problem.out_dtype)
 
 

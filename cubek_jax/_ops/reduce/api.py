@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from cubek_jax._arch.device import MAX_EXTENT
+from cubek_jax._core.signature import Signature, letters
+from cubek_jax._core.strategy import BlueprintStrategy
 from cubek_jax._ops.reduce.primitive import reduce_p
-from cubek_jax._plan.device import MAX_EXTENT
-from cubek_jax._plan.signature import Signature, letters
-from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import (
+from cubek_jax._runtime.arguments import (
     accumulator_dtype,
     as_array,
     conform,
     drop_broadcast_axes,
     result_of,
 )
-from cubek_jax._primitive.define import call
+from cubek_jax._runtime.define import call
 
 type Axis = int | Sequence[int] | None
 

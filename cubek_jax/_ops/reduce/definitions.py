@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 
 from cubek_jax import _compat
-from cubek_jax._mosaic import exponentials, tile_ops
+from cubek_jax._kernels.common import exponentials, tile_ops
 
 type State = Sequence[jax.Array]  # What a reduction keeps of the elements so far.
 type Reduce = Callable[[Callable[..., jax.Array], jax.Array], jax.Array]
-type Spread = Callable[[jax.Array], jax.Array]
+type Broadcast = Callable[[jax.Array], jax.Array]
 
 
 def lowest(dtype: Any) -> float:
@@ -51,8 +51,8 @@ class Reduction:
     def combine(self, earlier: State, later: State) -> State:
         return [self.op(earlier[0], later[0])]
 
-    def along(self, state: State, reduce: Reduce, spread: Spread) -> State:
-        """`combine` along the axis that `reduce(op, x)` takes away and `spread(x)` puts back."""
+    def along(self, state: State, reduce: Reduce, broadcast: Broadcast) -> State:
+        """`combine` along the axis that `reduce(op, x)` takes away and `broadcast(x)` puts back."""
         return [reduce(self.op_along, state[0])]
 
     def partial(self, state: State) -> State:
@@ -75,11 +75,11 @@ class _Position(Reduction):
         best = self.op(earlier[0], later[0])
         return [best, tile_ops.select(_reaches(earlier[0], best), earlier[1], later[1])]
 
-    def along(self, state: State, reduce: Reduce, spread: Spread) -> State:
+    def along(self, state: State, reduce: Reduce, broadcast: Broadcast) -> State:
         values, indices = state
         best = reduce(self.op_along, values)
         never = lax.full_like(indices, highest(indices.dtype))
-        winners = tile_ops.select(_reaches(values, spread(best)), indices, never)
+        winners = tile_ops.select(_reaches(values, broadcast(best)), indices, never)
         return [best, reduce(lax.reduce_min, winners)]
 
 
@@ -92,8 +92,8 @@ class _LogSumExp(Reduction):
     def combine(self, earlier: State, later: State) -> State:
         return exponentials.merge(earlier, later)
 
-    def along(self, state: State, reduce: Reduce, spread: Spread) -> State:
-        return exponentials.merge_along(state, reduce, spread)
+    def along(self, state: State, reduce: Reduce, broadcast: Broadcast) -> State:
+        return exponentials.merge_along(state, reduce, broadcast)
 
     def partial(self, state: State) -> State:
         return [state[0] + lax.log(state[1])]

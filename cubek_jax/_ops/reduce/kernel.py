@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._mosaic import tile_ops
-from cubek_jax._mosaic.launch import Index, Ref
-from cubek_jax._mosaic.row_walk import Piece, RowWalk
-from cubek_jax._mosaic.views import from_view, to_view
+from cubek_jax._core.plan import KernelPlan
+from cubek_jax._kernels.common import tile_ops
+from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.views import from_view, to_view
+from cubek_jax._kernels.rows.blocks import Fold, RowBlocks
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
+from cubek_jax._kernels.rows.iterator import RowIterator, RowTile
 from cubek_jax._ops.reduce import selector
-from cubek_jax._ops.reduce.blueprint import ReduceBlueprint
 from cubek_jax._ops.reduce.definitions import REDUCTIONS, Reduction, State
-from cubek_jax._ops.reduce.kernel_rows import Fold, RowBlocks
 from cubek_jax._ops.reduce.problem import ReduceProblem
-from cubek_jax._plan.plan import KernelPlan
 
 
 def run(plan: KernelPlan[ReduceProblem, ReduceBlueprint], *operands: jax.Array) -> jax.Array:
@@ -60,22 +60,22 @@ class _Kernel:
         """It must survive narrowing to the result's dtype, where nothing is visible."""
         return self.reduction.identity(jnp.dtype(self.problem.value_dtype))
 
-    def visit(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
+    def visit(self, iterator: RowIterator, split: Index, *gmems: Ref) -> None:
         reduction, dtype = self.reduction, self.problem.partial_dtypes[0]
         identity = [(self.identity, dtype), *((0, each) for each in reduction.extras)]
         read = functools.partial(self._read, gmems[: self.inputs])
         fold = Fold(identity, read, reduction.combine, reduction.along)
-        results = reduction.partial(self.blocks.fold(fold, walk, split))
+        results = reduction.partial(self.blocks.fold(fold, iterator, split))
         if self.is_last:
             results = [reduction.finish(results[-1], self.problem.count)]
         for gmem, result in zip(gmems[self.inputs :], results, strict=True):
-            self.blocks.store_per_row(gmem, walk, split, result)
+            self.blocks.store_per_row(gmem, iterator, split, result)
 
-    def _read(self, gmems: Sequence[Ref], piece: Piece) -> State:
+    def _read(self, gmems: Sequence[Ref], tile: RowTile) -> State:
         rows, reduction = self.blocks.each.rows, self.reduction
-        x, *others = (piece.load(gmem, rows.axes_of(i)) for i, gmem in enumerate(gmems))
+        x, *others = (tile.load(gmem, rows.axes_of(i)) for i, gmem in enumerate(gmems))
         if self.is_first:
             x = reduction.prepare(x, self.problem.partial_dtypes[0])
             x = tile_ops.mask(x, others[0] == 0 if others else None, self.identity)
-        x = tile_ops.mask(x, piece.repeated, self.identity)
-        return reduction.start(x, lambda: piece.indices(rows.axis) if self.is_first else others[0])
+        x = tile_ops.mask(x, tile.repeated, self.identity)
+        return reduction.start(x, lambda: tile.indices(rows.axis) if self.is_first else others[0])

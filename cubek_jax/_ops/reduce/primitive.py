@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from cubek_jax._ops.reduce import blueprint, geometry, kernel, primitive_shards, reference, selector
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.strategy import Inferred
+from cubek_jax._kernels.rows import blueprint, geometry
+from cubek_jax._ops.reduce import kernel, reference, selector, shards
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import ReduceProblem
-from cubek_jax._plan.placement import Placement
-from cubek_jax._plan.signature import Signature
-from cubek_jax._plan.strategy import Inferred
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
-from cubek_jax._primitive.define import bind, define
-from cubek_jax._primitive.operation import Operation
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.placement import Placement
 
 
 def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement) -> jax.Array:
@@ -42,20 +43,22 @@ class _Elements:
     problem: ReduceProblem
     masks: tuple[jax.Array, ...]
 
-    def spread(self, x: jax.Array, axes: str) -> jax.Array:
-        return spread(x, axes, self.problem.axes, self.problem.shape_of(tuple(self.problem.axes)))
+    def broadcast(self, x: jax.Array, axes: str) -> jax.Array:
+        return broadcast(
+            x, axes, self.problem.axes, self.problem.shape_of(tuple(self.problem.axes))
+        )
 
     def from_result(self, result: jax.Array) -> jax.Array:
-        return self.spread(result, self.problem.signature.output)
+        return self.broadcast(result, self.problem.signature.output)
 
     def from_input(self, x: jax.Array, hidden: float) -> jax.Array:
-        x = self.spread(x, self.problem.signature.inputs[0])
+        x = self.broadcast(x, self.problem.signature.inputs[0])
         return self.select(x.astype(accumulator_dtype(x.dtype)), hidden)
 
     def select(self, x: jax.Array, hidden: float) -> jax.Array:
         for keep in self.masks:
             x = jnp.where(
-                self.spread(keep, self.problem.signature.inputs[1]), x, x.dtype.type(hidden)
+                self.broadcast(keep, self.problem.signature.inputs[1]), x, x.dtype.type(hidden)
             )
         return x
 
@@ -134,6 +137,6 @@ _REDUCE = Operation(
     estimate=selector.estimate,
     kernel=kernel.run,
     reference=reference.reference,
-    per_shard=primitive_shards.per_shard,
+    per_shard=shards.per_shard,
 )
 reduce_p = define(_REDUCE, jvp=_jvp, transpose=_transpose)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._plan.device import MAX_EXTENT
-from cubek_jax._plan.dtypes import FLOATS, INTEGERS, ITEMSIZE
-from cubek_jax._plan.problem import Problem
-from cubek_jax._plan.rows import Rows
-from cubek_jax._plan.signature import extent, fold_axes, letters
+from cubek_jax._arch.device import MAX_EXTENT
+from cubek_jax._core.dtypes import FLOATS, INTEGERS, ITEMSIZE
+from cubek_jax._core.problem import Problem
+from cubek_jax._core.signature import extent, fold_axes, letters
+from cubek_jax._kernels.rows.view import Rows
 
 POSITIONS = "argmax", "argmin"
 _DTYPES = ("bool", *INTEGERS, *FLOATS)

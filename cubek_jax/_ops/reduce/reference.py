@@ -5,14 +5,14 @@ import jax.numpy as jnp
 
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import POSITIONS, ReduceProblem
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 
 
 def reference(problem: ReduceProblem, *operands: jax.Array) -> jax.Array:
     axes, out, dtype = problem.axes, problem.signature.output, jnp.dtype(problem.out_dtype)
     reduction, shape = REDUCTIONS[problem.reduction], problem.shape_of(tuple(axes))
     x, *keep = (
-        spread(operand, own, axes, shape)
+        broadcast(operand, own, axes, shape)
         for operand, own in zip(operands, problem.signature.inputs, strict=True)
     )
     x = jnp.abs(x) if problem.reduction == "max_abs" else x

@@ -5,17 +5,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubek_jax._ops.reduce.blueprint import ROUTINES, ReduceBlueprint, ReduceHints
-from cubek_jax._ops.reduce.geometry import MAX_SPLITS, Pass
+from cubek_jax._arch import cost
+from cubek_jax._arch.cost import Choice
+from cubek_jax._arch.device import WARPGROUP_THREADS, Device
+from cubek_jax._arch.thread_tile import default_loads
+from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._core.dtypes import ITEMSIZE
+from cubek_jax._kernels.rows.blueprint import ROUTINES, ReduceBlueprint, ReduceHints
+from cubek_jax._kernels.rows.geometry import MAX_SPLITS, Pass
+from cubek_jax._kernels.rows.register_counts import registers_to_fold
+from cubek_jax._kernels.rows.view import Rows
 from cubek_jax._ops.reduce.problem import ReduceProblem
-from cubek_jax._plan import cost
-from cubek_jax._plan.arithmetic import ceil_div
-from cubek_jax._plan.cost import Choice
-from cubek_jax._plan.device import WARPGROUP_THREADS, Device
-from cubek_jax._plan.dtypes import ITEMSIZE
-from cubek_jax._plan.registers import registers_to_fold
-from cubek_jax._plan.rows import Rows
-from cubek_jax._plan.thread_tile import default_loads
 
 _MAX_PARTIAL_SHARE = 0.015  # Of a large input's bytes, for the partial results of its splits.
 _SMALL_BYTES = 2**16
@@ -48,8 +48,8 @@ def candidates(
     rows: Rows, device: Device, hints: ReduceHints, *, partials: int, inputs: int = 1
 ) -> Iterator[Pass]:
     """A pass reads `inputs` arrays, and a split writes `partials` values for each row."""
-    wish = hints.parallel_output_vectorization
-    flags = [wish] if wish is not None else [False, True][: 1 + rows.is_contiguous]
+    wanted = hints.parallel_output_vectorization
+    flags = [wanted] if wanted is not None else [False, True][: 1 + rows.is_contiguous]
     nbytes = math.prod(rows.extents) * rows.itemsize
     split_bytes = math.prod(rows.extents) // rows.length * partials * ITEMSIZE["float32"]
     affordable = int(max(nbytes * _MAX_PARTIAL_SHARE, _SMALL_BYTES) // split_bytes)

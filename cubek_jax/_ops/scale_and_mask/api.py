@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cubek_jax._core.signature import Signature, letters
+from cubek_jax._core.strategy import BlueprintStrategy
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
-from cubek_jax._plan.signature import Signature, letters
-from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import (
+from cubek_jax._runtime.arguments import (
     accumulator_dtype,
     as_array,
     as_scale,
     conform,
     drop_broadcast_axes,
 )
-from cubek_jax._primitive.define import call
-from cubek_jax._primitive.mask_arguments import masked_shape, resolve_mask
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.mask_arguments import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
 
 

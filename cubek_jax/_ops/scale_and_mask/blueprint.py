@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._plan.device import Device
-from cubek_jax._plan.strategy import Hints
-from cubek_jax._plan.thread_tile import (
+from cubek_jax._arch.device import Device
+from cubek_jax._arch.thread_tile import (
     DEFAULT_LOADS,
     ThreadTile,
     ThreadTileBuilder,
     require_launchable,
 )
-from cubek_jax._plan.validation import set_count
+from cubek_jax._core.strategy import Hints
+from cubek_jax._core.validation import set_count
+from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ import math
 import jax
 from jax import lax
 
-from cubek_jax._mosaic import launch, mask_tracing, tile_ops, tile_order
-from cubek_jax._mosaic.direct import Registers, Starts
-from cubek_jax._mosaic.launch import Ref
-from cubek_jax._mosaic.views import from_view, to_view
+from cubek_jax._core.plan import KernelPlan
+from cubek_jax._kernels.common import indexing, launch, mask_tracing, tile_ops
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.registers import Registers, Starts
+from cubek_jax._kernels.common.views import from_view, to_view
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, thread_tile
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._plan.plan import KernelPlan
 
 
 def run(
@@ -31,7 +31,7 @@ def run(
 
 
 def _body(problem: ScaleAndMaskProblem, registers: Registers, *gmems: Ref) -> None:
-    numbers = tile_order.unravel(lax.axis_index(launch.BLOCK), registers.tile.whole_tiles)
+    numbers = indexing.unravel(lax.axis_index(launch.BLOCK), registers.tile.whole_tiles)
     visit = functools.partial(_scale_tile, problem, registers, gmems)
     registers.visit_own(dict(enumerate(numbers)), visit)
 

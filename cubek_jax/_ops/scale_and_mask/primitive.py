@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.strategy import Inferred
 from cubek_jax._ops.reduce.primitive import sum_to
 from cubek_jax._ops.scale_and_mask import blueprint, kernel, reference, selector
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._plan.signature import Signature
-from cubek_jax._plan.strategy import Inferred
-from cubek_jax._primitive.arguments import accumulator_dtype
-from cubek_jax._primitive.define import bind, define
-from cubek_jax._primitive.operation import Operation
-from cubek_jax._primitive.shard import Shard
+from cubek_jax._runtime.arguments import accumulator_dtype
+from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.shard import Shard
 
 _ZERO = (0.0).hex()
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._plan.device import VECTOR_BYTES
-from cubek_jax._plan.dtypes import FLOATS, ITEMSIZE
-from cubek_jax._plan.mask_program import MaskProgram
-from cubek_jax._plan.problem import Problem
-from cubek_jax._plan.signature import View, fold_axes
-from cubek_jax._plan.thread_tile import widest_vector
+from cubek_jax._arch.device import VECTOR_BYTES
+from cubek_jax._arch.thread_tile import widest_vector
+from cubek_jax._core.dtypes import FLOATS, ITEMSIZE
+from cubek_jax._core.mask_program import MaskProgram
+from cubek_jax._core.problem import Problem
+from cubek_jax._core.signature import View, fold_axes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._mosaic import mask_tracing
+from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 
 
 def reference(problem: ScaleAndMaskProblem, *operands: jax.Array) -> jax.Array:
     out, shape, dtype = problem.signature.output, problem.result.shape, jnp.dtype(problem.out_dtype)
     x, scale, *keep = (
-        spread(operand, axes, out, shape)
+        broadcast(operand, axes, out, shape)
         for operand, axes in zip(operands, problem.signature.inputs, strict=True)
     )
     wide = accumulator_dtype(dtype)

@@ -2,16 +2,16 @@
 
 import math
 
+from cubek_jax._arch import cost
+from cubek_jax._arch.device import Device
+from cubek_jax._arch.thread_tile import default_loads
+from cubek_jax._kernels.rows.register_counts import registers_to_map
 from cubek_jax._ops.scale_and_mask.blueprint import (
     ScaleAndMaskBlueprint,
     ScaleAndMaskHints,
     thread_tile,
 )
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._plan import cost
-from cubek_jax._plan.device import Device
-from cubek_jax._plan.registers import registers_to_map
-from cubek_jax._plan.thread_tile import default_loads
 
 
 def infer(

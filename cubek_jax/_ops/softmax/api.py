@@ -10,20 +10,20 @@ from jax import lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from cubek_jax._mosaic import mask_tracing
+from cubek_jax._core.mask_program import MaskProgram
+from cubek_jax._core.signature import Signature, letters
+from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.softmax.primitive import softmax_p
-from cubek_jax._plan.mask_program import MaskProgram
-from cubek_jax._plan.signature import Signature, letters
-from cubek_jax._plan.strategy import BlueprintStrategy
-from cubek_jax._primitive.arguments import (
+from cubek_jax._runtime.arguments import (
     accumulator_dtype,
     as_array,
     as_scale,
     conform,
     drop_broadcast_axes,
 )
-from cubek_jax._primitive.define import call
-from cubek_jax._primitive.mask_arguments import masked_shape, resolve_mask
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.mask_arguments import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
 
 type Axis = int | Sequence[int] | None

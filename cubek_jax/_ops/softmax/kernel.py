@@ -14,17 +14,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from cubek_jax._mosaic import exponentials, mask_tracing, tile_ops
-from cubek_jax._mosaic.launch import Index, Ref
-from cubek_jax._mosaic.row_walk import Piece, RowWalk, reduce_pieces
-from cubek_jax._mosaic.views import from_view, to_view
-from cubek_jax._ops.reduce.blueprint import ReduceBlueprint
-from cubek_jax._ops.reduce.definitions import Reduce, Spread, State
-from cubek_jax._ops.reduce.geometry import Pass
-from cubek_jax._ops.reduce.kernel_rows import Fold, RowBlocks
+from cubek_jax._core.plan import KernelPlan
+from cubek_jax._kernels.common import exponentials, mask_tracing, tile_ops
+from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.views import from_view, to_view
+from cubek_jax._kernels.rows.blocks import Fold, RowBlocks
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
+from cubek_jax._kernels.rows.geometry import Pass
+from cubek_jax._kernels.rows.iterator import RowIterator, RowTile, reduce_tiles
+from cubek_jax._ops.reduce.definitions import Broadcast, Reduce, State
 from cubek_jax._ops.softmax import selector
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
-from cubek_jax._plan.plan import KernelPlan
 
 
 def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array) -> jax.Array:
@@ -35,7 +35,9 @@ def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array)
     arrays = [blocks.arrange(to_view(*view), i) for i, view in enumerate(views)]
     name = plan.name.replace("softmax", "log_softmax", 1) if problem.is_log else plan.name
     if plan.blueprint.splits > 1:
-        partials = [jax.ShapeDtypeStruct(blocks.each.partial_shape, jnp.float32)] * problem.factors
+        partials = [
+            jax.ShapeDtypeStruct(blocks.each.partial_shape, jnp.float32)
+        ] * problem.float_operands
         parts = blocks.launch(kernel.gather_split, arrays, partials, f"{name}_partials")
         arrays += kernel.merge_along(parts, lambda op, x: op(x, (0,)), lambda x: x[None])
         visit = kernel.write_split
@@ -47,7 +49,7 @@ def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array)
 
 
 class _Loaded(NamedTuple):
-    piece: Piece
+    tile: RowTile
     logits: jax.Array
     scale: jax.Array
     hidden: jax.Array | None
@@ -61,38 +63,38 @@ class _Kernel:
     problem: SoftmaxProblem
     blocks: RowBlocks
 
-    def on_chip(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
-        pieces = [*map(walk.tile, range(walk.tiles)), *walk.ends()]
-        loaded = [self._load(gmems, piece) for piece in pieces]
-        top = reduce_pieces(pieces, [each.logits for each in loaded], lax.max, lax.reduce_max)
+    def on_chip(self, iterator: RowIterator, split: Index, *gmems: Ref) -> None:
+        tiles = [*map(iterator.tile, range(iterator.tiles)), *iterator.ends()]
+        loaded = [self._load(gmems, tile) for tile in tiles]
+        row_max = reduce_tiles(tiles, [each.logits for each in loaded], lax.max, lax.reduce_max)
 
         def terms(each: _Loaded) -> list[jax.Array]:
-            weight = exponentials.exp(self._gap(each, top))
+            weight = exponentials.exp(self._gap(each, row_max))
             products = (weight * x if self._is_weighted else x for x in each.tangents)
-            return [tile_ops.mask(x, each.piece.repeated, 0) for x in (weight, *products)]
+            return [tile_ops.mask(x, each.tile.repeated, 0) for x in (weight, *products)]
 
         columns = zip(*map(terms, loaded), strict=True)
-        sums = [reduce_pieces(pieces, column, lax.add, lax.reduce_sum) for column in columns]
-        state = self._finished([top, *sums])
+        sums = [reduce_tiles(tiles, column, lax.add, lax.reduce_sum) for column in columns]
+        state = self._finished([row_max, *sums])
         for each in loaded:
-            each.piece.store(gmems[-1], self._result(each, state))
+            each.tile.store(gmems[-1], self._result(each, state))
 
-    def online(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
-        self._write(walk, split, gmems, self._gather(walk, split, gmems))
+    def online(self, iterator: RowIterator, split: Index, *gmems: Ref) -> None:
+        self._write(iterator, split, gmems, self._gather(iterator, split, gmems))
 
-    def gather_split(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
+    def gather_split(self, iterator: RowIterator, split: Index, *gmems: Ref) -> None:
         outs = gmems[len(self.problem.operands) :]
-        for gmem, value in zip(outs, self._gather(walk, split, gmems), strict=True):
-            self.blocks.store_per_row(gmem, walk, split, value)
+        for gmem, value in zip(outs, self._gather(iterator, split, gmems), strict=True):
+            self.blocks.store_per_row(gmem, iterator, split, value)
 
-    def write_split(self, walk: RowWalk, split: Index, *gmems: Ref) -> None:
+    def write_split(self, iterator: RowIterator, split: Index, *gmems: Ref) -> None:
         registers, rows = self.blocks.registers, self.blocks.each.rows
         merged = gmems[len(self.problem.operands) : -1]
-        state = [registers.load_reduced(gmem, walk.starts, rows.kept) for gmem in merged]
-        self._write(walk, split, gmems, state)
+        state = [registers.load_reduced(gmem, iterator.starts, rows.kept) for gmem in merged]
+        self._write(iterator, split, gmems, state)
 
-    def merge_along(self, state: State, reduce: Reduce, spread: Spread) -> list[jax.Array]:
-        weighted = exponentials.merge_along(state[: self._weighted], reduce, spread)
+    def merge_along(self, state: State, reduce: Reduce, broadcast: Broadcast) -> list[jax.Array]:
+        weighted = exponentials.merge_along(state[: self._weighted], reduce, broadcast)
         return weighted + [reduce(lax.reduce_sum, x) for x in state[self._weighted :]]
 
     def _merge(self, first: State, second: State) -> State:
@@ -108,54 +110,63 @@ class _Kernel:
         """How much of the state is relative to the top logit."""
         return 3 if self._is_weighted else 2
 
-    def _gather(self, walk: RowWalk, split: Index, gmems: Sequence[Ref]) -> State:
-        def read(piece: Piece) -> State:
-            each = self._load(gmems, piece)
-            tangents = (tile_ops.mask(x, piece.repeated, 0) for x in each.tangents)
-            logits = tile_ops.mask(each.logits, piece.repeated, -jnp.inf)
-            return [logits, piece.registers.full(1, jnp.float32), *tangents]
+    def _gather(self, iterator: RowIterator, split: Index, gmems: Sequence[Ref]) -> State:
+        def read(tile: RowTile) -> State:
+            each = self._load(gmems, tile)
+            tangents = (tile_ops.mask(x, tile.repeated, 0) for x in each.tangents)
+            logits = tile_ops.mask(each.logits, tile.repeated, -jnp.inf)
+            return [logits, tile.registers.full(1, jnp.float32), *tangents]
 
-        identity = [(-jnp.inf, jnp.float32), *[(0, jnp.float32)] * (self.problem.factors - 1)]
-        return self.blocks.fold(Fold(identity, read, self._merge, self.merge_along), walk, split)
+        identity = [
+            (-jnp.inf, jnp.float32),
+            *[(0, jnp.float32)] * (self.problem.float_operands - 1),
+        ]
+        return self.blocks.fold(
+            Fold(identity, read, self._merge, self.merge_along), iterator, split
+        )
 
-    def _write(self, walk: RowWalk, split: Index, gmems: Sequence[Ref], state: State) -> None:
-        first, count, has_ends = walk.share(self.blocks.each.blueprint.splits, split)
+    def _write(
+        self, iterator: RowIterator, split: Index, gmems: Sequence[Ref], state: State
+    ) -> None:
+        first, count, has_ends = iterator.split_range(self.blocks.each.blueprint.splits, split)
         state = self._finished(state)
 
-        def write(piece: Piece) -> None:
-            piece.store(gmems[-1], self._result(self._load(gmems, piece), state))
+        def write(tile: RowTile) -> None:
+            tile.store(gmems[-1], self._result(self._load(gmems, tile), state))
 
         # Backwards, since what was read last is the likeliest to be still in the cache.
-        pl.loop(0, count)(lambda done: write(walk.tile(first + count - 1 - done)))
-        for end, is_own in zip(walk.ends(), has_ends, strict=False):
+        pl.loop(0, count)(lambda done: write(iterator.tile(first + count - 1 - done)))
+        for end, is_own in zip(iterator.ends(), has_ends, strict=False):
             pl.when(is_own)(functools.partial(write, end))
 
-    def _load(self, gmems: Sequence[Ref], piece: Piece) -> _Loaded:
+    def _load(self, gmems: Sequence[Ref], tile: RowTile) -> _Loaded:
         problem, rows = self.problem, self.problem.rows
-        operands = [piece.load(gmems[i], rows.axes_of(i)) for i in range(len(problem.operands))]
-        x, scale, *tangents = (each.astype(jnp.float32) for each in operands[: problem.factors])
-        hidden = operands[-1] == 0 if len(operands) > problem.factors else None
+        operands = [tile.load(gmems[i], rows.axes_of(i)) for i in range(len(problem.operands))]
+        x, scale, *tangents = (
+            each.astype(jnp.float32) for each in operands[: problem.float_operands]
+        )
+        hidden = operands[-1] == 0 if len(operands) > problem.float_operands else None
         if problem.mask:
             hidden = mask_tracing.evaluate_on_tile(
-                problem.mask, problem.mask_axes, rows.view, problem.sizes, piece.indices
+                problem.mask, problem.mask_axes, rows.view, problem.sizes, tile.indices
             )
         logits = tile_ops.scale_and_mask(x, scale, hidden, -jnp.inf)
         tangents = [tile_ops.mask(each, logits == -jnp.inf, 0) for each in tangents]
-        return _Loaded(piece, logits, scale, hidden, tangents)
+        return _Loaded(tile, logits, scale, hidden, tangents)
 
     def _finished(self, state: State) -> State:
         """Does once for each row what its elements would each have to."""
-        top, total, *sums = state
-        total = exponentials.divisor(top, total)
+        row_max, row_sum, *sums = state
+        row_sum = exponentials.divisor(row_max, row_sum)
         if self.problem.is_log and not sums:
-            return [top, lax.log(total)]
-        inverse = 1 / total
-        return [top, inverse, *(x * inverse if self._is_weighted else x for x in sums)]
+            return [row_max, lax.log(row_sum)]
+        inverse = 1 / row_sum
+        return [row_max, inverse, *(x * inverse if self._is_weighted else x for x in sums)]
 
     def _result(self, each: _Loaded, state: State) -> jax.Array:
-        problem, piece = self.problem, each.piece
+        problem, tile = self.problem, each.tile
         gap = self._gap(each, state[0])
-        normaliser, *sums = (piece.registers.spread(x, piece.axis) for x in state[1:])
+        normaliser, *sums = (tile.registers.broadcast(x, tile.axis) for x in state[1:])
         if problem.is_log and not sums:
             return tile_ops.mask(gap - normaliser, each.hidden, -jnp.inf)
         probability = exponentials.exp(gap) * normaliser
@@ -166,5 +177,5 @@ class _Kernel:
         result = tile_ops.mask(result, each.logits == -jnp.inf, 0)
         return result * each.scale if problem.is_scaled else result
 
-    def _gap(self, each: _Loaded, top: jax.Array) -> jax.Array:
-        return exponentials.gap(each.logits, each.piece.registers.spread(top, each.piece.axis))
+    def _gap(self, each: _Loaded, row_max: jax.Array) -> jax.Array:
+        return exponentials.gap(each.logits, each.tile.registers.broadcast(row_max, each.tile.axis))

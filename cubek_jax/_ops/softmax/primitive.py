@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.strategy import Inferred
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce.primitive import sum_to
-from cubek_jax._ops.softmax import kernel, primitive_shards, reference, selector
+from cubek_jax._ops.softmax import kernel, reference, selector, shards
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
-from cubek_jax._plan.signature import Signature
-from cubek_jax._plan.strategy import Inferred
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
-from cubek_jax._primitive.define import bind, define
-from cubek_jax._primitive.operation import Operation
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.operation import Operation
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
@@ -34,7 +34,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     if type(dscale) is not ad.Zero:
         wide = accumulator_dtype(result.dtype)
         slope = jacobian(x, is_scaled=False, out_dtype=wide.name)
-        change = slope * spread(dscale.astype(wide), scale_axes, signature.output, result.shape)
+        change = slope * broadcast(dscale.astype(wide), scale_axes, signature.output, result.shape)
         is_live = reference.live(_SOFTMAX.problem(primals, **params), primals)
         terms.append(jnp.where(is_live, change, 0))
     with jax.numpy_dtype_promotion("standard"):
@@ -49,20 +49,20 @@ def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array,
     wide = accumulator_dtype(jnp.dtype(problem.out_dtype))
     forward |= {"is_log": False, "out_dtype": wide.name, "strategy": Inferred()}
     forward["signature"] = Signature((out, inputs[1], *inputs[3:]), out)
-    moving = [i for i in range(3) if type(tangents[i]) is not ad.Zero]
+    wrt = [i for i in range(3) if type(tangents[i]) is not ad.Zero]
 
     def unfused(*moved: jax.Array) -> jax.Array:
         x, scale, tangent = (
-            dict(zip(moving, moved, strict=True)).get(i, primals[i]) for i in range(3)
+            dict(zip(wrt, moved, strict=True)).get(i, primals[i]) for i in range(3)
         )
-        logits = spread(x, inputs[0], out, problem.result.shape)
+        logits = broadcast(x, inputs[0], out, problem.result.shape)
         probabilities = bind(softmax_p, logits, scale, *keep, **forward)
         return reference.apply_jacobian(problem, probabilities, [x, scale, tangent, *keep])
 
     result = bind(tangent_p, *primals, **params)
-    if moving == [2]:
+    if wrt == [2]:
         return result, bind(tangent_p, *primals[:2], tangents[2], *keep, **params)
-    return result, jax.jvp(unfused, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+    return result, jax.jvp(unfused, [primals[i] for i in wrt], [tangents[i] for i in wrt])[1]
 
 
 def _tangent_transpose(
@@ -94,14 +94,14 @@ _SOFTMAX: Operation[Any, ReduceHints, ReduceBlueprint] = Operation(
     estimate=selector.estimate,
     kernel=kernel.run,
     reference=reference.reference,
-    per_shard=primitive_shards.per_shard,
+    per_shard=shards.per_shard,
 )
 _TANGENT = dataclasses.replace(
     _SOFTMAX,
     name="softmax_derivative",
     problem_type=SoftmaxTangentProblem,
     reference=reference.tangent_reference,
-    per_shard=lambda *arguments: primitive_shards.tangent_per_shard(softmax_p, *arguments),
+    per_shard=lambda *arguments: shards.tangent_per_shard(softmax_p, *arguments),
 )
 softmax_p: Primitive = define(_SOFTMAX, jvp=_jvp)
 tangent_p = define(_TANGENT, jvp=_tangent_jvp, transpose=_tangent_transpose)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._plan.dtypes import FLOATS, ITEMSIZE
-from cubek_jax._plan.mask_program import MaskProgram
-from cubek_jax._plan.problem import Problem
-from cubek_jax._plan.rows import Rows
+from cubek_jax._core.dtypes import FLOATS, ITEMSIZE
+from cubek_jax._core.mask_program import MaskProgram
+from cubek_jax._core.problem import Problem
+from cubek_jax._kernels.rows.view import Rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class SoftmaxProblem(Problem):
         return f"{super().__str__()} ({kind} along {self.axis} of {self.signature}){under}"
 
     @property
-    def factors(self) -> int:
+    def float_operands(self) -> int:
         """How many of the operands are not a mask."""
         return 2
 
@@ -36,7 +36,7 @@ class SoftmaxProblem(Problem):
 
     @cached_property
     def rows(self) -> Rows:
-        arrays = self.operands[0], *self.operands[2 : self.factors], self.result
+        arrays = self.operands[0], *self.operands[2 : self.float_operands], self.result
         itemsize = max(ITEMSIZE[array.dtype] for array in arrays)
         return Rows.along(self.axis, self.axes, self.signature.inputs, self.sizes, itemsize)
 
@@ -47,7 +47,7 @@ class SoftmaxProblem(Problem):
         )
 
     def why_no_kernel(self) -> str | None:
-        for dtype in *(x.dtype for x in self.operands[: self.factors]), self.out_dtype:
+        for dtype in *(x.dtype for x in self.operands[: self.float_operands]), self.out_dtype:
             if dtype not in FLOATS:
                 return (
                     f"there is no softmax kernel for {dtype}; "
@@ -67,7 +67,7 @@ class SoftmaxTangentProblem(SoftmaxProblem):
     is_scaled: bool  # Whether the result is multiplied by the scale.
 
     @property
-    def factors(self) -> int:
+    def float_operands(self) -> int:
         return 3
 
     @property

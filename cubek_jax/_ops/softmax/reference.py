@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._mosaic import exponentials, mask_tracing
+from cubek_jax._kernels.common import exponentials, mask_tracing
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
-from cubek_jax._primitive.arguments import accumulator_dtype, spread
-from cubek_jax._primitive.rounding import rounded
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.rounding import rounded
 
 
 def reference(problem: SoftmaxProblem, *operands: jax.Array) -> jax.Array:
@@ -44,8 +44,10 @@ def apply_jacobian(
 
 def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The operands other than a mask, in the result's shape and at least in f32."""
-    wide = jnp.result_type(*(accumulator_dtype(x.dtype) for x in operands[: problem.factors]))
-    x, *others = (_spread(problem, operands, i) for i in range(problem.factors))
+    wide = jnp.result_type(
+        *(accumulator_dtype(x.dtype) for x in operands[: problem.float_operands])
+    )
+    x, *others = (_broadcast(problem, operands, i) for i in range(problem.float_operands))
     # Shards weigh a kernel's results by the top logit, which must be the one that the kernel saw.
     return [each.astype(wide) for each in (rounded(x, x.dtype), *others)]
 
@@ -54,8 +56,8 @@ def visible(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array
     shape, out = problem.result.shape, problem.signature.output
     if problem.mask:
         return mask_tracing.visible(problem.mask, shape, map(out.index, problem.mask_axes))
-    is_masked = len(operands) > problem.factors
-    return _spread(problem, operands, -1) if is_masked else jnp.ones(shape, bool)
+    is_masked = len(operands) > problem.float_operands
+    return _broadcast(problem, operands, -1) if is_masked else jnp.ones(shape, bool)
 
 
 def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
@@ -65,15 +67,15 @@ def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
 
 
 def _normalised(problem: SoftmaxProblem, logits: jax.Array, *, is_log: bool) -> jax.Array:
-    top = logits.max(_axis(problem), keepdims=True, initial=-jnp.inf)
-    gaps = exponentials.gap(logits, top)
-    total = exponentials.divisor(top, jnp.exp(gaps).sum(_axis(problem), keepdims=True))
+    row_max = logits.max(_axis(problem), keepdims=True, initial=-jnp.inf)
+    gaps = exponentials.gap(logits, row_max)
+    total = exponentials.divisor(row_max, jnp.exp(gaps).sum(_axis(problem), keepdims=True))
     return gaps - jnp.log(total) if is_log else jnp.exp(gaps) / total
 
 
-def _spread(problem: SoftmaxProblem, operands: Sequence[jax.Array], number: int) -> jax.Array:
+def _broadcast(problem: SoftmaxProblem, operands: Sequence[jax.Array], number: int) -> jax.Array:
     signature = problem.signature
-    return spread(
+    return broadcast(
         operands[number], signature.inputs[number], signature.output, problem.result.shape
     )
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from cubek_jax._arch import cost
+from cubek_jax._arch.cost import Choice
+from cubek_jax._arch.device import VECTOR_BYTES, Device
+from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
+from cubek_jax._kernels.rows.geometry import Pass
+from cubek_jax._kernels.rows.register_counts import registers_to_hold
 from cubek_jax._ops.reduce import selector
-from cubek_jax._ops.reduce.blueprint import ReduceBlueprint, ReduceHints
-from cubek_jax._ops.reduce.geometry import Pass
 from cubek_jax._ops.softmax.problem import SoftmaxProblem
-from cubek_jax._plan import cost
-from cubek_jax._plan.arithmetic import ceil_div
-from cubek_jax._plan.cost import Choice
-from cubek_jax._plan.device import VECTOR_BYTES, Device
-from cubek_jax._plan.registers import registers_to_hold
 
 _MAX_HELD_ELEMENTS = 128  # In one thread, over all the arrays that it reads.
 _LIGHT_ELEMENTS = 32  # With more, fewer blocks share an SM.
@@ -27,7 +27,7 @@ def holds_rows(problem: SoftmaxProblem, each: Pass) -> bool:
 
 
 def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> ReduceBlueprint:
-    inputs = problem.factors - 1
+    inputs = problem.float_operands - 1
     choices = (
         Choice(
             each.blueprint,
@@ -60,7 +60,7 @@ def validate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint
 
 
 def estimate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint) -> float:
-    each, inputs = Pass(problem.rows, blueprint), problem.factors - 1
+    each, inputs = Pass(problem.rows, blueprint), problem.float_operands - 1
     taken = registers(problem, each)
     if holds_rows(problem, each):
         return selector.seconds(each, device, sweeps=inputs + 1, waits=1, registers=taken)
@@ -72,10 +72,10 @@ def estimate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint
 def registers(problem: SoftmaxProblem, each: Pass) -> int:
     if holds_rows(problem, each):
         return registers_to_hold(_held(problem, each))
-    return selector.fold_registers(each, inputs=problem.factors - 1)
+    return selector.fold_registers(each, inputs=problem.float_operands - 1)
 
 
 def _held(problem: SoftmaxProblem, each: Pass) -> float:
     """The registers that a thread's elements take. A mask array takes a byte for each."""
-    masks = len(problem.operands) - problem.factors
-    return each.tiles * each.tile.thread_elements * (problem.factors - 1 + masks / 4)
+    masks = len(problem.operands) - problem.float_operands
+    return each.tiles * each.tile.thread_elements * (problem.float_operands - 1 + masks / 4)

@@ -1,0 +1,1 @@
+"""GPUs: their architectures, their limits and a cost model. It imports no JAX."""

@@ -1,0 +1,97 @@
+"""Every case of `check` and `bench`: each operation's own, and those that span several."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import cubek_jax as ck
+from cubek_jax._cli import transformer_block
+from cubek_jax._ops.attention import cases as attention
+from cubek_jax._ops.cases import BF16, CUBLAS, CUDNN, OURS, XLA, BenchCase, CheckCase, array
+from cubek_jax._ops.matmul import cases as matmul
+from cubek_jax._ops.reduce import cases as reduce
+from cubek_jax._ops.scale_and_mask import cases as scale_and_mask
+from cubek_jax._ops.softmax import cases as softmax
+
+type Cases = Callable[[int], Sequence[BenchCase]]  # For a count of SMs.
+
+_FAMILIES = scale_and_mask, reduce, softmax, attention
+
+
+def check_cases() -> list[CheckCase]:
+    return [*(case for each in (matmul, *_FAMILIES) for case in each.checks()), *_past_32_bits()]
+
+
+def bench_cases(sm_count: int) -> list[BenchCase]:
+    others = (case for each in _FAMILIES for case in each.benchmarks())
+    return [*matmul.benchmarks(sm_count), *others, _training_step()]
+
+
+def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
+    return [*ceilings(), *bench_cases(sm_count)]
+
+
+def case_named(cases: Cases, sm_count: int, name: str) -> BenchCase:
+    """A case cannot be pickled, so a worker is sent its name."""
+    return next(case for case in cases(sm_count) if case.name == name)
+
+
+def ceilings() -> tuple[BenchCase, BenchCase]:
+    """cuBLAS at its best, and a copy. The copy negates, or XLA would not run a kernel at all."""
+    square, flat = array(8192, 8192), array(2**28, dtype="float32")
+    return (
+        BenchCase("matmul ceiling", (square, square), {XLA: [jnp.matmul]}, 2 * 8192**3, CUBLAS),
+        BenchCase("copy ceiling", (flat,), {XLA: [jnp.negative]}),
+    )
+
+
+def _training_step() -> BenchCase:
+    step = transformer_block.training_step
+    contenders = {OURS: [step(ck.dot_product_attention, ck.with_kernels)]}
+    for name in XLA, CUDNN:
+        attend: Any = functools.partial(jax.nn.dot_product_attention, implementation=name)
+        contenders[name] = [step(attend)]
+    return BenchCase(
+        transformer_block.NAME,
+        transformer_block.INPUTS,
+        contenders,
+        transformer_block.FLOPS,
+        reports_memory=True,
+    )
+
+
+def _past_32_bits() -> Iterator[CheckCase]:
+    """The input is the last rows of an array of zeros, beyond where an int32 offset reaches."""
+
+    def attend(function: Any, x: jax.Array) -> jax.Array:
+        heads = x.reshape(len(x), -1, 8, 128)
+        return function(jnp.zeros_like(heads), heads, heads, local_window_size=(1, 0))
+
+    pairs: list[tuple[str, Any, Any]] = [
+        ("sum", lambda x: ck.sum(x, 1), lambda x: x.sum(1)),
+        ("argmax", lambda x: ck.argmax(x, 1), lambda x: x.argmax(1)),
+        ("log_softmax", ck.log_softmax, jax.nn.log_softmax),
+        ("scale_and_mask", lambda x: ck.scale_and_mask(x, 0.5), lambda x: x / 2),
+        ("matmul", lambda x: ck.matmul(x, x[-8:].T), lambda x: x @ x.T),
+        (
+            "attention",
+            functools.partial(attend, ck.dot_product_attention),
+            functools.partial(attend, jax.nn.dot_product_attention),
+        ),
+    ]
+    for name, ours, theirs in pairs:
+        yield CheckCase(
+            f"{name} past 2^31 elements",
+            functools.partial(_at_the_end, ours),
+            theirs,
+            (jax.ShapeDtypeStruct((8, 131072), BF16),),
+            needs_gpu=True,
+            has_gradients=False,
+        )
+
+
+def _at_the_end(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return function(jnp.pad(x, [(2**31 // x.shape[1], 0), (0, 0)]))[-len(x) :]

@@ -1,0 +1,1 @@
+"""Problems, signatures, strategies, plans and validation. It imports no JAX."""

@@ -1,0 +1,110 @@
+"""What every operation's problem has: a signature, and the types of its operands."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+from cubek_jax._arch.device import MAX_EXTENT
+from cubek_jax._core.dtypes import ITEMSIZE
+from cubek_jax._core.signature import Signature, View, extent
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        short = self.dtype.replace("float", "f").replace("int", "i")
+        return f"{short}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """One call of a primitive. Every field but `operands` is a parameter of that primitive."""
+
+    operands: tuple[ArrayType, ...]
+    signature: Signature
+    out_dtype: str
+
+    def __str__(self) -> str:
+        return f"{', '.join(map(str, self.operands))} -> {self.result}"
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "operands"}
+
+    @property
+    def variant(self) -> str:
+        """For a tuning key: the parameters that bear on speed. Its spelling must not change."""
+        return ""
+
+    @property
+    def tuned_as(self) -> Self:
+        """The problem whose tuning key, and so whose blueprint, this one shares."""
+        return self
+
+    @property
+    def typical_values(self) -> dict[int, float]:
+        """For timing: by their places, the operands for which random values would not do."""
+        return {}
+
+    @property
+    def whole(self) -> str:
+        """The letters that cannot be split over devices."""
+        return ""
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return {
+            letter: size
+            for axes, operand in zip(self.signature.inputs, self.operands, strict=True)
+            for letter, size in zip(axes, operand.shape, strict=True)
+        }
+
+    @cached_property
+    def result(self) -> ArrayType:
+        return self.results[0]
+
+    @cached_property
+    def results(self) -> tuple[ArrayType, ...]:
+        return tuple(
+            ArrayType(tuple(self.sizes[c] for c in axes), dtype)
+            for axes, dtype in zip(self.signature.outputs, self.result_dtypes, strict=True)
+        )
+
+    @property
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.out_dtype,)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(size == 0 for size in self.sizes.values())
+
+    def made_nonempty(self) -> Self:
+        operands = (ArrayType(tuple(n or 1 for n in x.shape), x.dtype) for x in self.operands)
+        return replace(self, operands=tuple(operands))
+
+    @property
+    def nbytes(self) -> int:
+        """The least traffic to device memory: each array once."""
+        return sum(array.nbytes for array in (*self.operands, *self.results))
+
+    def shape_of(self, view: View) -> tuple[int, ...]:
+        return tuple(extent(axis, self.sizes) for axis in view)
+
+    def why_no_kernel(self) -> str | None:
+        """Why no kernel can serve this problem and what would work, or None if one can."""
+        if not all(isinstance(size, int) for size in self.sizes.values()):
+            return "kernels are built for fixed shapes, and these are symbolic"
+        if (longest := max(self.sizes.values(), default=1)) > MAX_EXTENT:
+            return (
+                f"an axis of {longest} is over the {MAX_EXTENT} that a kernel can index; "
+                "reshape it into two"
+            )
+        return None

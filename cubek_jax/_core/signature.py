@@ -1,0 +1,75 @@
+"""Einsum-like signatures, which tie the axes of a primitive's operands to those of its result."""
+
+import itertools
+import math
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from cubek_jax._arch.device import MAX_EXTENT
+
+# How a kernel sees an array. Each entry is one axis, named by the letters folded into it.
+type View = tuple[str, ...]
+
+
+def letters(count: int, *, avoid: str = "") -> str:
+    """`count` axis names that are not in `avoid`."""
+    supply: Iterator[str] = itertools.chain(string.ascii_letters, map(chr, itertools.count(0x100)))
+    return "".join(itertools.islice((c for c in supply if c not in avoid), count))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One letter for each axis. An operand that lacks a letter is shared along that axis."""
+
+    inputs: tuple[str, ...]
+    output: str
+    further_outputs: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{','.join(self.inputs)}->{','.join(self.outputs)}"
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.output, *self.further_outputs)
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.outputs)
+
+    def batched(self, positions: Sequence[int | None]) -> "Signature":
+        """With a new axis at `positions` in the operands, and first in the results."""
+        new = letters(1, avoid="".join(self.arrays))
+        inputs = tuple(
+            axes if at is None else axes[:at] + new + axes[at:]
+            for axes, at in zip(self.inputs, positions, strict=True)
+        )
+        return Signature(inputs, new + self.output, tuple(new + x for x in self.further_outputs))
+
+
+def extent(axes: str, sizes: Mapping[str, int]) -> int:
+    return math.prod(sizes[c] for c in axes)
+
+
+def fold_axes(
+    arrays: Sequence[str], sizes: Mapping[str, int], *, apart: str = ""
+) -> tuple[View, ...]:
+    """The views with the fewest axes that reshaping alone gives.
+
+    Axes of size 1 go. Two axes fold into one when they are neighbours in every array that has
+    either, unless the second is in `apart` or the product would not fit an int32 index.
+    """
+    views = [[c for c in axes if sizes[c] != 1] for axes in arrays]
+
+    def foldable(first: str, second: str) -> bool:
+        having = [view for view in views if first in view or second in view]
+        return (
+            second[0] not in apart
+            and extent(first + second, sizes) <= MAX_EXTENT
+            and all((first, second) in itertools.pairwise(view) for view in having)
+        )
+
+    while pair := next((p for v in views for p in itertools.pairwise(v) if foldable(*p)), None):
+        first, second = pair
+        views = [[first + second if a == first else a for a in v if a != second] for v in views]
+    return tuple(map(tuple, views))

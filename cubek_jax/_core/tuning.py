@@ -1,0 +1,94 @@
+"""Timed blueprints, and the keys that they are found by."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from cubek_jax._arch.device import Device
+from cubek_jax._core.problem import Problem
+from cubek_jax._core.strategy import AutotuneLevel, BlueprintStrategy
+
+# Finest first, which is the order of a look-up.
+_BASES = {
+    AutotuneLevel.FULL: None,
+    AutotuneLevel.EXTENSIVE: Fraction(3, 2),
+    AutotuneLevel.BALANCED: Fraction(2),
+    AutotuneLevel.MINIMAL: Fraction(5, 2),
+}
+
+
+class Key(NamedTuple):
+    """Stored files hold these strings, so how they are spelled must not change."""
+
+    op: str
+    device: str
+    layout: str  # The signature, the dtypes, the problem's variant and any hints.
+    sizes: tuple[int, ...]
+    level: AutotuneLevel
+
+
+class Timing(NamedTuple):
+    blueprint: Any
+    seconds: float
+
+
+class Entry(NamedTuple):
+    key: Key
+    timed_sizes: tuple[int, ...]  # The key's, before they were bucketed.
+    winner: Timing
+    candidates: tuple[Timing, ...] = ()
+
+
+def tile_kind(blueprint: Any) -> Any:
+    """Kinds of tile round differently, so a timing never decides between them."""
+    return getattr(blueprint, "tile_matmul", None)
+
+
+def bucket(size: int, level: AutotuneLevel) -> int:
+    """The whole part of the least power of the level's base that is `size` or more."""
+    if not (base := _BASES[level]):
+        return size
+    power = Fraction(1)
+    while power < size:
+        power *= base
+    return int(power)
+
+
+def key_of(
+    op: str, problem: Problem, strategy: BlueprintStrategy, device: Device, level: AutotuneLevel
+) -> Key:
+    problem = problem.tuned_as
+    dtypes = ",".join(array.dtype for array in (*problem.operands, *problem.results))
+    layout = " ".join(
+        filter(None, [repr(problem.signature), dtypes, problem.variant, str(strategy)])
+    )
+    sizes = tuple(bucket(size, level) for size in problem.sizes.values())
+    return Key(op, f"{device.name} with {device.sm_count} SMs", layout, sizes, level)
+
+
+@dataclass(frozen=True)
+class Table:
+    """It is a parameter of primitives, so it hashes quickly and prints briefly."""
+
+    entries: frozenset[Entry] = frozenset()
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "Table":
+        """Of two entries with one key, the later stays."""
+        return cls(frozenset({entry.key: entry for entry in entries}.values()))
+
+    def __repr__(self) -> str:
+        return f"tuned({len(self.entries)})"
+
+    @cached_property
+    def by_key(self) -> dict[Key, Entry]:
+        return {entry.key: entry for entry in self.entries}
+
+    def matches(
+        self, op: str, problem: Problem, strategy: BlueprintStrategy, device: Device
+    ) -> list[Entry]:
+        levels = _BASES if self.entries else ()
+        keys = (key_of(op, problem, strategy, device, level) for level in levels)
+        return [self.by_key[key] for key in keys if key in self.by_key]

@@ -1,0 +1,1 @@
+"""Parts that suit any kernel on any architecture."""

@@ -1,0 +1,77 @@
+"""Sums of exponentials that cannot overflow, built up one element or one part at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._kernels.common import tile_ops
+
+# The largest exponent, then sums whose terms are each weighted by exp(exponent - largest).
+type Sums = Sequence[jax.Array]
+
+LOG2_E = math.log2(math.e)
+
+
+def gap(x: jax.Array, row_max: jax.Array) -> jax.Array:
+    """`x - row_max`, and exactly zero where they are equal.
+
+    That covers two infinities. It also covers an `x` that is a product, which the compiler may
+    fuse into the subtraction unrounded.
+    """
+    return tile_ops.mask(x - row_max, x == row_max, 0)
+
+
+def exp(x: jax.Array) -> jax.Array:
+    return lax.exp2(x * LOG2_E)
+
+
+def merge(first: Sums, second: Sums) -> list[jax.Array]:
+    """Only the part with the lower top is rescaled, so this takes one exponential."""
+    (row_max, *sums), (other_max, *others) = first, second
+    alpha, rises = exp(-jnp.abs(gap(other_max, row_max))), other_max > row_max
+    merged = (
+        tile_ops.select(rises, own * alpha + other, own + other * alpha)
+        for own, other in zip(sums, others, strict=True)
+    )
+    return [lax.max(row_max, other_max), *merged]
+
+
+def merge_along(
+    parts: Sums,
+    reduce: Callable[[Callable[..., jax.Array], jax.Array], jax.Array],
+    broadcast: Callable[[jax.Array], jax.Array],
+) -> list[jax.Array]:
+    """`merge` along the axis that `reduce(op, x)` takes away and `broadcast(x)` puts back."""
+    row_maxes, *sums = parts
+    row_max = reduce(lax.reduce_max, row_maxes)
+    alpha = exp(gap(row_maxes, broadcast(row_max)))
+    return [row_max, *(reduce(lax.reduce_sum, each * alpha) for each in sums)]
+
+
+def merge_logs(
+    row_maxes: jax.Array, log_row_sums: jax.Array, softmax_scale: jax.Array | float = 1.0
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Outside a kernel, joins parts along axis 0 whose logsumexps are `row_max * softmax_scale + log_row_sum`.
+
+    Returns the whole's `row_max` and `log_row_sum`, and the logarithm of each part's share.
+    """
+    row_max = row_maxes.max(0)
+    logs = gap(row_maxes, jnp.broadcast_to(row_max, row_maxes.shape)) * softmax_scale + log_row_sums
+    log_row_sum = jnp.log(jnp.exp(logs).sum(0))
+    return row_max, log_row_sum, logs - log_row_sum
+
+
+def shares(log_shares: jax.Array) -> jax.Array:
+    """From `merge_logs`. They sum to one, whatever the rounding of their logarithms."""
+    weights = jnp.exp(log_shares)
+    return weights / weights.sum(0)
+
+
+def divisor(row_max: jax.Array, row_sum: jax.Array) -> jax.Array:
+    """What normalises a row. One with nothing in it becomes zeros, and one with +inf NaN."""
+    return tile_ops.mask(
+        tile_ops.mask(row_sum, row_max == -jnp.inf, jnp.inf), row_max == jnp.inf, jnp.nan
+    )

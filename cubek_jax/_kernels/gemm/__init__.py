@@ -1,0 +1,1 @@
+"""Parts of a matmul that suit any architecture."""

@@ -1,0 +1,1 @@
+"""Parts of the memory-bound kernels that fold or normalise rows."""

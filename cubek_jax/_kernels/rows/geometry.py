@@ -1,0 +1,98 @@
+"""The tile and the grid that follow from a reduction's blueprint. Softmax shares them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from cubek_jax._arch.budgets import MAX_EXCHANGED_VECTOR
+from cubek_jax._arch.device import MAX_EXTENT, VECTOR_BYTES, WARPGROUP_THREADS, Device
+from cubek_jax._arch.thread_tile import (
+    ThreadTile,
+    ThreadTileBuilder,
+    require_launchable,
+    widest_vector,
+)
+from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._core.validation import require
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
+from cubek_jax._kernels.rows.view import Rows
+from cubek_jax._ops.reduce.problem import ReduceProblem
+
+MAX_SPLITS = 8192
+_LINE_LANES = 8  # Eight 16-byte loads side by side fill a cache line.
+_PARALLEL_ROWS = 4  # Their f32 results make one 16-byte store.
+_MAX_THREAD_ELEMENTS = 32  # With several rows a worker. Each may keep two registers of state.
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One kernel launch over `rows`."""
+
+    rows: Rows
+    blueprint: ReduceBlueprint
+
+    @property
+    def grid(self) -> list[int]:
+        return [self.blueprint.splits, *(self.tile.whole_tiles[axis] for axis in self.rows.kept)]
+
+    @property
+    def partial_shape(self) -> tuple[int, ...]:
+        """One value for each split of each row."""
+        return self.blueprint.splits, *(self.rows.extents[axis] for axis in self.rows.kept)
+
+    @property
+    def tiles(self) -> int:
+        """How many cover a row."""
+        return ceil_div(self.rows.length, self.tile.shape[self.rows.axis])
+
+    @cached_property
+    def reads_flat_rows(self) -> bool:
+        """Whether each block takes one long, misaligned row, and reads its aligned middle."""
+        rows, nbytes = self.rows, self.rows.length * self.rows.itemsize
+        return (
+            self.blueprint.routine == "cube"
+            and self._rows_per_worker == 1
+            and len(rows.extents) == 2
+            and nbytes % VECTOR_BYTES != 0
+            and nbytes > (WARPGROUP_THREADS + 2) * VECTOR_BYTES
+            and math.prod(rows.extents) <= MAX_EXTENT
+        )
+
+    @cached_property
+    def tile(self) -> ThreadTile:
+        rows, routine, loads = self.rows, self.blueprint.routine, self.blueprint.loads
+        axis, kept = rows.axis, rows.kept[::-1]
+        if self.reads_flat_rows:
+            vector = VECTOR_BYTES // rows.itemsize
+            shortest_middle = (rows.length // vector - 1) * vector
+            builder = ThreadTileBuilder((rows.extents[0], shortest_middle), vector, loads)
+            return builder.lanes(axis).warps(axis).repeats(axis).build()
+        vector = widest_vector(rows.extents[-1], [rows.itemsize])
+        if routine == "cube" and not rows.is_contiguous:
+            vector = min(vector, MAX_EXCHANGED_VECTOR)
+        if (run := self._rows_per_worker) > 1:
+            loads = max(1, min(loads, _MAX_THREAD_ELEMENTS // (run * vector)))
+        builder = ThreadTileBuilder(rows.extents, vector, loads).run(kept[0], run)
+        if routine != "unit":
+            if not rows.is_contiguous:
+                builder.lanes(kept[0], at_most=_LINE_LANES)
+            builder.lanes(axis)
+        if routine == "cube":
+            builder.warps(axis)
+        return builder.lanes(*kept).warps(*kept).repeats(axis, *kept).build()
+
+    def validate(self) -> None:
+        splits = self.blueprint.splits
+        require(splits <= MAX_SPLITS, "splits", splits, f"the limit is {MAX_SPLITS}")
+        require_launchable(self.blueprint.loads, math.prod(self.grid))
+
+    @property
+    def _rows_per_worker(self) -> int:
+        if not (self.blueprint.parallel_output_vectorization and self.rows.is_contiguous):
+            return 1
+        return min(_PARALLEL_ROWS, 2 ** (self.rows.extents[-2].bit_length() - 1))
+
+
+def validate(problem: ReduceProblem, device: Device, blueprint: ReduceBlueprint) -> None:
+    """Raises `InvalidBlueprintError` unless the kernel can be built from `blueprint`."""
+    Pass(problem.start.rows, blueprint).validate()

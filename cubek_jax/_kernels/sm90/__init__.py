@@ -1,0 +1,1 @@
+"""Parts that need Hopper's TMA and wgmma."""

@@ -1,0 +1,115 @@
+"""The softmax of a wgmma's rows, built up one tile of columns at a time.
+
+A logit is `score * softmax_scale`, for a positive `softmax_scale`. With `is_fused` its exponent takes one
+multiply-add, and otherwise a subtraction and a multiply, which are exact at the top of a row.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._kernels.common import tile_ops
+from cubek_jax._kernels.common.exponentials import LOG2_E
+
+type Scale = jax.Array | float
+
+TILE = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
+
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+_COARSE = 2.0**26
+_LANE_COLUMNS = 8
+
+
+def along_rows(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), TILE)
+
+
+def as_stored(x: jax.Array, dtype: str) -> jax.Array:
+    """Rounded to `dtype`, in f32."""
+    return x.astype(dtype).astype(jnp.float32)
+
+
+class OnlineSoftmax(NamedTuple):
+    row_max: jax.Array  # The largest score.
+    shift: jax.Array  # What exponents are taken from. It is finite, so -inf gives zero, not NaN.
+    row_sums: jax.Array  # Each lane's own sums, so that lanes add them up only once.
+    rounded_row_sums: jax.Array | None  # Likewise, of the weights as a wgmma gets them.
+
+    @classmethod
+    def start(cls, rows: int, *, sums_rounded: bool) -> Self:
+        row_max, shift = (
+            tile_ops.fill((rows,), x, jnp.float32, PER_ROW) for x in (-jnp.inf, _LOWEST)
+        )
+        zeros = tile_ops.fill_zero((rows, _LANE_COLUMNS), jnp.float32, TILE)
+        return cls(row_max, shift, zeros, zeros if sums_rounded else None)
+
+    def absorb(
+        self, scores: jax.Array, softmax_scale: Scale, dtype: str, *, is_fused: bool
+    ) -> tuple["OnlineSoftmax", jax.Array, jax.Array]:
+        """The next state, the tile's weights in `dtype`, and the factor by which others decay."""
+        row_max = lax.max(self.row_max, lax.reduce_max(scores, [1]))
+        if is_fused:
+            slope = _slope(row_max, softmax_scale)
+            shift = lax.max(self.shift, row_max * slope)
+            exponents = scores * along_rows(slope, scores.shape) - along_rows(shift, scores.shape)
+            alpha = lax.exp2(self.shift - shift)
+        else:
+            shift = lax.max(self.shift, row_max)
+            exponents = (scores - along_rows(shift, scores.shape)) * (softmax_scale * LOG2_E)
+            alpha = lax.exp2((self.shift - shift) * (softmax_scale * LOG2_E))
+        weights = lax.exp2(exponents)
+        row_sums, rounded_row_sums = _added(self.row_sums, alpha, weights), self.rounded_row_sums
+        weights = weights.astype(dtype)
+        if rounded_row_sums is not None:
+            # Without the barrier the compiler rounds them one by one, and not in pairs.
+            weights = lax.optimization_barrier(weights)
+            rounded_row_sums = _added(rounded_row_sums, alpha, weights.astype(jnp.float32))
+        return OnlineSoftmax(row_max, shift, row_sums, rounded_row_sums), weights, alpha
+
+    def finish(
+        self, softmax_scale: Scale, dtype: str, *, is_fused: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """What normalises the weights, and the logsumexp less the top logit; zeros if empty."""
+        row_sum, is_empty = lax.reduce_sum(self.row_sums, [1]), self.row_max == -jnp.inf
+        log_row_sum = lax.log(row_sum)
+        if is_fused:  # The top's exponent was not zero, but the rounding error of `shift`.
+            exponent = self.row_max * _slope(self.row_max, softmax_scale) - self.shift
+            log_row_sum -= exponent * math.log(2)
+            # Its weight was then rounded, which must not scale a row that has no other.
+            weight = lax.exp2(exponent)
+            row_sum *= as_stored(weight, dtype) / weight
+        return tile_ops.mask(1 / row_sum, is_empty, 0), tile_ops.mask(log_row_sum, is_empty, 0)
+
+    def rounded_reciprocal(self) -> jax.Array:
+        """What makes the rounded weights sum to one; zero if empty."""
+        assert self.rounded_row_sums is not None
+        return tile_ops.mask(
+            1 / lax.reduce_sum(self.rounded_row_sums, [1]), self.row_max == -jnp.inf, 0
+        )
+
+
+def _added(row_sums: jax.Array, alpha: jax.Array, weights: jax.Array) -> jax.Array:
+    row_sums *= along_rows(alpha, row_sums.shape)
+    for part in tile_ops.cut(weights, 1, _LANE_COLUMNS):
+        row_sums += part
+    return row_sums
+
+
+def _slope(row_max: jax.Array, softmax_scale: Scale) -> jax.Array:
+    """The exponent for each unit of score.
+
+    A multiply-add does not round its product, so in a huge row the top's exponent could be far
+    from zero, and overflow. Such a row takes the next power of two, whose products are exact.
+    Its scores that differ at all are then too far apart for that to matter.
+    """
+    slope = jnp.float32(softmax_scale * LOG2_E)
+    bits = lax.bitcast_convert_type(slope, jnp.int32)
+    power = lax.bitcast_convert_type((bits + 0x007FFFFF) & 0x7F800000, jnp.float32)
+    fine, coarse = (lax.broadcast(x, row_max.shape) for x in (slope, power))
+    return tile_ops.select(lax.abs(row_max * slope) < _COARSE, fine, coarse)

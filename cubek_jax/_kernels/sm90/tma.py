@@ -1,0 +1,117 @@
+"""Copies between device memory and shared memory."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax import _compat
+from cubek_jax._arch import budgets
+from cubek_jax._arch.device import VECTOR_BYTES
+from cubek_jax._kernels.common import tile_ops
+from cubek_jax._kernels.common.indexing import divide
+from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Index, Ref
+
+
+def operand_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int) -> object:
+    """Shared memory that wgmma can read."""
+    piece = budgets.SWIZZLE_ROWS, swizzle // dtype.itemsize
+    transforms = plgpu.TilingTransform(piece), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def untiled_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int | None) -> object:
+    """Shared memory for threads. TMA copies it to or from an array of any count of rows."""
+    transforms = (plgpu.SwizzleTransform(swizzle),) if swizzle else ()  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def span(number: Index, size: int, granule: int = budgets.SWIZZLE_ROWS) -> pl.Slice:
+    """The `number`th run of `size` elements, which may overhang the array.
+
+    Nothing checks an offset that is known only at run time, and a misaligned one reads the wrong
+    data on a GPU alone. So every offset is made here, as a multiple of a size that is checked.
+    """
+    assert size % granule == 0, f"{size} is not a multiple of {granule}"
+    if isinstance(number, int):  # Pallas lets a slice overhang only from a run-time start.
+        number += 0 * lax.axis_index(BLOCK)
+    return pl.Slice(number * size, size)
+
+
+def window(gmem: Ref, parts: Sequence[tuple[Index, int | None]], *, tiled: bool) -> Ref:
+    """For each axis, `span(number, size)`, or the element `number` where the size is None."""
+    granules = [budgets.SWIZZLE_ROWS if tiled else 1] * (len(parts) - 1)
+    granules.append(VECTOR_BYTES // gmem.dtype.itemsize)
+    return gmem.at[
+        tuple(
+            span(number, size, granule) if size else number
+            for (number, size), granule in zip(parts, granules, strict=True)
+        )
+    ]
+
+
+def load(gmem: Ref, smem: Ref, barrier: Ref, *, multicast: bool = False) -> None:
+    """Starts a copy. What lies past the array's edge arrives as zeros."""
+    plgpu.copy_gmem_to_smem(gmem, smem, barrier, collective_axes=CLUSTER if multicast else None)
+
+
+def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: bool) -> Ref:
+    """One worker's rows (`axis` 0) or columns (1) of a slot, which may hold the transpose."""
+    stored_axis = 1 - axis if transposed else axis
+    if size != smem.shape[stored_axis]:
+        smem = smem.at[(slice(None),) * stored_axis + (span(number, size),)]
+    return smem.transpose((1, 0)) if transposed else smem
+
+
+def zero_rows_from(smem: Ref, first: Index, swizzle: int) -> None:
+    """Clears the end of an `operand_buffer`, eight rows at a time, which takes few registers."""
+    height, width = shape = budgets.SWIZZLE_ROWS, swizzle // smem.dtype.itemsize
+    layout = _compat.tiled_layout([shape, (2, width), (1, width // 16)], [-6], [-4, -3])
+
+    @pl.loop(divide(first, height)[0], smem.shape[0] // height)
+    def _(down: Index) -> None:
+        is_past = (
+            plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout) >= first - down * height
+        )
+        for across in range(0, smem.shape[1], width):
+            piece = smem.at[span(down, height), across : across + width]
+            values = plgpu.load(piece, layout=layout, optimized=False)
+            _compat.store(piece, tile_ops.mask(values, is_past, 0))
+
+
+def store_in_pieces(
+    values: Sequence[jax.Array],
+    slots: Ref,
+    destination: Callable[[int, int], Ref],
+    *,
+    finish: Callable[[jax.Array, int], jax.Array],
+    conflict_free: bool,
+) -> None:
+    """Sends accumulators out piece by piece, filling one slot while TMA empties the other.
+
+    `values` lie side by side, and `destination(row, column)`, counted in pieces, is where one
+    goes, after `finish(piece, column)`. Mosaic avoids bank conflicts if `conflict_free`, and
+    refuses a layout for which it cannot. The last copies are still running when this returns.
+
+    What lies past the array's edge is dropped, unless the slots are unswizzled and a destination
+    is contiguous. Such a destination must not overhang.
+    """
+    count, height, width = slots.shape
+    strips = [strip for x in values for strip in tile_ops.cut(x, 1, width)]
+    pieces = list(itertools.product(range(len(values[0]) // height), range(len(strips))))
+    for number, (row, column) in enumerate(pieces):
+        piece = finish(strips[column][row * height : (row + 1) * height], column)
+        # An uneven count makes the first piece reuse the slot of the previous tile's last.
+        in_flight = 0 if number == 0 and len(pieces) % count else count - 1
+        plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
+        slot = slots.at[number % count]
+        if conflict_free:
+            slot[...] = piece.astype(slots.dtype)
+        else:
+            _compat.store(slot, piece.astype(slots.dtype))
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(slot, destination(row, column))

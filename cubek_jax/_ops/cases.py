@@ -1,0 +1,74 @@
+"""What a case of `check` or `bench` is. Each operation has its own beside it, in `cases`."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+BF16, F16, F32 = "bfloat16", "float16", "float32"
+OURS = "ours"
+PEERS = XLA, CUDNN, MOSAIC, TOKAMAX = "xla", "cudnn", "jax mosaic", "tokamax"
+MODEL_PREFIX = "matmul of "
+STEP_SUFFIX = ", with gradients"
+
+# XLA is otherwise free to pick its Triton matmul, as it is in a user's program.
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+
+type Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class CheckCase:
+    """`reference` is plain JAX, and gets the inputs as float64."""
+
+    name: str
+    ours: Callable[..., jax.Array]
+    reference: Callable[..., jax.Array]
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    needs_gpu: bool = False  # Too large for every run on a CPU.
+    has_gradients: bool = True
+    tolerance: float | None = None  # In place of that of each array's dtype.
+    rounds_on_the_way: bool = False  # It may then err twice as far as `reference` in its dtype.
+    adjusted: Callable[..., list[Any]] | None = None  # Makes the inputs from the usual ones.
+    # What each result may then err by besides, from the cotangent and the inputs in float64.
+    roundings: Callable[..., list[jax.Array]] | None = None
+
+
+@dataclass(frozen=True)
+class BenchCase:
+    """A contender may have several tunings; its fastest counts.
+
+    A case with `flops` is held against the matmul ceiling, and any other against the copy's.
+    """
+
+    name: str
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    contenders: Mapping[str, Sequence[Function]]
+    flops: int | None = None
+    compiler_options: dict[str, Any] = field(default_factory=dict)
+    nbytes: int | None = None  # What must move, if that is less than the inputs and the result.
+    reports_memory: bool = False
+
+
+def has_mosaic_peer() -> bool:
+    return importlib.util.find_spec("absl") is not None
+
+
+def array(*shape: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def label(x: jax.ShapeDtypeStruct) -> str:
+    return f"{x.dtype.name.replace('float', 'f')} {'x'.join(map(str, x.shape))}"
+
+
+def case_name(family: str, *inputs: jax.ShapeDtypeStruct, note: str = "") -> str:
+    shapes = (f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in inputs)
+    return " ".join([family, *shapes, note]).strip().replace("float", "f")
+
+
+def with_gradients(function: Function, cotangent: jax.Array, *inputs: jax.Array) -> Any:
+    result, pullback = jax.vjp(function, *inputs)
+    return result, pullback(cotangent)

@@ -1,0 +1,92 @@
+"""`ck.einsum`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._ops.matmul.api import contract, place
+from cubek_jax._ops.matmul.primitive import matmul_p
+from cubek_jax._runtime.arguments import as_array, conform, drop_broadcast_axes, spec_of
+from cubek_jax._runtime.define import OPERATIONS
+
+_SYMBOLIC_SIZE = 8  # Stands in for an unknown size while the order of contractions is chosen.
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: None = None,
+    optimize: str | bool | list[tuple[int, ...]] = "auto",
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`jnp.einsum`. Each pair of operands is contracted by one matmul, which takes `strategy`.
+
+    A 16-bit operand is read in place, and the result written in place, as long as the last axis
+    of each is not a batch axis. What involves one operand alone (a diagonal, or a sum over an axis
+    that no other has) is left to XLA. See `matmul` for the other arguments.
+    """
+    OPERATIONS[matmul_p].checked_strategy(strategy)
+    arguments = [subscripts, *operands]
+    result = jax.eval_shape(
+        lambda: jnp.einsum(
+            *arguments,
+            out=out,
+            optimize=optimize,
+            precision=precision,
+            preferred_element_type=preferred_element_type,
+            out_sharding=out_sharding,
+        )
+    )
+    # Without a string, each array is followed by a list of its axes.
+    places = range(1, len(arguments)) if isinstance(subscripts, str) else range(0, len(operands), 2)
+    arrays = [as_array("einsum", "each operand", arguments[at]) for at in places]
+    for at, x in zip(places, arrays, strict=True):
+        shape = [size if isinstance(size, int) else _SYMBOLIC_SIZE for size in x.shape]
+        arguments[at] = jax.ShapeDtypeStruct(shape, x.dtype)
+    _, path = jnp.einsum_path(*arguments, optimize=optimize)
+    for positions, _, step, *_ in path.contraction_list:
+        taken = [arrays.pop(at) for at in positions]
+        if len(taken) == 2:
+            spec = () if arrays else spec_of(result)
+            arrays.append(
+                _contract_pair(step, taken[::-1], result.dtype, precision, strategy, spec)
+            )
+        else:
+            arrays.append(jnp.einsum(step, *taken, preferred_element_type=result.dtype))
+    return place(conform(arrays[0], result), result, out_sharding)
+
+
+def _contract_pair(
+    step: str,
+    pair: list[jax.Array],
+    dtype: Any,
+    precision: lax.PrecisionLike,
+    strategy: BlueprintStrategy | None,
+    result_spec: tuple[Any, ...],
+) -> jax.Array:
+    """`step` names the pair in reverse, as the path does."""
+    inputs, out = step.split("->")
+    named = list(zip(pair, inputs.split(",")[::-1], strict=True))
+    sizes = {c: n for x, axes in named for c, n in zip(axes, x.shape, strict=True) if n != 1}
+    (a, lhs), (b, rhs) = (
+        drop_broadcast_axes(x, axes, [sizes.get(c, 1) for c in axes]) for x, axes in named
+    )
+    (a, lhs), (b, rhs) = _keeping(a, lhs, rhs + out, dtype), _keeping(b, rhs, lhs + out, dtype)
+    return contract(a, b, Signature((lhs, rhs), out), dtype, precision, strategy, result_spec)
+
+
+def _keeping(x: jax.Array, axes: str, needed: str, dtype: Any) -> tuple[jax.Array, str]:
+    """`x` with one axis for each of its letters that is `needed`."""
+    kept = "".join(dict.fromkeys(c for c in axes if c in needed))
+    if kept == axes:
+        return x, axes
+    return jnp.einsum(f"{axes}->{kept}", x, preferred_element_type=dtype), kept

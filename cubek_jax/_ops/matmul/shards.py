@@ -1,0 +1,22 @@
+"""A matmul on one shard."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._ops.matmul import reference
+from cubek_jax._runtime.arguments import accumulator_dtype
+from cubek_jax._runtime.shard import Shard
+
+
+def per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *bias: jax.Array) -> jax.Array:
+    """A split contraction is summed before it is rounded, biased or activated."""
+    problem = shard.problem
+    if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
+        return shard.run(a, b, *bias)
+    wide = accumulator_dtype(problem.out_dtype)
+    wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.dtype(jnp.int32)
+    partial = shard.run(a, b, signature=problem.product, out_dtype=wide.name, activation=None)
+    return reference.finish(problem, lax.psum(partial, axes), *bias)

@@ -1,0 +1,1 @@
+"""Tiles of FMAs in one thread."""

@@ -1,0 +1,130 @@
+"""What the selectors share: obeying hints, and completing a tiling into its best blueprint."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from cubek_jax._arch import budgets, cost
+from cubek_jax._arch.cost import Choice
+from cubek_jax._arch.device import Device
+from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._core.tiling import TileMatmulKind, TileSize
+from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._ops.matmul.problem import MatmulProblem
+from cubek_jax._ops.matmul.sm90 import estimates
+from cubek_jax._ops.matmul.sm90.geometry import MIN_DEPTH, Geometry, PipelinedGeometry
+from cubek_jax._ops.matmul.sm90.register.geometry import DirectGeometry
+from cubek_jax._ops.matmul.sm90.routines import geometry_of
+from cubek_jax.errors import InvalidBlueprintError
+
+type Hint = Sequence[int | None] | None
+
+OPEN = (None, None, None)
+_MAX_USEFUL_DEPTH = 8
+_BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads the least.
+_MIN_SPLIT_STEPS = 2
+
+
+def obeying(wanted: Hint, candidates: Iterable[Sequence[int]]) -> list[TileSize]:
+    """The candidates with the wished-for axes written over them, without repeats."""
+    sizes = (
+        TileSize(*(want or have for want, have in zip(wanted or OPEN, size, strict=True)))
+        for size in candidates
+    )
+    return list(dict.fromkeys(sizes))
+
+
+@dataclass(frozen=True)
+class Search:
+    problem: MatmulProblem
+    device: Device
+    hints: MatmulHints
+
+    def complete(self, draft: MatmulBlueprint) -> Choice[MatmulBlueprint] | None:
+        """The best blueprint with the tiling and the kernel of `draft`, or None if none is legal.
+
+        `draft` has the least pipeline depth that its kernel allows.
+        """
+        draft = replace(draft, splits=self.hints.splits or 1)
+        geometry = geometry_of(self.problem, draft)
+        geometries = [geometry] if self._is_legal(geometry) else []
+        if geometries and not self.hints.splits:
+            split = (replace(draft, splits=count) for count in self._useful_splits(geometry))
+            geometries += [geometry_of(self.problem, blueprint) for blueprint in split]
+        choices = (
+            self._scored(each) for each in geometries if each is geometry or self._is_legal(each)
+        )
+        return next(iter(cost.ranked(choices)), None)
+
+    def _is_legal(self, geometry: Geometry) -> bool:
+        try:
+            geometry.validate(self.device)
+        except InvalidBlueprintError:
+            return False
+        return True
+
+    def _useful_splits(self, geometry: Geometry) -> list[int]:
+        """Those that just fill the device once, or twice if once leaves too much of it idle."""
+        if isinstance(geometry, DirectGeometry):
+            tiles, places = math.prod(geometry.grid), cost.resident_blocks(self.device)
+        else:
+            assert isinstance(geometry, PipelinedGeometry)
+            tiles, places = geometry.cluster_tiles((1, 1)), self.device.sm_count
+        fillings = {places // tiles, 2 * places // tiles if 4 * tiles > places else 1}
+        return sorted({min(n, geometry.steps // _MIN_SPLIT_STEPS) for n in fillings} - {0, 1})
+
+    def _scored(self, geometry: Geometry) -> Choice[MatmulBlueprint]:
+        tiling, traffic, is_shallow = geometry.tiling, 0.0, False
+        if isinstance(geometry, DirectGeometry):
+            traffic = estimates.direct_cycles(geometry)
+        if isinstance(geometry, PipelinedGeometry):
+            geometry = type(geometry)(self.problem, self._with_pipeline(geometry))
+            tiles = geometry.cluster_tiles((1, 1)) / geometry.blueprint.splits
+            traffic = tiles * geometry.steps * estimates.step_bytes(geometry)
+            deeper = geometry.shared_memory_bytes(MIN_DEPTH + 1)
+            is_shallow = deeper > self.device.shared_memory_bytes
+        blueprint = geometry.blueprint
+        # Of equals: tensor cores unless they round to TF32, fewer partial sums, a ring that
+        # runs ahead, fewer instructions a step, and then less traffic on the chip.
+        complexity = (
+            (blueprint.tile_matmul is TileMatmulKind.WGMMA) == (geometry.itemsize == 4),
+            blueprint.splits,
+            is_shallow,
+            tiling.partition.m * tiling.partition.n,
+            traffic,
+        )
+        return Choice(blueprint, estimates.seconds(geometry, self.device), complexity)
+
+    def _with_pipeline(self, geometry: PipelinedGeometry) -> MatmulBlueprint:
+        """Derives the depth, the cluster and the band."""
+        device, splits = self.device, geometry.blueprint.splits
+        waves = ceil_div(geometry.cluster_tiles((1, 1)), device.sm_count)
+        room = device.shared_memory_bytes - geometry.shared_memory_bytes(0)
+        steps = waves * ceil_div(geometry.steps, splits)
+        depth = min(_MAX_USEFUL_DEPTH, steps, room // sum(geometry.stage_bytes))
+        while geometry.shared_memory_bytes(depth) > device.shared_memory_bytes:
+            depth -= 1  # Aligning the buffers took the last of the room.
+        cluster = self._cluster(geometry, waves)
+        band = ceil_div(_BAND_ROWS, geometry.tiling.block.m * cluster[0])
+        return replace(
+            geometry.blueprint,
+            pipeline_depth=max(depth, MIN_DEPTH),
+            cluster=cluster,
+            band=min(band, geometry.cluster_grid(cluster)[0]),
+        )
+
+    def _cluster(self, geometry: PipelinedGeometry, waves: int) -> tuple[int, int]:
+        blueprint, block = geometry.blueprint, geometry.tiling.block
+        pairs = self.device.sm_count // 2
+        # A single wave, a thin result or a batch does not repay keeping two blocks in step.
+        is_one_matrix = geometry.layout.batch_count * blueprint.splits == 1
+        is_one_large_matrix = is_one_matrix and waves > 1 and 1 not in geometry.cluster_grid((1, 1))
+        if not (is_one_large_matrix and pairs and blueprint.tile_matmul is TileMatmulKind.WGMMA):
+            return 1, 1
+        larger_operand_first = ((2, 1), (1, 2)) if block.n >= block.m else ((1, 2), (2, 1))
+        for cluster in larger_operand_first:
+            # An odd count of blocks leaves one of each last pair idle, which must not add a wave.
+            adds_no_wave = ceil_div(geometry.cluster_tiles(cluster), pairs) == waves
+            if adds_no_wave and block.n % (2 * budgets.SWIZZLE_ROWS) == 0:
+                return cluster
+        return 1, 1

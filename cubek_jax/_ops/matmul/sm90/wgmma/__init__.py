@@ -1,0 +1,1 @@
+"""Tiles on the tensor cores."""

@@ -1,1 +1,0 @@
-"""Planning in plain Python: nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""What every primitive shares: planning a call, batching, sharding, lowering and executors."""

@@ -1,0 +1,189 @@
+"""Compiles one Mosaic GPU module to what a GPU would be given."""
+
+import atexit
+import hashlib
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.mlir import ir
+
+from cubek_jax._runtime.compiler import absent_gpu
+
+_LAUNCH = "mosaic_gpu_(?:launch_kernel|build_kernel_spec)"
+_PARTS = re.compile(
+    r"(?P<ptx>.*?)^(?P<log>ptxas .*?)(?P<machine_code>^\t\.(?:target|headerflags).*?)?"
+    r"^(?P<host>; ModuleID.*)",
+    re.DOTALL | re.MULTILINE,
+)
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    log: str  # What ptxas printed.
+    machine_code: str  # Empty unless it was asked for.
+    host: str  # The LLVM IR that builds the TMA descriptors and launches the kernel.
+
+    @property
+    def name(self) -> str:
+        return self.log.partition("entry function '")[2].partition("_mosaic_gpu_kernel")[0]
+
+    @property
+    def registers(self) -> int:
+        """Those that a thread starts with."""
+        return _figure(r"Used (\d+) registers", self.log)
+
+    @property
+    def shared_memory_bytes(self) -> int:
+        """What the launch asks for, after its grid, cluster and block."""
+        return _figure(rf"call \w+ @{_LAUNCH}\(ptr [^,]*(?:, i32 [^,]*){{9}}, i32 (\d+)", self.host)
+
+    @property
+    def spill_bytes(self) -> int:
+        return _figure(r"(\d+) bytes spill stores", self.log)
+
+    @property
+    def obeys_setmaxnreg(self) -> bool:
+        return not re.search("setmaxnreg.*ignored", self.log)
+
+
+def _figure(pattern: str, text: str) -> int:
+    """Raises when the figure is absent, which must never read as zero."""
+    if not (match := re.search(pattern, text)):
+        raise RuntimeError(f"the compiler's report has no match for {pattern!r}")
+    return int(match[1])
+
+
+class _Worker:
+    def __init__(self, device: str) -> None:
+        kept = {k: v for k, v in os.environ.items() if not k.startswith("MOSAIC_GPU_DUMP")}
+        own = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("worker.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=kept | own | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+        atexit.register(self._stop)
+        if not self.ask(absent_gpu.target_config(device))[0]:
+            self._stop()
+            raise absent_gpu.unavailable("JAX's CUDA plugin is not installed")
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Any) -> tuple[bool, str]:
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            return pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            return False, f"the compiler crashed, with exit code {self._process.wait()}"
+        except BaseException:  # After a Ctrl-C, the next request would get this one's answer.
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+_workers: dict[str, _Worker] = {}
+_lock = threading.RLock()
+
+
+def require_compiler(device: str) -> None:
+    with _lock:
+        if device not in _workers or not _workers[device].is_alive:
+            _workers[device] = _Worker(device)
+
+
+def fingerprint(module: Any, device: str) -> str:
+    """Without source locations, so that a kernel is compiled once wherever it is called from."""
+    text = module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True)
+    compilers = [path.stat().st_size for path in _cuda_programs("ptxas")]
+    return hashlib.sha256(f"{jax.lib.__version__} {compilers} {device} {text}".encode()).hexdigest()
+
+
+def compile_module(key: str, device: str, serialise: Callable[[], dict[str, Any]]) -> Compiled:
+    """`key` is the module's fingerprint, and `serialise` gives the attributes of its call."""
+    return _cached(f"{key}.ptx", lambda: _printed(device, serialise(), {}))
+
+
+def disassembled(attributes: dict[str, Any], device: str) -> Compiled:
+    if not (found := _cuda_programs("nvdisasm")):
+        require_compiler(device)
+        raise absent_gpu.unavailable(
+            "nvdisasm is not on PATH, under CUDA_ROOT or among pip's packages"
+        )
+    settings = {"MOSAIC_GPU_DUMP_SASS_CTRL": "1", "MOSAIC_GPU_CUDA_ROOT": str(found[0].parents[1])}
+    with ir.Context() as context:
+        context.allow_unregistered_dialects = True
+        key = fingerprint(ir.Module.parse(attributes["module"]), device)
+    compiled = _cached(f"{key}.sass", lambda: _printed(device, attributes, settings))
+    if not compiled.machine_code:
+        raise absent_gpu.unavailable(f"{found[0]} printed no machine code")
+    return compiled
+
+
+def _cached(name: str, printed: Callable[[], str]) -> Compiled:
+    """Beside JAX's persistent compilation cache, if that is on and local."""
+    folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    if not folder or "://" in folder:
+        return _parts(printed())
+    path = Path(folder, "cubek_jax", name)
+    if not path.exists():
+        text = printed()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(text)
+        os.replace(file.name, path)  # Other processes may be reading the folder.
+    return _parts(path.read_text())
+
+
+def call_attributes(call: Any) -> dict[str, Any]:
+    """Those of a kernel's custom call, as values that a worker can be sent."""
+    config = {entry.name: entry.attr for entry in call.attributes["mhlo.backend_config"]}
+    return {name: getattr(x, "value_bytes", None) or x.value for name, x in config.items()}
+
+
+def _cuda_programs(name: str) -> list[Path]:
+    """Each copy, best first. JAX looks only among pip's packages once there is any of CUDA's."""
+    on_path = shutil.which(name)
+    roots = [
+        os.environ.get("MOSAIC_GPU_CUDA_ROOT"),
+        os.environ.get("CUDA_ROOT"),
+        on_path and Path(on_path).resolve().parents[1],
+        "/usr/local/cuda",
+        *(Path(folder, "nvidia", "cu13") for folder in sys.path),
+    ]
+    paths = (Path(root, "bin", name).resolve() for root in roots if root)
+    return [path for path in dict.fromkeys(paths) if path.exists()]
+
+
+def _printed(device: str, attributes: dict[str, Any], settings: dict[str, str]) -> str:
+    dumps = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", "HOST_LLVM")}
+    with _lock:
+        require_compiler(device)
+        succeeded, text = _workers[device].ask((attributes, dumps | settings))
+    if succeeded:
+        return text
+    if re.search("find.*(ptxas|libdevice)|(ptxas|libdevice).*not found", text):
+        raise absent_gpu.unavailable("ptxas or libdevice is missing")
+    raise jax.errors.JaxRuntimeError(f"a kernel does not compile for the {device}: {text}")
+
+
+def _parts(printed: str) -> Compiled:
+    if not (parts := _PARTS.fullmatch(printed)):
+        raise RuntimeError("Mosaic compiled a kernel, but did not print its PTX and its launch")
+    return Compiled(**parts.groupdict(""))

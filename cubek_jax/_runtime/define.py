@@ -1,0 +1,145 @@
+"""The one way that a primitive is defined and bound."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from cubek_jax import _compat
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._runtime import alignment, implementation, lowering
+from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.placement import Placement, choose_split
+
+OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
+
+_compat.after_lowering_for_cuda(alignment.admit_aligned_slices)
+
+
+def define(
+    operation: Operation[Any, Any, Any],
+    *,
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any] | None = None,
+) -> Primitive:
+    """A primitive whose parameters are `strategy`, `placement` and its problem's fields."""
+    primitive = Primitive(f"cubek_{operation.name}")
+    primitive.multiple_results = operation.multiple_results
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    ad.primitive_jvps[primitive] = jvp
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
+    mlir.register_lowering(
+        primitive, functools.partial(lowering.lower, primitive, operation, False)
+    )
+    mlir.register_lowering(
+        primitive, functools.partial(lowering.lower, primitive, operation, True), "cuda"
+    )
+    _compat.show_devices_to_lowering(primitive)
+    OPERATIONS[primitive] = operation
+    return primitive
+
+
+def call(
+    primitive: Primitive, *operands: jax.Array, out_dtype: Any, strategy: object, **params: Any
+) -> Any:
+    """Binds from a public function, under the implementation that is in force."""
+    return bind(
+        primitive,
+        *operands,
+        out_dtype=jnp.dtype(out_dtype).name,
+        strategy=OPERATIONS[primitive].checked_strategy(strategy),
+        placement=implementation.current(),
+        **params,
+    )
+
+
+def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
+    """Binds from a rule, which passes on the placement of the call that it came from.
+
+    Beside the primitive's parameters, `result_spec` may say how the caller will split the result.
+    """
+    operands, result_spec = tuple(_compat.vary_alike(*operands)), params.pop("result_spec", ())
+    meshes = [jax.typeof(x).sharding.mesh for x in operands] + [jax.sharding.get_abstract_mesh()]
+    if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
+        return _bind_on_explicit_axes(primitive, mesh, operands, result_spec, params)
+    return primitive.bind(*operands, **params)
+
+
+def _bind_on_explicit_axes(
+    primitive: Primitive,
+    mesh: Any,
+    operands: Sequence[jax.Array],
+    result_spec: Sequence[Any],
+    params: dict[str, Any],
+) -> Any:
+    """The placement records the split, and the axes are made Auto. Rules then need no shardings."""
+    operands, signature = list(map(_without_deferred_sums, operands)), params["signature"]
+    split = choose_split(signature, [jax.typeof(x).sharding.spec for x in operands], result_spec)
+    placement = dataclasses.replace(
+        params["placement"], explicit_axes=mesh.explicit_axes, split=tuple(split.items())
+    )
+    results = [jax.NamedSharding(mesh, jax.P(*map(split.get, x))) for x in signature.outputs]
+    bound = jax.sharding.auto_axes(
+        functools.partial(primitive.bind, **params | {"placement": placement}),
+        axes=mesh.explicit_axes,
+        out_sharding=results if primitive.multiple_results else results[0],
+    )
+    # A shard_map over the other axes cannot keep a residual whose axes were made Auto.
+    return (jax.checkpoint(bound, prevent_cse=False) if mesh.manual_axes else bound)(*operands)
+
+
+def _without_deferred_sums(x: jax.Array) -> jax.Array:
+    """Auto axes cannot be `reduced` or `unreduced`, so such a sum is made here and not later."""
+    sharding = jax.typeof(x).sharding
+    if not (sharding.spec.reduced or sharding.spec.unreduced):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions)))
+
+
+def _abstract_eval(
+    operation: Operation[Any, Any, Any],
+    *avals: Any,
+    strategy: BlueprintStrategy,
+    placement: Placement,
+    **params: Any,
+) -> Any:
+    problem = operation.problem(avals, **params)
+    operation.check(problem, strategy, placement)
+    mesh = max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
+    results = [
+        avals[0].update(
+            shape=result.shape,
+            dtype=jnp.dtype(result.dtype),
+            weak_type=False,
+            sharding=jax.NamedSharding(mesh, jax.P()),
+        )
+        for result in problem.results
+    ]
+    return results if operation.multiple_results else results[0]
+
+
+def _batch(
+    primitive: Primitive,
+    axis_data: Any,
+    operands: Sequence[jax.Array],
+    positions: Sequence[int | None],
+    *,
+    signature: Signature,
+    **params: Any,
+) -> tuple[Any, Any]:
+    """Only the signature changes: no operand is moved, and an unmapped one is not repeated."""
+    at = None if all(position is None for position in positions) else 0
+    if at is not None:
+        signature, mapped = signature.batched(positions), _compat.mapped_mesh_axes(axis_data)
+        params["placement"] = params["placement"].batched(signature.output[0], mapped)
+    results = bind(primitive, *operands, signature=signature, **params)
+    return results, [at] * len(results) if primitive.multiple_results else at

@@ -1,0 +1,148 @@
+"""Lowers Mosaic GPU kernels to callbacks that run their PTX in the emulator."""
+
+import contextlib
+import contextvars
+import functools
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from cubek_jax import _compat
+from cubek_jax._arch.device import Device, device_named
+from cubek_jax._emulator import kernel
+from cubek_jax._emulator.faults import KernelFaultError
+from cubek_jax._emulator.launch import run_host
+from cubek_jax._emulator.settings import Settings
+from cubek_jax._runtime.compiler import absent_gpu, ptx
+from cubek_jax._runtime.compiler.absent_gpu import CompilerUnavailableError
+from cubek_jax._runtime.placement import Emulation, Placement
+from cubek_jax.errors import KernelUnavailableError
+
+_KEPT_KERNELS = 256
+
+_kernels: dict[str, kernel.Kernel] = {}  # By fingerprint, the most recently used last.
+_lock = threading.Lock()
+_relay: contextvars.ContextVar[Any] = contextvars.ContextVar("relay", default=None)
+_cancels: set[threading.Event] = set()  # One for each kernel that has been called.
+_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cubek_emulator")
+
+
+class EmulatorUnavailableError(KernelUnavailableError, CompilerUnavailableError):
+    """Either base catches it."""
+
+
+def require_emulator(device: Device) -> None:
+    try:
+        ptx.require_compiler(device.name)
+    except CompilerUnavailableError as error:
+        raise EmulatorUnavailableError(
+            f'"emulate" {error} "interpret" runs kernels with no compiler.'
+        ) from None
+
+
+@contextlib.contextmanager
+def emulating(placement: Placement, *, is_strict: bool) -> Iterator[None]:
+    """Kernels that are traced in here, and their derivatives, are emulated."""
+    from cubek_jax._compat import mosaic  # Only emulation should depend on its private names.
+
+    mosaic.install(_lower, _stand_in)
+    # A new thread takes its parent's floating-point mode, and XLA's threads flush subnormals.
+    _thread.submit(int)
+    device, options = placement.device, placement.emulation or Emulation()
+    fields = {"device": device.name, "sm_count": device.sm_count, **options._asdict()}
+    mark = json.dumps(fields | {"is_strict": is_strict})
+    token = _relay.set(placement.relay)
+    try:
+        with mosaic.marked(mark), mosaic.pretending(_stand_in(mark)):
+            yield
+    finally:
+        _relay.reset(token)
+
+
+@contextlib.contextmanager
+def plain_faults() -> Iterator[None]:
+    """XLA puts a callback's traceback before its message, and takes a Ctrl-C for an error."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        for cancel in list(_cancels):
+            cancel.set()
+        raise
+    except jax.errors.JaxRuntimeError as error:
+        if str(error).rstrip(": \n").endswith("KeyboardInterrupt"):
+            raise KeyboardInterrupt from None
+        _, found, message = str(error).rpartition(f"{KernelFaultError.__name__}: ")
+        if not found:
+            raise
+        raise jax.errors.JaxRuntimeError(message) from None
+
+
+def _stand_in(mark: str) -> Any:
+    fields = json.loads(mark)
+    return SimpleNamespace(
+        platform="gpu",
+        device_kind=absent_gpu.kind(fields["device"]),
+        compute_capability="9.0",
+        core_count=fields["sm_count"],
+    )
+
+
+def _lower(
+    mark: str, ctx: Any, values: Any, params: dict[str, Any], emit_call: Callable[[], Any]
+) -> Any:
+    fields = json.loads(mark)
+    device = device_named(fields.pop("device"))
+    settings = Settings(shared_memory_bytes=device.shared_memory_bytes, **fields)
+    # A kernel is not given the results that stand for its in-out operands.
+    count, inouts = len(ctx.avals_in), len(params["inout_types"])
+    aliases = dict(params.get("input_output_aliases", ()))
+    aliases |= {count - 1 - n: len(ctx.avals_out) - 1 - n for n in range(inouts)}
+    loaded = _load(params["module"], device.name, functools.partial(_attributes, emit_call))
+    host = functools.partial(_run, loaded, settings, tuple(ctx.avals_out), aliases)
+    return _compat.call_back(ctx, values, host, list(ctx.avals_out), _relay.get())
+
+
+def _attributes(emit_call: Callable[[], Any]) -> dict[str, Any]:
+    call = emit_call()
+    attributes = ptx.call_attributes(call)
+    call.erase()
+    return attributes
+
+
+def _load(module: Any, device: str, serialise: Callable[[], Any]) -> kernel.Kernel:
+    key = ptx.fingerprint(module, device)
+    with _lock:
+        if not (loaded := _kernels.pop(key, None)):
+            code = ptx.compile_module(key, device, serialise)
+            loaded = kernel.Kernel(
+                code.ptx, run_host(code.host), code.registers, code.obeys_setmaxnreg
+            )
+        _kernels[key] = loaded
+        if len(_kernels) > _KEPT_KERNELS:
+            del _kernels[next(iter(_kernels))]
+    return loaded
+
+
+def _run(
+    loaded: kernel.Kernel,
+    settings: Settings,
+    results: Sequence[Any],
+    aliases: dict[int, int],
+    *operands: Any,
+) -> list[np.ndarray]:
+    arrays, cancel = list(map(np.asarray, operands)), threading.Event()
+    _cancels.add(cancel)
+    try:
+        run = functools.partial(loaded.run, arrays, results, aliases, settings, cancel=cancel)
+        return _thread.submit(run).result()
+    except KernelFaultError as error:  # The emulator's own frames would only hide the message.
+        raise KernelFaultError(str(error)) from None
+    finally:
+        cancel.set()  # After a Ctrl-C it is still running.
+        _cancels.remove(cancel)

@@ -1,0 +1,89 @@
+"""Where a call runs, and which mesh axes split each of its own."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from cubek_jax._arch.device import H100, Device
+from cubek_jax._core.signature import Signature
+from cubek_jax._core.tuning import Table
+
+type MeshAxes = tuple[Any, ...]
+type Split = Mapping[str, MeshAxes]  # By the letter of a signature.
+
+
+class Emulation(NamedTuple):
+    """The options of `testing.emulate`."""
+
+    seed: int = 0
+    max_instructions: int | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A parameter of every primitive. Rules pass it on, so a gradient runs where its call did."""
+
+    implementation: str
+    tuning: Table = Table()  # noqa: RUF009
+    device: Device = H100  # What to plan for where the call does not run on a GPU.
+    emulation: Emulation | None = None  # Set inside `testing.emulate`.
+    explicit_axes: MeshAxes = ()  # The mesh axes that were Explicit at the call.
+    split: tuple[tuple[str, MeshAxes], ...] = ()  # How those axes split its letters.
+    relay: Any = None  # How a shard that XLA asks for while compiling calls back.
+
+    @property
+    def runs_on_host(self) -> bool:
+        """Whether kernels run in callbacks, whatever the platform."""
+        return self.implementation in ("interpret", "emulate")
+
+    def __repr__(self) -> str:
+        tuning = [repr(self.tuning)] * bool(self.tuning.entries)
+        return " ".join([self.implementation, *tuning, *(f"{c}@{axes}" for c, axes in self.split)])
+
+    def batched(self, letter: str, axes: MeshAxes) -> Self:
+        """A mapped axis keeps its mesh axes, and any other letter gives them up."""
+        kept = [(c, own) for c, own in self.split if c != letter and not set(own) & set(axes)]
+        return replace(
+            self,
+            explicit_axes=tuple(dict.fromkeys([*self.explicit_axes, *axes])),
+            split=(*kept, *[(letter, axes)] * bool(axes)),
+        )
+
+
+def choose_split(
+    signature: Signature, specs: Iterable[Sequence[Any]], result_spec: Sequence[Any] = ()
+) -> dict[str, MeshAxes]:
+    """One split that suits the operands' `specs`, where each mesh axis serves one letter.
+
+    What an operand and the result agree on comes first. Then come the result's other letters, as
+    splitting them needs no exchange afterwards: a batch stays split, and a weight that shares its
+    mesh axis is gathered. What only the result asks for takes the axes that are left.
+    """
+
+    def constraints(axes: str, spec: Sequence[Any]) -> list[tuple[str, MeshAxes]]:
+        pairs = zip(axes, spec, strict=False)
+        return [(c, entry if isinstance(entry, tuple) else (entry,)) for c, entry in pairs if entry]
+
+    of_result, kept = constraints(signature.output, result_spec), "".join(signature.outputs)
+    of_operands = [
+        x for pair in zip(signature.inputs, specs, strict=True) for x in constraints(*pair)
+    ]
+    of_operands.sort(key=lambda wanted: (wanted not in of_result, wanted[0] not in kept))
+    split: dict[str, MeshAxes] = {}
+    for letter, axes in *of_operands, *of_result:
+        if not any(set(axes) & set(taken) for taken in split.values()):
+            split.setdefault(letter, axes)
+    return split
+
+
+def usable_split(
+    split: Split, sizes: Mapping[str, int], whole: Collection[str], mesh_sizes: Mapping[Any, int]
+) -> dict[str, MeshAxes]:
+    """The part that gives equal shards, and leaves whole what a kernel needs whole."""
+    counts = {c: math.prod(mesh_sizes[axis] for axis in axes) for c, axes in split.items()}
+    return {
+        c: axes
+        for c, axes in split.items()
+        if c in sizes and c not in whole and counts[c] > 1 and sizes[c] % counts[c] == 0
+    }

@@ -1,0 +1,147 @@
+"""Checks and times the candidates of a function's calls, within a budget."""
+
+import contextlib
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cubek_jax._arch.device import Device
+from cubek_jax._core.plan import KernelPlan
+from cubek_jax._core.problem import Problem
+from cubek_jax._core.strategy import AutotuneLevel, Forced
+from cubek_jax._core.tuning import Entry, Key, Timing, key_of
+from cubek_jax._explain import Call
+from cubek_jax._kernels.common.launch import default_settings
+from cubek_jax._tuning import timers
+from cubek_jax._tuning.candidates import candidates
+
+MAX_CANDIDATES = 12
+_RUNS = 5
+_NOISE = 1.02  # A candidate must beat the selector's choice by more than this.
+# By the bytes of a float. Orders of summation differ by less, and a wrong tile by far more.
+_TOLERANCE = {1: 2**-2, 2: 2**-5, 4: 2**-10}
+
+type Arrays = Sequence[jax.Array]
+
+
+def run_on_gpu(
+    call: Call,
+    plan: KernelPlan[Any, Any],
+    operands: Arrays,
+    running: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> tuple[Any, Any]:
+    """The kernel's results, and a function that gives its seconds. It runs inside `running`."""
+    with default_settings():
+        kernel = jax.jit(lambda *arrays: call.operation.kernel(plan, *arrays))
+        compiled = kernel.lower(*operands).compile()
+
+    def seconds() -> float:
+        sets = [list(map(jnp.copy, operands)) for _ in range(timers.input_set_count(operands) - 1)]
+        sets.append(list(operands))
+        with running(str(plan.blueprint)):
+            try:
+                return statistics.median(timers.device_timer(compiled, sets, _RUNS))
+            except (RuntimeError, SystemError) as error:
+                _warn(f"CUPTI failed, so launches are timed too, on the host clock: {error}")
+                return statistics.median(timers.host_timer(compiled, sets, _RUNS))
+
+    with running(str(plan.blueprint)):
+        return jax.block_until_ready(compiled(*operands)), seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    device: Device
+    level: AutotuneLevel
+    budget_seconds: float
+    done: frozenset[Key] = frozenset()
+    run: Callable[[Call, KernelPlan[Any, Any], Arrays], tuple[Any, Any]] = run_on_gpu
+    clock: Callable[[], float] = time.monotonic
+
+    def tunable(self, calls: Iterable[Call]) -> dict[Key, Call]:
+        """One call for each key, the costliest first, so that a short budget goes to those."""
+        found: dict[Key, Call] = {}
+        for call in sorted(calls, key=lambda call: -(call.plan.estimated_seconds or 0)):
+            if call.plan.blueprint is not None and not isinstance(call.strategy, Forced):
+                level = getattr(call.strategy.hints, "autotune_level", self.level)
+                key = key_of(call.plan.op, call.plan.problem, call.strategy, self.device, level)
+                found.setdefault(key, call)
+        if not found:
+            _warn("the function has no call that runs a kernel and is not forced")
+        return {key: call for key, call in found.items() if key not in self.done}
+
+    def entries(self, calls: dict[Key, Call]) -> Iterator[Entry]:
+        """Each call gets an even share of what is left of the budget."""
+        end = self.clock() + self.budget_seconds
+        for started, (key, call) in enumerate(calls.items()):
+            if (now := self.clock()) >= end:
+                _warn(f"the budget ran out with {len(calls) - started} calls untuned")
+                return
+            try:
+                timings = self._time(call, now + (end - now) / (len(calls) - started))
+            except Exception as error:  # What has been tuned is worth keeping.
+                _warn(f"{call.plan.op} of {call.plan.problem} is left untuned: {error}")
+                continue
+            faster = (each for each in timings if each.seconds * _NOISE < timings[0].seconds)
+            winner = min(faster, key=lambda each: each.seconds, default=timings[0])
+            yield Entry(key, tuple(call.plan.problem.sizes.values()), winner, timings)
+
+    def _time(self, call: Call, deadline: float) -> tuple[Timing, ...]:
+        """The selector's choice comes first, and the others must give its values."""
+        problem, operands = call.plan.problem, _operands(call.plan.problem)
+
+        def run(blueprint: Any) -> tuple[Any, Any]:
+            name = f"cubek_{call.plan.op}"
+            plan = KernelPlan(name=name, problem=problem, blueprint=blueprint, device=self.device)
+            results, seconds = self.run(call, plan, operands)
+            # Any further result is rounding error, which differs between blueprints.
+            return jax.tree.leaves(results)[: len(problem.tuned_as.results)], seconds
+
+        usual, *others = (x.blueprint for x in candidates(call, self.device).estimated)
+        expected, seconds = run(usual)
+        timings = [Timing(usual, seconds())]
+        for blueprint in others[: MAX_CANDIDATES - 1]:
+            if self.clock() >= deadline:
+                break
+            try:
+                results, seconds = run(blueprint)
+            except Exception as error:
+                _warn(f"{blueprint} did not run for {call.plan.op} of {problem}: {error}")
+                continue
+            if all(jax.tree.leaves(jax.tree.map(_agree, results, expected))):
+                timings.append(Timing(blueprint, seconds()))
+            else:
+                _warn(f"{blueprint} gave other values for {call.plan.op} of {problem}")
+        return tuple(timings)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"ck.autotune: {message}", stacklevel=1)
+
+
+def _operands(problem: Problem) -> list[jax.Array]:
+    keys = jax.random.split(jax.random.key(0), len(problem.operands))
+    return [
+        jnp.full(x.shape, problem.typical_values[at], x.dtype)
+        if at in problem.typical_values
+        else timers.random_like(keys[at], jax.ShapeDtypeStruct(x.shape, x.dtype))
+        for at, x in enumerate(problem.operands)
+    ]
+
+
+@jax.jit
+def _agree(got: jax.Array, want: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(got.dtype, jnp.floating):
+        return jnp.array_equal(got, want)
+    tolerance, (got, want) = (
+        _TOLERANCE[got.dtype.itemsize],
+        (x.astype("float32") for x in (got, want)),
+    )
+    typical = jnp.sqrt(jnp.mean(jnp.square(jnp.nan_to_num(want, posinf=0, neginf=0))))
+    return jnp.allclose(got, want, rtol=tolerance, atol=tolerance * typical, equal_nan=True)

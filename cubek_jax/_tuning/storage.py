@@ -1,0 +1,116 @@
+"""The tuning file: JSON with a format name and a version. Reading it runs nothing from it."""
+
+import dataclasses
+import json
+import math
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from cubek_jax._core.strategy import AutotuneLevel
+from cubek_jax._core.tiling import TileMatmulKind, TilingScheme
+from cubek_jax._core.tuning import Entry, Key, Table, Timing
+from cubek_jax._runtime.define import OPERATIONS
+from cubek_jax.errors import TuningFileError
+
+FORMAT, VERSION = "cubek_jax tuning", 1
+MAX_BYTES = 64 * 10**6
+
+_NESTED: dict[str, Any] = {"tiling": lambda x: TilingScheme(**x), "tile_matmul": TileMatmulKind}
+
+
+def save(table: Table, path: Path) -> None:
+    """Readers see the old file or the new one, and never a part."""
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with temporary.open("xb") as file:
+            file.write(encode(table))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def load(path: Path) -> Table:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    try:
+        return decode(data)
+    except ValueError as error:
+        raise TuningFileError(f"{path} cannot be loaded: {error}") from None
+
+
+def encode(table: Table) -> bytes:
+    """One entry a line, in a fixed order, so that files compare well."""
+    lines = sorted(json.dumps(_entry_fields(x), default=lambda x: x.value) for x in table.entries)
+    entries = ",\n".join(lines)
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'.encode()
+
+
+def decode(data: bytes) -> Table:
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES // 10**6} MB, which no tuning file is")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is cut short, or is not JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'it is not a tuning file, as its "format" is not "{FORMAT}"')
+    version, entries = document.get("version"), document.get("entries")
+    if type(version) is int and version > VERSION:
+        raise ValueError(f"its version, {version}, is newer than {VERSION}; upgrade cubek_jax")
+    if version != VERSION or not isinstance(entries, list):
+        raise ValueError(f'it needs "version": {VERSION} and a list of "entries"')
+    return Table.of(_entry(number, fields) for number, fields in enumerate(entries, 1))
+
+
+def _entry_fields(entry: Entry) -> dict[str, Any]:
+    def timing(x: Timing) -> dict[str, Any]:
+        return {"blueprint": dataclasses.asdict(x.blueprint), "seconds": x.seconds}
+
+    others = {"candidates": list(map(timing, entry.candidates))} if entry.candidates else {}
+    return entry.key._asdict() | {"timed_sizes": entry.timed_sizes} | timing(entry.winner) | others
+
+
+def _entry(number: int, fields: Any) -> Entry:
+    kinds = {operation.name: operation.blueprint_type for operation in OPERATIONS.values()}
+    try:
+        op, device, layout = (_typed(fields, name, str) for name in ("op", "device", "layout"))
+        if op not in kinds:
+            raise ValueError(f"op {op!r} is not one of {sorted(kinds)}")
+        sizes, timed_sizes = _sizes(fields, "sizes"), _sizes(fields, "timed_sizes")
+        key = Key(op, device, layout, sizes, AutotuneLevel(fields["level"]))
+        winner, *others = (_timing(kinds[op], x) for x in (fields, *fields.get("candidates", ())))
+    except KeyError as error:
+        raise ValueError(f"entry {number} lacks {error}") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"entry {number}: {error}") from None
+    return Entry(key, timed_sizes, winner, tuple(others))
+
+
+def _timing(kind: type, fields: Any) -> Timing:
+    given = _typed(fields, "blueprint", dict)
+    blueprint = kind(**{k: _NESTED[k](x) if k in _NESTED else x for k, x in given.items()})
+    if not 0 < (seconds := float(_typed(fields, "seconds", int | float))) < math.inf:
+        raise ValueError(f"seconds must be positive and finite, got {seconds}")
+    return Timing(blueprint, seconds)
+
+
+def _sizes(fields: Any, name: str) -> tuple[int, ...]:
+    if any(type(size) is not int for size in _typed(fields, name, list)):
+        raise ValueError(f"{name} must be integers, got {fields[name]}")
+    return tuple(fields[name])
+
+
+def _typed(fields: Any, name: str, kind: Any) -> Any:
+    if not isinstance(fields[name], kind):
+        raise ValueError(f"{name} cannot be {fields[name]!r}")
+    return fields[name]

@@ -1,0 +1,92 @@
+"""Calls over a 2x2 mesh: our function, its operands, their specs, and the exchanges it needs."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import P
+
+import cubek_jax as ck
+from ops.attention.oracle import Prefix, heads
+from support import F16, F32, normal
+
+AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+BOTH = "x", "y"
+
+
+class Case(NamedTuple):
+    function: Callable
+    arrays: tuple
+    specs: tuple
+    result: P
+    exchanges: int = 0  # All-reduces in the forward pass.
+
+
+def mesh_of(devices, axis_type):
+    return jax.sharding.Mesh(np.reshape(devices, (2, 2)), BOTH, axis_types=(axis_type,) * 2)
+
+
+def with_gradients(function):
+    """The result, and the gradient of a sum that weighs each element differently."""
+
+    def run(*arrays):
+        moving = [i for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+        def loss(*arrays):
+            result = function(*arrays)
+            return jnp.where(
+                jnp.isfinite(result), jnp.sin(jnp.nan_to_num(result.astype(F32))), 0
+            ).sum(), result
+
+        gradients, result = jax.grad(loss, moving, has_aux=True)(*arrays)
+        return result, gradients
+
+    return jax.jit(run)
+
+
+def replicated(function):
+    """A split contraction needs its result's sharding under Explicit axes, as in JAX."""
+
+    def call(*arrays):
+        is_explicit = jax.typeof(arrays[0]).sharding.mesh.explicit_axes
+        return function(*arrays, out_sharding=P() if is_explicit else None)
+
+    return call
+
+
+def _cases():
+    x, w, bias = (normal(*shape, dtype=F16) / F16(2) for shape in ((8, 16), (16, 32), (32,)))
+    rows, columns, causal = P("x"), P(None, "y"), ck.masks.Causal()
+    yield "matmul", Case(ck.matmul, (x, w), (rows, columns), P(*BOTH))
+    yield "contraction", Case(replicated(ck.matmul), (x, w), (P(None, BOTH), P(BOTH)), P(), 1)
+    linear = replicated(functools.partial(ck.linear, activation="relu"))
+    yield "linear", Case(linear, (x, w, bias), (columns, P("y"), P()), P(), 1)
+    yield "vmap", Case(jax.vmap(ck.matmul, (0, None)), (x, w), (P(BOTH), P()), P(BOTH))
+    masked = functools.partial(ck.scale_and_mask, mask=causal, fill=0)
+    yield "masked scale", Case(masked, (x, F16(0.5)), (P(*BOTH), P()), P(*BOTH))
+    for name in "mean", "max", "prod", "logsumexp":
+        yield (
+            name,
+            Case(functools.partial(getattr(ck, name), axis=1), (x + F16(1),), (P(*BOTH),), rows, 1),
+        )
+    softmax = functools.partial(ck.softmax, where=causal, scale=2.0)
+    yield "softmax of whole rows", Case(softmax, (x,), (P(BOTH),), P(BOTH))
+    yield "softmax", Case(softmax, (x,), (P(*BOTH),), P(*BOTH), 1)
+    yield "log_softmax", Case(ck.log_softmax, (x,), (P(None, BOTH),), P(None, BOTH), 1)
+
+    def attend(q, k, v, lengths, bias=None, **options):
+        options |= {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        return ck.dot_product_attention(q, k, v, bias, is_causal=True, **options)
+
+    arrays, spec = (*heads(2, 16, 16, 4, 2, 8, dtype=F16), np.int32([16, 5])), P("x", None, "y")
+    biased = *arrays, normal(1, 4, 16, 16, dtype=F32)
+    yield "attention", Case(attend, biased, (spec, spec, spec, rows, columns), spec)
+    length, prefix = P(None, BOTH), functools.partial(attend, mask=~Prefix(1) | causal)
+    yield "split queries", Case(prefix, arrays, (length, P(), P(), P()), length)
+    yield "split keys", Case(attend, arrays, (P(), length, length, P()), P(), 2)
+
+
+CASES = dict(_cases())

@@ -1,0 +1,59 @@
+"""The manual's code runs, and what its pages name exists."""
+
+import functools
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import pytest
+
+import cubek_jax as ck
+from cubek_jax._runtime import define
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))
+}
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+def test_the_code_in_the_manual_runs_and_calls_our_operations(page, tmp_path, monkeypatch):
+    bound, bind = [], define.bind
+    monkeypatch.setattr(define, "bind", lambda *a, **k: bound.append(a[0]) or bind(*a, **k))
+    jax.clear_caches()
+    blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    runpy.run_path(str(tmp_path / "page.py"))
+    assert bound
+
+
+def anchors(text):
+    titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_every_link_leads_somewhere():
+    links = [
+        (page, *link)
+        for page, text in PAGES.items()
+        for link in re.findall(r"\w`?\]\((?!http)([\w./]*)#?([\w-]*)\)", text)
+    ]
+    assert len(links) > 40
+    for page, path, anchor in links:
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), (page, path)
+        assert not anchor or anchor in anchors(target.read_text()), (page, path, anchor)
+
+
+def test_every_public_name_and_file_that_is_mentioned_exists():
+    text = "\n".join(PAGES.values())
+    names, paths = re.findall(r"`ck\.([\w.]*\w)", text), re.findall(r"`([\w/]+\.py)`", text)
+    assert min(len(names), len(paths)) > 30
+    for name in names:
+        functools.reduce(getattr, name.split("."), ck)
+    folders = "cubek_jax", "tests", "scripts", "examples"
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert [path for path in paths if not any(x.endswith(f"/{path}") for x in files)] == []

@@ -1,0 +1,259 @@
+"""Calls that are split over devices keep their kernels, and give one device's values."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import cubek_jax as ck
+from cubek_jax._runtime.compiler import absent_gpu
+from cubek_jax._runtime.lowering import warn_once
+from integration.sharding_cases import AUTO, BOTH, CASES, EXPLICIT, mesh_of, with_gradients
+from ops.attention.oracle import heads
+from support import F16, F32, assert_close, in_float64, like, normal, wide
+
+axis_types = pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+
+
+def cpus(axis_type):
+    return mesh_of(jax.devices("cpu"), axis_type)
+
+
+def h100s(axis_type):
+    return mesh_of(absent_gpu.devices("h100", 4), axis_type)
+
+
+def placed(mesh, arrays, specs):
+    pairs = zip(arrays, specs, strict=True)
+    return [
+        like(*x.shape, dtype=x.dtype).update(sharding=jax.NamedSharding(mesh, s)) for x, s in pairs
+    ]
+
+
+def collectives(hlo):
+    """The kind of each, with the dtypes that it carries."""
+    found = re.findall(r"= (.*?) (all-\w+|reduce-scatter|collective-permute)(?:-start)?\(", hlo)
+    return [(kind, set(re.findall(r"(\w+)\[", types))) for types, kind in found]
+
+
+def assert_split_as(x, mesh, spec):
+    assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), x.ndim)
+
+
+@pytest.mark.cpu_kernels
+@axis_types
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name, axis_type):
+    case, mesh = CASES[name], cpus(axis_type)
+    with jax.set_mesh(mesh):
+        got = with_gradients(case.function)(*map(jax.device_put, case.arrays, case.specs))
+        jax.block_until_ready(got)
+    assert_split_as(got[0], mesh, case.result)
+    with jax.enable_x64(True), ck.implementation("xla"):
+        arrays = (x if x.dtype == np.int32 else wide(x) for x in case.arrays)
+        want = with_gradients(case.function)(*arrays)
+    for x, truth in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert_close(np.asarray(x).astype(F16), truth, roundings=16)
+
+
+@pytest.mark.compiles
+@axis_types
+@pytest.mark.parametrize("name", CASES)
+def test_the_collectives_on_four_h100s(name, axis_type):
+    case, mesh = CASES[name], h100s(axis_type)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(case.function).lower(*placed(mesh, case.arrays, case.specs)).compile()
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 1
+    assert collectives(compiled.as_text()) == [("all-reduce", {"f32"})] * case.exchanges
+    result = jax.eval_shape(case.function, *case.arrays)
+    assert_split_as(result.update(sharding=compiled.output_shardings), mesh, case.result)
+
+
+@pytest.mark.compiles
+@axis_types
+def test_a_training_step_gathers_nothing(axis_type):
+    def loss(w, x):
+        q = ck.einsum("btc,chd->bthd", x, w)
+        return ck.mean(ck.log_softmax(ck.dot_product_attention(q, q, q, is_causal=True)))
+
+    mesh = h100s(axis_type)
+    arrays = placed(mesh, [like(64, 4, 64), like(4, 128, 64)], [P(None, "y"), P("x")])
+    with jax.set_mesh(mesh):
+        hlo = jax.jit(jax.grad(loss)).lower(*arrays).compile().as_text()
+    assert collectives(hlo) == [("all-reduce", {"f32"})]
+    assert hlo.count('custom_call_target="mosaic_gpu') == 6
+
+
+@pytest.mark.cpu_kernels
+@axis_types
+def test_nan_ties_and_empty_shards(axis_type):
+    x = np.array([[1, 7, 3, 7], [2, np.nan, 9, np.nan], [-np.inf] * 4, [-np.inf, 1e9, 0, 1e9]], F32)
+    with jax.set_mesh(cpus(axis_type)):
+        split = jax.device_put(x, P(None, BOTH))
+        for name in "argmax", "argmin", "max":
+            got = jax.jit(functools.partial(getattr(ck, name), axis=1))(split)
+            np.testing.assert_array_equal(got, getattr(np, name)(x, 1))
+        np.testing.assert_array_equal(jax.jit(lambda x: ck.any(x > 8, 1))(split), (x > 8).any(1))
+        np.testing.assert_allclose(
+            np.asarray(jax.jit(ck.softmax)(split))[2:], [[0] * 4, [0, 0.5] * 2]
+        )
+
+
+@pytest.mark.cpu_kernels
+def test_shardings_that_no_spec_of_the_mesh_names():
+    """Two key heads take half of the axis and their groups the other half; 6 rows do not divide."""
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
+    q, k, v = heads(1, 6, 8, 4, 2, 8, dtype=F16)
+
+    def function(q):
+        out = ck.dot_product_attention(q, k, v)
+        return ck.sum(jax.lax.with_sharding_constraint(out, P(None, "x")), 1)
+
+    with jax.set_mesh(mesh):
+        got = np.asarray(jax.jit(function)(jax.device_put(q, P(None, None, "x"))))
+    want = jax.nn.dot_product_attention(*(x.astype(F32) for x in (q, k, v))).sum(1)
+    assert_close(got, wide(want), roundings=8)
+
+
+@pytest.mark.cpu_kernels
+def test_shardings_that_only_jit_is_told():
+    x, sharding = normal(8, 16), jax.NamedSharding(cpus(AUTO), P(None, BOTH))
+    assert_close(jax.jit(lambda x: ck.sum(x, 1), in_shardings=sharding)(x), wide(x).sum(1))
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("manual", [{"x", "y"}, {"x"}], ids=["all", "some"])
+def test_shard_map(manual):
+    def layer(ops, x, w):
+        return ops.softmax(jnp.tanh(ops.matmul(x, w)))
+
+    def gradients(function):
+        return jax.jit(jax.grad(lambda x, w: (function(x, w) ** 2).sum(), (0, 1)))
+
+    arrays = normal(8, 16, dtype=F16), normal(16, 8, dtype=F16) / F16(4)
+    specs = {"in_specs": (P("x"), P()), "out_specs": P("x"), "axis_names": manual}
+    with jax.set_mesh(cpus(EXPLICIT)):
+        split = list(map(jax.device_put, arrays, specs["in_specs"]))
+        got = jax.device_get(
+            gradients(jax.shard_map(functools.partial(layer, ck), **specs))(*split)
+        )
+    want = in_float64(gradients(lambda x, w: jax.nn.softmax(jnp.tanh(x @ w))), *arrays)
+    for x, truth in zip(got, want, strict=True):
+        assert_close(x, truth, roundings=32)
+
+
+@pytest.mark.compiles
+def test_shard_map_sums_only_the_weights_gradient():
+    mesh = h100s(AUTO)
+    matmul = jax.shard_map(ck.matmul, mesh=mesh, in_specs=(P(BOTH), P()), out_specs=P(BOTH))
+    arrays = placed(mesh, [like(256, 64), like(64, 64)], [P(BOTH), P()])
+    for argnum, exchanges in (0, 0), (1, 1):
+        gradient = jax.jit(jax.grad(lambda x, w: matmul(x, w).astype(F32).sum(), argnum))
+        assert len(collectives(gradient.lower(*arrays).compile().as_text())) == exchanges
+
+
+@pytest.mark.compiles
+def test_auto_axes_beside_manual_ones_fall_back_visibly():
+    mesh = h100s(AUTO)
+    total = jax.shard_map(
+        ck.softmax, mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"}
+    )
+    (x,) = placed(mesh, [like(8, 8)], [P("x")])
+    warn_once.cache_clear()
+    with pytest.warns(ck.FallbackWarning, match="Auto axes beside Manual"):
+        assert "mosaic" not in jax.jit(total).lower(x).as_text()
+    assert "shard_map over all" in ck.explain(jax.jit(total), x).plans[0].reason
+    with ck.implementation("kernel"), pytest.raises(ck.KernelUnavailableError, match="Explicit"):
+        jax.jit(total).lower(x)
+
+
+def test_explain_plans_for_the_shard():
+    arrays, specs = [like(4096, 512), like(512, 1024)], [P("x"), P(None, "y")]
+    with jax.set_mesh(mesh := cpus(EXPLICIT)):
+        (plan,) = ck.explain(ck.matmul, *placed(mesh, arrays, specs)).plans
+    assert (plan.problem.result.shape, plan.reason) == ((2048, 512), "inferred for one shard")
+    (plan,) = ck.explain(ck.matmul, *placed(cpus(AUTO), arrays, specs)).plans
+    assert plan.blueprint
+    assert "only XLA knows the shards" in plan.reason
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda nn, np, x: nn.softmax(x, (0, 2)),
+        lambda nn, np, x: nn.log_softmax(x, None),
+        lambda nn, np, x: nn.logsumexp(x, 1, keepdims=True),
+        lambda nn, np, x: np.max(x, (0, 2), keepdims=True),
+        lambda nn, np, x: np.argmax(x, 2),
+        lambda nn, np, x: np.sum(x, 0, where=x > 0),
+    ],
+)
+def test_explicit_results_are_split_as_jaxs_are(call):
+    with jax.set_mesh(cpus(EXPLICIT)):
+        x = jax.device_put(normal(4, 6, 8, dtype=F32), P("x", None, "y"))
+        got, want = call(ck, ck, x), call(jax.nn, jnp, x)
+    assert jax.typeof(got) == jax.typeof(want)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.cpu_kernels
+def test_scan_and_remat_under_explicit_axes():
+    def loss(ops, nn, x, ws):
+        def layer(x, w):
+            return nn.softmax(ops.matmul(x, w)) * ops.max(x), None
+
+        x = jax.lax.scan(layer, x, ws)[0]
+        return (jax.checkpoint(layer)(x, ws[0])[0] ** 2).sum()
+
+    arrays = normal(8, 8, dtype=F16), normal(2, 8, 8, dtype=F16)
+    with jax.set_mesh(cpus(EXPLICIT)):
+        split = map(jax.device_put, arrays, [P("x"), P()])
+        got = np.asarray(jax.jit(jax.grad(functools.partial(loss, ck, ck), 1))(*split))
+    want = in_float64(jax.grad(functools.partial(loss, jnp, jax.nn), 1), *arrays)
+    assert_close(got, want, roundings=32)
+
+
+@pytest.mark.cpu_kernels
+def test_an_eager_vmap_over_an_explicit_axis():
+    x = normal(4, 8, dtype=F32)
+    with jax.set_mesh(cpus(EXPLICIT)):
+        got = np.asarray(jax.vmap(ck.sum)(jax.device_put(x, P("x"))))
+    assert_close(got, wide(x).sum(1))
+
+
+@pytest.mark.compiles
+@axis_types
+def test_the_operand_that_disagrees_with_the_result_is_the_one_gathered(axis_type):
+    def matmul(x, w):
+        if axis_type == EXPLICIT:
+            return ck.einsum("mk,kn->mn", x, w, out_sharding=P(None, "x"))
+        return jax.lax.with_sharding_constraint(ck.matmul(x, w), P(None, "x"))
+
+    with jax.set_mesh(mesh := h100s(axis_type)):
+        arrays = placed(mesh, [like(8, 256), like(256, 1024)], [P("x"), P(None, "x")])
+        hlo = jax.jit(matmul).lower(*arrays).compile().as_text()
+    assert collectives(hlo) == [("all-gather", {"bf16"})]
+    assert "bf16[256,1024]" not in hlo
+
+
+def test_a_weight_whose_gradient_is_left_unreduced():
+    def gradient(matmul, x, w):
+        dw = jax.grad(lambda w: matmul(x, w).sum())(jax.reshard(w, P(reduced={"x"})))
+        return jax.reshard(dw, P())
+
+    x, w = normal(8, 4, dtype=F32), normal(4, 4, dtype=F32)
+    with jax.set_mesh(cpus(EXPLICIT)):
+        arrays = jax.device_put(x, P("x")), jax.device_put(w, P())
+        got = np.asarray(jax.jit(functools.partial(gradient, ck.matmul))(*arrays))
+    assert_close(got, wide(x).T @ np.ones((8, 4)))
+
+
+@pytest.mark.cpu_kernels
+def test_one_device_under_an_abstract_mesh():
+    x = jnp.ones((4, 8))
+    with jax.sharding.use_abstract_mesh(cpus(AUTO).abstract_mesh):
+        assert jax.jit(lambda x: ck.sum(x + 0))(x) == 32

@@ -1,0 +1,152 @@
+"""What the H100 compiler makes of attention."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import cubek_jax as ck
+from cubek_jax import _compat
+from cubek_jax._arch import budgets
+from cubek_jax._arch.device import H100
+from cubek_jax._ops.attention.sm90.geometry import Geometry
+from ops.attention.oracle import Prefix
+from support import F16, F32, compiled, like, main_loop, xla_copies
+
+pytestmark = pytest.mark.compiles
+attend = ck.dot_product_attention
+causal = functools.partial(attend, is_causal=True)
+
+
+def step(function, moving=3):
+    def run(cotangent, *arrays):
+        result, pullback = jax.vjp(lambda *x: function(*x, *arrays[moving:]), *arrays[:moving])
+        return result, pullback(cotangent)
+
+    return run
+
+
+def copies(report):
+    return set(xla_copies(report)) - {"broadcast"}
+
+
+def issued(loop):
+    """ptxas may put a wait's three retry instructions in line, where a branch skips them."""
+    return len(loop) - 3 * sum("NANOSLEEP" in line for line in loop)
+
+
+def test_the_main_loop_is_no_heavier_than_jaxs_own():
+    x = like(4, 4096, 16, 128, dtype=F16)
+    peer = functools.partial(_compat.hopper_attention_peer, is_causal=False, block_keys=128)
+    reports = compiled(attend, x, x, x), ck.testing.compile_for(peer, x, x, x)
+    ours, theirs = (main_loop(report.kernels[0].machine_code) for report in reports)
+    print("instructions a step, ours and JAX's:", issued(ours), issued(theirs))
+    assert sum("HGMMA" in line for line in ours) == sum("HGMMA" in line for line in theirs)
+    assert issued(ours) <= issued(theirs)
+    assert not any(re.search(r"\bBAR\b|\bLD[SGL]?\b|\bST[SGL]?\b", line) for line in ours)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_causal_step(dim):
+    x = like(1, 16384, 2048 // dim, dim)
+    report, plans = compiled(step(causal), *[x] * 4), ck.explain(step(causal), *[x] * 4).plans
+    assert len(report.kernels) == len(plans) == (4 if dim == 256 else 3)
+    assert report.temporary_bytes < 16 * 2**20
+    assert not copies(report)
+    planned = sorted(Geometry(p.problem, p.blueprint, H100).shared_memory_bytes for p in plans)
+    used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
+    assert all(0 <= a - b <= 4096 for a, b in zip(planned, used, strict=True))
+    loader, math = budgets.LEAN_LOADER_AND_MATH_REGISTERS[2]
+    for kernel in report.kernels:
+        assert all(name in kernel.machine_code for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
+        assert "UBLKCP" not in kernel.machine_code
+        assert "wait is injected" not in kernel.compiler_log
+        assert 3 * kernel.registers >= loader + 2 * math
+        # No slot is released between the issue of a wgmma and the wait for it. The one arrival
+        # that may lie there hands the turn over, and waits at once.
+        events = {"HGMMA": "i", r"DEPBAR\.LE gsb0, 0x0": "w", r"SYNCS\.ARRIVE": "a", "TRYWAIT": "t"}
+        loop = main_loop(kernel.machine_code)
+        order = "".join(e for line in loop for key, e in events.items() if re.search(key, line))
+        assert "w" in order
+        assert not re.search("i[^w]*a", order.replace("iat", "i", kernel.name == "cubek_attention"))
+
+
+def test_a_short_walk_in_which_every_block_is_masked():
+    assert len(compiled(step(causal), *[like(1, 200, 2, 64)] * 4).kernels) == 3
+
+
+def test_memory_is_linear_in_the_length():
+    def loss(q, k, v, ids):
+        return causal(q, k, v, segment_ids=ids).astype(F32).sum()
+
+    short, long = (
+        compiled(jax.grad(loss, (0, 1, 2)), *[like(1, n, 16, 128)] * 3, like(n, dtype="int32"))
+        for n in (16384, 163840)
+    )
+    assert short.temporary_bytes < 320 * 2**20
+    assert long.temporary_bytes <= 10.01 * short.temporary_bytes
+
+
+def test_a_padding_mask_is_not_expanded():
+    x = like(2, 4096, 2, 64)
+    report = compiled(
+        lambda q, mask: attend(q, q, q, mask=mask), x, like(2, 1, 1, 4096, dtype=bool)
+    )
+    assert "4096,4096" not in report.hlo
+    assert report.temporary_bytes < 2**20
+
+
+def test_an_f32_bias_at_the_widest_head():
+    x = like(2, 1024, 8, 256)
+    assert len(compiled(step(attend, 4), *[x] * 4, like(1, 8, 1024, 1024, dtype=F32)).kernels) == 5
+
+
+def test_the_other_options():
+    def function(q, k, v, bias, scale, lengths, mask):
+        options = {"query_offset": lengths, "query_seq_lengths": lengths, "logits_soft_cap": 500}
+        first = attend(q, k, v, bias, mask, key_value_seq_lengths=lengths, **options)
+        return attend(first, k, v, mask=ck.masks.Causal() | Prefix(9), scale=scale)
+
+    q, k = like(2, 197, 4, 72), like(2, 300, 1, 72)
+    extras = like(4, 1, 300), like(dtype=F32), like(2, dtype="int32"), like(197, 300, dtype=bool)
+    assert len(compiled(step(function, 5), q, q, k, k, *extras).kernels) == 7
+
+
+def test_decoding_copies_nothing_of_the_cache():
+    def decode(q, k, v, lengths):
+        return attend(q, k, v, key_value_seq_lengths=lengths)
+
+    cache = like(2, 32768, 8, 128)
+    report = compiled(decode, like(2, 1, 32, 128), cache, cache, like(2, dtype="int32"))
+    assert report.temporary_bytes < 2**20
+    assert 2 * report.kernels[0].registers >= sum(budgets.LEAN_LOADER_AND_MATH_REGISTERS[1])
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 1, 1)])
+def test_vmap_copies_no_operand(in_axes):
+    arrays = (like(*[8] * (axis is not None), 8, 1024, 4, 64) for axis in in_axes)
+    report = compiled(jax.vmap(attend, in_axes), *arrays)
+    assert not copies(report)
+    assert report.temporary_bytes <= 2 * 4 * 8 * 8 * 1024 * 4 + 1024
+
+
+def test_remat_that_saves_attention_runs_one_forward_kernel():
+    saving = jax.checkpoint(causal, policy=ck.checkpoint_policies.attention_saveable)
+    report = compiled(step(lambda q, k, v: saving(q, k, v) ** 2), *[like(1, 256, 2, 32)] * 4)
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', report.hlo)) == 3
+
+
+@pytest.mark.parametrize("shape", [(70_000, 8, 1, 16), (16, 131_072, 9, 128)])
+def test_many_examples_and_more_than_2_to_the_31_elements(shape):
+    assert not copies(compiled(causal, *[like(*shape)] * 3))
+
+
+def test_a_long_mask_object_does_not_spill():
+    class Long(ck.masks.Mask):
+        def should_mask(self, row, col):
+            ahead = row - col
+            return (ahead % 7 < jnp.where(ahead > 0, -3, 2)) ^ ((ahead >> 1) // 3 < abs(ahead) - 5)
+
+    assert compiled(functools.partial(attend, mask=Long()), *[like(1, 256, 2, 64)] * 3).kernels

@@ -1,0 +1,233 @@
+"""What `autotune`, `tune`, `bench` and `check` do on a GPU, run on a pretended one."""
+
+import functools
+import itertools
+import json
+import os
+import time
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cubek_jax as ck
+from cubek_jax._cli import bench, check, runs, timing, tune, worker
+from cubek_jax._cli.runs import Options
+from cubek_jax._ops.cases import MOSAIC, OURS, XLA, BenchCase, CheckCase
+from cubek_jax._tuning import timers
+from support import F32, like, only_plan
+from tools import pretend_gpu
+from tools.pretend_gpu import CUPTI, launch, on_the_host
+
+X = like(64, dtype=F32)
+A, B = like(200, 512), like(512, 256)
+
+
+@pytest.fixture
+def gpu():
+    with jax.default_device(jax.devices("cpu")[0]), pretend_gpu.installed():
+        yield
+
+
+@pytest.fixture
+def workers(monkeypatch, tmp_path):
+    monkeypatch.setattr(worker, "serve", pretend_gpu.serve_on_it)
+    monkeypatch.chdir(tmp_path)
+
+
+def in_turn(x):
+    """Fails unless the program runs in a turn, in a worker that reserves no memory."""
+
+    def require(x):
+        assert pretend_gpu.is_in_turn()
+        assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+        return x
+
+    return x + 0 * on_the_host(require, jax.lax.stop_gradient(x).astype(F32))
+
+
+def hangs(x):
+    return on_the_host(lambda x: time.sleep(600), x)
+
+
+def taking(milliseconds, function=jnp.negative):
+    return lambda *xs: launch(function(*xs), milliseconds)
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+def test_the_timers_pass_over_every_set_of_inputs(gpu, runs):
+    seen = []
+    spy = functools.partial(on_the_host, lambda x: seen.append(int(x)) or x)
+    compiled = jax.jit(lambda x: launch(launch(spy(x), 1.0), 0.5)).lower(0).compile()
+    assert timers.device_timer(compiled, [[1], [2]], runs) == pytest.approx([1.5e-3] * runs)
+    assert timers.host_timer(compiled, [[1], [2]], runs)[0] > 0
+    assert seen == [1, 2] * 2 * (1 + runs)
+
+
+def test_the_device_timer_takes_a_program_without_callbacks(gpu, monkeypatch):
+    """JAX calls one by another path than the pretended kernels, as it does a real kernel."""
+    compiled = jax.jit(jnp.negative).lower(0).compile()
+    with pytest.raises(RuntimeError, match="no kernel"):
+        timers.device_timer(compiled, [[1]], 2)
+    monkeypatch.setattr(CUPTI, "_cupti_get_timings", lambda finalize: [("negate", 4.0)] * 4)
+    assert timers.device_timer(compiled, [[1], [2]], 2) == [4e-3, 4e-3]
+
+
+@pytest.mark.filterwarnings("error:ck.autotune")
+def test_autotune_picks_what_cupti_times_fastest(gpu):
+    usual = only_plan(ck.matmul, A, B, device="h100").blueprint
+    tuning = ck.autotune(ck.matmul, A, B)
+    ((blueprint, seconds),) = (entry.winner for entry in tuning._table.entries)
+    assert blueprint.splits > usual.splits
+    assert seconds == pytest.approx(2e-3 / blueprint.splits)
+    with tuning:
+        assert only_plan(ck.matmul, A, B, device="h100").blueprint == blueprint
+
+
+@pytest.mark.filterwarnings("error:ck.autotune")
+def test_autotune_times_every_operation(gpu, monkeypatch):
+    def loss(x):
+        x = ck.dot_product_attention(x, x, x, is_causal=True).reshape(16, 16)
+        x = ck.linear(x, x, x[0], activation="gelu")
+        return ck.sum(ck.softmax(ck.scale_and_mask(x, 0.5, ck.masks.Causal())), dtype=F32)
+
+    monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
+    function, x = jax.grad(loss), like(1, 16, 1, 16)
+    with ck.autotune(function, x, budget_seconds=1e9, progress=False):
+        plans = ck.explain(function, x, device="h100").plans
+    assert {plan.reason for plan in plans} == {"tuned"}
+    assert len({plan.op for plan in plans}) == 8
+
+
+def test_without_cupti_the_host_clock_is_used_and_named(gpu, monkeypatch):
+    monkeypatch.setattr(CUPTI, "is_subscribed", True)
+    monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
+    with pytest.warns(UserWarning, match="CUPTI failed.*another subscriber"):
+        assert len(ck.autotune(ck.sum, X, progress=False)) == 1
+    row = timing.Contest(BenchCase("copy", (X,), {XLA: [taking(1)]})).measure()
+    assert row["timer"] == "host clock (CUPTI failed: another subscriber is active)"
+    assert row["seconds"][XLA] > 0
+
+
+def test_a_contest_takes_each_contenders_best_median_and_leaves_out_a_peer_that_refuses(gpu):
+    milliseconds = itertools.cycle([1, 3, 3, 999, 3, 3])
+
+    def uneven(x):
+        assert x.all()
+        CUPTI.records.append(("kernel", next(milliseconds)))
+        return x
+
+    contenders = {
+        OURS: [functools.partial(on_the_host, uneven)],
+        XLA: [taking(8), taking(4)],
+        MOSAIC: [lambda x: x.reshape(7)],
+    }
+    row = timing.Contest(BenchCase("copy", (X,), contenders, reports_memory=True)).measure()
+    assert row["seconds"] == pytest.approx({OURS: 3e-3, XLA: 4e-3})
+    assert row["peak_bytes"].keys() == {OURS, XLA}
+    assert row["left_out"][MOSAIC].startswith("TypeError")
+
+
+def test_only_xlas_contenders_are_autotuned_and_only_once_the_gpu_is_needed(gpu, monkeypatch):
+    levels, usual = [], jax.stages.Lowered.compile
+
+    def spy(lowered, options):
+        levels.append(options.get("xla_gpu_autotune_level"))
+        return usual(lowered, options)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", spy)
+    contest = timing.Contest(BenchCase("copy", (X,), {OURS: [taking(1)], XLA: [taking(1)]}))
+    assert set(levels) == {0}
+    levels.clear()
+    contest.measure()
+    assert levels == [None]
+
+
+def timed_cases(sm_count):
+    ours = [lambda x: ck.sum(in_turn(x))]
+    return [
+        BenchCase("copy ceiling", (X,), {XLA: [taking(1)]}, nbytes=8000),
+        BenchCase("sum", (X,), {OURS: ours, XLA: [taking(3, jnp.sum)]}, nbytes=4000),
+        BenchCase("hangs", (X,), {OURS: [hangs], XLA: [taking(1)]}),
+    ]
+
+
+def test_bench_times_names_a_hang_and_resumes(workers, tmp_path, capsys):
+    path = tmp_path / "times.json"
+    assert bench.main(Options(only="sum", jobs=1), json_path=path, cases=timed_cases) == 0
+    (row,) = json.loads(path.read_text())["cases"]
+    assert row["timer"] == timing.DEVICE_TIME
+    assert (row["speedup"][XLA], row["share_of_ceiling"]) == pytest.approx((1.5, 0.25))
+    assert "(1.50x)" in capsys.readouterr().out
+
+    options = Options(resume=True, jobs=1, timeout=0.2)
+    assert bench.main(options, json_path=path, cases=timed_cases) == 1
+    hung = {"name": "hangs", "error": "hung: no answer in 0.2 s while running ours"}
+    assert json.loads(path.read_text())["cases"] == [row, hung]
+    assert len((tmp_path / "cubek-jax-bench.jsonl").read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize(
+    ("memory", "retires"),
+    [
+        ({"pool_bytes": 6, "bytes_limit": 60}, False),
+        ({"pool_bytes": 7, "bytes_limit": 60}, True),
+        (None, True),
+    ],
+)
+def test_a_worker_that_holds_more_than_its_share_retires(gpu, monkeypatch, memory, retires):
+    monkeypatch.setattr(pretend_gpu.DEVICE, "memory_stats", lambda: memory)
+    monkeypatch.setattr(worker, "retire", retire := mock.Mock())
+    bench._measure(timed_cases, "copy ceiling", jobs=4)
+    bench._open_gpu.cache_clear()
+    assert retire.called == retires
+
+
+def checked_cases():
+    noise = itertools.count()
+
+    def unsteady(x):
+        return ck.sum(x) * on_the_host(lambda _: np.float32(1 + 2**-22 * (next(noise) == 7)), x[0])
+
+    def watched(x):
+        return ck.sum(in_turn(x))
+
+    return [
+        CheckCase("right", watched, jnp.sum, (X,), needs_gpu=True),
+        CheckCase("wrong", lambda x: ck.sum(x) * 1.001, jnp.sum, (X,)),
+        CheckCase("rounds", ck.softmax, jax.nn.softmax, (like(4, 64),), rounds_on_the_way=True),
+        CheckCase("races", unsteady, jnp.sum, (X,), has_gradients=False),
+        CheckCase("hangs", hangs, jnp.positive, (X,), has_gradients=False),
+    ]
+
+
+def test_check_compares_values_and_bits_and_names_a_hang(workers, capsys, monkeypatch):
+    assert check.main(Options(only="r", jobs=1), checked_cases) == 1
+    monkeypatch.setattr(runs, "GPU_RUN_SECONDS", 0.2)
+    assert check.main(Options(resume=True, jobs=1), checked_cases) == 1
+    text = " ".join(capsys.readouterr().out.split()).partition("The results are in")[2]
+    for line in (
+        "on the GPU (NVIDIA H100",
+        "ok right forward",
+        "FAILED wrong forward",
+        "ok rounds forward",
+        "FAILED races raised RuntimeError: run 8 gave other bits",
+        "FAILED hangs hung: no answer in 0.2 s while running our kernels",
+        "2 passed, 3 failed",
+    ):
+        assert line in text
+
+
+def tuned_cases(sm_count):
+    return [BenchCase("sum", (X,), {OURS: [ck.sum]})]
+
+
+def test_tune_stores_what_its_worker_timed(workers, tmp_path, capsys):
+    path = tmp_path / "tuning.json"
+    assert tune.main(path, Options(budget=3600), keeps_losers=True, cases=tuned_cases) == 0
+    with ck.Tuning.load(path):
+        assert only_plan(ck.sum, X, device="h100").reason == "tuned"
+    assert tune.main(path, Options(), replay=True, cases=tuned_cases) == 1
+    assert "100.0% at worst" in capsys.readouterr().out  # Here two splits take half the time.

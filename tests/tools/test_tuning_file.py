@@ -1,0 +1,193 @@
+"""The tuning file, and `cubek-jax tune`."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+import cubek_jax as ck
+from cubek_jax._cli import tune
+from cubek_jax._cli.catalog import bench_cases
+from cubek_jax._cli.isolation import CallFailedError
+from cubek_jax._cli.main import main
+from cubek_jax._ops.cases import OURS
+from support import F16, F32, like
+from tools.tuning_support import prefers_splits, tuned
+
+# Written by the first release with tuning, from `every_operation` and a made-up timer. Every later
+# release must load it and find its entries, so it is never rewritten.
+VERSION_1 = Path(__file__).with_name("tuning_v1.json")
+VERSION_1_OPTIONS = Path(__file__).with_name("tuning_v1_options.json")  # Likewise, `every_option`.
+VERSION_1_VARIANTS = Path(__file__).with_name("tuning_v1_variants.json")  # And `every_variant`.
+X = like(2, 256, 2, 64)
+
+
+@jax.grad
+def every_operation(x):
+    x = ck.dot_product_attention(x, x, x, is_causal=True).reshape(512, 128)
+    x = ck.linear(x, x[:128], x[0], activation="gelu")
+    return ck.sum(ck.softmax(ck.scale_and_mask(x, 0.5, ck.masks.Causal())), dtype=F32)
+
+
+def test_a_version_1_file_still_serves_every_operation():
+    with ck.Tuning.load(VERSION_1):
+        plans = ck.explain(every_operation, X, device="h100").plans
+    assert {plan.reason for plan in plans} == {"tuned"}
+    assert len({plan.op for plan in plans}) == 8
+
+
+def every_option(x, bias, scale, ids):
+    """Each optional operand and each kind of gradient, which keys spell out."""
+    attend, lengths, keep = ck.dot_product_attention, ids[:, 0], ids[:, None, None] > 0
+    hints = ck.Inferred(ck.AttentionHints(splits=2))
+
+    def loss(x, bias, scale):
+        both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+        x = attend(x, x, x, bias, keep, scale=scale, query_offset=lengths, is_causal=True, **both)
+        x = attend(x, x, x, bias[0], segment_ids=ids, logits_soft_cap=30, local_window_size=9)
+        x = attend(x, x[:, :, :1], x[:, :, :1], mask=~ck.masks.Causal(), strategy=hints)
+        x = jax.vmap(attend, (0, None, None))(x, x[0], x[1]).astype(F16)
+        x = ck.log_softmax(attend(x, x, x).swapaxes(1, 3), where=keep, scale=scale)
+        return ck.max(ck.logsumexp(x, -1, where=keep))
+
+    return jax.grad(loss, (0, 1, 2))(x, bias, scale), attend(x, x, x, bias)
+
+
+def split_keys(x):
+    """Each shard's forward kernel has an f32 result."""
+    k = jax.reshard(x, jax.P(None, "keys"))
+    return jax.grad(lambda *x: ck.dot_product_attention(*x).sum(dtype=F32), (0, 1, 2))(x, k, k)
+
+
+OPTIONS = X, like(256, 256, dtype=F32), like(dtype=F32), like(2, 256, dtype="int32")
+KEYS_MESH = jax.sharding.AbstractMesh((2,), ("keys",), (jax.sharding.AxisType.Explicit,))
+
+
+def test_a_version_1_file_still_serves_every_option():
+    with ck.Tuning.load(VERSION_1_OPTIONS):
+        plans = [*ck.explain(every_option, *OPTIONS, device="h100").plans]
+        with jax.sharding.use_abstract_mesh(KEYS_MESH):
+            plans += ck.explain(split_keys, X, device="h100").plans
+    assert {plan.reason for plan in plans} == {"tuned", "tuned for one shard"}
+    assert {plan.problem.out_dtype for plan in plans if plan.op == "attention"} == {
+        "bfloat16",
+        "float16",
+        "float32",
+    }
+
+
+def every_variant(x, w):
+    """Each word that the keys of matmuls, reductions and softmax can hold, and their hints."""
+    exact, causal, narrow = {"precision": "highest"}, ck.masks.Causal(), x.astype("int8")
+    tiles = ck.MatmulHints(tile_matmul=ck.TileMatmulKind.REGISTER, tile=(4, None, 4), splits=1)
+    reductions = "sum prod mean max min max_abs any all argmax argmin logsumexp"
+    return [
+        *(ck.linear(x, w, w[0], activation=name) for name in (None, "relu", "gelu", "silu")),
+        ck.linear(x, w, activation="relu", **exact),
+        ck.matmul(x, w, **exact),
+        ck.matmul(x, w, strategy=ck.Inferred(tiles)),
+        ck.einsum("mk,nk->mn", narrow, narrow, preferred_element_type="int32"),
+        *(getattr(ck, name)(x, 1) for name in reductions.split()),
+        *(ck.sum(x, 0, strategy=entry.strategy) for entry in ck.reduce_strategies()),
+        ck.softmax(x, 0, causal),
+        ck.scale_and_mask(x, 0.5, x > 0, strategy=ck.Inferred(ck.ScaleAndMaskHints(loads=2))),
+    ]
+
+
+VARIANTS = like(256, 128, dtype=F32), like(128, 64, dtype=F32)
+
+
+def test_a_version_1_file_still_serves_every_variant():
+    with ck.Tuning.load(VERSION_1_VARIANTS):
+        plans = ck.explain(every_variant, *VARIANTS, device="h100").plans
+    assert [plan.reason for plan in plans] == ["tuned"] * 27
+
+
+def test_a_round_trip_keeps_everything_and_leaves_one_file(tmp_path):
+    tuning, path = ck.Tuning.load(VERSION_1), tmp_path / "réglage.json"
+    path.touch(0o640)
+    (link := tmp_path / "link").symlink_to(path)
+    tuning.save(link)
+    assert ck.Tuning.load(str(path)) == tuning
+    assert (sorted(tmp_path.iterdir()), path.stat().st_mode & 0o777) == ([link, path], 0o640)
+
+
+def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "tuning.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"No space.*/tuning\.json"):
+        ck.Tuning.load(VERSION_1).save(path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_it_loads_after_an_editor(tmp_path, encoding):
+    document = json.loads(VERSION_1.read_text())
+    document["entries"].reverse()
+    text = json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n")
+    (tmp_path / "edited").write_bytes(text.encode(encoding))
+    assert ck.Tuning.load(tmp_path / "edited") == ck.Tuning.load(VERSION_1)
+
+
+def replaced(old, new):
+    return lambda data: data.replace(old, new, 1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: b"", "cut short"),
+        (lambda data: b"\x80\x04cos\nsystem\n", "not JSON"),
+        (lambda data: b"[" * 100_000, "not JSON"),
+        (lambda data: b'{"version": 1, "cases": []}', "not a tuning file"),
+        (lambda data: b"[]", "not a tuning file"),
+        (lambda data: data + b" " * 64 * 10**6, "over 64 MB"),
+        (replaced(b'"version": 1', b'"version": 2'), "newer.*upgrade"),
+        (replaced(b'"version": 1', b'"version": "1"'), "needs"),
+        (replaced(b'"op": "attention"', b'"op": "os.system"'), "entry 1: op 'os.system'"),
+        (replaced(b'"device"', b'"gpu"'), "entry 1 lacks 'device'"),
+        (replaced(b'"block_keys": ', b'"block_keys": -'), "entry 1: block_keys=-"),
+        (replaced(b'"block_keys"', b'"blok_keys"'), "entry 1.*blok_keys"),
+        (replaced(b'"sizes": [', b'"sizes": [[], '), "entry 1: sizes"),
+        (replaced(b'"seconds": ', b'"seconds": -'), "entry 1: seconds"),
+        (replaced(b'"entries": [', b'"entries": [7,'), "entry 1"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause_and_left_alone(tmp_path, damage, cause, capsys):
+    (path := tmp_path / "bad.json").write_bytes(data := damage(VERSION_1.read_bytes()))
+    with pytest.raises(ck.TuningFileError, match=rf"bad\.json cannot be loaded: .*{cause}"):
+        ck.Tuning.load(path)
+    assert main(["tune", str(path)]) == 2
+    assert "bad.json" in capsys.readouterr().err
+    assert path.read_bytes() == data
+
+
+def test_tune_saves_as_it_goes_and_adds_to_a_file(tmp_path):
+    path, known = tmp_path / "tuning.json", ck.Tuning.load(VERSION_1)
+
+    def run(name):
+        if name == "hangs":
+            assert len(ck.Tuning.load(path)) == len(known) + 1
+            raise CallFailedError("hung: no answer")
+        return tuned(ck.sum, like(64), seconds=prefers_splits)
+
+    assert tune.tune_all(["sum", "hangs"], run, known, path) == 1
+    assert tune.tune_all(["sum"], run, known, tmp_path / "absent" / "tuning.json") == 2
+
+
+@pytest.mark.parametrize(("loss", "code"), [(0.04, 0), (0.2, 1)])
+def test_replay_bounds_the_selectors_regret(tmp_path, capsys, loss, code):
+    case = next(each for each in bench_cases(132) if each.name.startswith("argmax f32 1x"))
+    function, path = case.contenders[OURS][0], tmp_path / "times.json"
+    usual = ck.explain(function, *case.inputs, device="h100").plans[0].blueprint
+    options = {"level": ck.AutotuneLevel.FULL, "keeps_losers": True}
+    tuned(function, *case.inputs, seconds=lambda x: 1 + loss * (x == usual), **options).save(path)
+    assert main(["tune", str(path), "--replay", "--only", "argmax"]) == code
+    assert f"{loss:.1%} at worst" in capsys.readouterr().out
+    assert main(["tune", str(path), "--replay", "--only", "logsumexp"]) == 2

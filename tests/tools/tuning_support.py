@@ -1,0 +1,24 @@
+"""A search with no GPU: a made-up clock, and plain XLA in place of each kernel."""
+
+import jax
+
+import cubek_jax as ck
+from cubek_jax._arch.device import H100
+from cubek_jax._tuning import api
+from cubek_jax._tuning.search import Search
+
+
+def tuned(function, *args, seconds, level=ck.AutotuneLevel.BALANCED, results=None, **fields):
+    """`seconds(blueprint)` is the timer, and `results(call, plan, operands)` the kernel."""
+
+    def run(call, plan, operands):
+        values = results(call, plan, operands) if results else jax.numpy.zeros(1)
+        return values, lambda: seconds(plan.blueprint)
+
+    keeps_losers, fields = fields.pop("keeps_losers", False), {"budget_seconds": 1e9} | fields
+    search = Search(device=H100, level=level, run=run, **fields)
+    return api.tune(search, function, args, keeps_losers=keeps_losers)
+
+
+def prefers_splits(blueprint):
+    return 1 / getattr(blueprint, "splits", 1)
