@@ -1,12 +1,15 @@
 # Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
 RUN := sh scripts/run.sh
 
-.PHONY: demo test lint distilgpt2 generate train custom_mask check bench tune
+.PHONY: demo test test-all lint distilgpt2 generate train custom_mask check bench tune
 
 demo:
 	@$(RUN) base examples/demo.py
 
 test:
+	@$(RUN) test -m pytest -n auto --maxprocesses 4 --quick $(ARGS)
+
+test-all:
 	@$(RUN) test -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint:

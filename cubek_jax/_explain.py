@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from cubek_jax._arch.device import device_named
-from cubek_jax._core.plan import Plan
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._arch import device_named
+from cubek_jax._core import BlueprintStrategy, Plan
 from cubek_jax._ops.attention import unfused
 from cubek_jax._runtime import implementation, partitioning
 from cubek_jax._runtime.define import OPERATIONS
@@ -60,7 +59,7 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
     """
     if device is None:
         planned = implementation.current()
-        is_local = jax.default_backend() == "gpu" and not planned.runs_on_host
+        is_local = jax.default_backend() == "gpu" and not planned.executor.runs_on_host
         device = jax.local_devices()[0] if is_local else planned.device.name
     if isinstance(device, jax.Device):
         name, target = device.device_kind, target_of(device)
@@ -96,9 +95,8 @@ def _call(equation: Any, target: Target, devices: int) -> Call:
     problem = operation.problem(avals, **equation.params)
     mesh = equation.outvars[0].aval.sharding.mesh
     spread = partitioning.spread_of(mesh, devices, placement)
-    target = Target(placement.device) if placement.runs_on_host else target
-    target = replace(target, obstacle=target.obstacle or spread.obstacle)
-    plan = operation.plan(problem, strategy, placement.implementation, target, placement.tuning)
+    target = spread.limiting(placement.executor.target(target, placement.device))
+    plan = operation.plan(problem, strategy, placement, target)
     if plan.blueprint is None or not spread.is_split:
         return Call(operation, strategy, plan)
     scope = "whole arrays, as only XLA knows the shards"

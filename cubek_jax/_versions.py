@@ -7,3 +7,6 @@ if not (0, 11, 2) <= jax.__version_info__ < (0, 13):
         f"cubek_jax supports JAX 0.11.2 and 0.12, and this is {jax.__version__}. "
         'Run `pip install "jax>=0.11.2,<0.13"`, with "jax[cuda13]" on a GPU machine.'
     )
+
+# Before 0.12 the interpreter only prints a race, and lacks instructions that we use.
+HAS_INTERPRETER = jax.__version_info__ >= (0, 12)

@@ -10,18 +10,12 @@ import jax
 from jax import lax
 from jax.extend import core, linear_util
 
-from cubek_jax._core.signature import Signature
+from cubek_jax._compat.tracing import CONTAINERS, RULES_THAT_GIVE_A_JAXPR
+from cubek_jax._core import Signature
 from cubek_jax._ops.matmul import api
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.arguments import conform, spec_of
 from cubek_jax._runtime.placement import Placement
-
-# Named one by one, since the inside of some others, such as a Pallas kernel, must stay as it is.
-_CONTAINERS = {
-    *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "remat2", "shard_map"),
-    *("custom_jvp_call", "custom_vjp_call", "remat_opt"),
-}
-_RULES_THAT_GIVE_A_JAXPR = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
 
 # So that a function that JAX traced once stays one function. None stands for "unchanged".
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Placement, Any]] = weakref.WeakKeyDictionary()
@@ -95,7 +89,7 @@ class _Rewriter:
     def _replacement(self, equation: Any) -> Any:
         if equation.primitive is lax.dot_general_p:
             return self._matmul(equation)
-        if equation.primitive.name not in _CONTAINERS:
+        if equation.primitive.name not in CONTAINERS:
             return equation
         params = {key: _parameter(self.placement, key, x) for key, x in equation.params.items()}
         is_same = all(params[key] is x for key, x in equation.params.items())
@@ -106,7 +100,7 @@ class _Rewriter:
         params, (result,) = equation.params, equation.outvars
         lhs, rhs = (atom.aval.ndim for atom in equation.invars)
         plain = api.signature_of(lhs, rhs, params["dimension_numbers"])
-        factors, inputs = zip(*map(self._untransposed, equation.invars, plain.inputs), strict=True)
+        operands, inputs = zip(*map(self._untransposed, equation.invars, plain.inputs), strict=True)
         output = plain.output
         if after := self.following.get(result):
             (result,), output = (
@@ -120,11 +114,11 @@ class _Rewriter:
         )
         with equation.ctx.manager, implementation.restored(self.placement):
             traced = jax.make_jaxpr(lambda a, b: _contract(a, b, *static))(
-                *(x.aval for x in factors)
+                *(x.aval for x in operands)
             )
         (call,) = traced.eqns
         return call.replace(
-            invars=list(factors), outvars=[result], source_info=equation.source_info
+            invars=list(operands), outvars=[result], source_info=equation.source_info
         )
 
     def _untransposed(self, atom: Any, axes: str) -> tuple[Any, str]:
@@ -145,7 +139,7 @@ def _parameter(placement: Placement, key: str, value: Any) -> Any:
     if key == "branches":
         branches = tuple(_rewrite(placement, branch) for branch in value)
         return value if branches == value else branches
-    if key in _RULES_THAT_GIVE_A_JAXPR:
+    if key in RULES_THAT_GIVE_A_JAXPR:
         return linear_util.wrap_init(
             functools.partial(_rule, placement, value), debug_info=value.debug_info
         )

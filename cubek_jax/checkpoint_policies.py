@@ -25,7 +25,7 @@ def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
 
 
 def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """JAX's policy of this name, and those of our matmuls whose factors share no batch axis."""
+    """JAX's policy of this name, and those of our matmuls whose operands share no batch axis."""
     if primitive in (matmul_p, linear_p):
         signature = params["signature"]
         return not set(signature.output).intersection(*signature.inputs[:2])

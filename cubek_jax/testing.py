@@ -9,14 +9,14 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from cubek_jax import _compat
-from cubek_jax._arch.device import device_named
-from cubek_jax._runtime import emulation, implementation
+from cubek_jax._arch import device_named
+from cubek_jax._compat.lowering import without_compilation_cache
+from cubek_jax._runtime import implementation
 from cubek_jax._runtime.compiler import absent_gpu, ptx
 from cubek_jax._runtime.compiler.absent_gpu import (
     CompilerUnavailableError as CompilerUnavailableError,
 )
-from cubek_jax._runtime.placement import Emulation
+from cubek_jax._runtime.executors import Emulate
 
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for", "emulate"]
 
@@ -104,14 +104,12 @@ def emulate(
     _require_count("seed", seed, least=0)
     if max_instructions is not None:
         _require_count("max_instructions", max_instructions, least=1)
+    from cubek_jax._runtime import emulation
+
     gpu = device_named(device)
-    emulation.require_emulator(gpu)
-    options = Emulation(int(seed), max_instructions and int(max_instructions))
-    with (
-        implementation.emulated(gpu, options),
-        emulation.emulating(implementation.current(), is_strict=False),
-        emulation.plain_faults(),
-    ):
+    emulator = Emulate(seed=int(seed), max_instructions=max_instructions and int(max_instructions))
+    emulator.require(gpu)
+    with implementation.emulated(gpu, emulator), emulation.plain_faults():
         return jax.block_until_ready(fn(*args))
 
 
@@ -123,7 +121,7 @@ def _require_count(name: str, value: object, *, least: int) -> None:
 def _compile(
     fn: Callable[..., Any], args: Any, device: str, compiler_options: dict[str, Any]
 ) -> CompileReport:
-    placement, gpu = implementation.current(), device_named(device).name
+    executor, gpu = implementation.current().executor, device_named(device).name
     sharding = jax.sharding.make_single_device_sharding(absent_gpu.devices(gpu, 1)[0])
 
     def on_gpu(x: Any) -> jax.ShapeDtypeStruct:
@@ -132,8 +130,8 @@ def _compile(
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )
 
-    name = "kernel" if placement.runs_on_host else placement.implementation
-    with _compat.without_compilation_cache(), implementation.implementation(name):
+    name = "kernel" if executor.runs_on_host else executor.name
+    with without_compilation_cache(), implementation.implementation(name):
         # A new function each time, so that no cache of JAX's keeps the module that is changed here.
         lowered = jax.jit(lambda *xs: fn(*xs), out_shardings=sharding).lower(
             *jax.tree.map(on_gpu, args)

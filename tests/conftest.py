@@ -1,8 +1,10 @@
+import collections
 import contextlib
 import functools
 import gc
 import itertools
 import os
+import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.pop("CUBEK_JAX_IMPLEMENTATION", None)
@@ -11,13 +13,16 @@ import jax
 import pytest
 
 import cubek_jax as ck
-from cubek_jax import _compat
+from cubek_jax import _versions
 from cubek_jax._cli.main import use_cpu_without_a_driver
 from cubek_jax._runtime import interpreter
 from cubek_jax._runtime.target import local_hopper
 
 use_cpu_without_a_driver()
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000, 20, 100)
+
+SLOW = {"kernels", "cpu_kernels", "emulator", "interpreter", "compiles", "sampled"}
 
 
 def pytest_addoption(parser):
@@ -28,6 +33,7 @@ def pytest_addoption(parser):
         "--full-matrix", action="store_true", help="run every cell of the matmul matrix"
     )
     parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
+    parser.addoption("--quick", action="store_true", help="run a sample of the slower tests' cases")
     parser.addoption("--sweeps", action="store_true", help="run the long compile sweeps too")
     parser.addoption(
         "--candidates", type=int, default=1, help="how many of each selector's others to emulate"
@@ -38,9 +44,27 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sweeps"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("sweep")])
-        items[:] = [x for x in items if not x.get_closest_marker("sweep")]
+    kept = [x for x in items if config.getoption("--sweeps") or not x.get_closest_marker("sweep")]
+    kept = list(sample(kept)) if config.getoption("--quick") else kept
+    config.hook.pytest_deselected(items=[*set(items) - set(kept)])
+    items[:] = kept
+    gc.freeze()  # Collecting what the imports made, again and again, takes a tenth of the time.
+
+
+def sample(items):
+    """Of each test that runs or compiles kernels, one case in ten, and at least one."""
+
+    def group(item):
+        marks = {mark.name for mark in item.iter_markers()} & (SLOW | {"always"})
+        return item.nodeid.partition("[")[0], *sorted(marks)
+
+    groups = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            groups[group(item)].append(item)
+    for (name, *marks), cases in groups.items():
+        is_whole = not marks or "always" in marks
+        yield from cases if is_whole else random.Random(name).sample(cases, 1 + len(cases) // 11)
 
 
 @functools.cache
@@ -76,17 +100,25 @@ def requirements(request):
     if marks & {"kernels", "gpu"} and local_hopper():
         name = "kernel"
     elif marks & {"kernels", "cpu_kernels"}:
-        emulates = request.config.getoption("--emulate") or not _compat.HAS_INTERPRETER
+        emulates = request.config.getoption("--emulate") or not _versions.HAS_INTERPRETER
         name = "emulate" if emulates else "interpret"
     if (name == "emulate" or marks & {"compiles", "emulator"}) and missing_compiler():
         lacking(missing_compiler())
-    if "interpreter" in marks and not _compat.HAS_INTERPRETER:
+    if "interpreter" in marks and not _versions.HAS_INTERPRETER:
         lacking(f"the interpreter needs JAX 0.12, and this is {jax.__version__}")
+    # The programs are tiny, so compiling is most of their time. Some faults need an optimised one.
+    is_quick = request.config.getoption("--quick") and name != "kernel" and "compiles" not in marks
+    jax.config.update("jax_disable_most_optimizations", is_quick)
     with ck.implementation(name):
         yield
 
 
-@pytest.fixture(params=[pytest.param("kernel", marks=pytest.mark.kernels), "xla"])
+@pytest.fixture(
+    params=[
+        pytest.param("kernel", marks=pytest.mark.kernels),
+        pytest.param("xla", marks=pytest.mark.sampled),
+    ]
+)
 def either_way(request, requirements):
     """Runs a test on the kernels, and again on the plain definitions."""
     with ck.implementation("xla") if request.param == "xla" else contextlib.nullcontext():

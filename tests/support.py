@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
-from cubek_jax._ops.matmul.sm90.routines import geometry_of
+from compare_kernels import shortest_loop
+from cubek_jax._arch import H100
+from cubek_jax._ops.matmul.sm90.search import geometry_of
 from cubek_jax._runtime import implementation
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -105,7 +106,7 @@ def compiled(function, *args):
 def assert_stores_are_clipped(function, *args, machine_code):
     """UBLKCP is a flat copy, which TMA does not clip to a matrix. Then nothing may overhang."""
     plan = only_plan(function, *args, device="h100")
-    geometry = geometry_of(plan.problem, plan.blueprint)
+    geometry = geometry_of(plan.problem, H100, plan.blueprint)
     if "UBLKCP" in machine_code:
         shape, block = geometry.padded_shape(geometry.out), plan.blueprint.tiling.block
         assert shape[geometry.out.strided_axis] % (block.m * plan.blueprint.cluster[0]) == 0
@@ -113,13 +114,9 @@ def assert_stores_are_clipped(function, *args, machine_code):
 
 
 def main_loop(machine_code, holding="HGMMA"):
-    """The instructions of the shortest loop that holds this instruction."""
-    lines = machine_code.splitlines()
-    labels = {line.rstrip(":"): at for at, line in enumerate(lines) if line.startswith(".L_")}
-    jumps = [(at, re.search(r"BRA.*\((\.L_\w+)\)", line)) for at, line in enumerate(lines)]
-    loops = ["\n".join(lines[labels[jump[1]] : at + 1]) for at, jump in jumps if jump]
-    body = min((loop for loop in loops if holding in loop and "EXIT" not in loop), key=len)
-    return re.findall(r"/\*\w+\*/\s+(.*\S)", body)
+    loop = shortest_loop(machine_code, holding)
+    assert loop
+    return loop
 
 
 def assert_healthy(report):

@@ -1,1 +1,13 @@
 """GPUs: their architectures, their limits and a cost model. It imports no JAX."""
+
+from cubek_jax._arch.catalog import DEVICES, described, device_named
+from cubek_jax._arch.device import (
+    VECTOR_BYTES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+    Arch,
+    Device,
+)
+from cubek_jax._arch.sm90 import H100, SM90
+from cubek_jax._arch.thread_tile import ThreadTile

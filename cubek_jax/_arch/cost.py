@@ -1,65 +1,21 @@
 """Estimated times, for ranking legal blueprints. No figure here was measured."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
 
 from cubek_jax._arch.device import VECTOR_BYTES, WARPGROUP_THREADS, Device
 from cubek_jax._arch.thread_tile import ThreadTile
-from cubek_jax._core import survey
-from cubek_jax._core.arithmetic import ceil_div, round_up
+from cubek_jax._core import round_up
 
-_TIE = 1.03  # The model cannot tell times this close apart.
-_TILE_SECONDS = 0.4e-6  # guessed: with its store, a 128x256 tile then costs 1.5 us
 _SATURATING_SHARE = 0.75  # guessed: the share of the SMs that it takes to keep memory busy
-_SM_REGISTERS = 65_536  # datasheet
-_SM_THREADS = 2048  # datasheet
 _REGISTER_GRANULE = 8  # datasheet: a thread is given a multiple of this
 _LIGHT_REGISTERS = 64  # guessed: for a caller that allows for heavier kernels itself
 _HALF_WIDTH_RATE = 0.85  # guessed: what is left each time that loads are half as wide
 _FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
 
 
-@dataclass(frozen=True)
-class Choice[Blueprint]:
-    blueprint: Blueprint
-    seconds: float
-    complexity: tuple[float, ...]
-
-
-def ranked[B](choices: Iterable[Choice[B]]) -> list[Choice[B]]:
-    """Best first. Among those that tie with the fastest, the least complex is best."""
-    by_time = sorted(choices, key=lambda choice: choice.seconds)
-    survey.current().scored.extend(choice.blueprint for choice in by_time)
-    tied = [choice for choice in by_time if choice.seconds <= by_time[0].seconds * _TIE]
-    return sorted(tied, key=lambda choice: choice.complexity) + by_time[len(tied) :]
-
-
 def copy_seconds(device: Device, nbytes: int) -> float:
     """An XLA pad, slice or transpose that writes `nbytes`."""
     return device.launch_seconds + 2 * nbytes / device.memory_bytes_per_second
-
-
-def pipelined_seconds(
-    device: Device,
-    *,
-    tiles: int,
-    steps: int,
-    step_seconds: float,
-    step_bytes: float,
-    result_bytes: int,
-    depth: int,
-) -> float:
-    """A persistent kernel whose operands come from L2, `depth` steps ahead of its arithmetic."""
-    waves = ceil_div(tiles, device.sm_count)
-    l2_seconds_per_byte = device.sm_count / device.l2_bytes_per_second
-    step = max(
-        step_seconds,
-        step_bytes * l2_seconds_per_byte,
-        device.memory_latency_seconds / (depth - 1) if waves * steps > depth else 0.0,
-    )
-    epilogue = _TILE_SECONDS + result_bytes * l2_seconds_per_byte
-    return device.launch_seconds + waves * (steps * step + epilogue)
 
 
 def memory_seconds(device: Device, nbytes: float, tiles: int) -> float:
@@ -71,7 +27,9 @@ def memory_seconds(device: Device, nbytes: float, tiles: int) -> float:
 
 def resident_blocks(device: Device, registers: int = _LIGHT_REGISTERS) -> int:
     """How many blocks of one warpgroup run at once, if each thread takes `registers`."""
-    threads = min(_SM_THREADS, _SM_REGISTERS // round_up(registers, _REGISTER_GRANULE))
+    threads = min(
+        device.arch.sm_threads, device.arch.sm_registers // round_up(registers, _REGISTER_GRANULE)
+    )
     return device.sm_count * (threads // WARPGROUP_THREADS)
 
 

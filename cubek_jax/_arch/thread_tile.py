@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from cubek_jax._arch.device import MAX_EXTENT, VECTOR_BYTES, WARP_THREADS, WARPGROUP_WARPS
-from cubek_jax._core.arithmetic import ceil_div, round_up
-from cubek_jax._core.validation import require
+from cubek_jax._arch.device import VECTOR_BYTES, WARP_THREADS, WARPGROUP_WARPS
+from cubek_jax._core import MAX_EXTENT, ceil_div, require, round_up
 
 DEFAULT_LOADS = 4
 MAX_LOADS = 8

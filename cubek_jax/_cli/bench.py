@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
 from cubek_jax._cli import bench_compile, bench_report, ordering, output, runs, timing, worker
 from cubek_jax._cli.catalog import Cases, case_named, cases_and_ceilings
 from cubek_jax._cli.isolation import CallFailedError

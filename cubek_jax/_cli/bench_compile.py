@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
 from cubek_jax._cli import bench_report, output, runs, timing
 from cubek_jax._cli.catalog import Cases, case_named
 from cubek_jax._cli.isolation import CallFailedError

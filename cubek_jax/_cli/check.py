@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
-from cubek_jax import _compat
-from cubek_jax._arch.device import H100
+from cubek_jax import _versions
+from cubek_jax._arch import H100
 from cubek_jax._cli import check_accuracy, ordering, output, runs, worker
 from cubek_jax._cli.catalog import check_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row
 from cubek_jax._ops.cases import CheckCase
-from cubek_jax._runtime.emulation import require_emulator
+from cubek_jax._runtime.executors import Emulate
 from cubek_jax._runtime.target import local_hopper
 
 _REPEATS = 20
@@ -61,9 +61,9 @@ def _where_kernels_run() -> tuple[str, str]:
     if gpu := local_hopper():
         return "kernel", f"on the GPU ({gpu.device_kind}, JAX {jax.__version__})"
     try:
-        require_emulator(H100)
+        Emulate().require(H100)
     except ck.KernelUnavailableError:
-        if not _compat.HAS_INTERPRETER:
+        if not _versions.HAS_INTERPRETER:
             raise
         lacking = "no Hopper GPU and no CUDA compiler"
         return "interpret", f"in the interpreter, as there is {lacking} (JAX {jax.__version__})"

@@ -9,9 +9,9 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax import _explain
-from cubek_jax._arch.device import Device, device_named
+from cubek_jax._arch import DEVICES, Device, device_named
 from cubek_jax._cli import output
-from cubek_jax._core.dtypes import ITEMSIZE
+from cubek_jax._core import ITEMSIZE
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._runtime.target import Target
 from cubek_jax._tuning.candidates import candidates
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         for size in sizes:
             added.add_argument(size, type=positive_integer, nargs="+" if size == "shape" else None)
         added.add_argument("--dtype", default="bfloat16", choices=ITEMSIZE, metavar="DTYPE")
-        added.add_argument("--device", default="h100", choices=("h100", "h200"))
+        added.add_argument("--device", default="h100", choices=DEVICES)
         added.add_argument("--gradients", action="store_true", help="plan the backward pass too")
         added.set_defaults(describe=describe)
         return added

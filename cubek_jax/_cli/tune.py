@@ -10,13 +10,13 @@ from pathlib import Path
 
 import cubek_jax as ck
 from cubek_jax import _explain
-from cubek_jax._arch.device import H100, hopper_device
+from cubek_jax._arch import DEVICES, H100
 from cubek_jax._cli import ordering, output, runs, worker
 from cubek_jax._cli.catalog import Cases, bench_cases, case_named
 from cubek_jax._cli.isolation import CallFailedError, Pool
-from cubek_jax._core.tuning import Key, key_of
 from cubek_jax._ops.cases import OURS, BenchCase
 from cubek_jax._runtime.target import Target, local_hopper, require_hopper, target_of
+from cubek_jax._runtime.tuning_keys import Key, key_of
 from cubek_jax._tuning import api
 from cubek_jax._tuning.search import Search, run_on_gpu
 
@@ -92,7 +92,7 @@ def regrets(tuning: ck.Tuning, cases: Sequence[BenchCase]) -> dict[str, float]:
     """How much slower today's choice was than the best. It is infinite if that was never timed."""
     stored, found = tuning._table.by_key, {}
     cards = (re.fullmatch(r"(\w+) with ([1-9]\d*) SMs", key.device) for key in stored)
-    for device in {hopper_device(card[1], int(card[2])) for card in cards if card}:
+    for device in {DEVICES[x[1]].with_sms(int(x[2])) for x in cards if x and x[1] in DEVICES}:
         for case in cases:
             for call in _explain.calls_of(case.contenders[OURS][0], case.inputs, Target(device)):
                 plan = call.plan

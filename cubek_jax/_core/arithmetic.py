@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+# Kernels index an axis, and count blocks, in int32. The margin lets the last tile overhang.
+MAX_EXTENT = 2**31 - 2**20
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

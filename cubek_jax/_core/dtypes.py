@@ -5,17 +5,8 @@ FLOATS = (*HALVES, "float32")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 
-ITEMSIZE = {
-    "bool": 1,
-    "int8": 1,
-    "uint8": 1,
-    "float8_e4m3fn": 1,
-    "float8_e5m2": 1,
-    "int16": 2,
-    "uint16": 2,
-    "bfloat16": 2,
-    "float16": 2,
-    "int32": 4,
-    "uint32": 4,
-    "float32": 4,
-}
+ITEMSIZE = (
+    dict.fromkeys(("bool", "int8", "uint8", *FP8), 1)
+    | dict.fromkeys(("int16", "uint16", *HALVES), 2)
+    | dict.fromkeys(("int32", "uint32", "float32"), 4)
+)

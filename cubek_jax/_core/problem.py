@@ -1,11 +1,11 @@
-"""What every operation's problem has: a signature, and the types of its operands."""
+"""What every operation's problem has: a signature and its operands' types. And its plan."""
 
 import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
-from cubek_jax._arch.device import MAX_EXTENT
+from cubek_jax._core.arithmetic import MAX_EXTENT
 from cubek_jax._core.dtypes import ITEMSIZE
 from cubek_jax._core.signature import Signature, View, extent
 
@@ -108,3 +108,22 @@ class Problem:
                 "reshape it into two"
             )
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How one primitive runs.
+
+    Attributes:
+        op: The operation's name.
+        problem: Its shapes, dtypes and flags.
+        blueprint: The kernel's blueprint, or None where plain XLA is used.
+        reason: Where the blueprint came from, or why there is none.
+        estimated_seconds: The cost model's estimate, never a measurement. None for XLA.
+    """
+
+    op: str
+    problem: Problem
+    blueprint: Any = None
+    reason: str
+    estimated_seconds: float | None = None

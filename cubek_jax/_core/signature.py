@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from cubek_jax._arch.device import MAX_EXTENT
+from cubek_jax._core.arithmetic import MAX_EXTENT
 
 # How a kernel sees an array. Each entry is one axis, named by the letters folded into it.
 type View = tuple[str, ...]

@@ -1,17 +1,17 @@
 """Checks on the fields of blueprints and hints. Each error names the field, value and limit."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import numpy as np
 
-from cubek_jax._core import survey
+from cubek_jax._core.ranking import survey
 from cubek_jax.errors import InvalidBlueprintError
 
 
 def refuse(field: str, value: object, limit: str) -> NoReturn:
-    survey.current().refusals.append(message := f"{field}={value!r}: {limit}")
+    survey().refusals.append(message := f"{field}={value!r}: {limit}")
     raise InvalidBlueprintError(message)
 
 
@@ -23,6 +23,14 @@ def require(holds: bool, field: str, value: object, limit: str) -> None:
 def require_one_of(field: str, value: object, allowed: Collection[object]) -> None:
     if value not in allowed:
         refuse(field, value, f"it must be one of {', '.join(map(repr, allowed))}")
+
+
+def is_legal(validate: Callable[..., None], *arguments: Any) -> bool:
+    try:
+        validate(*arguments)
+    except InvalidBlueprintError:
+        return False
+    return True
 
 
 def is_count(value: Any) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cubek_jax import _compat
+from cubek_jax._compat.tracing import make_weak
 from cubek_jax.masks import Mask
 
 
@@ -52,13 +52,14 @@ def spec_of(result: Any) -> tuple[Any, ...]:
     return tuple(result.sharding.spec.partitions) if result.sharding is not None else ()
 
 
-def conform(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+def conform(x: jax.Array, result: jax.ShapeDtypeStruct, out_sharding: Any = None) -> jax.Array:
     """Gives `x` the result's shape, dtype and sharding, and its weak type, for later promotions."""
     x = x.astype(result.dtype).reshape(result.shape)
-    if result.sharding is not None and result.sharding.mesh.explicit_axes:
-        is_placed = jax.typeof(x).sharding.spec == result.sharding.spec
-        x = x if is_placed else jax.sharding.reshard(x, result.sharding)
-    return _compat.make_weak(x) if result.weak_type else x
+    is_explicit = result.sharding is not None and result.sharding.mesh.explicit_axes
+    is_misplaced = is_explicit and jax.typeof(x).sharding.spec != result.sharding.spec
+    if is_misplaced or out_sharding is not None:
+        x = jax.sharding.reshard(x, result.sharding)
+    return make_weak(x) if result.weak_type else x
 
 
 def drop_broadcast_axes(x: jax.Array, axes: str, shape: Sequence[int]) -> tuple[jax.Array, str]:

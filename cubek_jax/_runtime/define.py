@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from cubek_jax import _compat
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._compat.lowering import after_lowering_for_cuda, show_devices_to_lowering
+from cubek_jax._compat.sharding import mapped_mesh_axes, vary_alike
+from cubek_jax._core import BlueprintStrategy, Signature
 from cubek_jax._runtime import alignment, implementation, lowering
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, choose_split
 
 OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
 
-_compat.after_lowering_for_cuda(alignment.admit_aligned_slices)
+after_lowering_for_cuda(alignment.admit_aligned_slices)
 
 
 def define(
@@ -37,13 +37,10 @@ def define(
     ad.primitive_jvps[primitive] = jvp
     if transpose:
         ad.primitive_transposes[primitive] = transpose
-    mlir.register_lowering(
-        primitive, functools.partial(lowering.lower, primitive, operation, False)
-    )
-    mlir.register_lowering(
-        primitive, functools.partial(lowering.lower, primitive, operation, True), "cuda"
-    )
-    _compat.show_devices_to_lowering(primitive)
+    lower = functools.partial(lowering.lower, primitive, operation)
+    mlir.register_lowering(primitive, functools.partial(lower, False))
+    mlir.register_lowering(primitive, functools.partial(lower, True), "cuda")
+    show_devices_to_lowering(primitive)
     OPERATIONS[primitive] = operation
     return primitive
 
@@ -67,11 +64,20 @@ def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
 
     Beside the primitive's parameters, `result_spec` may say how the caller will split the result.
     """
-    operands, result_spec = tuple(_compat.vary_alike(*operands)), params.pop("result_spec", ())
+    operands, result_spec = tuple(vary_alike(*operands)), params.pop("result_spec", ())
     meshes = [jax.typeof(x).sharding.mesh for x in operands] + [jax.sharding.get_abstract_mesh()]
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
         return _bind_on_explicit_axes(primitive, mesh, operands, result_spec, params)
     return primitive.bind(*operands, **params)
+
+
+def product_rule(
+    primitive: Primitive, primals: Any, tangents: Any, **params: Any
+) -> list[jax.Array]:
+    """The terms of the tangent of a primitive that is linear in each of its first two operands."""
+    (a, b, *others), (da, db, *_) = primals, tangents
+    pairs = (pair for pair in ((da, b), (a, db)) if ad.Zero not in map(type, pair))
+    return [bind(primitive, *pair, *others, **params) for pair in pairs]
 
 
 def _bind_on_explicit_axes(
@@ -139,7 +145,7 @@ def _batch(
     """Only the signature changes: no operand is moved, and an unmapped one is not repeated."""
     at = None if all(position is None for position in positions) else 0
     if at is not None:
-        signature, mapped = signature.batched(positions), _compat.mapped_mesh_axes(axis_data)
+        signature, mapped = signature.batched(positions), mapped_mesh_axes(axis_data)
         params["placement"] = params["placement"].batched(signature.output[0], mapped)
     results = bind(primitive, *operands, signature=signature, **params)
     return results, [at] * len(results) if primitive.multiple_results else at

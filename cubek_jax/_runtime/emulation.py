@@ -13,15 +13,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from cubek_jax import _compat
-from cubek_jax._arch.device import Device, device_named
+from cubek_jax._arch import Device, device_named
+from cubek_jax._compat import emulation as hooks
+from cubek_jax._compat.callbacks import call_back
 from cubek_jax._emulator import kernel
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.launch import run_host
 from cubek_jax._emulator.settings import Settings
-from cubek_jax._runtime.compiler import absent_gpu, ptx
+from cubek_jax._runtime.compiler import ptx
 from cubek_jax._runtime.compiler.absent_gpu import CompilerUnavailableError
-from cubek_jax._runtime.placement import Emulation, Placement
 from cubek_jax.errors import KernelUnavailableError
 
 _KEPT_KERNELS = 256
@@ -47,19 +47,15 @@ def require_emulator(device: Device) -> None:
 
 
 @contextlib.contextmanager
-def emulating(placement: Placement, *, is_strict: bool) -> Iterator[None]:
-    """Kernels that are traced in here, and their derivatives, are emulated."""
-    from cubek_jax._compat import mosaic  # Only emulation should depend on its private names.
-
-    mosaic.install(_lower, _stand_in)
+def emulating(device: Device, relay: Any, **settings: Any) -> Iterator[None]:
+    """Kernels traced in here, and their derivatives, are emulated with these `Settings`."""
+    hooks.install(_lower, _stand_in)
     # A new thread takes its parent's floating-point mode, and XLA's threads flush subnormals.
     _thread.submit(int)
-    device, options = placement.device, placement.emulation or Emulation()
-    fields = {"device": device.name, "sm_count": device.sm_count, **options._asdict()}
-    mark = json.dumps(fields | {"is_strict": is_strict})
-    token = _relay.set(placement.relay)
+    mark = json.dumps({"device": device.name, "sm_count": device.sm_count, **settings})
+    token = _relay.set(relay)
     try:
-        with mosaic.marked(mark), mosaic.pretending(_stand_in(mark)):
+        with hooks.marked(mark), hooks.pretending(_stand_in(mark)):
             yield
     finally:
         _relay.reset(token)
@@ -85,10 +81,11 @@ def plain_faults() -> Iterator[None]:
 
 def _stand_in(mark: str) -> Any:
     fields = json.loads(mark)
+    device = device_named(fields["device"])
     return SimpleNamespace(
         platform="gpu",
-        device_kind=absent_gpu.kind(fields["device"]),
-        compute_capability="9.0",
+        device_kind=device.kind,
+        compute_capability=device.arch.compute_capability,
         core_count=fields["sm_count"],
     )
 
@@ -98,14 +95,14 @@ def _lower(
 ) -> Any:
     fields = json.loads(mark)
     device = device_named(fields.pop("device"))
-    settings = Settings(shared_memory_bytes=device.shared_memory_bytes, **fields)
+    settings = Settings(shared_memory_bytes=device.arch.shared_memory_bytes, **fields)
     # A kernel is not given the results that stand for its in-out operands.
     count, inouts = len(ctx.avals_in), len(params["inout_types"])
     aliases = dict(params.get("input_output_aliases", ()))
     aliases |= {count - 1 - n: len(ctx.avals_out) - 1 - n for n in range(inouts)}
     loaded = _load(params["module"], device.name, functools.partial(_attributes, emit_call))
     host = functools.partial(_run, loaded, settings, tuple(ctx.avals_out), aliases)
-    return _compat.call_back(ctx, values, host, list(ctx.avals_out), _relay.get())
+    return call_back(ctx, values, host, _relay.get())
 
 
 def _attributes(emit_call: Callable[[], Any]) -> dict[str, Any]:

@@ -7,24 +7,24 @@ from typing import Any
 
 import jax
 
-from cubek_jax._arch.device import H100, Device, device_named
-from cubek_jax._core.tuning import Table
-from cubek_jax._runtime.placement import Emulation, Placement
+from cubek_jax._arch import H100, Device, device_named
+from cubek_jax._runtime.executors import EXECUTORS, Emulate, Executor
+from cubek_jax._runtime.placement import Placement
+from cubek_jax._runtime.tuning_keys import Table
 
-_NAMES = ("auto", "kernel", "emulate", "interpret", "xla")
 _VARIABLE = "CUBEK_JAX_IMPLEMENTATION"
 
 
-def _checked(source: str, name: Any) -> str:
-    if name not in _NAMES:
-        raise ValueError(f"{source} must be one of {', '.join(map(repr, _NAMES))}, got {name!r}")
-    return name
+def _named(source: str, name: Any) -> Executor:
+    if name not in (names := list(EXECUTORS)):
+        raise ValueError(f"{source} must be one of {', '.join(map(repr, names))}, got {name!r}")
+    return EXECUTORS[name]
 
 
-_choice = jax.make_user_context(_checked(_VARIABLE, os.environ.get(_VARIABLE) or "auto"))
+_executor = jax.make_user_context(_named(_VARIABLE, os.environ.get(_VARIABLE) or "auto"))
 _device = jax.make_user_context(H100)
-_emulation = jax.make_user_context(None)
-_tuning = jax.make_user_context(Table())
+_emulator = jax.make_user_context(None)
+tuned = jax.make_user_context(Table())
 
 
 def implementation(
@@ -44,39 +44,32 @@ def implementation(
         device: `"h100"` or `"h200"`, the GPU to plan for where the call runs on none. The default
             is that of the enclosing block, else `"h100"`.
     """
-    choice = _choice(_checked("implementation", name))
-    return choice if device is None else _on(device_named(device), name)
+    executor = _named("implementation", name)
+    return _executor(executor) if device is None else _on(device_named(device), executor)
 
 
 @contextlib.contextmanager
-def _on(device: Device, name: str) -> Iterator[None]:
-    with _choice(name), _device(device):
+def _on(device: Device, executor: Executor) -> Iterator[None]:
+    with _executor(executor), _device(device):
         yield
 
 
 @contextlib.contextmanager
-def emulated(device: Device, options: Emulation) -> Iterator[None]:
+def emulated(device: Device, emulator: Emulate) -> Iterator[None]:
     """In here, even a block that asks for `"auto"` or `"kernel"` is emulated."""
-    with _on(device, "emulate"), _emulation(options):
+    with _on(device, emulator), _emulator(emulator), emulator.emulating(device, is_strict=False):
         yield
-
-
-def tuned(table: Table) -> contextlib.AbstractContextManager[None]:
-    return _tuning(table)
 
 
 def current() -> Placement:
-    name, options = _choice.value, _emulation.value
-    name = "emulate" if options and name in ("auto", "kernel") else name
-    return Placement(name, _tuning.value, _device.value, options)
+    executor = _executor.value
+    if _emulator.value and executor.name in ("auto", "kernel", "emulate"):
+        executor = _emulator.value
+    return Placement(executor, tuned.value, _device.value)
 
 
 @contextlib.contextmanager
 def restored(placement: Placement) -> Iterator[None]:
     """Puts what `current` gave in force again, for tracing that happens later or elsewhere."""
-    with (
-        _on(placement.device, placement.implementation),
-        _emulation(placement.emulation),
-        tuned(placement.tuning),
-    ):
+    with _on(placement.device, placement.executor), _emulator(None), tuned(placement.tuning):
         yield

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from cubek_jax import _compat
-from cubek_jax._core.plan import KernelPlan
-from cubek_jax._kernels.common.launch import default_settings
+from cubek_jax._compat.interpreter import interpreting
+from cubek_jax._runtime.settings import default_settings
+from cubek_jax._runtime.target import KernelPlan
 
 # One thread, because the interpreter's memory is global to the process. A thread of its own,
 # because XLA may call back on the user's, where a vmap or a mesh is still in force.
@@ -18,7 +18,7 @@ _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cubek_interprete
 
 
 def interpret(kernel: Callable[..., Any], *operands: Any) -> Any:
-    """Runs a jitted function that launches kernels, and raises if they race."""
+    """Runs a jitted function that launches kernels, and lists its results. A race raises."""
     return _thread.submit(_run, kernel, *map(np.asarray, operands)).result()
 
 
@@ -28,5 +28,5 @@ def callback(kernel: Callable[..., Any], plan: KernelPlan[Any, Any]) -> Callable
 
 
 def _run(kernel: Callable[..., Any], *operands: np.ndarray) -> Any:
-    with _compat.interpreting(), default_settings():
-        return jax.tree.map(np.asarray, kernel(*operands))
+    with interpreting(), default_settings():
+        return [np.asarray(x) for x in jax.tree.leaves(kernel(*operands))]

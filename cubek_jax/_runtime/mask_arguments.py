@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cubek_jax._core.mask_program import MaskProgram
+from cubek_jax._core import MaskProgram
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._runtime.arguments import as_array
 from cubek_jax.masks import Mask

@@ -1,43 +1,66 @@
 """An operation's parts, and the planning of one call from them."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from cubek_jax import _compat
-from cubek_jax._arch.device import Device
-from cubek_jax._core.plan import KernelPlan, Plan
-from cubek_jax._core.problem import ArrayType, Problem
-from cubek_jax._core.strategy import BlueprintStrategy, Forced, Inferred
-from cubek_jax._core.tuning import Table, tile_kind
-from cubek_jax._core.validation import require
-from cubek_jax._runtime.emulation import require_emulator
+from cubek_jax._arch import Device
+from cubek_jax._core import (
+    ArrayType,
+    BlueprintStrategy,
+    Forced,
+    Inferred,
+    Plan,
+    Problem,
+    is_legal,
+    require,
+)
+from cubek_jax._runtime.executors import Xla
 from cubek_jax._runtime.placement import Placement
-from cubek_jax._runtime.target import Target
+from cubek_jax._runtime.target import KernelPlan, Target
+from cubek_jax._runtime.tuning_keys import Entry, Table, tile_kind
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
-_UNTUNED = Table()
 _POOR_FIT = 1.1
+
+
+class Selector[P, Hints, Blueprint](Protocol):
+    """An operation's `selector.py` for one architecture. `kernel.py` lies beside it."""
+
+    @property
+    def __package__(self) -> str | None: ...
+
+    def infer(self, problem: P, device: Device, hints: Hints) -> Blueprint:
+        """Where the hints allow no legal blueprint, it gives one for `validate` to refuse."""
+
+    def validate(self, problem: P, device: Device, blueprint: Blueprint) -> None:
+        """Raises `InvalidBlueprintError` unless the kernel can be built."""
+
+    def estimate(self, problem: P, device: Device, blueprint: Blueprint) -> float:
+        """Seconds."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Operation[P: Problem, Hints, Blueprint]:
-    """Where the hints allow no legal blueprint, `infer` gives one for `validate` to refuse."""
-
     name: str
     problem_type: type[P]
     hints_type: type[Hints]
     blueprint_type: type[Blueprint]
-    infer: Callable[[P, Device, Hints], Blueprint]
-    validate: Callable[[P, Device, Blueprint], None]
-    estimate: Callable[[P, Device, Blueprint], float]
-    kernel: Callable[..., Any]  # (KernelPlan, *operands)
+    selectors: Mapping[str, Selector[P, Hints, Blueprint]]  # By the name of an architecture.
     reference: Callable[..., Any]  # (problem, *operands)
     per_shard: Callable[..., Any]  # (Shard, *operands)
-    multiple_results: bool = False  # Those three then return lists.
+    multiple_results: bool = False  # Those two and the kernel then return lists.
     why_always_xla: str | None = None  # For one that uses XLA by design, under every name.
+
+    def selector(self, device: Device) -> Selector[P, Hints, Blueprint]:
+        return self.selectors[device.arch.name]
+
+    def kernel(self, plan: KernelPlan[P, Blueprint], *operands: Any) -> Any:
+        """It is imported only now, so that plain XLA never depends on Pallas."""
+        module = importlib.import_module(".kernel", self.selector(plan.device).__package__)
+        return module.run(plan, *operands)
 
     def problem(self, avals: Sequence[Any], **params: Any) -> P:
         """`params` may be all of the primitive's, of which two are not the problem's."""
@@ -61,54 +84,38 @@ class Operation[P: Problem, Hints, Blueprint]:
 
     def check(self, problem: P, strategy: BlueprintStrategy, placement: Placement) -> None:
         """Raises now, at trace time, what can be known before the device is."""
-        if _has_constraints(strategy) or placement.implementation not in ("auto", "xla"):
-            self.plan(problem, strategy, placement.implementation, Target(placement.device))
+        if _has_constraints(strategy) or not placement.executor.falls_back:
+            self.plan(problem, strategy, placement, Target(placement.device))
 
     def plan(
-        self,
-        problem: P,
-        strategy: BlueprintStrategy,
-        implementation: str,
-        target: Target,
-        tuning: Table = _UNTUNED,
+        self, problem: P, strategy: BlueprintStrategy, placement: Placement, target: Target
     ) -> Plan:
-        def xla(reason: str) -> Plan:
-            return Plan(op=self.name, problem=problem, reason=reason)
-
+        executor, device = placement.executor, target.device
+        xla = functools.partial(Plan, op=self.name, problem=problem)
         if self.why_always_xla:
-            return xla(self.why_always_xla)
+            return xla(reason=self.why_always_xla)
         if problem.is_empty:
             if _has_constraints(strategy):
-                self.plan(problem.made_nonempty(), strategy, "xla", target)
-            return xla("the input is empty")
+                self.plan(problem.made_nonempty(), strategy, Placement(Xla()), target)
+            return xla(reason="the input is empty")
         reason = problem.why_no_kernel()
+        if device.arch.name not in self.selectors:
+            reason = f"{self.name} has no kernel for {device.arch.name}"
         if reason and _has_constraints(strategy):
             raise InvalidBlueprintError(f"strategy={strategy!r} cannot be obeyed: {reason}")
-        chosen = None if reason else _select(self, problem, strategy, target.device, tuning)
-        if implementation == "xla":
-            return xla('the implementation is "xla"')
-        if implementation == "interpret":
-            _compat.require_interpreter()
-        if implementation == "emulate":
-            require_emulator(target.device)
-        if chosen and not target.obstacle:
+        chosen = None if reason else _select(self, problem, strategy, device, placement.tuning)
+        executor.require(device)
+        obstacle = executor.why_no_kernel or reason or target.obstacle or ""
+        if chosen and not obstacle:
             return chosen
-        if implementation == "auto":
-            return xla(reason or target.obstacle or "")
-        lacks_only_a_device = not reason and implementation == "kernel"
-        on_cpu = (
-            ', and "emulate" or "interpret" runs kernels on a CPU' if lacks_only_a_device else ""
-        )
+        if executor.falls_back:
+            return xla(reason=obstacle)
+        on_cpu = ', and "emulate" or "interpret" runs kernels on a CPU'
         raise KernelUnavailableError(
-            f'{self.name} of {problem} cannot run under "{implementation}": '
-            f'{reason or target.obstacle}. ck.implementation("auto") falls back to XLA{on_cpu}.'
+            f'{self.name} of {problem} cannot run under "{executor.name}": {obstacle}. '
+            'ck.implementation("auto") falls back to XLA'
+            f"{'' if reason or executor.runs_on_host else on_cpu}."
         )
-
-    def kernel_plan(
-        self, plan: Plan, strategy: BlueprintStrategy, device: Device
-    ) -> KernelPlan[Any, Blueprint]:
-        name = f"cubek_{self.name}{strategy}"
-        return KernelPlan(name=name, problem=plan.problem, blueprint=plan.blueprint, device=device)
 
     def _require_type(self, field: str, value: object, expected: type) -> None:
         require(isinstance(value, expected), field, value, f"it must be a {expected.__name__}")
@@ -126,45 +133,33 @@ def _select(
     device: Device,
     tuning: Table,
 ) -> Plan:
+    selector, hints = operation.selector(device), strategy.hints or operation.hints_type()
+    entries = tuning.matches(operation.name, problem, strategy, device)
+    tuned = (x.winner.blueprint for x in entries if _serves(x, selector, problem, device, hints))
     if isinstance(strategy, Forced):
         blueprint, reason = strategy.blueprint, "forced"
-    elif blueprint := _tuned(operation, problem, strategy, device, tuning):
+    elif blueprint := next(tuned, None):
         reason = "tuned"
     else:
-        blueprint = operation.infer(problem, device, strategy.hints or operation.hints_type())
+        blueprint = selector.infer(problem, device, hints)
         reason = "inferred from hints" if _has_constraints(strategy) else "inferred"
-    operation.validate(problem, device, blueprint)
+    selector.validate(problem, device, blueprint)
     return Plan(
         op=operation.name,
         problem=problem,
         blueprint=blueprint,
         reason=reason,
-        estimated_seconds=operation.estimate(problem, device, blueprint),
+        estimated_seconds=selector.estimate(problem, device, blueprint),
     )
 
 
-def _tuned(
-    operation: Operation[Any, Any, Any],
-    problem: Problem,
-    strategy: BlueprintStrategy,
-    device: Device,
-    tuning: Table,
-) -> Any:
+def _serves(entry: Entry, selector: Any, problem: Problem, device: Device, hints: Any) -> bool:
     """An entry that was timed at another size of its bucket may be illegal here, or a poor fit."""
-    hints = strategy.hints or operation.hints_type()
-
-    def fits(blueprint: Any) -> bool:
-        usual = operation.infer(problem, device, hints)
-        seconds, limit = (operation.estimate(problem, device, x) for x in (blueprint, usual))
-        return tile_kind(blueprint) == tile_kind(usual) and seconds <= limit * _POOR_FIT
-
-    for entry in tuning.matches(operation.name, problem, strategy, device):
-        blueprint, is_exact = (
-            entry.winner.blueprint,
-            entry.timed_sizes == (*problem.sizes.values(),),
-        )
-        with contextlib.suppress(InvalidBlueprintError):
-            operation.validate(problem, device, blueprint)
-            if hints._allow(blueprint) and (is_exact or fits(blueprint)):
-                return blueprint
-    return None
+    blueprint = entry.winner.blueprint
+    if not (is_legal(selector.validate, problem, device, blueprint) and hints._allow(blueprint)):
+        return False
+    if entry.timed_sizes == tuple(problem.sizes.values()):
+        return True
+    usual = selector.infer(problem, device, hints)
+    seconds, limit = (selector.estimate(problem, device, x) for x in (blueprint, usual))
+    return tile_kind(blueprint) == tile_kind(usual) and seconds <= limit * _POOR_FIT

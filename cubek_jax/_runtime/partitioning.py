@@ -11,12 +11,13 @@ import numpy as np
 from jax.experimental import custom_partitioning as custom
 from jax.extend.core import Primitive
 
-from cubek_jax import _compat
-from cubek_jax._core.problem import Problem
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._compat.sharding import spec_on
+from cubek_jax._core import BlueprintStrategy, Problem
+from cubek_jax._runtime.executors import Executor
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, Split, choose_split, usable_split
 from cubek_jax._runtime.shard import Shard
+from cubek_jax._runtime.target import Target
 
 _USE_SHARD_MAP = "make them all Explicit, or call it inside a jax.shard_map over all of them"
 
@@ -28,6 +29,9 @@ class Spread:
     is_split: bool = False
     is_auto: bool = False  # Only the compiler will know how.
     obstacle: str | None = None
+
+    def limiting(self, target: Target) -> Target:
+        return replace(target, obstacle=target.obstacle or self.obstacle)
 
 
 def spread_of(mesh: Any, devices: int, placement: Placement, *, is_export: bool = False) -> Spread:
@@ -50,15 +54,12 @@ class SplitCall:
     problem: Problem
     strategy: BlueprintStrategy
     placement: Placement
-    relay: _compat.CallbackRelay | None = None
+    executor: Executor | None = None  # The shards', if it is not the usual one.
 
     def per_shard(self, split: Split, *operands: jax.Array) -> Any:
         problem = self.operation.problem(operands, **self.problem.parameters)
-        # Partial results of a kernel and of plain XLA may differ, so a shard must not fall back.
-        name = self.placement.implementation if self.placement.runs_on_host else "kernel"
-        placement = replace(
-            self.placement, implementation=name, explicit_axes=(), split=(), relay=self.relay
-        )
+        executor = self.executor or self.placement.executor.for_shards()
+        placement = replace(self.placement, executor=executor, explicit_axes=(), split=())
         shard = Shard(self.primitive, problem, split, self.strategy, placement)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return self.operation.per_shard(shard, *operands)
@@ -85,7 +86,7 @@ class SplitCall:
 
         def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
             arrays = *operands, jax.tree.leaves(results)[0]
-            *specs, wanted = (_compat.spec_on(mesh, x.sharding, x.ndim) for x in arrays)
+            *specs, wanted = (spec_on(mesh, x.sharding, x.ndim) for x in arrays)
             split = self._usable(choose_split(self.problem.signature, specs, wanted), mesh.shape)
             ins, outs = self._specs(split, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
             return mesh, functools.partial(self.per_shard, split), outs, ins

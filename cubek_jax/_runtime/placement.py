@@ -3,43 +3,30 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from cubek_jax._arch.device import H100, Device
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.tuning import Table
+from cubek_jax._arch import H100, Device
+from cubek_jax._core import Signature
+from cubek_jax._runtime.executors import Executor
+from cubek_jax._runtime.tuning_keys import Table
 
 type MeshAxes = tuple[Any, ...]
 type Split = Mapping[str, MeshAxes]  # By the letter of a signature.
-
-
-class Emulation(NamedTuple):
-    """The options of `testing.emulate`."""
-
-    seed: int = 0
-    max_instructions: int | None = None
 
 
 @dataclass(frozen=True)
 class Placement:
     """A parameter of every primitive. Rules pass it on, so a gradient runs where its call did."""
 
-    implementation: str
+    executor: Executor
     tuning: Table = Table()  # noqa: RUF009
     device: Device = H100  # What to plan for where the call does not run on a GPU.
-    emulation: Emulation | None = None  # Set inside `testing.emulate`.
     explicit_axes: MeshAxes = ()  # The mesh axes that were Explicit at the call.
     split: tuple[tuple[str, MeshAxes], ...] = ()  # How those axes split its letters.
-    relay: Any = None  # How a shard that XLA asks for while compiling calls back.
-
-    @property
-    def runs_on_host(self) -> bool:
-        """Whether kernels run in callbacks, whatever the platform."""
-        return self.implementation in ("interpret", "emulate")
 
     def __repr__(self) -> str:
-        tuning = [repr(self.tuning)] * bool(self.tuning.entries)
-        return " ".join([self.implementation, *tuning, *(f"{c}@{axes}" for c, axes in self.split)])
+        tuning = [repr(self.tuning)] if self.tuning.entries else []
+        return " ".join([self.executor.name, *tuning, *(f"{c}@{axes}" for c, axes in self.split)])
 
     def batched(self, letter: str, axes: MeshAxes) -> Self:
         """A mapped axis keeps its mesh axes, and any other letter gives them up."""

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from cubek_jax._core.problem import ArrayType, Problem
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._core import ArrayType, BlueprintStrategy, Problem, Signature
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._runtime.placement import MeshAxes, Placement, Split
 

@@ -1,11 +1,13 @@
-"""The device that a call is planned for."""
+"""The device that a call is planned for, and what its kernel is built from."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from cubek_jax._arch.device import H100, Device, hopper_device
+from cubek_jax._arch import H100, Device, described
+from cubek_jax._compat.lowering import devices_of
+from cubek_jax._core import Problem
 
 
 @dataclass(frozen=True)
@@ -16,30 +18,32 @@ class Target:
     obstacle: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class KernelPlan[P: Problem, Blueprint]:
+    """All that a kernel is built from."""
+
+    name: str
+    problem: P
+    blueprint: Blueprint
+    device: Device
+
+
 def not_hopper(kind: str) -> Target:
     return Target(obstacle=f"the kernels need a Hopper GPU, and this is {kind}")
 
 
-def target_of(device: Any) -> Target:
+def target_of(gpu: Any) -> Target:
     """For a JAX device, which need not be present."""
-    if getattr(device, "compute_capability", None) != "9.0":
-        return not_hopper(device.device_kind)
-    return Target(hopper_device(device.device_kind, device.core_count))
+    return Target(device) if (device := described(gpu)) else not_hopper(gpu.device_kind)
 
 
 def cuda_target(ctx: Any) -> Target | None:
     """The GPU that a module is being lowered for, or None if it is exported for an unnamed one."""
-    module = ctx.module_context
     abstract = ctx.avals_out[0].sharding.mesh.abstract_device
-    devices = getattr(module.axis_context, "device_assignment", None)
-    if not devices and (backend := module.backend):
-        devices = backend.devices()
-    for device in devices or ():
+    for gpu in (x for x in devices_of(ctx) if x.platform in ("gpu", "cuda")):
         # Under shard_map only the kind of the device is known.
-        if device.platform in ("gpu", "cuda") and (
-            abstract is None or device.device_kind == abstract.device_kind
-        ):
-            return target_of(device)
+        if abstract is None or gpu.device_kind == abstract.device_kind:
+            return target_of(gpu)
     return None
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from cubek_jax import _explain
-from cubek_jax._core.strategy import AutotuneLevel
-from cubek_jax._core.tuning import Entry, Table
+from cubek_jax._core import AutotuneLevel
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.target import Target, local_hopper, target_of
+from cubek_jax._runtime.tuning_keys import Entry, Table
 from cubek_jax._tuning import storage
 from cubek_jax._tuning.search import Search
 

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cubek_jax._arch.device import Device
-from cubek_jax._core import survey
-from cubek_jax._core.tuning import Timing, tile_kind
+from cubek_jax._arch import Device
+from cubek_jax._core import is_legal
+from cubek_jax._core.ranking import listening
 from cubek_jax._explain import Call
-from cubek_jax.errors import InvalidBlueprintError
+from cubek_jax._runtime.tuning_keys import Timing, tile_kind
 
 _COUNTS = "splits", "loads", "pipeline_depth"
 
@@ -19,14 +19,16 @@ class Candidates(NamedTuple):
 
 
 def candidates(call: Call, device: Device) -> Candidates:
-    operation, problem = call.operation, call.plan.problem
-    hints = call.strategy.hints or operation.hints_type()
-    with survey.listening() as heard:
-        choice = operation.infer(problem, device, hints)
+    selector, problem = call.operation.selector(device), call.plan.problem
+    hints = call.strategy.hints or call.operation.hints_type()
+    with listening() as heard:
+        choice = selector.infer(problem, device, hints)
         others = dict.fromkeys(filter(hints._allow, [*heard.scored, *_neighbours(choice)]))
-        legal = [each for each in others if each != choice and _is_legal(call, device, each)]
+        legal = [
+            x for x in others if x != choice and is_legal(selector.validate, problem, device, x)
+        ]
     alike = [each for each in legal if tile_kind(each) == tile_kind(choice)]
-    first, *rest = (Timing(x, operation.estimate(problem, device, x)) for x in (choice, *alike))
+    first, *rest = (Timing(x, selector.estimate(problem, device, x)) for x in (choice, *alike))
     rest.sort(key=lambda timing: timing.seconds)
     return Candidates([first, *rest], list(dict.fromkeys(heard.refusals)))
 
@@ -38,11 +40,3 @@ def _neighbours(blueprint: Any) -> Iterator[Any]:
                 yield dataclasses.replace(blueprint, **{field: other})
     if getattr(blueprint, "cluster", (1, 1)) != (1, 1):
         yield dataclasses.replace(blueprint, cluster=(1, 1))
-
-
-def _is_legal(call: Call, device: Device, blueprint: Any) -> bool:
-    try:
-        call.operation.validate(call.plan.problem, device, blueprint)
-    except InvalidBlueprintError:
-        return False
-    return True

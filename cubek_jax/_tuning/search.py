@@ -11,13 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._arch.device import Device
-from cubek_jax._core.plan import KernelPlan
-from cubek_jax._core.problem import Problem
-from cubek_jax._core.strategy import AutotuneLevel, Forced
-from cubek_jax._core.tuning import Entry, Key, Timing, key_of
+from cubek_jax._arch import Device
+from cubek_jax._core import AutotuneLevel, Forced, Problem
 from cubek_jax._explain import Call
-from cubek_jax._kernels.common.launch import default_settings
+from cubek_jax._runtime.settings import default_settings
+from cubek_jax._runtime.target import KernelPlan
+from cubek_jax._runtime.tuning_keys import Entry, Key, Timing, key_of
 from cubek_jax._tuning import timers
 from cubek_jax._tuning.candidates import candidates
 

@@ -9,10 +9,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from cubek_jax._core.strategy import AutotuneLevel
-from cubek_jax._core.tiling import TileMatmulKind, TilingScheme
-from cubek_jax._core.tuning import Entry, Key, Table, Timing
+from cubek_jax._core import AutotuneLevel, TileMatmulKind, TilingScheme
 from cubek_jax._runtime.define import OPERATIONS
+from cubek_jax._runtime.tuning_keys import Entry, Key, Table, Timing
 from cubek_jax.errors import TuningFileError
 
 FORMAT, VERSION = "cubek_jax tuning", 1

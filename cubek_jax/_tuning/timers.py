@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic.gpu import profiler
 
-from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._core import ceil_div
 
 _ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
 _MAX_INPUT_SETS = 16
@@ -39,6 +38,8 @@ class _Pass(jax.stages.Wrapped):
 
 def device_timer(compiled: Any, input_sets: Sequence[Any], runs: int) -> Sequence[float]:
     """The kernels' own time, as CUPTI records it."""
+    from jax.experimental.mosaic.gpu import profiler  # Plain XLA must not depend on Mosaic.
+
     measure = profiler.Cupti(finalize=False).measure(_Pass(compiled, input_sets), iterations=runs)
     _, milliseconds = measure()
     if not np.all(milliseconds):

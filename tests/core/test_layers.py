@@ -1,6 +1,7 @@
 """A file imports only from its own layer and those before it."""
 
 import ast
+import functools
 import graphlib
 from pathlib import Path
 
@@ -10,73 +11,73 @@ import cubek_jax as ck
 
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
-    "_versions errors _plan _compat _compiler _emulator masks _mosaic _primitive _ops "
-    "checkpoint_policies flax _with_kernels _explain _timers _autotune testing __init__ _cli "
-    "__main__"
+    "_versions errors _core _arch _compat _emulator masks _kernels _runtime _ops "
+    "checkpoint_policies flax _with_kernels _explain _tuning testing __init__ _cli __main__"
 )
-# Further algorithms are in files such as `kernel_<name>.py`, which rank with their first word.
-OPERATION_FILES = (
-    "numerics layout band problem blueprint geometry routines estimates candidates selector "
-    "definitions reference kernel primitive api"
-)
-FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imports(file):
-    for node in ast.walk(ast.parse((PACKAGE / file).read_text())):
+@functools.cache
+def imports(module):
+    """The full names of the modules that it imports, wherever in the file."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            is_ours = node.module in MODULES
+            found |= {node.module if is_ours and x not in MODULES else x for x in names}
+    return found
+
+
+def layer(module):
+    """An operation's cases call the public functions, so they rank with the commands."""
+    _, *parts = module.split(".")
+    return "_cli" if "cases" in parts else (parts or ["__init__"])[0]
+
+
+def operation(module):
+    return module.split(".")[2] if layer(module) == "_ops" and module.count(".") > 1 else None
 
 
 def test_imports_follow_the_layers():
-    layers, order = LAYERS.split(), OPERATION_FILES.split()
-    for file in FILES:
-        own = file.with_suffix("").parts
-        for package, *path in imports(file):
-            if package != "cubek_jax":
-                continue
-            assert layers.index((path or ["__init__"])[0]) <= layers.index(own[0]), (file, path)
-            if own[0] == "_ops" and path[:2] == list(own[:2]):
-                imported, importing = (name.split("_")[0] for name in (path[2], own[2]))
-                assert order.index(imported) <= order.index(importing), (file, path)
+    rank = LAYERS.split().index
+    for module in MODULES:
+        for other in imports(module) & MODULES.keys():
+            assert rank(layer(other)) <= rank(layer(module)), (module, other)
 
 
-def test_operations_import_each_other_in_no_circle():
-    needs = {file.parts[1]: set() for file in FILES if file.parts[0] == "_ops"}
-    for file in (x for x in FILES if x.parts[0] == "_ops"):
-        others = {path[2] for path in imports(file) if path[:2] == ["cubek_jax", "_ops"]}
-        needs[file.parts[1]] |= others - {file.parts[1]}
+def test_nothing_imports_in_a_circle():
+    graphlib.TopologicalSorter({module: imports(module) for module in MODULES}).prepare()
+    needs = {operation(module): set() for module in MODULES if operation(module)}
+    for module in filter(operation, MODULES):
+        others = map(operation, imports(module) & MODULES.keys())
+        needs[operation(module)].update(set(others) - {operation(module), None})
     assert "matmul" in needs["attention"]
     graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_planning_imports_no_jax():
-    names = OPERATION_FILES.partition(" definitions")[0].split()
-    planning = [
-        file
-        for file in FILES
-        if file.parts[0] == "_plan"
-        or (file.parts[0] == "_ops" and file.stem.split("_")[0] in names)
-    ]
-    assert len(planning) > 10
-    for file in planning:
-        for path in imports(file):
-            assert path[0] != "jax", file
-            assert path[0] != "cubek_jax" or path[1] in ("errors", "_plan", "_ops"), file
+    pending = [module for module in MODULES if module.endswith(".selector")]
+    assert {operation(module) for module in pending} == set(map(operation, MODULES)) - {None}
+    for module in pending:
+        assert not [x for x in imports(module) if x.split(".")[0] == "jax"], module
+        pending += imports(module) & MODULES.keys() - set(pending)
 
 
 def test_only_compat_imports_private_jax():
-    assert {f.parts[0] for f in FILES for path in imports(f) if path[:2] == ["jax", "_src"]} == {
-        "_compat"
-    }
+    users = {layer(x) for x in MODULES for other in imports(x) if other.startswith("jax._src")}
+    assert users == {"_compat"}
 
 
 def test_the_emulator_knows_nothing_of_jax_or_of_our_operations():
-    paths = [path for file in FILES if file.parts[0] == "_emulator" for path in imports(file)]
-    assert {path[1] for path in paths if path[0] == "cubek_jax"} == {"_emulator"}
-    assert "jax" not in {path[0] for path in paths}
+    used = {other for x in MODULES if layer(x) == "_emulator" for other in imports(x)}
+    assert set(map(layer, used & MODULES.keys())) == {"_emulator"}
+    assert "jax" not in {other.split(".")[0] for other in used}
 
 
 @pytest.mark.parametrize("module", [ck, ck.masks, ck.testing, ck.checkpoint_policies, ck.flax])

@@ -11,13 +11,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import cubek_jax as ck
-from cubek_jax._kernels.sm90.tma import operand_buffer
+from cubek_jax._compat import pallas
+from cubek_jax._kernels.sm90 import tma
 from support import F16, F32, assert_close, like, normal, wide
 
 pytestmark = pytest.mark.emulator
 
 ROW = plgpu.SMEM((128,), F32)
-TILE = operand_buffer((64, 64), jnp.dtype(F16), 128)
+TILE = tma.buffer((64, 64), F16, 128, tiled=True)
 VECTOR = plgpu.Layout.WG_STRIDED((128,), 1)
 
 
@@ -66,7 +67,7 @@ def squared(fault):
 
         plgpu.copy_gmem_to_smem(x, smem, barrier)
         plgpu.barrier_wait(barrier)
-        ck._compat.store(out, pl.run_scoped(multiply, plgpu.ACC((64, 64), F32)))
+        pallas.store(out, pl.run_scoped(multiply, plgpu.ACC((64, 64), F32)))
 
     x = normal(64, 64, dtype=F16)
     return kernel(body, like(64, 64, dtype=F32), TILE, plgpu.Barrier()), (x,), wide(x) @ wide(x)
@@ -75,7 +76,7 @@ def squared(fault):
 def sliced(fault):
     def body(x, start, out):
         window = x.at[:, pl.ds(start[0], 8)]
-        ck._compat.store(out, plgpu.load(window, layout=plgpu.Layout.WGMMA, optimized=False))
+        pallas.store(out, plgpu.load(window, layout=plgpu.Layout.WGMMA, optimized=False))
 
     x, start = normal(64, 16, dtype=F32), {"an odd start": 1, "a late start": 10}.get(fault, 8)
     return kernel(body, like(64, 8, dtype=F32)), (x, np.int32([start])), wide(x[:, 8:])

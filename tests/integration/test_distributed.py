@@ -44,7 +44,7 @@ def test_both_processes_get_the_whole_batchs_gradient_and_one_tuning(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(Path(ck.__file__).parents[1])}
+    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
     workers = [
         subprocess.Popen([sys.executable, __file__, address, n, tmp_path], env=environment)
         for n in "01"

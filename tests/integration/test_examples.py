@@ -20,6 +20,7 @@ def test_the_comparison_can_fail(monkeypatch):
 
 
 @pytest.mark.compiles
+@pytest.mark.slow
 def test_the_block_compiles_at_gpt2s_size():
     step = attention_block.training_step(attention_block.our_block)
     report = ck.testing.compile_for(step, *demo.random_batch(8, 1024, 768))

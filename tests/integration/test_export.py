@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -45,8 +44,7 @@ def program(way, devices, function=layer):
 
 
 def python(source, *arguments):
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), str(Path(ck.__file__).parents[1])])
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": paths}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", source, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -91,7 +89,8 @@ def test_an_export_over_auto_axes_says_what_would_work():
 def test_a_second_process_has_the_same_cache_keys():
     """A compile-only client cannot store an executable, so the keys stand for the hits."""
     source = """
-import jax, numpy as np, cubek_jax as ck, test_export
+import jax, numpy as np, cubek_jax as ck
+from integration import test_export
 from jax._src import cache_key, compiler
 from cubek_jax._runtime.compiler import absent_gpu
 gpus = absent_gpu.devices("h100", 4)

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import topologies
 
 import cubek_jax as ck
-from cubek_jax import _compat
+from cubek_jax import _versions
 from cubek_jax._runtime.compiler import absent_gpu
 from cubek_jax._runtime.lowering import warn_once
 from support import BF16, F32, like
@@ -77,7 +77,7 @@ def test_a_gradient_keeps_the_choice_of_its_forward_pass():
 
 
 def test_an_old_jax_has_no_interpreter(monkeypatch):
-    monkeypatch.setattr(_compat, "HAS_INTERPRETER", False)
+    monkeypatch.setattr(_versions, "HAS_INTERPRETER", False)
     with (
         ck.implementation("interpret"),
         pytest.raises(ck.KernelUnavailableError, match=r"JAX 0\.12"),

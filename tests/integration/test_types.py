@@ -1,7 +1,6 @@
 """Promotion, weak types and unusual dtypes follow the namesakes."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +35,13 @@ def assert_same(got, want):
     np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("x64", [False, True])
-def test_every_pair_of_types(x64):
+@pytest.mark.parametrize("first", range(2 + len(DTYPES)))
+def test_every_pair_of_types(x64, first):
     with jax.enable_x64(x64), ck.implementation("xla"):
-        for a, b in itertools.product(operands(), repeat=2):
+        a = operands()[first]
+        for b in operands():
             for ours, theirs in zip(products(ck, ck), products(jnp, lax), strict=True):
                 try:
                     product = theirs(a, b)
@@ -50,12 +52,12 @@ def test_every_pair_of_types(x64):
                     assert_same(ours(a, b), product)
             scale = b[0, 0]
             assert_same(ck.scale_and_mask(a, scale, KEEP), jnp.where(KEEP, a * scale, -jnp.inf))
-        for x, op in itertools.product(operands(), OPS):
-            if not (op.startswith("arg") and x.dtype == "complex64"):
-                assert_same(getattr(ck, op)(x, 0), getattr(jnp, op)(x, 0))
-        for x, op in itertools.product(operands(), ["logsumexp", "softmax", "log_softmax"]):
-            if x.dtype != bool:
-                got, want = getattr(ck, op)(x, 0), getattr(jax.nn, op)(x, 0)
+        for op in OPS:
+            if not (op.startswith("arg") and a.dtype == "complex64"):
+                assert_same(getattr(ck, op)(a, 0), getattr(jnp, op)(a, 0))
+        for op in "logsumexp", "softmax", "log_softmax":
+            if a.dtype != bool:
+                got, want = getattr(ck, op)(a, 0), getattr(jax.nn, op)(a, 0)
                 assert jax.typeof(got) == jax.typeof(want)
 
 

@@ -10,8 +10,7 @@ import pytest
 from jax import P, lax
 
 import cubek_jax as ck
-from cubek_jax._kernels.common import fences
-from cubek_jax._kernels.common.launch import launch
+from cubek_jax._kernels.common import fences, launch
 from cubek_jax._runtime.compiler import absent_gpu, ptx
 from integration.sharding_cases import AUTO, BOTH, EXPLICIT, mesh_of
 from support import BF16, F32, like

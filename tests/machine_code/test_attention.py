@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import cubek_jax as ck
-from cubek_jax import _compat
-from cubek_jax._arch import budgets
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
+from cubek_jax._compat.peers import hopper_attention_peer
+from cubek_jax._kernels.sm90 import pipeline
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from ops.attention.oracle import Prefix
 from support import F16, F32, compiled, like, main_loop, xla_copies
@@ -39,7 +39,7 @@ def issued(loop):
 
 def test_the_main_loop_is_no_heavier_than_jaxs_own():
     x = like(4, 4096, 16, 128, dtype=F16)
-    peer = functools.partial(_compat.hopper_attention_peer, is_causal=False, block_keys=128)
+    peer = functools.partial(hopper_attention_peer, is_causal=False, block_keys=128)
     reports = compiled(attend, x, x, x), ck.testing.compile_for(peer, x, x, x)
     ours, theirs = (main_loop(report.kernels[0].machine_code) for report in reports)
     print("instructions a step, ours and JAX's:", issued(ours), issued(theirs))
@@ -58,7 +58,7 @@ def test_a_causal_step(dim):
     planned = sorted(Geometry(p.problem, p.blueprint, H100).shared_memory_bytes for p in plans)
     used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
     assert all(0 <= a - b <= 4096 for a, b in zip(planned, used, strict=True))
-    loader, math = budgets.LEAN_LOADER_AND_MATH_REGISTERS[2]
+    loader, math = pipeline.LEAN_REGISTERS[2]
     for kernel in report.kernels:
         assert all(name in kernel.machine_code for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
         assert "UBLKCP" not in kernel.machine_code
@@ -73,10 +73,11 @@ def test_a_causal_step(dim):
         assert not re.search("i[^w]*a", order.replace("iat", "i", kernel.name == "cubek_attention"))
 
 
-def test_a_short_walk_in_which_every_block_is_masked():
+def test_a_short_loop_in_which_every_block_is_masked():
     assert len(compiled(step(causal), *[like(1, 200, 2, 64)] * 4).kernels) == 3
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_length():
     def loss(q, k, v, ids):
         return causal(q, k, v, segment_ids=ids).astype(F32).sum()
@@ -98,11 +99,13 @@ def test_a_padding_mask_is_not_expanded():
     assert report.temporary_bytes < 2**20
 
 
+@pytest.mark.slow
 def test_an_f32_bias_at_the_widest_head():
     x = like(2, 1024, 8, 256)
     assert len(compiled(step(attend, 4), *[x] * 4, like(1, 8, 1024, 1024, dtype=F32)).kernels) == 5
 
 
+@pytest.mark.slow
 def test_the_other_options():
     def function(q, k, v, bias, scale, lengths, mask):
         options = {"query_offset": lengths, "query_seq_lengths": lengths, "logits_soft_cap": 500}
@@ -121,7 +124,7 @@ def test_decoding_copies_nothing_of_the_cache():
     cache = like(2, 32768, 8, 128)
     report = compiled(decode, like(2, 1, 32, 128), cache, cache, like(2, dtype="int32"))
     assert report.temporary_bytes < 2**20
-    assert 2 * report.kernels[0].registers >= sum(budgets.LEAN_LOADER_AND_MATH_REGISTERS[1])
+    assert 2 * report.kernels[0].registers >= sum(pipeline.LEAN_REGISTERS[1])
 
 
 @pytest.mark.parametrize("in_axes", [(0, None, None), (None, 1, 1)])

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import cubek_jax as ck
 from cubek_jax._arch.thread_tile import ThreadTile, ThreadTileBuilder, tile_span, widest_vector
 from cubek_jax._kernels.common import launch, tile_ops
-from cubek_jax._kernels.common.registers import Registers
+from cubek_jax._kernels.common.registers import Registers, fill
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._runtime.interpreter import interpret
 from support import (
@@ -36,12 +36,12 @@ def test_booleans_reach_a_kernel_as_bytes():
 
     def run(keep):
         body = lambda keep, out: seen.append(keep.dtype)  # noqa: E731
-        return launch.launch(body, [keep], name="bytes", out=like(8), blocks=1)
+        return launch.launch(body, keep, like(8), name="bytes", blocks=1)
 
     jax.eval_shape(run, like(8, dtype=bool))
     assert seen == [np.int8]
     with pytest.raises(AssertionError, match="packed bits"):
-        launch.launch(lambda out: None, [], name="bits", out=like(8, dtype=bool), blocks=1)
+        launch.launch(lambda out: None, like(8, dtype=bool), name="bits", blocks=1)
 
 
 def test_a_misaligned_vector_is_refused():
@@ -66,7 +66,7 @@ def test_a_selected_integer_keeps_its_sign():
         out_gmem[...] = tile_ops.mask(x, x == 7, -1).astype(F32)
 
     def run(x):
-        return launch.launch(body, [x], name="signed", out=like(128, dtype=F32), blocks=1)
+        return launch.launch(body, x, like(128, dtype=F32), name="signed", blocks=1)[1]
 
     (kernel,) = compiled(run, like(128, dtype="int32")).kernels
     assert re.findall(r"I2FP?\.F32\.(\w+)", kernel.machine_code) == ["S32"]
@@ -177,20 +177,18 @@ def test_a_store_that_tma_cannot_clip_does_not_overhang(subscripts, a, b, strate
 def test_the_interpreter_reports_a_race_and_recovers():
     def run(warpgroups):
         def body(out):
-            out[...] = tile_ops.fill_zero((128,), F32, plgpu.Layout.WG_STRIDED((128,), vec_size=1))
+            out[...] = fill((128,), 0, F32, plgpu.Layout.WG_STRIDED((128,), vec_size=1))
 
         out = like(128, dtype=F32)
         return interpret(
             jax.jit(
-                lambda: launch.launch(
-                    body, [], name="zero", out=out, blocks=1, warpgroups=warpgroups
-                )
+                lambda: launch.launch(body, out, name="zero", blocks=1, warpgroups=warpgroups)[0]
             )
         )
 
     with pytest.raises(Exception, match=r"(?i)race"):
         run(2)
-    np.testing.assert_array_equal(run(1), np.zeros(128))
+    np.testing.assert_array_equal(run(1)[0], np.zeros(128))
 
 
 @pytest.mark.compiles

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax import _compat
-from cubek_jax._arch import budgets
-from cubek_jax._ops.matmul.sm90.routines import geometry_of
+from cubek_jax._arch import H100
+from cubek_jax._compat.peers import hopper_matmul_peer
+from cubek_jax._kernels.sm90 import pipeline
+from cubek_jax._ops.matmul.sm90.search import geometry_of
 from support import (
     F16,
     F32,
@@ -49,7 +50,7 @@ def test_a_large_matmul_is_one_kernel_with_hoppers_instructions(square):
 
 def test_the_main_loop_is_no_heavier_than_jaxs_own(square):
     peer = functools.partial(
-        _compat.hopper_matmul_peer, sm_count=132, warpgroups_along="N", cluster_along="M"
+        hopper_matmul_peer, sm_count=132, warpgroups_along="N", cluster_along="M"
     )
     ours, theirs = (
         main_loop(report.kernels[0].machine_code)
@@ -131,17 +132,16 @@ def test_blueprints_at_the_limits_fit_their_budgets(strategy, out_dtype):
     matmul = functools.partial(ck.matmul, strategy=strategy, preferred_element_type=out_dtype)
     x, blueprint = like(2048, 2048, dtype=F16), strategy.blueprint
     (kernel,) = compiled(matmul, x, x).kernels
-    geometry = geometry_of(only_plan(matmul, x, x).problem, blueprint)
+    geometry = geometry_of(only_plan(matmul, x, x).problem, H100, blueprint)
     assert (
         0
-        <= geometry.shared_memory_bytes(blueprint.pipeline_depth)
-        - kernel.shared_memory_bytes
+        <= geometry.shared_memory_bytes(blueprint.pipeline_depth) - kernel.shared_memory_bytes
         <= 4096
     )
     assert f"HGMMA.64x{blueprint.tiling.tile.n}x16" in kernel.machine_code
     assert kernel.name == "cubek_matmul_forced"
     # A block that starts with fewer registers than it later asks for would wait for ever.
-    loader, math = budgets.LOADER_AND_MATH_REGISTERS
+    loader, math = pipeline.REGISTERS
     asked = loader + math * geometry.consumers
     assert kernel.registers * (geometry.consumers + 1) >= asked
 

@@ -6,12 +6,10 @@ import jax
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._arch import cost
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100, cost
+from cubek_jax._kernels.rows.estimates import fold_registers, registers_to_map
 from cubek_jax._kernels.rows.geometry import Pass
-from cubek_jax._kernels.rows.register_counts import registers_to_map
-from cubek_jax._ops.reduce.selector import fold_registers
-from cubek_jax._ops.scale_and_mask.blueprint import thread_tile
+from cubek_jax._ops.scale_and_mask.selector import thread_tile
 from cubek_jax._ops.softmax import selector as softmax_selector
 from support import F32, compiled, like, only_plan
 

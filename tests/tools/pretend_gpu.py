@@ -1,7 +1,6 @@
 """An H100 with only the hardware replaced: its description, a kernel's execution, and CUPTI."""
 
 import contextlib
-import functools
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -12,7 +11,7 @@ from jax.experimental.mosaic.gpu import profiler
 from cubek_jax._cli import worker
 from cubek_jax._cli.worker import Message, serve
 from cubek_jax._runtime import lowering
-from cubek_jax._runtime.define import OPERATIONS
+from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.target import Target
 from cubek_jax._tuning import timers
 
@@ -72,20 +71,16 @@ def _kernel(operation, plan, *operands):
 @contextlib.contextmanager
 def installed():
     CUPTI.is_subscribed = False
-    kernels = [(operation, operation.kernel) for operation in OPERATIONS.values()]
     with (
         mock.patch.object(jax, "local_devices", return_value=[DEVICE]),
+        mock.patch.object(Operation, "kernel", _kernel),
         mock.patch.object(lowering, "not_hopper", return_value=Target()),
         mock.patch.object(profiler, "mosaic_gpu_lib", SimpleNamespace(_mosaic_gpu_ext=CUPTI)),
         mock.patch.object(timers, "_MAX_INPUT_SETS", 2),  # Its L2 is small.
     ):
         try:
-            for operation, _ in kernels:
-                object.__setattr__(operation, "kernel", functools.partial(_kernel, operation))
             yield
         finally:
-            for operation, kernel in kernels:
-                object.__setattr__(operation, "kernel", kernel)
             jax.clear_caches()
 
 

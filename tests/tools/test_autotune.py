@@ -10,8 +10,8 @@ import pytest
 from jax import P
 
 import cubek_jax as ck
-from cubek_jax._core.tuning import bucket
 from cubek_jax._runtime import interpreter
+from cubek_jax._runtime.tuning_keys import bucket
 from cubek_jax._tuning import api
 from integration.sharding_cases import EXPLICIT, mesh_of
 from support import F16, F32, assert_close, forced_matmul, like, normal, only_plan, wide
@@ -185,6 +185,7 @@ def test_candidates_keep_the_hints_and_the_kind_of_tile():
 
 @pytest.mark.interpreter
 @pytest.mark.filterwarnings("error:ck.autotune")
+@pytest.mark.slow
 def test_real_candidates_agree_and_the_winners_give_right_values(monkeypatch):
     monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 3)
 

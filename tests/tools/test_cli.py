@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli import bench, check, timing
+from cubek_jax._cli import bench, check, ordering, timing
 from cubek_jax._cli.catalog import check_cases
 from cubek_jax._cli.journal import CannotSaveError
 from cubek_jax._cli.main import main
 from cubek_jax._cli.runs import Options
 from cubek_jax._ops.cases import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA, CheckCase
+from cubek_jax._runtime import implementation
 from support import F32, assert_healthy, like, normal
 
 CHECKOUT = str(Path(ck.__file__).parents[1])
@@ -49,6 +50,7 @@ def troubled_cases():
 
 
 @pytest.mark.kernels
+@pytest.mark.slow
 def test_check_survives_and_names_every_kind_of_failure(capsys):
     assert check.main(Options(compile_timeout=20, jobs=2), troubled_cases) == 1
     text = " ".join(capsys.readouterr().out.split())
@@ -91,6 +93,7 @@ def test_bench_without_a_gpu_reports_no_time(tmp_path):
 
 
 @pytest.mark.compiles
+@pytest.mark.slow
 def test_bench_compiles_without_a_gpu(capsys):
     assert main(["bench", "--compile-only", "--only", "f16 4096x4096, k=4096, grad"]) == 0
     assert "3 built for an H100, 0 failed" in capsys.readouterr().out
@@ -207,3 +210,15 @@ def test_an_unsupported_jax_names_the_command():
     program = "import jax; jax.__version_info__ = (0, 10, 0); import cubek_jax"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert 'pip install "jax>=0.11.2,<0.13"' in done.stderr
+
+
+FIRST_PASS = [x.name for x in check_cases() if x.name in ordering.CHECK_FIRST and not x.needs_gpu]
+
+
+@pytest.mark.kernels
+@pytest.mark.always
+@pytest.mark.parametrize("name", FIRST_PASS)
+def test_every_kernel_gives_right_values(name):
+    """However few cases `--quick` takes of the other tests, these run each kernel."""
+    result = check._check(check_cases, name, implementation.current().executor.name)
+    assert max(result["errors"]) <= 1

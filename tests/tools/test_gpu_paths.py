@@ -87,6 +87,7 @@ def test_autotune_picks_what_cupti_times_fastest(gpu):
 
 
 @pytest.mark.filterwarnings("error:ck.autotune")
+@pytest.mark.slow
 def test_autotune_times_every_operation(gpu, monkeypatch):
     def loss(x):
         x = ck.dot_product_attention(x, x, x, is_causal=True).reshape(16, 16)
@@ -154,6 +155,7 @@ def timed_cases(sm_count):
     ]
 
 
+@pytest.mark.slow
 def test_bench_times_names_a_hang_and_resumes(workers, tmp_path, capsys):
     path = tmp_path / "times.json"
     assert bench.main(Options(only="sum", jobs=1), json_path=path, cases=timed_cases) == 0

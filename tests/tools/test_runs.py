@@ -13,6 +13,7 @@ import jax
 import pytest
 
 import cubek_jax as ck
+from cubek_jax._arch import H100
 from cubek_jax._cli import check, isolation, journal, ordering, runs, worker
 from cubek_jax._cli.catalog import bench_cases, check_cases
 from cubek_jax._cli.isolation import Pool
@@ -20,7 +21,7 @@ from cubek_jax._cli.journal import CannotSaveError, Journal
 from cubek_jax._cli.main import main
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._ops.cases import OURS
-from cubek_jax._ops.matmul.sm90.routines import geometry_of
+from cubek_jax._ops.matmul.sm90.search import geometry_of
 from cubek_jax._ops.softmax.selector import holds_rows
 from cubek_jax._runtime.define import OPERATIONS
 from tools.pretend_gpu import DEVICE
@@ -166,7 +167,7 @@ def kernels_of(function, *inputs):
         is_split = getattr(blueprint, "splits", 1) > 1
         yield op, "any"
         if isinstance(blueprint, ck.MatmulBlueprint):
-            yield "matmul", type(geometry_of(problem, blueprint)).__name__
+            yield "matmul", type(geometry_of(problem, H100, blueprint)).__name__
             yield "matmul", "cluster" if blueprint.cluster != (1, 1) else "no cluster"
             op = "matmul"
         elif op.startswith("softmax") and not is_split:
@@ -174,7 +175,7 @@ def kernels_of(function, *inputs):
         elif op == "reduce":
             yield op, blueprint.routine
         elif op == "attention_gradient":
-            yield from ((op, role) for role in problem.moving)
+            yield from ((op, role) for role in problem.wrt)
         yield op.removesuffix("_derivative"), "split" if is_split else "whole"
 
 
@@ -198,3 +199,9 @@ def test_the_first_pass_reaches_every_kernel(cases, first):
     assert reached == set().union(*dict(kernels).values())
     assert reached >= {(x.name, "any") for x in OPERATIONS.values() if not x.why_always_xla}
     assert len(first) <= 20
+
+
+def test_the_small_cases_of_the_first_pass_reach_every_kernel_too():
+    small = {x.name for x in check_cases() if x.name in ordering.CHECK_FIRST and not x.needs_gpu}
+    kernels = {name: set(kernels_of(*call)) for name, call in checked()}
+    assert set().union(*map(kernels.get, small)) == set().union(*kernels.values())

@@ -3,7 +3,7 @@
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
 from cubek_jax._tuning import api
 from cubek_jax._tuning.search import Search
 

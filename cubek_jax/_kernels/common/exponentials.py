@@ -11,6 +11,9 @@ from cubek_jax._kernels.common import tile_ops
 
 # The largest exponent, then sums whose terms are each weighted by exp(exponent - largest).
 type Sums = Sequence[jax.Array]
+# `reduce(op, x)` takes an axis away, and `broadcast(x)` puts it back.
+type Reduce = Callable[[Callable[..., jax.Array], jax.Array], jax.Array]
+type Broadcast = Callable[[jax.Array], jax.Array]
 
 LOG2_E = math.log2(math.e)
 
@@ -29,7 +32,7 @@ def exp(x: jax.Array) -> jax.Array:
 
 
 def merge(first: Sums, second: Sums) -> list[jax.Array]:
-    """Only the part with the lower top is rescaled, so this takes one exponential."""
+    """Only the part with the lower maximum is rescaled, so this takes one exponential."""
     (row_max, *sums), (other_max, *others) = first, second
     alpha, rises = exp(-jnp.abs(gap(other_max, row_max))), other_max > row_max
     merged = (
@@ -39,12 +42,8 @@ def merge(first: Sums, second: Sums) -> list[jax.Array]:
     return [lax.max(row_max, other_max), *merged]
 
 
-def merge_along(
-    parts: Sums,
-    reduce: Callable[[Callable[..., jax.Array], jax.Array], jax.Array],
-    broadcast: Callable[[jax.Array], jax.Array],
-) -> list[jax.Array]:
-    """`merge` along the axis that `reduce(op, x)` takes away and `broadcast(x)` puts back."""
+def merge_along(parts: Sums, reduce: Reduce, broadcast: Broadcast) -> list[jax.Array]:
+    """`merge` along an axis."""
     row_maxes, *sums = parts
     row_max = reduce(lax.reduce_max, row_maxes)
     alpha = exp(gap(row_maxes, broadcast(row_max)))
@@ -54,8 +53,9 @@ def merge_along(
 def merge_logs(
     row_maxes: jax.Array, log_row_sums: jax.Array, softmax_scale: jax.Array | float = 1.0
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Outside a kernel, joins parts along axis 0 whose logsumexps are `row_max * softmax_scale + log_row_sum`.
+    """Outside a kernel, joins parts along axis 0.
 
+    Each part's logsumexp is `row_max * softmax_scale + log_row_sum`.
     Returns the whole's `row_max` and `log_row_sum`, and the logarithm of each part's share.
     """
     row_max = row_maxes.max(0)

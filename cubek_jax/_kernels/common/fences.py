@@ -3,7 +3,7 @@
 XLA's dynamic slice fusion passes a contiguous slice to a custom call in place, and has one write
 straight into a `dynamic_update_slice`. It checks the slice's size and not its offset, while a
 kernel counts on 256 bytes. It does not look through an optimisation barrier, so each operand
-and result gets one: a fence. `_primitive/alignment.py` then lets the aligned slices through.
+and result gets one: a fence. `_runtime/alignment.py` then lets the aligned slices through.
 """
 
 from collections.abc import Callable

@@ -1,22 +1,21 @@
-"""Which tiles a block works on, and in what order."""
+"""Arithmetic on indices inside a kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._kernels.common.launch import BLOCK, Index
+type Index = Any  # A Python int, or an int32 scalar inside a kernel.
+type Position = dict[str, Index]  # An element's or a tile's number along each named axis.
 
 
 def divide(index: Index, size: int) -> tuple[Index, Index]:
     """`divmod` for indices, which are never negative. Unsigned, it takes fewer instructions."""
     if isinstance(index, int):
         return divmod(index, size)
-    unsigned, divisor = index.astype(jnp.uint32), jnp.uint32(size)
-    return lax.div(unsigned, divisor).astype(jnp.int32), lax.rem(unsigned, divisor).astype(
-        jnp.int32
-    )
+    pair = index.astype(jnp.uint32), jnp.uint32(size)
+    return lax.div(*pair).astype(jnp.int32), lax.rem(*pair).astype(jnp.int32)
 
 
 def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
@@ -30,28 +29,15 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
     return coordinates
 
 
-def banded(index: Index, grid: tuple[int, int], band: int) -> Sequence[Index]:
-    """Walks `grid` in bands of `band` rows, so that tiles in flight share operands in L2."""
-    if 1 in grid:
-        return unravel(index, grid)
-    return plgpu.planar_snake(index, grid, 0, min(band, grid[0]))
+def locate(index: Index, sizes: Mapping[str, int]) -> Position:
+    """`unravel`, along named axes."""
+    return dict(zip(sizes, unravel(index, list(sizes.values())), strict=True))
 
 
-def share(items: int, workers: int, worker: Index) -> Index:
-    """How many of `items` fall to `worker` when they are dealt out in turn."""
-    each, extra = divmod(items, workers)
-    return each + (worker < extra).astype(jnp.int32) if extra else each
-
-
-def stretch(items: int, workers: int, worker: Index) -> tuple[Index, Index]:
-    """The first and the count of `worker`'s items, when each takes neighbouring ones."""
-    each, extra = divmod(items, workers)
-    first = worker * each + (jnp.minimum(worker, extra) if extra else 0)
-    return first, share(items, workers, worker)
-
-
-def persistent_loop[C](tiles: int, blocks: int, visit: Callable[[Index, C], C], carry: C) -> C:
-    """Passes `carry` through `visit(tile, carry)` for every `blocks`th tile."""
-    block = lax.axis_index(BLOCK)
-    count = share(tiles, blocks, block)
-    return lax.fori_loop(0, count, lambda n, carry: visit(block + n * blocks, carry), carry)
+def split_range(items: Index, splits: int, split: Index, start: Index = 0) -> tuple[Index, Index]:
+    """The first and the count of a split's items, when each takes neighbouring ones."""
+    each, extra = divide(items, splits)
+    first = start + split * each
+    if isinstance(extra, int) and not extra:
+        return first, each
+    return first + jnp.minimum(split, extra), each + (split < extra).astype(jnp.int32)

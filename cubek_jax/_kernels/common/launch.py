@@ -1,49 +1,53 @@
 """The one call that launches a kernel."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._arch.device import MAX_EXTENT
+from cubek_jax._core import MAX_EXTENT
 from cubek_jax._kernels.common.fences import fenced
 
 type Ref = Any  # Pallas has no public type for a reference with transforms.
-type Index = Any  # A Python int, or an int32 scalar inside a kernel.
 
 BLOCK = "block"
 CLUSTER = "cluster"
 WARPGROUP = "warpgroup"
 
 
-@contextlib.contextmanager
-def default_settings() -> Iterator[None]:
-    """Kernels are written for JAX's defaults, whatever the user's program has set."""
-    with (
-        jax.enable_x64(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        yield
+_SCRATCH = pl.MemoryRef, plgpu.Barrier, plgpu.ClusterBarrier
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Part:
+    """A part of a kernel: a frozen dataclass that holds its own arrays and scratch memory.
+
+    `launch` gives the kernel a copy in which each of those is a reference.
+    """
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclass(frozen=True, kw_only=True)(cls))
 
 
 def launch(
     body: Callable[..., None],
-    operands: Sequence[jax.Array],
-    *,
+    *arguments: Any,
     name: str,
-    out: jax.ShapeDtypeStruct | tuple[jax.ShapeDtypeStruct, ...],
     blocks: int,
     cluster_size: int = 1,
     warpgroups: int = 1,
-    scratch: Sequence[Any] = (),
     approximate: bool = False,
 ) -> Any:
-    """Runs `body(*operands, *out, *scratch)` in `blocks` clusters of `cluster_size` blocks.
+    """Runs `body(*arguments)` in `blocks` clusters of `cluster_size` blocks.
+
+    The arguments are pytrees. In them an array is an operand, a `ShapeDtypeStruct` is a result,
+    and shared memory and barriers are scratch. `body` gets a reference in place of each. This
+    returns the arguments, with the results in their places.
 
     The grid has one axis, because CUDA limits the others to 65,535. Boolean operands arrive as
     int8, because Mosaic reads a boolean buffer as packed bits where XLA stores bytes. Every
@@ -54,7 +58,18 @@ def launch(
 
     `approximate` makes `exp2`, `log` and `rsqrt` single instructions, good to about 2^-22.
     """
-    for result in jax.tree.leaves(out):
+    leaves = jax.tree.leaves(arguments)
+    kinds: list[Any] = [jax.Array, jax.ShapeDtypeStruct, _SCRATCH]
+    operands, results, scratch = (
+        {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, kind)} for kind in kinds
+    )
+
+    def replacing(places: Iterable[int], values: Iterable[Any]) -> Any:
+        replaced = dict(zip(places, values, strict=True))
+        new = (replaced.get(at, leaf) for at, leaf in enumerate(leaves))
+        return jax.tree.unflatten(jax.tree.structure(arguments), new)
+
+    for result in results.values():
         assert result.dtype != jnp.bool_, "a boolean result would be written as packed bits"
     assert 1 <= blocks * cluster_size <= MAX_EXTENT, f"a grid of {blocks} blocks"
     mesh: dict[str, Any] = {"grid": (blocks,), "grid_names": (BLOCK,)}
@@ -63,9 +78,9 @@ def launch(
     if warpgroups > 1:
         mesh |= {"num_threads": warpgroups, "thread_name": WARPGROUP}
     kernel = plgpu.kernel(
-        body,
-        out_type=out,
-        scratch_types=scratch,
+        lambda *refs: body(*replacing([*operands, *results, *scratch], refs)),
+        out_type=tuple(results.values()),
+        scratch_types=tuple(scratch.values()),
         kernel_name=re.sub(r"\W", "_", name),
         # Every layout is stated, so Warpgroup semantics' inference would only add time.
         compiler_params=plgpu.CompilerParams(
@@ -75,4 +90,5 @@ def launch(
         ),
         **mesh,
     )
-    return fenced(kernel)(*(x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in operands))
+    arrays = (x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in operands.values())
+    return replacing(results, fenced(kernel)(*arrays))

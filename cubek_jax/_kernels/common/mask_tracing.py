@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from cubek_jax._core.mask_program import MaskProgram, MaskStep
-from cubek_jax._core.signature import View, extent
+from cubek_jax._core import MaskProgram, MaskStep, View, extent
 from cubek_jax._kernels.common import indexing, tile_ops
 from cubek_jax.masks import Mask
 

@@ -15,14 +15,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax import _compat
-from cubek_jax._arch.device import WARP_THREADS, WARPGROUP_WARPS
-from cubek_jax._arch.thread_tile import MAX_TILE_SPAN, ThreadTile, tile_span
-from cubek_jax._core.dtypes import FP8
-from cubek_jax._kernels.common import tile_ops
-from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._arch import WARP_THREADS, WARPGROUP_WARPS, ThreadTile
+from cubek_jax._arch.thread_tile import MAX_TILE_SPAN, tile_span
+from cubek_jax._compat import pallas
+from cubek_jax._core import FP8
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
 
 type Starts = dict[int, Index]  # Where a tile begins, along each of its axes.
+
+
+def fill(shape: tuple[int, ...], value: Any, dtype: Any, layout: Any) -> jax.Array:
+    """A tile of one value. `layout` is None for a scalar."""
+    tile = lax.full(shape, value, dtype)
+    return tile if layout is None else plgpu.layout_cast(tile, layout)
 
 
 def thread_layout(tile: ThreadTile, axes: Sequence[int]) -> Any:
@@ -34,7 +40,7 @@ def thread_layout(tile: ThreadTile, axes: Sequence[int]) -> Any:
     per_block = [count * size for count, size in zip(warps, per_warp, strict=True)]
     # Tiled, the axes end in (*warps, *lanes, *runs, vector).
     rank = len(axes)
-    return _compat.tiled_layout(
+    return pallas.tiled_layout(
         [per_block, per_warp, vectors, [tile.vector]],
         [*_copies(WARPGROUP_WARPS, warps), *range(-3 * rank - 1, -2 * rank - 1)],
         [*_copies(WARP_THREADS, lanes), *range(-2 * rank - 1, -rank - 1)],
@@ -65,37 +71,43 @@ class Registers:
         return thread_layout(self.tile, self.axes) if self.axes else None
 
     def full(self, value: Any, dtype: Any) -> jax.Array:
-        return tile_ops.fill(self.shape, value, dtype, self.layout)
+        return fill(self.shape, value, dtype, self.layout)
 
     def offsets(self, axis: int) -> jax.Array:
         """Each element's index along `axis`, counted from the start of the tile."""
         if axis not in self.axes:
-            return tile_ops.fill_zero(self.shape, jnp.int32, self.layout)
+            return self.full(0, jnp.int32)
         dimension = self.axes.index(axis)
         return plgpu.broadcasted_iota(jnp.int32, self.shape, dimension, layout=self.layout)
 
-    def load(self, gmem: Ref, starts: Starts, axes: Sequence[int], dtype: Any = None) -> jax.Array:
-        """Reads an array that has only `axes`, and repeats it in registers along the others."""
+    def load(
+        self,
+        gmem: Ref,
+        starts: Starts,
+        axes: Sequence[int],
+        dtype: Any = None,
+        *,
+        without: int | None = None,
+    ) -> jax.Array:
+        """Reads an array that has only `axes`, and repeats it along the others but `without`."""
         part, dtype = self.load_reduced(gmem, starts, axes), gmem.dtype if dtype is None else dtype
-        present = tuple(i for i, axis in enumerate(self.axes) if axis in axes)
+        kept = [axis for axis in self.axes if axis != without]
+        shape, layout = tuple(self.tile.shape[axis] for axis in kept), self._layout_of(kept)
+        present = tuple(i for i, axis in enumerate(kept) if axis in axes)
         if not present:
-            return self.full(_convert_scalar(part, dtype), dtype)
+            return fill(shape, _convert_scalar(part, dtype), dtype, layout)
         part = part.astype(dtype)
-        if len(present) == len(self.axes):
+        if len(present) == len(kept):
             return part
-        return plgpu.layout_cast(lax.broadcast_in_dim(part, self.shape, present), self.layout)
+        return plgpu.layout_cast(lax.broadcast_in_dim(part, shape, present), layout)
 
     def load_reduced(self, gmem: Ref, starts: Starts, axes: Sequence[int]) -> jax.Array:
         """Reads an array that has only `axes`, as a reduction along the others would leave it."""
-        window = self._window(gmem, starts, axes)
-        absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
-        if len(absent) == len(self.axes):
-            return window[...]
-        layout = self.layout.reduce(absent) if absent else self.layout
-        return plgpu.load(window, layout=layout, optimized=False)
+        window, layout = self._window(gmem, starts, axes), self._layout_of(axes)
+        return window[...] if layout is None else plgpu.load(window, layout=layout, optimized=False)
 
     def store(self, gmem: Ref, starts: Starts, axes: Sequence[int], value: jax.Array) -> None:
-        _compat.store(self._window(gmem, starts, axes), value.astype(gmem.dtype))
+        pallas.store(self._window(gmem, starts, axes), value.astype(gmem.dtype))
 
     def reduce(self, op: Callable[..., jax.Array], value: jax.Array, axis: int) -> jax.Array:
         """`op`, such as `lax.reduce_sum`, along one of the tile's axes."""
@@ -153,6 +165,13 @@ class Registers:
 
         descend(list(numbers), {})
 
+    def _layout_of(self, axes: Sequence[int]) -> Any:
+        """That of a value which has only these axes, or None for a scalar."""
+        absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
+        if len(absent) == len(self.axes):
+            return None
+        return self.layout.reduce(absent) if absent else self.layout
+
     def _window(self, gmem: Ref, starts: Starts, axes: Sequence[int]) -> Ref:
         if not axes:
             return gmem
@@ -173,7 +192,7 @@ def _convert_scalar(x: jax.Array, dtype: Any) -> jax.Array:
     if x.dtype.name not in FP8:
         return x.astype(dtype)
     layout = thread_layout(ThreadTile((1,), repeats=(1,), warps=(1,), lanes=(1,)), [0])
-    return tile_ops.fill((1,), x, x.dtype, layout).astype(dtype).sum(0)
+    return fill((1,), x, x.dtype, layout).astype(dtype).sum(0)
 
 
 def _copies(available: int, used: Sequence[int]) -> list[Any]:

@@ -1,21 +1,13 @@
-"""Operations on a tile in registers, whatever its layout."""
+"""Operations on a tile in registers, whatever its layout. They serve plain arrays too."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-
-def fill(shape: tuple[int, ...], value: Any, dtype: Any, layout: Any) -> jax.Array:
-    """A tile of one value. `layout` is None for a scalar."""
-    tile = lax.full(shape, value, dtype)
-    return tile if layout is None else plgpu.layout_cast(tile, layout)
-
-
-def fill_zero(shape: tuple[int, ...], dtype: Any, layout: Any) -> jax.Array:
-    return fill(shape, 0, dtype, layout)
+type State = Sequence[jax.Array]  # What a reduction keeps of the elements so far.
 
 
 def cut(tile: jax.Array, axis: int, size: int) -> list[jax.Array]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._core.signature import View
+from cubek_jax._core import View
 
 
 def to_view(x: jax.Array, axes: str, view: View) -> jax.Array:

@@ -5,11 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._arch import cost
-from cubek_jax._arch.device import H100
-from cubek_jax._core.arithmetic import round_up
-from cubek_jax._core.signature import Signature, View, extent, fold_axes, letters
-from cubek_jax._core.tiling import TileSize
+from cubek_jax._arch import H100, cost
+from cubek_jax._core import Signature, TileSize, View, extent, fold_axes, letters, round_up
 
 _TYPICAL_BLOCK = TileSize(128, 128, 64)
 
@@ -71,10 +68,11 @@ class MatmulLayout:
         return math.prod(size for _, size in self.summed)
 
 
-def choose(signature: Signature, sizes: Mapping[str, int], bias: str) -> MatmulLayout:
+def choose(signature: Signature, sizes: Mapping[str, int], others: Sequence[str]) -> MatmulLayout:
     """The arrays as they lie, unless gathering their short axes is worth a transpose.
 
-    An axis among the letters of `bias` is never folded into one that is not.
+    `others` are the axes of the epilogue's operands. One that an operand has is never folded into
+    one that it lacks.
     """
     a, b, out = signature.arrays
     batch = "".join(c for c in out if c in a and c in b)
@@ -82,12 +80,12 @@ def choose(signature: Signature, sizes: Mapping[str, int], bias: str) -> MatmulL
     n = "".join(c for c in out if c not in a)
     k = "".join(c for c in a if c not in out)
     candidates = (a, b, out), (batch + m + k, batch + k + n, batch + m + n)
-    layouts = (_layout_for(signature, sizes, orders, bias) for orders in candidates)
+    layouts = (_layout_for(signature, sizes, orders, others) for orders in candidates)
     return min(layouts, key=_rough_seconds)
 
 
 def _rough_seconds(layout: MatmulLayout) -> float:
-    """At 16 bits. Another width scales the tensor cores' time and the copies' alike."""
+    """At 16 bits on an H100. A blueprint must mean the same layout on every device."""
     volume = math.prod(map(round_up, layout.size, _TYPICAL_BLOCK))
     flops = 2 * volume * layout.batch_count * layout.summed_count
     copied = [math.prod(array.shape) for array in layout.arrays if array.reordered]
@@ -96,9 +94,10 @@ def _rough_seconds(layout: MatmulLayout) -> float:
 
 
 def _layout_for(
-    signature: Signature, sizes: Mapping[str, int], orders: Sequence[str], bias: str
+    signature: Signature, sizes: Mapping[str, int], orders: Sequence[str], others: Sequence[str]
 ) -> MatmulLayout:
-    lhs, rhs, out, _ = fold_axes([*orders, "".join(c for c in orders[2] if c in bias)], sizes)
+    ordered = ("".join(c for c in orders[2] if c in axes) for axes in others)
+    lhs, rhs, out, *_ = fold_axes([*orders, *ordered], sizes)
     lhs_axes, rhs_axes, out_axes = signature.arrays
     if swapped := bool(out) and out[-1] not in rhs:
         lhs, rhs, lhs_axes, rhs_axes = rhs, lhs, rhs_axes, lhs_axes

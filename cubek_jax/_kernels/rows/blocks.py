@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._kernels.common import indexing, launch, tile_ops
-from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import Registers, Starts
+from cubek_jax._kernels.common.tile_ops import State
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._kernels.rows.iterator import FlatRowIterator, RowIterator, RowTile
-from cubek_jax._ops.reduce.definitions import State
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,8 @@ class RowBlocks:
             )
 
         blocks = math.prod(self.each.grid)
-        return launch.launch(
-            body, operands, name=name, out=tuple(outs), blocks=blocks, approximate=True
-        )
+        arrays = launch.launch(body, *operands, *outs, name=name, blocks=blocks, approximate=True)
+        return arrays[len(operands) :]
 
     def shape(self, axes: Sequence[int]) -> tuple[int, ...]:
         """The shape in which a kernel takes an array that has these axes."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from cubek_jax._arch.thread_tile import DEFAULT_LOADS
-from cubek_jax._core.strategy import AutotuneLevel, CatalogEntry, Hints, Inferred
-from cubek_jax._core.validation import require, require_one_of, set_count
+from cubek_jax._core import AutotuneLevel, Hints, Inferred, require, require_one_of, set_count
+from cubek_jax._core.strategy import CatalogEntry
 
 type Routine = Literal["unit", "plane", "cube"]
 ROUTINES: tuple[Routine, ...] = ("unit", "plane", "cube")
@@ -16,7 +16,7 @@ _PARALLEL = "parallel_output_vectorization"
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceHints(Hints):
-    """A partial wish for a `ReduceBlueprint`.
+    """Constraints on a `ReduceBlueprint`.
 
     Attributes:
         routine: Who owns one output; see `ReduceBlueprint`.

@@ -1,27 +1,62 @@
-"""The tile and the grid that follow from a reduction's blueprint. Softmax shares them."""
+"""Arrays seen as rows along one axis, and the tile and the grid that follow from a blueprint."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
-from cubek_jax._arch.budgets import MAX_EXCHANGED_VECTOR
-from cubek_jax._arch.device import MAX_EXTENT, VECTOR_BYTES, WARPGROUP_THREADS, Device
-from cubek_jax._arch.thread_tile import (
-    ThreadTile,
-    ThreadTileBuilder,
-    require_launchable,
-    widest_vector,
-)
-from cubek_jax._core.arithmetic import ceil_div
-from cubek_jax._core.validation import require
+from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_THREADS, ThreadTile
+from cubek_jax._arch.mosaic import MAX_EXCHANGED_VECTOR
+from cubek_jax._arch.thread_tile import ThreadTileBuilder, require_launchable, widest_vector
+from cubek_jax._core import MAX_EXTENT, View, ceil_div, extent, fold_axes, require
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
-from cubek_jax._kernels.rows.view import Rows
-from cubek_jax._ops.reduce.problem import ReduceProblem
 
 MAX_SPLITS = 8192
 _LINE_LANES = 8  # Eight 16-byte loads side by side fill a cache line.
 _PARALLEL_ROWS = 4  # Their f32 results make one 16-byte store.
 _MAX_THREAD_ELEMENTS = 32  # With several rows a worker. Each may keep two registers of state.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A row runs along `view[axis]`, which is never the first. An operand may lack any axis."""
+
+    view: View
+    extents: tuple[int, ...]
+    axis: int
+    operands: tuple[View, ...]
+    itemsize: int  # The widest among the arrays that are read or written row by row.
+
+    @classmethod
+    def along(
+        cls, row: str, axes: str, inputs: Sequence[str], sizes: Mapping[str, int], itemsize: int
+    ) -> Self:
+        """`axes` holds the letters of all `inputs`, and those of `row` side by side."""
+        ordered = ["".join(c for c in axes if c in own) for own in inputs]
+        view, folded, *operands = fold_axes([axes, row, *ordered], sizes)
+        # An axis of size 1 stands in for a row, or for what comes before it, where there is none.
+        view = view if folded else (*view, "")
+        axis = view.index(folded[0]) if folded else len(view) - 1
+        view, axis = (view, axis) if axis else (("", *view), 1)
+        return cls(
+            view, tuple(extent(each, sizes) for each in view), axis, tuple(operands), itemsize
+        )
+
+    @property
+    def length(self) -> int:
+        return self.extents[self.axis]
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.axis == len(self.view) - 1
+
+    @property
+    def kept(self) -> list[int]:
+        return [axis for axis in range(len(self.view)) if axis != self.axis]
+
+    def axes_of(self, operand: int) -> list[int]:
+        return [self.view.index(axis) for axis in self.operands[operand]]
 
 
 @dataclass(frozen=True)
@@ -91,8 +126,3 @@ class Pass:
         if not (self.blueprint.parallel_output_vectorization and self.rows.is_contiguous):
             return 1
         return min(_PARALLEL_ROWS, 2 ** (self.rows.extents[-2].bit_length() - 1))
-
-
-def validate(problem: ReduceProblem, device: Device, blueprint: ReduceBlueprint) -> None:
-    """Raises `InvalidBlueprintError` unless the kernel can be built from `blueprint`."""
-    Pass(problem.start.rows, blueprint).validate()

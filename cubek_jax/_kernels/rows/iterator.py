@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._arch.thread_tile import ThreadTile
-from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._arch import ThreadTile
+from cubek_jax._core import ceil_div
 from cubek_jax._kernels.common import indexing
-from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import Registers, Starts
 
 
@@ -76,7 +77,7 @@ class RowIterator:
         """
         if splits == 1:
             return 0, self.tiles, [True, True]
-        first, count = indexing.stretch(self.tiles - 1, splits, split)
+        first, count = indexing.split_range(self.tiles - 1, splits, split)
         is_last = split == max(1, min(splits, self.tiles - 1)) - 1
         return first, count + is_last.astype(jnp.int32), [split == 0, is_last]
 

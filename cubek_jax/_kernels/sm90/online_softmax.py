@@ -1,7 +1,7 @@
 """The softmax of a wgmma's rows, built up one tile of columns at a time.
 
-A logit is `score * softmax_scale`, for a positive `softmax_scale`. With `is_fused` its exponent takes one
-multiply-add, and otherwise a subtraction and a multiply, which are exact at the top of a row.
+A logit is `score * softmax_scale`, and that scale is positive. With `is_fused` an exponent takes
+one multiply-add, and otherwise a subtraction and a multiply, which are exact at a row's maximum.
 """
 
 import math
@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.exponentials import LOG2_E
+from cubek_jax._kernels.common.registers import fill
 
 type Scale = jax.Array | float
 
@@ -43,16 +44,14 @@ class OnlineSoftmax(NamedTuple):
 
     @classmethod
     def start(cls, rows: int, *, sums_rounded: bool) -> Self:
-        row_max, shift = (
-            tile_ops.fill((rows,), x, jnp.float32, PER_ROW) for x in (-jnp.inf, _LOWEST)
-        )
-        zeros = tile_ops.fill_zero((rows, _LANE_COLUMNS), jnp.float32, TILE)
+        row_max, shift = (fill((rows,), x, jnp.float32, PER_ROW) for x in (-jnp.inf, _LOWEST))
+        zeros = fill((rows, _LANE_COLUMNS), 0, jnp.float32, TILE)
         return cls(row_max, shift, zeros, zeros if sums_rounded else None)
 
-    def absorb(
+    def update(
         self, scores: jax.Array, softmax_scale: Scale, dtype: str, *, is_fused: bool
     ) -> tuple["OnlineSoftmax", jax.Array, jax.Array]:
-        """The next state, the tile's weights in `dtype`, and the factor by which others decay."""
+        """The next state, P in `dtype`, and alpha, which rescales what came before."""
         row_max = lax.max(self.row_max, lax.reduce_max(scores, [1]))
         if is_fused:
             slope = _slope(row_max, softmax_scale)
@@ -63,22 +62,22 @@ class OnlineSoftmax(NamedTuple):
             shift = lax.max(self.shift, row_max)
             exponents = (scores - along_rows(shift, scores.shape)) * (softmax_scale * LOG2_E)
             alpha = lax.exp2((self.shift - shift) * (softmax_scale * LOG2_E))
-        weights = lax.exp2(exponents)
-        row_sums, rounded_row_sums = _added(self.row_sums, alpha, weights), self.rounded_row_sums
-        weights = weights.astype(dtype)
+        p = lax.exp2(exponents)
+        row_sums, rounded_row_sums = _added(self.row_sums, alpha, p), self.rounded_row_sums
+        p = p.astype(dtype)
         if rounded_row_sums is not None:
             # Without the barrier the compiler rounds them one by one, and not in pairs.
-            weights = lax.optimization_barrier(weights)
-            rounded_row_sums = _added(rounded_row_sums, alpha, weights.astype(jnp.float32))
-        return OnlineSoftmax(row_max, shift, row_sums, rounded_row_sums), weights, alpha
+            p = lax.optimization_barrier(p)
+            rounded_row_sums = _added(rounded_row_sums, alpha, p.astype(jnp.float32))
+        return OnlineSoftmax(row_max, shift, row_sums, rounded_row_sums), p, alpha
 
     def finish(
         self, softmax_scale: Scale, dtype: str, *, is_fused: bool
     ) -> tuple[jax.Array, jax.Array]:
-        """What normalises the weights, and the logsumexp less the top logit; zeros if empty."""
+        """What normalises the weights, and the logsumexp less the largest logit; zeros if empty."""
         row_sum, is_empty = lax.reduce_sum(self.row_sums, [1]), self.row_max == -jnp.inf
         log_row_sum = lax.log(row_sum)
-        if is_fused:  # The top's exponent was not zero, but the rounding error of `shift`.
+        if is_fused:  # The maximum's exponent was not zero, but the rounding error of `shift`.
             exponent = self.row_max * _slope(self.row_max, softmax_scale) - self.shift
             log_row_sum -= exponent * math.log(2)
             # Its weight was then rounded, which must not scale a row that has no other.
@@ -94,9 +93,9 @@ class OnlineSoftmax(NamedTuple):
         )
 
 
-def _added(row_sums: jax.Array, alpha: jax.Array, weights: jax.Array) -> jax.Array:
+def _added(row_sums: jax.Array, alpha: jax.Array, p: jax.Array) -> jax.Array:
     row_sums *= along_rows(alpha, row_sums.shape)
-    for part in tile_ops.cut(weights, 1, _LANE_COLUMNS):
+    for part in tile_ops.cut(p, 1, _LANE_COLUMNS):
         row_sums += part
     return row_sums
 
@@ -104,7 +103,7 @@ def _added(row_sums: jax.Array, alpha: jax.Array, weights: jax.Array) -> jax.Arr
 def _slope(row_max: jax.Array, softmax_scale: Scale) -> jax.Array:
     """The exponent for each unit of score.
 
-    A multiply-add does not round its product, so in a huge row the top's exponent could be far
+    A multiply-add does not round its product, so in a huge row the maximum's exponent could be far
     from zero, and overflow. Such a row takes the next power of two, whose products are exact.
     Its scores that differ at all are then too far apart for that to matter.
     """

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +10,23 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax import _compat
-from cubek_jax._arch import budgets
-from cubek_jax._arch.device import VECTOR_BYTES
+from cubek_jax._arch import VECTOR_BYTES, mosaic
+from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import tile_ops
-from cubek_jax._kernels.common.indexing import divide
-from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Index, Ref
+from cubek_jax._kernels.common.indexing import Index, divide
+from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Ref
 
 
-def operand_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int) -> object:
-    """Shared memory that wgmma can read."""
-    piece = budgets.SWIZZLE_ROWS, swizzle // dtype.itemsize
-    transforms = plgpu.TilingTransform(piece), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+def buffer(shape: Sequence[int], dtype: Any, swizzle: int | None, *, tiled: bool) -> object:
+    """Shared memory. wgmma reads only a tiled buffer; an untiled one takes any count of rows."""
+    transforms: list[Any] = [plgpu.SwizzleTransform(swizzle)] if swizzle else []  # type: ignore[abstract]
+    if tiled and swizzle:
+        tile = mosaic.SWIZZLE_ROWS, swizzle // jnp.dtype(dtype).itemsize
+        transforms.insert(0, plgpu.TilingTransform(tile))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=tuple(transforms))
 
 
-def untiled_buffer(shape: Sequence[int], dtype: jnp.dtype, swizzle: int | None) -> object:
-    """Shared memory for threads. TMA copies it to or from an array of any count of rows."""
-    transforms = (plgpu.SwizzleTransform(swizzle),) if swizzle else ()  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
-def span(number: Index, size: int, granule: int = budgets.SWIZZLE_ROWS) -> pl.Slice:
+def span(number: Index, size: int, granule: int = mosaic.SWIZZLE_ROWS) -> pl.Slice:
     """The `number`th run of `size` elements, which may overhang the array.
 
     Nothing checks an offset that is known only at run time, and a misaligned one reads the wrong
@@ -44,7 +40,7 @@ def span(number: Index, size: int, granule: int = budgets.SWIZZLE_ROWS) -> pl.Sl
 
 def window(gmem: Ref, parts: Sequence[tuple[Index, int | None]], *, tiled: bool) -> Ref:
     """For each axis, `span(number, size)`, or the element `number` where the size is None."""
-    granules = [budgets.SWIZZLE_ROWS if tiled else 1] * (len(parts) - 1)
+    granules = [mosaic.SWIZZLE_ROWS if tiled else 1] * (len(parts) - 1)
     granules.append(VECTOR_BYTES // gmem.dtype.itemsize)
     return gmem.at[
         tuple(
@@ -60,7 +56,7 @@ def load(gmem: Ref, smem: Ref, barrier: Ref, *, multicast: bool = False) -> None
 
 
 def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: bool) -> Ref:
-    """One worker's rows (`axis` 0) or columns (1) of a slot, which may hold the transpose."""
+    """One worker's rows (`axis` 0) or columns (1) of a stage, which may hold the transpose."""
     stored_axis = 1 - axis if transposed else axis
     if size != smem.shape[stored_axis]:
         smem = smem.at[(slice(None),) * stored_axis + (span(number, size),)]
@@ -68,9 +64,9 @@ def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: boo
 
 
 def zero_rows_from(smem: Ref, first: Index, swizzle: int) -> None:
-    """Clears the end of an `operand_buffer`, eight rows at a time, which takes few registers."""
-    height, width = shape = budgets.SWIZZLE_ROWS, swizzle // smem.dtype.itemsize
-    layout = _compat.tiled_layout([shape, (2, width), (1, width // 16)], [-6], [-4, -3])
+    """Clears the end of a tiled buffer, eight rows at a time, which takes few registers."""
+    height, width = shape = mosaic.SWIZZLE_ROWS, swizzle // smem.dtype.itemsize
+    layout = pallas.tiled_layout([shape, (2, width), (1, width // 16)], [-6], [-4, -3])
 
     @pl.loop(divide(first, height)[0], smem.shape[0] // height)
     def _(down: Index) -> None:
@@ -78,40 +74,40 @@ def zero_rows_from(smem: Ref, first: Index, swizzle: int) -> None:
             plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout) >= first - down * height
         )
         for across in range(0, smem.shape[1], width):
-            piece = smem.at[span(down, height), across : across + width]
-            values = plgpu.load(piece, layout=layout, optimized=False)
-            _compat.store(piece, tile_ops.mask(values, is_past, 0))
+            strip = smem.at[span(down, height), across : across + width]
+            values = plgpu.load(strip, layout=layout, optimized=False)
+            pallas.store(strip, tile_ops.mask(values, is_past, 0))
 
 
-def store_in_pieces(
+def store_subtiles(
     values: Sequence[jax.Array],
-    slots: Ref,
+    stages: Ref,
     destination: Callable[[int, int], Ref],
     *,
-    finish: Callable[[jax.Array, int], jax.Array],
-    conflict_free: bool,
+    epilogue: Callable[[jax.Array, int], jax.Array] = lambda subtile, column: subtile,
+    conflict_free: bool = True,
 ) -> None:
-    """Sends accumulators out piece by piece, filling one slot while TMA empties the other.
+    """Sends accumulators out by subtiles, filling one stage while TMA empties the other.
 
-    `values` lie side by side, and `destination(row, column)`, counted in pieces, is where one
-    goes, after `finish(piece, column)`. Mosaic avoids bank conflicts if `conflict_free`, and
+    `values` lie side by side, and `destination(row, column)`, counted in subtiles, is where one
+    goes, after `epilogue(subtile, column)`. Mosaic avoids bank conflicts if `conflict_free`, and
     refuses a layout for which it cannot. The last copies are still running when this returns.
 
-    What lies past the array's edge is dropped, unless the slots are unswizzled and a destination
+    What lies past the array's edge is dropped, unless the stages are unswizzled and a destination
     is contiguous. Such a destination must not overhang.
     """
-    count, height, width = slots.shape
+    count, height, width = stages.shape
     strips = [strip for x in values for strip in tile_ops.cut(x, 1, width)]
-    pieces = list(itertools.product(range(len(values[0]) // height), range(len(strips))))
-    for number, (row, column) in enumerate(pieces):
-        piece = finish(strips[column][row * height : (row + 1) * height], column)
-        # An uneven count makes the first piece reuse the slot of the previous tile's last.
-        in_flight = 0 if number == 0 and len(pieces) % count else count - 1
+    places = list(itertools.product(range(len(values[0]) // height), range(len(strips))))
+    for number, (row, column) in enumerate(places):
+        subtile = epilogue(strips[column][row * height : (row + 1) * height], column)
+        # An uneven count makes the first subtile reuse the stage of the previous tile's last.
+        in_flight = 0 if number == 0 and len(places) % count else count - 1
         plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-        slot = slots.at[number % count]
+        stage = stages.at[number % count]
         if conflict_free:
-            slot[...] = piece.astype(slots.dtype)
+            stage[...] = subtile.astype(stages.dtype)
         else:
-            _compat.store(slot, piece.astype(slots.dtype))
+            pallas.store(stage, subtile.astype(stages.dtype))
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(slot, destination(row, column))
+        plgpu.copy_smem_to_gmem(stage, destination(row, column))

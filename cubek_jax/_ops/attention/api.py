@@ -7,12 +7,13 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from cubek_jax import _compat
-from cubek_jax._core.strategy import BlueprintStrategy
-from cubek_jax._ops.attention import unfused
-from cubek_jax._ops.attention.arguments import Arguments
+from cubek_jax._compat.tracing import resolve_precision
+from cubek_jax._core import BlueprintStrategy, Signature
+from cubek_jax._ops.attention import arguments, unfused
+from cubek_jax._ops.attention.arguments import Operand
+from cubek_jax._ops.attention.masking import Masking
 from cubek_jax._ops.attention.primitive import attention_p
-from cubek_jax._ops.attention.problem import OUT, PER_QUERY
+from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES
 from cubek_jax._runtime.arguments import as_array
 from cubek_jax._runtime.define import OPERATIONS, call
 from cubek_jax.masks import Mask
@@ -73,55 +74,64 @@ def dot_product_attention(
         query,
         key,
         value,
+        bias=bias,
         scale=scale,
-        is_causal=is_causal,
+        soft_cap=logits_soft_cap,
         return_residual=return_residual,
-        query_offset=query_offset,
         precision=precision,
         strategy=strategy,
-        bias=bias,
         mask=mask,
-        window=local_window_size,
-        query_lengths=query_seq_lengths,
-        key_lengths=key_value_seq_lengths,
-        segments=segment_ids,
-        soft_cap=logits_soft_cap,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        query_offset=query_offset,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        segment_ids=segment_ids,
     )
 
 
 def attend(
     *heads: ArrayLike,
-    is_causal: bool,
+    bias: ArrayLike | None,
     precision: lax.PrecisionLike,
-    scale: ArrayLike | None = None,
+    scale: Any = None,
+    soft_cap: float | None = None,
     return_residual: bool = False,
-    query_offset: ArrayLike = 0,
     strategy: BlueprintStrategy | None = None,
     adjust_weights: Callable[[jax.Array], jax.Array] | None = None,
-    **options: Any,
+    **hiding: Any,
 ) -> Any:
-    """`options` go to the `take_*` methods of their names. `adjust_weights` forbids fusing."""
+    """`hiding` goes to `Masking.parse`. `adjust_weights` forbids fusing."""
     named = zip(("query", "key", "value"), heads, strict=True)
-    query, key, value = (as_array("dot_product_attention", *pair) for pair in named)
-    arguments, operation = Arguments(), OPERATIONS[attention_p]
-    arguments.take_heads(query, key, value)
-    arguments.take_scale(scale)
-    arguments.take_offset(query_offset)
-    arguments.narrow((None, 0 if is_causal else None))
-    for name, option in options.items():
-        if option is not None:
-            getattr(arguments, f"take_{name}")(option)
-    strategy, arrays = operation.checked_strategy(strategy), arguments.arrays
-    _compat.resolve_precision(precision)
+    query, key, value = (as_array(arguments.FUNCTION, *pair) for pair in named)
+    operands, sizes = arguments.parse_heads(query, key, value)
+    if isinstance(scale := arguments.parse_scale(scale, query), Operand):
+        operands["scale"], scale = scale, None
+    if bias is not None:
+        operands["bias"] = arguments.parse_bias(bias, query.dtype, sizes)
+    masking = Masking.parse(sizes, **hiding)
+    operands |= masking.operands
+    roles = tuple(role for role in ROLES if role in operands)
+    arrays, axes = zip(*map(operands.__getitem__, roles), strict=True)
+    parameters: dict[str, Any] = dict(
+        signature=Signature(axes, OUT, (PER_QUERY,) * 3),
+        roles=roles,
+        out_dtype=query.dtype.name,
+        scale=scale,
+        soft_cap=None if soft_cap is None else arguments.parse_soft_cap(soft_cap),
+        window=masking.window,
+        mask=masking.program,
+    )
+    strategy = OPERATIONS[attention_p].checked_strategy(strategy)
+    resolve_precision(precision)
     if adjust_weights or unfused.serves(query.dtype, strategy):
-        problem = operation.problem(list(arrays.values()), **arguments.parameters)
+        problem = OPERATIONS[attention_p].problem(arrays, **parameters)
+        given = dict(zip(roles, arrays, strict=True))
         out, lse = unfused.attend(
-            problem, arrays, precision, strategy, adjust_weights, with_lse=return_residual
+            problem, given, precision, strategy, adjust_weights, with_lse=return_residual
         )
     else:
-        out, lse, *_ = call(
-            attention_p, *arrays.values(), strategy=strategy, **arguments.parameters
-        )
+        out, lse, *_ = call(attention_p, *arrays, strategy=strategy, **parameters)
     out = out.reshape(*query.shape[:-1], value.shape[-1])
     if not return_residual:
         return out

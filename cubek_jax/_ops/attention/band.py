@@ -11,12 +11,29 @@ MAX_LENGTH = 2**28
 MAX_OFFSET = 2**29
 MAX_WINDOW = 2**30
 
-type Window = tuple[int | None, int | None]  # To the left and to the right; None is unlimited.
 type Integers = Any
 
 
+class Window(NamedTuple):
+    """How many keys a query sees on each side of its own position. None is no limit."""
+
+    left: int | None
+    right: int | None
+
+    def __and__(self, other: "Window") -> "Window":
+        nearest = (
+            min(MAX_WINDOW if x is None else x for x in both)
+            for both in zip(self, other, strict=True)
+        )
+        return Window(*(None if x >= MAX_WINDOW else max(x, -MAX_WINDOW) for x in nearest))
+
+
+UNLIMITED = Window(None, None)
+CAUSAL = Window(None, 0)
+
+
 class Blocks(NamedTuple):
-    """Blocks outside `start:stop` are wholly hidden, and those in `clear_*` wholly visible."""
+    """Blocks outside `start:stop` are wholly hidden, and those in `full_*` wholly visible."""
 
     start: Integers
     stop: Integers
@@ -90,13 +107,3 @@ def overlap(first: Blocks, second: Blocks, xp: Any) -> Blocks:
         xp.maximum(first.full_start, second.full_start),
         xp.minimum(first.full_stop, second.full_stop),
     )
-
-
-def narrowed(first: Window, second: Window) -> Window:
-    """The reach of two windows that both apply."""
-
-    def nearer(*sides: int | None) -> int | None:
-        side = min(MAX_WINDOW if side is None else side for side in sides)
-        return None if side >= MAX_WINDOW else max(side, -MAX_WINDOW)
-
-    return nearer(first[0], second[0]), nearer(first[1], second[1])

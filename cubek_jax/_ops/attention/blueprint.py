@@ -3,23 +3,21 @@
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
-from cubek_jax._core.strategy import Hints
-from cubek_jax._core.tiling import TileMatmulKind
-from cubek_jax._core.validation import require_one_of, set_count
+from cubek_jax._core import Hints, TileMatmulKind, require_one_of, set_count
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBlueprint:
     """Every choice that shapes an attention kernel.
 
-    A block holds some queries and walks along the keys. For the gradients of keys and values it
-    holds keys and walks along the queries. Each math warpgroup takes 64 of what is held.
+    A block holds some queries and loops over the keys. For the gradients of keys and values it
+    holds keys and loops over the queries. Each consumer warpgroup takes 64 of what is held.
 
     Attributes:
         block_queries: The queries in one step of a block.
         block_keys: The keys in one step of a block.
-        pipeline_depth: How many steps of the walk shared memory holds at once.
-        splits: How many blocks share one walk. Above 1, a second pass merges their results.
+        pipeline_depth: How many steps of the loop shared memory holds at once.
+        splits: How many blocks share one loop. Above 1, a second pass merges their results.
     """
 
     block_queries: int
@@ -40,7 +38,7 @@ class AttentionBlueprint:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionHints(Hints):
-    """A partial wish for an `AttentionBlueprint`, whose fields these are.
+    """Constraints on an `AttentionBlueprint`, whose fields these are.
 
     Attributes:
         tile_matmul: What multiplies one tile. The fused kernels use `WGMMA`. With `REGISTER`,

@@ -6,19 +6,20 @@ reverse. So `grad` holds only kernels, while `jvp` and higher orders still work,
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import Inferred
+from cubek_jax._arch import SM90, Arch
+from cubek_jax._core import Inferred, Signature
 from cubek_jax._ops.attention import reference, shards
+from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.problem import RESIDUALS, AttentionProblem, DerivativeProblem
-from cubek_jax._ops.attention.sm90 import estimates, geometry, kernel, selector
+from cubek_jax._ops.attention.sm90 import geometry, selector
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import OPERATIONS, bind, define
 from cubek_jax._runtime.operation import Operation
@@ -27,16 +28,11 @@ _SHARED_PARAMETERS = "scale", "soft_cap", "window", "mask", "placement"
 _COTANGENTS = "cotangent", "lse_cotangent"
 
 
-class _Operand(NamedTuple):
-    value: Any
-    axes: str
+type _Operands = Mapping[str, Operand]
 
 
-type _Operands = Mapping[str, _Operand]
-
-
-def _named(values: Sequence[Any], params: Mapping[str, Any]) -> dict[str, _Operand]:
-    operands = map(_Operand, values, params["signature"].inputs)
+def _named(values: Sequence[Any], params: Mapping[str, Any]) -> dict[str, Operand]:
+    operands = map(Operand, values, params["signature"].inputs)
     return dict(zip(params["roles"], operands, strict=True))
 
 
@@ -84,7 +80,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     results = results[: len(signature.outputs)]
     changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     if wrt:
-        residuals = map(_Operand, (out, row_max, *others), (out_axes, axes, axes, out_axes))
+        residuals = map(Operand, (out, row_max, *others), (out_axes, axes, axes, out_axes))
         given |= dict(zip(RESIDUALS, residuals, strict=True))
         given |= {f"d_{name}": tangent for name, tangent in wrt.items()}
         types = [(out_axes, out.dtype), (axes, lse.dtype)]
@@ -96,13 +92,13 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     return results, changes
 
 
-def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, _Operand]:
+def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, Operand]:
     """The scale and the query act only through their product, so one tangent serves both."""
     query, scale = given["query"], given["scale"]
     axes = "".join(c for c in scale.axes if c not in query.axes) + query.axes
     sizes = {c: n for x in (query, scale) for c, n in zip(x.axes, x.value.shape, strict=True)}
 
-    def widened(x: _Operand) -> jax.Array:
+    def widened(x: Operand) -> jax.Array:
         wide = x.value.astype(accumulator_dtype(query.value.dtype))
         return broadcast(wide, x.axes, axes, tuple(sizes[c] for c in axes))
 
@@ -110,7 +106,7 @@ def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, _Operan
     if "query" in wrt:
         change += widened(scale) * widened(wrt["query"])
     others = {name: x for name, x in wrt.items() if name not in ("query", "scale")}
-    return {"scaled_query": _Operand(change, axes), **others}
+    return {"scaled_query": Operand(change, axes), **others}
 
 
 def _higher_jvp(
@@ -137,20 +133,23 @@ def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[j
     named = _named(operands, params)
     tangents = {name: named.pop(f"d_{name}") for name in params["wrt"]}
     wanted = {name: x for name, x in tangents.items() if ad.is_undefined_primal(x.value)}
-    mapped = map(_Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
+    mapped = map(Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
     named |= dict(zip(_COTANGENTS, mapped, strict=True))
     gradients: dict[str, jax.Array] = {}
-    for group in _kernel_groups(_TANGENT.problem(list(map(_aval, operands)), **params), wanted):
+    problem = _TANGENT.problem(list(map(_aval, operands)), **params)
+    for group in _kernel_groups(problem, params["placement"].device.arch, wanted):
         types = [(wanted[name].axes, wanted[name].value.aval.dtype) for name in group]
         results = _derivative(gradient_p, named, group, types, params)
         gradients |= {f"d_{name}": x for name, x in zip(group, results, strict=True)}
     return [gradients.get(role) for role in params["roles"]]
 
 
-def _kernel_groups(problem: AttentionProblem, wanted: Collection[str]) -> list[list[str]]:
+def _kernel_groups(
+    problem: AttentionProblem, arch: Arch, wanted: Collection[str]
+) -> list[list[str]]:
     """The gradients that each kernel computes."""
     pair = ["key", "value"]
-    if set(pair) <= set(wanted) and geometry.sums_keys_and_values_together(problem):
+    if set(pair) <= set(wanted) and geometry.sums_keys_and_values_together(problem, arch):
         return [pair, *([name] for name in wanted if name not in pair)]
     return [[name] for name in wanted]
 
@@ -158,7 +157,7 @@ def _kernel_groups(problem: AttentionProblem, wanted: Collection[str]) -> list[l
 def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
     named = _named(operands, params)
     linear = {role: named.pop(role) for role in _COTANGENTS}
-    mapped = map(_Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
+    mapped = map(Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
     named |= {f"d_{name}": x for name, x in zip(params["wrt"], mapped, strict=True)}
     types = [(x.axes, _aval(x.value).dtype) for x in linear.values()]
     results = _derivative(tangent_p, named, params["wrt"], types, params)
@@ -175,10 +174,7 @@ _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     problem_type=AttentionProblem,
     hints_type=AttentionHints,
     blueprint_type=AttentionBlueprint,
-    infer=selector.infer,
-    validate=geometry.validate,
-    estimate=estimates.estimate,
-    kernel=kernel.run,
+    selectors={SM90.name: selector},
     reference=reference.reference,
     per_shard=shards.per_shard,
     multiple_results=True,

@@ -8,10 +8,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cubek_jax._core.dtypes import FLOATS, HALVES
-from cubek_jax._core.mask_program import MaskProgram
-from cubek_jax._core.problem import ArrayType, Problem
-from cubek_jax._ops.attention.band import MAX_LENGTH, Window
+from cubek_jax._core import FLOATS, HALVES, ArrayType, MaskProgram, Problem
+from cubek_jax._ops.attention.band import CAUSAL, MAX_LENGTH, UNLIMITED, Window
 
 LETTERS = "bkgtsde"
 LOGITS = "bkgts"
@@ -23,7 +21,14 @@ MAX_HEAD_DIM = 256
 # `log_row_sum` its logsumexp less its largest logit. Their sum would lose `log_row_sum` to rounding
 # in a row of large logits, such as one that a bias of -1e9 covers. The remainder is in
 # `remainder.py`.
-RESIDUALS = ("out", "top", "log_total", "remainder")
+RESIDUALS = ("out", "row_max", "log_row_sum", "remainder")
+
+# Stored tuning keys list the operands, so their order and these spellings must not change.
+ROLES = (
+    *("query", "key", "value", "scale", "offset", "bias", "keep"),
+    *("query_lengths", "key_lengths", "query_segments", "key_segments"),
+)
+_IN_TUNING_KEYS = {"row_max": "top", "log_row_sum": "log_total"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,18 +38,16 @@ class AttentionProblem(Problem):
     roles: tuple[str, ...]  # A name for each operand.
     scale: float | None  # Positive. Any other scale is an operand.
     soft_cap: float | None
-    window: Window
+    window: Window  # `is_causal` makes its right side 0.
     mask: MaskProgram | None
 
     def __str__(self) -> str:
         query, key = self.operand("query"), self.operand("key")
         heads = f"{self.sizes['k'] * self.sizes['g']}/{self.sizes['k']} heads"
-        options = [role for role in self.roles[3:] if role in _OPTIONS]
-        if self.window != (None, None):
-            options.insert(0, "causal" if self.window == (None, 0) else f"window {self.window}")
-        options += [f"cap {self.soft_cap}"] * bool(self.soft_cap)
-        options += [str(self.mask)] * bool(self.mask)
-        return ", ".join([f"q {query}", f"k {key}", heads, *options])
+        window = {UNLIMITED: "", CAUSAL: "causal"}.get(self.window, f"window {tuple(self.window)}")
+        cap = f"cap {self.soft_cap}" if self.soft_cap else ""
+        options = window, *(role for role in self.roles if role in _OPTIONS), cap, self.mask
+        return ", ".join([f"q {query}", f"k {key}", heads, *map(str, filter(None, options))])
 
     @property
     def result_dtypes(self) -> tuple[str, ...]:
@@ -75,17 +78,16 @@ class AttentionProblem(Problem):
 
     @property
     def variant(self) -> str:
-        flags = (
-            [f"reach {self.window}"] + ["cap"] * bool(self.soft_cap) + ["mask"] * bool(self.mask)
-        )
-        return " ".join([",".join(self.roles), *flags])
+        roles = ",".join(_IN_TUNING_KEYS.get(role, role) for role in self.roles)
+        flags = (" cap" if self.soft_cap else "") + (" mask" if self.mask else "")
+        return f"{roles} reach {tuple(self.window)}{flags}"
 
     @property
     def typical_values(self) -> dict[int, float]:
         queries, keys = self.sizes["t"], self.sizes["s"]
         values = {"query_lengths": queries, "key_lengths": keys, "offset": max(keys - queries, 0)}
-        values |= {"query_segments": 0, "key_segments": 0, "top": 0}
-        every = values | {"scale": self.sizes["d"] ** -0.5, "log_total": math.log(keys)}
+        values |= {"query_segments": 0, "key_segments": 0, "row_max": 0}
+        every = values | {"scale": self.sizes["d"] ** -0.5, "log_row_sum": math.log(keys)}
         return {at: every[role] for at, role in enumerate(self.roles) if role in every}
 
     def has(self, role: str) -> bool:

@@ -10,6 +10,7 @@ from jax import lax
 
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.band import UNLIMITED
 from cubek_jax._ops.attention.problem import (
     LETTERS,
     LOGITS,
@@ -64,7 +65,7 @@ def visible(problem: AttentionProblem, given: Named) -> jax.Array | None:
         for at, side in ((3, "t"), (4, "s"))
     )
     keeps = [arrays["keep"]] if "keep" in arrays else []
-    if problem.window != (None, None) or {"query_lengths", "key_lengths"} & set(arrays):
+    if problem.window != UNLIMITED or {"query_lengths", "key_lengths"} & set(arrays):
         band = definitions.band_of(problem, arrays)
         keeps.append(~band.hides(row, column, clips_rows="query_lengths" in arrays))
     if problem.mask:
@@ -105,7 +106,7 @@ def _attend(problem: AttentionProblem, given: Named) -> list[jax.Array]:
     row_max = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
     is_empty = row_max == -jnp.inf
     gaps = logits - jnp.where(is_empty, 0, row_max)[..., None]
-    # Zero at the top even if XLA fuses the scale in, and with a derivative all the same.
+    # Zero at the maximum even if XLA fuses the scale in, and with a derivative all the same.
     gaps -= lax.stop_gradient(
         jnp.where((logits == row_max[..., None]) & ~is_empty[..., None], gaps, 0)
     )

@@ -10,7 +10,7 @@ from jax import lax
 
 from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.attention import definitions, remainder
-from cubek_jax._ops.attention.band import MAX_OFFSET
+from cubek_jax._ops.attention.band import MAX_OFFSET, UNLIMITED
 from cubek_jax._ops.attention.problem import AttentionProblem, DerivativeProblem
 from cubek_jax._runtime.arguments import broadcast
 from cubek_jax._runtime.shard import Shard, from_every_shard
@@ -59,7 +59,7 @@ def _counted_locally(
     for role, side in ("query_lengths", "t"), ("key_lengths", "s"):
         if role in given and shard.mesh_axes(side):
             given[role] = jnp.maximum(given[role], 0) - shard.start(side)
-    if shard.mesh_axes("ts") and (problem.window != (None, None) or problem.mask):
+    if shard.mesh_axes("ts") and (problem.window != UNLIMITED or problem.mask):
         inputs += ("",) * ("offset" not in given)
         offset = jnp.clip(given.get("offset", jnp.int32(0)), -MAX_OFFSET, MAX_OFFSET)
         given["offset"] = offset + shard.start("t") - shard.start("s")

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._core.strategy import BlueprintStrategy, Forced, Inferred
-from cubek_jax._core.tiling import TileMatmulKind
+from cubek_jax._core import BlueprintStrategy, Forced, Inferred, TileMatmulKind
 from cubek_jax._ops.attention import definitions, reference
 from cubek_jax._ops.attention.blueprint import AttentionHints
 from cubek_jax._ops.attention.problem import AttentionProblem

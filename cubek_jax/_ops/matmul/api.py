@@ -8,12 +8,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from cubek_jax import _compat
-from cubek_jax._core.dtypes import FLOATS, FP8
-from cubek_jax._core.signature import Signature, letters
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._compat.tracing import resolve_precision
+from cubek_jax._core import FLOATS, FP8, BlueprintStrategy, Signature, letters
+from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
-from cubek_jax._ops.matmul.reference import ACTIVATIONS, holding_dtype
+from cubek_jax._ops.matmul.reference import holding_dtype
 from cubek_jax._runtime.arguments import (
     accumulator_dtype,
     as_array,
@@ -54,7 +53,7 @@ def matmul(
     result = result_of(jnp.matmul, a, {"b": b}, **options, out_sharding=out_sharding)
     a, b, signature = _as_matmul(a, b, result)
     product = contract(a, b, signature, result.dtype, precision, strategy, spec_of(result))
-    return place(conform(product, result), result, out_sharding)
+    return conform(product, result, out_sharding)
 
 
 def dot_general(
@@ -80,7 +79,7 @@ def dot_general(
     )
     signature = signature_of(lhs.ndim, rhs.ndim, dimension_numbers)
     product = contract(lhs, rhs, signature, result.dtype, precision, strategy, spec_of(result))
-    return place(conform(product, result), result, out_sharding)
+    return conform(product, result, out_sharding)
 
 
 def linear(
@@ -132,7 +131,7 @@ def linear(
     x, weight, signature = _as_matmul(x, weight, product)
     if not (biases or activation) or not _can_fuse(x, product, result):
         total = contract(x, weight, signature, product.dtype, precision, strategy, spec_of(product))
-        return finish(place(conform(total, product), product, out_sharding))
+        return finish(conform(total, product, out_sharding))
     out = letters(result.ndim - product.ndim, avoid=signature.output + "mnk") + signature.output
     operands, inputs = [*_alike(x, weight, product.dtype)], signature.inputs
     for each in biases:
@@ -146,12 +145,12 @@ def linear(
         signature=Signature(inputs, out),
         out_dtype=result.dtype,
         strategy=strategy,
-        precision=_compat.resolve_precision(precision),
+        precision=resolve_precision(precision),
         result_spec=spec_of(result),
-        activation=activation,
+        epilogue=BiasActivation(activation),
         product_dtype=product.dtype.name,
     )
-    return place(conform(fused, result), result, out_sharding)
+    return conform(fused, result, out_sharding)
 
 
 def contract(
@@ -169,17 +168,13 @@ def contract(
         signature=signature,
         out_dtype=dtype,
         strategy=strategy,
-        precision=_compat.resolve_precision(precision),
+        precision=resolve_precision(precision),
         result_spec=result_spec,
     )
 
 
-def place(x: jax.Array, result: jax.ShapeDtypeStruct, out_sharding: Any) -> jax.Array:
-    return x if out_sharding is None else jax.sharding.reshard(x, result.sharding)
-
-
 def _alike(a: jax.Array, b: jax.Array, out_dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """The factors in one dtype, except that tensor cores mix the two kinds of fp8."""
+    """A and B in one dtype, except that tensor cores mix the two kinds of fp8."""
     if a.dtype == b.dtype or {a.dtype.name, b.dtype.name} == set(FP8):
         return a, b
     strong = [x.dtype for x in (a, b) if not x.weak_type]

@@ -4,14 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cubek_jax._core.strategy import Hints
-from cubek_jax._core.tiling import TileMatmulKind, TilingScheme
-from cubek_jax._core.validation import counts, require, require_one_of, set_count
+from cubek_jax._core import (
+    Hints,
+    TileMatmulKind,
+    TilingScheme,
+    counts,
+    require,
+    require_one_of,
+    set_count,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulHints(Hints):
-    """A partial wish for a matmul's blueprint. Sizes are `(m, n, k)`, and an axis may be None.
+    """Constraints on a matmul's blueprint. Sizes are `(m, n, k)`, and an axis may be None.
 
     Attributes:
         tile_matmul: What multiplies one tile.
@@ -49,7 +55,7 @@ class MatmulBlueprint:
         pipeline_depth: How many steps of the operands shared memory holds at once. With
             `REGISTER` tiles it may be 1, and threads then read straight from device memory.
         cluster: The blocks, along `(m, n)`, that load the operand they share only once.
-        band: The result is walked in bands this many clusters tall, for reuse in L2.
+        band: The result is covered in bands this many clusters tall, for reuse in L2.
         splits: How many blocks share the contracted axis. Above 1, a second pass adds their sums.
     """
 

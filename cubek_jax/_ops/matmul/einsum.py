@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import BlueprintStrategy
-from cubek_jax._ops.matmul.api import contract, place
+from cubek_jax._core import BlueprintStrategy, Signature
+from cubek_jax._ops.matmul.api import contract
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._runtime.arguments import as_array, conform, drop_broadcast_axes, spec_of
 from cubek_jax._runtime.define import OPERATIONS
@@ -62,7 +61,7 @@ def einsum(
             )
         else:
             arrays.append(jnp.einsum(step, *taken, preferred_element_type=result.dtype))
-    return place(conform(arrays[0], result), result, out_sharding)
+    return conform(arrays[0], result, out_sharding)
 
 
 def _contract_pair(

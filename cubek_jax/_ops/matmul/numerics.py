@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cubek_jax._core.dtypes import FLOATS, FP8, HALVES, INTEGERS
+from cubek_jax._core import FLOATS, FP8, HALVES, INTEGERS
 
 _MAX_INT8_TERMS = 2**31 // 128**2 - 1  # More can overflow an int32.
 _ROUNDING_ALGORITHMS = {"BF16_BF16_F32": "bfloat16", "F16_F16_F32": "float16"}

@@ -8,30 +8,23 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import Inferred
-from cubek_jax._ops.matmul import blueprint, reference, shards
+from cubek_jax._arch import SM90
+from cubek_jax._core import Inferred, Signature
+from cubek_jax._ops.matmul import reference, shards
+from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
-from cubek_jax._ops.matmul.sm90 import kernel, routines, selector
+from cubek_jax._ops.matmul.sm90 import selector
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
-from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.define import bind, define, product_rule
 from cubek_jax._runtime.operation import Operation
-
-
-def _product_tangents(primals: Any, tangents: Any, **params: Any) -> list[jax.Array]:
-    (a, b), (da, db) = primals, tangents
-    return [
-        bind(matmul_p, *factors, **params)
-        for factors in ((da, b), (a, db))
-        if ad.Zero not in map(type, factors)
-    ]
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     result = bind(matmul_p, *primals, **params)
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    return result, functools.reduce(jnp.add, _product_tangents(primals, tangents, **params))
+    return result, functools.reduce(jnp.add, product_rule(matmul_p, primals, tangents, **params))
 
 
 def _transpose(
@@ -53,16 +46,15 @@ def _transpose(
 
 def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     """The tangent is built from matmuls, so `linear` itself is never transposed."""
-    signature, activation = params["signature"], params["activation"]
+    signature, activation = params["signature"], params["epilogue"].activation
     # The slope of relu shows in its result. The others need their argument.
     is_fused = activation in (None, "relu")
-    z = bind(linear_p, *primals, **params | {"activation": activation if is_fused else None})
+    z = bind(linear_p, *primals, **params | ({} if is_fused else {"epilogue": BiasActivation()}))
     wide, product = accumulator_dtype(z.dtype), product_signature(signature)
     product_params = {name: params[name] for name in ("precision", "strategy", "placement")}
     product_params |= {"signature": product, "out_dtype": params["product_dtype"]}
-    terms = [
-        (x, product.output) for x in _product_tangents(primals[:2], tangents[:2], **product_params)
-    ]
+    products = product_rule(matmul_p, primals[:2], tangents[:2], **product_params)
+    terms = [(x, product.output) for x in products]
     terms += zip(tangents[2:], signature.inputs[2:], strict=True)
     dz = functools.reduce(
         jnp.add,
@@ -72,7 +64,7 @@ def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
             if type(x) is not ad.Zero
         ),
     )
-    activate = reference.ACTIVATIONS[activation]
+    activate = ACTIVATIONS[activation]
 
     # Recomputed in the backward pass, so that `z` is the only residual.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -86,12 +78,9 @@ def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
 _MATMUL = Operation(
     name="matmul",
     problem_type=MatmulProblem,
-    hints_type=blueprint.MatmulHints,
-    blueprint_type=blueprint.MatmulBlueprint,
-    infer=selector.infer,
-    validate=routines.validate,
-    estimate=selector.estimate,
-    kernel=kernel.run,
+    hints_type=MatmulHints,
+    blueprint_type=MatmulBlueprint,
+    selectors={SM90.name: selector},
     reference=reference.reference,
     per_shard=shards.per_shard,
 )

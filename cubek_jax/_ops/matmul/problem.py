@@ -1,12 +1,12 @@
-"""The problems of a matmul, and of a matmul with a bias and an activation."""
+"""A matmul's problem."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from cubek_jax._core.problem import Problem
-from cubek_jax._core.signature import Signature, extent
+from cubek_jax._core import Problem, Signature, extent
 from cubek_jax._kernels.gemm import layout
+from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import MatmulLayout
 from cubek_jax._ops.matmul import numerics
 from cubek_jax._ops.matmul.numerics import Numerics
@@ -14,21 +14,21 @@ from cubek_jax._ops.matmul.numerics import Numerics
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulProblem(Problem):
-    """Two factors, perhaps a bias, and a result.
+    """A and B, then the epilogue's operands.
 
-    Each letter of a factor is in the other factor or the result, and stays so under vmap and grad.
+    Each letter of A or B is in the other or in the result, and stays so under vmap and grad.
     """
 
     precision: Any  # A pair of `lax.Precision`s, or a dot algorithm.
-    activation: str | None = None
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
 
     def __str__(self) -> str:
-        then = f", {self.activation}" if self.activation else ""
+        then = f", {self.epilogue.name}" if self.epilogue.name else ""
         return f"{super().__str__()} ({self.signature}{then})"
 
     @property
-    def bias_axes(self) -> str | None:
-        return self.signature.inputs[2] if len(self.operands) > 2 else None
+    def epilogue_axes(self) -> tuple[str, ...]:
+        return self.signature.inputs[2:]
 
     @cached_property
     def product(self) -> Signature:
@@ -36,7 +36,7 @@ class MatmulProblem(Problem):
 
     @cached_property
     def layout(self) -> MatmulLayout:
-        return layout.choose(self.product, self.sizes, self.bias_axes or "")
+        return layout.choose(self.product, self.sizes, self.epilogue_axes)
 
     @cached_property
     def numerics(self) -> Numerics:
@@ -46,7 +46,7 @@ class MatmulProblem(Problem):
     @property
     def variant(self) -> str:
         units = "tensor" if self.numerics.allows_tensor_cores else "exact"
-        return f"{self.numerics.operands[0]} {units} {self.activation or 'linear'}"
+        return f"{self.numerics.operands[0]} {units} {self.epilogue.name or 'linear'}"
 
     def why_no_kernel(self) -> str | None:
         return numerics.why_unserved(*self._dtypes, self.precision) or super().why_no_kernel()
@@ -58,12 +58,12 @@ class MatmulProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class LinearProblem(MatmulProblem):
-    """A bias may widen the result. The gradients of the factors are not widened with it."""
+    """A bias may widen the result. The gradients of A and B are not widened with it."""
 
     product_dtype: str
 
 
 def product_signature(signature: Signature) -> Signature:
-    """Without the bias, and without the axes that only the bias has."""
+    """Without the epilogue's operands, and without the axes that only they have."""
     a, b = signature.inputs[:2]
     return Signature((a, b), "".join(c for c in signature.output if c in a + b))

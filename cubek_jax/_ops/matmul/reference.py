@@ -1,6 +1,5 @@
-"""Matmul, its bias and its activation in plain JAX."""
+"""Matmul and its epilogue in plain JAX."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,20 +9,13 @@ from jax import lax
 from cubek_jax._ops.matmul.problem import MatmulProblem
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 
-ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
-    None: lambda x: x,
-    "relu": jax.nn.relu,
-    "gelu": jax.nn.gelu,
-    "silu": jax.nn.silu,
-}
 
-
-def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *bias: jax.Array) -> jax.Array:
+def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
     lhs, rhs, out = problem.product.arrays
     batch = [c for c in out if c in lhs and c in rhs]
     contracted = [c for c in lhs if c not in out]
     dtype = jnp.dtype(problem.out_dtype)
-    if bias or problem.activation:
+    if others or problem.epilogue.name:
         dtype = accumulator_dtype(dtype)
     elif a.dtype != b.dtype:  # JAX would round both to the result's dtype first.
         dtype = holding_dtype(a.dtype, b.dtype, dtype)
@@ -38,16 +30,17 @@ def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *bias: jax.Arr
         preferred_element_type=dtype,
     )
     axes = [*batch, *(c for c in lhs if c not in rhs), *(c for c in rhs if c not in lhs)]
-    return finish(problem, result.transpose([axes.index(c) for c in out]), *bias)
+    return apply_epilogue(problem, result.transpose([axes.index(c) for c in out]), *others)
 
 
-def finish(problem: MatmulProblem, product: jax.Array, *bias: jax.Array) -> jax.Array:
-    """Adds the bias to a product that has not been rounded, activates, and rounds."""
-    signature, shape = problem.signature, problem.result.shape
-    total = broadcast(product, problem.product.output, signature.output, shape)
-    for x, axes in zip(bias, signature.inputs[2:], strict=True):
-        total += broadcast(x.astype(total.dtype), axes, signature.output, shape)
-    return ACTIVATIONS[problem.activation](total).astype(problem.out_dtype)
+def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Array) -> jax.Array:
+    """To a product that has not been rounded. This rounds the result."""
+    epilogue, arrays = problem.epilogue, (product, *others)
+    product, *operands = (
+        broadcast(x.astype(product.dtype), axes, problem.signature.output, problem.result.shape)
+        for x, axes in zip(arrays, (problem.product.output, *problem.epilogue_axes), strict=True)
+    )
+    return epilogue.plain(epilogue.added(product, *operands), *operands).astype(problem.out_dtype)
 
 
 def holding_dtype(*dtypes: Any) -> Any:

@@ -6,17 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul import reference
 from cubek_jax._runtime.arguments import accumulator_dtype
 from cubek_jax._runtime.shard import Shard
 
 
-def per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *bias: jax.Array) -> jax.Array:
-    """A split contraction is summed before it is rounded, biased or activated."""
+def per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
+    """A split contraction is summed before its epilogue, and before it is rounded."""
     problem = shard.problem
     if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
-        return shard.run(a, b, *bias)
+        return shard.run(a, b, *others)
     wide = accumulator_dtype(problem.out_dtype)
     wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.dtype(jnp.int32)
-    partial = shard.run(a, b, signature=problem.product, out_dtype=wide.name, activation=None)
-    return reference.finish(problem, lax.psum(partial, axes), *bias)
+    partial = shard.run(a, b, signature=problem.product, out_dtype=wide.name, epilogue=Epilogue())
+    return reference.apply_epilogue(problem, lax.psum(partial, axes), *others)

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from cubek_jax._arch.device import MAX_EXTENT
-from cubek_jax._core.signature import Signature, letters
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._core import MAX_EXTENT, BlueprintStrategy, Signature, letters
 from cubek_jax._ops.reduce.primitive import reduce_p
 from cubek_jax._runtime.arguments import (
     accumulator_dtype,

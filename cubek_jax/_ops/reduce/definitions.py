@@ -9,12 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cubek_jax import _compat
 from cubek_jax._kernels.common import exponentials, tile_ops
-
-type State = Sequence[jax.Array]  # What a reduction keeps of the elements so far.
-type Reduce = Callable[[Callable[..., jax.Array], jax.Array], jax.Array]
-type Broadcast = Callable[[jax.Array], jax.Array]
+from cubek_jax._kernels.common.exponentials import Broadcast, Reduce
+from cubek_jax._kernels.common.tile_ops import State
 
 
 def lowest(dtype: Any) -> float:
@@ -52,7 +49,7 @@ class Reduction:
         return [self.op(earlier[0], later[0])]
 
     def along(self, state: State, reduce: Reduce, broadcast: Broadcast) -> State:
-        """`combine` along the axis that `reduce(op, x)` takes away and `broadcast(x)` puts back."""
+        """`combine` along an axis."""
         return [reduce(self.op_along, state[0])]
 
     def partial(self, state: State) -> State:
@@ -106,7 +103,7 @@ def _reaches(x: jax.Array, extreme: jax.Array) -> jax.Array:
 
 
 def _logsumexp(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """Without the barrier XLA may fuse a product into `x - top`, which is then never zero."""
+    """Without the barrier XLA may fuse a product into `x - row_max`, which is then never zero."""
     return jax.nn.logsumexp(lax.optimization_barrier(x), axes)
 
 
@@ -133,7 +130,7 @@ _SMALLEST = lax.min, lax.reduce_min
 REDUCTIONS = {
     "sum": Reduction(lambda dtype: 0, lax.add, lax.reduce_sum, lax.reduce_sum),
     "mean": Reduction(lambda dtype: 0, lax.add, lax.reduce_sum, lax.reduce_sum, finish=_average),
-    "prod": Reduction(lambda dtype: 1, lax.mul, _compat.reduce_prod, lax.reduce_prod),
+    "prod": Reduction(lambda dtype: 1, lax.mul, lax.reduce_prod, lax.reduce_prod),
     "max": Reduction(lowest, *_LARGEST, lax.reduce_max),
     "min": Reduction(highest, *_SMALLEST, lax.reduce_min),
     "max_abs": Reduction(lowest, *_LARGEST, lax.reduce_max, prepare=_magnitude),

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._core.plan import KernelPlan
 from cubek_jax._kernels.common import tile_ops
-from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.tile_ops import State
 from cubek_jax._kernels.common.views import from_view, to_view
 from cubek_jax._kernels.rows.blocks import Fold, RowBlocks
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
 from cubek_jax._kernels.rows.iterator import RowIterator, RowTile
 from cubek_jax._ops.reduce import selector
-from cubek_jax._ops.reduce.definitions import REDUCTIONS, Reduction, State
+from cubek_jax._ops.reduce.definitions import REDUCTIONS, Reduction
 from cubek_jax._ops.reduce.problem import ReduceProblem
+from cubek_jax._runtime.target import KernelPlan
 
 
 def run(plan: KernelPlan[ReduceProblem, ReduceBlueprint], *operands: jax.Array) -> jax.Array:

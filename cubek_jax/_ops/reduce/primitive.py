@@ -1,7 +1,5 @@
 """The reductions' primitive, and their derivatives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,13 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import Inferred
-from cubek_jax._kernels.rows import blueprint, geometry
-from cubek_jax._ops.reduce import kernel, reference, selector, shards
+from cubek_jax._arch import SM90
+from cubek_jax._core import Inferred, Signature
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
+from cubek_jax._ops.reduce import reference, selector, shards
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import ReduceProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._ops.reduce.reference import Elements
+from cubek_jax._runtime.arguments import accumulator_dtype
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
@@ -36,42 +35,10 @@ def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement)
     )
 
 
-@dataclass(frozen=True)
-class _Elements:
-    """The elements of one call, as XLA sees them. It fuses these steps into whatever reads them."""
-
-    problem: ReduceProblem
-    masks: tuple[jax.Array, ...]
-
-    def broadcast(self, x: jax.Array, axes: str) -> jax.Array:
-        return broadcast(
-            x, axes, self.problem.axes, self.problem.shape_of(tuple(self.problem.axes))
-        )
-
-    def from_result(self, result: jax.Array) -> jax.Array:
-        return self.broadcast(result, self.problem.signature.output)
-
-    def from_input(self, x: jax.Array, hidden: float) -> jax.Array:
-        x = self.broadcast(x, self.problem.signature.inputs[0])
-        return self.select(x.astype(accumulator_dtype(x.dtype)), hidden)
-
-    def select(self, x: jax.Array, hidden: float) -> jax.Array:
-        for keep in self.masks:
-            x = jnp.where(
-                self.broadcast(keep, self.problem.signature.inputs[1]), x, x.dtype.type(hidden)
-            )
-        return x
-
-    def reduce(self, op: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
-        problem, out = self.problem, self.problem.signature.output
-        total = op(x, tuple(i for i, c in enumerate(problem.axes) if c not in out))
-        return total.transpose([problem.kept.index(c) for c in out])
-
-
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     (x, *masks), dx, name = primals, tangents[0], params["reduction"]
     dtype = jnp.dtype(params["out_dtype"])
-    # Rounded to 16 bits, a logsumexp could be too far from its row's top to serve as a shift.
+    # Rounded to 16 bits, a logsumexp could be too far from its row's maximum to be a shift.
     unrounded = {"out_dtype": accumulator_dtype(dtype).name} if name == "logsumexp" else {}
     if name in ("max", "min", "max_abs", "logsumexp"):
         # Their derivatives compare `x` with the result. XLA would compute `x` again for that, and
@@ -82,7 +49,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     if name in ("sum", "mean"):
         return result, bind(reduce_p, dx, *masks, **params)
-    elements = _Elements(_REDUCE.problem(primals, **params), tuple(masks))
+    elements = Elements(_REDUCE.problem(primals, **params), tuple(masks))
     if name == "max_abs":
         x, dx = jax.jvp(jnp.abs, [x], [dx])
     x, dx = elements.from_input(x, REDUCTIONS[name].identity(x.dtype)), elements.from_input(dx, 0)
@@ -95,7 +62,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
 
 
 def _among_ties(
-    elements: _Elements, x: jax.Array, dx: jax.Array, result: jax.Array
+    elements: Elements, x: jax.Array, dx: jax.Array, result: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The terms of an extreme's tangent, and their count. That of a NaN is NaN, as in JAX."""
     wins = elements.select(x == elements.from_result(result.astype(x.dtype)), False)
@@ -106,7 +73,7 @@ def _among_ties(
 
 
 def _softly(
-    elements: _Elements, x: jax.Array, dx: jax.Array, result: jax.Array
+    elements: Elements, x: jax.Array, dx: jax.Array, result: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The terms of a logsumexp's tangent, and their weights' sum, which undoes any shift."""
     shift = lax.stop_gradient(jnp.where(result == -jnp.inf, 0, result))
@@ -119,7 +86,7 @@ def _transpose(cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> list
     if type(cotangent) is ad.Zero:
         return [None, *unused]
     problem = _REDUCE.problem([x.aval, *masks], **params)
-    elements, dtype = _Elements(problem, masks), x.aval.dtype
+    elements, dtype = Elements(problem, masks), x.aval.dtype
     share = cotangent.astype(accumulator_dtype(cotangent.dtype))
     share = REDUCTIONS[problem.reduction].finish(share, problem.count)
     each = elements.select(elements.from_result(share), 0)
@@ -130,12 +97,9 @@ def _transpose(cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> list
 _REDUCE = Operation(
     name="reduce",
     problem_type=ReduceProblem,
-    hints_type=blueprint.ReduceHints,
-    blueprint_type=blueprint.ReduceBlueprint,
-    infer=selector.infer,
-    validate=geometry.validate,
-    estimate=selector.estimate,
-    kernel=kernel.run,
+    hints_type=ReduceHints,
+    blueprint_type=ReduceBlueprint,
+    selectors={SM90.name: selector},
     reference=reference.reference,
     per_shard=shards.per_shard,
 )

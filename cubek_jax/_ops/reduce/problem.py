@@ -5,11 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._arch.device import MAX_EXTENT
-from cubek_jax._core.dtypes import FLOATS, INTEGERS, ITEMSIZE
-from cubek_jax._core.problem import Problem
-from cubek_jax._core.signature import extent, fold_axes, letters
-from cubek_jax._kernels.rows.view import Rows
+from cubek_jax._core import (
+    FLOATS,
+    INTEGERS,
+    ITEMSIZE,
+    MAX_EXTENT,
+    Problem,
+    extent,
+    fold_axes,
+    letters,
+)
+from cubek_jax._kernels.rows.geometry import Rows
 
 POSITIONS = "argmax", "argmin"
 _DTYPES = ("bool", *INTEGERS, *FLOATS)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._core.signature import Signature
+from cubek_jax._core import Signature
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import POSITIONS, ReduceProblem
 from cubek_jax._runtime.shard import Shard, from_every_shard

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cubek_jax._core.signature import Signature, letters
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._core import BlueprintStrategy, Signature, letters
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._runtime.arguments import (
     accumulator_dtype,

@@ -6,13 +6,14 @@ import math
 import jax
 from jax import lax
 
-from cubek_jax._core.plan import KernelPlan
 from cubek_jax._kernels.common import indexing, launch, mask_tracing, tile_ops
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import Registers, Starts
 from cubek_jax._kernels.common.views import from_view, to_view
-from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, thread_tile
+from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
+from cubek_jax._ops.scale_and_mask.selector import thread_tile
+from cubek_jax._runtime.target import KernelPlan
 
 
 def run(
@@ -20,11 +21,11 @@ def run(
 ) -> jax.Array:
     problem = plan.problem
     tile = thread_tile(problem, plan.blueprint)
-    out = launch.launch(
+    *_, out = launch.launch(
         functools.partial(_body, problem, Registers(tile)),
-        list(map(to_view, operands, problem.signature.inputs, problem.views)),
+        *map(to_view, operands, problem.signature.inputs, problem.views),
+        jax.ShapeDtypeStruct(tile.extents, problem.out_dtype),
         name=plan.name,
-        out=jax.ShapeDtypeStruct(tile.extents, problem.out_dtype),
         blocks=math.prod(tile.whole_tiles),
     )
     return from_view(out, problem.views[-1], problem.signature.output, problem.sizes)

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import Inferred
+from cubek_jax._arch import SM90
+from cubek_jax._core import Inferred, Signature
 from cubek_jax._ops.reduce.primitive import sum_to
-from cubek_jax._ops.scale_and_mask import blueprint, kernel, reference, selector
+from cubek_jax._ops.scale_and_mask import reference, selector
+from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._runtime.arguments import accumulator_dtype
-from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.define import bind, define, product_rule
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.shard import Shard
 
@@ -21,13 +22,7 @@ _ZERO = (0.0).hex()
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
-    (x, scale, *keep), (dx, dscale, *_) = primals, tangents
-    linear = params | {"fill": _ZERO}
-    terms = [
-        bind(scale_and_mask_p, *factors, *keep, **linear)
-        for factors in ((dx, scale), (x, dscale))
-        if ad.Zero not in map(type, factors)
-    ]
+    terms = product_rule(scale_and_mask_p, primals, tangents, **params | {"fill": _ZERO})
     return bind(scale_and_mask_p, *primals, **params), functools.reduce(jnp.add, terms)
 
 
@@ -68,12 +63,9 @@ scale_and_mask_p = define(
     Operation(
         name="scale_and_mask",
         problem_type=ScaleAndMaskProblem,
-        hints_type=blueprint.ScaleAndMaskHints,
-        blueprint_type=blueprint.ScaleAndMaskBlueprint,
-        infer=selector.infer,
-        validate=blueprint.validate,
-        estimate=selector.estimate,
-        kernel=kernel.run,
+        hints_type=ScaleAndMaskHints,
+        blueprint_type=ScaleAndMaskBlueprint,
+        selectors={SM90.name: selector},
         reference=reference.reference,
         per_shard=_per_shard,
     ),

@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._arch.device import VECTOR_BYTES
+from cubek_jax._arch import VECTOR_BYTES
 from cubek_jax._arch.thread_tile import widest_vector
-from cubek_jax._core.dtypes import FLOATS, ITEMSIZE
-from cubek_jax._core.mask_program import MaskProgram
-from cubek_jax._core.problem import Problem
-from cubek_jax._core.signature import View, fold_axes
+from cubek_jax._core import FLOATS, ITEMSIZE, MaskProgram, Problem, View, fold_axes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,4 +57,4 @@ class ScaleAndMaskProblem(Problem):
         column = self.mask_axes[1:]
         aligned = column and self.sizes[column] * ITEMSIZE[self.out_dtype] % VECTOR_BYTES == 0
         *operands, result = fold_axes(arrays, self.sizes, apart=column if aligned else "")
-        return (*operands, result or ("",))  # A scalar is walked along an axis of size 1.
+        return (*operands, result or ("",))  # A scalar gets an axis of size 1.

@@ -1,16 +1,11 @@
-"""Picks a masked scale's blueprint."""
+"""Picks a masked scale's blueprint, and the tile that follows from it."""
 
 import math
 
-from cubek_jax._arch import cost
-from cubek_jax._arch.device import Device
-from cubek_jax._arch.thread_tile import default_loads
-from cubek_jax._kernels.rows.register_counts import registers_to_map
-from cubek_jax._ops.scale_and_mask.blueprint import (
-    ScaleAndMaskBlueprint,
-    ScaleAndMaskHints,
-    thread_tile,
-)
+from cubek_jax._arch import Device, ThreadTile, cost
+from cubek_jax._arch.thread_tile import ThreadTileBuilder, default_loads, require_launchable
+from cubek_jax._kernels.rows.estimates import registers_to_map
+from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 
 
@@ -19,6 +14,19 @@ def infer(
 ) -> ScaleAndMaskBlueprint:
     loads = default_loads(problem.vector, max(problem.itemsizes))
     return ScaleAndMaskBlueprint(loads=hints.loads or loads)
+
+
+def thread_tile(problem: ScaleAndMaskProblem, blueprint: ScaleAndMaskBlueprint) -> ThreadTile:
+    extents = problem.shape_of(problem.views[-1])
+    inner_first = range(len(extents) - 1, -1, -1)
+    builder = ThreadTileBuilder(extents, problem.vector, blueprint.loads)
+    return builder.lanes(*inner_first).warps(*inner_first).repeats(*inner_first).build()
+
+
+def validate(
+    problem: ScaleAndMaskProblem, device: Device, blueprint: ScaleAndMaskBlueprint
+) -> None:
+    require_launchable(blueprint.loads, math.prod(thread_tile(problem, blueprint).whole_tiles))
 
 
 def estimate(

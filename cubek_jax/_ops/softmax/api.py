@@ -10,9 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from cubek_jax._core.mask_program import MaskProgram
-from cubek_jax._core.signature import Signature, letters
-from cubek_jax._core.strategy import BlueprintStrategy
+from cubek_jax._core import BlueprintStrategy, MaskProgram, Signature, letters
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.softmax.primitive import softmax_p
 from cubek_jax._runtime.arguments import (

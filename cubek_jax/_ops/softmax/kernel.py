@@ -14,17 +14,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from cubek_jax._core.plan import KernelPlan
 from cubek_jax._kernels.common import exponentials, mask_tracing, tile_ops
-from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.exponentials import Broadcast, Reduce
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.tile_ops import State
 from cubek_jax._kernels.common.views import from_view, to_view
 from cubek_jax._kernels.rows.blocks import Fold, RowBlocks
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._kernels.rows.iterator import RowIterator, RowTile, reduce_tiles
-from cubek_jax._ops.reduce.definitions import Broadcast, Reduce, State
 from cubek_jax._ops.softmax import selector
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
+from cubek_jax._runtime.target import KernelPlan
 
 
 def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array) -> jax.Array:
@@ -58,7 +60,7 @@ class _Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class _Kernel:
-    """A row's state is its top logit, its sum of exponentials, and any sum of its tangent."""
+    """A row's state is its largest logit, its sum of exponentials, and any sum of its tangent."""
 
     problem: SoftmaxProblem
     blocks: RowBlocks
@@ -107,7 +109,7 @@ class _Kernel:
 
     @property
     def _weighted(self) -> int:
-        """How much of the state is relative to the top logit."""
+        """How much of the state is relative to the largest logit."""
         return 3 if self._is_weighted else 2
 
     def _gather(self, iterator: RowIterator, split: Index, gmems: Sequence[Ref]) -> State:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core.signature import Signature
-from cubek_jax._core.strategy import Inferred
+from cubek_jax._arch import SM90
+from cubek_jax._core import Inferred, Signature
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce.primitive import sum_to
-from cubek_jax._ops.softmax import kernel, reference, selector, shards
+from cubek_jax._ops.softmax import reference, selector, shards
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import bind, define
@@ -89,10 +89,7 @@ _SOFTMAX: Operation[Any, ReduceHints, ReduceBlueprint] = Operation(
     problem_type=SoftmaxProblem,
     hints_type=ReduceHints,
     blueprint_type=ReduceBlueprint,
-    infer=selector.infer,
-    validate=selector.validate,
-    estimate=selector.estimate,
-    kernel=kernel.run,
+    selectors={SM90.name: selector},
     reference=reference.reference,
     per_shard=shards.per_shard,
 )

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._core.dtypes import FLOATS, ITEMSIZE
-from cubek_jax._core.mask_program import MaskProgram
-from cubek_jax._core.problem import Problem
-from cubek_jax._kernels.rows.view import Rows
+from cubek_jax._core import FLOATS, ITEMSIZE, MaskProgram, Problem
+from cubek_jax._kernels.rows.geometry import Rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,7 @@ def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.
         *(accumulator_dtype(x.dtype) for x in operands[: problem.float_operands])
     )
     x, *others = (_broadcast(problem, operands, i) for i in range(problem.float_operands))
-    # Shards weigh a kernel's results by the top logit, which must be the one that the kernel saw.
+    # Shards weigh a kernel's results by the row maximum, so it must be what the kernel saw.
     return [each.astype(wide) for each in (rounded(x, x.dtype), *others)]
 
 

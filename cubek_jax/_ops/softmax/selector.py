@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubek_jax._arch import cost
-from cubek_jax._arch.cost import Choice
-from cubek_jax._arch.device import VECTOR_BYTES, Device
-from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._arch import VECTOR_BYTES, Device
+from cubek_jax._core import Choice, ceil_div, ranked
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
+from cubek_jax._kernels.rows.estimates import (
+    candidates,
+    combining_seconds,
+    fold_registers,
+    registers_to_hold,
+    seconds,
+)
 from cubek_jax._kernels.rows.geometry import Pass
-from cubek_jax._kernels.rows.register_counts import registers_to_hold
-from cubek_jax._ops.reduce import selector
 from cubek_jax._ops.softmax.problem import SoftmaxProblem
 
 _MAX_HELD_ELEMENTS = 128  # In one thread, over all the arrays that it reads.
@@ -38,12 +41,10 @@ def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> Reduce
                 max(_held(problem, each), _LIGHT_ELEMENTS * inputs),
             ),
         )
-        for usual in selector.candidates(
-            problem.rows, device, hints, partials=inputs + 1, inputs=inputs
-        )
+        for usual in candidates(problem.rows, device, hints, partials=inputs + 1, inputs=inputs)
         for each in _with_fewer_loads(problem, usual)
     )
-    return cost.ranked(choices)[0].blueprint
+    return ranked(choices)[0].blueprint
 
 
 def _with_fewer_loads(problem: SoftmaxProblem, each: Pass) -> Iterator[Pass]:
@@ -63,16 +64,16 @@ def estimate(problem: SoftmaxProblem, device: Device, blueprint: ReduceBlueprint
     each, inputs = Pass(problem.rows, blueprint), problem.float_operands - 1
     taken = registers(problem, each)
     if holds_rows(problem, each):
-        return selector.seconds(each, device, sweeps=inputs + 1, waits=1, registers=taken)
+        return seconds(each, device, sweeps=inputs + 1, waits=1, registers=taken)
     waits = 2 * ceil_div(each.tiles, blueprint.splits)
-    twice = selector.seconds(each, device, sweeps=2 * inputs + 1, waits=waits, registers=taken)
-    return twice + selector.combining_seconds(each, device)
+    twice = seconds(each, device, sweeps=2 * inputs + 1, waits=waits, registers=taken)
+    return twice + combining_seconds(each, device)
 
 
 def registers(problem: SoftmaxProblem, each: Pass) -> int:
     if holds_rows(problem, each):
         return registers_to_hold(_held(problem, each))
-    return selector.fold_registers(each, inputs=problem.float_operands - 1)
+    return fold_registers(each, inputs=problem.float_operands - 1)
 
 
 def _held(problem: SoftmaxProblem, each: Pass) -> float:

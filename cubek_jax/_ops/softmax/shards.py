@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from cubek_jax._core.problem import ArrayType
-from cubek_jax._core.signature import Signature
+from cubek_jax._core import ArrayType, Signature
 from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.softmax import reference
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem

@@ -6,11 +6,9 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-_MODELS = {
-    "h100": dict(kind="NVIDIA H100 80GB HBM3", memory=80 * 10**9, bandwidth=3350 * 10**9),
-    "h200": dict(kind="NVIDIA H200", memory=141 * 10**9, bandwidth=4800 * 10**9),
-}
-# XLA's description of a GPU, as a text protobuf. The figures are from the datasheets.
+from cubek_jax._arch import device_named
+
+# XLA's description of a Hopper GPU, as a text protobuf. The figures are from the datasheets.
 TARGET_CONFIG = """
 platform_name: "CUDA"
 device_description_str: "{kind}"
@@ -39,13 +37,10 @@ def unavailable(cause: str) -> CompilerUnavailableError:
     )
 
 
-def kind(name: str) -> str:
-    """What JAX calls such a device."""
-    return str(_MODELS[name]["kind"])
-
-
 def target_config(name: str) -> str:
-    return TARGET_CONFIG.format(**_MODELS[name])
+    device = device_named(name)
+    figures = {"memory": device.memory_bytes, "bandwidth": device.peak_memory_bytes_per_second}
+    return TARGET_CONFIG.format(kind=device.kind, **figures)
 
 
 @functools.cache  # Each call makes a new client, and the devices of two clients do not mix.

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.mlir import ir
 
 from cubek_jax._runtime.compiler import absent_gpu
 
@@ -111,8 +110,14 @@ def require_compiler(device: str) -> None:
 def fingerprint(module: Any, device: str) -> str:
     """Without source locations, so that a kernel is compiled once wherever it is called from."""
     text = module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True)
+    return _key(text.encode(), device)
+
+
+def _key(module: bytes, device: str) -> str:
     compilers = [path.stat().st_size for path in _cuda_programs("ptxas")]
-    return hashlib.sha256(f"{jax.lib.__version__} {compilers} {device} {text}".encode()).hexdigest()
+    return hashlib.sha256(
+        f"{jax.lib.__version__} {compilers} {device}".encode() + module
+    ).hexdigest()
 
 
 def compile_module(key: str, device: str, serialise: Callable[[], dict[str, Any]]) -> Compiled:
@@ -127,9 +132,7 @@ def disassembled(attributes: dict[str, Any], device: str) -> Compiled:
             "nvdisasm is not on PATH, under CUDA_ROOT or among pip's packages"
         )
     settings = {"MOSAIC_GPU_DUMP_SASS_CTRL": "1", "MOSAIC_GPU_CUDA_ROOT": str(found[0].parents[1])}
-    with ir.Context() as context:
-        context.allow_unregistered_dialects = True
-        key = fingerprint(ir.Module.parse(attributes["module"]), device)
+    key = _key(attributes["module"], device)
     compiled = _cached(f"{key}.sass", lambda: _printed(device, attributes, settings))
     if not compiled.machine_code:
         raise absent_gpu.unavailable(f"{found[0]} printed no machine code")

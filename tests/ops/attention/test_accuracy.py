@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
 from cubek_jax._ops.attention.sm90 import kernel
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from ops.attention.oracle import dense_mask, heads
@@ -143,13 +143,14 @@ def constant_scale(**options):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("dtype", "splits"), [(F16, 1), (BF16, 2)])
-def test_a_walk_of_several_steps_whole_and_split(dtype, splits):
+def test_a_loop_of_several_steps_whole_and_split(dtype, splits):
     strategy = ck.Inferred(ck.AttentionHints(block_keys=64, splits=splits))
     arrays = *heads(1, 8, 136, 1, 1, 16, dtype=dtype), F32(0), F32(0.25)
     assert_beside_plain(constant_scale(strategy=strategy), np.True_, arrays, KINDS[3:])
 
 
 @pytest.mark.interpreter
+@pytest.mark.slow
 def test_keys_on_two_devices_under_vmap():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",))
 

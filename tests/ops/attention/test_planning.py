@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
 from cubek_jax._ops.attention import band
 from cubek_jax._ops.attention.sm90 import block_ranges, kernel, selector
 from cubek_jax._ops.attention.sm90.geometry import Geometry
@@ -23,16 +23,16 @@ Q, KV = like(2, 16, 4, 8), like(2, 24, 2, 8)
 
 def assert_blocks_match(ranges, keep, width, *, is_tight):
     """`keep` is one tile's rows."""
-    start, stop, clear_start, clear_stop = map(int, ranges)
+    start, stop, full_start, full_stop = map(int, ranges)
     assert 0 <= start <= stop
     for number in range(max(-(-keep.shape[1] // width), stop)):
         block = keep[:, number * width : (number + 1) * width]
-        is_visited, is_clear = start <= number < stop, clear_start <= number < clear_stop
+        is_visited, is_full = start <= number < stop, full_start <= number < full_stop
         is_whole = block.all() and block.shape[1] == width
         assert is_visited >= block.any()
-        assert (is_visited and is_clear) <= is_whole
+        assert (is_visited and is_full) <= is_whole
         if is_tight:
-            assert (is_visited, is_visited and is_clear) == (block.any(), is_whole)
+            assert (is_visited, is_visited and is_full) == (block.any(), is_whole)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -49,8 +49,8 @@ def test_the_band_matches_a_dense_mask(seed):
             query_seq_lengths=[queries],
             key_value_seq_lengths=[keys],
         )[0, 0]
-        reach = band.narrowed((None, None), (left, right))
-        visible = band.Band.of_queries(reach, offset=offset, queries=queries, keys=keys, xp=np)
+        window = band.UNLIMITED & band.Window(left, right)
+        visible = band.Band.of_queries(window, offset=offset, queries=queries, keys=keys, xp=np)
         for each, dense in (visible, keep), (visible.transposed(), keep.T):
             np.testing.assert_array_equal(
                 ~each.hides(*np.indices(dense.shape), clips_rows=True), dense

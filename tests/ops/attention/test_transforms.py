@@ -66,6 +66,7 @@ def test_only_the_cotangent_is_mapped(either_way):
     assert_agree(transform, attend, normal(3, 1, 9, 2, 16, dtype=F16), *arrays_for([None] * 3))
 
 
+@pytest.mark.slow
 def test_nested_vmaps_over_a_scale_and_lengths(either_way):
     def ours(q, k, v, scale, length):
         return attend(q, k, v, scale=scale, key_value_seq_lengths=length[None])

@@ -135,7 +135,7 @@ def test_huge_logits_neither_overflow_nor_skew_the_gradient(either_way, size, sc
         blocks(64, 256, splits=7),
     ],
 )
-def test_rings_wrap_under_every_kind_of_blueprint(strategy):
+def test_pipelines_wrap_under_every_kind_of_blueprint(strategy):
     q, k, v = heads(1, 136, 648, 1, 1, 32, 64)
     options = {"local_window_size": (500, 0), "query_offset": 512, "key_value_seq_lengths": [641]}
     assert_right(q, k, v, normal(136, 648), gradients=False, strategy=strategy, **options)

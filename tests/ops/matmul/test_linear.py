@@ -155,6 +155,7 @@ def test_quantised_layers():
 @pytest.mark.parametrize(
     "bias", [2, 0.5, np.ones(3, F32), np.ones(3, "int8"), np.ones((4, 3), BF16)]
 )
+@pytest.mark.sampled
 def test_types_and_shapes_are_those_of_the_formula(activation, dtype, bias):
     x, weight = np.array([[100, 3]], dtype), np.array([[2, 1, 0], [0, -8, 4]], dtype)
     with ck.implementation("xla"):

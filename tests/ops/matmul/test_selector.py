@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
 from cubek_jax._ops.matmul.cases.shapes import MODEL_SHAPES
 from cubek_jax._ops.matmul.sm90.geometry import PipelinedGeometry
-from cubek_jax._ops.matmul.sm90.routines import geometry_of
+from cubek_jax._ops.matmul.sm90.search import geometry_of
 from support import REGISTER, WGMMA, assert_stores_are_clipped, compiled, forced, like, only_plan
 
 TABLE = Path(__file__).with_name("plans.txt")
@@ -21,7 +21,7 @@ each_shape = pytest.mark.parametrize("shape", MODEL_SHAPES, ids=lambda shape: sh
 
 def geometry_for(function, *args):
     plan = only_plan(function, *args, device="h100")
-    return geometry_of(plan.problem, plan.blueprint)
+    return geometry_of(plan.problem, H100, plan.blueprint)
 
 
 def model_geometry(shape):
@@ -115,6 +115,7 @@ def smallest_blueprints(hints, itemsize):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled
 def test_random_hints_are_obeyed_or_truly_unsatisfiable(seed):
     random, outcomes = np.random.default_rng(seed), set()
     for _ in range(100):

@@ -68,6 +68,7 @@ def test_a_batch_of_70000_tiny_matrices():
 
 
 @pytest.mark.kernels
+@pytest.mark.slow
 def test_a_side_of_50257_with_gradients():
     a, b, cotangent = normal(5, 16), normal(16, 50257), normal(5, 50257)
     assert_matches(with_gradients(ck.matmul), with_gradients(jnp.matmul), a, b, cotangent)
@@ -132,7 +133,7 @@ def test_preferred_element_type(dtype):
         (3, 48, forced(REGISTER, (3, 8, 4), (3, 1, 4), (8, 16, 1), pipeline_depth=2)),
     ],
 )
-def test_persistent_blocks_wrap_their_ring_across_tiles(sm_count, k, strategy):
+def test_persistent_blocks_wrap_their_pipeline_across_tiles(sm_count, k, strategy):
     a, b = normal(320, k), normal(k, 192)
     got = on_few_sms(functools.partial(ck.matmul, strategy=strategy), sm_count, a, b)
     assert_close(got, wide(a) @ wide(b))

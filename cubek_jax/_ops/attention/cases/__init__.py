@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cubek_jax import _compat
+from cubek_jax._compat.peers import hopper_attention_peer
 from cubek_jax._ops.attention.cases.shapes import AttentionShape
 from cubek_jax._ops.cases import (
     CUDNN,
@@ -81,7 +81,7 @@ def benchmarks() -> Iterator[BenchCase]:
         step = {name: [functools.partial(with_gradients, f)] for name, (f,) in forward.items()}
         if has_mosaic_peer() and not (shape.window or shape.documents or shape.has_bias):
             peer = functools.partial(
-                _compat.hopper_attention_peer,
+                hopper_attention_peer,
                 is_causal=shape.is_causal,
                 block_keys=128 if shape.dim <= 128 else 64,
             )

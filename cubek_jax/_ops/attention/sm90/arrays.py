@@ -1,20 +1,14 @@
-"""How an attention kernel sees its arrays, whatever the blueprint.
-
-A kernel works on tiles of the logits. Their *rows* are what a block holds, and their *columns*
-what it walks along: queries and keys, or the reverse.
-"""
+"""How an attention kernel sees its arrays, whatever the blueprint."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._arch import budgets
-from cubek_jax._core.arithmetic import round_up
-from cubek_jax._core.dtypes import ITEMSIZE
-from cubek_jax._core.signature import View, extent
-from cubek_jax._ops.attention.problem import AttentionProblem, DerivativeProblem
+from cubek_jax._arch import SM90, mosaic
+from cubek_jax._core import ITEMSIZE, View, extent, round_up
+from cubek_jax._ops.attention.problem import AttentionProblem
+from cubek_jax._ops.attention.sm90.specs import DBIAS, FORWARD, KernelSpec, spec_for
 
-FACTORS = ("query", "key", "value", "cotangent")  # What tensor cores multiply.
 PER_LOGIT = ("bias", "keep", "query_segments", "key_segments")
 SCALARS = ("scale", "offset", "query_lengths", "key_lengths")
 _KEYS_THAT_REPAY_A_COPY = 8  # For each query. Packing several transposes them and the output.
@@ -40,7 +34,7 @@ def head_width(dim: int) -> int:
 
 
 def widest_swizzle(row_bytes: int) -> int:
-    return max(budgets.SWIZZLE_BYTES[-1], math.gcd(row_bytes, budgets.SWIZZLE_BYTES[0]))
+    return max(mosaic.SWIZZLE_BYTES[-1], math.gcd(row_bytes, mosaic.SWIZZLE_BYTES[0]))
 
 
 @dataclass(frozen=True)
@@ -48,24 +42,13 @@ class Arrays:
     problem: AttentionProblem
 
     @cached_property
-    def products(self) -> dict[str, str]:
-        """The axes of each thing that the kernel accumulates."""
-        problem = self.problem
-        names = problem.wrt if isinstance(problem, DerivativeProblem) else ("out",)
-        return dict(zip(names, problem.signature.outputs, strict=False))
-
-    @property
-    def is_forward(self) -> bool:
-        return "out" in self.products
+    def spec(self) -> KernelSpec:
+        return spec_for(self.problem)
 
     @cached_property
-    def holds_keys(self) -> bool:
-        return all("t" not in axes for axes in self.products.values())
-
-    @cached_property
-    def writes_logits(self) -> bool:
-        """The gradient of a bias that varies along both queries and keys."""
-        return "bias" in self.products and not self.holds_keys
+    def accumulated(self) -> dict[str, str]:
+        """The axes of each of the spec's results."""
+        return dict(zip(self.spec.results, self.problem.signature.outputs, strict=False))
 
     @cached_property
     def queries(self) -> str:
@@ -74,9 +57,9 @@ class Arrays:
         varying = {c for c in "gt" if problem.sizes[c] > 1}
         masks = (set(problem.axes(role)) for role in ("bias", "keep") if problem.has(role))
         is_packed = (
-            self.is_forward
+            self.spec is FORWARD
             and "g" in varying
-            and queries < budgets.WGMMA_M
+            and queries < SM90.mma_m
             and (queries == 1 or problem.sizes["s"] >= _KEYS_THAT_REPAY_A_COPY * queries)
             and all(varying & axes in (varying, set()) for axes in masks if "s" in axes)
         )
@@ -84,36 +67,26 @@ class Arrays:
 
     @property
     def rows(self) -> str:
-        return "s" if self.holds_keys else self.queries
+        return "s" if self.spec.holds_keys else self.queries
 
     @property
     def columns(self) -> str:
-        return self.queries if self.holds_keys else "s"
+        return self.queries if self.spec.holds_keys else "s"
 
     @cached_property
     def stack(self) -> str:
         """The letters that number the matrices of logits."""
         problem = self.problem
-        every = problem.signature.output if self.is_forward else problem.axes("cotangent")
+        every = problem.signature.output if self.spec is FORWARD else problem.axes("cotangent")
         every += "".join(problem.sizes)
         inner = f"sde{self.queries}"
         return "".join(c for c in dict.fromkeys(every) if c not in inner and problem.sizes[c] > 1)
 
     @cached_property
-    def row_factors(self) -> tuple[str, ...]:
-        """What multiplies the first of `column_factors`, and perhaps the second."""
-        pair = ("key", "value") if self.holds_keys else ("query", "cotangent")
-        return pair[:1] if set(self.products) <= {"out", "value"} else pair
-
-    @property
-    def column_factors(self) -> tuple[str, ...]:
-        return ("query", "cotangent") if self.holds_keys else ("key", "value")
-
-    @cached_property
     def repeated(self) -> str:
         """The part of the stack that one block sums over, with the same rows on chip."""
-        held = () if self.writes_logits else map(self.problem.axes, self.row_factors)
-        fixed = "".join([*self.products.values(), *held])
+        resident = () if self.spec is DBIAS else map(self.problem.axes, self.spec.rows)
+        fixed = "".join([*self.accumulated.values(), *resident])
         return "".join(c for c in self.stack if c not in fixed)
 
     @property
@@ -137,7 +110,8 @@ class Arrays:
     def per_logit_view(self, axes: str) -> View:
         """One that varies along neither side counts as varying along the queries."""
         has_queries = any(c in axes for c in self.queries) or "s" not in axes
-        return (*self.stacked(axes), *[self.queries] * has_queries, *["s"] * ("s" in axes))
+        sides = self.queries if has_queries else "", "s" if "s" in axes else ""
+        return (*self.stacked(axes), *filter(None, sides))
 
     def sides(self, view: View) -> View:
         return tuple(axis for axis in view if axis in (self.queries, "s"))
@@ -146,14 +120,14 @@ class Arrays:
         return head_width(self.extent(view[-1]))
 
     def swizzle(self, view: View) -> int:
-        """That of a factor's buffer."""
+        """That of a wgmma operand's buffer."""
         return widest_swizzle(self.width(view) * ITEMSIZE[self.problem.dtype])
 
     def tiled(self, view: View, dtype: str, swizzle: int) -> Array:
         """An array that TMA copies to or from a tiled buffer."""
         shape = list(map(self.extent, view))
         at = view.index(self.sides(view)[0])
-        shape[at], shape[-1] = budgets.swizzled_extents(
+        shape[at], shape[-1] = mosaic.swizzled_extents(
             shape[at], shape[-1], ITEMSIZE[dtype], swizzle
         )
         return Array(view, tuple(shape), dtype)

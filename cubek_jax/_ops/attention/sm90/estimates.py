@@ -4,14 +4,13 @@ import math
 import statistics
 from types import SimpleNamespace
 
-from cubek_jax._arch import cost
-from cubek_jax._arch.device import WARPGROUP_THREADS, Device
-from cubek_jax._core.arithmetic import ceil_div
-from cubek_jax._core.dtypes import ITEMSIZE
+from cubek_jax._arch import WARPGROUP_THREADS, Device, cost
+from cubek_jax._core import ITEMSIZE, ceil_div
 from cubek_jax._ops.attention.band import Band
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.sm90.specs import DBIAS
 
 _INTEGERS = SimpleNamespace(minimum=min, maximum=max)
 _SAMPLED_TILES = 16
@@ -23,54 +22,56 @@ _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 
 def estimate(problem: AttentionProblem, device: Device, blueprint: AttentionBlueprint) -> float:
     geometry = Geometry(problem, blueprint, device)
-    walks = _walks(geometry)
+    lengths = _loop_lengths(geometry)
     share = geometry.extent(geometry.repeated) / blueprint.splits
     typical, longest = (
         _BLOCK_SECONDS + math.ceil(steps * share) * _step_seconds(geometry)
-        for steps in (statistics.fmean(walks), max(walks))
+        for steps in (statistics.fmean(lengths), max(lengths))
     )
     waves = geometry.blocks / device.sm_count
-    # Walks of unequal lengths fill each other's gaps.
-    busy = max(longest, typical * (math.ceil(waves) if len(set(walks)) == 1 else waves))
-    moving = cost.memory_seconds(device, problem.nbytes, geometry.blocks)
+    # Loops of unequal lengths fill each other's gaps.
+    busy = max(longest, typical * (math.ceil(waves) if len(set(lengths)) == 1 else waves))
+    memory = cost.memory_seconds(device, problem.nbytes, geometry.blocks)
     partial = sum(
         math.prod(array.shape) * ITEMSIZE[array.dtype] for array in geometry.results.values()
     )
     merging = cost.copy_seconds(device, partial) if blueprint.splits > 1 else 0.0
-    return max(device.launch_seconds + busy, moving) + merging
+    return max(device.launch_seconds + busy, memory) + merging
 
 
-def _walks(geometry: Geometry) -> list[float]:
+def _loop_lengths(geometry: Geometry) -> list[float]:
     """The steps of some tiles, if lengths are full and an offset aligns the last query and key."""
     problem, height = geometry.problem, geometry.block(geometry.rows)
     queries, keys = problem.sizes["t"], problem.sizes["s"]
     offset = keys - queries if problem.has("offset") else 0
     band = Band.of_queries(problem.window, offset=offset, queries=queries, keys=keys, xp=_INTEGERS)
-    band = band.transposed() if geometry.holds_keys else band
+    band = band.transposed() if geometry.spec.holds_keys else band
     tiles = ceil_div(band.rows, height)
     sampled = range(tiles - 1, -1, -ceil_div(tiles, _SAMPLED_TILES))
-    walks = (
-        band.blocks(tile * height, (tile + 1) * height - 1, geometry.share[1], clips_rows=False)
+    lengths = (
+        band.blocks(
+            tile * height, (tile + 1) * height - 1, geometry.warpgroup_tile[1], clips_rows=False
+        )
         for tile in sampled
     )
-    owners = geometry.tiles(geometry.columns) if geometry.writes_logits else 1
-    return [(walk.stop - walk.start) / owners for walk in walks]
+    owners = geometry.tiles(geometry.columns) if geometry.spec is DBIAS else 1
+    return [(blocks.stop - blocks.start) / owners for blocks in lengths]
 
 
 def _step_seconds(geometry: Geometry) -> float:
-    device, blueprint, (rows, columns) = geometry.device, geometry.blueprint, geometry.share
-    depth = sum(geometry.buffers[role].shape[-1] for role in geometry.row_factors)
-    depth += sum(geometry.product_width(name) for name in geometry.products if name != "bias")
+    device, blueprint, (rows, columns) = (
+        geometry.device,
+        geometry.blueprint,
+        geometry.warpgroup_tile,
+    )
+    depth = sum(geometry.buffers[role].shape[-1] for role in geometry.spec.rows)
+    depth += sum(geometry.accumulator_shape(x)[1] for x in geometry.spec.results if x != "dbias")
     tensor = 2 * rows * columns * depth * device.sm_count / device.tensor_flops_per_second
     cycles = _CYCLES_PER_STEP + _CYCLES_PER_LOGIT * rows * columns / WARPGROUP_THREADS
     # One warpgroup's arithmetic runs beside the other's matmuls, and never beside its own.
-    compute = max(geometry.warpgroups * tensor, tensor + cycles / device.cycles_per_second)
-    nbytes = sum(
-        geometry.buffers[role].nbytes
-        for name, stream in geometry.streams.items()
-        for role in stream.operands
-        if name != "held"
-    )
+    compute = max(geometry.consumers * tensor, tensor + cycles / device.cycles_per_second)
+    streamed = (roles for roles in geometry.pipelines if roles != geometry.spec.rows)
+    nbytes = sum(geometry.buffers[role].nbytes for roles in streamed for role in roles)
     loading = nbytes * device.sm_count / device.l2_bytes_per_second
     if blueprint.pipeline_depth == 1:
         return compute + loading + device.memory_latency_seconds

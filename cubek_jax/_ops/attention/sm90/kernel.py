@@ -1,29 +1,29 @@
 """Lays the arrays out for an attention kernel, runs it, and finishes what it leaves."""
 
-import functools
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._arch import budgets
-from cubek_jax._core.plan import KernelPlan
 from cubek_jax._kernels.common import exponentials, launch, tile_ops
-from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.views import from_view, pad_to, to_view
-from cubek_jax._kernels.sm90 import pipeline, tma
+from cubek_jax._kernels.sm90.pipeline import LEAN_REGISTERS, specialise
 from cubek_jax._ops.attention import definitions, remainder
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.reference import Named
-from cubek_jax._ops.attention.sm90 import backward, block_ranges, forward, producer
+from cubek_jax._ops.attention.sm90 import backward, block_ranges, forward
 from cubek_jax._ops.attention.sm90.arrays import FIELD, SPLIT
-from cubek_jax._ops.attention.sm90.geometry import Buffer, Geometry
-from cubek_jax._ops.attention.sm90.scheduler import Refs, Walk
-from cubek_jax._ops.attention.sm90.scores import Worker
+from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.sm90.producer import Producer
+from cubek_jax._ops.attention.sm90.scheduler import Scheduler
+from cubek_jax._ops.attention.sm90.shared import Consumer, SharedStorage
+from cubek_jax._ops.attention.sm90.specs import FORWARD
 from cubek_jax._runtime.arguments import broadcast
 from cubek_jax._runtime.rounding import rounded
+from cubek_jax._runtime.target import KernelPlan
 
 
 def run(
@@ -39,13 +39,11 @@ def run(
     if "ranges" in geometry.operands:
         arrays["ranges"] = block_ranges.ranges(geometry, arrays)
     written = _launch(geometry, plan.name, arrays)
-    if geometry.is_forward:
+    if geometry.spec is FORWARD:
         return _finish_forward(geometry, given, written)
+    gradients = zip(geometry.accumulated.items(), problem.result_dtypes, strict=True)
     return [
-        _in_axes(geometry, name, written[name], axes).sum(0).astype(dtype)
-        for (name, axes), dtype in zip(
-            geometry.products.items(), problem.result_dtypes, strict=True
-        )
+        _in_axes(geometry, x, written[x], axes).sum(0).astype(to) for (x, axes), to in gradients
     ]
 
 
@@ -61,17 +59,18 @@ def _laid_out(geometry: Geometry, role: str, x: jax.Array) -> jax.Array:
 
 
 def _statistics(geometry: Geometry, given: Named) -> jax.Array:
-    """Each kernel of a backward pass asks for the same, and XLA computes it once."""
+    """`STATISTICS`. Each kernel of a backward pass asks for the same, and XLA computes it once."""
     problem, array = geometry.problem, geometry.operands["statistics"]
-    roles = "cotangent", "out", "remainder", "lse_cotangent", "top", "log_total"
+    roles = "cotangent", "out", "remainder", "lse_cotangent", "row_max", "log_row_sum"
     axes = "".join(dict.fromkeys("".join(map(problem.axes, roles)).replace("e", "")))
 
     def widened(role: str) -> jax.Array:
-        target = axes + "e" * ("e" in problem.axes(role))
+        target = axes + "e" if "e" in problem.axes(role) else axes
         x = rounded(given[role], given[role].dtype)
         return broadcast(x, problem.axes(role), target, tuple(map(geometry.extent, target)))
 
     cotangent, out, rest, lse_cotangent, row_max, log_row_sum = map(widened, roles)
+    # D = rowsum(dO * O) - dL
     delta = (cotangent * remainder.precise_output(out, rest)).sum(-1) - lse_cotangent
     fields = row_max, log_row_sum * exponentials.LOG2_E, delta
     stacked = jnp.stack([tile_ops.mask(x, row_max == -jnp.inf, 0) for x in fields])
@@ -79,70 +78,28 @@ def _statistics(geometry: Geometry, given: Named) -> jax.Array:
 
 
 def _launch(geometry: Geometry, name: str, arrays: Named) -> Named:
-    warpgroups = geometry.warpgroups
-
-    def slots(buffer: Buffer, depth: int) -> object:
-        shape, dtype = (depth, *buffer.shape), jnp.dtype(buffer.dtype)
-        if buffer.swizzle:
-            return tma.operand_buffer(shape, dtype, buffer.swizzle)
-        return tma.untiled_buffer(shape, dtype, None)
-
-    buffers = {
-        role: slots(geometry.buffers[role], stream.depth)
-        for stream in geometry.streams.values()
-        for role in stream.operands
-    }
-    staging = {
-        name: tma.untiled_buffer(
-            (warpgroups, budgets.STORE_SLOTS, *piece.shape), jnp.dtype(piece.dtype), piece.swizzle
-        )
-        for name, piece in geometry.staging.items()
-    }
-    rings = {
-        name: pipeline.ring_barriers(
-            depth=stream.depth, copies=len(stream.operands), consumers=warpgroups, clustered=False
-        )
-        for name, stream in geometry.streams.items()
-    }
-    others = {"cleared": plgpu.Barrier()} if geometry.cleared_factor else {}
-    if geometry.is_forward and warpgroups == 2:
-        others["turn"] = plgpu.Barrier(num_arrivals=2)
-    written = launch.launch(
-        functools.partial(_body, geometry),
-        [arrays[role] for role in geometry.operands],
+    *_, written = launch.launch(
+        _body,
+        Scheduler(geometry=geometry, operands=arrays),
+        SharedStorage.create(geometry),
+        {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in geometry.results.items()},
         name=name,
-        out=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in geometry.results.values()),
         blocks=geometry.blocks,
-        warpgroups=warpgroups + 1,
-        scratch=[buffers, staging, rings, others],
+        warpgroups=geometry.consumers + 1,
         approximate=True,
     )
-    return dict(zip(geometry.results, written, strict=True))
+    return written
 
 
-def _body(geometry: Geometry, *arguments: Any) -> None:
-    *gmem, buffers, staging, barriers, others = arguments
-    count = len(geometry.operands)
-    operands: dict[str, Ref] = dict(zip(geometry.operands, gmem[:count], strict=True))
-    results = dict(zip(geometry.results, gmem[count:], strict=True))
-    rings = {
-        name: pipeline.Ring(barriers[name][0], barriers[name][1], stream.depth)
-        for name, stream in geometry.streams.items()
-    }
-    refs = Refs(operands, results, buffers, staging, rings, *map(others.get, ("cleared", "turn")))
-    walk = Walk(geometry, refs)
+def _body(scheduler: Scheduler, shared: SharedStorage, results: Mapping[str, Ref]) -> None:
+    geometry = scheduler.geometry
 
-    def compute(warpgroup: Index) -> None:
-        algorithm = forward if geometry.is_forward else backward
-        algorithm.compute(Worker(walk, warpgroup, walk.locate()))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    def consumer(warpgroup: Index) -> None:
+        consume = forward.consume if geometry.spec is FORWARD else backward.consume
+        consume(Consumer(geometry, scheduler, shared, results, warpgroup, scheduler.locate()))
 
-    pipeline.specialise(
-        geometry.warpgroups,
-        load=lambda: producer.load(walk),
-        compute=compute,
-        registers=budgets.LEAN_LOADER_AND_MATH_REGISTERS[geometry.warpgroups],
-    )
+    producer, count = Producer(geometry, scheduler, shared).run, geometry.consumers
+    specialise(count, producer=producer, consumer=consumer, registers=LEAN_REGISTERS[count])
 
 
 def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Array:
@@ -161,7 +118,7 @@ def _finish_forward(geometry: Geometry, given: Named, written: Named) -> list[ja
         _in_axes(geometry, x, written[x], out_axes) for x in ("out", "remainder") if x in written
     ]
     row_maxes, log_row_sums = (
-        _in_axes(geometry, x, written[x], axes) for x in ("top", "log_total")
+        _in_axes(geometry, x, written[x], axes) for x in ("row_max", "log_row_sum")
     )
     softmax_scale = definitions.softmax_scale_per_query(problem, given)
     (out, *remainders), row_max, log_row_sum = (x[0] for x in parts), row_maxes[0], log_row_sums[0]

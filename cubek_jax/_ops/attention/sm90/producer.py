@@ -1,65 +1,67 @@
-"""The warpgroup that fills an attention kernel's rings."""
+"""The warpgroup that fills an attention kernel's pipelines."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._kernels.common.launch import Index, Ref
+from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._ops.attention.sm90.arrays import FIELD
-from cubek_jax._ops.attention.sm90.scheduler import Position, Run, Step, Walk
+from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.sm90.scheduler import Block, Scheduler
+from cubek_jax._ops.attention.sm90.shared import SharedStorage
 
 
-def load(walk: Walk) -> None:
-    geometry, position = walk.geometry, walk.locate()
-    if held := geometry.streams.get("held"):
-        for role in held.operands:
-            _copy(walk, role, position, 0, walk.refs.rings["held"].full.at[0])
+@dataclass(frozen=True)
+class Producer:
+    geometry: Geometry
+    scheduler: Scheduler
+    shared: SharedStorage
 
-    def begin(run: Run) -> Callable[[Step, None], None]:
-        return lambda step, _: _load_step(walk, step)
+    def run(self) -> None:
+        position, rows = self.scheduler.locate(), self.geometry.spec.rows
+        if resident := self.shared.pipelines.get(rows):
+            for role in rows:
+                self._copy(role, position, 0, resident.full.at[0])
+        self.scheduler.for_each_block(position, self._step, None)
 
-    walk.fold(position, begin, None)
+    def _step(self, block: Block, _: None) -> None:
+        geometry = self.geometry
+        position = block.work.position | {geometry.columns: block.number}
+        for roles in (roles for roles in geometry.pipelines if roles != geometry.spec.rows):
+            pipeline = self.shared.pipelines[roles]
+            stage = pipeline.producer_acquire(block.step)
+            for role in roles:
+                copy = functools.partial(self._copy, role, position, stage)
+                if role in geometry.zeroed_tail:
+                    self._copy_zeroing_tail(copy, role, block, stage, pipeline.full.at[stage])
+                else:
+                    copy(pipeline.full.at[stage])
 
+    def _copy(self, role: str, position: Position, stage: Index, barrier: Ref) -> None:
+        view, buffer = self.geometry.operands[role].view, self.geometry.buffers[role]
+        inner = [axis for axis in view if axis not in tuple(self.geometry.stack)]
+        sizes = dict(zip(inner, buffer.shape, strict=True))
+        parts = [(0 if x in (FIELD, "d", "e") else position[x], sizes.get(x)) for x in view]
+        gmem = tma.window(self.scheduler.operands[role], parts, tiled=bool(buffer.swizzle))
+        tma.load(gmem, self.shared.buffers[role].at[stage], barrier)
 
-def _load_step(walk: Walk, step: Step) -> None:
-    geometry = walk.geometry
-    position = step.run.position | {geometry.columns: step.block}
-    for name, stream in geometry.streams.items():
-        if name == "held":
-            continue
-        ring = walk.refs.rings[name]
-        slot = ring.await_free(step.number)
-        for role in stream.operands:
-            if role == geometry.cleared_factor:
-                _copy_clearing_tail(walk, role, step, slot, ring.full.at[slot])
-            else:
-                _copy(walk, role, position, slot, ring.full.at[slot])
+    def _copy_zeroing_tail(
+        self, copy: Callable[[Ref], None], role: str, block: Block, stage: Index, full: Ref
+    ) -> None:
+        """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
+        smem, view = self.shared.buffers[role].at[stage], self.geometry.operands[role].view
+        filled = block.work.band.columns - block.number * smem.shape[0]
 
+        def copy_and_zero() -> None:
+            copy(self.shared.tail_barrier)
+            plgpu.barrier_wait(self.shared.tail_barrier)
+            tma.zero_rows_from(smem, filled, self.geometry.swizzle(view))
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(full)
 
-def _copy(walk: Walk, role: str, position: Position, slot: Index, barrier: Ref) -> None:
-    geometry = walk.geometry
-    view, buffer = geometry.operands[role].view, geometry.buffers[role]
-    inner = [axis for axis in view if axis not in tuple(geometry.stack)]
-    sizes = dict(zip(inner, buffer.shape, strict=True))
-    parts = [(0 if axis in (FIELD, "d", "e") else position[axis], sizes.get(axis)) for axis in view]
-    gmem = tma.window(walk.refs.operands[role], parts, tiled=bool(buffer.swizzle))
-    tma.load(gmem, walk.refs.buffers[role].at[slot], barrier)
-
-
-def _copy_clearing_tail(walk: Walk, role: str, step: Step, slot: Index, full: Ref) -> None:
-    """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
-    geometry, smem = walk.geometry, walk.refs.buffers[role].at[slot]
-    copy = functools.partial(_copy, walk, role, step.run.position | {"s": step.block}, slot)
-    filled = step.run.band.columns - step.block * smem.shape[0]
-
-    def copy_and_clear() -> None:
-        copy(walk.refs.cleared)
-        plgpu.barrier_wait(walk.refs.cleared)
-        tma.zero_rows_from(smem, filled, geometry.swizzle(geometry.operands[role].view))
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(full)
-
-    lax.cond(filled < smem.shape[0], copy_and_clear, lambda: copy(full))
+        lax.cond(filled < smem.shape[0], copy_and_zero, lambda: copy(full))

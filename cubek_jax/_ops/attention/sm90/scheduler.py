@@ -1,7 +1,10 @@
-"""What every attention kernel does alike: find a block's tile, and walk along its columns."""
+"""Which rows a thread block takes, and the one loop over the blocks of columns that they see.
+
+This is where `is_causal`, a window, lengths and segment ids save work: a block of columns that is
+wholly hidden is never visited. `ScoreTile.mask` hides the rest, in the blocks on the diagonal.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -9,126 +12,115 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._kernels.common import indexing, launch
-from cubek_jax._kernels.common.launch import Index, Ref
-from cubek_jax._kernels.sm90.pipeline import Ring
+from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.band import Band, Blocks, overlap
 from cubek_jax._ops.attention.definitions import Extremes
 from cubek_jax._ops.attention.sm90.arrays import SCALARS, SPLIT
-from cubek_jax._ops.attention.sm90.geometry import RANGE_FIELDS, Geometry
+from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.sm90.specs import DBIAS
 
-type Position = dict[str, Index]  # An element along each letter of the stack; a tile along a side.
-
-
-class Refs(NamedTuple):
-    """Each by the name that the geometry gives it."""
-
-    operands: Mapping[str, Ref]
-    results: Mapping[str, Ref]
-    buffers: Mapping[str, Ref]
-    staging: Mapping[str, Ref]
-    rings: Mapping[str, Ring]
-    cleared: Ref  # The loader waits here for a tile whose tail it must zero, if any.
-    turn: Ref | None
+type Vectors = Mapping[str, jax.Array]
 
 
-class Run(NamedTuple):
-    """The steps of one tile through one matrix of logits."""
+class WorkTile(NamedTuple):
+    """One tile of rows, in one matrix of scores."""
 
-    position: Position
+    position: Position  # An element along each letter of the stack, and the tile along the rows.
     scalars: Mapping[str, jax.Array]
     band: Band
     blocks: Blocks
 
 
-class Step(NamedTuple):
-    run: Run
-    block: Index  # Which block of columns.
-    number: Index  # How many steps the rings have carried before it.
+class Block(NamedTuple):
+    """One step of the main loop."""
+
+    work: WorkTile
+    number: Index  # Along the columns.
+    step: Index  # How many the pipelines have carried before it.
+    row_vectors: Vectors
 
 
-@dataclass(frozen=True)
-class Walk:
+class Scheduler(Part):
     geometry: Geometry
-    refs: Refs
+    operands: Mapping[str, Ref]  # In device memory.
 
     def locate(self) -> Position:
-        """Longest walks first, among as many heads at a time as L2 can serve."""
+        """Longest loops first, among as many heads at a time as L2 can serve."""
         geometry = self.geometry
         sizes = {c: geometry.extent(c) for c in geometry.grid_axes}
-        if geometry.writes_logits:
+        if geometry.spec is DBIAS:
             sizes["s"] = geometry.tiles("s")
         tiles, splits = geometry.tiles(geometry.rows), geometry.blueprint.splits
         together = geometry.heads_in_flight
         grid = geometry.blocks // (tiles * together * splits), tiles, together, splits
         group, tile, member, split = indexing.unravel(lax.axis_index(launch.BLOCK), grid)
-        if geometry.problem.window[1] is not None and not geometry.holds_keys:
-            tile = tiles - 1 - tile
-        stack = indexing.unravel(group * together + member, list(sizes.values()))
-        return dict(zip(sizes, stack, strict=True)) | {geometry.rows: tile, SPLIT: split}
+        if geometry.problem.window.right is not None and not geometry.spec.holds_keys:
+            tile = tiles - 1 - tile  # Under a causal mask, the last queries see the most keys.
+        stack = indexing.locate(group * together + member, sizes)
+        return stack | {geometry.rows: tile, SPLIT: split}
 
-    def fold[C](
-        self, position: Position, begin: Callable[[Run], Callable[[Step, C], C]], carry: C
+    def for_each_block[C](
+        self,
+        position: Position,
+        visit: Callable[[Block, C], C],
+        carry: C,
+        begin: Callable[[WorkTile], Vectors] = lambda work: {},
     ) -> C:
-        """Passes `carry` through each step's `visit(step, carry)`, where `visit = begin(run)`."""
+        """Passes `carry` through `visit`, for each block that the rows at `position` see.
+
+        Where matrices share their rows, as grouped heads share keys, it goes through each of them.
+        `begin` runs before each, and gives its blocks' `row_vectors`.
+        """
         geometry, splits = self.geometry, self.geometry.blueprint.splits
         sizes = {c: geometry.extent(c) for c in geometry.repeated}
 
-        def walk_run(repeat: Index, state: tuple[Index, C]) -> tuple[Index, C]:
-            within = indexing.unravel(repeat, list(sizes.values()))
-            run = self._run(position | dict(zip(sizes, within, strict=True)))
-            if geometry.splits_columns:
-                run = run._replace(blocks=_share(run.blocks, splits, position[SPLIT]))
-            visit = begin(run)
+        def matrix(repeat: Index, state: tuple[Index, C]) -> tuple[Index, C]:
+            work = self._work_tile(position | indexing.locate(repeat, sizes))
+            vectors = begin(work)
 
-            def step(block: Index, state: tuple[Index, C]) -> tuple[Index, C]:
-                number, carry = state
-                return number + 1, visit(Step(run, block, number), carry)
+            def block(number: Index, state: tuple[Index, C]) -> tuple[Index, C]:
+                step, carry = state
+                return step + 1, visit(Block(work, number, step, vectors), carry)
 
-            return lax.fori_loop(run.blocks.start, run.blocks.stop, step, state)
+            return lax.fori_loop(work.blocks.start, work.blocks.stop, block, state)
 
+        if not sizes:
+            return matrix(0, (jnp.int32(0), carry))[1]
         first, count = 0, geometry.extent(geometry.repeated)
         if not geometry.splits_columns:
-            first, count = indexing.stretch(count, splits, position[SPLIT])
-        if not sizes:
-            return walk_run(0, (jnp.int32(0), carry))[1]
-        return lax.fori_loop(first, first + count, walk_run, (jnp.int32(0), carry))[1]
+            first, count = indexing.split_range(count, splits, position[SPLIT])
+        return lax.fori_loop(first, first + count, matrix, (jnp.int32(0), carry))[1]
 
     def scalars(self, position: Position) -> dict[str, jax.Array]:
-        operands = self.refs.operands
-        return {
-            role: operands[role][self.stacked(role, position) or ...]
-            for role in SCALARS
-            if role in operands
-        }
+        present = (role for role in SCALARS if role in self.operands)
+        return {role: self.operands[role][self.stacked(role, position) or ...] for role in present}
 
     def stacked(self, role: str, position: Position) -> tuple[Index, ...]:
         """The indices of an operand along the stack, where its other axes come last."""
         view = self.geometry.operands[role].view
         return tuple(position[axis] for axis in view if axis in self.geometry.stack)
 
-    def _run(self, position: Position) -> Run:
-        geometry, problem, operands = self.geometry, self.geometry.problem, self.refs.operands
-        scalars = self.scalars(position)
-        visible = definitions.band_of(problem, scalars)
-        visible = visible.transposed() if geometry.holds_keys else visible
+    def _work_tile(self, position: Position) -> WorkTile:
+        geometry, problem, scalars = self.geometry, self.geometry.problem, self.scalars(position)
+        band = definitions.band_of(problem, scalars)  # `is_causal` is in the problem's window.
+        band = band.transposed() if geometry.spec.holds_keys else band
         tile, height = position[geometry.rows], geometry.block(geometry.rows)
         first, last = tile * height, (tile + 1) * height - 1
         if geometry.queries != "t":  # Any query may be in a tile that heads share.
             first, last = 0, problem.sizes["t"] - 1
-        blocks = visible.blocks(first, last, geometry.share[1], clips_rows=geometry.clips_rows)
-        if "ranges" in operands:
-            at = *self.stacked("ranges", position), tile
-            listed = Blocks(*(operands["ranges"][(*at, field)] for field in range(RANGE_FIELDS)))
+        width = geometry.block(geometry.columns)
+        blocks = band.blocks(first, last, width, clips_rows=geometry.clips_rows)
+        if "ranges" in self.operands:
+            at, ranges = (*self.stacked("ranges", position), tile), self.operands["ranges"]
+            listed = Blocks(*(ranges[(*at, field)] for field in range(len(blocks))))
             blocks = overlap(blocks, listed, Extremes)
-        if geometry.writes_logits:
+        if geometry.spec is DBIAS:
             own = position["s"], position["s"] + 1
             blocks = overlap(blocks, Blocks(*own, *own), Extremes)
-        return Run(position, scalars, visible, blocks)
-
-
-def _share(blocks: Blocks, splits: int, split: Index) -> Blocks:
-    """The visible blocks are dealt out, so a partly filled cache still keeps every SM busy."""
-    each, extra = indexing.divide(jnp.int32(blocks.stop - blocks.start), splits)
-    start = blocks.start + split * each + jnp.minimum(split, extra)
-    return blocks._replace(start=start, stop=start + each + (split < extra).astype(jnp.int32))
+        if geometry.splits_columns:  # Only visible blocks count, so a short cache fills the SMs.
+            visible, splits = jnp.int32(blocks.stop - blocks.start), geometry.blueprint.splits
+            start, count = indexing.split_range(visible, splits, position[SPLIT], blocks.start)
+            blocks = blocks._replace(start=start, stop=start + count)
+        return WorkTile(position, scalars, band, blocks)

@@ -1,156 +1,108 @@
-"""One warpgroup's tile of the logits: its operands, its scores and its mask."""
+"""What happens to one tile of S = Q K^T before the softmax: scale, cap and bias, then the mask."""
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._arch import budgets
+from cubek_jax._arch import SM90
 from cubek_jax._kernels.common import activations, indexing, mask_tracing, tile_ops
-from cubek_jax._kernels.common.launch import Index, Ref
-from cubek_jax._kernels.sm90 import tma
-from cubek_jax._kernels.sm90.online_softmax import PER_COLUMN, PER_ROW, TILE, along_rows
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.sm90.online_softmax import PER_COLUMN, TILE, along_rows
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.sm90.geometry import STATISTICS
-from cubek_jax._ops.attention.sm90.scheduler import Position, Run, Step, Walk
+from cubek_jax._ops.attention.sm90.scheduler import Block
+from cubek_jax._ops.attention.sm90.shared import Consumer, field_of
+
+type Pullback = Callable[[jax.Array], jax.Array]
 
 
-@dataclass(frozen=True)
-class Worker:
-    """A math warpgroup."""
+class ScoreTile:
+    """Making one waits for the step's auxiliary operands, and `release` gives them back."""
 
-    walk: Walk
-    warpgroup: Index
-    position: Position
-
-    @property
-    def tile(self) -> Index:
-        """Its rows' number, counted in warpgroups."""
-        geometry = self.walk.geometry
-        return self.position[geometry.rows] * geometry.warpgroups + self.warpgroup
-
-    @property
-    def rows(self) -> pl.Slice:
-        height = self.walk.geometry.share[0]
-        return pl.ds(self.tile * height, height)
-
-    def own_rows(self, smem: Ref) -> Ref:
-        return tma.operand_part(smem, 0, self.warpgroup, self.walk.geometry.share[0], False)
-
-    def row_vectors(self, run: Run) -> dict[str, jax.Array]:
-        """What varies along the rows alone stays in registers for the whole run."""
-        geometry, vectors = self.walk.geometry, {}
-        for role, array in geometry.operands.items():
-            if role not in geometry.buffers and geometry.sides(array.view):
-                for name, field in _fields(role):
-                    at = *self.walk.stacked(role, run.position), *field, self.rows
-                    gmem = self.walk.refs.operands[role].at[at]
-                    vectors[name] = plgpu.load(gmem, layout=PER_ROW, optimized=False)
-        return vectors
-
-
-def _fields(role: str) -> list[tuple[str, tuple[int, ...]]]:
-    if role == "statistics":
-        return [(name, (field,)) for field, name in enumerate(STATISTICS)]
-    return [(role, ())]
-
-
-class Logits:
-    """Making one waits for the step's small operands, and `release` gives them back."""
-
-    def __init__(self, worker: Worker, step: Step, row_vectors: Mapping[str, jax.Array]) -> None:
-        self.worker, self.step, self.row_vectors = worker, step, row_vectors
-        self.geometry, self.problem = worker.walk.geometry, worker.walk.geometry.problem
-        self.ring = worker.walk.refs.rings.get("side")
-        self.slot = self.ring.await_full(step.number) if self.ring else None
-        self.scale = definitions.scale_of(self.problem, step.run.scalars)
+    def __init__(self, consumer: Consumer, block: Block) -> None:
+        self.consumer, self.block = consumer, block
+        self.geometry, self.problem = consumer.geometry, consumer.geometry.problem
+        self.pipeline = consumer.shared.pipelines.get(self.geometry.auxiliary)
+        self.stage = self.pipeline.consumer_wait(block.step) if self.pipeline else None
+        self.scale = definitions.scale_of(self.problem, block.work.scalars)
 
     def release(self) -> None:
-        if self.ring:
-            self.ring.release_after_loads(self.step.number)
-
-    def scores(self, products: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """From `q . k`; and under a soft cap, the tanh that its slope is made from."""
-        problem, tanh = self.problem, None
-        if not problem.scores_are_logits:
-            return products if problem.scale else products * lax.sign(self.scale), None
-        if cap := problem.soft_cap:
-            tanh = activations.tanh(products, self.scale * (1 / cap), magnified_by=cap)
-            logits = tanh * cap
-        else:
-            logits = products * self.scale
-        return logits + self.read("bias").astype(jnp.float32) if problem.has(
-            "bias"
-        ) else logits, tanh
+        if self.pipeline:
+            self.pipeline.release_after_loads(self.block.step)
 
     @property
     def softmax_scale(self) -> jax.Array | float:
         return definitions.softmax_scale_of(self.problem, self.scale)
 
+    def modify(self, s: jax.Array) -> tuple[jax.Array, Pullback]:
+        """The one hook that changes scores, in every kernel. A logit is `softmax_scale` times one.
+
+        The pullback takes the logits' gradient to that of `scale * s`.
+        """
+        problem, pullback = self.problem, lambda gradient: gradient
+        if not problem.scores_are_logits:  # The exponent's multiply then applies the scale.
+            return s if problem.scale else s * lax.sign(self.scale), pullback
+        if cap := problem.soft_cap:
+            tanh = activations.tanh(s, self.scale * (1 / cap), magnified_by=cap)
+            s, pullback = tanh * cap, lambda gradient: gradient * (1 - tanh * tanh)
+        else:
+            s *= self.scale
+        return s + self.read("bias").astype(jnp.float32) if problem.has("bias") else s, pullback
+
+    def mask[T](self, tiles: T, value: float) -> T:
+        """Writes `value` wherever a key is hidden. A full block branches past the work."""
+        geometry, number, blocks = self.geometry, self.block.number, self.block.work.blocks
+
+        def masked(tiles: T) -> T:
+            hidden = functools.reduce(operator.or_, self._hidden())
+            return jax.tree.map(lambda tile: tile_ops.mask(tile, hidden, value), tiles)
+
+        if geometry.masks_every_block:
+            return masked(tiles)
+        if not (geometry.has_band or geometry.vector_masks):
+            return tiles
+        is_partial = (number < blocks.full_start) | (number >= blocks.full_stop)
+        return lax.cond(is_partial, masked, lambda tiles: tiles, tiles)
+
     def read(self, name: str) -> jax.Array:
         """An operand, or one of the statistics, as a whole tile."""
-        geometry, shape = self.geometry, self.geometry.share
-        if name in self.row_vectors:
-            return along_rows(self.row_vectors[name], shape)
-        role = "statistics" if name in STATISTICS else name
-        smem = self.worker.walk.refs.buffers[role].at[(self.slot, *dict(_fields(role))[name])]
-        if len(smem.shape) == 1:
+        shape, is_transposed = self.geometry.warpgroup_tile, self.geometry.spec.holds_keys
+        if name in self.block.row_vectors:
+            return along_rows(self.block.row_vectors[name], shape)
+        buffer = self.consumer.shared.buffers["statistics" if name in STATISTICS else name]
+        if len((smem := buffer.at[(self.stage, *field_of(name))]).shape) == 1:
             vector = plgpu.load(smem, layout=PER_COLUMN, optimized=False)
             return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [1]), TILE)
-        own = tma.operand_part(smem, 0, self.worker.warpgroup, shape[0], geometry.holds_keys)
-        layout = plgpu.Layout.WGMMA_TRANSPOSED if geometry.holds_keys else TILE
+        own = self.consumer.own_rows(name, self.stage, transposed=is_transposed)
+        layout = plgpu.Layout.WGMMA_TRANSPOSED if is_transposed else TILE
         tile = plgpu.load(own, layout=layout, optimized=False)
         return plgpu.layout_cast(tile.astype(jnp.int32) if name == "keep" else tile, TILE)
 
-    def masked(self, tiles: Sequence[jax.Array], value: float) -> Sequence[jax.Array]:
-        """With `value` where hidden. A block that is wholly visible branches past the work."""
-        geometry, block, blocks = self.geometry, self.step.block, self.step.run.blocks
-
-        def mask(*tiles: jax.Array) -> Sequence[jax.Array]:
-            hidden = functools.reduce(operator.or_, self._hidden())
-            return [tile_ops.mask(tile, hidden, value) for tile in tiles]
-
-        if geometry.masks_every_block:
-            return mask(*tiles)
-        if not (geometry.has_band or geometry.vector_masks):
-            return tiles
-        is_edge = (block < blocks.full_start) | (block >= blocks.full_stop)
-        return lax.cond(is_edge, mask, lambda *tiles: list(tiles), *tiles)
-
-    def _hidden(self) -> list[jax.Array]:
-        geometry, problem, run = self.geometry, self.problem, self.step.run
-        starts = self.worker.tile * geometry.share[0], self.step.block * geometry.share[1]
-        row, column = _indices(geometry.share, starts)
+    def _hidden(self) -> Iterator[jax.Array]:
+        geometry, problem, work = self.geometry, self.problem, self.block.work
+        row, column = _indices(geometry.warpgroup_tile, (self.consumer.tile, self.block.number))
         if geometry.queries != "t":
             row = indexing.divide(row, problem.sizes["t"])[1]
-        hidden = []
-        if geometry.has_band:
-            hidden.append(run.band.hides(row, column, clips_rows=geometry.clips_rows))
+        if geometry.has_band:  # `is_causal`, the window and the lengths.
+            yield work.band.hides(row, column, clips_rows=geometry.clips_rows)
         if problem.mask:
-            query, key = (column, row) if geometry.holds_keys else (row, column)
-            query += run.scalars.get("offset", 0)
-            hidden.append(mask_tracing.evaluate(problem.mask, query, key))
+            query, key = (column, row) if geometry.spec.holds_keys else (row, column)
+            yield mask_tracing.evaluate(problem.mask, query + work.scalars.get("offset", 0), key)
         if problem.has("keep"):
-            hidden.append(self.read("keep") == 0)
+            yield self.read("keep") == 0
         if problem.has("key_segments"):
-            hidden.append(self.read("query_segments") != self.read("key_segments"))
-        return hidden
+            yield self.read("query_segments") != self.read("key_segments")
 
 
-def _indices(shape: tuple[int, int], starts: Sequence[Index]) -> tuple[jax.Array, jax.Array]:
+def _indices(shape: tuple[int, int], tile: Sequence[Index]) -> tuple[jax.Array, jax.Array]:
     """Made from one strip. The compiler would hold a whole iota in registers through the loop."""
-    strip = shape[0], budgets.WGMMA_N_STEP
-    row, column = lax.optimization_barrier(
-        [
-            plgpu.broadcasted_iota(jnp.int32, strip, axis, layout=TILE) + start
-            for axis, start in enumerate(starts)
-        ]
-    )
+    strip, starts = (shape[0], SM90.mma_n_step), list(map(operator.mul, tile, shape))
+    iota = functools.partial(plgpu.broadcasted_iota, jnp.int32, strip, layout=TILE)
+    row, column = lax.optimization_barrier([iota(axis) + starts[axis] for axis in (0, 1)])
     lefts = range(0, shape[1], strip[1])
     return lax.concatenate([row] * len(lefts), 1), lax.concatenate([column + x for x in lefts], 1)

@@ -1,19 +1,24 @@
-"""Chooses an attention kernel's blueprint: a tile for each count of warpgroups."""
+"""Chooses an attention kernel's blueprint: a tile for each count of consumers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cubek_jax._arch import budgets, cost
-from cubek_jax._arch.cost import Choice
-from cubek_jax._arch.device import Device
-from cubek_jax._core.arithmetic import ceil_div, up_to
-from cubek_jax._core.tiling import TileSize, find_instruction_size
+from cubek_jax._arch import SM90, Device
+from cubek_jax._core import (
+    Choice,
+    TileSize,
+    ceil_div,
+    find_instruction_size,
+    is_legal,
+    ranked,
+    up_to,
+)
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm90.arrays import Arrays
 from cubek_jax._ops.attention.sm90.estimates import estimate
 from cubek_jax._ops.attention.sm90.geometry import COLUMNS, ROWS, Geometry, validate
-from cubek_jax.errors import InvalidBlueprintError
+from cubek_jax._ops.attention.sm90.specs import DBIAS, FORWARD
 
 # Dividing by 3 lengthens the main loop, which matters only where two warpgroups keep an SM busy.
 _DEPTHS = (4, 3, 2, 1), (4, 2, 1)
@@ -27,7 +32,7 @@ def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> A
     if found := choices(problem, device, hints):
         return found[0].blueprint
     arrays = Arrays(problem)
-    rows, columns = (wanted or COLUMNS[0] for wanted in _wishes(arrays, hints))
+    rows, columns = (wanted or COLUMNS[0] for wanted in _hinted_sides(arrays, hints))
     return _Arrangement(arrays, device, hints, rows).draft(columns)
 
 
@@ -36,18 +41,18 @@ def choices(
 ) -> list[Choice[AttentionBlueprint]]:
     """Best first. A remainder has no say, so the output's bits do not depend on it."""
     arrays = Arrays(problem.tuned_as)
-    wanted, _ = _wishes(arrays, hints)
+    wanted, _ = _hinted_sides(arrays, hints)
     arrangements = (
         _Arrangement(arrays, device, hints, rows)
         for rows in ([wanted] if wanted else up_to(ROWS, arrays.extent(arrays.rows)))
     )
-    return cost.ranked(choice for each in arrangements if (choice := each.best()))
+    return ranked(choice for each in arrangements if (choice := each.best()))
 
 
-def _wishes(arrays: Arrays, hints: AttentionHints) -> tuple[int | None, int | None]:
+def _hinted_sides(arrays: Arrays, hints: AttentionHints) -> tuple[int | None, int | None]:
     """For the rows and the columns."""
     queries, keys = hints.block_queries, hints.block_keys
-    return (keys, queries) if arrays.holds_keys else (queries, keys)
+    return (keys, queries) if arrays.spec.holds_keys else (queries, keys)
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,13 @@ class _Arrangement:
     rows: int
 
     def best(self) -> Choice[AttentionBlueprint] | None:
-        arrays, (_, wanted) = self.arrays, _wishes(self.arrays, self.hints)
+        arrays, (_, wanted) = self.arrays, _hinted_sides(self.arrays, self.hints)
         legal = {n: choice for n in COLUMNS if (choice := self._complete(self.draft(n)))}
 
         def ladder(size: TileSize) -> Iterator[TileSize]:
             useful = (legal[n] for n in up_to(COLUMNS, size.n) if n in legal)
-            for choice in cost.ranked(useful):
-                yield _tile(self._geometry(choice.blueprint).share[1])
+            for choice in ranked(useful):
+                yield _tile(self._geometry(choice.blueprint).warpgroup_tile[1])
 
         tile = find_instruction_size(
             (arrays.extent(arrays.rows), arrays.extent(arrays.columns), arrays.extent("d")),
@@ -78,7 +83,9 @@ class _Arrangement:
         return legal[tile.n] if tile else None
 
     def draft(self, columns: int) -> AttentionBlueprint:
-        queries, keys = (columns, self.rows) if self.arrays.holds_keys else (self.rows, columns)
+        queries, keys = (
+            (columns, self.rows) if self.arrays.spec.holds_keys else (self.rows, columns)
+        )
         return AttentionBlueprint(
             block_queries=queries,
             block_keys=keys,
@@ -92,23 +99,21 @@ class _Arrangement:
         for splits in self._splits(draft):
             for depth in _DEPTHS[self.rows > ROWS[0]]:
                 blueprint = replace(draft, splits=splits, pipeline_depth=depth)
-                try:
-                    validate(problem, self.device, blueprint)
-                except InvalidBlueprintError:
+                if not is_legal(validate, problem, self.device, blueprint):
                     continue
                 seconds = estimate(problem, self.device, blueprint)
                 area = blueprint.block_queries * blueprint.block_keys
                 complexity = depth == 1, splits, abs(area - _USUAL_AREA)
                 completed.append(Choice(blueprint, seconds, complexity))
                 break
-        return cost.ranked(completed)[0] if completed else None
+        return ranked(completed)[0] if completed else None
 
     def _splits(self, draft: AttentionBlueprint) -> list[int]:
         geometry, sms = self._geometry(draft), self.device.sm_count
         if self.hints.splits or geometry.blocks >= _FILL * sms:
             return [draft.splits]
-        walked = 1 if geometry.writes_logits else geometry.tiles(geometry.columns)
-        most = min(max(walked, geometry.extent(geometry.repeated)), _MAX_SPLITS)
+        steps = 1 if geometry.spec is DBIAS else geometry.tiles(geometry.columns)
+        most = min(max(steps, geometry.extent(geometry.repeated)), _MAX_SPLITS)
         filling = sms // geometry.blocks
         counts = 1, ceil_div(filling, 4), ceil_div(filling, 2), filling, 2 * sms // geometry.blocks
         return sorted({min(count, most) for count in counts})
@@ -118,21 +123,21 @@ class _Arrangement:
 
 
 def _tile(columns: int) -> TileSize:
-    return TileSize(budgets.WGMMA_M, columns, _WGMMA_K)
+    return TileSize(SM90.mma_m, columns, _WGMMA_K)
 
 
 def _has_spare_registers(geometry: Geometry) -> bool:
     """A wide tile that fills the registers is legal, but spills if the logits need more."""
     problem = geometry.problem
-    if problem.mask and geometry.share[1] == COLUMNS[-1]:  # Its arithmetic may be of any length.
+    if (
+        problem.mask and geometry.warpgroup_tile[1] == COLUMNS[-1]
+    ):  # Its arithmetic may be of any length.
         return False
-    # In so short a walk the compiler may see that every block is masked, and drop the branch.
-    is_short = (
-        geometry.has_band and not geometry.is_forward and geometry.tiles(geometry.columns) < 3
-    )
-    is_masked = geometry.masks_every_block or is_short
+    # In so short a loop the compiler may see that every block is masked, and drop the branch.
+    is_short = geometry.spec is not FORWARD and geometry.tiles(geometry.columns) < 3
+    is_masked = geometry.masks_every_block or (geometry.has_band and is_short)
     return not (
-        geometry.share[1] > COLUMNS[0]
-        and geometry.accumulator_registers == budgets.MAX_ACCUMULATOR_REGISTERS
+        geometry.warpgroup_tile[1] > COLUMNS[0]
+        and geometry.accumulator_registers == geometry.device.arch.max_accumulator_registers
         and (problem.scores_are_logits or problem.has("scale") or is_masked)
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import cubek_jax as ck
-from cubek_jax import _compat
+from cubek_jax._compat.peers import hopper_matmul_peer
 from cubek_jax._ops.cases import (
     BF16,
     CUBLAS,
@@ -29,7 +29,7 @@ from cubek_jax._ops.cases import (
 from cubek_jax._ops.matmul.cases.shapes import MODEL_SHAPES
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
-_TF32_TOLERANCE = 2**-8  # Tensor cores cut each factor to 11 bits.
+_TF32_TOLERANCE = 2**-8  # Tensor cores cut each operand to 11 bits.
 
 
 def checks() -> list[CheckCase]:
@@ -158,7 +158,7 @@ def _gradients(matmul: Function, a: jax.Array, b: jax.Array, cotangent: jax.Arra
 
 
 def _timed_matmuls(sm_count: int) -> Iterator[BenchCase]:
-    peer = functools.partial(_compat.hopper_matmul_peer, sm_count=sm_count)
+    peer = functools.partial(hopper_matmul_peer, sm_count=sm_count)
     tunings = [
         functools.partial(peer, warpgroups_along=warpgroups, cluster_along=cluster)
         for warpgroups, cluster in (("N", "M"), ("M", "N"), ("N", None))

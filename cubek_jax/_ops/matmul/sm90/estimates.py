@@ -1,12 +1,10 @@
 """Estimated times of the matmul kernels. Every constant here is guessed."""
 
-import functools
 import math
 from collections.abc import Sequence
 
-from cubek_jax._arch import budgets, cost
-from cubek_jax._arch.device import VECTOR_BYTES, WARPGROUP_WARPS, Device
-from cubek_jax._core.arithmetic import ceil_div
+from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_WARPS, Device, cost, mosaic
+from cubek_jax._core import ceil_div
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.sm90.geometry import Geometry, PipelinedGeometry
 from cubek_jax._ops.matmul.sm90.register.geometry import (
@@ -18,42 +16,37 @@ from cubek_jax._ops.matmul.sm90.wgmma.geometry import WgmmaGeometry
 
 _FP8_PROMOTION = {1: 1.6, 2: 1.1}  # A second warpgroup multiplies while the first adds up.
 _ISSUE_RATE = {1: 0.65, 2: 0.9}  # A second warp on a scheduler hides the first one's waits.
+_TILE_SECONDS = 0.4e-6  # With its store, a 128x256 tile then costs 1.5 us.
 _STEP_CYCLES = 40  # Barriers and loop counters.
 _BLOCK_CYCLES = 100  # Starting a block, and finding its tile.
 _LINE_BYTES = 128
 _LIGHT_REGISTERS = 48  # With more values than this in a thread, fewer blocks share an SM.
 
 
-def seconds(geometry: Geometry, device: Device) -> float:
+def seconds(geometry: Geometry) -> float:
     """The kernel, and the passes that XLA makes before and after it."""
-    copies = sum(cost.copy_seconds(device, geometry.nbytes(array)) for array in geometry.copied)
-    return _kernel_seconds(geometry, device) + copies
+    copies = sum(cost.copy_seconds(geometry.device, geometry.nbytes(x)) for x in geometry.copied)
+    if isinstance(geometry, WgmmaGeometry):
+        return _wgmma_seconds(geometry, geometry.device) + copies
+    if isinstance(geometry, StagedGeometry):
+        return _staged_seconds(geometry, geometry.device) + copies
+    assert isinstance(geometry, DirectGeometry)
+    return _direct_seconds(geometry, geometry.device) + copies
 
 
-@functools.singledispatch
-def _kernel_seconds(geometry: Geometry, device: Device) -> float:
-    raise NotImplementedError(type(geometry))
-
-
-@_kernel_seconds.register
-def _(geometry: WgmmaGeometry, device: Device) -> float:
+def _wgmma_seconds(geometry: WgmmaGeometry, device: Device) -> float:
     tiling = geometry.tiling
     # A tile under 64 wide waits for shared memory: it reads its 64 rows whatever its width.
-    starvation = max(1.0, (budgets.WGMMA_M + tiling.tile.n) / (2 * tiling.tile.n))
+    starvation = max(1.0, (geometry.arch.mma_m + tiling.tile.n) / (2 * tiling.tile.n))
     promotion = _FP8_PROMOTION[geometry.consumers] if geometry.is_fp8 else 1
     rate = device.tensor_flops_per_second / device.sm_count * 2 / geometry.itemsize
     # TMA takes as long over a narrow row as over a full one.
-    narrowness = budgets.SWIZZLE_BYTES[0] / geometry.swizzle
-    return _pipelined_seconds(
-        geometry,
-        device,
-        step_seconds=2 * math.prod(tiling.block) * starvation * promotion / rate,
-        step_bytes=step_bytes(geometry) * narrowness,
-    )
+    narrowness = mosaic.SWIZZLE_BYTES[0] / geometry.shared_swizzle
+    step_seconds = 2 * math.prod(tiling.block) * starvation * promotion / rate
+    return _pipelined_seconds(geometry, step_seconds, step_bytes(geometry) * narrowness)
 
 
-@_kernel_seconds.register
-def _(geometry: StagedGeometry, device: Device) -> float:
+def _staged_seconds(geometry: StagedGeometry, device: Device) -> float:
     own = thread_tile_size(geometry.tiling)
     depth, warpgroups = geometry.step_k, geometry.consumers
     widest = VECTOR_BYTES // geometry.itemsize
@@ -67,16 +60,10 @@ def _(geometry: StagedGeometry, device: Device) -> float:
     words = (own.m + own.n) * depth * geometry.itemsize / 4
     reading = WARPGROUP_WARPS * max(loads, words / 2)
     cycles = warpgroups * max(instructions / _ISSUE_RATE[warpgroups], reading)
-    return _pipelined_seconds(
-        geometry,
-        device,
-        step_seconds=cycles / device.cycles_per_second,
-        step_bytes=step_bytes(geometry),
-    )
+    return _pipelined_seconds(geometry, cycles / device.cycles_per_second, step_bytes(geometry))
 
 
-@_kernel_seconds.register
-def _(geometry: DirectGeometry, device: Device) -> float:
+def _direct_seconds(geometry: DirectGeometry, device: Device) -> float:
     threads, kept = geometry.threads, geometry.axes(geometry.layout.out.view)
     tiles, shape = _direct_tiles(geometry), threads.shape
     fetched = sum(
@@ -129,20 +116,16 @@ def step_bytes(geometry: PipelinedGeometry) -> float:
     return lhs_bytes / cluster[1] + rhs_bytes / cluster[0]
 
 
-def _pipelined_seconds(
-    geometry: PipelinedGeometry, device: Device, *, step_seconds: float, step_bytes: float
-) -> float:
-    blueprint, block = geometry.blueprint, geometry.tiling.block
+def _pipelined_seconds(geometry: PipelinedGeometry, compute: float, loaded: float) -> float:
+    """Each step multiplies for `compute` seconds, while later steps load `loaded` bytes from L2."""
+    device, blueprint, block = geometry.device, geometry.blueprint, geometry.tiling.block
     tiles = geometry.cluster_tiles(blueprint.cluster) * math.prod(blueprint.cluster)
-    on_chip = cost.pipelined_seconds(
-        device,
-        tiles=tiles,
-        steps=_own_steps(geometry),
-        step_seconds=step_seconds,
-        step_bytes=step_bytes,
-        result_bytes=block.m * block.n * geometry.out_itemsize,
-        depth=blueprint.pipeline_depth,
-    )
+    waves, steps = ceil_div(tiles, device.sm_count), _own_steps(geometry)
+    per_byte, depth = device.sm_count / device.l2_bytes_per_second, blueprint.pipeline_depth
+    latency = device.memory_latency_seconds / (depth - 1) if waves * steps > depth else 0.0
+    epilogue = _TILE_SECONDS + block.m * block.n * geometry.out_itemsize * per_byte
+    step = max(compute, loaded * per_byte, latency)
+    on_chip = device.launch_seconds + waves * (steps * step + epilogue)
     nbytes = sum(map(geometry.nbytes, geometry.arrays))
     return max(on_chip, cost.memory_seconds(device, nbytes, tiles))
 

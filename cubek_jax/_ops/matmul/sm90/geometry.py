@@ -6,31 +6,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from cubek_jax._arch import budgets
-from cubek_jax._arch.device import MAX_EXTENT, VECTOR_BYTES, Device
-from cubek_jax._core.arithmetic import ceil_div, round_up
-from cubek_jax._core.dtypes import FLOATS, ITEMSIZE
-from cubek_jax._core.signature import View
-from cubek_jax._core.validation import require
+from cubek_jax._arch import VECTOR_BYTES, Device, mosaic
+from cubek_jax._core import FLOATS, ITEMSIZE, MAX_EXTENT, View, ceil_div, require, round_up
+from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 SPLIT = ","  # Names the axis of the partial sums. No signature has it.
-MIN_DEPTH = 2  # One slot is still being read while the next is multiplied.
+MIN_DEPTH = 2  # One stage is still being read while the next is multiplied.
 
 
 class Geometry(abc.ABC):
     """The arrays that a kernel sees, and the steps that it takes through them."""
 
-    def __init__(self, problem: MatmulProblem, blueprint: MatmulBlueprint) -> None:
+    def __init__(self, problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> None:
         self.problem, self.layout = problem, problem.layout
+        self.device, self.arch = device, device.arch
         self.blueprint, self.tiling = blueprint, blueprint.tiling
         self.lhs, self.rhs = self.layout.lhs, self.layout.rhs
         self.itemsize = ITEMSIZE[problem.numerics.operands[0]]
 
     @abc.abstractmethod
-    def validate(self, device: Device) -> None:
+    def validate(self) -> None:
         """Raises `InvalidBlueprintError` unless the kernel can be built."""
 
     @abc.abstractmethod
@@ -42,14 +40,14 @@ class Geometry(abc.ABC):
         return self.tiling.block.k
 
     @property
-    def step_grid(self) -> list[int]:
+    def k_grid(self) -> dict[str, int]:
         """The steps that make one tile of the result: along each summed axis, then along k."""
-        summed = (size for _, size in self.layout.summed)
-        return [*summed, ceil_div(self.layout.size.k, self.step_k)]
+        along_k = ceil_div(self.layout.size.k, self.step_k)
+        return {**dict(self.layout.summed), self.lhs.columns: along_k}
 
     @cached_property
     def steps(self) -> int:
-        return math.prod(self.step_grid)
+        return math.prod(self.k_grid.values())
 
     @cached_property
     def out(self) -> Matrices:
@@ -60,22 +58,28 @@ class Geometry(abc.ABC):
 
     @cached_property
     def fuses_epilogue(self) -> bool:
-        """Whether the kernel adds the bias, activates and rounds. If not, XLA does, after it."""
-        problem, bias = self.problem, self.problem.bias_axes or ""
+        """Whether the kernel applies the epilogue and rounds. If not, XLA does, after it."""
+        problem = self.problem
         return (
             self.blueprint.splits == 1
             and problem.out_dtype in (*FLOATS, "int32")
             and problem.product.output == problem.signature.output
-            and self.layout.out.rows[0] not in bias
+            and self.layout.out.rows[0] not in "".join(problem.epilogue_axes)
         )
 
+    @property
+    def epilogue(self) -> Epilogue:
+        """The kernel's."""
+        return self.problem.epilogue if self.fuses_epilogue else Epilogue()
+
     @cached_property
-    def bias_view(self) -> View | None:
-        """The bias as the kernel reads it, if it does. Its last axis is the result's columns."""
-        out, axes = self.layout.out, self.problem.bias_axes
-        if axes is None or not self.fuses_epilogue:
-            return None
-        return (*(axis for axis, _ in self.layout.batch if axis[0] in axes), out.columns)
+    def epilogue_views(self) -> list[View]:
+        """Its operands, as the kernel reads them. The last axis of each is the result's columns."""
+        layout, operands = self.layout, self.problem.epilogue_axes if self.fuses_epilogue else ()
+        return [
+            (*(axis for axis, _ in layout.batch if axis[0] in axes), layout.out.columns)
+            for axes in operands
+        ]
 
     @property
     def written_dtype(self) -> str:
@@ -89,7 +93,7 @@ class Geometry(abc.ABC):
         """The shape that the kernel sees."""
         return array.shape
 
-    def padded_bias_length(self) -> int:
+    def epilogue_columns(self) -> int:
         return self.layout.size.n
 
     def nbytes(self, array: Matrices) -> int:
@@ -102,9 +106,9 @@ class Geometry(abc.ABC):
 
     @property
     def copied(self) -> list[Matrices]:
-        """The arrays that XLA makes a pass over: to pad, slice, transpose, convert or finish."""
-        factors = zip(self.problem.operands, self.problem.numerics.operands, strict=False)
-        converted = [given.dtype != read for given, read in factors]
+        """The arrays that XLA pads, slices, transposes, converts, or applies the epilogue to."""
+        operands = zip(self.problem.operands, self.problem.numerics.operands, strict=False)
+        converted = [given.dtype != read for given, read in operands]
         changed = *(converted[::-1] if self.layout.swapped else converted), not self.fuses_epilogue
         return [
             array
@@ -129,17 +133,21 @@ class Geometry(abc.ABC):
 
 
 class PipelinedGeometry(Geometry):
-    """A persistent kernel that TMA feeds through a ring of slots, and empties in pieces."""
+    """A persistent kernel that TMA feeds through a pipeline, and empties by subtiles."""
 
     @property
     @abc.abstractmethod
     def warpgroups(self) -> tuple[int, int]:
-        """The math warpgroups, along m and n."""
+        """The consumers, along m and n."""
 
     @property
     @abc.abstractmethod
     def subtile(self) -> tuple[int, int]:
         """The rows and columns of the result that one copy stores."""
+
+    @abc.abstractmethod
+    def swizzle(self, operand: Matrices) -> int | None:
+        """That of its stages."""
 
     @property
     def store_swizzle(self) -> int | None:
@@ -176,8 +184,8 @@ class PipelinedGeometry(Geometry):
         return matrices * math.prod(self.cluster_grid(cluster))
 
     def shared_memory_bytes(self, depth: int) -> int:
-        subtiles = self.consumers * budgets.STORE_SLOTS
-        return budgets.shared_memory_bytes(
+        subtiles = self.consumers * mosaic.STORE_STAGES
+        return mosaic.shared_memory_bytes(
             [depth * nbytes for nbytes in self.stage_bytes]
             + [subtiles * math.prod(self.subtile) * self.out_itemsize]
         )
@@ -190,12 +198,12 @@ class PipelinedGeometry(Geometry):
             shape[array.strided_axis], shape[-1] = self.covered
         return tuple(shape)
 
-    def padded_bias_length(self) -> int:
-        """The bias is read without a bounds check, one piece's width at a time."""
+    def epilogue_columns(self) -> int:
+        """The epilogue's operands are read with no bounds check, a subtile's width at a time."""
         return round_up(self.layout.size.n, self.subtile[1])
 
     def _stores_unclipped(self, shape: Sequence[int]) -> bool:
-        """Mosaic stores an unswizzled piece that is contiguous in the result as one flat run.
+        """Mosaic stores an unswizzled subtile that is contiguous in the result as one flat run.
 
         What overhangs a matrix then lands in the next row or matrix, on a GPU alone.
         """
@@ -203,21 +211,21 @@ class PipelinedGeometry(Geometry):
         is_contiguous = rows == 1 or math.prod(shape[self.out.strided_axis + 1 :]) == columns
         return is_contiguous and not self.store_swizzle
 
-    def _validate_pipeline(self, device: Device) -> None:
-        depth = self.blueprint.pipeline_depth
+    def _validate_pipeline(self) -> None:
+        device, depth = self.device, self.blueprint.pipeline_depth
         require(
-            MIN_DEPTH <= depth <= budgets.MAX_PIPELINE_DEPTH,
+            MIN_DEPTH <= depth <= mosaic.MAX_PIPELINE_DEPTH,
             "pipeline_depth",
             depth,
-            f"it must be from {MIN_DEPTH} to {budgets.MAX_PIPELINE_DEPTH}",
+            f"it must be from {MIN_DEPTH} to {mosaic.MAX_PIPELINE_DEPTH}",
         )
         needed = self.shared_memory_bytes(depth)
         require(
-            needed <= device.shared_memory_bytes,
+            needed <= device.arch.shared_memory_bytes,
             "pipeline_depth",
             depth,
             f"with tile x partition x stage = {self.tiling.block} it needs {needed} bytes of "
-            f"shared memory, and an {device.name.upper()} has {device.shared_memory_bytes}",
+            f"shared memory, and an {device.name.upper()} has {device.arch.shared_memory_bytes}",
         )
         tiles = self.cluster_tiles((1, 1))
         self._validate_grid(tiles, 2 * ceil_div(tiles, device.sm_count) * self.steps)

@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from cubek_jax._arch import budgets, cost
-from cubek_jax._arch.cost import Choice
-from cubek_jax._arch.device import Device
-from cubek_jax._core.arithmetic import ceil_div
-from cubek_jax._core.tiling import TileMatmulKind, TileSize
+from cubek_jax._arch import Device, cost, mosaic
+from cubek_jax._core import Choice, TileMatmulKind, TileSize, ceil_div, is_legal, ranked
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
 from cubek_jax._ops.matmul.sm90 import estimates
 from cubek_jax._ops.matmul.sm90.geometry import MIN_DEPTH, Geometry, PipelinedGeometry
-from cubek_jax._ops.matmul.sm90.register.geometry import DirectGeometry
-from cubek_jax._ops.matmul.sm90.routines import geometry_of
-from cubek_jax.errors import InvalidBlueprintError
+from cubek_jax._ops.matmul.sm90.register.geometry import (
+    DIRECT_DEPTH,
+    DirectGeometry,
+    StagedGeometry,
+)
+from cubek_jax._ops.matmul.sm90.wgmma.geometry import WgmmaGeometry
 
 type Hint = Sequence[int | None] | None
 
@@ -25,8 +25,16 @@ _BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads
 _MIN_SPLIT_STEPS = 2
 
 
+def geometry_of(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> Geometry:
+    """Which of the three kernels a blueprint stands for."""
+    if blueprint.tile_matmul is TileMatmulKind.WGMMA:
+        return WgmmaGeometry(problem, device, blueprint)
+    is_direct = blueprint.pipeline_depth == DIRECT_DEPTH
+    return (DirectGeometry if is_direct else StagedGeometry)(problem, device, blueprint)
+
+
 def obeying(wanted: Hint, candidates: Iterable[Sequence[int]]) -> list[TileSize]:
-    """The candidates with the wished-for axes written over them, without repeats."""
+    """The candidates with the hinted axes written over them, without repeats."""
     sizes = (
         TileSize(*(want or have for want, have in zip(wanted or OPEN, size, strict=True)))
         for size in candidates
@@ -46,22 +54,15 @@ class Search:
         `draft` has the least pipeline depth that its kernel allows.
         """
         draft = replace(draft, splits=self.hints.splits or 1)
-        geometry = geometry_of(self.problem, draft)
-        geometries = [geometry] if self._is_legal(geometry) else []
+        geometry = geometry_of(self.problem, self.device, draft)
+        geometries = [geometry] if is_legal(geometry.validate) else []
         if geometries and not self.hints.splits:
             split = (replace(draft, splits=count) for count in self._useful_splits(geometry))
-            geometries += [geometry_of(self.problem, blueprint) for blueprint in split]
+            geometries += [geometry_of(self.problem, self.device, blueprint) for blueprint in split]
         choices = (
-            self._scored(each) for each in geometries if each is geometry or self._is_legal(each)
+            self._scored(each) for each in geometries if each is geometry or is_legal(each.validate)
         )
-        return next(iter(cost.ranked(choices)), None)
-
-    def _is_legal(self, geometry: Geometry) -> bool:
-        try:
-            geometry.validate(self.device)
-        except InvalidBlueprintError:
-            return False
-        return True
+        return next(iter(ranked(choices)), None)
 
     def _useful_splits(self, geometry: Geometry) -> list[int]:
         """Those that just fill the device once, or twice if once leaves too much of it idle."""
@@ -78,13 +79,13 @@ class Search:
         if isinstance(geometry, DirectGeometry):
             traffic = estimates.direct_cycles(geometry)
         if isinstance(geometry, PipelinedGeometry):
-            geometry = type(geometry)(self.problem, self._with_pipeline(geometry))
+            geometry = type(geometry)(self.problem, self.device, self._with_pipeline(geometry))
             tiles = geometry.cluster_tiles((1, 1)) / geometry.blueprint.splits
             traffic = tiles * geometry.steps * estimates.step_bytes(geometry)
             deeper = geometry.shared_memory_bytes(MIN_DEPTH + 1)
-            is_shallow = deeper > self.device.shared_memory_bytes
+            is_shallow = deeper > self.device.arch.shared_memory_bytes
         blueprint = geometry.blueprint
-        # Of equals: tensor cores unless they round to TF32, fewer partial sums, a ring that
+        # Of equals: tensor cores unless they round to TF32, fewer partial sums, a pipeline that
         # runs ahead, fewer instructions a step, and then less traffic on the chip.
         complexity = (
             (blueprint.tile_matmul is TileMatmulKind.WGMMA) == (geometry.itemsize == 4),
@@ -93,16 +94,16 @@ class Search:
             tiling.partition.m * tiling.partition.n,
             traffic,
         )
-        return Choice(blueprint, estimates.seconds(geometry, self.device), complexity)
+        return Choice(blueprint, estimates.seconds(geometry), complexity)
 
     def _with_pipeline(self, geometry: PipelinedGeometry) -> MatmulBlueprint:
         """Derives the depth, the cluster and the band."""
         device, splits = self.device, geometry.blueprint.splits
         waves = ceil_div(geometry.cluster_tiles((1, 1)), device.sm_count)
-        room = device.shared_memory_bytes - geometry.shared_memory_bytes(0)
+        room = device.arch.shared_memory_bytes - geometry.shared_memory_bytes(0)
         steps = waves * ceil_div(geometry.steps, splits)
         depth = min(_MAX_USEFUL_DEPTH, steps, room // sum(geometry.stage_bytes))
-        while geometry.shared_memory_bytes(depth) > device.shared_memory_bytes:
+        while geometry.shared_memory_bytes(depth) > device.arch.shared_memory_bytes:
             depth -= 1  # Aligning the buffers took the last of the room.
         cluster = self._cluster(geometry, waves)
         band = ceil_div(_BAND_ROWS, geometry.tiling.block.m * cluster[0])
@@ -125,6 +126,6 @@ class Search:
         for cluster in larger_operand_first:
             # An odd count of blocks leaves one of each last pair idle, which must not add a wave.
             adds_no_wave = ceil_div(geometry.cluster_tiles(cluster), pairs) == waves
-            if adds_no_wave and block.n % (2 * budgets.SWIZZLE_ROWS) == 0:
+            if adds_no_wave and block.n % (2 * mosaic.SWIZZLE_ROWS) == 0:
                 return cluster
         return 1, 1

@@ -2,16 +2,14 @@
 
 from dataclasses import replace
 
-from cubek_jax._arch import cost
-from cubek_jax._arch.device import Device
-from cubek_jax._core.tiling import TileMatmulKind, TileSize
+from cubek_jax._arch import Device
+from cubek_jax._core import TileMatmulKind, TileSize, ranked
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
 from cubek_jax._ops.matmul.sm90 import estimates
 from cubek_jax._ops.matmul.sm90.register import candidates as register
 from cubek_jax._ops.matmul.sm90.register.geometry import MAX_TILE_SIDE
-from cubek_jax._ops.matmul.sm90.routines import geometry_of
-from cubek_jax._ops.matmul.sm90.search import Search
+from cubek_jax._ops.matmul.sm90.search import Search, geometry_of
 from cubek_jax._ops.matmul.sm90.wgmma import candidates as wgmma
 
 _THIN_SIDE = 16
@@ -35,15 +33,19 @@ def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulB
             units += register.direct_choices(search)
         choices = units if units and is_f32_vector else choices + units
     if choices:
-        return cost.ranked(choices)[0].blueprint
+        return ranked(choices)[0].blueprint
     # Validating this names the limit that the hints pass.
     has_unit_rows = bool(hints.tile and hints.tile[0] and hints.tile[0] <= MAX_TILE_SIDE)
     meant = wgmma if may_be_wgmma and (kind or not has_unit_rows) else register
     return replace(meant.least_demanding(search), splits=hints.splits or 1)
 
 
+def validate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> None:
+    geometry_of(problem, device, blueprint).validate()
+
+
 def estimate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> float:
-    return estimates.seconds(geometry_of(problem, blueprint), device)
+    return estimates.seconds(geometry_of(problem, device, blueprint))
 
 
 def _is_degenerate(size: TileSize) -> bool:

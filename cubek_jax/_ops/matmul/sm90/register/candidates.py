@@ -4,13 +4,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from cubek_jax._arch import budgets
-from cubek_jax._arch.cost import Choice
-from cubek_jax._arch.device import VECTOR_BYTES, WARP_THREADS, WARPGROUP_THREADS
+from cubek_jax._arch import VECTOR_BYTES, WARP_THREADS, WARPGROUP_THREADS, mosaic
 from cubek_jax._arch.thread_tile import DEFAULT_LOADS, fits
-from cubek_jax._core.arithmetic import up_to
-from cubek_jax._core.dtypes import ITEMSIZE
-from cubek_jax._core.tiling import TileMatmulKind, TileSize, TilingScheme
+from cubek_jax._core import ITEMSIZE, Choice, TileMatmulKind, TileSize, TilingScheme, up_to
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.sm90.geometry import MIN_DEPTH
 from cubek_jax._ops.matmul.sm90.register.geometry import (
@@ -75,7 +71,7 @@ def _draft(search: Search, levels: Levels, depth: int) -> MatmulBlueprint:
 def _staged_levels(search: Search) -> Iterator[Levels]:
     size = search.problem.layout.size
     stages = [(16, 16, 1)] + [(4, 64, 1)] * (size.m <= _SKINNY) + [(64, 4, 1)] * (size.n <= _SKINNY)
-    deepest = budgets.SWIZZLE_BYTES[0] // _itemsize(search)
+    deepest = mosaic.SWIZZLE_BYTES[0] // _itemsize(search)
     for stage in stages:
         # Sides of 1 and 2 do little for each load, and serve only where no more would fit.
         heights = up_to(_SIDES, size.m / stage[M])[-3:]

@@ -3,11 +3,9 @@
 import math
 from functools import cached_property
 
-from cubek_jax._arch import budgets
-from cubek_jax._arch.device import VECTOR_BYTES, WARP_THREADS, WARPGROUP_THREADS, Device
-from cubek_jax._arch.thread_tile import MAX_TILE_SPAN, ThreadTile, tile_span
-from cubek_jax._core.tiling import TileSize, TilingScheme
-from cubek_jax._core.validation import require
+from cubek_jax._arch import VECTOR_BYTES, WARP_THREADS, WARPGROUP_THREADS, ThreadTile, mosaic
+from cubek_jax._arch.thread_tile import MAX_TILE_SPAN, tile_span
+from cubek_jax._core import TileSize, TilingScheme, require
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.sm90.geometry import Geometry, PipelinedGeometry
 
@@ -26,7 +24,7 @@ def thread_tile_size(tiling: TilingScheme) -> TileSize:
 
 
 class StagedGeometry(PipelinedGeometry):
-    """Threads read each step from a slot of shared memory."""
+    """Threads read each step from a stage of shared memory."""
 
     @property
     def warpgroups(self) -> tuple[int, int]:
@@ -34,9 +32,9 @@ class StagedGeometry(PipelinedGeometry):
 
     @cached_property
     def step_k(self) -> int:
-        """A block's depth, or as many of them as make slots that TMA can fill."""
+        """A block's depth, or as many of them as make stages that TMA can fill."""
         block = self.tiling.block
-        granule = budgets.TMA_BYTES // math.gcd(budgets.TMA_BYTES, block.m, block.n)
+        granule = mosaic.COPY_BYTES // math.gcd(mosaic.COPY_BYTES, block.m, block.n)
         return math.lcm(block.k * self.itemsize, granule, VECTOR_BYTES) // self.itemsize
 
     @cached_property
@@ -68,16 +66,16 @@ class StagedGeometry(PipelinedGeometry):
 
     def shared_memory_bytes(self, depth: int) -> int:
         """Mosaic sets room aside for any sum in a kernel, even one within a thread."""
-        return super().shared_memory_bytes(depth) + budgets.EXCHANGE_BYTES
+        return super().shared_memory_bytes(depth) + mosaic.EXCHANGE_BYTES
 
     def swizzle(self, operand: Matrices) -> int | None:
         """Only rows along k need one. Its pattern repeats every 8 rows."""
         rows, width = self.warpgroup_tile[operand is self.rhs], self.step_k * self.itemsize
         is_along_k = operand.view[-1] == self.lhs.columns
-        fits = width in budgets.SWIZZLE_BYTES and rows % budgets.SWIZZLE_ROWS == 0
+        fits = width in mosaic.SWIZZLE_BYTES and rows % mosaic.SWIZZLE_ROWS == 0
         return width if is_along_k and fits else None
 
-    def validate(self, device: Device) -> None:
+    def validate(self) -> None:
         stage, block = self.tiling.stage, self.tiling.block
         require(
             stage.k == 1
@@ -91,10 +89,10 @@ class StagedGeometry(PipelinedGeometry):
         own = thread_tile_size(self.tiling)
         _validate_thread(self, own.m * own.n, own.m * own.n * self.step_k, _MAX_STAGED_FMAS)
         require(
-            max(block.m, block.n, self.step_k) <= budgets.TMA_MAX_SIDE,
+            max(block.m, block.n, self.step_k) <= self.arch.max_copy_side,
             "stage",
             tuple(stage),
-            f"tile x partition x stage is {block}, and no side may pass {budgets.TMA_MAX_SIDE}",
+            f"tile x partition x stage is {block}, and no side may pass {self.arch.max_copy_side}",
         )
         row_bytes = [block.n * self.out_itemsize]
         row_bytes += [self.warpgroup_tile[0] * self.itemsize] if self.lhs.transposed else []
@@ -106,7 +104,7 @@ class StagedGeometry(PipelinedGeometry):
             f"tile x partition x stage is {block}, and what a warpgroup takes of an array's "
             f"contiguous side must be a multiple of {VECTOR_BYTES} bytes",
         )
-        self._validate_pipeline(device)
+        self._validate_pipeline()
 
 
 class DirectGeometry(Geometry):
@@ -147,7 +145,7 @@ class DirectGeometry(Geometry):
         if any(last in array.view[:-1] for array in self.layout.arrays):
             vector = 1
         elif last != self.lhs.columns and threads[self.lhs.columns] > lanes[self.lhs.columns]:
-            vector = min(vector, budgets.MAX_EXCHANGED_VECTOR)
+            vector = min(vector, mosaic.MAX_EXCHANGED_VECTOR)
         return ThreadTile(
             extents=tuple(self.extents.values()),
             repeats=tuple(repeats.values()),
@@ -164,7 +162,7 @@ class DirectGeometry(Geometry):
         return own.m * own.n * (tiling.tile.k if tiling.stage.k > 1 else 1)
 
     def shared_memory_bytes(self, depth: int) -> int:
-        return budgets.shared_memory_bytes([budgets.EXCHANGE_BYTES])
+        return mosaic.shared_memory_bytes([mosaic.EXCHANGE_BYTES])
 
     def axes(self, view: tuple[str, ...]) -> list[int]:
         """Where the axes of `view` are among those of `threads`."""
@@ -176,7 +174,7 @@ class DirectGeometry(Geometry):
         whole = self.threads.whole_tiles
         return [self.blueprint.splits, *(whole[axis] for axis in self.axes(self.layout.out.view))]
 
-    def validate(self, device: Device) -> None:
+    def validate(self) -> None:
         tiling, own = self.tiling, thread_tile_size(self.tiling)
         stage, direct = tiling.stage, f"with pipeline_depth={DIRECT_DEPTH}"
         require(

@@ -4,11 +4,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from cubek_jax._arch import budgets, cost
-from cubek_jax._arch.cost import Choice
-from cubek_jax._core.arithmetic import up_to
-from cubek_jax._core.dtypes import ITEMSIZE
-from cubek_jax._core.tiling import TileSize, TilingScheme, find_instruction_size
+from cubek_jax._core import (
+    ITEMSIZE,
+    Choice,
+    TileSize,
+    TilingScheme,
+    find_instruction_size,
+    ranked,
+    up_to,
+)
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.sm90.geometry import MIN_DEPTH
 from cubek_jax._ops.matmul.sm90.search import OPEN, Search, obeying
@@ -18,10 +22,10 @@ _K_TILES = (1, 2, 4)  # Four tiles along k make the 128-byte rows that TMA moves
 
 
 def choices(search: Search) -> list[Choice[MatmulBlueprint]]:
-    size, hints = search.problem.layout.size, search.hints
+    size, hints, arch = search.problem.layout.size, search.hints, search.device.arch
     # A second warpgroup takes more rows if there are any, and otherwise more columns.
-    stages = obeying(hints.stage, [(1, 1, 1), (2, 1, 1) if size.m > budgets.WGMMA_M else (1, 2, 1)])
-    m_tiles = up_to((1, 2), size.m / (2 * budgets.WGMMA_M))
+    stages = obeying(hints.stage, [(1, 1, 1), (2, 1, 1) if size.m > arch.mma_m else (1, 2, 1)])
+    m_tiles = up_to((1, 2), size.m / (2 * arch.mma_m))
     # Shorter steps are tried only if the hints leave no room for longer ones.
     for k_tiles in reversed(up_to(_K_TILES, size.k / _tile(search, 0).k)):
         partitions = obeying(hints.partition, [(count, 1, k_tiles) for count in m_tiles])
@@ -63,18 +67,18 @@ class _Arrangement:
         return self._choice(*tile) if tile else None
 
     def _ladder(self, size: TileSize) -> list[TileSize]:
-        needed = size.n / (self.partition.n * self.stage.n)
+        arch, needed = self.search.device.arch, size.n / (self.partition.n * self.stage.n)
         # A narrow tile of an operand that is contiguous along n narrows both operands' rows.
-        widths = up_to(_TILE_WIDTHS, max(needed, budgets.WGMMA_M))
+        widths = up_to(_TILE_WIDTHS, max(needed, arch.mma_m))
         # Narrow tiles are slow, and serve only to give idle SMs something to do.
-        if size.m * size.n > _TILE_WIDTHS[-1] * budgets.WGMMA_M * self.search.device.sm_count:
-            widths = [n for n in widths if n >= budgets.WGMMA_M] or widths[-1:]
+        if size.m * size.n > _TILE_WIDTHS[-1] * arch.mma_m * self.search.device.sm_count:
+            widths = [n for n in widths if n >= arch.mma_m] or widths[-1:]
         legal = filter(None, (self._choice(*_tile(self.search, n)) for n in widths))
-        return [choice.blueprint.tiling.tile for choice in cost.ranked(legal)]
+        return [choice.blueprint.tiling.tile for choice in ranked(legal)]
 
     def _every_legal_tile(self, width: int | None) -> Iterator[TileSize]:
-        step = budgets.WGMMA_N_STEP
-        for n in [width] if width else range(step, budgets.WGMMA_MAX_N + 1, step):
+        arch = self.search.device.arch
+        for n in [width] if width else range(arch.mma_n_step, arch.mma_max_n + 1, arch.mma_n_step):
             if self._choice(*(tile := _tile(self.search, n))):
                 yield tile
 
@@ -86,8 +90,8 @@ class _Arrangement:
 
 
 def _tile(search: Search, n: int) -> TileSize:
-    itemsize = ITEMSIZE[search.problem.numerics.operands[0]]
-    return TileSize(budgets.WGMMA_M, n, budgets.WGMMA_K_BYTES // itemsize)
+    arch, itemsize = search.device.arch, ITEMSIZE[search.problem.numerics.operands[0]]
+    return TileSize(arch.mma_m, n, arch.mma_k_bytes // itemsize)
 
 
 def _draft(tile: TileSize, partition: TileSize, stage: TileSize) -> MatmulBlueprint:

@@ -6,9 +6,8 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cubek_jax._arch.device import Device
-from cubek_jax._core.problem import Problem
-from cubek_jax._core.strategy import AutotuneLevel, BlueprintStrategy
+from cubek_jax._arch import Device
+from cubek_jax._core import AutotuneLevel, BlueprintStrategy, Problem
 
 # Finest first, which is the order of a look-up.
 _BASES = {

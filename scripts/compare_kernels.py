@@ -1,8 +1,8 @@
 """Records the machine code of the kernels in `bench` and `check`, to compare two checkouts.
 
-    python scripts/machine_code.py record before.json
-    python scripts/machine_code.py record after.json
-    python scripts/machine_code.py compare before.json after.json
+    python scripts/compare_kernels.py record before.json
+    python scripts/compare_kernels.py record after.json
+    python scripts/compare_kernels.py compare before.json after.json
 
 `compare` fails if a main loop is longer, a kernel spills more, or a case has other kernels.
 """
@@ -21,7 +21,7 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch.device import H100
+from cubek_jax._arch import H100
 from cubek_jax._cli.catalog import bench_cases, check_cases
 from cubek_jax._cli.check import forward_and_backward
 from cubek_jax._ops.cases import OURS
@@ -32,7 +32,7 @@ MARKS = "HGMMA", "QGMMA", "IGMMA", "UTMALDG", "FFMA", "LDG"
 type Record = dict[str, list[dict[str, Any]]]
 
 
-def main_loop(machine_code: str, holding: str = "HGMMA") -> list[str]:
+def shortest_loop(machine_code: str, holding: str = "HGMMA") -> list[str]:
     """The instructions of the shortest loop that holds this one; none if no loop does."""
     lines = machine_code.splitlines()
     labels = {line.rstrip(":"): at for at, line in enumerate(lines) if line.startswith(".L_")}
@@ -65,7 +65,7 @@ def kernels_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[dict
             "name": kernel.name,
             "digest": hashlib.sha256(repr(_instructions(kernel.machine_code)).encode()).hexdigest(),
             "spill bytes": kernel.spill_bytes,
-            **{f"{x} loop": len(main_loop(kernel.machine_code, x)) for x in MARKS},
+            **{f"{x} loop": len(shortest_loop(kernel.machine_code, x)) for x in MARKS},
         }
         for kernel in reports
     ]

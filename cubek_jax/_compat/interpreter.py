@@ -1,0 +1,74 @@
+"""Turns on Pallas's interpreter, with race detection."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax._src import callback, core
+from jax._src.lib import xla_client
+from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_INTERPRETER_THREADS = 8  # A cluster's six warpgroups, their launch, and one to work.
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Kernels traced and run in here are interpreted, and a race raises."""
+    run_warpgroup = thread_map._run_jaxpr
+
+    def run_warpgroup_apart(*arguments: Any) -> None:
+        with jax.default_device(_interpreter_device()):
+            run_warpgroup(*arguments)
+
+    with (
+        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
+        jax.default_device(_interpreter_device()),
+        _calling_back_with_numpy(),
+        mock.patch.object(thread_map, "_run_jaxpr", run_warpgroup_apart),
+    ):
+        try:
+            yield
+        finally:
+            gpu_callbacks.reset_gpu_interpret_mode_state()
+
+
+@contextlib.contextmanager
+def _calling_back_with_numpy() -> Iterator[None]:
+    """JAX puts each argument of a callback on a device, in two thirds of the interpreter's time."""
+    usual = callback.io_callback_impl
+
+    def call(*arrays: Any, **params: Any) -> Any:
+        function = params["callback"].callback_func
+        if "mosaic_gpu.interpret" not in str(
+            getattr(getattr(function, "func", function), "__module__", "")
+        ):
+            return usual(*arrays, **params)
+        return [np.asarray(x) for x in params["callback"](*map(np.array, arrays))]
+
+    def to_int(x: Any) -> Any:
+        return x if isinstance(x, core.Tracer) else int(x)
+
+    with contextlib.ExitStack() as patches:
+        if hasattr(shared_memory, "_to_int"):  # It only saves time, so other versions go without.
+            patches.enter_context(mock.patch.object(shared_memory, "_to_int", to_int))
+            patches.enter_context(mock.patch.object(callback, "io_callback_impl", call))
+        yield
+
+
+@functools.cache
+def _interpreter_device() -> Any:
+    """A CPU with a thread pool of its own.
+
+    A warpgroup that waits at a barrier may block one of XLA's threads, as may each call that
+    waits for the interpreter. The usual pool has only one for each core, and would deadlock.
+    """
+    with mock.patch.dict(os.environ, PJRT_NPROC=str(_INTERPRETER_THREADS)):
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]

@@ -1,0 +1,38 @@
+"""What JAX keeps to itself about meshes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import core, sharding_impls
+
+
+def spec_on(mesh: Any, sharding: Any, ndim: int) -> Any:
+    """One of XLA's shardings as a `PartitionSpec`. One that `mesh` cannot express is replicated."""
+    try:
+        hlo = sharding._to_xla_hlo_sharding(ndim)
+        return sharding_impls.parse_flatten_op_sharding(hlo, mesh)[0]
+    except (AssertionError, KeyError, ValueError):
+        return jax.P()
+
+
+def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
+    """Under `shard_map`, casts the operands to vary over the same mesh axes."""
+    return core.auto_insert_reshard(*operands)
+
+
+@contextlib.contextmanager
+def outside_any_vmap() -> Iterator[None]:
+    """An eager call is lowered inside its vmap, whose mesh axes shard_map would refuse."""
+    outer = core.trace_ctx.axis_env
+    core.trace_ctx.set_axis_env(core.top_axis_env if outer.explicit_mesh_axis_names else outer)
+    try:
+        yield
+    finally:
+        core.trace_ctx.set_axis_env(outer)
+
+
+def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
+    """The Explicit axes that split a mapped axis, even where they have since been made Auto."""
+    return tuple(axis_data._ema or ())

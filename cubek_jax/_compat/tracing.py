@@ -1,0 +1,22 @@
+"""What JAX keeps to itself about types, precisions and the insides of jaxprs."""
+
+from typing import Any
+
+import jax
+from jax._src.lax import lax
+
+# Named one by one, since the inside of some others, such as a Pallas kernel, must stay as it is.
+CONTAINERS = {
+    *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "remat2", "shard_map"),
+    *("custom_jvp_call", "custom_vjp_call", "remat_opt"),
+}
+RULES_THAT_GIVE_A_JAXPR = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
+
+
+def resolve_precision(precision: Any) -> Any:
+    """A pair of `Precision`s or a dot algorithm, with `jax.default_matmul_precision` applied."""
+    return lax.canonicalize_precision(precision) or (lax.Precision.DEFAULT,) * 2
+
+
+def make_weak(x: jax.Array) -> jax.Array:
+    return lax._convert_element_type(x, x.dtype, weak_type=True)

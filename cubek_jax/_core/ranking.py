@@ -1,0 +1,47 @@
+"""Ranks a selector's candidates, and lets tuning listen to what it scores and refuses."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+_TIE = 1.03  # The model cannot tell times this close apart.
+
+
+@dataclass(frozen=True)
+class Choice[Blueprint]:
+    blueprint: Blueprint
+    seconds: float
+    complexity: tuple[float, ...]
+
+
+def ranked[B](choices: Iterable[Choice[B]]) -> list[Choice[B]]:
+    """Best first. Among those that tie with the fastest, the least complex is best."""
+    by_time = sorted(choices, key=lambda choice: choice.seconds)
+    survey().scored.extend(choice.blueprint for choice in by_time)
+    tied = [choice for choice in by_time if choice.seconds <= by_time[0].seconds * _TIE]
+    return sorted(tied, key=lambda choice: choice.complexity) + by_time[len(tied) :]
+
+
+@dataclass
+class Survey:
+    scored: list[Any] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+_current: contextvars.ContextVar[Survey | None] = contextvars.ContextVar("survey", default=None)
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[Survey]:
+    token = _current.set(heard := Survey())
+    try:
+        yield heard
+    finally:
+        _current.reset(token)
+
+
+def survey() -> Survey:
+    """One that nobody reads, unless somebody is listening."""
+    return _current.get() or Survey()

@@ -1,0 +1,35 @@
+"""The elementwise work that follows a matmul."""
+
+from dataclasses import dataclass
+from typing import Any
+
+type Tile = Any  # In a kernel's registers, or a whole array in plain JAX.
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`D = apply(A @ B + addend)`, on sums that have not been rounded. This one changes nothing.
+
+    Its `operands` are the primitive's, after A and B. Each comes broadcast to the tile's shape, in
+    the tile's dtype. Every matmul kernel runs any epilogue, and where none can, XLA runs `plain`.
+    """
+
+    @property
+    def name(self) -> str:
+        """It goes into tuning keys, so it must not change."""
+        return ""
+
+    def addend(self, *operands: Tile) -> Tile | None:
+        """A kernel may start its sums from this, or add it last."""
+        return None
+
+    def apply(self, total: Tile, *operands: Tile) -> Tile:
+        return total
+
+    def plain(self, total: Tile, *operands: Tile) -> Tile:
+        """`apply` outside a kernel."""
+        return self.apply(total, *operands)
+
+    def added(self, product: Tile, *operands: Tile) -> Tile:
+        addend = self.addend(*operands)
+        return product if addend is None else product + addend

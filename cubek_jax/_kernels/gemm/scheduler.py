@@ -1,0 +1,73 @@
+"""Which tiles of a matmul's result each block works on, and in what order."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._kernels.common import indexing
+from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Part
+
+
+class WorkTile(NamedTuple):
+    """One tile of the result, or one split of it."""
+
+    position: Position
+    k_start: Index  # Its first step along the contracted axes.
+    k_steps: Index
+    steps_before: Index  # Those that this block has taken for earlier tiles.
+
+
+class PersistentScheduler(Part):
+    """Each cluster stays on its SMs, and takes every `clusters`th tile.
+
+    Another scheduler needs `cluster`, `clusters` and `for_each`, and may hold arrays of its own.
+    """
+
+    stack: tuple[tuple[str, int], ...]  # The splits, then the batch axes: their names and sizes.
+    sides: tuple[str, str]  # The names of m and n.
+    grid: tuple[int, int]  # The clusters that cover one matrix.
+    cluster: tuple[int, int]
+    band: int
+    k_steps: int
+    sm_count: int
+
+    @property
+    def clusters(self) -> int:
+        return min(math.prod(self._sizes), self.sm_count // math.prod(self.cluster))
+
+    def for_each(self, visit: Callable[[WorkTile], None]) -> Index:
+        """Visits this block's tiles, and returns the steps that they took."""
+
+        def in_wave(wave: Index, steps_before: Index) -> Index:
+            tile = self.work_tile(lax.axis_index(BLOCK) + wave * self.clusters, steps_before)
+            visit(tile)
+            return steps_before + tile.k_steps
+
+        if (tiles := math.prod(self._sizes)) == self.clusters:
+            return in_wave(0, jnp.int32(0))
+        # `loop.index` would give the tile too, through a remainder of up to 20 instructions.
+        waves = plgpu.nd_loop([tiles], collective_axes=BLOCK, init_carry=jnp.int32(0))
+        return waves(lambda loop, carry: in_wave(loop.local_index, carry))
+
+    def work_tile(self, number: Index, steps_before: Index) -> WorkTile:
+        *outer, within = indexing.unravel(number, self._sizes)
+        position = dict(zip(dict(self.stack), outer, strict=True))
+        for side, size, at in zip(self.sides, self.cluster, self._rasterised(within), strict=True):
+            position[side] = at * size + lax.axis_index(CLUSTER) if size > 1 else at
+        k_range = indexing.split_range(self.k_steps, self._sizes[0], outer[0])
+        return WorkTile(position, *k_range, steps_before)
+
+    def _rasterised(self, number: Index) -> Sequence[Index]:
+        """In bands of `band` rows, so that the tiles in flight share their operands in L2."""
+        if 1 in self.grid:
+            return indexing.unravel(number, self.grid)
+        return plgpu.planar_snake(number, self.grid, 0, min(self.band, self.grid[0]))
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [*(size for _, size in self.stack), math.prod(self.grid)]

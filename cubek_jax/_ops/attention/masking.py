@@ -1,0 +1,134 @@
+"""Turns every argument that hides keys into a window, a mask program and arrays."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cubek_jax import masks
+from cubek_jax._core import MaskProgram
+from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._ops.attention.arguments import FUNCTION, Operand, Sizes, per_logit, squeezed
+from cubek_jax._ops.attention.band import CAUSAL, UNLIMITED, Window
+from cubek_jax._runtime.arguments import as_array
+from cubek_jax._runtime.mask_arguments import as_keep
+
+
+class Masking(NamedTuple):
+    window: Window  # Kernels skip the blocks outside it: see `sm90/scheduler.py`.
+    program: MaskProgram | None
+    operands: dict[str, Operand]
+
+    @classmethod
+    def parse(
+        cls,
+        sizes: Sizes,
+        *,
+        mask: Any,
+        is_causal: bool,
+        local_window_size: Any = None,
+        query_offset: Any = 0,
+        query_seq_lengths: Any = None,
+        key_value_seq_lengths: Any = None,
+        segment_ids: Any = None,
+    ) -> Self:
+        window, program = CAUSAL if is_causal else UNLIMITED, None
+        operands = _offset(query_offset, sizes["b"])
+        if local_window_size is not None:
+            window &= _window(local_window_size)
+        if isinstance(mask, masks.Mask):
+            window, mask = _absorbing(window, mask)
+        if isinstance(mask, masks.Mask):
+            offset = operands["offset"].value if operands else None
+            resolved = mask_tracing.resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
+            if isinstance(resolved, MaskProgram):
+                program = resolved
+            else:
+                operands["keep"] = squeezed(resolved, "bts"[-resolved.ndim :])
+        elif mask is not None:
+            operands["keep"] = per_logit("mask", as_keep(FUNCTION, "mask", mask, ValueError), sizes)
+        if query_seq_lengths is not None:
+            operands["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, sizes)
+        if key_value_seq_lengths is not None:
+            operands["key_lengths"] = _lengths(
+                "key_value_seq_lengths", key_value_seq_lengths, sizes
+            )
+        if segment_ids is not None:
+            operands.update(_segments(segment_ids, sizes))
+        return cls(window, program, operands)
+
+
+def _window(size: Any) -> Window:
+    try:
+        left, right = map(operator.index, size if isinstance(size, tuple | list) else (size, size))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"local_window_size must be a Python int or a (left, right) pair, got {size!r}"
+        ) from None
+    return Window(left, right)
+
+
+def _absorbing(window: Window, mask: masks.Mask) -> tuple[Window, masks.Mask | None]:
+    """Moves the mask's `Causal` and `Window` parts into the window, and returns what is left."""
+    rest = []
+    for part in masks._conjuncts(mask):
+        if type(part) is masks.Causal:
+            window &= CAUSAL
+        elif type(part) is masks.Window:
+            window &= Window(part.left, part.right)
+        else:
+            rest.append(part)
+    return window, functools.reduce(operator.and_, rest) if rest else None
+
+
+def _offset(offset: Any, batch: int) -> dict[str, Operand]:
+    if offset is None or (isinstance(offset, int | np.integer) and offset == 0):
+        return {}
+    offset = _saturated(_integers("query_offset", offset))
+    if offset.shape not in ((), (batch,)):
+        raise ValueError(
+            f"query_offset must be a scalar or have shape ({batch},), one for each example, "
+            f"got shape {offset.shape}"
+        )
+    return {"offset": Operand(offset, "b" if offset.ndim else "")}
+
+
+def _lengths(name: str, lengths: Any, sizes: Sizes) -> Operand:
+    lengths, batch = _integers(name, lengths), sizes["b"]
+    if lengths.shape != (batch,) and not (lengths.ndim == 0 and batch == 1):
+        raise ValueError(
+            f"{name} must have one length for each example, shape ({batch},), "
+            f"got shape {lengths.shape}"
+        )
+    return Operand(_saturated(lengths).reshape(batch), "b")
+
+
+def _segments(ids: Any, sizes: Sizes) -> Iterator[tuple[str, Operand]]:
+    pair = ids if isinstance(ids, tuple) and len(ids) == 2 else (ids, ids)
+    for name, side, x in zip(("query", "key"), "ts", pair, strict=True):
+        x = as_array(FUNCTION, "segment_ids", x)  # Two nested rows would pass for a pair.
+        x, shape = _integers("segment_ids", x), (sizes["b"], sizes[side])
+        if x.shape not in (shape, (1, shape[1]), shape[1:]):
+            raise ValueError(
+                f"segment_ids of shape {x.shape} must be [batch, length], {shape} for the "
+                f"{name}; pass a tuple of two if queries and keys differ"
+            )
+        yield f"{name}_segments", squeezed(x.astype(jnp.int32), f"b{side}"[-x.ndim :], keeping=side)
+
+
+def _integers(name: str, value: Any) -> jax.Array:
+    x = jnp.asarray(value)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise ValueError(f"{name} must be integers, got {x.dtype}; cast with astype(jnp.int32)")
+    return x
+
+
+def _saturated(x: jax.Array) -> jax.Array:
+    own, limits = jnp.iinfo(x.dtype), jnp.iinfo(jnp.int32)
+    if own.max > limits.max:
+        x = jnp.clip(x, max(own.min, limits.min), limits.max)
+    return x.astype(jnp.int32)

@@ -1,0 +1,99 @@
+"""A thread block's shared memory, and a consumer's view of it."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._arch import SM90, mosaic
+from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.launch import Part, Ref
+from cubek_jax._kernels.sm90 import tma
+from cubek_jax._kernels.sm90.online_softmax import PER_ROW
+from cubek_jax._kernels.sm90.pipeline import Pipeline, release_after_wgmma
+from cubek_jax._ops.attention.sm90.geometry import STATISTICS, Buffer, Geometry
+from cubek_jax._ops.attention.sm90.scheduler import Block, Scheduler, Vectors, WorkTile
+from cubek_jax._ops.attention.sm90.specs import FORWARD
+
+
+class SharedStorage(Part):
+    buffers: Mapping[str, Ref]  # Each operand's stages.
+    subtiles: Mapping[str, Ref]  # Each result's, for each consumer.
+    pipelines: Mapping[tuple[str, ...], Pipeline]
+    tail_barrier: Ref  # The producer waits here for a block whose tail it must zero.
+    ping_pong_barrier: Ref
+
+    @classmethod
+    def create(cls, geometry: Geometry) -> Self:
+        def allocated(buffer: Buffer, *stages: int, tiled: bool) -> object:
+            return tma.buffer((*stages, *buffer.shape), buffer.dtype, buffer.swizzle, tiled=tiled)
+
+        consumers, pipelines = geometry.consumers, geometry.pipelines.items()
+        plays_ping_pong = geometry.spec is FORWARD and consumers == 2
+        return cls(
+            buffers={
+                role: allocated(geometry.buffers[role], stages, tiled=True)
+                for roles, stages in pipelines
+                for role in roles
+            },
+            subtiles={
+                name: allocated(subtile, consumers, mosaic.STORE_STAGES, tiled=False)
+                for name, subtile in geometry.subtiles.items()
+            },
+            pipelines=OrderedDict(  # Addressing the first barriers takes an instruction less.
+                (roles, Pipeline.create(stages=stages, copies=len(roles), consumers=consumers))
+                for roles, stages in pipelines
+            ),
+            tail_barrier=plgpu.Barrier() if geometry.zeroed_tail else None,
+            ping_pong_barrier=plgpu.Barrier(num_arrivals=2) if plays_ping_pong else None,
+        )
+
+    def pipeline(self, role: str) -> Pipeline:
+        return next(each for roles, each in self.pipelines.items() if role in roles)
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """A warpgroup that multiplies. It has 64 of its thread block's rows."""
+
+    geometry: Geometry
+    scheduler: Scheduler
+    shared: SharedStorage
+    results: Mapping[str, Ref]
+    warpgroup: Index
+    position: Position
+
+    @property
+    def tile(self) -> Index:
+        """Its rows' number, counted in warpgroups."""
+        return self.position[self.geometry.rows] * self.geometry.consumers + self.warpgroup
+
+    @property
+    def rows(self) -> pl.Slice:
+        return pl.ds(self.tile * SM90.mma_m, SM90.mma_m)
+
+    def own_rows(self, role: str, stage: Index = 0, *, transposed: bool = False) -> Ref:
+        smem = self.shared.buffers[role].at[stage]
+        return tma.operand_part(smem, 0, self.warpgroup, SM90.mma_m, transposed)
+
+    def release_after_wgmma(self, roles: Iterable[str], block: Block) -> None:
+        release_after_wgmma([self.shared.pipeline(role) for role in roles], block.step)
+
+    def load_row_vectors(self, work: WorkTile) -> Vectors:
+        """What varies along the rows alone stays in registers through the loop."""
+        geometry, vectors = self.geometry, {}
+        for role, array in geometry.operands.items():
+            if role not in geometry.buffers and geometry.sides(array.view):
+                for name in STATISTICS if role == "statistics" else [role]:
+                    at = *self.scheduler.stacked(role, work.position), *field_of(name), self.rows
+                    gmem = self.scheduler.operands[role].at[at]
+                    vectors[name] = plgpu.load(gmem, layout=PER_ROW, optimized=False)
+        return vectors
+
+
+def field_of(name: str) -> tuple[int, ...]:
+    """The statistics share one array, so each has an index there."""
+    return (STATISTICS.index(name),) if name in STATISTICS else ()
