@@ -20,6 +20,7 @@ from cubek_jax._core.tiling import (
     find_instruction_size,
 )
 from cubek_jax._explain import explain
+from cubek_jax._fusion import rewrite as _rewrite
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints, reduce_strategies
 from cubek_jax._ops.attention.api import dot_product_attention
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
@@ -51,6 +52,8 @@ from cubek_jax.errors import (
     KernelUnavailableError,
     TuningFileError,
 )
+
+_rewrite.install()
 
 __version__ = "0.1.0"
 

@@ -11,6 +11,8 @@ from jax.extend import core
 
 from cubek_jax._arch import device_named
 from cubek_jax._core import BlueprintStrategy, Plan
+from cubek_jax._fusion.calls import Site
+from cubek_jax._fusion.rewrite import fused
 from cubek_jax._ops.attention import unfused
 from cubek_jax._runtime import implementation, partitioning
 from cubek_jax._runtime.define import OPERATIONS
@@ -77,35 +79,35 @@ class Call(NamedTuple):
 def calls_of(fn: Callable[..., Any], args: Any, target: Target) -> list[Call]:
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
     devices = max((each.num_devices for each in shardings if each is not None), default=1)
-    return list(_calls(jax.make_jaxpr(fn)(*args).jaxpr, target, devices))
+    site = Site(target, devices)
+    return list(_calls(fused(jax.make_jaxpr(fn)(*args), site), site))
 
 
-def _calls(jaxpr: Any, target: Target, devices: int) -> Iterator[Call]:
+def _calls(jaxpr: Any, site: Site) -> Iterator[Call]:
     for equation in jaxpr.eqns:
         if equation.primitive in OPERATIONS:
-            call = _call(equation, target, devices)
-            yield call._replace(plan=_noting_logits(call.plan, equation))
+            for call in _calls_in(equation, site):
+                yield call._replace(plan=_noting_logits(call.plan, equation))
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _calls(inner, target, devices)
+            yield from _calls(inner, site)
 
 
-def _call(equation: Any, target: Target, devices: int) -> Call:
+def _calls_in(equation: Any, site: Site) -> list[Call]:
     operation, avals = OPERATIONS[equation.primitive], [atom.aval for atom in equation.invars]
     strategy, placement = equation.params["strategy"], equation.params["placement"]
-    problem = operation.problem(avals, **equation.params)
-    mesh = equation.outvars[0].aval.sharding.mesh
-    spread = partitioning.spread_of(mesh, devices, placement)
-    target = spread.limiting(placement.executor.target(target, placement.device))
-    plan = operation.plan(problem, strategy, placement, target)
+    problem, spread = operation.problem(avals, **equation.params), site.spread(equation)
+    plan = operation.plan(problem, strategy, placement, target := site.target_of(equation))
+    calls = [Call(operation, strategy, plan)]
     if plan.blueprint is None or not spread.is_split:
-        return Call(operation, strategy, plan)
+        return calls
     scope = "whole arrays, as only XLA knows the shards"
     if not spread.is_auto:
         split = partitioning.SplitCall(equation.primitive, operation, problem, strategy, placement)
+        mesh = equation.outvars[0].aval.sharding.mesh
         with equation.ctx.manager:
             per_shard = jax.make_jaxpr(split.over_explicit_axes(mesh))(*avals).jaxpr
-        ((operation, strategy, plan),), scope = _calls(per_shard, target, 1), "one shard"
-    return Call(operation, strategy, replace(plan, reason=f"{plan.reason} for {scope}"))
+        calls, scope = list(_calls(per_shard, Site(target, 1))), "one shard"
+    return [x._replace(plan=replace(x.plan, reason=f"{x.plan.reason} for {scope}")) for x in calls]
 
 
 def _noting_logits(plan: Plan, equation: Any) -> Plan:

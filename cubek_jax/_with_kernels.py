@@ -12,6 +12,7 @@ from jax.extend import core, linear_util
 
 from cubek_jax._compat.tracing import CONTAINERS, RULES_THAT_GIVE_A_JAXPR
 from cubek_jax._core import Signature
+from cubek_jax._fusion.graph import spliced
 from cubek_jax._ops.matmul import api
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.arguments import conform, spec_of
@@ -25,8 +26,8 @@ def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     """`fn`, unchanged, with its `dot_general`s on our matmul.
 
     It reaches through `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
-    derivatives. A transpose next to a matmul is absorbed. Elementwise work and reductions stay
-    with XLA, which fuses them.
+    derivatives. Each matmul absorbs the casts and transposes before it, and the bias, activation,
+    scale or residual after it. Other elementwise work and reductions stay with XLA.
 
     `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and
     results may be any pytrees, Equinox modules included, and what is not an array stays as it is.
@@ -84,19 +85,20 @@ class _Rewriter:
                 self.absorbed.add(id(equation))
 
     def equations(self) -> list[Any]:
-        return [self._replacement(e) for e in self.jaxpr.eqns if id(e) not in self.absorbed]
+        kept = (e for e in self.jaxpr.eqns if id(e) not in self.absorbed)
+        return [new for equation in kept for new in self._replacement(equation)]
 
-    def _replacement(self, equation: Any) -> Any:
+    def _replacement(self, equation: Any) -> list[Any]:
         if equation.primitive is lax.dot_general_p:
             return self._matmul(equation)
         if equation.primitive.name not in CONTAINERS:
-            return equation
+            return [equation]
         params = {key: _parameter(self.placement, key, x) for key, x in equation.params.items()}
         is_same = all(params[key] is x for key, x in equation.params.items())
-        return equation if is_same else equation.replace(params=params)
+        return [equation if is_same else equation.replace(params=params)]
 
-    def _matmul(self, equation: Any) -> Any:
-        """One equation that calls our matmul, with any transposes folded into its signature."""
+    def _matmul(self, equation: Any) -> list[Any]:
+        """A call of our matmul, with any transposes folded into its signature."""
         params, (result,) = equation.params, equation.outvars
         lhs, rhs = (atom.aval.ndim for atom in equation.invars)
         plain = api.signature_of(lhs, rhs, params["dimension_numbers"])
@@ -112,14 +114,8 @@ class _Rewriter:
             params["precision"] or lax.Precision.DEFAULT,
             result.aval,
         )
-        with equation.ctx.manager, implementation.restored(self.placement):
-            traced = jax.make_jaxpr(lambda a, b: _contract(a, b, *static))(
-                *(x.aval for x in operands)
-            )
-        (call,) = traced.eqns
-        return call.replace(
-            invars=list(operands), outvars=[result], source_info=equation.source_info
-        )
+        with implementation.restored(self.placement):
+            return spliced(lambda a, b: _contract(a, b, *static), operands, [result], equation)
 
     def _untransposed(self, atom: Any, axes: str) -> tuple[Any, str]:
         if not (isinstance(atom, core.Var) and (before := self.transposes.get(atom))):
@@ -128,7 +124,7 @@ class _Rewriter:
         return before.invars[0], "".join(axes[order.index(i)] for i in range(len(axes)))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=jax.Inline.JAX_EARLY)
 def _contract(a: jax.Array, b: jax.Array, signature: Signature, precision: Any, like: Any) -> Any:
     return conform(api.contract(a, b, signature, like.dtype, precision, None, spec_of(like)), like)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from cubek_jax._ops.attention.primitive import attention_p
-from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
+from cubek_jax._runtime.define import OPERATIONS
 
 __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
 
@@ -20,13 +20,17 @@ def attention_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
 
 def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """JAX's `dots_saveable`, and the results of our matmuls, `linear` and fused attention."""
-    is_ours = primitive in (matmul_p, linear_p, attention_p)
+    is_ours = primitive is attention_p or _is_dot(primitive)
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
 
 
 def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """JAX's policy of this name, and those of our matmuls whose operands share no batch axis."""
-    if primitive in (matmul_p, linear_p):
+    if _is_dot(primitive):
         signature = params["signature"]
         return not set(signature.output).intersection(*signature.inputs[:2])
     return jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *avals, **params)
+
+
+def _is_dot(primitive: Any) -> bool:
+    return primitive in OPERATIONS and OPERATIONS[primitive].is_dot

@@ -30,7 +30,7 @@ def pytest_addoption(parser):
         "--no-skips", action="store_true", help="fail any test that lacks something but a GPU"
     )
     parser.addoption(
-        "--full-matrix", action="store_true", help="run every cell of the matmul matrix"
+        "--full-matrix", action="store_true", help="run every cell of the option matrices"
     )
     parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
     parser.addoption("--quick", action="store_true", help="run a sample of the slower tests' cases")

@@ -10,6 +10,7 @@ from compare_kernels import shortest_loop
 from cubek_jax._arch import H100
 from cubek_jax._ops.matmul.sm90.search import geometry_of
 from cubek_jax._runtime import implementation
+from cubek_jax._runtime.executors import Emulate
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -81,6 +82,15 @@ def on_few_sms(function, sm_count, *operands):
     device = dataclasses.replace(H100, sm_count=sm_count)
     with implementation.restored(dataclasses.replace(implementation.current(), device=device)):
         return function(*operands, strategy=strategy)
+
+
+def emulated_on(device, function, *operands, seed=0):
+    """A seed shuffles the order in which blocks start and warps run."""
+    placement = dataclasses.replace(
+        implementation.current(), device=device, executor=Emulate(seed=seed)
+    )
+    with implementation.restored(placement):
+        return jax.jit(function)(*operands)
 
 
 def forced_matmul(tile_n, partition=(1, 1, 4), stage=(1, 1, 1), **fields):

@@ -45,6 +45,8 @@ class Device:
     cycles_per_second: float
     memory_latency_seconds: float
     launch_seconds: float
+    # JAX's interpreter runs no inline PTX, aliased buffers or semaphores. Kernels then do without.
+    is_interpreted: bool = False
 
     def with_sms(self, count: int) -> Self:
         """A PCIe card, or a MIG slice, has fewer."""

@@ -1,11 +1,13 @@
 """How Mosaic lays out shared memory, and the limits that it adds to any architecture's."""
 
+import math
 from collections.abc import Iterable
 
 from cubek_jax._arch.device import VECTOR_BYTES
 from cubek_jax._core import round_up
 
 MAX_PIPELINE_DEPTH = 32  # It keeps the phases of a group of barriers in one register.
+TICKET_BYTES = 8  # Two int32s, which threads pass to each other.
 EXCHANGE_BYTES = 2048  # The shared memory that it sets aside for reducing across warps.
 MAX_EXCHANGED_VECTOR = 4  # It exchanges at most 16 bytes of f32 between warps.
 COPY_BYTES = 128  # It copies only multiples of this to shared memory.
@@ -23,14 +25,21 @@ def shared_memory_bytes(buffers: Iterable[int]) -> int:
     return sum(round_up(size, _BUFFER_ALIGNMENT) for size in buffers) + _BARRIER_BYTES
 
 
-def swizzled_extents(rows: int, columns: int, itemsize: int, swizzle: int) -> tuple[int, int]:
+def widest_swizzle(row_bytes: int) -> int:
+    return max(SWIZZLE_BYTES[-1], math.gcd(row_bytes, SWIZZLE_BYTES[0]))
+
+
+def swizzled_extents(
+    rows: int, columns: int, itemsize: int, swizzle: int, *, any_rows: bool = False
+) -> tuple[int, int]:
     """The least size from `(rows, columns)` up that TMA can copy into a wgmma operand's buffer.
 
     Mosaic cuts the array into tiles of 8 rows by one swizzle width, so each side must be a
     multiple of that, or smaller than it. Rows must start on 16-byte boundaries in any case.
+    A buffer that is one tile wide can be filled as if it had no tiles, and so takes `any_rows`.
     """
     width = swizzle // itemsize
     return (
-        rows if rows < SWIZZLE_ROWS else round_up(rows, SWIZZLE_ROWS),
+        rows if any_rows or rows < SWIZZLE_ROWS else round_up(rows, SWIZZLE_ROWS),
         round_up(columns, VECTOR_BYTES // itemsize if columns < width else width),
     )

@@ -11,7 +11,8 @@ from cubek_jax._arch import H100
 from cubek_jax._cli import bench_report, output, runs, timing
 from cubek_jax._cli.catalog import Cases, case_named
 from cubek_jax._cli.isolation import CallFailedError
-from cubek_jax._ops.cases import CUDNN, OURS, TOKAMAX, BenchCase
+from cubek_jax._cli.traffic import traffic
+from cubek_jax._ops.cases import CUDNN, OURS, TOKAMAX, XLA, BenchCase
 
 
 def main(options: runs.Options, cases: Cases, names: Sequence[str]) -> int:
@@ -43,19 +44,40 @@ def _compile_case(cases: Cases, name: str) -> dict[str, Any]:
     case = case_named(cases, H100.sm_count, name)
     names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # They plan on the device.
     with ck.implementation("kernel"):
-        return {"built": ", ".join(_build(case, contender) for contender in names)}
+        reports = {contender: _build(case, contender) for contender in names}
+    if case.most_traffic:
+        ours, theirs = (traffic(reports[x].hlo).nbytes for x in (OURS, XLA))
+        if ours > case.most_traffic * theirs:
+            raise RuntimeError(f"we move {_mebibytes(ours)}, and XLA {_mebibytes(theirs)}")
+    return {"built": ", ".join(_described(case, *pair) for pair in reports.items())}
 
 
-def _build(case: BenchCase, name: str) -> str:
-    if name != OURS and not case.reports_memory:  # Lowering shows that a peer takes the case.
+def _build(case: BenchCase, name: str) -> Any:
+    """Its report. Where no figure is wanted of a peer, lowering shows that it takes the case."""
+    if name != OURS and not (case.reports_memory or case.most_traffic):
         for function in case.contenders[name]:
             jax.jit(function).trace(*case.inputs).lower(lowering_platforms=("cuda",))
-        return name
+        return None
     (function,) = case.contenders[name]
     report = ck.testing._compile(function, case.inputs, "h100", case.compiler_options)
     if spilled := sum(kernel.spill_bytes for kernel in report.kernels):
         raise RuntimeError(f"our kernel spills {spilled} bytes")
+    return report
+
+
+def _described(case: BenchCase, name: str, report: Any) -> str:
+    figures = []
+    if case.most_traffic:
+        nbytes, launches = traffic(report.hlo)
+        figures.append(f"moves {_mebibytes(nbytes)} in {launches}")
     if case.reports_memory:
-        peak = timing.peak_bytes(case, report.temporary_bytes)
-        return f"{name} (peak {bench_report.gibibytes(peak)})"
-    return f"{name} ({' + '.join(str(kernel.registers) for kernel in report.kernels)} registers)"
+        figures.append(
+            f"peak {bench_report.gibibytes(timing.peak_bytes(case, report.temporary_bytes))}"
+        )
+    if report and not figures:
+        figures.append(f"{' + '.join(str(x.registers) for x in report.kernels)} registers")
+    return f"{name} ({', '.join(figures)})" if figures else name
+
+
+def _mebibytes(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.0f} MiB"

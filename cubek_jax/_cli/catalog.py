@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 import cubek_jax as ck
-from cubek_jax._cli import transformer_block
+from cubek_jax._cli import snippets, steps
 from cubek_jax._ops.attention import cases as attention
-from cubek_jax._ops.cases import BF16, CUBLAS, CUDNN, OURS, XLA, BenchCase, CheckCase, array
+from cubek_jax._ops.cases import BF16, CUBLAS, XLA, BenchCase, CheckCase, array
 from cubek_jax._ops.matmul import cases as matmul
 from cubek_jax._ops.reduce import cases as reduce
 from cubek_jax._ops.scale_and_mask import cases as scale_and_mask
@@ -27,7 +27,7 @@ def check_cases() -> list[CheckCase]:
 
 def bench_cases(sm_count: int) -> list[BenchCase]:
     others = (case for each in _FAMILIES for case in each.benchmarks())
-    return [*matmul.benchmarks(sm_count), *others, _training_step()]
+    return [*matmul.benchmarks(sm_count), *others, *snippets.benchmarks(), *steps.benchmarks()]
 
 
 def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
@@ -45,21 +45,6 @@ def ceilings() -> tuple[BenchCase, BenchCase]:
     return (
         BenchCase("matmul ceiling", (square, square), {XLA: [jnp.matmul]}, 2 * 8192**3, CUBLAS),
         BenchCase("copy ceiling", (flat,), {XLA: [jnp.negative]}),
-    )
-
-
-def _training_step() -> BenchCase:
-    step = transformer_block.training_step
-    contenders = {OURS: [step(ck.dot_product_attention, ck.with_kernels)]}
-    for name in XLA, CUDNN:
-        attend: Any = functools.partial(jax.nn.dot_product_attention, implementation=name)
-        contenders[name] = [step(attend)]
-    return BenchCase(
-        transformer_block.NAME,
-        transformer_block.INPUTS,
-        contenders,
-        transformer_block.FLOPS,
-        reports_memory=True,
     )
 
 

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax._src import config, dispatch
+from jax._src import config, core, dispatch
 from jax._src.interpreters import mlir
 
 
@@ -36,6 +36,34 @@ def platforms_of(ctx: Any) -> Sequence[str]:
 
 def is_export(ctx: Any) -> bool:
     return ctx.module_context.lowering_parameters.for_export
+
+
+class ModuleFacts(NamedTuple):
+    platforms: Sequence[str]
+    devices: Sequence[Any]
+    device_count: int
+    is_export: bool
+
+
+def before_lowering(rewrite: Callable[[Any, ModuleFacts], Any]) -> None:
+    """Has each program's jaxpr pass through `rewrite`. JAX has no such hook."""
+    usual = mlir.lower_jaxpr_to_module
+
+    @functools.wraps(usual)
+    def lower(name: str, jaxpr: Any, **options: Any) -> Any:
+        context, backend = options["axis_context"], options["backend"]
+        facts = ModuleFacts(
+            options["platforms"],
+            getattr(context, "device_assignment", None) or (backend.devices() if backend else ()),
+            getattr(context, "num_devices", 1),
+            options["lowering_parameters"].for_export,
+        )
+        rewritten = rewrite(jaxpr, facts)
+        # Constants may be passed as arguments, in the order of their first use.
+        before, after = ([id(x) for x, _ in core.jaxpr_const_args(y)] for y in (jaxpr, rewritten))
+        return usual(name, rewritten if before == after else jaxpr, **options)
+
+    mlir.lower_jaxpr_to_module = lower  # type: ignore[assignment]
 
 
 def after_lowering_for_cuda(rewrite: Callable[..., None]) -> None:

@@ -36,3 +36,9 @@ if jax.__version_info__ < (0, 12):
     _rule = functools.partial(lowering._reduce_lowering_rule, "prod")
     lowering.register_lowering_rule(lax.reduce_prod_p, plgpu.LoweringSemantics.Lane)(_rule)
     lowering._register_resource_estimator(lax.reduce_prod_p)(lowering._reduce_resource_estimator)
+
+
+def read_only_ref() -> Any:
+    """For an argument of `inline_mgpu`. From 0.12 on, an operand may only be passed as one."""
+    flags: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+    return plgpu.RefType(**flags)

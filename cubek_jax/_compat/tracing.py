@@ -20,3 +20,10 @@ def resolve_precision(precision: Any) -> Any:
 
 def make_weak(x: jax.Array) -> jax.Array:
     return lax._convert_element_type(x, x.dtype, weak_type=True)
+
+
+def has_constraints(call: Any) -> bool:
+    """Whether an inner `jit` asks for a sharding or a layout, so that it is more than its body."""
+    shardings = (x for name in ("in", "out") for x in call.params.get(f"{name}_shardings", ()))
+    layouts = (x for name in ("in", "out") for x in call.params.get(f"{name}_layouts", ()))
+    return any(isinstance(x, jax.sharding.Sharding) for x in shardings) or any(layouts)

@@ -6,6 +6,7 @@ from cubek_jax._core.mask_program import MaskProgram, MaskStep
 from cubek_jax._core.problem import ArrayType, Plan, Problem
 from cubek_jax._core.ranking import Choice, ranked
 from cubek_jax._core.signature import Signature, View, extent, fold_axes, letters
+from cubek_jax._core.slices import Slice
 from cubek_jax._core.strategy import AutotuneLevel, BlueprintStrategy, Forced, Hints, Inferred
 from cubek_jax._core.tiling import TileMatmulKind, TileSize, TilingScheme, find_instruction_size
 from cubek_jax._core.validation import counts, is_legal, require, require_one_of, set_count

@@ -8,6 +8,7 @@ from typing import Any, Self
 from cubek_jax._core.arithmetic import MAX_EXTENT
 from cubek_jax._core.dtypes import ITEMSIZE
 from cubek_jax._core.signature import Signature, View, extent
+from cubek_jax._core.slices import Slice
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Problem:
     operands: tuple[ArrayType, ...]
     signature: Signature
     out_dtype: str
+    slices: tuple[Slice | None, ...] = ()  # For the first operands, whose types are the slices'.
 
     def __str__(self) -> str:
         return f"{', '.join(map(str, self.operands))} -> {self.result}"
@@ -94,6 +96,9 @@ class Problem:
     def nbytes(self) -> int:
         """The least traffic to device memory: each array once."""
         return sum(array.nbytes for array in (*self.operands, *self.results))
+
+    def slice_of(self, operand: int) -> Slice | None:
+        return self.slices[operand] if operand < len(self.slices) else None
 
     def shape_of(self, view: View) -> tuple[int, ...]:
         return tuple(extent(axis, self.sizes) for axis in view)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cubek_jax._emulator import addresses, ptx
+from cubek_jax._emulator import addresses, counts, ptx
 from cubek_jax._emulator.buffers import allocate, as_array
 from cubek_jax._emulator.faults import KernelFaultError, RuleError, require
 from cubek_jax._emulator.launch import Launch
@@ -91,6 +91,7 @@ class Kernel:
             local_bytes=self._sizes["local"],
             other_agents=self._mbarriers + _SPARE_AGENTS,
             is_strict=settings.is_strict,
+            counts=counts.start(self.name),
         )
 
     def _parameters(self) -> tuple[Memory, dict[int, TensorMap]]:

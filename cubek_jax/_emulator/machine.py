@@ -11,6 +11,7 @@ import numpy as np
 from cubek_jax._emulator import addresses
 from cubek_jax._emulator.bulk_groups import BulkGroups
 from cubek_jax._emulator.clocks import Accessor, Clocks, Knowledge
+from cubek_jax._emulator.counts import Counts
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes, lanes_of
 from cubek_jax._emulator.launch import Dim3, Launch
@@ -33,6 +34,7 @@ class Grid:
     local_bytes: int
     other_agents: int  # The most that a block may have beside its warps.
     is_strict: bool
+    counts: Counts | None = None
     shared_granule: int = CHUNK  # What earlier blocks' shadows came down to.
     signals: int = 0  # Arrivals, and changes by atomics. Whoever polls waits for one.
     polls: int = 0

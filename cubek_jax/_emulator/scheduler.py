@@ -110,5 +110,8 @@ class Scheduler:
         block.has_exited = True
         for group in block.warpgroups:  # Blocks are in cycles, which are freed only much later.
             group.registers.clear()
+            if grid.counts:
+                totals = grid.counts.instructions
+                totals[group.number] = totals.get(group.number, 0) + group.executed
         if shared := vars(block).pop("shared", None):
             grid.shared_granule = shared.shadow.granule

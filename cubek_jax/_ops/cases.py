@@ -9,7 +9,9 @@ import jax
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 OURS = "ours"
-PEERS = XLA, CUDNN, MOSAIC, TOKAMAX = "xla", "cudnn", "jax mosaic", "tokamax"
+XLA, CUDNN, MOSAIC, TOKAMAX = "xla", "cudnn", "jax mosaic", "tokamax"
+TWO_KERNELS = "our two kernels"  # Attention's other backward routine.
+PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
 
@@ -50,6 +52,8 @@ class BenchCase:
     compiler_options: dict[str, Any] = field(default_factory=dict)
     nbytes: int | None = None  # What must move, if that is less than the inputs and the result.
     reports_memory: bool = False
+    # The most bytes that ours may move, as a multiple of XLA's. None where they are not counted.
+    most_traffic: float | None = None
 
 
 def has_mosaic_peer() -> bool:

@@ -41,13 +41,13 @@ class _Path:
 
 
 def admit_aligned_slices(module: Any, *, is_export: bool) -> None:
-    barriers = [x for x in _find(module, stablehlo.OptimizationBarrierOp) if _role(x)]
+    barriers = [x for x in find(module, stablehlo.OptimizationBarrierOp) if role_of(x)]
     if not barriers:
         return
     program = _Program(module, is_export)
     moved, uses, values = [], dict[Use, None](), dict[Any, None]()
     for barrier in barriers:
-        role, path = _role(barrier), _Path(int(_attribute(barrier, fences.SHARDS) or 1))
+        role, path = role_of(barrier), _Path(int(_attribute(barrier, fences.SHARDS) or 1))
         if role == fences.PROMISE:
             moved.append(barrier)
         elif role == fences.OPERAND and (before := program.before((barrier, 0), path)) is not None:
@@ -72,9 +72,9 @@ class _Program:
 
     def __init__(self, module: Any, is_export: bool) -> None:
         self._is_export = is_export  # Then its results may go anywhere.
-        self._functions = {x.sym_name.value: x for x in _find(module, func.FuncOp)}
+        self._functions = {x.sym_name.value: x for x in find(module, func.FuncOp)}
         self._callers = defaultdict(list)
-        for call in _find(module, func.CallOp):
+        for call in find(module, func.CallOp):
             self._callers[call.callee.value].append(call)
         self._devices = module.operation.attributes["mhlo.num_partitions"].value
 
@@ -82,7 +82,7 @@ class _Program:
         value = use[0].operands[use[1]]
         is_result = isinstance(value, ir.OpResult)
         op = value.owner if is_result else value.owner.owner
-        if is_result and _role(op) == fences.PROMISE:
+        if is_result and role_of(op) == fences.PROMISE:
             return []
         if (window := window_read(op)) and window.is_aligned(path.shards):
             # XLA merges slices, so the array that this one cuts must be aligned too.
@@ -103,7 +103,7 @@ class _Program:
         if len(uses) != 1:  # XLA writes in place only for a sole user.
             return None
         op, number = uses[0].owner, uses[0].operand_number
-        if _role(op) == fences.PROMISE:
+        if role_of(op) == fences.PROMISE:
             return []
         if (window := window_written(op, number)) and window.is_aligned(path.shards):
             # XLA merges updates, so this one must end the program or a step of a loop.
@@ -192,7 +192,7 @@ def _fence_value(value: Any) -> None:
     value.replace_all_uses_except(barrier.results[0], barrier.operation)
 
 
-def _role(op: Any) -> str | None:
+def role_of(op: Any) -> str | None:
     return _attribute(op, fences.ROLE) if isinstance(op, stablehlo.OptimizationBarrierOp) else None
 
 
@@ -206,7 +206,7 @@ def _terminator(region: Any) -> Any:
     return operations[len(operations) - 1]
 
 
-def _find(module: Any, kind: type) -> list[Any]:
+def find(module: Any, kind: type) -> list[Any]:
     found = []
 
     def keep(op: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ from jax.interpreters import ad, batching, mlir, xla
 from cubek_jax._compat.lowering import after_lowering_for_cuda, show_devices_to_lowering
 from cubek_jax._compat.sharding import mapped_mesh_axes, vary_alike
 from cubek_jax._core import BlueprintStrategy, Signature
-from cubek_jax._runtime import alignment, implementation, lowering
+from cubek_jax._runtime import alignment, booleans, implementation, lowering
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.placement import Placement, choose_split
+from cubek_jax._runtime.placement import Placement, choose_split, constraints, scattered
 
 OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
 
+after_lowering_for_cuda(booleans.pass_uncopied)
 after_lowering_for_cuda(alignment.admit_aligned_slices)
 
 
@@ -38,8 +40,9 @@ def define(
     if transpose:
         ad.primitive_transposes[primitive] = transpose
     lower = functools.partial(lowering.lower, primitive, operation)
-    mlir.register_lowering(primitive, functools.partial(lower, False))
-    mlir.register_lowering(primitive, functools.partial(lower, True), "cuda")
+    # Not inline, so that equal calls share one function and the module holds each kernel once.
+    mlir.register_lowering(primitive, functools.partial(lower, False), inline=False)
+    mlir.register_lowering(primitive, functools.partial(lower, True), "cuda", inline=False)
     show_devices_to_lowering(primitive)
     OPERATIONS[primitive] = operation
     return primitive
@@ -89,10 +92,19 @@ def _bind_on_explicit_axes(
 ) -> Any:
     """The placement records the split, and the axes are made Auto. Rules then need no shardings."""
     operands, signature = list(map(_without_deferred_sums, operands)), params["signature"]
-    split = choose_split(signature, [jax.typeof(x).sharding.spec for x in operands], result_spec)
+    specs = [jax.typeof(x).sharding.spec for x in operands]
+    split = choose_split(signature, specs, result_spec)
+    of_result = constraints(signature.output, result_spec)
+    # An operand's split is that of its gradient.
+    wanted = *of_result, *itertools.chain(*map(constraints, signature.inputs, specs))
     placement = dataclasses.replace(
-        params["placement"], explicit_axes=mesh.explicit_axes, split=tuple(split.items())
+        params["placement"],
+        explicit_axes=mesh.explicit_axes,
+        split=tuple(split.items()),
+        wanted=wanted,
     )
+    if OPERATIONS[primitive].is_dot:
+        split |= scattered(split, of_result, signature.output)
     results = [jax.NamedSharding(mesh, jax.P(*map(split.get, x))) for x in signature.outputs]
     bound = jax.sharding.auto_axes(
         functools.partial(primitive.bind, **params | {"placement": placement}),

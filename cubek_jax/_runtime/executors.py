@@ -29,7 +29,11 @@ class Executor:
     name: ClassVar[str] = "kernel"
     falls_back: ClassVar[bool] = False  # To plain XLA, where there is no kernel.
     runs_on_host: ClassVar[bool] = False  # In a callback, whatever the platform.
-    why_no_kernel: ClassVar[str | None] = None  # For one that never runs a kernel.
+
+    @property
+    def why_no_kernel(self) -> str | None:
+        """For one that never runs a kernel."""
+        return None
 
     def require(self, device: Device) -> None:
         """Raises `KernelUnavailableError` if this machine lacks something that it needs."""
@@ -37,6 +41,10 @@ class Executor:
     def target(self, found: Target | None, planned: Device) -> Target:
         """`found` is where the program will run, or None for an export to an unnamed GPU."""
         return found or Target(planned)
+
+    def limited(self, device: Device) -> Device:
+        """The device, as far as this executor can stand in for it."""
+        return device
 
     def for_shards(self, module: Any = None) -> "Executor":
         """Shards never fall back, since a kernel's partial results and XLA's may differ.
@@ -58,8 +66,15 @@ class Auto(Executor):
         return found or Target(obstacle=unknown)
 
 
+@dataclass(frozen=True)
 class Xla(Auto):
-    name, why_no_kernel = "xla", 'the implementation is "xla"'
+    name = "xla"
+
+    reason: str = 'the implementation is "xla"'
+
+    @property
+    def why_no_kernel(self) -> str:
+        return self.reason
 
 
 @dataclass(frozen=True)
@@ -83,6 +98,9 @@ class Interpret(_OnHost):
                 f'"interpret" needs JAX 0.12 or later, and this is {jax.__version__}. '
                 'Run `pip install -U jax`, or use "emulate", "auto" or "xla".'
             )
+
+    def limited(self, device: Device) -> Device:
+        return replace(device, is_interpreted=True)
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
         from cubek_jax._runtime import interpreter

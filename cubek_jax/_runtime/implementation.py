@@ -24,6 +24,7 @@ def _named(source: str, name: Any) -> Executor:
 _executor = jax.make_user_context(_named(_VARIABLE, os.environ.get(_VARIABLE) or "auto"))
 _device = jax.make_user_context(H100)
 _emulator = jax.make_user_context(None)
+_joins_gradients = jax.make_user_context(True)
 tuned = jax.make_user_context(Table())
 
 
@@ -36,9 +37,10 @@ def implementation(
     default comes from the variable `CUBEK_JAX_IMPLEMENTATION`, read at import.
 
     Args:
-        name: `"auto"` runs the kernel on a Hopper GPU, and plain XLA elsewhere or where there is no
-            kernel. `"kernel"` runs the kernel. `"emulate"` compiles it and runs its PTX on the CPU;
-            it needs the `compile` extra. `"interpret"` runs it in JAX's CPU interpreter; it needs
+        name: `"auto"` runs the kernel on a Hopper GPU. It runs plain XLA elsewhere, where there is
+            no kernel, and where XLA would fuse the call's neighbours and move fewer bytes.
+            `"kernel"` runs the kernel. `"emulate"` compiles it and runs its PTX on the CPU; it
+            needs the `compile` extra. `"interpret"` runs it in JAX's CPU interpreter; it needs
             JAX 0.12. Those three raise `KernelUnavailableError` in place of falling back. `"xla"`
             runs the plain JAX definition. An empty input always uses XLA.
         device: `"h100"` or `"h200"`, the GPU to plan for where the call runs on none. The default
@@ -65,11 +67,16 @@ def current() -> Placement:
     executor = _executor.value
     if _emulator.value and executor.name in ("auto", "kernel", "emulate"):
         executor = _emulator.value
-    return Placement(executor, tuned.value, _device.value)
+    return Placement(executor, tuned.value, _device.value, joins_gradients=_joins_gradients.value)
 
 
 @contextlib.contextmanager
 def restored(placement: Placement) -> Iterator[None]:
     """Puts what `current` gave in force again, for tracing that happens later or elsewhere."""
-    with _on(placement.device, placement.executor), _emulator(None), tuned(placement.tuning):
+    with (
+        _on(placement.device, placement.executor),
+        _emulator(None),
+        tuned(placement.tuning),
+        _joins_gradients(placement.joins_gradients),
+    ):
         yield

@@ -46,7 +46,8 @@ def lower(
             return emit(ctx, values, functools.partial(operation.reference, problem))
     if not spread.is_split:
         name, blueprint = f"cubek_{operation.name}{strategy}", plan.blueprint
-        built = KernelPlan(name=name, problem=problem, blueprint=blueprint, device=target.device)
+        device = executor.limited(target.device)
+        built = KernelPlan(name=name, problem=problem, blueprint=blueprint, device=device)
         return executor.lower(ctx, values, operation.kernel, built)
     # Each shard comes back through this rule, and is planned for its own shape.
     call = partitioning.SplitCall(primitive, operation, problem, strategy, placement)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -52,6 +53,7 @@ class Operation[P: Problem, Hints, Blueprint]:
     reference: Callable[..., Any]  # (problem, *operands)
     per_shard: Callable[..., Any]  # (Shard, *operands)
     multiple_results: bool = False  # Those two and the kernel then return lists.
+    is_dot: bool = False  # Policies that save dots save it, and a split sum of it can be scattered.
     why_always_xla: str | None = None  # For one that uses XLA by design, under every name.
 
     def selector(self, device: Device) -> Selector[P, Hints, Blueprint]:
@@ -64,7 +66,8 @@ class Operation[P: Problem, Hints, Blueprint]:
 
     def problem(self, avals: Sequence[Any], **params: Any) -> P:
         """`params` may be all of the primitive's, of which two are not the problem's."""
-        operands = tuple(ArrayType(aval.shape, aval.dtype.name) for aval in avals)
+        pairs = itertools.zip_longest(avals, params.get("slices", ()))
+        operands = tuple(ArrayType((part or aval).shape, aval.dtype.name) for aval, part in pairs)
         params = {k: v for k, v in params.items() if k not in ("strategy", "placement")}
         return self.problem_type(operands=operands, **params)
 
@@ -90,7 +93,8 @@ class Operation[P: Problem, Hints, Blueprint]:
     def plan(
         self, problem: P, strategy: BlueprintStrategy, placement: Placement, target: Target
     ) -> Plan:
-        executor, device = placement.executor, target.device
+        executor = placement.executor
+        device = executor.limited(target.device)
         xla = functools.partial(Plan, op=self.name, problem=problem)
         if self.why_always_xla:
             return xla(reason=self.why_always_xla)
@@ -103,7 +107,12 @@ class Operation[P: Problem, Hints, Blueprint]:
             reason = f"{self.name} has no kernel for {device.arch.name}"
         if reason and _has_constraints(strategy):
             raise InvalidBlueprintError(f"strategy={strategy!r} cannot be obeyed: {reason}")
-        chosen = None if reason else _select(self, problem, strategy, device, placement.tuning)
+        try:
+            chosen = None if reason else _select(self, problem, strategy, device, placement.tuning)
+        except InvalidBlueprintError as error:
+            if _has_constraints(strategy):
+                raise
+            chosen, reason = None, f"it is too large for one kernel, so split the call ({error})"
         executor.require(device)
         obstacle = executor.why_no_kernel or reason or target.obstacle or ""
         if chosen and not obstacle:

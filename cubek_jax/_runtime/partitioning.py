@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +16,14 @@ from cubek_jax._compat.sharding import spec_on
 from cubek_jax._core import BlueprintStrategy, Problem
 from cubek_jax._runtime.executors import Executor
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.placement import Placement, Split, choose_split, usable_split
+from cubek_jax._runtime.placement import (
+    Placement,
+    Split,
+    choose_split,
+    constraints,
+    scattered,
+    usable_split,
+)
 from cubek_jax._runtime.shard import Shard
 from cubek_jax._runtime.target import Target
 
@@ -56,19 +64,25 @@ class SplitCall:
     placement: Placement
     executor: Executor | None = None  # The shards', if it is not the usual one.
 
-    def per_shard(self, split: Split, *operands: jax.Array) -> Any:
-        problem = self.operation.problem(operands, **self.problem.parameters)
+    def per_shard(self, split: Split, scatter: Split, *operands: jax.Array) -> Any:
+        inputs = self.problem.signature.inputs
+        # An epilogue's operands come as the scattered result is cut. The problem is the product's.
+        others = (_unscattered(*x, scatter) for x in zip(operands[2:], inputs[2:], strict=True))
+        problem = self.operation.problem([*operands[:2], *others], **self.problem.parameters)
         executor = self.executor or self.placement.executor.for_shards()
-        placement = replace(self.placement, executor=executor, explicit_axes=(), split=())
-        shard = Shard(self.primitive, problem, split, self.strategy, placement)
+        placement = replace(
+            self.placement, executor=executor, explicit_axes=(), split=(), wanted=()
+        )
+        shard = Shard(self.primitive, problem, split, self.strategy, placement, scatter)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return self.operation.per_shard(shard, *operands)
 
     def over_explicit_axes(self, mesh: Any) -> Callable[..., Any]:
         split = self._usable(dict(self.placement.split), mesh.shape)
-        in_specs, out_specs = self._specs(split, lambda *entries: jax.P(*entries))
+        scatter = self._scattered(split, self.placement.wanted, mesh.shape)
+        in_specs, out_specs = self._specs(split, scatter, lambda *entries: jax.P(*entries))
         return jax.shard_map(
-            functools.partial(self.per_shard, split),
+            functools.partial(self.per_shard, split, scatter),
             mesh=mesh,
             in_specs=in_specs,
             out_specs=out_specs,
@@ -87,9 +101,13 @@ class SplitCall:
         def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
             arrays = *operands, jax.tree.leaves(results)[0]
             *specs, wanted = (spec_on(mesh, x.sharding, x.ndim) for x in arrays)
+            if self.operation.is_dot:  # An epilogue's operands follow the product.
+                specs[2:] = [()] * len(specs[2:])
             split = self._usable(choose_split(self.problem.signature, specs, wanted), mesh.shape)
-            ins, outs = self._specs(split, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
-            return mesh, functools.partial(self.per_shard, split), outs, ins
+            of_result = constraints(self.problem.signature.output, wanted)
+            scatter = self._scattered(split, of_result, mesh.shape)
+            ins, outs = self._specs(split, scatter, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
+            return mesh, functools.partial(self.per_shard, split, scatter), outs, ins
 
         whole = custom.custom_partitioning(self._zeros)
         whole.def_partition(partition, decode_shardings=False, sharding_rule=self._rule())
@@ -112,16 +130,34 @@ class SplitCall:
     def _usable(self, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
         return usable_split(split, self.problem.sizes, self.problem.whole, mesh_sizes)
 
-    def _specs(self, split: Split, make: Callable[..., Any]) -> tuple[Any, Any]:
+    def _scattered(self, split: Split, wanted: Any, mesh_sizes: Mapping[Any, int]) -> Split:
         signature = self.problem.signature
-        ins, outs = (
-            [make(*map(split.get, axes)) for axes in arrays]
-            for arrays in (signature.inputs, signature.outputs)
+        product = "".join(c for c in signature.output if c in "".join(signature.inputs[:2]))
+        return (
+            self._usable(
+                scattered(split, [x for x in wanted if x[0] in product], signature.output),
+                mesh_sizes,
+            )
+            if self.operation.is_dot
+            else {}
         )
-        return tuple(ins), self._packed(outs)
+
+    def _specs(self, split: Split, scatter: Split, make: Callable[..., Any]) -> tuple[Any, Any]:
+        signature = self.problem.signature
+        factors = (make(*map(split.get, axes)) for axes in signature.inputs[:2])
+        others, outs = (
+            [make(*map({**split, **scatter}.get, axes)) for axes in arrays]
+            for arrays in (signature.inputs[2:], signature.outputs)
+        )
+        return (*factors, *others), self._packed(outs)
 
     def _packed(self, results: list[Any]) -> Any:
         return results if self.operation.multiple_results else results[0]
+
+
+def _unscattered(x: jax.Array, axes: str, scatter: Split) -> jax.ShapeDtypeStruct:
+    counts = (jax.lax.axis_size(scatter[c]) if c in scatter else 1 for c in axes)
+    return jax.ShapeDtypeStruct(tuple(map(operator.mul, x.shape, counts)), x.dtype)
 
 
 def _prime_factors(n: int) -> list[int]:

@@ -23,6 +23,8 @@ class Placement:
     device: Device = H100  # What to plan for where the call does not run on a GPU.
     explicit_axes: MeshAxes = ()  # The mesh axes that were Explicit at the call.
     split: tuple[tuple[str, MeshAxes], ...] = ()  # How those axes split its letters.
+    wanted: tuple[tuple[str, MeshAxes], ...] = ()  # How the caller splits the result and operands.
+    joins_gradients: bool = True  # `bench` turns it off, to time attention's two backward kernels.
 
     def __repr__(self) -> str:
         tuning = [repr(self.tuning)] if self.tuning.entries else []
@@ -38,6 +40,12 @@ class Placement:
         )
 
 
+def constraints(axes: str, spec: Sequence[Any]) -> list[tuple[str, MeshAxes]]:
+    """The letters that `spec` splits, with their mesh axes."""
+    pairs = zip(axes, spec, strict=False)
+    return [(c, entry if isinstance(entry, tuple) else (entry,)) for c, entry in pairs if entry]
+
+
 def choose_split(
     signature: Signature, specs: Iterable[Sequence[Any]], result_spec: Sequence[Any] = ()
 ) -> dict[str, MeshAxes]:
@@ -47,10 +55,6 @@ def choose_split(
     splitting them needs no exchange afterwards: a batch stays split, and a weight that shares its
     mesh axis is gathered. What only the result asks for takes the axes that are left.
     """
-
-    def constraints(axes: str, spec: Sequence[Any]) -> list[tuple[str, MeshAxes]]:
-        pairs = zip(axes, spec, strict=False)
-        return [(c, entry if isinstance(entry, tuple) else (entry,)) for c, entry in pairs if entry]
 
     of_result, kept = constraints(signature.output, result_spec), "".join(signature.outputs)
     of_operands = [
@@ -74,3 +78,16 @@ def usable_split(
         for c, axes in split.items()
         if c in sizes and c not in whole and counts[c] > 1 and sizes[c] % counts[c] == 0
     }
+
+
+def scattered(
+    split: Split, wanted: Iterable[tuple[str, MeshAxes]], output: str
+) -> dict[str, MeshAxes]:
+    """The result's letters that are `wanted` on mesh axes over which it is still to be summed."""
+    summed = {axis for c, axes in split.items() if c not in output for axis in axes}
+    found: dict[str, MeshAxes] = {}
+    for letter, axes in wanted:
+        if letter in output and letter not in {*split, *found} and set(axes) <= summed:
+            found[letter] = axes
+            summed -= set(axes)
+    return found

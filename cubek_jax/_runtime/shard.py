@@ -1,7 +1,7 @@
 """One device's part of a call that is split over a mesh."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -16,13 +16,14 @@ from cubek_jax._runtime.placement import MeshAxes, Placement, Split
 
 @dataclass(frozen=True)
 class Shard[P: Problem]:
-    """An operation's `per_shard(shard, *operands)` calls `run` once, and combines the results."""
+    """An operation's `per_shard(shard, *operands)` calls `run`, and combines the results."""
 
     primitive: Primitive
     problem: P  # With this shard's shapes.
     split: Split
     strategy: BlueprintStrategy
     placement: Placement
+    scatter: Split = field(default_factory=dict)  # Letters of the result that its sum splits.
 
     def run(self, *operands: jax.Array, **changes: Any) -> Any:
         """The primitive on this shard alone, with `changes` to its parameters."""

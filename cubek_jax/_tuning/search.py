@@ -5,7 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -93,7 +93,7 @@ class Search:
 
     def _time(self, call: Call, deadline: float) -> tuple[Timing, ...]:
         """The selector's choice comes first, and the others must give its values."""
-        problem, operands = call.plan.problem, _operands(call.plan.problem)
+        problem, operands = replace(call.plan.problem, slices=()), _operands(call.plan.problem)
 
         def run(blueprint: Any) -> tuple[Any, Any]:
             name = f"cubek_{call.plan.op}"

@@ -130,7 +130,8 @@ def loss(x):
 
 x = jnp.ones((8, 1, 8), jnp.bfloat16)
 assert jax.value_and_grad(loss)(x)[0] == 16
-assert all(plan.blueprint for plan in ck.explain(loss, x).plans)
+with ck.implementation("kernel"):
+    assert all(plan.blueprint for plan in ck.explain(loss, x).plans)
 """
 INTERPRETER = "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks", "cubek_jax._compat.interpreter"
 PALLAS = "jax.experimental.pallas", "jax.experimental.mosaic", "cubek_jax._compat.emulation"

@@ -82,7 +82,7 @@ def test_a_training_step_gathers_nothing(axis_type):
 
     mesh = h100s(axis_type)
     arrays = placed(mesh, [like(64, 4, 64), like(4, 128, 64)], [P(None, "y"), P("x")])
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), ck.implementation("kernel"):
         hlo = jax.jit(jax.grad(loss)).lower(*arrays).compile().as_text()
     assert collectives(hlo) == [("all-reduce", {"f32"})]
     assert hlo.count('custom_call_target="mosaic_gpu') == 6
@@ -257,3 +257,32 @@ def test_one_device_under_an_abstract_mesh():
     x = jnp.ones((4, 8))
     with jax.sharding.use_abstract_mesh(cpus(AUTO).abstract_mesh):
         assert jax.jit(lambda x: ck.sum(x + 0))(x) == 32
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("result", [P("x", None), P(None, BOTH)])
+def test_a_split_sum_of_a_split_result_is_a_reduce_scatter(axis_type, result):
+    mesh = mesh_of(jax.devices("cpu"), axis_type)
+    arrays = normal(64, 256), normal(256, 64), normal(64)
+    specs = P(None, BOTH), P(BOTH, None), P()
+    sharding = jax.NamedSharding(mesh, result)
+    placed = jax.device_put(arrays, tuple(jax.NamedSharding(mesh, x) for x in specs))
+    options = {"out_sharding": sharding} if axis_type is EXPLICIT else {}
+    function = functools.partial(ck.linear, activation="relu", **options)
+    compiled = jax.jit(function, out_shardings=sharding).lower(*placed).compile()
+    kinds = [kind for kind, _ in collectives(compiled.as_text())]
+    assert kinds == ["reduce-scatter", *["all-reduce"] * (result == P("x", None))]
+    x, weight, bias = map(wide, arrays)
+    assert_close(compiled(*placed), np.maximum(x @ weight + bias, 0))
+
+
+@pytest.mark.cpu_kernels
+def test_the_gradient_of_a_split_weight_is_a_reduce_scatter():
+    mesh = mesh_of(jax.devices("cpu"), EXPLICIT)
+    arrays = normal(256, 64), normal(64, 64), normal(256, 64, seed=1)
+    x, weight, cotangent = jax.device_put(arrays, jax.NamedSharding(mesh, P(BOTH, None)))
+    gradient = jax.jit(lambda x, w, ct: jax.vjp(lambda w: ck.matmul(x, w), w)[1](ct)[0])
+    compiled = gradient.lower(x, weight, cotangent).compile()
+    assert collectives(compiled.as_text()) == [("reduce-scatter", {"f32"})]
+    assert_close(compiled(x, weight, cotangent), wide(arrays[0]).T @ wide(arrays[2]))

@@ -91,7 +91,7 @@ def test_precision_and_result_dtypes_carry_over():
     x = like(256, 256, dtype=F32)
     exact, mixed = ck.explain(ck.with_kernels(function), x, x).plans
     assert exact.blueprint.tile_matmul == ck.TileMatmulKind.REGISTER
-    assert (mixed.problem.operands[0].dtype, mixed.problem.out_dtype) == ("bfloat16", "float32")
+    assert (mixed.problem.numerics.operands[0], mixed.problem.out_dtype) == ("bfloat16", "float32")
 
 
 def test_a_second_eager_call_compiles_nothing(caplog):

@@ -21,6 +21,13 @@ N, ALIGNMENT = 512, 256
 FLAT, STACK, OTHER = like(4 * N + 128), like(4, N), like(N)
 
 
+@pytest.fixture(autouse=True)
+def on_kernels(requirements):
+    """Or "auto" leaves a softmax to XLA wherever a slice would be copied."""
+    with ck.implementation("kernel"):
+        yield
+
+
 def kernel(x):
     """Takes and gives N elements, so that most tests compile the same small kernel."""
     return ck.softmax(x.reshape(4, -1)).reshape(x.shape)

@@ -1,16 +1,19 @@
 """What the H100 compiler makes of attention."""
 
+import dataclasses
 import functools
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
 from cubek_jax._compat.peers import hopper_attention_peer
 from cubek_jax._kernels.sm90 import pipeline
+from cubek_jax._ops.attention.cases import two_backward_kernels
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from ops.attention.oracle import Prefix
 from support import F16, F32, compiled, like, main_loop, xla_copies
@@ -29,7 +32,9 @@ def step(function, moving=3):
 
 
 def copies(report):
-    return set(xla_copies(report)) - {"broadcast"}
+    """A kernel's counters start from a broadcast zero, or from a copy of one."""
+    hlo = re.sub(r"s32\[\d+\]\S* copy\(", "", report.hlo)
+    return set(xla_copies(dataclasses.replace(report, hlo=hlo))) - {"broadcast"}
 
 
 def issued(loop):
@@ -52,8 +57,9 @@ def test_the_main_loop_is_no_heavier_than_jaxs_own():
 def test_a_causal_step(dim):
     x = like(1, 16384, 2048 // dim, dim)
     report, plans = compiled(step(causal), *[x] * 4), ck.explain(step(causal), *[x] * 4).plans
-    assert len(report.kernels) == len(plans) == (4 if dim == 256 else 3)
-    assert report.temporary_bytes < 16 * 2**20
+    assert len(report.kernels) == len(plans) == (4 if dim == 256 else 2)
+    f32_dq = 4 * x.size * (dim < 256)
+    assert report.temporary_bytes < 16 * 2**20 + f32_dq
     assert not copies(report)
     planned = sorted(Geometry(p.problem, p.blueprint, H100).shared_memory_bytes for p in plans)
     used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
@@ -64,17 +70,59 @@ def test_a_causal_step(dim):
         assert "UBLKCP" not in kernel.machine_code
         assert "wait is injected" not in kernel.compiler_log
         assert 3 * kernel.registers >= loader + 2 * math
-        # No slot is released between the issue of a wgmma and the wait for it. The one arrival
-        # that may lie there hands the turn over, and waits at once.
-        events = {"HGMMA": "i", r"DEPBAR\.LE gsb0, 0x0": "w", r"SYNCS\.ARRIVE": "a", "TRYWAIT": "t"}
-        loop = main_loop(kernel.machine_code)
-        order = "".join(e for line in loop for key, e in events.items() if re.search(key, line))
-        assert "w" in order
-        assert not re.search("i[^w]*a", order.replace("iat", "i", kernel.name == "cubek_attention"))
+        order = schedule(main_loop(kernel.machine_code))
+        if kernel.name == "cubek_attention":  # The turn, then K after Q K^T, and V after P V.
+            assert order == ("GGa1a0a" if dim < 256 else "G0a0Ga0a")
+        elif dim < 256:  # dS is pooled beside dV's matmul, and dQ leaves beside dK's.
+            assert re.fullmatch("GG10aG+aGG1aa0a0?", order)
+        else:  # No stage is released between the issue of a wgmma and the wait for it.
+            assert re.fullmatch("G+1?0a*G0a+0?", order)
+
+
+def schedule(loop):
+    """Each group of wgmmas, each wait by the groups that it leaves, and each arrival."""
+    events = {"HGMMA.*gsb0": "G", "gsb0, 0x0": "0", "gsb0, 0x1": "1", r"SYNCS\.ARRIVE": "a"}
+    return "".join(e for line in loop for key, e in events.items() if re.search(key, line))
+
+
+def test_the_softmax_runs_beside_the_second_matmul():
+    loop = "\n".join(
+        main_loop(compiled(causal, *[like(4, 4096, 16, 128)] * 3).kernels[0].machine_code)
+    )
+    (beside,) = re.findall(r"gsb0, 0x1(.*)gsb0, 0x0", loop, re.S)
+    assert beside.count("MUFU.EX2") >= 64
+
+
+def test_full_blocks_run_no_mask():
+    x, lengths = like(4, 4096, 16, 128), np.full(4, 4000)
+    window = functools.partial(attend, local_window_size=(999, 0), key_value_seq_lengths=lengths)
+    plain, *others = (
+        [issued(main_loop(k.machine_code)) for k in compiled(step(f), x, x, x, x).kernels]
+        for f in map(two_backward_kernels, (attend, causal, window))
+    )
+    for counts in others:  # A mask takes at least one instruction for each of 32 scores.
+        assert all(a < b + 32 for a, b in zip(counts, plain, strict=True))
+
+
+def test_a_few_queries_of_grouped_heads_cost_no_copy():
+    cache = like(64, 512, 8, 128)
+    assert not copies(compiled(attend, like(64, 4, 32, 128), cache, cache))
+
+
+def test_vits_tokens_cost_no_copy():
+    assert not copies(compiled(attend, *[like(256, 197, 12, 64)] * 3))
+
+
+def test_a_mapped_axis_that_is_not_first_costs_no_copy():
+    x, bias = like(2, 512, 3, 4, 64), like(1, 4, 3, 512, 512)
+    mapped = jax.vmap(attend, 2, 2)
+    assert not copies(compiled(mapped, x, x, x, bias))
 
 
 def test_a_short_loop_in_which_every_block_is_masked():
-    assert len(compiled(step(causal), *[like(1, 200, 2, 64)] * 4).kernels) == 3
+    assert len(compiled(step(causal), *[like(1, 200, 2, 64)] * 4).kernels) == 2
+    apart = two_backward_kernels(causal)
+    assert len(compiled(step(apart), *[like(1, 200, 2, 64)] * 4).kernels) == 3
 
 
 @pytest.mark.slow

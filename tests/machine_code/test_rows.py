@@ -111,7 +111,7 @@ def test_a_softmax_and_its_backward_pass_are_a_kernel_each(softmax, x, axis, whe
 
     report = compiled(both, x, x, *arrays)
     backward, forward = sorted(report.kernels, key=lambda kernel: "derivative" not in kernel.name)
-    assert (xla_copies(report), report.temporary_bytes) == ([], sum(keep.size for keep in arrays))
+    assert (xla_copies(report), report.temporary_bytes) == ([], 0)
     loads, stores = (
         len(re.findall(kind, forward.machine_code)) for kind in (WIDE_LOAD, WIDE_STORE)
     )

@@ -197,9 +197,10 @@ def test_real_candidates_agree_and_the_winners_give_right_values(monkeypatch):
         return ck.sum(out, (0, 1, 2), dtype=F32)[0]
 
     arrays, counter = (normal(1, 8, 1, 16), normal(1, 256, 1, 16)), itertools.count(1)
-    tuning = tuned(
-        jax.grad(function), *arrays, seconds=lambda _: 1 / next(counter), results=results
-    )
+    with ck.implementation("interpret"):
+        tuning = tuned(
+            jax.grad(function), *arrays, seconds=lambda _: 1 / next(counter), results=results
+        )
     assert len(tuning) == 3
     with tuning, ck.implementation("interpret"):
         got = jax.jit(jax.grad(function))(*arrays)

@@ -92,11 +92,11 @@ def test_autotune_times_every_operation(gpu, monkeypatch):
     def loss(x):
         x = ck.dot_product_attention(x, x, x, is_causal=True).reshape(16, 16)
         x = ck.linear(x, x, x[0], activation="gelu")
-        return ck.sum(ck.softmax(ck.scale_and_mask(x, 0.5, ck.masks.Causal())), dtype=F32)
+        return ck.sum(ck.softmax(ck.scale_and_mask(x, 0.5, ck.masks.Causal(), fill=0)), dtype=F32)
 
     monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
     function, x = jax.grad(loss), like(1, 16, 1, 16)
-    with ck.autotune(function, x, budget_seconds=1e9, progress=False):
+    with ck.implementation("kernel"), ck.autotune(function, x, budget_seconds=1e9, progress=False):
         plans = ck.explain(function, x, device="h100").plans
     assert {plan.reason for plan in plans} == {"tuned"}
     assert len({plan.op for plan in plans}) == 8

@@ -162,13 +162,18 @@ def test_the_order_loses_no_case_and_operations_take_turns():
 
 def kernels_of(function, *inputs):
     """Each operation, with each choice of its plan that makes another kernel or another launch."""
-    for plan in ck.explain(function, *inputs, device="h100").plans:
+    with ck.implementation("kernel"):
+        plans = ck.explain(function, *inputs, device="h100").plans
+    for plan in (x for x in plans if x.blueprint):
         op, problem, blueprint = plan.op, plan.problem, plan.blueprint
         is_split = getattr(blueprint, "splits", 1) > 1
         yield op, "any"
         if isinstance(blueprint, ck.MatmulBlueprint):
             yield "matmul", type(geometry_of(problem, H100, blueprint)).__name__
             yield "matmul", "cluster" if blueprint.cluster != (1, 1) else "no cluster"
+            yield "matmul", ("ping-pong", blueprint.ping_pong)
+            yield "matmul", ("in place", blueprint.in_place)
+            yield "matmul", ("tail", blueprint.tail_splits > 1)
             op = "matmul"
         elif op.startswith("softmax") and not is_split:
             yield "softmax", holds_rows(problem, Pass(problem.rows, blueprint))
@@ -176,6 +181,9 @@ def kernels_of(function, *inputs):
             yield op, blueprint.routine
         elif op == "attention_gradient":
             yield from ((op, role) for role in problem.wrt)
+            yield op, ("one pass", len(problem.wrt) == 3)
+        elif op == "attention":
+            yield op, ("persistent", blueprint.persistent)
         yield op.removesuffix("_derivative"), "split" if is_split else "whole"
 
 

@@ -12,6 +12,7 @@ from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.memory import Memory
 from cubek_jax._emulator.registers import U32, UNSIGNED
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.tensor_map import CHUNK
@@ -59,6 +60,7 @@ def _load(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         pieces = memory.pieces(lanes.of(places), size, used)
+        _count(group, memory, lanes, places, size)
         if memory.shadow:
             check = memory.shadow.poll if order else memory.shadow.read
             check(pieces, size, group.accessor(lanes.warp_of_thread))
@@ -85,6 +87,7 @@ def _store(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         pieces = memory.pieces(lanes.of(places), size)
+        _count(group, memory, lanes, places, size)
         data, who = _stored(group, lanes, readers), group.accessor(lanes.warp_of_thread)
         if not (order and memory.shadow):
             return memory.store(pieces, data, who)
@@ -126,6 +129,11 @@ def _store_remotely(op: Decoder) -> Effect:
     return Effect(run)
 
 
+def _count(group: Warpgroup, memory: Memory, lanes: Lanes, places: np.ndarray, size: int) -> None:
+    if group.grid.counts and memory is group.block.shared:
+        group.grid.counts.add_shared_access(lanes.threads, lanes.of(places), size)
+
+
 def _stored(group: Warpgroup, lanes: Lanes, readers: Sequence[Reader]) -> np.ndarray:
     """Each thread's bytes."""
     values = lanes.of(np.array([read(group.registers) for read in readers]).T)
@@ -150,6 +158,7 @@ def _move_matrices(op: Decoder) -> Effect:
         pointing, registers = lanes.where(points), group.registers
         memory, places = spaces.resolve(group, pointing, space, address(registers))
         who = group.accessor(pointing.warp_of_thread)
+        _count(group, memory, pointing, places, CHUNK)
         try:
             pieces = memory.pieces(pointing.of(places), CHUNK)
             if not is_load:

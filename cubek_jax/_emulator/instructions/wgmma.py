@@ -55,6 +55,8 @@ def _multiply(op: Decoder) -> Effect:
             a = functools.partial(_from_registers, [registers[slot] for slot in a_slots], widen_a)
         product = Product(core.open_group, a, b, bool(_same(adds(registers))))
         core.issue(registers, slots, a_slots, result.dtype, product)
+        if counts := group.grid.counts:
+            counts.tensor_flops += 2 * _M * n * int(shape[2])
 
     return Effect(run, together=WARPGROUP, checks_registers=True)
 

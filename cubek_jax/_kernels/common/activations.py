@@ -41,6 +41,10 @@ def tanh(tile: jax.Array, factor: jax.Array | float, *, magnified_by: float) -> 
     return tile_ops.select(lax.abs(x) < _SERIES_RANGE, series, result)
 
 
+def sigmoid(tile: jax.Array) -> jax.Array:
+    return _gated(1.0, tile * -LOG2_E)
+
+
 def _gated(tile: jax.Array | float, exponent: jax.Array) -> jax.Array:
     """`tile / (1 + 2**exponent)`. Mosaic has a one-instruction rsqrt, and no such division."""
     root = lax.rsqrt(1.0 + lax.exp2(exponent))

@@ -34,6 +34,20 @@ class Part:
         jax.tree_util.register_dataclass(dataclass(frozen=True, kw_only=True)(cls))
 
 
+class Sliced(Part):
+    """An operand that the kernel sees only a box of. A copy that overhangs the box reads on."""
+
+    whole: jax.Array
+    box: tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Semaphores:
+    """Counters in device memory that all blocks share. Each launch finds them at zero."""
+
+    count: int
+
+
 def launch(
     body: Callable[..., None],
     *arguments: Any,
@@ -46,8 +60,8 @@ def launch(
     """Runs `body(*arguments)` in `blocks` clusters of `cluster_size` blocks.
 
     The arguments are pytrees. In them an array is an operand, a `ShapeDtypeStruct` is a result,
-    and shared memory and barriers are scratch. `body` gets a reference in place of each. This
-    returns the arguments, with the results in their places.
+    and shared memory, barriers and `Semaphores` are scratch. `body` gets a reference in place of
+    each. This returns the arguments, with the results in their places.
 
     The grid has one axis, because CUDA limits the others to 65,535. Boolean operands arrive as
     int8, because Mosaic reads a boolean buffer as packed bits where XLA stores bytes. Every
@@ -78,7 +92,7 @@ def launch(
     if warpgroups > 1:
         mesh |= {"num_threads": warpgroups, "thread_name": WARPGROUP}
     kernel = plgpu.kernel(
-        lambda *refs: body(*replacing([*operands, *results, *scratch], refs)),
+        lambda *refs: body(*_resolved(replacing([*operands, *results, *scratch], refs))),
         out_type=tuple(results.values()),
         scratch_types=tuple(scratch.values()),
         kernel_name=re.sub(r"\W", "_", name),
@@ -90,5 +104,20 @@ def launch(
         ),
         **mesh,
     )
-    arrays = (x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in operands.values())
-    return replacing(results, fenced(kernel)(*arrays))
+
+    def on_bytes(*arrays: jax.Array) -> Any:
+        """`_runtime/booleans.py` takes these casts out again."""
+        return kernel(*(x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in arrays))
+
+    return replacing(results, fenced(on_bytes)(*operands.values()))
+
+
+def _resolved(arguments: Any) -> Any:
+    """Semaphores are reserved here, because Mosaic would do it twice inside a branch."""
+
+    def resolve(x: Any) -> Any:
+        if isinstance(x, Semaphores):
+            return pl.get_global(plgpu.SemaphoreType.REGULAR((x.count,)))
+        return x.whole.at[x.box] if isinstance(x, Sliced) else x
+
+    return jax.tree.map(resolve, arguments, is_leaf=lambda x: isinstance(x, Sliced))

@@ -20,7 +20,7 @@ from cubek_jax._arch.thread_tile import MAX_TILE_SPAN, tile_span
 from cubek_jax._compat import pallas
 from cubek_jax._core import FP8
 from cubek_jax._kernels.common.indexing import Index
-from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.launch import BLOCK, Ref
 
 type Starts = dict[int, Index]  # Where a tile begins, along each of its axes.
 
@@ -198,3 +198,14 @@ def _convert_scalar(x: jax.Array, dtype: Any) -> jax.Array:
 def _copies(available: int, used: Sequence[int]) -> list[Any]:
     spare = available // math.prod(used)
     return [plgpu.Replicated(spare)] if spare > 1 else []
+
+
+def varying_zero(step: Index) -> Index:
+    """A zero that seems to change with `step`.
+
+    The compiler cannot hoist what is computed from it, such as wgmma descriptors, which would
+    otherwise stay in registers through the loop and spill.
+    """
+    return lax.shift_right_logical(
+        lax.optimization_barrier(step | lax.axis_index(BLOCK)), jnp.int32(31)
+    )

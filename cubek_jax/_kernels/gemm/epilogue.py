@@ -1,7 +1,7 @@
 """The elementwise work that follows a matmul."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 type Tile = Any  # In a kernel's registers, or a whole array in plain JAX.
 
@@ -11,13 +11,16 @@ class Epilogue:
     """`D = apply(A @ B + addend)`, on sums that have not been rounded. This one changes nothing.
 
     Its `operands` are the primitive's, after A and B. Each comes broadcast to the tile's shape, in
-    the tile's dtype. Every matmul kernel runs any epilogue, and where none can, XLA runs `plain`.
+    the tile's dtype, which is f32 if the result is a float. Where no kernel can, XLA runs `plain`.
     """
+
+    # Whether the tensor-core kernel reads operands that vary along the rows.
+    fuses_rows: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
         """It goes into tuning keys, so it must not change."""
-        return ""
+        return "" if type(self) is Epilogue else type(self).__name__
 
     def addend(self, *operands: Tile) -> Tile | None:
         """A kernel may start its sums from this, or add it last."""

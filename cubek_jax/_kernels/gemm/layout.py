@@ -29,6 +29,9 @@ class Matrices:
     def strided_axis(self) -> int:
         return self.view.index(self.columns if self.transposed else self.rows)
 
+    def shape_of(self, view: View) -> tuple[int, ...]:
+        return tuple(self.shape[self.view.index(axis)] for axis in view)
+
     def contiguous_along(self, side: str) -> "Matrices":
         if self.view[-1] == side:
             return self

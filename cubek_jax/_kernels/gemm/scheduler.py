@@ -20,6 +20,8 @@ class WorkTile(NamedTuple):
     k_start: Index  # Its first step along the contracted axes.
     k_steps: Index
     steps_before: Index  # Those that this block has taken for earlier tiles.
+    wave: Index = 0  # How many tiles those were.
+    tail: tuple[Index, Index] | None = None  # Which of the last wave's tiles, and which part of it.
 
 
 class PersistentScheduler(Part):
@@ -42,13 +44,15 @@ class PersistentScheduler(Part):
 
     def for_each(self, visit: Callable[[WorkTile], None]) -> Index:
         """Visits this block's tiles, and returns the steps that they took."""
+        return self._first(math.prod(self._sizes), visit)
 
+    def _first(self, tiles: int, visit: Callable[[WorkTile], None]) -> Index:
         def in_wave(wave: Index, steps_before: Index) -> Index:
             tile = self.work_tile(lax.axis_index(BLOCK) + wave * self.clusters, steps_before)
-            visit(tile)
+            visit(tile._replace(wave=wave))
             return steps_before + tile.k_steps
 
-        if (tiles := math.prod(self._sizes)) == self.clusters:
+        if tiles == self.clusters:
             return in_wave(0, jnp.int32(0))
         # `loop.index` would give the tile too, through a remainder of up to 20 instructions.
         waves = plgpu.nd_loop([tiles], collective_axes=BLOCK, init_carry=jnp.int32(0))
@@ -71,3 +75,24 @@ class PersistentScheduler(Part):
     @property
     def _sizes(self) -> list[int]:
         return [*(size for _, size in self.stack), math.prod(self.grid)]
+
+
+class TailScheduler(PersistentScheduler):
+    """Cuts each tile of the last wave into `parts` along k, for clusters that would be idle."""
+
+    parts: int
+
+    def for_each(self, visit: Callable[[WorkTile], None]) -> Index:
+        waves, left = divmod(math.prod(self._sizes), self.clusters)
+        steps = self._first(waves * self.clusters, visit)
+        number, part = indexing.divide(lax.axis_index(BLOCK), self.parts)
+
+        def last() -> Index:
+            tile = self.work_tile(waves * self.clusters + number, steps)
+            start, count = indexing.split_range(tile.k_steps, self.parts, part, tile.k_start)
+            size = math.prod(self.cluster)
+            block = number * size + (lax.axis_index(CLUSTER) if size > 1 else 0)
+            visit(tile._replace(k_start=start, k_steps=count, wave=waves, tail=(block, part)))
+            return steps + count
+
+        return lax.cond(number < left, last, lambda: steps)

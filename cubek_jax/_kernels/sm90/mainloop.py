@@ -1,7 +1,8 @@
 """A matmul's main loops: TMA fills the stages, and a subclass says how they are multiplied."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,12 @@ class Operand(Part):
         parts = [(at[axis], sides.get(axis)) for axis in self.matrices.view]
         return tma.window(self.gmem, parts, tiled=self.is_tiled)
 
+    def stage(self, stage: Index) -> Ref:
+        return tma.as_read(self.smem).at[stage]
+
+    def load(self, at: Position, stage: Index, full: Ref, *, multicast: bool = False) -> None:
+        tma.load(self.window(at), tma.as_copied(self.smem).at[stage], full, multicast=multicast)
+
 
 class Mainloop(Part):
     a: Operand
@@ -45,7 +52,8 @@ class Mainloop(Part):
     pipeline: Pipeline
     k_grid: tuple[tuple[str, int], ...]  # The contracted axes: their names, and their steps.
     cluster: tuple[int, int]
-    consumers: tuple[int, int]  # Along m and n.
+    consumers: tuple[int, int]  # Those that share a tile, along m and n.
+    teams: int = 1  # Two play ping-pong: one stores its tile while the other multiplies the next.
     accumulator: str
 
     @property
@@ -63,11 +71,13 @@ class Mainloop(Part):
         @pl.loop(0, tile.k_steps)
         def _(step: Index) -> None:
             stage = self.pipeline.producer_acquire(tile.steps_before + step)
-            full = self.pipeline.full.at[stage]
+            full = self.pipeline.full_at(stage)
             at = tile.position | indexing.locate(tile.k_start + step, dict(self.k_grid))
-            a, b = self.a.window(at), self.b.window(at)
-            tma.load(a, self.a.smem.at[stage], full, multicast=self.cluster[N] > 1)
-            tma.load(b, self.b.smem.at[stage], full, multicast=self.cluster[M] > 1)
+            self.a.load(at, stage, full, multicast=self.cluster[N] > 1)
+            self.b.load(at, stage, full, multicast=self.cluster[M] > 1)
+
+    def serving(self, team: Index) -> Self:
+        return replace(self, pipeline=replace(self.pipeline, team=team))
 
     @property
     def warpgroup_tile(self) -> tuple[int, int]:
@@ -109,7 +119,7 @@ class WgmmaMainloop(Mainloop):
 
     def _part(self, operand: Operand, stage: Index, side: int, number: Index) -> Ref:
         size, is_transposed = self._shapes[0][side], operand.matrices.transposed
-        return tma.operand_part(operand.smem.at[stage], side, number, size, is_transposed)
+        return tma.operand_part(operand.stage(stage), side, number, size, is_transposed)
 
 
 class PromotingMainloop(WgmmaMainloop):
@@ -135,8 +145,8 @@ class FmaMainloop(Mainloop):
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
         def add_step(step: Index, total: jax.Array) -> jax.Array:
             stage = self.pipeline.consumer_wait(tile.steps_before + step)
-            a = self._vectors(self.a.smem.at[stage], M, place[M], not self.a.matrices.transposed)
-            b = self._vectors(self.b.smem.at[stage], N, place[N], self.b.matrices.transposed)
+            a = self._vectors(self.a.stage(stage), M, place[M], not self.a.matrices.transposed)
+            b = self._vectors(self.b.stage(stage), N, place[N], self.b.matrices.transposed)
             for column, row in zip(a, b, strict=True):
                 total += self._broadcast(column, M) * self._broadcast(row, N)
             self.pipeline.release_after_loads(tile.steps_before + step)

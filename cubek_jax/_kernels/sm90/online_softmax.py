@@ -1,6 +1,6 @@
 """The softmax of a wgmma's rows, built up one tile of columns at a time.
 
-A logit is `score * softmax_scale`, and that scale is positive. With `is_fused` an exponent takes
+A logit is `score * softmax_scale`, and that scale is positive. With `uses_fma` an exponent takes
 one multiply-add, and otherwise a subtraction and a multiply, which are exact at a row's maximum.
 """
 
@@ -49,11 +49,11 @@ class OnlineSoftmax(NamedTuple):
         return cls(row_max, shift, zeros, zeros if sums_rounded else None)
 
     def update(
-        self, scores: jax.Array, softmax_scale: Scale, dtype: str, *, is_fused: bool
+        self, scores: jax.Array, softmax_scale: Scale, *, uses_fma: bool
     ) -> tuple["OnlineSoftmax", jax.Array, jax.Array]:
-        """The next state, P in `dtype`, and alpha, which rescales what came before."""
+        """The next state, P, and alpha, which rescales what came before. `round` must follow."""
         row_max = lax.max(self.row_max, lax.reduce_max(scores, [1]))
-        if is_fused:
+        if uses_fma:
             slope = _slope(row_max, softmax_scale)
             shift = lax.max(self.shift, row_max * slope)
             exponents = scores * along_rows(slope, scores.shape) - along_rows(shift, scores.shape)
@@ -63,21 +63,25 @@ class OnlineSoftmax(NamedTuple):
             exponents = (scores - along_rows(shift, scores.shape)) * (softmax_scale * LOG2_E)
             alpha = lax.exp2((self.shift - shift) * (softmax_scale * LOG2_E))
         p = lax.exp2(exponents)
-        row_sums, rounded_row_sums = _added(self.row_sums, alpha, p), self.rounded_row_sums
-        p = p.astype(dtype)
-        if rounded_row_sums is not None:
-            # Without the barrier the compiler rounds them one by one, and not in pairs.
-            p = lax.optimization_barrier(p)
-            rounded_row_sums = _added(rounded_row_sums, alpha, p.astype(jnp.float32))
-        return OnlineSoftmax(row_max, shift, row_sums, rounded_row_sums), p, alpha
+        row_sums = _added(self.row_sums, alpha, p)
+        return self._replace(row_max=row_max, shift=shift, row_sums=row_sums), p, alpha
+
+    def round(self, p: jax.Array, alpha: jax.Array, dtype: str) -> tuple[Self, jax.Array]:
+        """The next state, and P as a wgmma takes it."""
+        if self.rounded_row_sums is None:
+            return self, p.astype(dtype)
+        # Without the barrier the compiler rounds them one by one, and not in pairs.
+        p = lax.optimization_barrier(p.astype(dtype))
+        sums = _added(self.rounded_row_sums, alpha, p.astype(jnp.float32))
+        return self._replace(rounded_row_sums=sums), p
 
     def finish(
-        self, softmax_scale: Scale, dtype: str, *, is_fused: bool
+        self, softmax_scale: Scale, dtype: str, *, uses_fma: bool
     ) -> tuple[jax.Array, jax.Array]:
         """What normalises the weights, and the logsumexp less the largest logit; zeros if empty."""
         row_sum, is_empty = lax.reduce_sum(self.row_sums, [1]), self.row_max == -jnp.inf
         log_row_sum = lax.log(row_sum)
-        if is_fused:  # The maximum's exponent was not zero, but the rounding error of `shift`.
+        if uses_fma:  # The maximum's exponent was not zero, but the rounding error of `shift`.
             exponent = self.row_max * _slope(self.row_max, softmax_scale) - self.shift
             log_row_sum -= exponent * math.log(2)
             # Its weight was then rounded, which must not scale a row that has no other.
@@ -111,4 +115,4 @@ def _slope(row_max: jax.Array, softmax_scale: Scale) -> jax.Array:
     bits = lax.bitcast_convert_type(slope, jnp.int32)
     power = lax.bitcast_convert_type((bits + 0x007FFFFF) & 0x7F800000, jnp.float32)
     fine, coarse = (lax.broadcast(x, row_max.shape) for x in (slope, power))
-    return tile_ops.select(lax.abs(row_max * slope) < _COARSE, fine, coarse)
+    return tile_ops.select(lax.abs(row_max) < _COARSE / slope, fine, coarse)

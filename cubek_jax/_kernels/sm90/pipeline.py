@@ -1,7 +1,8 @@
 """Warp specialisation: a producer warpgroup fills stages of shared memory for its consumers."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -45,25 +46,34 @@ class Pipeline(Part):
 
     Steps are counted across all of a block's tiles, so the producer is already fetching the next
     tile while the last one is being stored.
+
+    A warpgroup must wait on every phase of a barrier. So `teams` of consumers that take turns, a
+    tile each, have their own full barriers.
     """
 
     full: Ref
     empty: Ref
     stages: int
+    team: Index = 0
 
     @classmethod
-    def create(cls, *, stages: int, copies: int, consumers: int, clustered: bool = False) -> Self:
+    def create(
+        cls, *, stages: int, copies: int, consumers: int, clustered: bool = False, teams: int = 1
+    ) -> Self:
         """Under multicast a stage is empty once the whole cluster has read it."""
         across_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,))
         barrier = across_cluster if clustered else plgpu.Barrier
         return cls(
-            full=plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            full=plgpu.Barrier(num_arrivals=copies, num_barriers=teams * stages),
             empty=barrier(num_arrivals=consumers, num_barriers=stages),
             stages=stages,
         )
 
     def stage(self, step: Index) -> Index:
         return divide(step, self.stages)[1]
+
+    def full_at(self, stage: Index) -> Ref:
+        return self.full.at[self.team * self.stages + stage]
 
     def producer_acquire(self, step: Index) -> Index:
         """The stage of `step`, once it may be filled."""
@@ -78,11 +88,8 @@ class Pipeline(Part):
     def consumer_wait(self, step: Index) -> Index:
         """The stage of `step`, once it may be read."""
         stage = self.stage(step)
-        plgpu.barrier_wait(self.full.at[stage])
+        plgpu.barrier_wait(self.full_at(stage))
         return stage
-
-    def consumer_wait_if(self, condition: Any, step: Index) -> None:
-        pl.when(condition)(lambda: plgpu.barrier_wait(self.full.at[self.stage(step)]))
 
     def release_after_loads(self, step: Index) -> None:
         plgpu.commit_smem()  # Orders the threads' loads before TMA's next write to the stage.
@@ -104,7 +111,24 @@ def release_after_wgmma(
         pl.when(when)(functools.partial(each._release, step))
 
 
-def ping_pong(barrier: Ref) -> None:
-    """Two consumers meet here, half a step apart, and so swap the tensor cores between them."""
-    plgpu.barrier_arrive(barrier)
-    plgpu.barrier_wait(barrier)
+class PingPong(Part):
+    """Two consumers take turns to issue wgmmas, so one's arithmetic runs beside the other's."""
+
+    turns: Ref
+
+    @classmethod
+    def create(cls) -> Self:
+        return cls(turns=plgpu.Barrier(num_barriers=2))
+
+    @contextlib.contextmanager
+    def playing(self, warpgroup: Index) -> Iterator[None]:
+        """Gives the first consumer the first turn, and takes back the one that is left over."""
+        pl.when(warpgroup == 1)(lambda: self.pass_turn(1))
+        yield
+        pl.when(warpgroup == 0)(lambda: self.take_turn(0))
+
+    def take_turn(self, warpgroup: Index) -> None:
+        plgpu.barrier_wait(self.turns.at[warpgroup])
+
+    def pass_turn(self, warpgroup: Index) -> None:
+        plgpu.barrier_arrive(self.turns.at[1 - warpgroup])

@@ -1,6 +1,5 @@
 """Copies between device memory and shared memory."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from cubek_jax._arch import VECTOR_BYTES, mosaic
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.indexing import Index, divide
-from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Ref
+from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Part, Ref
 
 
 def buffer(shape: Sequence[int], dtype: Any, swizzle: int | None, *, tiled: bool) -> object:
@@ -24,6 +23,28 @@ def buffer(shape: Sequence[int], dtype: Any, swizzle: int | None, *, tiled: bool
         tile = mosaic.SWIZZLE_ROWS, swizzle // jnp.dtype(dtype).itemsize
         transforms.insert(0, plgpu.TilingTransform(tile))  # type: ignore[abstract]
     return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=tuple(transforms))
+
+
+class _Aliased(Part):
+    union: Any
+
+
+def any_rows_buffer(shape: Sequence[int], dtype: Any, swizzle: int) -> object:
+    """A tiled buffer, and the same bytes without tiles, which TMA fills from any count of rows.
+
+    The two agree only if a row is one swizzle wide. `as_read` and `as_copied` pick one.
+    """
+    assert shape[-1] * jnp.dtype(dtype).itemsize == swizzle
+    both: Any = [buffer(shape, dtype, swizzle, tiled=x) for x in (True, False)]
+    return _Aliased(union=plgpu.RefUnion(*both))
+
+
+def as_read(smem: Ref) -> Ref:
+    return smem.union[0] if isinstance(smem, _Aliased) else smem
+
+
+def as_copied(smem: Ref) -> Ref:
+    return smem.union[1] if isinstance(smem, _Aliased) else smem
 
 
 def span(number: Index, size: int, granule: int = mosaic.SWIZZLE_ROWS) -> pl.Slice:
@@ -79,35 +100,30 @@ def zero_rows_from(smem: Ref, first: Index, swizzle: int) -> None:
             pallas.store(strip, tile_ops.mask(values, is_past, 0))
 
 
-def store_subtiles(
-    values: Sequence[jax.Array],
+def store_subtile(
+    subtile: jax.Array,
     stages: Ref,
-    destination: Callable[[int, int], Ref],
+    number: int,
+    count: int,
+    send: Callable[[Ref], None],
     *,
-    epilogue: Callable[[jax.Array, int], jax.Array] = lambda subtile, column: subtile,
     conflict_free: bool = True,
 ) -> None:
-    """Sends accumulators out by subtiles, filling one stage while TMA empties the other.
+    """Writes the `number`th of a tile's `count` subtiles to a stage, and calls `send(stage)`.
 
-    `values` lie side by side, and `destination(row, column)`, counted in subtiles, is where one
-    goes, after `epilogue(subtile, column)`. Mosaic avoids bank conflicts if `conflict_free`, and
-    refuses a layout for which it cannot. The last copies are still running when this returns.
+    One stage is filled while TMA empties the other, and the last copies outlast the tile. Mosaic
+    avoids bank conflicts if `conflict_free`, and refuses a layout for which it cannot.
 
-    What lies past the array's edge is dropped, unless the stages are unswizzled and a destination
+    TMA drops what lies past the array's edge, unless the stages are unswizzled and a destination
     is contiguous. Such a destination must not overhang.
     """
-    count, height, width = stages.shape
-    strips = [strip for x in values for strip in tile_ops.cut(x, 1, width)]
-    places = list(itertools.product(range(len(values[0]) // height), range(len(strips))))
-    for number, (row, column) in enumerate(places):
-        subtile = epilogue(strips[column][row * height : (row + 1) * height], column)
-        # An uneven count makes the first subtile reuse the stage of the previous tile's last.
-        in_flight = 0 if number == 0 and len(places) % count else count - 1
-        plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-        stage = stages.at[number % count]
-        if conflict_free:
-            stage[...] = subtile.astype(stages.dtype)
-        else:
-            pallas.store(stage, subtile.astype(stages.dtype))
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(stage, destination(row, column))
+    depth = stages.shape[0]
+    # An uneven count makes the first subtile reuse the stage of the previous tile's last.
+    plgpu.wait_smem_to_gmem(0 if number == 0 and count % depth else depth - 1, wait_read_only=True)
+    stage = stages.at[number % depth]
+    if conflict_free:
+        stage[...] = subtile.astype(stages.dtype)
+    else:
+        pallas.store(stage, subtile.astype(stages.dtype))
+    plgpu.commit_smem()
+    send(stage)

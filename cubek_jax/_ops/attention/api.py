@@ -1,5 +1,6 @@
 """`ck.dot_product_attention`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,16 @@ from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES
 from cubek_jax._runtime.arguments import as_array
 from cubek_jax._runtime.define import OPERATIONS, call
+from cubek_jax._runtime.dispatch import jitted
 from cubek_jax.masks import Mask
 
 
+def _is_constant(name: str, number: Any) -> bool:
+    """These make simpler kernels."""
+    return name == "scale" or (name == "query_offset" and number == 0)
+
+
+@functools.partial(jitted, is_constant=_is_constant)
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

@@ -1,9 +1,9 @@
 """Attention's hints and blueprint."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
-from cubek_jax._core import Hints, TileMatmulKind, require_one_of, set_count
+from cubek_jax._core import Hints, TileMatmulKind, require, require_one_of, set_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,21 +18,27 @@ class AttentionBlueprint:
         block_keys: The keys in one step of a block.
         pipeline_depth: How many steps of the loop shared memory holds at once.
         splits: How many blocks share one loop. Above 1, a second pass merges their results.
+        persistent: Whether a block stays on its SM and takes tile after tile, loading the next
+            while it stores the last. That takes shared memory for two tiles of what it holds.
     """
 
     block_queries: int
     block_keys: int
     pipeline_depth: int = 2
     splits: int = 1
+    persistent: bool = False
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            set_count(self, field.name)
+        for field in "block_queries", "block_keys", "pipeline_depth", "splits":
+            set_count(self, field)
+        is_flag = isinstance(self.persistent, bool)
+        require(is_flag, "persistent", self.persistent, "it must be True or False")
 
     def __str__(self) -> str:
         return (
             f"{self.block_queries} queries x {self.block_keys} keys, depth {self.pipeline_depth}"
             + (f", splits {self.splits}" if self.splits > 1 else "")
+            + (", persistent" if self.persistent else "")
         )
 
 

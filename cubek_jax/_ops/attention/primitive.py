@@ -19,7 +19,7 @@ from cubek_jax._ops.attention import reference, shards
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.problem import RESIDUALS, AttentionProblem, DerivativeProblem
-from cubek_jax._ops.attention.sm90 import geometry, selector
+from cubek_jax._ops.attention.sm90 import selector, validation
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import OPERATIONS, bind, define
 from cubek_jax._runtime.operation import Operation
@@ -149,7 +149,7 @@ def _kernel_groups(
 ) -> list[list[str]]:
     """The gradients that each kernel computes."""
     pair = ["key", "value"]
-    if set(pair) <= set(wanted) and geometry.sums_keys_and_values_together(problem, arch):
+    if set(pair) <= set(wanted) and validation.sums_keys_and_values_together(problem, arch):
         return [pair, *([name] for name in wanted if name not in pair)]
     return [[name] for name in wanted]
 

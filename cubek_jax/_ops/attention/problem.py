@@ -23,6 +23,9 @@ MAX_HEAD_DIM = 256
 # `remainder.py`.
 RESIDUALS = ("out", "row_max", "log_row_sum", "remainder")
 
+# The `wrt` of a backward pass that is one kernel.
+ALL_THREE: tuple[str, ...] = ("key", "value", "query")
+
 # Stored tuning keys list the operands, so their order and these spellings must not change.
 ROLES = (
     *("query", "key", "value", "scale", "offset", "bias", "keep"),

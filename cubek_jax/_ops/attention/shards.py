@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._kernels.common import exponentials
-from cubek_jax._ops.attention import definitions, remainder
+from cubek_jax._ops.attention import definitions, one_pass, remainder
 from cubek_jax._ops.attention.band import MAX_OFFSET, UNLIMITED
-from cubek_jax._ops.attention.problem import AttentionProblem, DerivativeProblem
+from cubek_jax._ops.attention.problem import ALL_THREE, AttentionProblem, DerivativeProblem
 from cubek_jax._runtime.arguments import broadcast
+from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.shard import Shard, from_every_shard
+from cubek_jax._runtime.target import Target
 
 
 def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
@@ -46,7 +48,13 @@ def gradient_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) ->
     summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
     pairs = list(zip(summed, problem.result_dtypes, strict=True))
     first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
-    parts = shard.run(*operands, **changes, out_dtype=first, further_dtypes=tuple(further))
+    changes |= {"out_dtype": first, "further_dtypes": tuple(further)}
+    operation = OPERATIONS[shard.primitive]
+    calls = [local := operation.problem(operands, **problem.parameters | changes)]
+    placement, target = shard.placement, Target(shard.placement.device)
+    if local.wrt == ALL_THREE and not one_pass.is_better(operation, local, placement, target):
+        calls = one_pass.parted(local)
+    parts = [x for call in calls for x in shard.run(*operands, **call.parameters)]
     return [lax.psum(x, axes).astype(dtype) for x, (axes, dtype) in zip(parts, pairs, strict=True)]
 
 

@@ -22,8 +22,10 @@ from cubek_jax._runtime.arguments import (
     spec_of,
 )
 from cubek_jax._runtime.define import call
+from cubek_jax._runtime.dispatch import jitted
 
 
+@jitted
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -36,8 +38,7 @@ def matmul(
     """`jnp.matmul`: vectors, batches, broadcasting and type promotion included.
 
     Floats accumulate in f32 and integers in int32. Complex and 64-bit dtypes run as plain XLA.
-    `matmul(x, w.T)` makes a copy, because XLA transposes `w` before the kernel sees it:
-    `ck.einsum("mk,nk->mn", x, w)` reads it in place.
+    Under `jit`, a transpose or a cast of an operand is read in place, as in `matmul(x, w.T)`.
 
     Args:
         a: The left operand.
@@ -56,6 +57,7 @@ def matmul(
     return conform(product, result, out_sharding)
 
 
+@jitted
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -82,6 +84,7 @@ def dot_general(
     return conform(product, result, out_sharding)
 
 
+@jitted
 def linear(
     x: ArrayLike,
     weight: ArrayLike,

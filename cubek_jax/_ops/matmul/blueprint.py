@@ -57,6 +57,12 @@ class MatmulBlueprint:
         cluster: The blocks, along `(m, n)`, that load the operand they share only once.
         band: The result is covered in bands this many clusters tall, for reuse in L2.
         splits: How many blocks share the contracted axis. Above 1, a second pass adds their sums.
+        ping_pong: Whether a block has two workers that take tiles in turn, so that one stores its
+            tile while the other multiplies. It needs `WGMMA` tiles, and a stage of one worker.
+        in_place: Whether `WGMMA` tiles do without XLA's copies. The kernel then casts, transposes
+            and rounds operands on chip, and stores rows that are not a multiple of 16 bytes.
+        tail_splits: The most blocks that share each tile of a last wave that would leave SMs idle.
+            The last of them to finish adds their sums, in a fixed order. It needs `WGMMA` tiles.
     """
 
     tiling: TilingScheme
@@ -65,6 +71,9 @@ class MatmulBlueprint:
     cluster: tuple[int, int] = (1, 1)
     band: int = 8
     splits: int = 1
+    ping_pong: bool = False
+    in_place: bool = False
+    tail_splits: int = 1
 
     def __post_init__(self) -> None:
         is_scheme = isinstance(self.tiling, TilingScheme)
@@ -73,6 +82,14 @@ class MatmulBlueprint:
         set_count(self, "pipeline_depth")
         set_count(self, "band")
         set_count(self, "splits")
+        set_count(self, "tail_splits")
+        is_taken = self.tail_splits == 1 or self.tile_matmul is TileMatmulKind.WGMMA
+        require(is_taken, "tail_splits", self.tail_splits, "only TileMatmulKind.WGMMA takes it")
+        for field in "ping_pong", "in_place":
+            value = getattr(self, field)
+            require(isinstance(value, bool), field, value, "it must be True or False")
+            is_taken = not value or self.tile_matmul is TileMatmulKind.WGMMA
+            require(is_taken, field, value, "only TileMatmulKind.WGMMA takes it")
         object.__setattr__(self, "cluster", counts("cluster", self.cluster, "mn"))
 
     def __str__(self) -> str:
@@ -82,4 +99,7 @@ class MatmulBlueprint:
             f"stage {tiling.stage}, depth {self.pipeline_depth}, "
             f"cluster {self.cluster[0]}x{self.cluster[1]}, band {self.band}"
             + (f", splits {self.splits}" if self.splits > 1 else "")
+            + (", ping-pong" if self.ping_pong else "")
+            + (", in place" if self.in_place else "")
+            + (f", tail splits {self.tail_splits}" if self.tail_splits > 1 else "")
         )

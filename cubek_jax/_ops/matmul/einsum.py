@@ -12,10 +12,12 @@ from cubek_jax._ops.matmul.api import contract
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._runtime.arguments import as_array, conform, drop_broadcast_axes, spec_of
 from cubek_jax._runtime.define import OPERATIONS
+from cubek_jax._runtime.dispatch import jitted
 
 _SYMBOLIC_SIZE = 8  # Stands in for an unknown size while the order of contractions is chosen.
 
 
+@jitted
 def einsum(
     subscripts: Any,
     /,

@@ -83,6 +83,7 @@ _MATMUL = Operation(
     selectors={SM90.name: selector},
     reference=reference.reference,
     per_shard=shards.per_shard,
+    is_dot=True,
 )
 matmul_p = define(_MATMUL, jvp=_jvp, transpose=_transpose)
 linear_p = define(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from cubek_jax._core import Problem, Signature, extent
+from cubek_jax._core import FLOATS, HALVES, Problem, Signature, extent
 from cubek_jax._kernels.gemm import layout
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import MatmulLayout
@@ -21,6 +21,7 @@ class MatmulProblem(Problem):
 
     precision: Any  # A pair of `lax.Precision`s, or a dot algorithm.
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
+    casts: tuple[str, ...] = ()  # What A and B are cast to, if that is part of the call.
 
     def __str__(self) -> str:
         then = f", {self.epilogue.name}" if self.epilogue.name else ""
@@ -44,6 +45,12 @@ class MatmulProblem(Problem):
         return numerics.choose(*self._dtypes, self.precision, extent(contracted, self.sizes))
 
     @property
+    def epilogue_dtype(self) -> str:
+        """What a kernel's epilogue computes in."""
+        is_plain = self.epilogue == Epilogue()
+        return "float32" if self.out_dtype in FLOATS and not is_plain else self.numerics.accumulator
+
+    @property
     def variant(self) -> str:
         units = "tensor" if self.numerics.allows_tensor_cores else "exact"
         return f"{self.numerics.operands[0]} {units} {self.epilogue.name or 'linear'}"
@@ -53,7 +60,10 @@ class MatmulProblem(Problem):
 
     @property
     def _dtypes(self) -> tuple[str, str, str]:
-        return self.operands[0].dtype, self.operands[1].dtype, self.out_dtype
+        a, b = (x.dtype for x in self.operands[:2])
+        is_exact = a == b and a in HALVES and set(self.casts) == {"float32"}
+        a, b = (a, b) if is_exact or not self.casts else self.casts
+        return a, b, self.out_dtype
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,16 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul.problem import MatmulProblem
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 
 
 def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
-    lhs, rhs, out = problem.product.arrays
+    (lhs, rhs, out), (a, b) = (
+        problem.product.arrays,
+        (as_given(problem, *x) for x in enumerate((a, b))),
+    )
     batch = [c for c in out if c in lhs and c in rhs]
     contracted = [c for c in lhs if c not in out]
     dtype = jnp.dtype(problem.out_dtype)
-    if others or problem.epilogue.name:
+    if problem.epilogue != Epilogue():
         dtype = accumulator_dtype(dtype)
     elif a.dtype != b.dtype:  # JAX would round both to the result's dtype first.
         dtype = holding_dtype(a.dtype, b.dtype, dtype)
@@ -33,11 +37,22 @@ def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.A
     return apply_epilogue(problem, result.transpose([axes.index(c) for c in out]), *others)
 
 
+def as_given(problem: MatmulProblem, number: int, x: jax.Array) -> jax.Array:
+    """A or B, after the slice and the cast that the call has absorbed."""
+    x = x[part.box] if (part := problem.slice_of(number)) else x
+    return x.astype(problem.casts[number]) if problem.casts else x
+
+
 def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Array) -> jax.Array:
     """To a product that has not been rounded. This rounds the result."""
-    epilogue, arrays = problem.epilogue, (product, *others)
+    epilogue = problem.epilogue
+    if jnp.issubdtype(problem.out_dtype, jnp.floating) and product.dtype == jnp.int32:
+        product = product.astype(jnp.float32)
+    arrays = product, *others
+    sizes = problem.sizes | dict(zip(problem.product.output, product.shape, strict=True))
+    out = problem.signature.output
     product, *operands = (
-        broadcast(x.astype(product.dtype), axes, problem.signature.output, problem.result.shape)
+        broadcast(x.astype(product.dtype), axes, out, tuple(sizes[c] for c in out))
         for x, axes in zip(arrays, (problem.product.output, *problem.epilogue_axes), strict=True)
     )
     return epilogue.plain(epilogue.added(product, *operands), *operands).astype(problem.out_dtype)

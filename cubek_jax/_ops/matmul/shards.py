@@ -20,4 +20,8 @@ def per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *others: jax.Array)
     wide = accumulator_dtype(problem.out_dtype)
     wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.dtype(jnp.int32)
     partial = shard.run(a, b, signature=problem.product, out_dtype=wide.name, epilogue=Epilogue())
+    for letter, own in shard.scatter.items():
+        at = problem.product.output.index(letter)
+        partial = lax.psum_scatter(partial, own, scatter_dimension=at, tiled=True)
+        axes = tuple(axis for axis in axes if axis not in own)
     return reference.apply_epilogue(problem, lax.psum(partial, axes), *others)

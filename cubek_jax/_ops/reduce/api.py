@@ -18,10 +18,12 @@ from cubek_jax._runtime.arguments import (
     result_of,
 )
 from cubek_jax._runtime.define import call
+from cubek_jax._runtime.dispatch import jitted
 
 type Axis = int | Sequence[int] | None
 
 
+@jitted
 def sum(
     x: ArrayLike,
     axis: Axis = None,
@@ -40,6 +42,7 @@ def sum(
     return _accumulate("sum", x, axis, keepdims, where, dtype, initial, strategy)
 
 
+@jitted
 def prod(
     x: ArrayLike,
     axis: Axis = None,
@@ -54,6 +57,7 @@ def prod(
     return _accumulate("prod", x, axis, keepdims, where, dtype, initial, strategy)
 
 
+@jitted
 def mean(
     x: ArrayLike,
     axis: Axis = None,
@@ -75,6 +79,7 @@ def mean(
     return conform(jax.lax.div(total, count), result)
 
 
+@jitted
 def max(
     x: ArrayLike,
     axis: Axis = None,
@@ -88,6 +93,7 @@ def max(
     return _extreme("max", x, axis, keepdims, where, initial, strategy)
 
 
+@jitted
 def min(
     x: ArrayLike,
     axis: Axis = None,
@@ -101,6 +107,7 @@ def min(
     return _extreme("min", x, axis, keepdims, where, initial, strategy)
 
 
+@jitted
 def max_abs(
     x: ArrayLike,
     axis: Axis = None,
@@ -122,6 +129,7 @@ def max_abs(
     return conform(largest, result)
 
 
+@jitted
 def argmax(
     x: ArrayLike,
     axis: int | None = None,
@@ -133,6 +141,7 @@ def argmax(
     return _position("argmax", x, axis, keepdims, strategy)
 
 
+@jitted
 def argmin(
     x: ArrayLike,
     axis: int | None = None,
@@ -144,6 +153,7 @@ def argmin(
     return _position("argmin", x, axis, keepdims, strategy)
 
 
+@jitted
 def any(
     x: ArrayLike,
     axis: Axis = None,
@@ -156,6 +166,7 @@ def any(
     return _plain("any", jnp.any, as_array("any", "x", x), axis, keepdims, where, strategy)
 
 
+@jitted
 def all(
     x: ArrayLike,
     axis: Axis = None,
@@ -168,6 +179,7 @@ def all(
     return _plain("all", jnp.all, as_array("all", "x", x), axis, keepdims, where, strategy)
 
 
+@jitted
 def logsumexp(
     x: ArrayLike,
     axis: Axis = None,

@@ -103,8 +103,12 @@ def _reaches(x: jax.Array, extreme: jax.Array) -> jax.Array:
 
 
 def _logsumexp(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """Without the barrier XLA may fuse a product into `x - row_max`, which is then never zero."""
-    return jax.nn.logsumexp(lax.optimization_barrier(x), axes)
+    """XLA computes `x` twice, and may round it in two ways. The clamps make that harmless."""
+    if jnp.iscomplexobj(x):
+        return jax.nn.logsumexp(x, axes)
+    row_max = x.max(axes, keepdims=True, initial=-jnp.inf)
+    gaps = jnp.minimum(exponentials.gap(x, jnp.broadcast_to(row_max, x.shape)), 0)
+    return row_max.squeeze(axes) + jnp.log(jnp.maximum(jnp.exp(gaps).sum(axes), 1))
 
 
 def _average(total: jax.Array, count: Any) -> jax.Array:

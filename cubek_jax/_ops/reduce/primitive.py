@@ -19,6 +19,8 @@ from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
 
+STORED = "cubek_stored"  # Marks the barrier in a derivative, which `_fusion` may move.
+
 
 def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement) -> jax.Array:
     """The sum over the letters that `kept` lacks, for use in derivative rules."""
@@ -43,7 +45,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     if name in ("max", "min", "max_abs", "logsumexp"):
         # Their derivatives compare `x` with the result. XLA would compute `x` again for that, and
         # round it differently.
-        x = lax.optimization_barrier(x)
+        with jax.named_scope(STORED):
+            x = lax.optimization_barrier(x)
     result = bind(reduce_p, x, *masks, **params | unrounded)
     if not jnp.issubdtype(dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())

@@ -17,10 +17,12 @@ from cubek_jax._runtime.arguments import (
     drop_broadcast_axes,
 )
 from cubek_jax._runtime.define import call
+from cubek_jax._runtime.dispatch import jitted
 from cubek_jax._runtime.mask_arguments import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
 
 
+@jitted
 def scale_and_mask(
     x: ArrayLike,
     scale: ArrayLike,

@@ -1,5 +1,6 @@
 """`ck.softmax` and `ck.log_softmax`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,12 +22,14 @@ from cubek_jax._runtime.arguments import (
     drop_broadcast_axes,
 )
 from cubek_jax._runtime.define import call
+from cubek_jax._runtime.dispatch import jitted
 from cubek_jax._runtime.mask_arguments import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
 
 type Axis = int | Sequence[int] | None
 
 
+@jitted
 def softmax(
     x: ArrayLike,
     axis: Axis = -1,
@@ -51,6 +54,7 @@ def softmax(
     return _normalise("softmax", x, axis, where, scale, strategy)
 
 
+@jitted
 def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
@@ -85,7 +89,7 @@ def _normalise(
     wide = accumulator_dtype(result.dtype)
     x, factor = (
         a if accumulator_dtype(a.dtype) == wide else a.astype(wide)
-        for a in (jnp.broadcast_to(x, shape), jnp.ones((), wide) if factor is None else factor)
+        for a in (jnp.broadcast_to(x, shape), _one(wide) if factor is None else factor)
     )
 
     def along(x: jax.Array, at: int, program: MaskProgram | None, *keep: jax.Array) -> jax.Array:
@@ -110,6 +114,12 @@ def _normalise(
     if program:
         keep = [mask_tracing.visible(program, shape[-2:], (0, 1))]
     return conform(_over_several_axes(along, x, axes, keep), result)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=jax.Inline.JAX_EARLY)
+def _one(dtype: Any) -> jax.Array:
+    """Made on the device, where an eager `jnp.ones` would trip a transfer guard."""
+    return jnp.ones((), dtype)
 
 
 def _over_several_axes(

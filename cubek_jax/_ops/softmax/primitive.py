@@ -28,7 +28,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     def jacobian(tangent: jax.Array, **changes: Any) -> jax.Array:
         changes["signature"] = Signature((axes, scale_axes, axes, *keep_axes), signature.output)
         changes |= {"is_transposed": False, "strategy": Inferred()}
-        return bind(tangent_p, x, scale, tangent, *keep, **params | changes)
+        return bind(derivative_p, x, scale, tangent, *keep, **params | changes)
 
     terms = [] if type(dx) is ad.Zero else [jacobian(dx, is_scaled=True)]
     if type(dscale) is not ad.Zero:
@@ -59,9 +59,9 @@ def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array,
         probabilities = bind(softmax_p, logits, scale, *keep, **forward)
         return reference.apply_jacobian(problem, probabilities, [x, scale, tangent, *keep])
 
-    result = bind(tangent_p, *primals, **params)
+    result = bind(derivative_p, *primals, **params)
     if wrt == [2]:
-        return result, bind(tangent_p, *primals[:2], tangents[2], *keep, **params)
+        return result, bind(derivative_p, *primals[:2], tangents[2], *keep, **params)
     return result, jax.jvp(unfused, [primals[i] for i in wrt], [tangents[i] for i in wrt])[1]
 
 
@@ -79,7 +79,7 @@ def _tangent_transpose(
         "out_dtype": (accumulator_dtype(dtype) if is_shared else dtype).name,
         "is_transposed": not params["is_transposed"],
     }
-    product = bind(tangent_p, x, scale, cotangent, *keep, **params | changes)
+    product = bind(derivative_p, x, scale, cotangent, *keep, **params | changes)
     results[2] = sum_to(product, written, own, dtype, params["placement"])
     return results
 
@@ -101,4 +101,4 @@ _TANGENT = dataclasses.replace(
     per_shard=lambda *arguments: shards.tangent_per_shard(softmax_p, *arguments),
 )
 softmax_p: Primitive = define(_SOFTMAX, jvp=_jvp)
-tangent_p = define(_TANGENT, jvp=_tangent_jvp, transpose=_tangent_transpose)
+derivative_p = define(_TANGENT, jvp=_tangent_jvp, transpose=_tangent_transpose)

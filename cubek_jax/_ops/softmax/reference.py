@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._kernels.common import exponentials, mask_tracing
+from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.rounding import rounded
@@ -67,9 +67,10 @@ def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
 
 
 def _normalised(problem: SoftmaxProblem, logits: jax.Array, *, is_log: bool) -> jax.Array:
-    row_max = logits.max(_axis(problem), keepdims=True, initial=-jnp.inf)
-    gaps = exponentials.gap(logits, row_max)
-    total = exponentials.divisor(row_max, jnp.exp(gaps).sum(_axis(problem), keepdims=True))
+    """In a form that XLA makes one fusion of. An empty row gives zeros, and one with +inf NaN."""
+    row_max = logits.max(_axis(problem), keepdims=True, initial=jnp.finfo(logits.dtype).min)
+    gaps = jnp.where((logits == row_max) & (logits < jnp.inf), 0, logits - row_max)
+    total = jnp.maximum(jnp.exp(gaps).sum(_axis(problem), keepdims=True), 1)
     return gaps - jnp.log(total) if is_log else jnp.exp(gaps) / total
 
 

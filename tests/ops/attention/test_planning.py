@@ -75,7 +75,7 @@ def test_the_ranges_of_segments_match_a_dense_mask(ids, is_tight):
     plan = only_plan(functools.partial(attend, segment_ids=ids, strategy=blocks(64, 64)), x, x, x)
     geometry = Geometry(plan.problem, plan.blueprint, H100)
     vectors = {
-        role: kernel._laid_out(geometry, role, jnp.asarray(ids[0]))
+        role: kernel._laid_out(geometry, role, *[jnp.asarray(ids[0])] * 2)
         for role in geometry.vector_masks
     }
     keep = dense_mask((1, 1, 768, 768), segment_ids=np.pad(ids, [(0, 0), (0, 8)], "edge"))[0, 0]
@@ -152,7 +152,7 @@ def test_the_tile_comes_from_find_instruction_size(monkeypatch):
 @pytest.mark.parametrize(
     ("query", "key", "want"),
     [
-        ((4, 4096, 16, 128), (4, 4096, 16, 128), "128 queries x 128 keys, depth 2"),
+        ((4, 4096, 16, 128), (4, 4096, 16, 128), "128 queries x 128 keys, depth 2, persistent"),
         ((4, 4096, 8, 256), (4, 4096, 8, 256), "128 queries x 64 keys, depth 2"),
         ((1, 1, 32, 128), (1, 131072, 8, 128), "64 queries x 128 keys, depth 3, splits 16"),
     ],

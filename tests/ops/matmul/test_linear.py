@@ -194,7 +194,7 @@ def test_an_empty_contraction_leaves_the_bias():
 def test_an_f32_bias_keeps_the_gradients_matmuls_at_16_bits():
     args = like(512, 512), like(512, 512), like(512, dtype=F32), like(512, 512, dtype=F32)
     _, *backward = ck.explain(with_gradients(both("gelu")[0]), *args).plans
-    assert [[x.dtype for x in plan.problem.operands] for plan in backward] == [["bfloat16"] * 2] * 2
+    assert [list(plan.problem.numerics.operands) for plan in backward] == [["bfloat16"] * 2] * 2
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

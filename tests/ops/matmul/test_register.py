@@ -1,4 +1,4 @@
-"""What is particular to register tiles. Their cross product is in `test_matmul_matrix.py`."""
+"""What is particular to register tiles. Their cross product is in `test_matrix.py`."""
 
 import functools
 import re

@@ -17,6 +17,7 @@ from cubek_jax._ops.cases import (
     OURS,
     STEP_SUFFIX,
     TOKAMAX,
+    TWO_KERNELS,
     XLA,
     BenchCase,
     CheckCase,
@@ -24,6 +25,7 @@ from cubek_jax._ops.cases import (
     has_mosaic_peer,
     with_gradients,
 )
+from cubek_jax._runtime import implementation
 
 CHECKED = (
     AttentionShape(1, 200, 2, 64, is_causal=True),
@@ -33,6 +35,7 @@ CHECKED = (
     AttentionShape(2, 1, 4, 128, keys=1000, key_heads=2),
     AttentionShape(1, 72, 1, 64, is_causal=True, offset=8),
     AttentionShape(1, 40, 1, 32, dtype="float16", has_bias=True, offset=100, sharpness=30),
+    AttentionShape(70, 16, 2, 16),  # More tiles than SMs, so that blocks persist.
 )
 # Too large for the interpreter. Their pipelines wrap many times.
 CHECKED_ON_A_GPU = (
@@ -41,6 +44,9 @@ CHECKED_ON_A_GPU = (
     AttentionShape(8, 1000, 8, 64, has_bias=True),
     AttentionShape(3, 4, 32, 96, keys=16384, key_heads=8),
     AttentionShape(2, 2048, 8, 128, is_causal=True, offset=100),
+    AttentionShape(3, 2000, 16, 64),
+    AttentionShape(2, 4096, 8, 128, key_heads=2, is_causal=True),
+    AttentionShape(2, 2048, 16, 128, window=(500, 0)),
 )
 TIMED = (
     AttentionShape(32, 512, 16, 128, is_causal=True),
@@ -70,6 +76,16 @@ def _on_bits_as_f16(function: Function, *inputs: jax.Array) -> Any:
     return function(*(jax.lax.bitcast_convert_type(x, jnp.float16) for x in inputs))
 
 
+def two_backward_kernels(function: Function) -> Function:
+    """Its gradient keeps dQ apart, where the selector would take the kernel of five matmuls."""
+
+    def apart(*inputs: jax.Array) -> Any:
+        with implementation.restored(replace(implementation.current(), joins_gradients=False)):
+            return function(*inputs)
+
+    return apart
+
+
 def benchmarks() -> Iterator[BenchCase]:
     for shape in TIMED:
         forward = {OURS: [shape.ours], **{name: [shape.through_jax(name)] for name in (XLA, CUDNN)}}
@@ -79,6 +95,10 @@ def benchmarks() -> Iterator[BenchCase]:
             yield BenchCase(shape.name, shape.inputs, forward, nbytes=shape.filled_bytes)
             continue
         step = {name: [functools.partial(with_gradients, f)] for name, (f,) in forward.items()}
+        if shape.dim <= 128 and not (shape.window or shape.documents or shape.has_bias):
+            step[TWO_KERNELS] = [
+                functools.partial(with_gradients, two_backward_kernels(shape.ours))
+            ]
         if has_mosaic_peer() and not (shape.window or shape.documents or shape.has_bias):
             peer = functools.partial(
                 hopper_attention_peer,

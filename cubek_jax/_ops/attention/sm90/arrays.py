@@ -1,6 +1,5 @@
 """How an attention kernel sees its arrays, whatever the blueprint."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,10 +30,6 @@ def head_width(dim: int) -> int:
     if dim <= 64:
         return max(16, 1 << (dim - 1).bit_length())
     return dim if dim % 16 == 0 else round_up(dim, 32)
-
-
-def widest_swizzle(row_bytes: int) -> int:
-    return max(mosaic.SWIZZLE_BYTES[-1], math.gcd(row_bytes, mosaic.SWIZZLE_BYTES[0]))
 
 
 @dataclass(frozen=True)
@@ -121,13 +116,13 @@ class Arrays:
 
     def swizzle(self, view: View) -> int:
         """That of a wgmma operand's buffer."""
-        return widest_swizzle(self.width(view) * ITEMSIZE[self.problem.dtype])
+        return mosaic.widest_swizzle(self.width(view) * ITEMSIZE[self.problem.dtype])
 
-    def tiled(self, view: View, dtype: str, swizzle: int) -> Array:
+    def tiled(self, view: View, dtype: str, swizzle: int, *, any_rows: bool = False) -> Array:
         """An array that TMA copies to or from a tiled buffer."""
         shape = list(map(self.extent, view))
         at = view.index(self.sides(view)[0])
         shape[at], shape[-1] = mosaic.swizzled_extents(
-            shape[at], shape[-1], ITEMSIZE[dtype], swizzle
+            shape[at], shape[-1], ITEMSIZE[dtype], swizzle, any_rows=any_rows
         )
         return Array(view, tuple(shape), dtype)

@@ -10,12 +10,14 @@ from cubek_jax._ops.attention.band import Band
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm90.geometry import Geometry
-from cubek_jax._ops.attention.sm90.specs import DBIAS
+from cubek_jax._ops.attention.sm90.specs import DBIAS, FORWARD
 
 _INTEGERS = SimpleNamespace(minimum=min, maximum=max)
 _SAMPLED_TILES = 16
 
 _BLOCK_SECONDS = 3.7e-6  # borrowed: a fit to published Mosaic timings at dim 128
+_PERSISTENT_SHARE = 0.5  # guessed: of that, what is left when a tile's loads start early
+_TURN_SECONDS = 1.5e-6  # guessed: from one block's add to dQ until the next one's
 _CYCLES_PER_LOGIT = 10  # guessed: for a thread, whose exponential alone takes 8
 _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 
@@ -24,18 +26,24 @@ def estimate(problem: AttentionProblem, device: Device, blueprint: AttentionBlue
     geometry = Geometry(problem, blueprint, device)
     lengths = _loop_lengths(geometry)
     share = geometry.extent(geometry.repeated) / blueprint.splits
+    fixed = _BLOCK_SECONDS * (_PERSISTENT_SHARE if blueprint.persistent else 1)
     typical, longest = (
-        _BLOCK_SECONDS + math.ceil(steps * share) * _step_seconds(geometry)
+        fixed + math.ceil(steps * share) * _step_seconds(geometry)
         for steps in (statistics.fmean(lengths), max(lengths))
     )
-    waves = geometry.blocks / device.sm_count
+    waves = geometry.work_tiles / device.sm_count
     # Loops of unequal lengths fill each other's gaps.
     busy = max(longest, typical * (math.ceil(waves) if len(set(lengths)) == 1 else waves))
+    busy += _BLOCK_SECONDS - fixed
     memory = cost.memory_seconds(device, problem.nbytes, geometry.blocks)
     partial = sum(
         math.prod(array.shape) * ITEMSIZE[array.dtype] for array in geometry.results.values()
     )
     merging = cost.copy_seconds(device, partial) if blueprint.splits > 1 else 0.0
+    if geometry.spec.adds_dq:  # The first wave queues for its turns, and XLA rounds the sums.
+        queue = min(geometry.tiles("s"), device.sm_count / geometry.heads_in_flight) - 1
+        busy += queue * _TURN_SECONDS
+        merging += cost.copy_seconds(device, math.prod(geometry.results["dq"].shape) * 3)
     return max(device.launch_seconds + busy, memory) + merging
 
 
@@ -66,10 +74,17 @@ def _step_seconds(geometry: Geometry) -> float:
     )
     depth = sum(geometry.buffers[role].shape[-1] for role in geometry.spec.rows)
     depth += sum(geometry.accumulator_shape(x)[1] for x in geometry.spec.results if x != "dbias")
+    depth += geometry.buffers["key"].shape[-1] * geometry.spec.adds_dq
     tensor = 2 * rows * columns * depth * device.sm_count / device.tensor_flops_per_second
     cycles = _CYCLES_PER_STEP + _CYCLES_PER_LOGIT * rows * columns / WARPGROUP_THREADS
-    # One warpgroup's arithmetic runs beside the other's matmuls, and never beside its own.
-    compute = max(geometry.consumers * tensor, tensor + cycles / device.cycles_per_second)
+    arithmetic = cycles / device.cycles_per_second
+    # One warpgroup's arithmetic runs beside the other's matmuls, and may beside its own P V.
+    overlaps = geometry.spec is FORWARD and geometry.overlaps_softmax
+    compute = max(
+        geometry.consumers * tensor, tensor + arithmetic - overlaps * min(tensor / 2, arithmetic)
+    )
+    if geometry.spec.adds_dq:  # Its consumers keep in step, so they hide less of each other's.
+        compute += arithmetic / 2
     streamed = (roles for roles in geometry.pipelines if roles != geometry.spec.rows)
     nbytes = sum(geometry.buffers[role].nbytes for roles in streamed for role in roles)
     loading = nbytes * device.sm_count / device.l2_bytes_per_second

@@ -1,9 +1,17 @@
-"""The forward pass of FlashAttention-3: an online softmax between two matmuls.
+"""The forward pass of FlashAttention-3 (its Algorithm 2): an online softmax between two matmuls.
 
-Two consumers play ping-pong. While one computes its softmax, the other has the tensor cores.
+    S = Q K^T,  P = softmax(S)                 for the last block        `_first_step`
+    for each block before it that is not hidden:                         `Scheduler.walk`
+        issue S = Q K^T,  issue O += P V       with the P of the step before
+        P' = softmax(S)                        while P V is still running
+        O = alpha O,  P = P'
+    O += P V,  O = O / l
+
+Two consumers also play ping-pong: while one computes its softmax, the other issues its matmuls.
 """
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,97 +19,188 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubek_jax._kernels.common import tile_ops
+from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import fill
-from cubek_jax._kernels.sm90.online_softmax import TILE, OnlineSoftmax, along_rows, as_stored
-from cubek_jax._kernels.sm90.pipeline import ping_pong
+from cubek_jax._kernels.sm90.online_softmax import TILE, OnlineSoftmax, along_rows
 from cubek_jax._ops.attention import definitions, remainder
-from cubek_jax._ops.attention.sm90 import epilogue
-from cubek_jax._ops.attention.sm90.scheduler import Block, Vectors, WorkTile
+from cubek_jax._ops.attention.sm90 import epilogue, packed_rows
+from cubek_jax._ops.attention.sm90.scheduler import Block, WorkTile
 from cubek_jax._ops.attention.sm90.scores import ScoreTile
 from cubek_jax._ops.attention.sm90.shared import Consumer
 
-type State = tuple[OnlineSoftmax, jax.Array]  # The rows' statistics, and O before it is normalised.
+type Update = tuple[OnlineSoftmax, jax.Array, jax.Array]  # With P in f32, and alpha.
+
+_STRIP = 16  # Columns. Every head's width is a multiple.
 
 
-def consume(consumer: Consumer) -> None:
-    geometry, problem, position = consumer.geometry, consumer.geometry.problem, consumer.position
-    o = fill(geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
-    softmax = OnlineSoftmax.start(len(o), sums_rounded=problem.has_remainder)
-    step, begin = functools.partial(_step, consumer), functools.partial(_begin, consumer)
-    softmax, o = consumer.scheduler.for_each_block(position, step, (softmax, o), begin)
-    _ping_pong(consumer, only_warpgroup=0)
+class State(NamedTuple):
+    softmax: OnlineSoftmax
+    o: jax.Array  # Not yet normalised, and without the last block.
+    p: jax.Array  # The last block's, whose V has arrived.
 
-    scale = definitions.scale_of(problem, consumer.scheduler.scalars(position))
-    softmax_scale, is_fused = (
-        definitions.softmax_scale_of(problem, scale),
-        not problem.scores_are_logits,
+
+def consume(consumer: Consumer) -> Index:
+    """Computes one tile, and returns the count of steps so far."""
+    work = consumer.scheduler.work_tile(consumer.position)
+    if "query" in consumer.geometry.moved_by_threads:
+        packed_rows.load_query(consumer)
+    else:
+        consumer.wait_for_rows()
+    count = work.blocks.stop - work.blocks.start
+
+    def attend() -> None:
+        _store(consumer, work, *_attend(consumer, work))
+
+    if consumer.geometry.may_see_nothing:  # Each branch stores, so that no zeros wait in registers.
+        lax.cond(count > 0, attend, lambda: _store(consumer, work, *_nothing(consumer)))
+    else:
+        attend()
+    return consumer.assignment.steps_before + count
+
+
+def _nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
+    o = fill(consumer.geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
+    return OnlineSoftmax.start(len(o), sums_rounded=consumer.geometry.problem.has_remainder), o
+
+
+def _attend(consumer: Consumer, work: WorkTile) -> tuple[OnlineSoftmax, jax.Array]:
+    vectors, first = consumer.load_row_vectors(work), consumer.assignment.steps_before
+    state = _first_step(consumer, Block(work, work.blocks.stop - 1, first, vectors, True))
+    end, (softmax, o, p) = consumer.scheduler.walk(
+        work, vectors, functools.partial(_step, consumer), (first + 1, state), skips_last=True
     )
-    reciprocal, log_row_sum = softmax.finish(softmax_scale, problem.dtype, is_fused=is_fused)
-    out = o * along_rows(reciprocal, o.shape)  # O = O / l
-    epilogue.store_matrix(consumer, "out", out)
-    if problem.has_remainder:
-        precise = o * along_rows(softmax.rounded_reciprocal(), o.shape)
-        rest = remainder.between(as_stored(out, geometry.results["out"].dtype), precise)
-        epilogue.store_matrix(consumer, "remainder", rest, after="out")
-    epilogue.store_vector(consumer, "row_max", softmax.row_max)  # L = m + log(l), in two parts
-    epilogue.store_vector(consumer, "log_row_sum", log_row_sum)
+    return softmax, _add_p_times_v(consumer, end - 1, p, o)
 
 
-def _begin(consumer: Consumer, work: WorkTile) -> Vectors:
-    vectors = consumer.load_row_vectors(work)
-    consumer.shared.pipeline("query").consumer_wait(0)
-    consumer.shared.pipeline("key").consumer_wait_if(work.blocks.start < work.blocks.stop, 0)
-    _ping_pong(consumer, only_warpgroup=1)
-    return vectors
+def _first_step(consumer: Consumer, block: Block) -> State:
+    softmax, o = _nothing(consumer)
+    _wait_for(consumer, "key", block.step)
+    _take_turn(consumer)
+    softmax, p, alpha = _softmax(consumer, block, softmax, _q_times_k(consumer, block.step))
+    softmax, p = softmax.round(p, alpha, consumer.geometry.problem.dtype)
+    _wait_for(consumer, "value", block.step)
+    return State(softmax, o, p)
 
 
 def _step(consumer: Consumer, block: Block, state: State) -> State:
-    (softmax, o), problem = state, consumer.geometry.problem
-    s = _q_times_k(consumer, block)  # S = Q K^T
+    _wait_for(consumer, "key", block.step)
+    _take_turn(consumer)
+    # JAX's interpreter cannot give an accumulator a value in the middle of a scope.
+    overlaps = consumer.geometry.overlaps_softmax and not consumer.geometry.device.is_interpreted
+    (softmax, p, alpha), o = (_overlapped if overlaps else _serial)(consumer, block, state)
+    softmax, p = softmax.round(p, alpha, consumer.geometry.problem.dtype)
+    # Without the barrier the compiler moves this arithmetic into the turn on the tensor cores.
+    return State(softmax, *lax.optimization_barrier((o * along_rows(alpha, o.shape), p)))
+
+
+def _overlapped(consumer: Consumer, block: Block, state: State) -> tuple[Update, jax.Array]:
+    def multiply(s_acc: Ref, o_acc: Ref) -> tuple[Update, jax.Array]:
+        o_acc[...] = state.o
+        _issue_q_times_k(consumer, block.step, s_acc)
+        _issue_p_times_v(consumer, block.step - 1, state.p, o_acc)
+        _pass_turn(consumer)
+        consumer.release_after_wgmma(["key"], block.step, in_flight=1)
+        s = plgpu.wgmma_accumulator_load(s_acc, wait_n=None)
+        # LLVM would move the exponentials past the wait for P V, but for the barrier. So would
+        # ptxas, but for the branch in the wait for the next V.
+        softmax, p, alpha = _softmax(consumer, block, state.softmax, s)
+        p, row_sums = lax.optimization_barrier((p, softmax.row_sums))
+        update = softmax._replace(row_sums=row_sums), p, alpha
+        _wait_for(consumer, "value", block.step)
+        consumer.release_after_wgmma(["value"], block.step - 1)
+        return update, plgpu.wgmma_accumulator_load(o_acc, wait_n=None)
+
+    shapes: Any = consumer.geometry.warpgroup_tile, state.o.shape
+    return pl.run_scoped(multiply, *(plgpu.ACC(x, jnp.float32) for x in shapes))
+
+
+def _serial(consumer: Consumer, block: Block, state: State) -> tuple[Update, jax.Array]:
+    """For steps so large that S must take P's registers."""
+    o = _add_p_times_v(consumer, block.step - 1, state.p, state.o)
+    update = _softmax(consumer, block, state.softmax, _q_times_k(consumer, block.step))
+    _wait_for(consumer, "value", block.step)
+    return update, o
+
+
+def _softmax(consumer: Consumer, block: Block, softmax: OnlineSoftmax, s: jax.Array) -> Update:
     tile = ScoreTile(consumer, block)
     s, _ = tile.modify(s)
     s = tile.mask(s, -jnp.inf)  # The causal mask, and every other.
     tile.release()
     # m' = max(m, rowmax(S)),  P = exp(S - m'),  alpha = exp(m - m'),  l = alpha l + rowsum(P)
-    is_fused = not problem.scores_are_logits
-    softmax, p, alpha = softmax.update(s, tile.softmax_scale, problem.dtype, is_fused=is_fused)
-    o *= along_rows(alpha, o.shape)
-    # Without the barrier the compiler moves this arithmetic into the turn on the tensor cores.
-    softmax, p, o = lax.optimization_barrier((softmax, p, o))
-    return softmax, _add_p_times_v(consumer, block, p, o)  # O = alpha O + P V
+    uses_fma = not consumer.geometry.problem.scores_are_logits
+    return softmax.update(s, tile.softmax_scale, uses_fma=uses_fma)
 
 
-def _q_times_k(consumer: Consumer, block: Block) -> jax.Array:
-    """K has arrived: the step before waited for it, in its last matmul's shadow."""
-    shared = consumer.shared
+def _issue_q_times_k(consumer: Consumer, step: Index, s_acc: Ref) -> None:
+    k = consumer.shared.stage("key", consumer.shared.pipeline("key").stage(step))
+    plgpu.wgmma(s_acc, consumer.own_rows("query"), k.transpose((1, 0)))
 
-    def multiply(s: Ref) -> jax.Array:
-        k = shared.buffers["key"].at[shared.pipeline("key").stage(block.step)]
-        plgpu.wgmma(s, consumer.own_rows("query"), k.transpose((1, 0)))
-        _ping_pong(consumer)
-        consumer.release_after_wgmma(["key"], block)
-        return plgpu.wgmma_accumulator_load(s, wait_n=None)
+
+def _issue_p_times_v(consumer: Consumer, step: Index, p: jax.Array, o_acc: Ref) -> None:
+    v = consumer.shared.stage("value", consumer.shared.pipeline("value").stage(step))
+    plgpu.wgmma(o_acc, p, v)
+
+
+def _wait_for(consumer: Consumer, role: str, step: Index) -> None:
+    """Not between making S and its wgmma, or ptxas writes out the zeros that S starts from."""
+    consumer.shared.pipeline(role).consumer_wait(step)
+
+
+def _q_times_k(consumer: Consumer, step: Index) -> jax.Array:
+    def multiply(s_acc: Ref) -> jax.Array:
+        _issue_q_times_k(consumer, step, s_acc)
+        _pass_turn(consumer)
+        consumer.release_after_wgmma(["key"], step)
+        return plgpu.wgmma_accumulator_load(s_acc, wait_n=None)
 
     return pl.run_scoped(multiply, plgpu.ACC(consumer.geometry.warpgroup_tile, jnp.float32))
 
 
-def _add_p_times_v(consumer: Consumer, block: Block, p: jax.Array, o: jax.Array) -> jax.Array:
-    shared = consumer.shared
-    v = shared.buffers["value"].at[shared.pipeline("value").consumer_wait(block.step)]
-    _ping_pong(consumer)
-
-    def add(o: Ref) -> None:
-        plgpu.wgmma(o, p, v)
-        has_next = block.number + 1 < block.work.blocks.stop
-        shared.pipeline("key").consumer_wait_if(has_next, block.step + 1)
-        consumer.release_after_wgmma(["value"], block)
+def _add_p_times_v(consumer: Consumer, step: Index, p: jax.Array, o: jax.Array) -> jax.Array:
+    def add(o_acc: Ref) -> None:
+        _issue_p_times_v(consumer, step, p, o_acc)
+        consumer.release_after_wgmma(["value"], step)
 
     return pl.run_state(add)(plgpu.ACC.init(o))
 
 
-def _ping_pong(consumer: Consumer, *, only_warpgroup: int | None = None) -> None:
-    """An extra turn for one warpgroup at the start puts it half a step behind."""
-    if (barrier := consumer.shared.ping_pong_barrier) is not None:
-        takes_part = only_warpgroup is None or consumer.warpgroup == only_warpgroup
-        pl.when(takes_part)(lambda: ping_pong(barrier))
+def _take_turn(consumer: Consumer) -> None:
+    if ping_pong := consumer.shared.ping_pong:
+        ping_pong.take_turn(consumer.warpgroup)
+
+
+def _pass_turn(consumer: Consumer) -> None:
+    if ping_pong := consumer.shared.ping_pong:
+        ping_pong.pass_turn(consumer.warpgroup)
+
+
+def _store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Array) -> None:
+    geometry, problem = consumer.geometry, consumer.geometry.problem
+    scale = definitions.softmax_scale_of(problem, definitions.scale_of(problem, work.scalars))
+    uses_fma = not problem.scores_are_logits
+    reciprocal, log_row_sum = softmax.finish(scale, problem.dtype, uses_fma=uses_fma)
+    if problem.has_remainder:
+        reciprocals, dtype = (
+            (reciprocal, softmax.rounded_reciprocal()),
+            geometry.results["out"].dtype,
+        )
+        strips = [_with_remainder(x, *reciprocals, dtype) for x in tile_ops.cut(o, 1, _STRIP)]
+        out, rest = (lax.concatenate(each, 1) for each in zip(*strips, strict=True))
+        epilogue.store_matrix(consumer, "out", out)
+        epilogue.store_matrix(consumer, "remainder", rest, after="out")
+    else:
+        epilogue.store_matrix(consumer, "out", o * along_rows(reciprocal, o.shape))  # O = O / l
+    epilogue.store_vector(consumer, "row_max", softmax.row_max)  # L = m + log(l), in two parts
+    epilogue.store_vector(consumer, "log_row_sum", log_row_sum)
+
+
+def _with_remainder(
+    o: jax.Array, reciprocal: jax.Array, rounded_reciprocal: jax.Array, dtype: str
+) -> tuple[jax.Array, jax.Array]:
+    """The barriers have a strip rounded in pairs, and its registers freed before the next."""
+    out = lax.optimization_barrier((o * along_rows(reciprocal, o.shape)).astype(dtype))
+    rest = remainder.between(out.astype(jnp.float32), o * along_rows(rounded_reciprocal, o.shape))
+    return out, lax.optimization_barrier(rest.astype(dtype))

@@ -1,14 +1,20 @@
-"""What a blueprint implies for an attention kernel, and whether it is legal."""
+"""What a blueprint implies for an attention kernel."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._arch import SM90, VECTOR_BYTES, WARPGROUP_THREADS, Arch, Device, mosaic
-from cubek_jax._core import ITEMSIZE, MAX_EXTENT, View, ceil_div, require, require_one_of, round_up
+from cubek_jax._arch import SM90, VECTOR_BYTES, WARPGROUP_THREADS, Device, mosaic
+from cubek_jax._core import (
+    ITEMSIZE,
+    MAX_EXTENT,
+    Slice,
+    View,
+    ceil_div,
+    round_up,
+)
 from cubek_jax._ops.attention.band import UNLIMITED, Blocks
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
-from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm90.arrays import (
     FIELD,
     PER_LOGIT,
@@ -17,8 +23,6 @@ from cubek_jax._ops.attention.sm90.arrays import (
     TILE,
     Array,
     Arrays,
-    head_width,
-    widest_swizzle,
 )
 from cubek_jax._ops.attention.sm90.specs import DBIAS, DBIAS_PER_KEY, FORWARD
 
@@ -26,7 +30,10 @@ ROWS = (64, 128)
 COLUMNS = (64, 128, 256)
 STATISTICS = ("row_max", "log2_row_sum", "delta")  # What the backward pass knows of each query.
 
+DQ_PART = 64  # The side of the square of dQ that one consumer computes in a step.
+
 _AUXILIARY_STAGES = 2
+_OVERLAP_REGISTERS = 160  # For O, S and P. With more, a mask or another option spills.
 _L2_SHARE_BYTES = 20 * 2**20  # guessed: what the column operands can count on, of 50 MB
 
 
@@ -37,6 +44,7 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: str
     swizzle: int | None = None
+    has_ragged_rows: bool = False  # TMA must then fill it as if it had no tiles.
 
     @property
     def nbytes(self) -> int:
@@ -69,6 +77,11 @@ class Geometry(Arrays):
 
     @property
     def blocks(self) -> int:
+        is_persistent = self.blueprint.persistent
+        return min(self.work_tiles, self.device.sm_count) if is_persistent else self.work_tiles
+
+    @property
+    def work_tiles(self) -> int:
         columns = self.tiles(self.columns) if self.spec is DBIAS else 1
         return self.extent(self.grid_axes) * self.tiles(self.rows) * columns * self.blueprint.splits
 
@@ -77,6 +90,7 @@ class Geometry(Arrays):
         """How many matrices of logits the grid interleaves. It divides their count."""
         count = self.extent(self.grid_axes)
         streamed = sum(self.problem.operand(role).nbytes for role in self.spec.columns)
+        streamed *= 2 if self.spec.adds_dq else 1  # dQ's sums are twice Q's size.
         most = max(1, min(count, _L2_SHARE_BYTES * count // streamed))
         return 1 if self.spec is DBIAS else max(n for n in range(1, most + 1) if count % n == 0)
 
@@ -87,20 +101,89 @@ class Geometry(Arrays):
 
     @property
     def clips_rows(self) -> bool:
-        """Rows past the array's end need no mask, since nothing is stored for them."""
+        """Rows past the array's end need no mask, unless they are summed into dQ."""
+        if self.spec.adds_dq and self.extent("s") % self.block("s"):
+            return True
         return self.problem.has("key_lengths" if self.spec.holds_keys else "query_lengths")
 
     @property
     def has_band(self) -> bool:
-        problem = self.problem
-        has_lengths = problem.has("query_lengths") or problem.has("key_lengths")
-        is_ragged = self.extent(self.columns) % self.block(self.columns) != 0
-        return problem.window != UNLIMITED or has_lengths or is_ragged
+        return self.problem.window != UNLIMITED or self._has_ends
 
     @property
     def masks_every_block(self) -> bool:
         problem = self.problem
         return bool(problem.mask) or (problem.has("keep") and "keep" not in self.vector_masks)
+
+    @property
+    def edges(self) -> tuple[bool, bool]:
+        """Whether partial blocks may lie before a tile's full ones, and whether after them."""
+        window = self.problem.window
+        before, after = (x is not None for x in (window[::-1] if self.spec.holds_keys else window))
+        after |= self._has_ends
+        return before or bool(self.vector_masks), after or bool(self.vector_masks)
+
+    @property
+    def has_one_block_after(self) -> bool:
+        """Whether no tile of queries has more than one partial block after its full ones."""
+        problem, blueprint = self.problem, self.blueprint
+        is_on_diagonal = problem.window.right == 0 and not problem.has("offset")
+        is_on_diagonal &= blueprint.block_queries <= blueprint.block_keys
+        is_narrow = problem.window.right is None or is_on_diagonal
+        return is_narrow and not (self.clips_rows or self.vector_masks)
+
+    @property
+    def may_see_nothing(self) -> bool:
+        """Whether a tile of queries may have no block to visit."""
+        left, right = self.problem.window
+        is_cut = left is not None or (right or 0) < 0 or self.blueprint.splits > 1
+        return is_cut or self.problem.has("offset") or self._has_lengths or bool(self.vector_masks)
+
+    @property
+    def has_equal_tiles(self) -> bool:
+        is_regular = self.problem.window == UNLIMITED or self.tiles(self.rows) == 1
+        return is_regular and not (self._has_lengths or self.vector_masks)
+
+    @property
+    def _has_lengths(self) -> bool:
+        return self.problem.has("query_lengths") or self.problem.has("key_lengths")
+
+    @property
+    def _has_ends(self) -> bool:
+        """Whether a length, or the end of an array, may cut through a tile."""
+        is_ragged = self.extent(self.columns) % self.block(self.columns) != 0
+        return is_ragged or self._has_lengths or self.clips_rows
+
+    @property
+    def draws_tickets(self) -> bool:
+        is_balanced = self.has_equal_tiles or self.blocks == self.work_tiles
+        return self.spec.adds_dq or not (is_balanced or self.device.is_interpreted)
+
+    @property
+    def overlaps_softmax(self) -> bool:
+        """Whether a forward step can hold the last block's P and V beside this one's S and V."""
+        registers = (
+            self.accumulator_registers + math.prod(self.warpgroup_tile) // WARPGROUP_THREADS // 2
+        )
+        fits = registers <= _OVERLAP_REGISTERS and self.blueprint.pipeline_depth > 1
+        return fits and not self.problem.mask  # A mask object's arithmetic may be of any length.
+
+    @cached_property
+    def moved_by_threads(self) -> tuple[str, ...]:
+        """Of the query and the output, those whose packed rows TMA could get only from a copy."""
+        problem, arrays = self.problem, {"query": self.problem.axes("query")}
+        if self.queries == "t" or problem.sizes["t"] == 1 or self.device.is_interpreted:
+            return ()
+        if self.blueprint.splits == 1:  # Or the pass that merges the splits orders their rows.
+            arrays |= dict.fromkeys(["out", "remainder"], problem.signature.output)
+        return tuple(
+            name
+            for name, axes in arrays.items()
+            if "gt" not in axes
+            and axes[-1] in "de"
+            and self.extent(axes[-1]) % 2 == 0
+            and self.extent(axes) <= MAX_EXTENT
+        )
 
     @property
     def zeroed_tail(self) -> tuple[str, ...]:
@@ -145,6 +228,10 @@ class Geometry(Arrays):
             results |= {"row_max": per_query, "log_row_sum": per_query}
         if self.problem.has_remainder:
             results["remainder"] = results["out"]
+        if self.spec.adds_dq:
+            results["dq"] = self._clipped(
+                self.heads_view(self.problem.signature.outputs[2]), "float32"
+            )
         return results
 
     def accumulator_shape(self, name: str) -> tuple[int, int]:
@@ -166,9 +253,21 @@ class Geometry(Arrays):
         for name in self.spec.results:
             dtype, (rows, columns) = self.results[name].dtype, self.accumulator_shape(name)
             if not (self.reused_operand(name, dtype) or self.spec is DBIAS_PER_KEY):
-                swizzle = widest_swizzle(columns * ITEMSIZE[dtype])
+                swizzle = mosaic.widest_swizzle(columns * ITEMSIZE[dtype])
                 subtiles[name] = Buffer((rows, swizzle // ITEMSIZE[dtype]), dtype, swizzle)
         return subtiles
+
+    @property
+    def dq_halves(self) -> int:
+        return self.extent(self.stack) * self.tiles("t") * self.consumers
+
+    @property
+    def dq_buffers(self) -> list[tuple[int, Buffer]]:
+        """The stages of dS^T, and the subtiles in which the consumers' parts of dQ leave."""
+        swizzle, blueprint = mosaic.SWIZZLE_BYTES[0], self.blueprint
+        ds = Buffer((blueprint.block_keys, blueprint.block_queries), self.problem.dtype, swizzle)
+        dq = Buffer((DQ_PART, swizzle // ITEMSIZE["float32"]), "float32", swizzle)
+        return [(2, ds), (self.consumers * DQ_PART // dq.shape[1], dq)]
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:
@@ -178,7 +277,10 @@ class Geometry(Arrays):
             view, sides = array.view, self.sides(array.view)
             blocks = tuple(map(self.block, sides))
             if role in self.spec.operands:
-                buffers[role] = Buffer((*blocks, self.width(view)), array.dtype, self.swizzle(view))
+                rows = array.shape[view.index(sides[0])]
+                is_ragged = rows > mosaic.SWIZZLE_ROWS and rows % mosaic.SWIZZLE_ROWS != 0
+                shape = *blocks, self.width(view)
+                buffers[role] = Buffer(shape, array.dtype, self.swizzle(view), is_ragged)
             elif len(sides) == 2:
                 buffers[role] = Buffer(blocks, array.dtype, self._tile_swizzle(array.dtype))
             elif sides == (self.columns,):
@@ -193,12 +295,13 @@ class Geometry(Arrays):
 
     @cached_property
     def pipelines(self) -> Pipelines:
-        """In the order that a step needs them. The row operands' is filled only once."""
+        """In the order that a step needs them. The row operands' is filled once a tile."""
         spec, depth = self.spec, self.blueprint.pipeline_depth
         resident, for_s, for_dp = spec.rows, spec.columns[:1], spec.columns[1:]
         if spec is DBIAS:  # Each step is another head's, so nothing stays.
             resident, for_s, for_dp = (), for_s + resident[:1], for_dp + resident[1:]
-        every = {for_s: depth, resident: 1, self.auxiliary: min(depth, _AUXILIARY_STAGES)}
+        every = {for_s: depth, resident: 1 + self.blueprint.persistent}
+        every[self.auxiliary] = min(depth, _AUXILIARY_STAGES)
         stages = {roles: count for roles, count in every.items() if roles} | {for_dp: depth}
         # What a step releases early can do with one stage fewer.
         is_early, limit = for_dp[0] not in spec.reread, self.device.arch.shared_memory_bytes
@@ -222,11 +325,48 @@ class Geometry(Arrays):
         sizes += (self.consumers * mosaic.STORE_STAGES * x.nbytes for x in self.subtiles.values())
         if self.spec in (FORWARD, DBIAS_PER_KEY):
             sizes.append(mosaic.EXCHANGE_BYTES)
+        if self.spec.adds_dq:
+            sizes += (count * buffer.nbytes for count, buffer in self.dq_buffers)
+        if self.spec.adds_dq or self.blueprint.persistent:
+            sizes.append(mosaic.TICKET_BYTES)
         return mosaic.shared_memory_bytes(sizes)
 
     def _heads(self, axes: str) -> Array:
         view = self.heads_view(axes)
-        return self.tiled(view, self.problem.dtype, self.swizzle(view))
+        return self._like_heads(view, self.problem.dtype)
+
+    def _like_heads(self, view: View, dtype: str) -> Array:
+        swizzle = self.swizzle(view)
+        any_rows = self.width(view) * ITEMSIZE[dtype] == swizzle and not self.device.is_interpreted
+        return self.tiled(view, dtype, swizzle, any_rows=any_rows)
+
+    def slice_of(self, role: str) -> Slice | None:
+        """In the operand's view, if the kernel reads it out of a larger array."""
+        problem, array = self.problem, self.operands[role]
+        part = problem.slice_of(problem.roles.index(role))
+        part = part and part.in_view(problem.axes(role), array.view)
+        if role in self.moved_by_threads:
+            return None
+        if not part or self.device.is_interpreted or part.shape != array.shape:
+            return None
+        (side,), swizzle = self.sides(array.view), self.swizzle(array.view)
+        at, itemsize = array.view.index(side), ITEMSIZE[array.dtype]
+        whole = part.whole[at], part.whole[-1]
+        # A tile that overhangs must read zeros, which come only after the whole array.
+        tiles = {at: self.block(side), -1: self.width(array.view)}
+        is_readable = (
+            mosaic.swizzled_extents(
+                *whole, itemsize, swizzle, any_rows=self.buffers[role].has_ragged_rows
+            )
+            == whole
+            and part.starts[at] % mosaic.SWIZZLE_ROWS == part.starts[-1] * itemsize % swizzle == 0
+            and all(
+                part.shape[x] % n == 0 or part.box[x].stop == part.whole[x]
+                for x, n in tiles.items()
+            )
+            and max(part.whole) <= MAX_EXTENT
+        )
+        return part if is_readable else None
 
     def _per_logit(self, role: str) -> Array:
         view = self.per_logit_view(self.problem.axes(role))
@@ -238,7 +378,7 @@ class Geometry(Arrays):
     def _tile_swizzle(self, dtype: str) -> int:
         """The widest that needs no padding, and that divides a warpgroup's keys."""
         keys = math.gcd(self.extent("s"), self.warpgroup_tile[not self.spec.holds_keys])
-        return widest_swizzle(keys * ITEMSIZE[dtype])
+        return mosaic.widest_swizzle(keys * ITEMSIZE[dtype])
 
     def _vectors(self, view: View, dtype: str) -> Array:
         """Whole blocks, since threads load and store with no bounds check."""
@@ -248,39 +388,16 @@ class Geometry(Arrays):
     def _result(self, name: str, view: View, dtype: str) -> Array:
         if self.spec is DBIAS_PER_KEY:
             return self._vectors(view, "float32")
-        shape = list(map(self.size, view))
         if self.reused_operand(name, dtype):
-            return self.tiled(view, dtype, self.swizzle(view))
+            return self._like_heads(view, dtype)
+        return self._clipped(view, dtype)
+
+    def _clipped(self, view: View, dtype: str) -> Array:
+        """One that TMA stores from an untiled buffer, so that only its rows need padding."""
+        shape = list(map(self.size, view))
         shape[-1] = round_up(shape[-1], VECTOR_BYTES // ITEMSIZE[dtype])
         return Array(view, tuple(shape), dtype)
 
     def size(self, axis: str) -> int:
         own = {SPLIT: self.blueprint.splits, FIELD: len(STATISTICS)}
         return own[axis] if axis in own else self.extent(axis)
-
-
-def sums_keys_and_values_together(problem: AttentionProblem, arch: Arch) -> bool:
-    """Whether dK and dV both fit in registers, beside the narrowest S and dP."""
-    if problem.why_no_kernel():
-        return True
-    columns = sum(head_width(problem.sizes[dim]) for dim in "de") + 2 * COLUMNS[0]
-    return arch.mma_m * columns // WARPGROUP_THREADS <= arch.max_accumulator_registers
-
-
-def validate(problem: AttentionProblem, device: Device, blueprint: AttentionBlueprint) -> None:
-    geometry, depth = Geometry(problem, blueprint, device), blueprint.pipeline_depth
-    sides = ("block_queries", blueprint.block_queries), ("block_keys", blueprint.block_keys)
-    rows, columns = sides[::-1] if geometry.spec.holds_keys else sides
-    require_one_of(*rows, ROWS)
-    require_one_of(*columns, COLUMNS)
-    used, limit = geometry.accumulator_registers, device.arch.max_accumulator_registers
-    cause = f"the accumulators would take {used} registers a thread"
-    require(used <= limit, *columns, f"{cause}, and the limit is {limit}")
-    limit = mosaic.MAX_PIPELINE_DEPTH
-    require(depth <= limit, "pipeline_depth", depth, f"the limit is {limit}")
-    used, limit = geometry.shared_memory_bytes, device.arch.shared_memory_bytes
-    cause = f"with {rows[0]}={rows[1]} and {columns[0]}={columns[1]} it takes {used} bytes"
-    cause += f" of shared memory, and the limit is {limit}"
-    require(used <= limit, "pipeline_depth", depth, cause)
-    cause = f"it makes {geometry.blocks} blocks, and the limit is {MAX_EXTENT}"
-    require(geometry.blocks <= MAX_EXTENT, "splits", blueprint.splits, cause)

@@ -1,21 +1,26 @@
 """Lays the arrays out for an attention kernel, runs it, and finishes what it leaves."""
 
+import contextlib
+import functools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from cubek_jax._kernels.common import exponentials, launch, tile_ops
 from cubek_jax._kernels.common.indexing import Index
-from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.launch import Ref, Sliced
 from cubek_jax._kernels.common.views import from_view, pad_to, to_view
 from cubek_jax._kernels.sm90.pipeline import LEAN_REGISTERS, specialise
+from cubek_jax._kernels.sm90.tile_queue import Assignment, TicketQueue, TileQueue
 from cubek_jax._ops.attention import definitions, remainder
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.reference import Named
 from cubek_jax._ops.attention.sm90 import backward, block_ranges, forward
 from cubek_jax._ops.attention.sm90.arrays import FIELD, SPLIT
+from cubek_jax._ops.attention.sm90.dq import DqExchange
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from cubek_jax._ops.attention.sm90.producer import Producer
 from cubek_jax._ops.attention.sm90.scheduler import Scheduler
@@ -30,9 +35,16 @@ def run(
     plan: KernelPlan[AttentionProblem, AttentionBlueprint], *operands: jax.Array
 ) -> list[jax.Array]:
     problem, geometry = plan.problem, Geometry(plan.problem, plan.blueprint, plan.device)
-    given = dict(zip(problem.roles, operands, strict=True))
+    wholes = dict(zip(problem.roles, operands, strict=True))
+    given = wholes | {
+        role: wholes[role][part.box]
+        for role, part in zip(problem.roles, problem.slices, strict=False)
+        if part
+    }
     arrays = {
-        role: _laid_out(geometry, role, x) for role, x in given.items() if role in geometry.operands
+        role: _laid_out(geometry, role, x, wholes[role])
+        for role, x in given.items()
+        if role in geometry.operands
     }
     if "statistics" in geometry.operands:
         arrays["statistics"] = _statistics(geometry, given)
@@ -41,21 +53,26 @@ def run(
     written = _launch(geometry, plan.name, arrays)
     if geometry.spec is FORWARD:
         return _finish_forward(geometry, given, written)
-    gradients = zip(geometry.accumulated.items(), problem.result_dtypes, strict=True)
-    return [
-        _in_axes(geometry, x, written[x], axes).sum(0).astype(to) for (x, axes), to in gradients
-    ]
+    if geometry.spec.adds_dq and problem.scale:
+        written = {**written, "dq": written["dq"] * problem.scale}
+    gradients = zip(geometry.results, problem.signature.outputs, problem.result_dtypes, strict=True)
+    return [_in_axes(geometry, x, written[x], axes).sum(0).astype(to) for x, axes, to in gradients]
 
 
-def _laid_out(geometry: Geometry, role: str, x: jax.Array) -> jax.Array:
+def _laid_out(geometry: Geometry, role: str, x: jax.Array, whole: jax.Array) -> Any:
     array, axes = geometry.operands[role], geometry.problem.axes(role)
+    if role in geometry.moved_by_threads:
+        return x.ravel()
+    if part := geometry.slice_of(role):
+        return Sliced(whole=whole.reshape(part.whole), box=part.box)
     lacking = "".join(c for c in "".join(array.view) if c not in axes)  # Only a vector lacks any.
     x = jax.lax.broadcast(x, [geometry.extent(c) for c in lacking])
     if role == "bias" and x.dtype != array.dtype:
         x = rounded(x, x.dtype)
     # A new id in the padding would make the last block seem to belong to another document.
     mode = "edge" if role in geometry.vector_masks else "constant"
-    return pad_to(to_view(x.astype(array.dtype), lacking + axes, array.view), array.shape, mode)
+    x = x if (x.dtype, array.dtype) == (jnp.bool_, "int8") else x.astype(array.dtype)
+    return pad_to(to_view(x, lacking + axes, array.view), array.shape, mode)
 
 
 def _statistics(geometry: Geometry, given: Named) -> jax.Array:
@@ -78,11 +95,17 @@ def _statistics(geometry: Geometry, given: Named) -> jax.Array:
 
 
 def _launch(geometry: Geometry, name: str, arrays: Named) -> Named:
+    grid = {"tiles": geometry.work_tiles, "blocks": geometry.blocks}
+    queue = TileQueue(**grid)
+    if geometry.draws_tickets:
+        queue = TicketQueue.create(**grid, consumers=geometry.consumers)
     *_, written = launch.launch(
         _body,
+        queue,
         Scheduler(geometry=geometry, operands=arrays),
         SharedStorage.create(geometry),
-        {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in geometry.results.items()},
+        DqExchange.create(geometry) if geometry.spec.adds_dq else None,
+        {name: _result(geometry, name) for name in geometry.results},
         name=name,
         blocks=geometry.blocks,
         warpgroups=geometry.consumers + 1,
@@ -91,19 +114,45 @@ def _launch(geometry: Geometry, name: str, arrays: Named) -> Named:
     return written
 
 
-def _body(scheduler: Scheduler, shared: SharedStorage, results: Mapping[str, Ref]) -> None:
-    geometry = scheduler.geometry
+def _result(geometry: Geometry, name: str) -> jax.ShapeDtypeStruct:
+    array, flat = geometry.results[name], (geometry.extent(geometry.problem.signature.output),)
+    shape = flat if name in geometry.moved_by_threads else array.shape
+    return jax.ShapeDtypeStruct(shape, array.dtype)
 
-    def consumer(warpgroup: Index) -> None:
-        consume = forward.consume if geometry.spec is FORWARD else backward.consume
-        consume(Consumer(geometry, scheduler, shared, results, warpgroup, scheduler.locate()))
 
-    producer, count = Producer(geometry, scheduler, shared).run, geometry.consumers
-    specialise(count, producer=producer, consumer=consumer, registers=LEAN_REGISTERS[count])
+def _body(
+    queue: TileQueue,
+    scheduler: Scheduler,
+    shared: SharedStorage,
+    exchange: DqExchange | None,
+    results: Mapping[str, Ref],
+) -> None:
+    geometry, count = scheduler.geometry, scheduler.geometry.consumers
+
+    def produce() -> None:
+        producer = Producer(geometry, scheduler, shared)
+        load = functools.partial(exchange.produce, producer, results["dq"]) if exchange else None
+        queue.for_each(load or producer.load, is_producer=True)
+
+    def take(warpgroup: Index, assignment: Assignment) -> Index:
+        position = scheduler.locate(assignment.tile)
+        consumer = Consumer(geometry, scheduler, shared, results, warpgroup, position, assignment)
+        is_forward = geometry.spec is FORWARD
+        steps = forward.consume(consumer) if is_forward else backward.consume(consumer, exchange)
+        consumer.release_rows()
+        return steps
+
+    def consume(warpgroup: Index) -> None:
+        with shared.ping_pong.playing(warpgroup) if shared.ping_pong else contextlib.nullcontext():
+            queue.for_each(functools.partial(take, warpgroup), is_producer=False)
+
+    specialise(count, producer=produce, consumer=consume, registers=LEAN_REGISTERS[count])
 
 
 def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Array:
     """A result without its padding, as [parts to be merged, *axes]."""
+    if name in geometry.moved_by_threads:
+        return x.reshape(1, *map(geometry.extent, axes))
     view = geometry.results[name].view
     sizes = geometry.problem.sizes | {SPLIT: geometry.blueprint.splits}
     parts = "".join(c for c in "".join(view) if c not in axes)

@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90 import tma
+from cubek_jax._kernels.sm90.tile_queue import Assignment
 from cubek_jax._ops.attention.sm90.arrays import FIELD
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from cubek_jax._ops.attention.sm90.scheduler import Block, Scheduler
@@ -22,12 +23,16 @@ class Producer:
     scheduler: Scheduler
     shared: SharedStorage
 
-    def run(self) -> None:
-        position, rows = self.scheduler.locate(), self.geometry.spec.rows
-        if resident := self.shared.pipelines.get(rows):
+    def load(self, assignment: Assignment) -> Index:
+        """Loads all that one tile needs, and returns the count of steps so far."""
+        position, rows = self.scheduler.locate(assignment.tile), self.geometry.spec.rows
+        resident = self.shared.pipelines.get(rows)
+        if resident and "query" not in self.geometry.moved_by_threads:
+            stage = resident.producer_acquire(assignment.wave)
             for role in rows:
-                self._copy(role, position, 0, resident.full.at[0])
-        self.scheduler.for_each_block(position, self._step, None)
+                self._copy(role, position, stage, resident.full.at[stage])
+        state = assignment.steps_before, None
+        return self.scheduler.for_each_block(position, self._step, state)[0]
 
     def _step(self, block: Block, _: None) -> None:
         geometry = self.geometry
@@ -48,13 +53,13 @@ class Producer:
         sizes = dict(zip(inner, buffer.shape, strict=True))
         parts = [(0 if x in (FIELD, "d", "e") else position[x], sizes.get(x)) for x in view]
         gmem = tma.window(self.scheduler.operands[role], parts, tiled=bool(buffer.swizzle))
-        tma.load(gmem, self.shared.buffers[role].at[stage], barrier)
+        tma.load(gmem, self.shared.stage_to_copy(role, stage), barrier)
 
     def _copy_zeroing_tail(
         self, copy: Callable[[Ref], None], role: str, block: Block, stage: Index, full: Ref
     ) -> None:
         """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
-        smem, view = self.shared.buffers[role].at[stage], self.geometry.operands[role].view
+        smem, view = self.shared.stage(role, stage), self.geometry.operands[role].view
         filled = block.work.band.columns - block.number * smem.shape[0]
 
         def copy_and_zero() -> None:

@@ -1,7 +1,8 @@
-"""Which rows a thread block takes, and the one loop over the blocks of columns that they see.
+"""Which rows a tile has, and the one walk over the blocks of columns that they see.
 
 This is where `is_causal`, a window, lengths and segment ids save work: a block of columns that is
-wholly hidden is never visited. `ScoreTile.mask` hides the rest, in the blocks on the diagonal.
+wholly hidden is never visited. `ScoreTile.mask` hides the rest, in the *partial* blocks on the
+diagonal. The *full* ones have a loop of their own, with no mask in it.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import indexing, launch
+from cubek_jax._kernels.common import indexing
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._ops.attention import definitions
@@ -22,6 +23,8 @@ from cubek_jax._ops.attention.sm90.geometry import Geometry
 from cubek_jax._ops.attention.sm90.specs import DBIAS
 
 type Vectors = Mapping[str, jax.Array]
+
+_FEW_BLOCKS = 2  # So short a walk does not repay a second loop.
 
 
 class WorkTile(NamedTuple):
@@ -40,13 +43,14 @@ class Block(NamedTuple):
     number: Index  # Along the columns.
     step: Index  # How many the pipelines have carried before it.
     row_vectors: Vectors
+    is_partial: bool  # Whether any of its scores may be hidden.
 
 
 class Scheduler(Part):
     geometry: Geometry
     operands: Mapping[str, Ref]  # In device memory.
 
-    def locate(self) -> Position:
+    def locate(self, number: Index) -> Position:
         """Longest loops first, among as many heads at a time as L2 can serve."""
         geometry = self.geometry
         sizes = {c: geometry.extent(c) for c in geometry.grid_axes}
@@ -54,8 +58,8 @@ class Scheduler(Part):
             sizes["s"] = geometry.tiles("s")
         tiles, splits = geometry.tiles(geometry.rows), geometry.blueprint.splits
         together = geometry.heads_in_flight
-        grid = geometry.blocks // (tiles * together * splits), tiles, together, splits
-        group, tile, member, split = indexing.unravel(lax.axis_index(launch.BLOCK), grid)
+        grid = geometry.work_tiles // (tiles * together * splits), tiles, together, splits
+        group, tile, member, split = indexing.unravel(number, grid)
         if geometry.problem.window.right is not None and not geometry.spec.holds_keys:
             tile = tiles - 1 - tile  # Under a causal mask, the last queries see the most keys.
         stack = indexing.locate(group * together + member, sizes)
@@ -65,33 +69,60 @@ class Scheduler(Part):
         self,
         position: Position,
         visit: Callable[[Block, C], C],
-        carry: C,
-        begin: Callable[[WorkTile], Vectors] = lambda work: {},
-    ) -> C:
-        """Passes `carry` through `visit`, for each block that the rows at `position` see.
+        state: tuple[Index, C],
+        begin: Callable[[WorkTile], Vectors] | None = None,
+    ) -> tuple[Index, C]:
+        """Visits each block that the rows at `position` see. `state` is the step, and a carry.
 
         Where matrices share their rows, as grouped heads share keys, it goes through each of them.
-        `begin` runs before each, and gives its blocks' `row_vectors`.
+        A consumer passes `begin`, which runs before each and gives its blocks' `row_vectors`.
         """
         geometry, splits = self.geometry, self.geometry.blueprint.splits
         sizes = {c: geometry.extent(c) for c in geometry.repeated}
 
         def matrix(repeat: Index, state: tuple[Index, C]) -> tuple[Index, C]:
-            work = self._work_tile(position | indexing.locate(repeat, sizes))
-            vectors = begin(work)
-
-            def block(number: Index, state: tuple[Index, C]) -> tuple[Index, C]:
-                step, carry = state
-                return step + 1, visit(Block(work, number, step, vectors), carry)
-
-            return lax.fori_loop(work.blocks.start, work.blocks.stop, block, state)
+            work = self.work_tile(position | indexing.locate(repeat, sizes))
+            if begin:
+                return self.walk(work, begin(work), visit, state)
+            return _Walk(work, {}, visit).down(*work.blocks[:2], True, state)
 
         if not sizes:
-            return matrix(0, (jnp.int32(0), carry))[1]
+            return matrix(0, state)
         first, count = 0, geometry.extent(geometry.repeated)
         if not geometry.splits_columns:
             first, count = indexing.split_range(count, splits, position[SPLIT])
-        return lax.fori_loop(first, first + count, matrix, (jnp.int32(0), carry))[1]
+        return lax.fori_loop(first, first + count, matrix, state)
+
+    def walk[C](
+        self,
+        work: WorkTile,
+        vectors: Vectors,
+        visit: Callable[[Block, C], C],
+        state: tuple[Index, C],
+        *,
+        skips_last: bool = False,
+    ) -> tuple[Index, C]:
+        """From the last block to the first: partial ones, then full ones, then partial ones."""
+        geometry, down = self.geometry, _Walk(work, vectors, visit).down
+        start, stop, (before, after) = work.blocks.start, work.blocks.stop, geometry.edges
+        if skips_last:
+            stop, after = stop - 1, after and not geometry.has_one_block_after
+        if geometry.tiles(geometry.columns) == skips_last:
+            return state
+        if not (before or after):
+            return down(start, stop, False, state)
+        if geometry.masks_every_block or geometry.tiles(geometry.columns) <= _FEW_BLOCKS:
+            return down(start, stop, True, state)
+        full_stop = _clip(work.blocks.full_stop, start, stop) if after else stop
+        full_start = _clip(work.blocks.full_start, start, full_stop) if before else start
+
+        def partial_then_full(side: Index, state: tuple[Index, C]) -> tuple[Index, C]:
+            """The second time it finds no full block. So the masked loop's code is there once."""
+            low, high = full_stop + side * (start - full_stop), stop + side * (full_start - stop)
+            full_count = (full_stop - full_start) * (1 - side)
+            return down(full_start, full_start + full_count, False, down(low, high, True, state))
+
+        return lax.fori_loop(0, 2, partial_then_full, state)
 
     def scalars(self, position: Position) -> dict[str, jax.Array]:
         present = (role for role in SCALARS if role in self.operands)
@@ -102,7 +133,7 @@ class Scheduler(Part):
         view = self.geometry.operands[role].view
         return tuple(position[axis] for axis in view if axis in self.geometry.stack)
 
-    def _work_tile(self, position: Position) -> WorkTile:
+    def work_tile(self, position: Position) -> WorkTile:
         geometry, problem, scalars = self.geometry, self.geometry.problem, self.scalars(position)
         band = definitions.band_of(problem, scalars)  # `is_causal` is in the problem's window.
         band = band.transposed() if geometry.spec.holds_keys else band
@@ -124,3 +155,26 @@ class Scheduler(Part):
             start, count = indexing.split_range(visible, splits, position[SPLIT], blocks.start)
             blocks = blocks._replace(start=start, stop=start + count)
         return WorkTile(position, scalars, band, blocks)
+
+
+class _Walk[C](NamedTuple):
+    work: WorkTile
+    vectors: Vectors
+    visit: Callable[[Block, C], C]
+
+    def down(
+        self, start: Index, stop: Index, is_partial: bool, state: tuple[Index, C]
+    ) -> tuple[Index, C]:
+        """One counter gives both the step and the block."""
+        first, carry = state
+
+        def block(step: Index, carry: C) -> C:
+            number = first + stop - 1 - step
+            return self.visit(Block(self.work, number, step, self.vectors, is_partial), carry)
+
+        end = first + stop - start
+        return end, lax.fori_loop(first, end, block, carry)
+
+
+def _clip(x: Index, low: Index, high: Index) -> Index:
+    return Extremes.minimum(Extremes.maximum(x, low), high)

@@ -12,11 +12,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._arch import SM90
 from cubek_jax._kernels.common import activations, indexing, mask_tracing, tile_ops
 from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._kernels.sm90.online_softmax import PER_COLUMN, TILE, along_rows
 from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.problem import ROLES
 from cubek_jax._ops.attention.sm90.geometry import STATISTICS
 from cubek_jax._ops.attention.sm90.scheduler import Block
 from cubek_jax._ops.attention.sm90.shared import Consumer, field_of
+from cubek_jax._ops.attention.sm90.specs import FORWARD
 
 type Pullback = Callable[[jax.Array], jax.Array]
 
@@ -55,19 +58,21 @@ class ScoreTile:
         return s + self.read("bias").astype(jnp.float32) if problem.has("bias") else s, pullback
 
     def mask[T](self, tiles: T, value: float) -> T:
-        """Writes `value` wherever a key is hidden. A full block branches past the work."""
-        geometry, number, blocks = self.geometry, self.block.number, self.block.work.blocks
+        """Writes `value` wherever a key is hidden. For a full block it emits nothing."""
+        geometry = self.geometry
+        if not (geometry.masks_every_block or (self.block.is_partial and any(geometry.edges))):
+            return tiles
 
         def masked(tiles: T) -> T:
             hidden = functools.reduce(operator.or_, self._hidden())
             return jax.tree.map(lambda tile: tile_ops.mask(tile, hidden, value), tiles)
 
-        if geometry.masks_every_block:
-            return masked(tiles)
-        if not (geometry.has_band or geometry.vector_masks):
-            return tiles
-        is_partial = (number < blocks.full_start) | (number >= blocks.full_stop)
-        return lax.cond(is_partial, masked, lambda tiles: tiles, tiles)
+        if geometry.spec is FORWARD and self.problem.roles == ROLES[:3] and not self.problem.mask:
+            return masked(tiles)  # Two comparisons, with nothing else to make room for.
+        # The branch is always taken. It keeps ptxas from starting on the mask while the
+        # matmuls still fill the registers.
+        is_taken = varying_zero(self.block.step) == 0
+        return lax.cond(is_taken, masked, lambda tiles: tiles, tiles)
 
     def read(self, name: str) -> jax.Array:
         """An operand, or one of the statistics, as a whole tile."""

@@ -17,8 +17,9 @@ from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHint
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm90.arrays import Arrays
 from cubek_jax._ops.attention.sm90.estimates import estimate
-from cubek_jax._ops.attention.sm90.geometry import COLUMNS, ROWS, Geometry, validate
+from cubek_jax._ops.attention.sm90.geometry import COLUMNS, ROWS, Geometry
 from cubek_jax._ops.attention.sm90.specs import DBIAS, FORWARD
+from cubek_jax._ops.attention.sm90.validation import validate
 
 # Dividing by 3 lengthens the main loop, which matters only where two warpgroups keep an SM busy.
 _DEPTHS = (4, 3, 2, 1), (4, 2, 1)
@@ -26,6 +27,7 @@ _USUAL_AREA = 128 * 128  # The best block in published timings, which wins a tie
 _WGMMA_K = 16
 _FILL = 0.8  # With tiles for fewer of the SMs than this, splits are tried.
 _MAX_SPLITS = 128
+_LARGE_TILE_REGISTERS = 128
 
 
 def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> AttentionBlueprint:
@@ -97,15 +99,17 @@ class _Arrangement:
         """The best splits, each with the deepest pipeline that is legal and of use."""
         problem, completed = self.arrays.problem, []
         for splits in self._splits(draft):
-            for depth in _DEPTHS[self.rows > ROWS[0]]:
-                blueprint = replace(draft, splits=splits, pipeline_depth=depth)
-                if not is_legal(validate, problem, self.device, blueprint):
-                    continue
-                seconds = estimate(problem, self.device, blueprint)
-                area = blueprint.block_queries * blueprint.block_keys
-                complexity = depth == 1, splits, abs(area - _USUAL_AREA)
-                completed.append(Choice(blueprint, seconds, complexity))
-                break
+            could_persist = _could_persist(self._geometry(replace(draft, splits=splits)))
+            for persistent in (False, True)[: 1 + could_persist]:
+                each = replace(draft, splits=splits, persistent=persistent)
+                deep = (replace(each, pipeline_depth=n) for n in _DEPTHS[self.rows > ROWS[0]])
+                legal = (x for x in deep if is_legal(validate, problem, self.device, x))
+                if blueprint := next(legal, None):
+                    area = blueprint.block_queries * blueprint.block_keys
+                    is_shallow = blueprint.pipeline_depth == 1
+                    complexity = is_shallow, splits, abs(area - _USUAL_AREA), not persistent
+                    seconds = estimate(problem, self.device, blueprint)
+                    completed.append(Choice(blueprint, seconds, complexity))
         return ranked(completed)[0] if completed else None
 
     def _splits(self, draft: AttentionBlueprint) -> list[int]:
@@ -126,6 +130,13 @@ def _tile(columns: int) -> TileSize:
     return TileSize(SM90.mma_m, columns, _WGMMA_K)
 
 
+def _could_persist(geometry: Geometry) -> bool:
+    """Beside a large forward tile, the ranges of a vector mask would spill from tile to tile."""
+    is_large = geometry.accumulator_registers >= _LARGE_TILE_REGISTERS
+    spills = geometry.spec is FORWARD and geometry.vector_masks and is_large
+    return geometry.work_tiles > geometry.device.sm_count and not spills
+
+
 def _has_spare_registers(geometry: Geometry) -> bool:
     """A wide tile that fills the registers is legal, but spills if the logits need more."""
     problem = geometry.problem
@@ -133,7 +144,6 @@ def _has_spare_registers(geometry: Geometry) -> bool:
         problem.mask and geometry.warpgroup_tile[1] == COLUMNS[-1]
     ):  # Its arithmetic may be of any length.
         return False
-    # In so short a loop the compiler may see that every block is masked, and drop the branch.
     is_short = geometry.spec is not FORWARD and geometry.tiles(geometry.columns) < 3
     is_masked = geometry.masks_every_block or (geometry.has_band and is_short)
     return not (

@@ -13,9 +13,10 @@ from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._kernels.sm90.online_softmax import PER_ROW
-from cubek_jax._kernels.sm90.pipeline import Pipeline, release_after_wgmma
+from cubek_jax._kernels.sm90.pipeline import PingPong, Pipeline, release_after_wgmma
+from cubek_jax._kernels.sm90.tile_queue import Assignment
 from cubek_jax._ops.attention.sm90.geometry import STATISTICS, Buffer, Geometry
-from cubek_jax._ops.attention.sm90.scheduler import Block, Scheduler, Vectors, WorkTile
+from cubek_jax._ops.attention.sm90.scheduler import Scheduler, Vectors, WorkTile
 from cubek_jax._ops.attention.sm90.specs import FORWARD
 
 
@@ -24,11 +25,13 @@ class SharedStorage(Part):
     subtiles: Mapping[str, Ref]  # Each result's, for each consumer.
     pipelines: Mapping[tuple[str, ...], Pipeline]
     tail_barrier: Ref  # The producer waits here for a block whose tail it must zero.
-    ping_pong_barrier: Ref
+    ping_pong: PingPong | None
 
     @classmethod
     def create(cls, geometry: Geometry) -> Self:
         def allocated(buffer: Buffer, *stages: int, tiled: bool) -> object:
+            if buffer.has_ragged_rows and buffer.swizzle:
+                return tma.any_rows_buffer((*stages, *buffer.shape), buffer.dtype, buffer.swizzle)
             return tma.buffer((*stages, *buffer.shape), buffer.dtype, buffer.swizzle, tiled=tiled)
 
         consumers, pipelines = geometry.consumers, geometry.pipelines.items()
@@ -48,8 +51,14 @@ class SharedStorage(Part):
                 for roles, stages in pipelines
             ),
             tail_barrier=plgpu.Barrier() if geometry.zeroed_tail else None,
-            ping_pong_barrier=plgpu.Barrier(num_arrivals=2) if plays_ping_pong else None,
+            ping_pong=PingPong.create() if plays_ping_pong else None,
         )
+
+    def stage(self, role: str, stage: Index) -> Ref:
+        return tma.as_read(self.buffers[role]).at[stage]
+
+    def stage_to_copy(self, role: str, stage: Index) -> Ref:
+        return tma.as_copied(self.buffers[role]).at[stage]
 
     def pipeline(self, role: str) -> Pipeline:
         return next(each for roles, each in self.pipelines.items() if role in roles)
@@ -65,6 +74,7 @@ class Consumer:
     results: Mapping[str, Ref]
     warpgroup: Index
     position: Position
+    assignment: Assignment
 
     @property
     def tile(self) -> Index:
@@ -75,12 +85,30 @@ class Consumer:
     def rows(self) -> pl.Slice:
         return pl.ds(self.tile * SM90.mma_m, SM90.mma_m)
 
-    def own_rows(self, role: str, stage: Index = 0, *, transposed: bool = False) -> Ref:
-        smem = self.shared.buffers[role].at[stage]
+    @property
+    def row_stage(self) -> Index:
+        """That of the row operands, which stay for the whole tile."""
+        return self.shared.pipelines[self.geometry.spec.rows].stage(self.assignment.wave)
+
+    def wait_for_rows(self) -> None:
+        if pipeline := self.shared.pipelines.get(self.geometry.spec.rows):
+            pipeline.consumer_wait(self.assignment.wave)
+
+    def release_rows(self) -> None:
+        """Results leave through their buffers, so this comes after the epilogue."""
+        if self.geometry.blocks < self.geometry.work_tiles:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            if "query" not in self.geometry.moved_by_threads:
+                pipeline = self.shared.pipelines[self.geometry.spec.rows]
+                pipeline.release_after_loads(self.assignment.wave)
+
+    def own_rows(self, role: str, stage: Index = None, *, transposed: bool = False) -> Ref:
+        smem = self.shared.stage(role, self.row_stage if stage is None else stage)
         return tma.operand_part(smem, 0, self.warpgroup, SM90.mma_m, transposed)
 
-    def release_after_wgmma(self, roles: Iterable[str], block: Block) -> None:
-        release_after_wgmma([self.shared.pipeline(role) for role in roles], block.step)
+    def release_after_wgmma(self, roles: Iterable[str], step: Index, *, in_flight: int = 0) -> None:
+        pipelines = [self.shared.pipeline(role) for role in roles]
+        release_after_wgmma(pipelines, step, in_flight=in_flight)
 
     def load_row_vectors(self, work: WorkTile) -> Vectors:
         """What varies along the rows alone stays in registers through the loop."""

@@ -33,7 +33,7 @@ _TF32_TOLERANCE = 2**-8  # Tensor cores cut each operand to 11 bits.
 
 
 def checks() -> list[CheckCase]:
-    return [*_matmuls(), *_contractions(), *_linears()]
+    return [*_matmuls(), *_contractions(), *_linears(), *_neighbours()]
 
 
 def benchmarks(sm_count: int) -> list[BenchCase]:
@@ -70,6 +70,11 @@ def _matmuls() -> Iterator[CheckCase]:
         blueprint = ck.MatmulBlueprint(tiling=tiling, cluster=cluster, pipeline_depth=3)
         yield _matmul((264, 256), (256, 320), note=note, blueprint=blueprint)
         yield _matmul((4104, 832), (832, 4160), note=note, blueprint=blueprint, needs_gpu=True)
+    tiling = ck.TilingScheme(tile=(64, 64, 16), partition=(1, 1, 4), stage=(1, 1, 1))
+    blueprint = ck.MatmulBlueprint(tiling=tiling, ping_pong=True, in_place=True, tail_splits=2)
+    yield _matmul((2880, 128), (128, 131), note="every schedule", blueprint=blueprint)
+    yield _matmul((1152, 14336), (14336, 4096), needs_gpu=True)
+    yield _matmul((8192, 768), (768, 2304), needs_gpu=True)
     yield _matmul((4096, 4096), (4096, 4096), needs_gpu=True)
     yield _matmul((4096, 4096), (4096, 4096), F16, needs_gpu=True)
     yield _matmul((197, 768), (768, 50257), needs_gpu=True)
@@ -153,6 +158,19 @@ def _linears() -> Iterator[CheckCase]:
     yield _linear(4104, 3080, 64, BF16, "gelu", needs_gpu=True)
 
 
+def _neighbours() -> Iterator[CheckCase]:
+    def layer(x: jax.Array, weight: jax.Array, residual: jax.Array) -> jax.Array:
+        """The transpose, the slice and the cast are read in place, and the rest is an epilogue."""
+        part = weight[len(weight) // 2 :].astype(x.dtype).T
+        wide = jnp.promote_types(x.dtype, F32)
+        return (jnp.matmul(x, part, preferred_element_type=wide) / 2 + residual).astype(x.dtype)
+
+    for needs_gpu, m, n, k in (False, 72, 128, 128), (True, 4104, 2048, 1024):
+        inputs = array(m, k), array(2 * n, k, dtype="int8"), array(m, n)
+        name = case_name("matmul", *inputs, note="among its neighbours")
+        yield CheckCase(name, ck.with_kernels(layer), layer, inputs, needs_gpu, has_gradients=False)
+
+
 def _gradients(matmul: Function, a: jax.Array, b: jax.Array, cotangent: jax.Array) -> Any:
     return jax.vjp(matmul, a, b)[1](cotangent)
 
@@ -168,6 +186,7 @@ def _timed_matmuls(sm_count: int) -> Iterator[BenchCase]:
         ((), 8192, 8192, 8192, "bfloat16"),
         ((), 4096, 4096, 4096, "float16"),
         ((), 8192, 2304, 768, "bfloat16"),  # GPT-2's projection to q, k and v
+        ((), 1152, 4096, 14336, "bfloat16"),  # A last wave that is mostly empty
         ((96,), 1024, 1024, 64, "bfloat16"),  # its scores
         ((96,), 1024, 64, 1024, "bfloat16"),  # and its weighted values
     ]:

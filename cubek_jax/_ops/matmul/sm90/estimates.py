@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_WARPS, Device, cost, mosaic
+from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_THREADS, WARPGROUP_WARPS, Device, cost, mosaic
 from cubek_jax._core import ceil_div
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.sm90.geometry import Geometry, PipelinedGeometry
@@ -16,6 +16,8 @@ from cubek_jax._ops.matmul.sm90.wgmma.geometry import WgmmaGeometry
 
 _FP8_PROMOTION = {1: 1.6, 2: 1.1}  # A second warpgroup multiplies while the first adds up.
 _ISSUE_RATE = {1: 0.65, 2: 0.9}  # A second warp on a scheduler hides the first one's waits.
+_CONVERSION_INSTRUCTIONS = {False: 3, True: 6}  # For an element, by whether it is transposed.
+_UNALIGNED_STORE = 3  # How many times as long as TMA's.
 _TILE_SECONDS = 0.4e-6  # With its store, a 128x256 tile then costs 1.5 us.
 _STEP_CYCLES = 40  # Barriers and loop counters.
 _BLOCK_CYCLES = 100  # Starting a block, and finding its tile.
@@ -38,12 +40,26 @@ def _wgmma_seconds(geometry: WgmmaGeometry, device: Device) -> float:
     tiling = geometry.tiling
     # A tile under 64 wide waits for shared memory: it reads its 64 rows whatever its width.
     starvation = max(1.0, (geometry.arch.mma_m + tiling.tile.n) / (2 * tiling.tile.n))
-    promotion = _FP8_PROMOTION[geometry.consumers] if geometry.is_fp8 else 1
+    promotion = _FP8_PROMOTION[math.prod(geometry.warpgroups)] if geometry.is_fp8 else 1
     rate = device.tensor_flops_per_second / device.sm_count * 2 / geometry.itemsize
     # TMA takes as long over a narrow row as over a full one.
     narrowness = mosaic.SWIZZLE_BYTES[0] / geometry.shared_swizzle
     step_seconds = 2 * math.prod(tiling.block) * starvation * promotion / rate
-    return _pipelined_seconds(geometry, step_seconds, step_bytes(geometry) * narrowness)
+    # A consumer issues its next wgmmas only after it has converted, which shared memory slows.
+    step_seconds += _conversion_cycles(geometry) / device.cycles_per_second
+    loaded, storing = step_bytes(geometry) * narrowness, geometry.out_itemsize
+    storing *= _UNALIGNED_STORE if geometry.stores_unaligned else 1
+    return _pipelined_seconds(geometry, step_seconds, loaded, storing, geometry.source_itemsizes)
+
+
+def _conversion_cycles(geometry: WgmmaGeometry) -> float:
+    sharing = math.prod(geometry.warpgroups)
+    instructions = sum(
+        geometry.warpgroup_tile[side] * _CONVERSION_INSTRUCTIONS[x.transposed != y.transposed]
+        for side, (x, y) in enumerate(zip(geometry.arrays, geometry.multiplied, strict=False))
+        if geometry.converts[side]
+    )
+    return sharing * instructions * geometry.step_k / WARPGROUP_THREADS / _ISSUE_RATE[sharing]
 
 
 def _staged_seconds(geometry: StagedGeometry, device: Device) -> float:
@@ -60,7 +76,8 @@ def _staged_seconds(geometry: StagedGeometry, device: Device) -> float:
     words = (own.m + own.n) * depth * geometry.itemsize / 4
     reading = WARPGROUP_WARPS * max(loads, words / 2)
     cycles = warpgroups * max(instructions / _ISSUE_RATE[warpgroups], reading)
-    return _pipelined_seconds(geometry, cycles / device.cycles_per_second, step_bytes(geometry))
+    compute = cycles / device.cycles_per_second
+    return _pipelined_seconds(geometry, compute, step_bytes(geometry), geometry.out_itemsize, ())
 
 
 def _direct_seconds(geometry: DirectGeometry, device: Device) -> float:
@@ -116,17 +133,28 @@ def step_bytes(geometry: PipelinedGeometry) -> float:
     return lhs_bytes / cluster[1] + rhs_bytes / cluster[0]
 
 
-def _pipelined_seconds(geometry: PipelinedGeometry, compute: float, loaded: float) -> float:
-    """Each step multiplies for `compute` seconds, while later steps load `loaded` bytes from L2."""
+def _pipelined_seconds(
+    geometry: PipelinedGeometry, compute: float, loaded: float, stored: int, sources: Sequence[int]
+) -> float:
+    """Each step multiplies for `compute` seconds, while later steps load `loaded` bytes from L2.
+
+    The epilogue moves `stored` bytes for each element of the result, and reads `sources`.
+    """
     device, blueprint, block = geometry.device, geometry.blueprint, geometry.tiling.block
     tiles = geometry.cluster_tiles(blueprint.cluster) * math.prod(blueprint.cluster)
     waves, steps = ceil_div(tiles, device.sm_count), _own_steps(geometry)
     per_byte, depth = device.sm_count / device.l2_bytes_per_second, blueprint.pipeline_depth
     latency = device.memory_latency_seconds / (depth - 1) if waves * steps > depth else 0.0
-    epilogue = _TILE_SECONDS + block.m * block.n * geometry.out_itemsize * per_byte
+    epilogue = _TILE_SECONDS + block.m * block.n * (stored + sum(sources)) * per_byte
     step = max(compute, loaded * per_byte, latency)
-    on_chip = device.launch_seconds + waves * (steps * step + epilogue)
+    # Under ping-pong a team's epilogue runs beside the other's main loop, all but the last time.
+    tile = steps * step + epilogue
+    on_chip = device.launch_seconds + tile + (waves - 1) * max(steps * step, tile / geometry.teams)
+    if (parts := geometry.tail_parts) > 1:  # Each writes its sums, and one reads them all.
+        on_chip += (parts + 1) * block.m * block.n * 4 * per_byte + device.launch_seconds
+        on_chip -= (steps - ceil_div(steps, parts)) * step
     nbytes = sum(map(geometry.nbytes, geometry.arrays))
+    nbytes += math.prod(geometry.out.shape) * sum(sources)
     return max(on_chip, cost.memory_seconds(device, nbytes, tiles))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from cubek_jax._arch import VECTOR_BYTES, Device, mosaic
-from cubek_jax._core import FLOATS, ITEMSIZE, MAX_EXTENT, View, ceil_div, require, round_up
+from cubek_jax._core import FLOATS, ITEMSIZE, MAX_EXTENT, Slice, View, ceil_div, require, round_up
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
@@ -26,6 +26,7 @@ class Geometry(abc.ABC):
         self.blueprint, self.tiling = blueprint, blueprint.tiling
         self.lhs, self.rhs = self.layout.lhs, self.layout.rhs
         self.itemsize = ITEMSIZE[problem.numerics.operands[0]]
+        self.numbers = (1, 0) if self.layout.swapped else (0, 1)  # Of lhs and rhs, as operands.
 
     @abc.abstractmethod
     def validate(self) -> None:
@@ -64,8 +65,13 @@ class Geometry(abc.ABC):
             self.blueprint.splits == 1
             and problem.out_dtype in (*FLOATS, "int32")
             and problem.product.output == problem.signature.output
-            and self.layout.out.rows[0] not in "".join(problem.epilogue_axes)
+            and self._takes_epilogue()
         )
+
+    def _takes_epilogue(self) -> bool:
+        problem = self.problem
+        has_rows = self.layout.out.rows[0] in "".join(problem.epilogue_axes)
+        return not has_rows and problem.epilogue_dtype == problem.numerics.accumulator
 
     @property
     def epilogue(self) -> Epilogue:
@@ -93,12 +99,25 @@ class Geometry(abc.ABC):
         """The shape that the kernel sees."""
         return array.shape
 
-    def epilogue_columns(self) -> int:
-        return self.layout.size.n
+    def epilogue_shape(self, view: View) -> tuple[int, ...]:
+        """That in which the kernel takes one of the epilogue's operands."""
+        return self.layout.out.shape_of(view)
+
+    def number_of(self, operand: Matrices) -> int:
+        return self.numbers[operand is self.rhs]
+
+    def loaded_dtype(self, array: Matrices) -> str:
+        """That of the array which the kernel is given."""
+        if array is self.out:
+            return self.written_dtype
+        return self.problem.numerics.operands[self.number_of(array)]
+
+    def slice_of(self, operand: Matrices) -> Slice | None:
+        """In the operand's view, if the kernel reads it out of a larger array."""
+        return None
 
     def nbytes(self, array: Matrices) -> int:
-        itemsize = self.out_itemsize if array is self.out else self.itemsize
-        return math.prod(self.padded_shape(array)) * itemsize
+        return math.prod(self.padded_shape(array)) * ITEMSIZE[self.loaded_dtype(array)]
 
     @property
     def arrays(self) -> tuple[Matrices, Matrices, Matrices]:
@@ -107,14 +126,14 @@ class Geometry(abc.ABC):
     @property
     def copied(self) -> list[Matrices]:
         """The arrays that XLA pads, slices, transposes, converts, or applies the epilogue to."""
-        operands = zip(self.problem.operands, self.problem.numerics.operands, strict=False)
-        converted = [given.dtype != read for given, read in operands]
-        changed = *(converted[::-1] if self.layout.swapped else converted), not self.fuses_epilogue
-        return [
-            array
-            for array, is_changed in zip(self.arrays, changed, strict=True)
-            if is_changed or array.reordered or self.padded_shape(array) != array.shape
-        ]
+        return [x for x in self.arrays if self._is_changed(x) or self.padded_shape(x) != x.shape]
+
+    def _is_changed(self, array: Matrices) -> bool:
+        if array.reordered or array is self.out:
+            return array.reordered or not self.fuses_epilogue
+        number, problem = self.number_of(array), self.problem
+        is_cut = problem.slice_of(number) and not self.slice_of(array)
+        return bool(is_cut) or problem.operands[number].dtype != self.loaded_dtype(array)
 
     def _validate_grid(self, blocks: int, steps_in_a_row: int) -> None:
         block, splits = self.tiling.block, self.blueprint.splits
@@ -155,7 +174,11 @@ class PipelinedGeometry(Geometry):
 
     @property
     def consumers(self) -> int:
-        return math.prod(self.warpgroups)
+        return math.prod(self.warpgroups) * self.teams
+
+    @property
+    def teams(self) -> int:
+        return 2 if self.blueprint.ping_pong else 1
 
     @property
     def warpgroup_tile(self) -> tuple[int, int]:
@@ -165,7 +188,8 @@ class PipelinedGeometry(Geometry):
 
     @property
     def stage_bytes(self) -> list[int]:
-        return [side * self.step_k * self.itemsize for side in self.tiling.block[:2]]
+        pairs = zip(self.tiling.block, (self.lhs, self.rhs), strict=False)
+        return [side * self.step_k * ITEMSIZE[self.loaded_dtype(x)] for side, x in pairs]
 
     def cluster_grid(self, cluster: tuple[int, int]) -> tuple[int, int]:
         """How many clusters cover one result matrix, along m and n."""
@@ -183,24 +207,50 @@ class PipelinedGeometry(Geometry):
         matrices = self.blueprint.splits * self.layout.batch_count
         return matrices * math.prod(self.cluster_grid(cluster))
 
+    @property
+    def resident_clusters(self) -> int:
+        return max(self.device.sm_count // math.prod(self.blueprint.cluster), 1)
+
+    @property
+    def tail_tiles(self) -> int:
+        """The clusters' tiles that are left after one or more whole waves."""
+        waves, left = divmod(self.cluster_tiles(self.blueprint.cluster), self.resident_clusters)
+        return left if waves else 0
+
+    @property
+    def tail_parts(self) -> int:
+        """How many clusters share each of those. JAX's interpreter has no atomics."""
+        if not self.tail_tiles or self.device.is_interpreted:
+            return 1
+        steps = self.steps // self.blueprint.splits
+        return min(self.blueprint.tail_splits, self.resident_clusters // self.tail_tiles, steps)
+
     def shared_memory_bytes(self, depth: int) -> int:
-        subtiles = self.consumers * mosaic.STORE_STAGES
-        return mosaic.shared_memory_bytes(
-            [depth * nbytes for nbytes in self.stage_bytes]
-            + [subtiles * math.prod(self.subtile) * self.out_itemsize]
-        )
+        stages = [depth * nbytes for nbytes in self.stage_bytes]
+        own = [self.consumers * mosaic.STORE_STAGES * nbytes for nbytes in self._own_buffers()]
+        tickets = [mosaic.TICKET_BYTES] * (self.blueprint.tail_splits > 1)
+        return mosaic.shared_memory_bytes(stages + own + tickets)
+
+    def _own_buffers(self) -> list[int]:
+        """The bytes of what each consumer has two of."""
+        return [math.prod(self.subtile) * self.out_itemsize]
 
     def padded_shape(self, array: Matrices) -> tuple[int, ...]:
         """TMA needs rows that start on 16-byte boundaries, and room for what it cannot clip."""
-        itemsize = self.out_itemsize if array is self.out else self.itemsize
+        itemsize = ITEMSIZE[self.loaded_dtype(array)]
         shape = [*array.shape[:-1], round_up(array.shape[-1], VECTOR_BYTES // itemsize)]
         if array is self.out and self._stores_unclipped(shape):
             shape[array.strided_axis], shape[-1] = self.covered
         return tuple(shape)
 
-    def epilogue_columns(self) -> int:
-        """The epilogue's operands are read with no bounds check, a subtile's width at a time."""
-        return round_up(self.layout.size.n, self.subtile[1])
+    def epilogue_shape(self, view: View) -> tuple[int, ...]:
+        """Vectors are read with no bounds check, a subtile at a time."""
+        shape, sides = super().epilogue_shape(view), (self.out.rows, self.out.columns)
+        if not set(view) & set(sides):
+            return shape
+        is_vector = not set(sides) <= set(view)
+        granule = self.subtile[sides.index(view[-1])] if is_vector else VECTOR_BYTES // 2
+        return *shape[:-1], round_up(shape[-1], granule)
 
     def _stores_unclipped(self, shape: Sequence[int]) -> bool:
         """Mosaic stores an unswizzled subtile that is contiguous in the result as one flat run.
@@ -213,12 +263,9 @@ class PipelinedGeometry(Geometry):
 
     def _validate_pipeline(self) -> None:
         device, depth = self.device, self.blueprint.pipeline_depth
-        require(
-            MIN_DEPTH <= depth <= mosaic.MAX_PIPELINE_DEPTH,
-            "pipeline_depth",
-            depth,
-            f"it must be from {MIN_DEPTH} to {mosaic.MAX_PIPELINE_DEPTH}",
-        )
+        most = mosaic.MAX_PIPELINE_DEPTH // self.teams
+        limits = f"it must be from {MIN_DEPTH} to {most}"
+        require(MIN_DEPTH <= depth <= most, "pipeline_depth", depth, limits)
         needed = self.shared_memory_bytes(depth)
         require(
             needed <= device.arch.shared_memory_bytes,

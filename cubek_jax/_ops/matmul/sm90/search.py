@@ -1,5 +1,6 @@
 """What the selectors share: obeying hints, and completing a tiling into its best blueprint."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ OPEN = (None, None, None)
 _MAX_USEFUL_DEPTH = 8
 _BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads the least.
 _MIN_SPLIT_STEPS = 2
+_MAX_TAIL = 4  # One block reads back every part of a tile.
+_WORTH_OF_ROUNDING = 1.02  # With the 3% within which times tie, rounding to TF32 may cost 5%.
 
 
 def geometry_of(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> Geometry:
@@ -59,10 +62,39 @@ class Search:
         if geometries and not self.hints.splits:
             split = (replace(draft, splits=count) for count in self._useful_splits(geometry))
             geometries += [geometry_of(self.problem, self.device, blueprint) for blueprint in split]
-        choices = (
-            self._scored(each) for each in geometries if each is geometry or is_legal(each.validate)
-        )
+        geometries += [x for each in geometries for x in self._variants(each)]
+        legal = (x for x in geometries if x is geometry or is_legal(x.validate))
+        choices = (self._scored(x) for each in legal for x in self._balanced(self._piped(each)))
         return next(iter(ranked(choices)), None)
+
+    def _piped(self, geometry: Geometry) -> Geometry:
+        if not isinstance(geometry, PipelinedGeometry):
+            return geometry
+        return type(geometry)(self.problem, self.device, self._with_pipeline(geometry))
+
+    def _balanced(self, geometry: Geometry) -> list[Geometry]:
+        """As it is, and with its last wave spread over the SMs that it would leave idle."""
+        if not isinstance(geometry, WgmmaGeometry) or self.hints.splits or not geometry.tail_tiles:
+            return [geometry]
+        counts = range(2, min(geometry.resident_clusters // geometry.tail_tiles, _MAX_TAIL) + 1)
+        blueprints = (replace(geometry.blueprint, tail_splits=count) for count in counts)
+        spread = (WgmmaGeometry(self.problem, self.device, x) for x in blueprints)
+        whole = (x for x in spread if x.tail_parts == x.blueprint.tail_splits)
+        return [geometry, *(x for x in whole if is_legal(x.validate))]
+
+    def _variants(self, geometry: Geometry) -> list[Geometry]:
+        """The same tensor-core tiling with ping-pong, in place or both, where those may help."""
+        if not isinstance(geometry, WgmmaGeometry):
+            return []
+        has_waves = geometry.cluster_tiles((1, 1)) > self.device.sm_count
+        takes_turns = has_waves and geometry.consumers == 1
+        copies = geometry.could_store_unaligned or any(map(geometry.could_convert, (0, 1)))
+        flags = itertools.product({False, takes_turns}, {False, copies})
+        blueprints = (
+            replace(geometry.blueprint, ping_pong=ping_pong, in_place=in_place)
+            for ping_pong, in_place in sorted(flags)[1:]
+        )
+        return [WgmmaGeometry(self.problem, self.device, x) for x in blueprints]
 
     def _useful_splits(self, geometry: Geometry) -> list[int]:
         """Those that just fill the device once, or twice if once leaves too much of it idle."""
@@ -79,7 +111,6 @@ class Search:
         if isinstance(geometry, DirectGeometry):
             traffic = estimates.direct_cycles(geometry)
         if isinstance(geometry, PipelinedGeometry):
-            geometry = type(geometry)(self.problem, self.device, self._with_pipeline(geometry))
             tiles = geometry.cluster_tiles((1, 1)) / geometry.blueprint.splits
             traffic = tiles * geometry.steps * estimates.step_bytes(geometry)
             deeper = geometry.shared_memory_bytes(MIN_DEPTH + 1)
@@ -89,12 +120,15 @@ class Search:
         # runs ahead, fewer instructions a step, and then less traffic on the chip.
         complexity = (
             (blueprint.tile_matmul is TileMatmulKind.WGMMA) == (geometry.itemsize == 4),
-            blueprint.splits,
+            blueprint.splits * blueprint.tail_splits,
             is_shallow,
+            blueprint.ping_pong,
             tiling.partition.m * tiling.partition.n,
             traffic,
         )
-        return Choice(blueprint, estimates.seconds(geometry), complexity)
+        truncates = isinstance(geometry, WgmmaGeometry) and geometry.truncates
+        seconds = estimates.seconds(geometry) * (_WORTH_OF_ROUNDING if truncates else 1)
+        return Choice(blueprint, seconds, (truncates, *complexity))
 
     def _with_pipeline(self, geometry: PipelinedGeometry) -> MatmulBlueprint:
         """Derives the depth, the cluster and the band."""

@@ -1,10 +1,11 @@
 """The buffers, padding and limits of the tensor-core kernel."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
-from cubek_jax._arch import WARPGROUP_THREADS, Device, mosaic
-from cubek_jax._core import FP8, require, require_one_of
+from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_THREADS, Device, mosaic
+from cubek_jax._core import FLOATS, FP8, ITEMSIZE, MAX_EXTENT, Slice, View, require, require_one_of
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.problem import MatmulProblem
@@ -14,43 +15,131 @@ from cubek_jax._ops.matmul.sm90.geometry import PipelinedGeometry
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 
 
+_CONVERTIBLE = (*FLOATS, *FP8, "int8")
+_SUBTILE_REGISTERS = 32  # For a second subtile, read back from shared memory.
+
+
 class WgmmaGeometry(PipelinedGeometry):
     def __init__(self, problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> None:
         super().__init__(problem, device, blueprint)
         self.is_fp8 = problem.numerics.operands[0] in FP8
+        self.multiplied = lhs, rhs = self.lhs, self.rhs  # In the order that wgmma reads them.
         if self.itemsize != 2:  # wgmma can transpose only 16-bit operands.
-            self.lhs = self.lhs.contiguous_along(self.lhs.columns)
-            self.rhs = self.rhs.contiguous_along(self.rhs.rows)
+            self.multiplied = lhs.contiguous_along(lhs.columns), rhs.contiguous_along(rhs.rows)
+        self.converts = [blueprint.in_place and self.could_convert(side) for side in (0, 1)]
+        self.lhs, self.rhs = (
+            x if converts else multiplied
+            for x, multiplied, converts in zip(
+                (lhs, rhs), self.multiplied, self.converts, strict=True
+            )
+        )
+
+    def could_convert(self, side: int) -> bool:
+        """Whether lhs (0) or rhs (1) needs a cast, transpose or rounding that can be on chip."""
+        problem, number = self.problem, self.numbers[side]
+        stored, read = problem.operands[number].dtype, problem.numerics.operands[number]
+        if self.layout.arrays[side].reordered or stored not in _CONVERTIBLE:
+            return False
+        if stored != read:
+            return read in FLOATS and (not problem.casts or problem.casts[number] == read)
+        return read == "float32" or self.multiplied[side].reordered
+
+    @property
+    def could_store_unaligned(self) -> bool:
+        out = self.out
+        stride = math.prod(out.shape[out.strided_axis + 1 :])
+        return (
+            out.shape[-1] * self.out_itemsize % VECTOR_BYTES != 0
+            and self.fuses_epilogue
+            and stride * self.arch.mma_m <= MAX_EXTENT
+            and not (out.reordered or self.device.is_interpreted)
+        )
+
+    @cached_property
+    def stores_unaligned(self) -> bool:
+        return self.blueprint.in_place and self.could_store_unaligned
+
+    @property
+    def truncates(self) -> bool:
+        """Whether tensor cores drop an f32's last bits. A copy or a conversion rounds it first."""
+        operands = zip((self.lhs, self.rhs), self.converts, strict=True)
+        return self.itemsize == 4 and any(not (y or x in self.copied) for x, y in operands)
 
     @property
     def warpgroups(self) -> tuple[int, int]:
         return self.tiling.stage.m, self.tiling.stage.n
 
-    @property
+    @cached_property
     def subtile(self) -> tuple[int, int]:
-        widest = mosaic.SWIZZLE_BYTES[0] // self.out_itemsize
+        widest = mosaic.SWIZZLE_BYTES[0] // max([self.out_itemsize, *self.source_itemsizes])
         return self.arch.mma_m, math.gcd(self.tiling.tile.n, widest)
 
     @property
     def store_swizzle(self) -> int | None:
-        width = self.subtile[1] * self.out_itemsize
+        return self.subtile_swizzle(self.out_itemsize)
+
+    def subtile_swizzle(self, itemsize: int) -> int | None:
+        width = self.subtile[1] * itemsize
         return width if width in mosaic.SWIZZLE_BYTES else None
 
+    @cached_property
+    def epilogue_views(self) -> list[View]:
+        if not (self.fuses_epilogue and self.epilogue.fuses_rows):
+            return super().epilogue_views
+        out = self.layout.out
+        views = (tuple(x for x in out.view if x[0] in axes) for axes in self.problem.epilogue_axes)
+        # A vector along the rows needs them last.
+        return [x if out.columns in x else tuple(sorted(x, key=out.rows.__eq__)) for x in views]
+
+    def is_source(self, view: View) -> bool:
+        """Whether an operand of the epilogue varies along both sides."""
+        return self.out.rows in view and self.out.columns in view
+
+    @cached_property
+    def source_itemsizes(self) -> list[int]:
+        operands = zip(self.problem.operands[2:], self.epilogue_views, strict=False)
+        return [ITEMSIZE[x.dtype] for x, view in operands if self.is_source(view)]
+
+    def _takes_epilogue(self) -> bool:
+        return self.problem.epilogue.fuses_rows or super()._takes_epilogue()
+
+    def _own_buffers(self) -> list[int]:
+        sources = [math.prod(self.subtile) * itemsize for itemsize in self.source_itemsizes]
+        parts = (self.warpgroup_tile[side] for side in (0, 1) if self.converts[side])
+        return [
+            *super()._own_buffers(),
+            *sources,
+            *(x * self.step_k * self.itemsize for x in parts),
+        ]
+
+    def loaded_dtype(self, array: Matrices) -> str:
+        if array is not self.out and self.converts[array is self.rhs]:
+            return self.problem.operands[self.number_of(array)].dtype
+        return super().loaded_dtype(array)
+
+    def part_shape(self, side: int, matrices: Matrices) -> tuple[int, int]:
+        """A consumer's part of one step of lhs (0) or rhs (1), if it is laid out as `matrices`."""
+        size = self.warpgroup_tile[side]
+        return (self.step_k, size) if side != matrices.transposed else (size, self.step_k)
+
     def swizzle(self, operand: Matrices) -> int:
-        return self.shared_swizzle
+        if not self.converts[side := int(operand is self.rhs)]:
+            return self.shared_swizzle
+        columns = math.gcd(self.part_shape(side, operand)[1], operand.shape[-1])
+        return mosaic.widest_swizzle(columns * ITEMSIZE[self.loaded_dtype(operand)])
 
     @cached_property
     def shared_swizzle(self) -> int:
         """The widest swizzle among those that pad the least. Mosaic wants one for both operands."""
         side = self.tiling.block.k
-        if not self.rhs.transposed:
+        if not self.multiplied[1].transposed:
             side = math.gcd(side, self.tiling.tile.n)
 
         def copied_elements(swizzle: int) -> int:
             return sum(
                 math.prod(x.shape)
-                for x in (self.lhs, self.rhs)
-                if not x.reordered and self._padded(x, swizzle) != x.shape
+                for x, converts in zip((self.lhs, self.rhs), self.converts, strict=True)
+                if not (x.reordered or converts) and self._padded(x, swizzle) != x.shape
             )
 
         fitting = [width for width in mosaic.SWIZZLE_BYTES if side * self.itemsize % width == 0]
@@ -58,8 +147,31 @@ class WgmmaGeometry(PipelinedGeometry):
 
     def padded_shape(self, array: Matrices) -> tuple[int, ...]:
         if array is self.out:
-            return super().padded_shape(array)
-        return self._padded(array, self.shared_swizzle)
+            return array.shape if self.stores_unaligned else super().padded_shape(array)
+        return self._padded(array, self.swizzle(array))
+
+    def has_ragged_rows(self, operand: Matrices) -> bool:
+        """Whether TMA must fill its stages as if they had no tiles."""
+        part = self.slice_of(operand)
+        rows = (part.whole if part else self.padded_shape(operand))[operand.strided_axis]
+        return rows > mosaic.SWIZZLE_ROWS and rows % mosaic.SWIZZLE_ROWS != 0
+
+    def slice_of(self, operand: Matrices) -> Slice | None:
+        problem, number, swizzle = self.problem, self.number_of(operand), self.swizzle(operand)
+        dtype, part = self.loaded_dtype(operand), problem.slice_of(number)
+        part = part and part.in_view(problem.product.inputs[number], operand.view)
+        if not part or self.device.is_interpreted or problem.operands[number].dtype != dtype:
+            return None
+        k = operand.view.index(self.lhs.columns)
+        is_readable = (
+            all(self._padded(operand, swizzle, x) == x for x in (part.shape, part.whole))
+            and part.starts[operand.strided_axis] % mosaic.SWIZZLE_ROWS == 0
+            and part.starts[-1] * ITEMSIZE[dtype] % swizzle == 0
+            # A step that overhangs k must read zeros, which come only after the whole array.
+            and (part.shape[k] % self.step_k == 0 or part.box[k].stop == part.whole[k])
+            and max(part.whole) <= MAX_EXTENT
+        )
+        return part if is_readable else None
 
     def validate(self) -> None:
         require(
@@ -71,6 +183,7 @@ class WgmmaGeometry(PipelinedGeometry):
         )
         self._validate_tile()
         self._validate_workers()
+        self._validate_conversions()
         self._validate_pipeline()
         cluster, block = self.blueprint.cluster, self.tiling.block
         require_one_of("cluster", cluster, CLUSTERS)
@@ -82,12 +195,28 @@ class WgmmaGeometry(PipelinedGeometry):
             f"must be a multiple of {2 * mosaic.SWIZZLE_ROWS}",
         )
 
-    def _padded(self, operand: Matrices, swizzle: int) -> tuple[int, ...]:
-        shape, strided = list(operand.shape), operand.strided_axis
+    def _padded(self, operand: Matrices, swizzle: int, of: Sequence[int] = ()) -> tuple[int, ...]:
+        shape, strided = list(of or operand.shape), operand.strided_axis
+        side, itemsize = int(operand is self.rhs), ITEMSIZE[self.loaded_dtype(operand)]
+        width = self.tiling.block[side] if side != operand.transposed else self.step_k
+        any_rows = width * itemsize == swizzle and not self.device.is_interpreted
         shape[strided], shape[-1] = mosaic.swizzled_extents(
-            shape[strided], shape[-1], self.itemsize, swizzle
+            shape[strided], shape[-1], itemsize, swizzle, any_rows=any_rows
         )
         return tuple(shape)
+
+    def _validate_conversions(self) -> None:
+        for side, operand in enumerate((self.lhs, self.rhs)):
+            rows, _ = self.part_shape(side, self.multiplied[side])
+            row_bytes = self.part_shape(side, operand)[1] * ITEMSIZE[self.loaded_dtype(operand)]
+            require(
+                not self.converts[side]
+                or (rows % self.arch.mma_m == 0 and row_bytes % mosaic.SWIZZLE_BYTES[-1] == 0),
+                "in_place",
+                True,
+                f"a worker converts multiples of {self.arch.mma_m} rows by "
+                f"{mosaic.SWIZZLE_BYTES[-1]} bytes, and here has {rows} by {row_bytes}",
+            )
 
     def _validate_tile(self) -> None:
         tile, k = self.tiling.tile, self.arch.mma_k_bytes // self.itemsize
@@ -102,7 +231,7 @@ class WgmmaGeometry(PipelinedGeometry):
             f"{self.arch.mma_n_step} up to {self.arch.mma_max_n}",
         )
         require(
-            self.rhs.transposed or tile.n % k == 0,
+            self.multiplied[1].transposed or tile.n % k == 0,
             "tile",
             tuple(tile),
             f"n must be a multiple of {k} when the right operand is contiguous along n",
@@ -122,6 +251,8 @@ class WgmmaGeometry(PipelinedGeometry):
             tuple(stage),
             f"a block has at most {self.arch.max_consumers} consumer warpgroups, along m or n",
         )
+        is_shared = self.blueprint.ping_pong and stage.m * stage.n > 1
+        require(not is_shared, "stage", tuple(stage), "with ping_pong it must be (1, 1, 1)")
         require(
             not self.is_fp8 or self.step_k <= self.arch.max_fp8_terms,
             "partition",
@@ -132,12 +263,18 @@ class WgmmaGeometry(PipelinedGeometry):
         rows, columns = self.warpgroup_tile
         # fp8 keeps a step's sum beside the total. Four threads share an epilogue's vector.
         registers = rows * columns // WARPGROUP_THREADS * (2 if self.is_fp8 else 1)
-        registers += columns // 4 * len(self.epilogue_views)
+        vectors = [
+            x for x in self.epilogue_views if self.out.columns in x and not self.is_source(x)
+        ]
+        registers += columns // 4 * len(vectors) + _SUBTILE_REGISTERS * len(self.source_itemsizes)
+        registers += _SUBTILE_REGISTERS * self.stores_unaligned
+        parts = (self.warpgroup_tile[side] for side in (0, 1) if self.converts[side])
+        registers += max(parts, default=0) * self.step_k // WARPGROUP_THREADS
         require(
             registers <= self.arch.max_accumulator_registers,
             "partition",
             tuple(partition),
             f"with tile={tuple(tile)} it needs {registers} accumulator registers a thread"
-            f"{', the bias included' if self.epilogue_views else ''}, "
+            f"{', the bias included' if vectors else ''}, "
             f"and the limit is {self.arch.max_accumulator_registers}",
         )

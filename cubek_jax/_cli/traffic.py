@@ -1,0 +1,38 @@
+"""Counts the bytes that a compiled program moves through device memory."""
+
+import math
+import re
+from typing import NamedTuple
+
+_INSTRUCTION = re.compile(
+    r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<reads>.*?)\)"
+)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]*)\]")
+_NO_LAUNCH = "parameter", "constant", "bitcast", "tuple", "get-tuple-element"
+
+
+class Traffic(NamedTuple):
+    nbytes: int
+    launches: int
+
+
+def traffic(hlo: str) -> Traffic:
+    """Each launch reads its operands once, whole, and writes its results once. Loops count once."""
+    sizes: dict[str, int] = {}
+    moved = []
+    for line in hlo.partition("\nENTRY ")[2].splitlines():
+        if found := _INSTRUCTION.search(line):
+            arrays = list(_ARRAY.finditer(found["type"]))
+            has_workspace = "__cublas" in line and len(arrays) > 1
+            sizes[found["name"]] = sum(map(_nbytes, arrays[:-1] if has_workspace else arrays))
+            if found["op"] not in _NO_LAUNCH:
+                names = {found["name"], *re.findall(r"%([\w.-]+)", found["reads"])}
+                moved.append(sum(sizes[name] for name in names))
+    if not moved:
+        raise RuntimeError("the compiled program has no launch to count")
+    return Traffic(sum(moved), len(moved))
+
+
+def _nbytes(array: re.Match[str]) -> int:
+    elements = math.prod(int(size) for size in array["shape"].split(",") if size)
+    return elements * int(array["bits"] or 8) // 8

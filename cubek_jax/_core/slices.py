@@ -1,0 +1,34 @@
+"""An operand that is part of a larger array."""
+
+from dataclasses import dataclass
+
+from cubek_jax._core.signature import View
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A box of `shape` at `starts`. The primitive is given the `whole` array in its place."""
+
+    starts: tuple[int, ...]
+    shape: tuple[int, ...]
+    whole: tuple[int, ...]
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.starts, self.shape, strict=True))
+
+    def in_view(self, axes: str, view: View) -> "Slice | None":
+        """None if the view reorders the axes, or folds them so that this is no longer a box."""
+        sides = dict(zip(axes, zip(self.starts, self.shape, self.whole, strict=True), strict=True))
+        sides = {c: side for c, side in sides.items() if side[2] > 1}
+        if list(sides) != [c for c in "".join(view) if c in sides]:
+            return None
+        folded = []
+        for axis in view:
+            start, size, whole = 0, 1, 1
+            for at, taken, extent in (sides[c] for c in axis if c in sides):
+                if size > 1 and taken < extent:
+                    return None
+                start, size, whole = start * extent + at, size * taken, whole * extent
+            folded.append((start, size, whole))
+        return Slice(*zip(*folded, strict=True))

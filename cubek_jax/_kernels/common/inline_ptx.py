@@ -1,0 +1,113 @@
+"""Instructions that Pallas has no function for. JAX's interpreter cannot run these."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, memref, vector
+
+from cubek_jax._compat import pallas
+from cubek_jax._kernels.common.launch import Ref
+
+_CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # By a register's bits.
+
+
+def store_where(
+    gmem: Ref, values: jax.Array, offsets: jax.Array, keep: jax.Array, layout: Any
+) -> None:
+    """Stores each kept value so many elements after the first of `gmem`.
+
+    A predicate on each store stands in for TMA's clipping. The elements that `layout` has in one
+    register go as their first does, and need only the alignment of that register.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout, layout))
+    def store(_: Any, gmem: Any, values: Any, offsets: Any, keep: Any) -> None:
+        places = _places(gmem, offsets, keep)
+        for value, (pointer, is_kept) in zip(values.registers.flat, places, strict=True):
+            bits = utils.bitwidth(value.type)
+            word = utils.bitcast(value, ir.IntegerType.get_signless(bits))
+            code = f"@$2 st.global.b{bits} [$0], $1;"
+            _run(code, f"l,{_CONSTRAINTS[bits]},b", pointer, word, is_kept)
+
+    store(gmem, values, offsets, keep)
+
+
+def load_where(gmem: Ref, offsets: jax.Array, keep: jax.Array, layout: Any) -> jax.Array:
+    """The reverse of `store_where`, for 32 bits a register. What is not kept is zero."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(pallas.read_only_ref(), layout, layout),
+        return_type=plgpu.ShapeDtypeStruct(offsets.shape, gmem.dtype, layout=layout),
+    )
+    def load(_: Any, gmem: Any, offsets: Any, keep: Any) -> Any:
+        element = ir.MemRefType(gmem.type).element_type
+        kind = ir.VectorType.get([32 // utils.bitwidth(element)], element)
+        registers = offsets.registers.copy()
+        for at, place in enumerate(_places(gmem, offsets, keep)):
+            code = "mov.b32 $0, 0; @$2 ld.global.b32 $0, [$1];"
+            registers.flat[at] = utils.bitcast(_run(code, "=&r,l,b", *place, gives_word=True), kind)
+        return mgpu.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=None)
+
+    return load(gmem, offsets, keep)
+
+
+def _places(gmem: Any, offsets: Any, keep: Any) -> Iterator[tuple[Any, Any]]:
+    """For each register, a pointer and a predicate."""
+    base, element = _global_pointer(gmem), ir.MemRefType(gmem.type).element_type
+    word = ir.IntegerType.get_signless(utils.bitwidth(element))
+    for registers in zip(offsets.registers.flat, keep.registers.flat, strict=True):
+        offset, is_kept = (vector.extract(x, [], [0]) for x in registers)
+        yield utils.getelementptr(base, [offset], word), is_kept
+
+
+def draw_ticket(counter: Ref, smem: Ref) -> None:
+    """One thread adds one to a semaphore, and writes what it held before to `smem`.
+
+    Whoever draws later sees all that this thread has seen.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    def draw(_: Any, counter: Any, smem: Any) -> None:
+        with utils.single_thread(utils.ThreadSubset.WARPGROUP):
+            code = "atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;"
+            ticket = _run(code, "=r,l", _global_pointer(counter), gives_word=True)
+            memref.store(ticket, smem, [])
+
+    draw(counter, smem)
+
+
+def uniform(x: jax.Array) -> jax.Array:
+    """An int32 that all lanes agree on. ptxas then keeps what follows from it out of theirs."""
+    splat = plgpu.Layout.WG_SPLAT(())
+
+    @plgpu.inline_mgpu(
+        arg_types=(splat,),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=splat),
+    )
+    def from_first_lane(_: Any, x: Any) -> Any:
+        code = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        word = _run(code, "=r,r", x.registers.item(), gives_word=True)
+        return mgpu.FragmentedArray.splat(word, (), is_signed=True)
+
+    return from_first_lane(x)
+
+
+def fence_global_proxies() -> None:
+    """Orders this thread's accesses to device memory with its TMA copies, either way round."""
+    plgpu.inline_mgpu()(lambda _: _run("fence.proxy.async.global;", ""))()
+
+
+def _run(code: str, constraints: str, *operands: Any, gives_word: bool = False) -> Any:
+    kind = ir.IntegerType.get_signless(32) if gives_word else ir.Type.parse("!llvm.void")
+    result = llvm.inline_asm(kind, list(operands), code, constraints, has_side_effects=True)
+    return result if gives_word else None
+
+
+def _global_pointer(gmem: Any) -> Any:
+    return llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), utils.memref_ptr(gmem))

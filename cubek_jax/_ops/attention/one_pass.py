@@ -1,0 +1,57 @@
+"""Chooses between one backward kernel of five matmuls, and two kernels of seven between them.
+
+A transpose binds the two, which stored tunings are keyed by. They are joined only at lowering,
+when the shapes are final.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from cubek_jax._core import Inferred, Signature
+from cubek_jax._ops.attention.problem import ALL_THREE, DerivativeProblem
+from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.placement import Placement
+from cubek_jax._runtime.target import Target
+from cubek_jax.errors import KernelUnavailableError
+
+PAIR = ALL_THREE[:2], ALL_THREE[2:]
+
+
+def joined(of_keys: DerivativeProblem, of_queries: DerivativeProblem) -> DerivativeProblem:
+    outputs = *of_keys.signature.outputs, *of_queries.signature.outputs
+    return _giving(of_keys, ALL_THREE, outputs, of_keys.result_dtypes + of_queries.result_dtypes)
+
+
+def parted(problem: DerivativeProblem) -> list[DerivativeProblem]:
+    outputs, dtypes = problem.signature.outputs, problem.result_dtypes
+    parts = slice(2), slice(2, 3)
+    return [_giving(problem, ALL_THREE[x], outputs[x], dtypes[x]) for x in parts]
+
+
+def is_better(
+    operation: Operation[Any, Any, Any],
+    problem: DerivativeProblem,
+    placement: Placement,
+    target: Target,
+) -> bool:
+    """Than the two kernels of `parted(problem)`. Whichever routine was timed stays."""
+    problems = problem, *parted(problem)
+    try:
+        one, *two = (operation.plan(x, Inferred(), placement, target) for x in problems)
+    except KernelUnavailableError:
+        return False
+    seconds = [x.estimated_seconds or 0.0 for x in two]
+    if not (one.estimated_seconds and all(seconds) and placement.joins_gradients):
+        return False
+    if any(x.reason == "tuned" for x in two):
+        return False
+    return one.reason == "tuned" or one.estimated_seconds < sum(seconds)
+
+
+def _giving(
+    problem: DerivativeProblem, wrt: tuple[str, ...], outputs: Sequence[str], dtypes: Sequence[str]
+) -> DerivativeProblem:
+    signature = Signature(problem.signature.inputs, outputs[0], tuple(outputs[1:]))
+    changes: Any = {"out_dtype": dtypes[0], "further_dtypes": tuple(dtypes[1:])}
+    return replace(problem, wrt=wrt, signature=signature, **changes)
