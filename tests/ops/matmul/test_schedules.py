@@ -186,3 +186,12 @@ def test_the_selector_shares_out_only_a_long_last_wave_that_is_mostly_empty():
 
     assert tail_splits(1152, 14336) > 1
     assert tail_splits(1152, 64) == tail_splits(4096, 4096) == 1
+
+
+@pytest.mark.emulator
+def test_ragged_rows_under_a_block_that_is_too_tall_for_one_copy():
+    a, b = normal(8, 64), normal(389, 64)
+    strategy = blueprint(192, (1, 1, 4), (1, 2, 1), pipeline_depth=2)
+    with ck.implementation("emulate"):
+        got = ck.einsum("mk,nk->mn", a, b, strategy=strategy)
+    assert_close(got, wide(a) @ wide(b).T)

@@ -67,8 +67,9 @@ class ScoreTile:
             hidden = functools.reduce(operator.or_, self._hidden())
             return jax.tree.map(lambda tile: tile_ops.mask(tile, hidden, value), tiles)
 
-        if geometry.spec is FORWARD and self.problem.roles == ROLES[:3] and not self.problem.mask:
-            return masked(tiles)  # Two comparisons, with nothing else to make room for.
+        has_options = self.problem.roles != ROLES[:3] or self.problem.mask or geometry.edges[0]
+        if geometry.spec is FORWARD and not has_options:
+            return masked(tiles)  # One comparison, with nothing else to make room for.
         # The branch is always taken. It keeps ptxas from starting on the mask while the
         # matmuls still fill the registers.
         is_taken = varying_zero(self.block.step) == 0

@@ -186,7 +186,7 @@ def _timed_matmuls(sm_count: int) -> Iterator[BenchCase]:
         ((), 8192, 8192, 8192, "bfloat16"),
         ((), 4096, 4096, 4096, "float16"),
         ((), 8192, 2304, 768, "bfloat16"),  # GPT-2's projection to q, k and v
-        ((), 1152, 4096, 14336, "bfloat16"),  # A last wave that is mostly empty
+        ((), 1280, 4096, 14336, "bfloat16"),  # A last wave that is mostly empty
         ((96,), 1024, 1024, 64, "bfloat16"),  # its scores
         ((96,), 1024, 64, 1024, "bfloat16"),  # and its weighted values
     ]:

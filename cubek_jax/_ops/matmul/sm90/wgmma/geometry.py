@@ -198,8 +198,10 @@ class WgmmaGeometry(PipelinedGeometry):
     def _padded(self, operand: Matrices, swizzle: int, of: Sequence[int] = ()) -> tuple[int, ...]:
         shape, strided = list(of or operand.shape), operand.strided_axis
         side, itemsize = int(operand is self.rhs), ITEMSIZE[self.loaded_dtype(operand)]
-        width = self.tiling.block[side] if side != operand.transposed else self.step_k
-        any_rows = width * itemsize == swizzle and not self.device.is_interpreted
+        sides = self.tiling.block[side], self.step_k
+        width, height = sides if side != operand.transposed else sides[::-1]
+        is_one_copy = width * itemsize == swizzle and height <= self.arch.max_copy_side
+        any_rows = is_one_copy and not self.device.is_interpreted
         shape[strided], shape[-1] = mosaic.swizzled_extents(
             shape[strided], shape[-1], itemsize, swizzle, any_rows=any_rows
         )
@@ -267,7 +269,7 @@ class WgmmaGeometry(PipelinedGeometry):
             x for x in self.epilogue_views if self.out.columns in x and not self.is_source(x)
         ]
         registers += columns // 4 * len(vectors) + _SUBTILE_REGISTERS * len(self.source_itemsizes)
-        registers += _SUBTILE_REGISTERS * self.stores_unaligned
+        registers += _SUBTILE_REGISTERS * (self.stores_unaligned + (self.blueprint.tail_splits > 1))
         parts = (self.warpgroup_tile[side] for side in (0, 1) if self.converts[side])
         registers += max(parts, default=0) * self.step_k // WARPGROUP_THREADS
         require(
