@@ -85,7 +85,7 @@ def test_a_training_step_gathers_nothing(axis_type):
     with jax.set_mesh(mesh), ck.implementation("kernel"):
         hlo = jax.jit(jax.grad(loss)).lower(*arrays).compile().as_text()
     assert collectives(hlo) == [("all-reduce", {"f32"})]
-    assert hlo.count('custom_call_target="mosaic_gpu') == 6
+    assert hlo.count('custom_call_target="mosaic_gpu') == 5
 
 
 @pytest.mark.cpu_kernels

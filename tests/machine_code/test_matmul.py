@@ -86,12 +86,13 @@ def test_gradients_read_transposed_operands_in_place():
         return jax.vjp(ck.matmul, x, w)[1](cotangent)
 
     args = like(8, 1024, 768), like(768, 2304), like(8, 1024, 2304)
-    report, splits = (
-        compiled(gradients, *args),
-        max(plan.blueprint.splits for plan in ck.explain(gradients, *args).plans),
-    )
+    report, plans = compiled(gradients, *args), ck.explain(gradients, *args).plans
+    splits = max(plan.blueprint.splits for plan in plans)
     partials = 4 * splits * args[1].size if splits > 1 else 0
-    assert (len(report.kernels), report.temporary_bytes, xla_copies(report)) == (2, partials, [])
+    # A split tail has counters, which a broadcast zeroes.
+    counters = ["broadcast" for plan in plans if plan.blueprint.tail_splits > 1]
+    assert (len(report.kernels), xla_copies(report)) == (2, counters)
+    assert 0 <= report.temporary_bytes - partials <= 1024 * len(counters)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (1, None), (2, None), (1, 1), (None, 1)])

@@ -82,7 +82,10 @@ class OnlineSoftmax(NamedTuple):
         row_sum, is_empty = lax.reduce_sum(self.row_sums, [1]), self.row_max == -jnp.inf
         log_row_sum = lax.log(row_sum)
         if uses_fma:  # The maximum's exponent was not zero, but the rounding error of `shift`.
-            exponent = self.row_max * _slope(self.row_max, softmax_scale) - self.shift
+            # This must be a multiply-add too. A zero that no compiler can see keeps it from
+            # reusing the rounded product in `update`, where a row has only one block.
+            row_max = self.row_max + lax.min(row_sum, 0.0)
+            exponent = row_max * _slope(row_max, softmax_scale) - self.shift
             log_row_sum -= exponent * math.log(2)
             # Its weight was then rounded, which must not scale a row that has no other.
             weight = lax.exp2(exponent)

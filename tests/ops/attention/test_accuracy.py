@@ -204,3 +204,8 @@ def test_delta_is_made_from_the_cotangent_that_the_kernels_read():
     fused = jax.jit(lambda x: statistics(x / 0.7))(given["cotangent"])
     apart = jax.jit(statistics)(jax.jit(lambda x: x / 0.7)(given["cotangent"]))
     np.testing.assert_allclose(fused, apart, atol=1e-5)
+
+
+def test_a_saturated_row_of_one_block_and_no_mask_gives_its_value(either_way):
+    q, k, v = column(384, *np.geomspace(3, 3e4, 23)), column(384), column(1.75)
+    assert (ck.dot_product_attention(q, k, v) == 1.75).all()

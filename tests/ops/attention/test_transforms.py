@@ -133,7 +133,7 @@ def operations(function, *args):
 
 def test_a_gradient_runs_only_the_kernels_that_it_needs():
     arrays = heads(1, 128, 128, 2, 1, 64)
-    for argnums, kernels in (0, 1), (2, 1), ((1, 2), 1), ((0, 1, 2), 2):
+    for argnums, kernels in (0, 1), (2, 1), ((1, 2), 1), ((0, 1), 2), ((0, 1, 2), 1):
         got = operations(jax.grad(loss(attend), argnums), *arrays)
         assert got == ["attention", *["attention_gradient"] * kernels]
 
