@@ -1,5 +1,6 @@
 """What JAX keeps to itself about types, precisions and the insides of jaxprs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,3 +28,11 @@ def has_constraints(call: Any) -> bool:
     shardings = (x for name in ("in", "out") for x in call.params.get(f"{name}_shardings", ()))
     layouts = (x for name in ("in", "out") for x in call.params.get(f"{name}_layouts", ()))
     return any(isinstance(x, jax.sharding.Sharding) for x in shardings) or any(layouts)
+
+
+def may_inline(arrays: Sequence[Any]) -> bool:
+    """Before 0.12, an eager gradient runs an inlined `jit`'s backward pass one step at a time."""
+    if jax.__version_info__ >= (0, 12):
+        return True
+    tracers = [x for x in arrays if isinstance(x, jax.core.Tracer)]
+    return not tracers or any(x.to_concrete_value() is None for x in tracers)

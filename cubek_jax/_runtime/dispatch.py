@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cubek_jax._compat.tracing import may_inline
 from cubek_jax._core import BlueprintStrategy
 
 # These must be concrete, even if they are given as arrays.
@@ -30,7 +31,7 @@ def jitted[**P, R](
     names = dict(enumerate(name for name, x in positional if x.kind <= x.POSITIONAL_OR_KEYWORD))
 
     @functools.lru_cache(maxsize=1024)
-    def specialised(*entries: tuple[Any, ...]) -> Callable[..., R]:
+    def specialised(inline: bool, *entries: tuple[Any, ...]) -> Callable[..., R]:
         def traced(*arrays: jax.Array) -> R:
             given = iter(arrays)
             values: Any = {at: fixed[0] if fixed else next(given) for at, *fixed in entries}
@@ -38,7 +39,7 @@ def jitted[**P, R](
             return function(*args, **values)
 
         traced.__name__ = f"cubek_{function.__name__}"
-        return jax.jit(traced, inline=jax.Inline.JAX_EARLY)
+        return jax.jit(traced, inline=jax.Inline.JAX_EARLY if inline else False)
 
     @functools.wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -55,7 +56,7 @@ def jitted[**P, R](
                 entries.append((at, value, spelling))
             else:
                 return function(*args, **kwargs)
-        return specialised(*entries)(*arrays)
+        return specialised(may_inline(arrays), *entries)(*arrays)
 
     return dispatch
 
