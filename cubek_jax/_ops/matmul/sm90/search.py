@@ -24,6 +24,7 @@ OPEN = (None, None, None)
 _MAX_USEFUL_DEPTH = 8
 _BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads the least.
 _MIN_SPLIT_STEPS = 2
+_LARGE_TILE, _UNROLLED = 64 * 256, 4
 _MAX_TAIL = 4  # One block reads back every part of a tile.
 _WORTH_OF_ROUNDING = 1.02  # With the 3% within which times tie, rounding to TF32 may cost 5%.
 
@@ -89,6 +90,9 @@ class Search:
         has_waves = geometry.cluster_tiles((1, 1)) > self.device.sm_count
         takes_turns = has_waves and geometry.consumers == 1
         copies = geometry.could_store_unaligned or any(map(geometry.could_convert, (0, 1)))
+        # So short a loop is unrolled, and a large tile then spills beside the unaligned store.
+        is_large = math.prod(geometry.warpgroup_tile) >= _LARGE_TILE
+        copies &= not (geometry.could_store_unaligned and is_large and geometry.steps <= _UNROLLED)
         flags = itertools.product({False, takes_turns}, {False, copies})
         blueprints = (
             replace(geometry.blueprint, ping_pong=ping_pong, in_place=in_place)
