@@ -44,8 +44,8 @@ def attention_fn(
     A mask keeps where it is not zero, and may also be a `ck.masks.Mask`. A query that sees nothing
     gives zeros, where Flax gives the mean of the values.
 
-    Dropout and `sow_weights` need the weights, so they go through our unfused kernels and take
-    memory for every logit. With the same key, dropout drops what Flax's would.
+    With the same key, dropout drops what Flax's would: XLA draws that mask, and the fused kernels
+    read it. `sow_weights` needs the weights, so it is unfused and takes memory for every logit.
 
     `promote_dtype((query, key, value), dtype=dtype)` casts the inputs, as in NNX. The softmax is
     always in f32, and the result has the inputs' dtype. So `force_fp32_for_softmax` only makes the
@@ -66,18 +66,18 @@ def attention_fn(
     if hasattr(mask, "dtype"):
         mask = _one_batch_axis("mask", mask if mask.dtype == bool else mask != 0, batch)
 
-    def adjust(weights: jax.Array) -> jax.Array:
-        named = weights.reshape(*batch, query.shape[-2], *weights.shape[-2:])
-        if module is not None:
-            sown = named.astype(jnp.float32 if force_fp32_for_softmax else dtype)
-            module.sow(_intermediates(module), "attention_weights", sown)
-        if dropout_rng is None or not rate:
-            return weights
-        shape = (1,) * (named.ndim - 2) + named.shape[-2:] if broadcast_dropout else named.shape
-        keep = jax.random.bernoulli(dropout_rng, 1 - rate, shape)
-        return jnp.where(keep, named / (1 - rate), 0).reshape(weights.shape)
+    def sow(weights: jax.Array) -> None:
+        weights = weights.reshape(*batch, query.shape[-2], *weights.shape[-2:])
+        sown = weights.astype(jnp.float32 if force_fp32_for_softmax else dtype)
+        module.sow(_intermediates(module), "attention_weights", sown)
 
-    out = attend(
+    kept = None
+    if dropout_rng is not None and rate:
+        outer = (1,) * (len(batch) + 1) if broadcast_dropout else (*batch, query.shape[-2])
+        kept = jax.random.bernoulli(dropout_rng, 1 - rate, (*outer, query.shape[-3], key.shape[-3]))
+        kept = _one_batch_axis("dropout", kept, batch)
+
+    (out,) = attend(
         *(
             x.astype(dtype).reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
             for x in (query, key, value)
@@ -86,7 +86,9 @@ def attention_fn(
         mask=mask,
         is_causal=is_causal,
         precision=precision,
-        adjust_weights=adjust if rate or module is not None else None,
+        dropout_rate=float(rate),
+        kept=kept,
+        watch_weights=None if module is None else sow,
     )
     return out.reshape(*batch, *out.shape[1:])
 

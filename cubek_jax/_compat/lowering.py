@@ -59,6 +59,8 @@ def before_lowering(rewrite: Callable[[Any, ModuleFacts], Any]) -> None:
             options["lowering_parameters"].for_export,
         )
         rewritten = rewrite(jaxpr, facts)
+        if rewritten is jaxpr:
+            return usual(name, jaxpr, **options)
         # Constants may be passed as arguments, in the order of their first use.
         before, after = ([id(x) for x, _ in core.jaxpr_const_args(y)] for y in (jaxpr, rewritten))
         return usual(name, rewritten if before == after else jaxpr, **options)

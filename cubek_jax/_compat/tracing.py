@@ -36,3 +36,8 @@ def may_inline(arrays: Sequence[Any]) -> bool:
         return True
     tracers = [x for x in arrays if isinstance(x, jax.core.Tracer)]
     return not tracers or any(x.to_concrete_value() is None for x in tracers)
+
+
+def bind_again(primitive: Any, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Binds with the parameters that an equation holds."""
+    return primitive.bind(*inputs, **primitive.get_bind_params(params))

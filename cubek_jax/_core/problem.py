@@ -52,7 +52,7 @@ class Problem:
         return self
 
     @property
-    def typical_values(self) -> dict[int, float]:
+    def typical_values(self) -> dict[int, Any]:
         """For timing: by their places, the operands for which random values would not do."""
         return {}
 

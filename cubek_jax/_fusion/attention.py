@@ -31,6 +31,9 @@ class AttentionRules(Rules):
         dropped, operand = set(axes) - set(how.axes), call.operands[number]
         if role in _HEADS:
             is_taken = atom.aval.dtype == operand.aval.dtype and how.axes[-1:] == axes[-1]
+            is_taken &= not (
+                how.part and (call.problem.parts > 1 or call.problem.has("page_table"))
+            )
             is_taken &= dropped <= (set("bg") if role in ("key", "value") else set())
         else:
             is_taken = role in ("bias", "keep") and not how.part and is_exact(atom, operand)

@@ -79,3 +79,15 @@ def accumulator_dtype(dtype: Any) -> np.dtype:
     """f32 for the narrower floats, and otherwise `dtype`."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
     return jnp.dtype(jnp.float32 if is_narrow else dtype)
+
+
+def on_auto_axes(function: Callable[..., Any], *arguments: Any, spec: Any = None) -> Any:
+    """For indexing that Explicit axes would refuse. Results are replicated, or split by `spec`."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments)]
+    mesh = next((x for x in (*meshes, jax.sharding.get_abstract_mesh()) if x.explicit_axes), None)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        if mesh is None:
+            return function(*arguments)
+        sharding = jax.NamedSharding(mesh, spec or jax.P())
+        wrapped = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+        return wrapped(*arguments)

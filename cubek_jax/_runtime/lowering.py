@@ -39,11 +39,13 @@ def lower(
     target = spread.limiting(executor.target(found, placement.device))
     plan = operation.plan(problem, strategy, placement, target)
     if plan.blueprint is None:
-        is_by_design = problem.is_empty or operation.why_always_xla or executor.why_no_kernel
+        routine = operation.why_xla_by_design(problem, target.device) and operation.xla_routine
+        is_by_design = problem.is_empty or routine or executor.why_no_kernel
         if is_cuda and not is_by_design:
             warn_once(f"cubek_jax runs {operation.name} as plain XLA: {plan.reason}")
+        run = routine.run if routine else operation.reference
         with jax.numpy_dtype_promotion("standard"):
-            return emit(ctx, values, functools.partial(operation.reference, problem))
+            return emit(ctx, values, functools.partial(run, problem))
     if not spread.is_split:
         name, blueprint = f"cubek_{operation.name}{strategy}", plan.blueprint
         device = executor.limited(target.device)

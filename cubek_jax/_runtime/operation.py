@@ -5,7 +5,7 @@ import importlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cubek_jax._arch import Device
 from cubek_jax._core import (
@@ -43,6 +43,13 @@ class Selector[P, Hints, Blueprint](Protocol):
         """Seconds."""
 
 
+class XlaRoutine(NamedTuple):
+    """For the problems that XLA serves by design, under every implementation."""
+
+    reason: Callable[[Any, Device], str | None]  # None for any other problem.
+    run: Callable[..., Any]  # As `Operation.reference`.
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Operation[P: Problem, Hints, Blueprint]:
     name: str
@@ -54,7 +61,7 @@ class Operation[P: Problem, Hints, Blueprint]:
     per_shard: Callable[..., Any]  # (Shard, *operands)
     multiple_results: bool = False  # Those two and the kernel then return lists.
     is_dot: bool = False  # Policies that save dots save it, and a split sum of it can be scattered.
-    why_always_xla: str | None = None  # For one that uses XLA by design, under every name.
+    xla_routine: XlaRoutine | None = None
 
     def selector(self, device: Device) -> Selector[P, Hints, Blueprint]:
         return self.selectors[device.arch.name]
@@ -96,17 +103,18 @@ class Operation[P: Problem, Hints, Blueprint]:
         executor = placement.executor
         device = executor.limited(target.device)
         xla = functools.partial(Plan, op=self.name, problem=problem)
-        if self.why_always_xla:
-            return xla(reason=self.why_always_xla)
         if problem.is_empty:
             if _has_constraints(strategy):
                 self.plan(problem.made_nonempty(), strategy, Placement(Xla()), target)
             return xla(reason="the input is empty")
-        reason = problem.why_no_kernel()
+        by_design = self.why_xla_by_design(problem, device)
+        reason = by_design or problem.why_no_kernel()
         if device.arch.name not in self.selectors:
             reason = f"{self.name} has no kernel for {device.arch.name}"
         if reason and _has_constraints(strategy):
             raise InvalidBlueprintError(f"strategy={strategy!r} cannot be obeyed: {reason}")
+        if by_design:
+            return xla(reason=by_design)
         try:
             chosen = None if reason else _select(self, problem, strategy, device, placement.tuning)
         except InvalidBlueprintError as error:
@@ -125,6 +133,10 @@ class Operation[P: Problem, Hints, Blueprint]:
             'ck.implementation("auto") falls back to XLA'
             f"{'' if reason or executor.runs_on_host else on_cpu}."
         )
+
+    def why_xla_by_design(self, problem: P, device: Device) -> str | None:
+        routine = self.xla_routine
+        return routine.reason(problem, device) if routine and not problem.is_empty else None
 
     def _require_type(self, field: str, value: object, expected: type) -> None:
         require(isinstance(value, expected), field, value, f"it must be a {expected.__name__}")

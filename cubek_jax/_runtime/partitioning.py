@@ -119,7 +119,8 @@ class SplitCall:
 
     def _rule(self) -> Any:
         signature = self.problem.signature
-        names = {letter: f"i{number}" for number, letter in enumerate(self.problem.sizes)}
+        present = (c for c in self.problem.sizes if c in "".join(signature.arrays))
+        names = {letter: f"i{number}" for number, letter in enumerate(present)}
         operands, results = (
             tuple(custom.ArrayMapping(*map(names.__getitem__, axes)) for axes in arrays)
             for arrays in (signature.inputs, signature.outputs)

@@ -205,7 +205,7 @@ def test_the_first_pass_reaches_every_kernel(cases, first):
     assert len(dict(kernels)) == len(kernels), "results are kept by name"
     reached = set().union(*(dict(kernels)[name] for name in first))
     assert reached == set().union(*dict(kernels).values())
-    assert reached >= {(x.name, "any") for x in OPERATIONS.values() if not x.why_always_xla}
+    assert reached >= {(x.name, "any") for x in OPERATIONS.values()}
     assert len(first) <= 20
 
 

@@ -45,7 +45,7 @@ class OnlineSoftmax(NamedTuple):
     @classmethod
     def start(cls, rows: int, *, sums_rounded: bool) -> Self:
         row_max, shift = (fill((rows,), x, jnp.float32, PER_ROW) for x in (-jnp.inf, _LOWEST))
-        zeros = fill((rows, _LANE_COLUMNS), 0, jnp.float32, TILE)
+        zeros = no_lane_sums(rows)
         return cls(row_max, shift, zeros, zeros if sums_rounded else None)
 
     def update(
@@ -100,11 +100,19 @@ class OnlineSoftmax(NamedTuple):
         )
 
 
+def no_lane_sums(rows: int) -> jax.Array:
+    return fill((rows, _LANE_COLUMNS), 0, jnp.float32, TILE)
+
+
+def lane_sums(sums: jax.Array, tile: jax.Array) -> jax.Array:
+    """Adds up each lane's own part of each row."""
+    for part in tile_ops.cut(tile, 1, _LANE_COLUMNS):
+        sums += part
+    return sums
+
+
 def _added(row_sums: jax.Array, alpha: jax.Array, p: jax.Array) -> jax.Array:
-    row_sums *= along_rows(alpha, row_sums.shape)
-    for part in tile_ops.cut(p, 1, _LANE_COLUMNS):
-        row_sums += part
-    return row_sums
+    return lane_sums(row_sums * along_rows(alpha, row_sums.shape), p)
 
 
 def _slope(row_max: jax.Array, softmax_scale: Scale) -> jax.Array:

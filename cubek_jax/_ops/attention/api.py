@@ -1,29 +1,32 @@
 """`ck.dot_product_attention`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import BlueprintStrategy, Signature
-from cubek_jax._ops.attention import arguments, unfused
+from cubek_jax._ops.attention import arguments, cache, dropout, unfused
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.masking import Masking
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES
-from cubek_jax._runtime.arguments import as_array
-from cubek_jax._runtime.define import OPERATIONS, call
+from cubek_jax._ops.attention.score_mod import hoisting
+from cubek_jax._runtime import implementation
+from cubek_jax._runtime.arguments import accumulator_dtype, as_array
+from cubek_jax._runtime.define import OPERATIONS, bind
 from cubek_jax._runtime.dispatch import jitted
 from cubek_jax.masks import Mask
+
+type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
 
 
 def _is_constant(name: str, number: Any) -> bool:
     """These make simpler kernels."""
-    return name == "scale" or (name == "query_offset" and number == 0)
+    return name in ("scale", "dropout_rate") or (name == "query_offset" and number == 0)
 
 
 @functools.partial(jitted, is_constant=_is_constant)
@@ -38,24 +41,31 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logits_soft_cap: float | None = None,
+    score_mod: ScoreMod | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    page_table: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
     strategy: BlueprintStrategy | None = None,
 ) -> Any:
-    """`jax.nn.dot_product_attention`, fused for bfloat16 and float16.
+    """`jax.nn.dot_product_attention`, fused, in memory that is linear in the length.
 
-    Logits are scaled, capped, biased, then masked. A query that sees nothing gives zeros and zero
-    gradients. Keys and values past `key_value_seq_lengths` may hold anything; other hidden
-    queries, keys and values must be finite.
+    Logits are scaled, capped, biased, passed to `score_mod`, then masked. A query that sees nothing
+    gives zeros and zero gradients. Keys and values past `key_value_seq_lengths` may hold anything;
+    other hidden queries, keys and values must be finite.
 
     Args:
         query: `[batch, queries, heads, dim]`. All three arrays may lack the batch.
         key: `[batch, keys, key heads, dim]`. Neighbouring query heads share a key head.
-        value: As `key`, with any last dim. The kernels take dims up to 256.
+        value: As `key`, with any last dim. The kernels take dims up to 256. Beside a 16-bit
+            query, key and value may be fp8.
         bias: Added to the logits. It broadcasts to `[batch, heads, queries, keys]`.
         mask: A boolean array that broadcasts likewise and keeps where it is True, or a
             `ck.masks.Mask`.
@@ -63,29 +73,45 @@ def dot_product_attention(
         is_causal: Whether a query sees only the keys up to its own position.
         query_seq_lengths: `[batch]` integers. Later queries see nothing.
         key_value_seq_lengths: `[batch]` integers. Later keys are hidden.
-        local_window_size: How far a query sees to its `(left, right)`, or one int for both.
+        local_window_size: How far a query sees to its `(left, right)`, or one integer for both.
+            It may be traced.
+        implementation: Has no effect. `ck.implementation` says where a call runs.
         return_residual: Whether to return the logsumexp too, `[batch, queries, heads]`. It is
             f32 and differentiable.
-        query_offset: The position of the first query, for causality, the window and mask objects:
-            an integer, or one for each example. `keys - queries` aligns their ends.
+        query_offset: The position of the first query, for causality, the window, mask objects,
+            `score_mod` and dropout: an integer, or one for each example. `keys - queries` aligns
+            their ends.
         segment_ids: `[batch, length]` integers, or a pair of them for the queries and the keys.
             A query sees only keys with its own id.
         logits_soft_cap: A constant `c`, which turns logits into `c * tanh(logits / c)`.
-        precision: As in `ck.matmul`, for f32 inputs. They are not fused, and take memory for
-            every logit.
+        score_mod: `score_mod(score, batch, head, q, kv)` returns the new logit, and -inf hides a
+            key. Write it for scalars, with `jnp`. Arrays that it closes over get gradients.
+        sinks: `[heads]` logits, each joined to its head's softmax as a key whose value is zero.
+        dropout_rate: The share of the weights to drop. The rest are divided by `1 - dropout_rate`.
+        dropout_rng: A random key. With `score_mod`'s four indices, it decides which are dropped.
+        page_table: `[batch, pages of a sequence]` integers. `key` and `value` are then
+            `[pages, page_size, key heads, dim]`, and an example's keys are its pages in order.
+        precision: For f32 inputs. The default keeps 16 bits of each factor, and `HIGHEST` all 24.
         strategy: `ck.Forced` with an `AttentionBlueprint`, or `ck.Inferred` with `AttentionHints`.
 
     Returns:
         `[batch, queries, heads, value dim]`, or that and the logsumexp.
     """
-    return attend(
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f'implementation must be "xla", "cudnn" or None, got {implementation!r}')
+    results = attend(
         query,
         key,
         value,
         bias=bias,
         scale=scale,
         soft_cap=logits_soft_cap,
-        return_residual=return_residual,
+        score_mod=score_mod,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        page_table=page_table,
+        statistics=int(return_residual),
         precision=precision,
         strategy=strategy,
         mask=mask,
@@ -96,6 +122,7 @@ def dot_product_attention(
         key_value_seq_lengths=key_value_seq_lengths,
         segment_ids=segment_ids,
     )
+    return tuple(results) if return_residual else results[0]
 
 
 def attend(
@@ -104,43 +131,74 @@ def attend(
     precision: lax.PrecisionLike,
     scale: Any = None,
     soft_cap: float | None = None,
-    return_residual: bool = False,
+    score_mod: ScoreMod | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    kept: jax.Array | None = None,
+    page_table: ArrayLike | None = None,
+    statistics: int = 0,
     strategy: BlueprintStrategy | None = None,
-    adjust_weights: Callable[[jax.Array], jax.Array] | None = None,
+    watch_weights: Callable[[jax.Array], None] | None = None,
     **hiding: Any,
-) -> Any:
-    """`hiding` goes to `Masking.parse`. `adjust_weights` forbids fusing."""
+) -> list[jax.Array]:
+    """The output, and so many of the logsumexp, `row_max` and `log_row_sum`.
+
+    `kept` says which weights dropout keeps, in place of `dropout_rng`. `hiding` goes to
+    `Masking.parse`. `watch_weights` forbids fusing.
+    """
     named = zip(("query", "key", "value"), heads, strict=True)
     query, key, value = (as_array(arguments.FUNCTION, *pair) for pair in named)
-    operands, sizes = arguments.parse_heads(query, key, value)
+    operands, sizes = arguments.parse_heads(query, key, value, page_table)
     if isinstance(scale := arguments.parse_scale(scale, query), Operand):
         operands["scale"], scale = scale, None
     if bias is not None:
         operands["bias"] = arguments.parse_bias(bias, query.dtype, sizes)
+    if sinks is not None:
+        operands["sinks"] = arguments.parse_sinks(sinks, query.dtype, sizes)
     masking = Masking.parse(sizes, **hiding)
     operands |= masking.operands
-    roles = tuple(role for role in ROLES if role in operands)
-    arrays, axes = zip(*map(operands.__getitem__, roles), strict=True)
+    offset, program = operands["offset"].value if "offset" in operands else None, None
+    if score_mod is not None:
+        program, terms = hoisting.parse(score_mod, sizes, offset, accumulator_dtype(query.dtype))
+        operands |= terms
+    if kept is not None:
+        operands["kept"] = arguments.per_logit("kept", kept, sizes)
+    elif dropout_rate := dropout.parse_rate(dropout_rate, dropout_rng):
+        operands |= dropout.seeds(dropout_rng, sizes, offset)
+    strategy = OPERATIONS[attention_p].checked_strategy(strategy)
     parameters: dict[str, Any] = dict(
-        signature=Signature(axes, OUT, (PER_QUERY,) * 3),
-        roles=roles,
         out_dtype=query.dtype.name,
         scale=scale,
         soft_cap=None if soft_cap is None else arguments.parse_soft_cap(soft_cap),
         window=masking.window,
         mask=masking.program,
+        score_mod=program,
+        dropout_rate=dropout_rate,
+        parts=arguments.parse_parts(precision, query.dtype),
     )
-    strategy = OPERATIONS[attention_p].checked_strategy(strategy)
-    resolve_precision(precision)
-    if adjust_weights or unfused.serves(query.dtype, strategy):
-        problem = OPERATIONS[attention_p].problem(arrays, **parameters)
-        given = dict(zip(roles, arrays, strict=True))
-        out, lse = unfused.attend(
-            problem, given, precision, strategy, adjust_weights, with_lse=return_residual
+    if watch_weights or unfused.serves(strategy):
+        arrays, layout = _in_order(cache.plain(operands))
+        problem = OPERATIONS[attention_p].problem(arrays, **layout, **parameters)
+        out, *per_query = unfused.attend(
+            problem, arrays, precision, strategy, watch_weights, with_lse=bool(statistics)
         )
     else:
-        out, lse, *_ = call(attention_p, *arrays, strategy=strategy, **parameters)
-    out = out.reshape(*query.shape[:-1], value.shape[-1])
-    if not return_residual:
-        return out
-    return out, lse.transpose([PER_QUERY.index(c) for c in OUT[:-1]]).reshape(query.shape[:-1])
+        placement = implementation.current()  # A derivative's rule may run outside the context.
+        fused = functools.partial(_fused, strategy=strategy, placement=placement, **parameters)
+        out, *per_query = cache.attend(fused, operands)
+    order = [PER_QUERY.index(c) for c in OUT[:-1]]
+    per_query = [x.transpose(order).reshape(query.shape[:-1]) for x in per_query[:statistics]]
+    return [out.reshape(*query.shape[:-1], value.shape[-1]), *per_query]
+
+
+def _in_order(operands: Mapping[str, Operand]) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
+    """The primitive's operands, and the parameters that describe them."""
+    roles = *(x for x in ROLES if x in operands), *(x for x in operands if x not in ROLES)
+    arrays, axes = zip(*map(operands.__getitem__, roles), strict=True)
+    return arrays, {"signature": Signature(axes, OUT, (PER_QUERY,) * 3), "roles": roles}
+
+
+def _fused(operands: Mapping[str, Operand], **parameters: Any) -> list[jax.Array]:
+    arrays, layout = _in_order(operands)
+    return bind(attention_p, *arrays, **layout, **parameters)

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cubek_jax._core import FLOATS
+from cubek_jax._compat.tracing import resolve_precision
+from cubek_jax._core import FLOATS, FP8, HALVES
 from cubek_jax._ops.attention.definitions import MIN_SCALE
-from cubek_jax._ops.attention.problem import LOGITS
+from cubek_jax._ops.attention.problem import LOGITS, PAGE_TABLE, PAGED
 from cubek_jax._runtime.arguments import accumulator_dtype, as_array, as_scale
 
 FUNCTION = "dot_product_attention"
+_COARSE_ALGORITHMS = "DEFAULT", "TF32_TF32_F32", "F16_F16_F32", "BF16_BF16_F32", "BF16_BF16_F32_X3"
 
 type Sizes = Mapping[str, int]  # By the letters of `LOGITS`.
 
@@ -26,22 +28,15 @@ class Operand(NamedTuple):
 
 
 def parse_heads(
-    query: jax.Array, key: jax.Array, value: jax.Array
+    query: jax.Array, key: jax.Array, value: jax.Array, page_table: Any = None
 ) -> tuple[dict[str, Operand], Sizes]:
-    for name, x in ("query", query), ("key", key), ("value", value):
-        if x.ndim not in (3, 4):
-            raise ValueError(
-                f"{name} must be [batch, length, heads, dim] or [length, heads, dim], "
-                f"got shape {x.shape}"
-            )
-        if x.dtype != key.dtype or not jnp.issubdtype(x.dtype, jnp.floating):
-            raise ValueError(
-                f"query, key and value must share one floating dtype, but {name} is {x.dtype}"
-                + (f" and key is {key.dtype}" if x.dtype != key.dtype else "")
-                + "; cast with astype"
-            )
+    _check_types(query, key, value, is_paged=page_table is not None)
     query, key, value = (x if x.ndim == 4 else x[None] for x in (query, key, value))
     (batch, keys, heads, dim), (_, queries, query_heads, _) = key.shape, query.shape
+    operands, outer = {}, "bs"
+    if page_table is not None:
+        operands["page_table"] = table = _page_table(page_table, query, key)
+        batch, keys, outer = query.shape[0], table.value.shape[1] * keys, PAGED
     if value.shape[:3] != key.shape[:3]:
         raise ValueError(
             f"value of shape {value.shape} must have the batch, length and heads of key, "
@@ -58,9 +53,91 @@ def parse_heads(
             f"query has {query_heads} heads, which must be a multiple of the {heads} heads of "
             "key and value"
         )
-    grouped = Operand(query.reshape(batch, queries, heads, group, dim), "btkgd")
-    operands = {"query": grouped, "key": Operand(key, "bskd"), "value": Operand(value, "bske")}
+    operands["query"] = Operand(query.reshape(batch, queries, heads, group, dim), "btkgd")
+    operands |= {"key": Operand(key, f"{outer}kd"), "value": Operand(value, f"{outer}ke")}
     return operands, dict(zip(LOGITS, (batch, heads, group, queries, keys), strict=True))
+
+
+def _check_types(query: jax.Array, key: jax.Array, value: jax.Array, *, is_paged: bool) -> None:
+    is_widened = query.dtype.name in HALVES and key.dtype.name in FP8
+    for name, x in ("query", query), ("key", key), ("value", value):
+        if is_paged and name != "query" and x.ndim != 4:
+            raise ValueError(
+                f"with a page_table, {name} must be [pages, page_size, heads, dim], "
+                f"got shape {x.shape}"
+            )
+        if x.ndim not in (3, 4):
+            raise ValueError(
+                f"{name} must be [batch, length, heads, dim] or [length, heads, dim], "
+                f"got shape {x.shape}"
+            )
+        is_alike = x.dtype == key.dtype or (name == "query" and is_widened)
+        if not (is_alike and jnp.issubdtype(x.dtype, jnp.floating)):
+            raise ValueError(
+                f"query, key and value must share one floating dtype, but {name} is {x.dtype}"
+                + (f" and key is {key.dtype}" if x.dtype != key.dtype else "")
+                + "; cast with astype. Beside a 16-bit query, key and value may both be "
+                + " or ".join(FP8)
+            )
+
+
+def _page_table(table: Any, query: jax.Array, key: jax.Array) -> Operand:
+    table, batch = as_int32("page_table", as_array(FUNCTION, "page_table", table)), query.shape[0]
+    table = table[None] if table.ndim == 1 and batch == 1 else table
+    if table.ndim != 2 or table.shape[0] != batch:
+        raise ValueError(
+            f"page_table must be [batch, pages of a sequence], with a batch of {batch}, "
+            f"got shape {table.shape}"
+        )
+    if table.size and not key.shape[0]:
+        raise ValueError(f"page_table names pages, but key of shape {key.shape} has none")
+    return Operand(table, PAGE_TABLE)
+
+
+def integers(name: str, value: Any) -> jax.Array:
+    x = jnp.asarray(value)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise ValueError(f"{name} must be integers, got {x.dtype}; cast with astype(jnp.int32)")
+    return x
+
+
+def as_int32(name: str, value: Any) -> jax.Array:
+    """What is out of range saturates."""
+    x = integers(name, value)
+    own, limits = jnp.iinfo(x.dtype), jnp.iinfo(jnp.int32)
+    if own.max > limits.max:
+        x = jnp.clip(x, max(own.min, limits.min), limits.max)
+    return x.astype(jnp.int32)
+
+
+def parse_parts(precision: Any, dtype: Any) -> int:
+    """Two bf16 parts hold more of an f32 number than TF32 does, and three hold all of it."""
+    precision = resolve_precision(precision)
+    if dtype != jnp.float32:
+        return 1
+    if type(precision) is tuple:
+        return 3 if lax.Precision.HIGHEST in precision else 2
+    return 2 if getattr(precision, "name", None) in _COARSE_ALGORITHMS else 3
+
+
+def parse_sinks(sinks: Any, dtype: Any, sizes: Sizes) -> Operand:
+    sinks, heads = as_array(FUNCTION, "sinks", sinks), sizes["k"] * sizes["g"]
+    if sinks.shape != (heads,) or jnp.iscomplexobj(sinks) or sinks.dtype == bool:
+        raise ValueError(
+            f"sinks must be one real logit for each query head, shape ({heads},), "
+            f"got {sinks.dtype} of shape {sinks.shape}"
+        )
+    return by_head(sinks.astype(accumulator_dtype(dtype)).reshape(1, heads, 1, 1), sizes)
+
+
+def indices_of(sizes: Sizes, offset: jax.Array | None) -> list[jax.Array]:
+    """A score function's four, each along its own axis of the logits."""
+    shape = sizes["b"], sizes["k"] * sizes["g"], sizes["t"], sizes["s"]
+    batch, head, q, kv = (
+        lax.broadcasted_iota(jnp.int32, [n if x == axis else 1 for x, n in enumerate(shape)], axis)
+        for axis in range(len(shape))
+    )
+    return [batch, head, q if offset is None else q + offset.reshape(-1, 1, 1, 1), kv]
 
 
 def parse_scale(scale: Any, query: jax.Array) -> float | Operand:
@@ -100,8 +177,13 @@ def per_logit(name: str, x: jax.Array, sizes: Sizes) -> Operand:
             f"{name} of shape {given} does not broadcast to [batch, heads, queries, keys], "
             f"which is {shape}"
         )
-    grouped = (1, 1) if x.shape[1] == 1 else (heads, group)
-    return squeezed(x.reshape(x.shape[0], *grouped, *x.shape[2:]), LOGITS)
+    return by_head(x, sizes)
+
+
+def by_head(x: jax.Array, sizes: Sizes, sides: str = "ts") -> Operand:
+    """From `[batch, heads, *sides]`, of which any may be 1."""
+    grouped = (1, 1) if x.shape[1] == 1 else (sizes["k"], sizes["g"])
+    return squeezed(x.reshape(x.shape[0], *grouped, *x.shape[2:]), f"bkg{sides}")
 
 
 def squeezed(x: jax.Array, axes: str, *, keeping: str = "") -> Operand:

@@ -12,8 +12,16 @@ import numpy as np
 from cubek_jax import masks
 from cubek_jax._core import MaskProgram
 from cubek_jax._kernels.common import mask_tracing
-from cubek_jax._ops.attention.arguments import FUNCTION, Operand, Sizes, per_logit, squeezed
-from cubek_jax._ops.attention.band import CAUSAL, UNLIMITED, Window
+from cubek_jax._ops.attention.arguments import (
+    FUNCTION,
+    Operand,
+    Sizes,
+    as_int32,
+    integers,
+    per_logit,
+    squeezed,
+)
+from cubek_jax._ops.attention.band import CAUSAL, MAX_WINDOW, UNLIMITED, Window
 from cubek_jax._runtime.arguments import as_array
 from cubek_jax._runtime.mask_arguments import as_keep
 
@@ -39,11 +47,12 @@ class Masking(NamedTuple):
         window, program = CAUSAL if is_causal else UNLIMITED, None
         operands = _offset(query_offset, sizes["b"])
         if local_window_size is not None:
-            window &= _window(local_window_size)
+            known, traced = _window(local_window_size)
+            window, operands = window & known, operands | traced
         if isinstance(mask, masks.Mask):
             window, mask = _absorbing(window, mask)
         if isinstance(mask, masks.Mask):
-            offset = operands["offset"].value if operands else None
+            offset = operands["offset"].value if "offset" in operands else None
             resolved = mask_tracing.resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
             if isinstance(resolved, MaskProgram):
                 program = resolved
@@ -59,17 +68,29 @@ class Masking(NamedTuple):
             )
         if segment_ids is not None:
             operands.update(_segments(segment_ids, sizes))
-        return cls(window, program, operands)
+        unknown = (x for x in Window._fields if x in operands and getattr(window, x) is None)
+        return cls(window._replace(**dict.fromkeys(unknown, MAX_WINDOW)), program, operands)
 
 
-def _window(size: Any) -> Window:
+def _window(size: Any) -> tuple[Window, dict[str, Operand]]:
+    """The sides that are known now, and those that are traced."""
     try:
-        left, right = map(operator.index, size if isinstance(size, tuple | list) else (size, size))
+        sides = dict(
+            zip(
+                Window._fields,
+                size if isinstance(size, tuple | list) else (size, size),
+                strict=True,
+            )
+        )
+        traced = {name: x for name, x in sides.items() if isinstance(x, jax.core.Tracer)}
+        if any(x.ndim for x in traced.values()):
+            raise ValueError
+        known = (None if name in traced else operator.index(x) for name, x in sides.items())
+        return Window(*known), {name: Operand(as_int32(name, x), "") for name, x in traced.items()}
     except (TypeError, ValueError):
         raise TypeError(
-            f"local_window_size must be a Python int or a (left, right) pair, got {size!r}"
+            f"local_window_size must be an integer or a (left, right) pair, got {size!r}"
         ) from None
-    return Window(left, right)
 
 
 def _absorbing(window: Window, mask: masks.Mask) -> tuple[Window, masks.Mask | None]:
@@ -88,7 +109,7 @@ def _absorbing(window: Window, mask: masks.Mask) -> tuple[Window, masks.Mask | N
 def _offset(offset: Any, batch: int) -> dict[str, Operand]:
     if offset is None or (isinstance(offset, int | np.integer) and offset == 0):
         return {}
-    offset = _saturated(_integers("query_offset", offset))
+    offset = as_int32("query_offset", offset)
     if offset.shape not in ((), (batch,)):
         raise ValueError(
             f"query_offset must be a scalar or have shape ({batch},), one for each example, "
@@ -98,37 +119,23 @@ def _offset(offset: Any, batch: int) -> dict[str, Operand]:
 
 
 def _lengths(name: str, lengths: Any, sizes: Sizes) -> Operand:
-    lengths, batch = _integers(name, lengths), sizes["b"]
+    lengths, batch = as_int32(name, lengths), sizes["b"]
     if lengths.shape != (batch,) and not (lengths.ndim == 0 and batch == 1):
         raise ValueError(
             f"{name} must have one length for each example, shape ({batch},), "
             f"got shape {lengths.shape}"
         )
-    return Operand(_saturated(lengths).reshape(batch), "b")
+    return Operand(lengths.reshape(batch), "b")
 
 
 def _segments(ids: Any, sizes: Sizes) -> Iterator[tuple[str, Operand]]:
     pair = ids if isinstance(ids, tuple) and len(ids) == 2 else (ids, ids)
     for name, side, x in zip(("query", "key"), "ts", pair, strict=True):
         x = as_array(FUNCTION, "segment_ids", x)  # Two nested rows would pass for a pair.
-        x, shape = _integers("segment_ids", x), (sizes["b"], sizes[side])
+        x, shape = integers("segment_ids", x), (sizes["b"], sizes[side])
         if x.shape not in (shape, (1, shape[1]), shape[1:]):
             raise ValueError(
                 f"segment_ids of shape {x.shape} must be [batch, length], {shape} for the "
                 f"{name}; pass a tuple of two if queries and keys differ"
             )
         yield f"{name}_segments", squeezed(x.astype(jnp.int32), f"b{side}"[-x.ndim :], keeping=side)
-
-
-def _integers(name: str, value: Any) -> jax.Array:
-    x = jnp.asarray(value)
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise ValueError(f"{name} must be integers, got {x.dtype}; cast with astype(jnp.int32)")
-    return x
-
-
-def _saturated(x: jax.Array) -> jax.Array:
-    own, limits = jnp.iinfo(x.dtype), jnp.iinfo(jnp.int32)
-    if own.max > limits.max:
-        x = jnp.clip(x, max(own.min, limits.min), limits.max)
-    return x.astype(jnp.int32)

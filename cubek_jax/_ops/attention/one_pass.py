@@ -4,11 +4,9 @@ A transpose binds the two, which stored tunings are keyed by. They are joined on
 when the shapes are final.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from cubek_jax._core import Inferred, Signature
+from cubek_jax._core import Inferred
 from cubek_jax._ops.attention.problem import ALL_THREE, DerivativeProblem
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
@@ -20,13 +18,13 @@ PAIR = ALL_THREE[:2], ALL_THREE[2:]
 
 def joined(of_keys: DerivativeProblem, of_queries: DerivativeProblem) -> DerivativeProblem:
     outputs = *of_keys.signature.outputs, *of_queries.signature.outputs
-    return _giving(of_keys, ALL_THREE, outputs, of_keys.result_dtypes + of_queries.result_dtypes)
+    return of_keys.giving(ALL_THREE, outputs, of_keys.result_dtypes + of_queries.result_dtypes)
 
 
 def parted(problem: DerivativeProblem) -> list[DerivativeProblem]:
     outputs, dtypes = problem.signature.outputs, problem.result_dtypes
     parts = slice(2), slice(2, 3)
-    return [_giving(problem, ALL_THREE[x], outputs[x], dtypes[x]) for x in parts]
+    return [problem.giving(ALL_THREE[x], outputs[x], dtypes[x]) for x in parts]
 
 
 def is_better(
@@ -47,11 +45,3 @@ def is_better(
     if any(x.reason == "tuned" for x in two):
         return False
     return one.reason == "tuned" or one.estimated_seconds < sum(seconds)
-
-
-def _giving(
-    problem: DerivativeProblem, wrt: tuple[str, ...], outputs: Sequence[str], dtypes: Sequence[str]
-) -> DerivativeProblem:
-    signature = Signature(problem.signature.inputs, outputs[0], tuple(outputs[1:]))
-    changes: Any = {"out_dtype": dtypes[0], "further_dtypes": tuple(dtypes[1:])}
-    return replace(problem, wrt=wrt, signature=signature, **changes)

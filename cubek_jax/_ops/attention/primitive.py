@@ -1,10 +1,12 @@
 """Attention's primitives.
 
 The forward one's JVP binds a linear tangent, whose transpose is the fused gradients, and the
-reverse. So `grad` holds only kernels, while `jvp` and higher orders still work, through XLA.
+reverse. So `grad` and `jvp` hold only kernels, while higher orders still work, through XLA.
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -22,9 +24,18 @@ from cubek_jax._ops.attention.problem import RESIDUALS, AttentionProblem, Deriva
 from cubek_jax._ops.attention.sm90 import selector, validation
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import OPERATIONS, bind, define
-from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.operation import Operation, XlaRoutine
 
-_SHARED_PARAMETERS = "scale", "soft_cap", "window", "mask", "placement"
+_SHARED_PARAMETERS = (
+    "scale",
+    "soft_cap",
+    "window",
+    "mask",
+    "score_mod",
+    "dropout_rate",
+    "parts",
+    "placement",
+)
 _COTANGENTS = "cotangent", "lse_cotangent"
 
 
@@ -72,7 +83,9 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     if "scale" in wrt:
         wrt = _through_scaled_query(given, wrt)
     # A bias that is the same for every key leaves the weights as they are.
-    shift = wrt.pop("bias") if "bias" in wrt and "s" not in wrt["bias"].axes else None
+    is_shift = "bias" in wrt and "s" not in wrt["bias"].axes
+    shift = wrt.pop("bias") if is_shift and not (params["score_mod"] or "sinks" in given) else None
+    d_sinks = wrt.pop("sinks", None)
     with_remainder = Signature(signature.inputs, out_axes, (axes, axes, axes, out_axes))
     out, lse, row_max, *others = results = bind(
         attention_p, *primals, **params | {"signature": with_remainder if wrt else signature}
@@ -89,7 +102,18 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
         rise = broadcast(shift.value.astype(lse.dtype), shift.axes, axes, lse.shape)
         rise = jnp.where(row_max == -jnp.inf, 0, rise)
         changes[1] = changes[1] + rise if wrt else rise
+    if d_sinks:
+        rises = _through_sinks(given["sinks"], d_sinks, Operand(out, out_axes), Operand(lse, axes))
+        changes[:2] = map(operator.add, changes, rises) if wrt else rises
     return results, changes
+
+
+def _through_sinks(sinks: Operand, change: Operand, out: Operand, lse: Operand) -> list[jax.Array]:
+    """The tangents of the output and of the logsumexp."""
+    logit, d_logit = (broadcast(*x, lse.axes, lse.value.shape) for x in (sinks, change))
+    rise = jnp.exp(logit - jnp.where(lse.value == -jnp.inf, 0, lse.value)) * d_logit
+    loss = broadcast(-rise, lse.axes, out.axes, out.value.shape) * out.value.astype(rise.dtype)
+    return [loss.astype(out.value.dtype), rise]
 
 
 def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, Operand]:
@@ -169,6 +193,10 @@ def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[
     return [wanted.get(role) for role in params["roles"]]
 
 
+def _in_chunks(function: Any) -> XlaRoutine:
+    return XlaRoutine(validation.why_in_chunks, functools.partial(function, in_chunks=True))
+
+
 _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     name="attention",
     problem_type=AttentionProblem,
@@ -178,19 +206,21 @@ _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     reference=reference.reference,
     per_shard=shards.per_shard,
     multiple_results=True,
+    xla_routine=_in_chunks(reference.reference),
 )
 _GRADIENT = dataclasses.replace(
     _ATTENTION,
     name="attention_gradient",
     problem_type=DerivativeProblem,
     reference=reference.gradient_reference,
-    per_shard=shards.gradient_per_shard,
+    per_shard=shards.derivative_per_shard,
+    xla_routine=_in_chunks(reference.gradient_reference),
 )
 _TANGENT = dataclasses.replace(
     _GRADIENT,
     name="attention_tangent",
     reference=reference.tangent_reference,
-    why_always_xla="forward-mode derivatives of attention have no kernel",
+    xla_routine=_in_chunks(reference.tangent_reference),
 )
 attention_p = define(_ATTENTION, jvp=_jvp)
 gradient_p: Primitive = define(

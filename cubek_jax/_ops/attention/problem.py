@@ -1,26 +1,37 @@
 """The problems of attention and of its derivatives.
 
 Axes have fixed letters: `b` the batch, `k` the key heads, `g` the query heads that share one, `t`
-the queries, `s` the keys, `d` the head dim and `e` the value dim. `vmap` adds others.
+the queries, `s` the keys, `d` the head dim and `e` the value dim. A few operands have capitals of
+their own. `vmap` adds others.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from string import digits
+from typing import Any, Self
 
-from cubek_jax._core import FLOATS, HALVES, ArrayType, MaskProgram, Problem
+import numpy as np
+
+from cubek_jax._core import FLOATS, ArrayType, MaskProgram, Problem, Signature
 from cubek_jax._ops.attention.band import CAUSAL, MAX_LENGTH, UNLIMITED, Window
+from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram
 
-LETTERS = "bkgtsde"
+DIAGONALS = "R"  # Numbered `key - query + queries - 1`.
+PAGED, PAGE_TABLE = "PW", "bJ"  # The pages and the keys of one; the pages of an example.
+_UNSPLIT = DIAGONALS + PAGED + PAGE_TABLE[1:] + "".join(TABLES.values())
+LETTERS = "bkgtsde" + _UNSPLIT
 LOGITS = "bkgts"
 OUT, PER_QUERY = "btkge", "bkgt"
 MAX_HEAD_DIM = 256
+PAGE_GRANULE = 8  # The rows of a swizzled tile, which is the least that TMA can copy of a page.
 
 # What the backward kernels keep from the forward one. A logit's score is the logit itself if
-# there is a bias or a cap, and else the logit over |scale|. `row_max` is a row's largest score, and
+# `scores_are_logits`, and else the logit over |scale|. `row_max` is a row's largest score, and
 # `log_row_sum` its logsumexp less its largest logit. Their sum would lose `log_row_sum` to rounding
-# in a row of large logits, such as one that a bias of -1e9 covers. The remainder is in
-# `remainder.py`.
+# in a row of large logits, such as one that a bias of -1e9 covers. A sink counts in `log_row_sum`,
+# and not in `row_max`. The remainder is in `remainder.py`.
 RESIDUALS = ("out", "row_max", "log_row_sum", "remainder")
 
 # The `wrt` of a backward pass that is one kernel.
@@ -30,6 +41,12 @@ ALL_THREE: tuple[str, ...] = ("key", "value", "query")
 ROLES = (
     *("query", "key", "value", "scale", "offset", "bias", "keep"),
     *("query_lengths", "key_lengths", "query_segments", "key_segments"),
+    *("left", "right", "sinks", "query_seeds", "key_seeds", "kept", "page_table", *TABLES),
+)
+BAND = "offset", "query_lengths", "key_lengths", "left", "right"  # With the window, they give it.
+TERM = "term"  # A score function's terms are numbered, and follow `ROLES`.
+_PER_LOGIT = (
+    *("bias", "keep", "query_segments", "key_segments", "query_seeds", "key_seeds", "kept", TERM),
 )
 _IN_TUNING_KEYS = {"row_max": "top", "log_row_sum": "log_total"}
 
@@ -41,15 +58,21 @@ class AttentionProblem(Problem):
     roles: tuple[str, ...]  # A name for each operand.
     scale: float | None  # Positive. Any other scale is an operand.
     soft_cap: float | None
-    window: Window  # `is_causal` makes its right side 0.
+    window: Window  # `is_causal` makes its right side 0. "left" and "right" may narrow it.
     mask: MaskProgram | None
+    score_mod: ScoreProgram | None = None
+    dropout_rate: float = 0.0  # Either the seeds or "kept" say which weights go.
+    parts: int = 1  # How many bf16 numbers stand for each f32 one, on tensor cores.
 
     def __str__(self) -> str:
         query, key = self.operand("query"), self.operand("key")
         heads = f"{self.sizes['k'] * self.sizes['g']}/{self.sizes['k']} heads"
         window = {UNLIMITED: "", CAUSAL: "causal"}.get(self.window, f"window {tuple(self.window)}")
+        window = "traced window" if self.has("left") or self.has("right") else window
         cap = f"cap {self.soft_cap}" if self.soft_cap else ""
-        options = window, *(role for role in self.roles if role in _OPTIONS), cap, self.mask
+        dropout = f"dropout {self.dropout_rate}" if self.dropout_rate else ""
+        given = (role for role in self.roles if role in _OPTIONS)
+        options = window, *given, cap, self.mask, self.score_mod, dropout
         return ", ".join([f"q {query}", f"k {key}", heads, *map(str, filter(None, options))])
 
     @property
@@ -69,28 +92,63 @@ class AttentionProblem(Problem):
 
     @property
     def whole(self) -> str:
-        return "des" if self.mask else "de"  # A mask object counts keys from zero.
+        counts_keys = self.mask or self.has("page_table")  # From zero.
+        return _UNSPLIT + ("des" if counts_keys else "de")
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        sizes = super().sizes
+        if self.has("page_table"):
+            sizes["s"] = sizes[PAGE_TABLE[1]] * sizes[PAGED[1]]
+        return sizes
+
+    @property
+    def nbytes(self) -> int:
+        """Of a paged cache, only the pages that the table could name."""
+        if not self.has("page_table"):
+            return super().nbytes
+        named = self.sizes["b"] * self.sizes[PAGE_TABLE[1]] / self.sizes[PAGED[0]]
+        cache = self.operand("key").nbytes + self.operand("value").nbytes
+        return super().nbytes + int(cache * (min(named, 1) - 1))
 
     @property
     def dtype(self) -> str:
         return self.operand("query").dtype
 
     @property
+    def mma_dtype(self) -> str:
+        return self.dtype if self.parts == 1 else "bfloat16"
+
+    @property
     def scores_are_logits(self) -> bool:
-        return self.has("bias") or self.soft_cap is not None
+        return self.has("bias") or self.soft_cap is not None or self.score_mod is not None
+
+    @property
+    def per_logit(self) -> tuple[str, ...]:
+        """The operands that act on the logits or the weights one by one, and their tangents."""
+        return tuple(x for x in self.roles if x.removeprefix("d_").rstrip(digits) in _PER_LOGIT)
 
     @property
     def variant(self) -> str:
         roles = ",".join(_IN_TUNING_KEYS.get(role, role) for role in self.roles)
         flags = (" cap" if self.soft_cap else "") + (" mask" if self.mask else "")
+        flags += f" score_mod {len(self.score_mod.steps)}" if self.score_mod else ""
+        flags += f" parts {self.parts}" if self.parts > 1 else ""
         return f"{roles} reach {tuple(self.window)}{flags}"
 
     @property
-    def typical_values(self) -> dict[int, float]:
+    def typical_values(self) -> dict[int, Any]:
         queries, keys = self.sizes["t"], self.sizes["s"]
         values = {"query_lengths": queries, "key_lengths": keys, "offset": max(keys - queries, 0)}
         values |= {"query_segments": 0, "key_segments": 0, "row_max": 0}
-        every = values | {"scale": self.sizes["d"] ** -0.5, "log_row_sum": math.log(keys)}
+        values |= {"left": keys, "right": keys}
+        every: dict[str, Any] = values | {
+            "scale": self.sizes["d"] ** -0.5,
+            "log_row_sum": math.log(keys),
+        }
+        if self.has("page_table"):  # Each page once, or they would all come from L2.
+            shape = self.operand("page_table").shape
+            every["page_table"] = np.arange(math.prod(shape)).reshape(shape) % self.sizes[PAGED[0]]
         return {at: every[role] for at, role in enumerate(self.roles) if role in every}
 
     def has(self, role: str) -> bool:
@@ -103,7 +161,7 @@ class AttentionProblem(Problem):
         return self.signature.inputs[self.roles.index(role)]
 
     def why_no_kernel(self) -> str | None:
-        if self.dtype not in HALVES:
+        if self.dtype not in FLOATS:
             return f"there is no attention kernel for {self.dtype}; use one of {', '.join(FLOATS)}"
         if reason := super().why_no_kernel():
             return reason
@@ -111,10 +169,13 @@ class AttentionProblem(Problem):
             return f"the attention kernels take head dims up to {MAX_HEAD_DIM}, and this is {dim}"
         if (length := max(self.sizes["t"], self.sizes["s"])) > MAX_LENGTH:
             return f"the attention kernels take lengths up to {MAX_LENGTH}, and this is {length}"
-        return None
+        return self.score_mod.obstacle if self.score_mod else None
 
 
-_OPTIONS = ("bias", "keep", "offset", "query_lengths", "key_lengths", "key_segments")
+_OPTIONS = (
+    *("bias", "keep", "offset", "query_lengths", "key_lengths", "key_segments"),
+    *("sinks", "page_table"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +191,16 @@ class DerivativeProblem(AttentionProblem):
 
     def __str__(self) -> str:
         return f"{' and '.join(self.wrt)} of {super().__str__()}"
+
+    def giving(self, wrt: tuple[str, ...], outputs: Sequence[str], dtypes: Sequence[str]) -> Self:
+        """Other gradients, from the same operands."""
+        signature = Signature(self.signature.inputs, outputs[0], tuple(outputs[1:]))
+        changes: Any = {"out_dtype": dtypes[0], "further_dtypes": tuple(dtypes[1:])}
+        return replace(self, wrt=wrt, signature=signature, **changes)
+
+    @property
+    def is_tangent(self) -> bool:
+        return not self.has("cotangent")
 
     @property
     def result_dtypes(self) -> tuple[str, ...]:

@@ -1,138 +1,147 @@
 """Attention and its derivatives in plain JAX."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import mask_tracing
-from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.band import UNLIMITED
+from cubek_jax._core import extent
+from cubek_jax._ops.attention import cache, definitions
+from cubek_jax._ops.attention.logits import Logits, Named
 from cubek_jax._ops.attention.problem import (
     LETTERS,
     LOGITS,
     OUT,
+    PER_QUERY,
     AttentionProblem,
     DerivativeProblem,
 )
 from cubek_jax._runtime.arguments import accumulator_dtype
 
-type Named = Mapping[str, jax.Array]
-
 SCORING, WEIGHING = f"btkgd,bskd->{LOGITS}", f"{LOGITS},bske->{OUT}"
 
 
-def reference(problem: AttentionProblem, *operands: jax.Array) -> list[jax.Array]:
-    return _mapped(problem, functools.partial(_attend, problem), operands)
+_CHUNK_LOGITS = 2**21
+_MIN_CHUNK_QUERIES = 8
 
 
-def tangent_reference(problem: DerivativeProblem, *operands: jax.Array) -> list[jax.Array]:
+def reference(
+    problem: AttentionProblem, *operands: jax.Array, in_chunks: bool = False
+) -> list[jax.Array]:
+    """`in_chunks` takes a few queries at a time, so that memory is linear in the length."""
+    attend = _attend_in_chunks if in_chunks else _attend
+    return _mapped(problem, functools.partial(attend, problem), operands)
+
+
+def tangent_reference(
+    problem: DerivativeProblem, *operands: jax.Array, in_chunks: bool = False
+) -> list[jax.Array]:
     """Like the gradients, it reads no residual, so it can be differentiated again."""
 
     def push(given: Named) -> Sequence[jax.Array]:
-        function, primals = _function_of(problem, given)
+        function, primals = _function_of(problem, given, in_chunks)
         return jax.jvp(function, primals, [given[f"d_{name}"] for name in problem.wrt])[1]
 
     return _mapped(problem, push, operands)
 
 
-def gradient_reference(problem: DerivativeProblem, *operands: jax.Array) -> list[jax.Array]:
+def gradient_reference(
+    problem: DerivativeProblem, *operands: jax.Array, in_chunks: bool = False
+) -> list[jax.Array]:
     def pull(given: Named) -> Sequence[jax.Array]:
-        function, primals = _function_of(problem, given)
+        function, primals = _function_of(problem, given, in_chunks)
         return jax.vjp(function, *primals)[1]([given["cotangent"], given["lse_cotangent"]])
 
     return _mapped(problem, pull, operands)
 
 
-def aligned(problem: AttentionProblem, given: Named) -> dict[str, jax.Array]:
-    """The operands that act on the logits, with an axis for each of theirs."""
-    roles = "bias", "keep", "offset", "query_lengths", "key_lengths"
-    return {
-        role: lax.expand_dims(x, [i for i, c in enumerate(LOGITS) if c not in problem.axes(role)])
-        for role, x in given.items()
-        if role in (*roles, "query_segments", "key_segments")
-    }
-
-
-def visible(problem: AttentionProblem, given: Named) -> jax.Array | None:
-    """True where a logit is visible, in a shape that broadcasts to theirs; or None if all are."""
-    arrays = aligned(problem, given)
-    row, column = (
-        lax.broadcasted_iota(jnp.int32, [problem.sizes[c] if c == side else 1 for c in LOGITS], at)
-        for at, side in ((3, "t"), (4, "s"))
-    )
-    keeps = [arrays["keep"]] if "keep" in arrays else []
-    if problem.window != UNLIMITED or {"query_lengths", "key_lengths"} & set(arrays):
-        band = definitions.band_of(problem, arrays)
-        keeps.append(~band.hides(row, column, clips_rows="query_lengths" in arrays))
-    if problem.mask:
-        indices = jnp.broadcast_arrays(row + arrays.get("offset", 0), column)
-        keeps.append(~mask_tracing.evaluate(problem.mask, *indices))
-    if "key_segments" in arrays:
-        keeps.append(arrays["query_segments"] == arrays["key_segments"])
-    return functools.reduce(jnp.logical_and, keeps) if keeps else None
-
-
-def without_tails(given: Named) -> tuple[jax.Array, jax.Array]:
-    """The keys and values, with zeros past their lengths."""
-    key, value = given["key"], given["value"]
+def keys_and_values(given: Named) -> list[jax.Array]:
+    """In order, in the query's dtype, and with zeros past their lengths."""
+    both = [given["key"], given["value"]]
+    if "page_table" in given:
+        both = [cache.in_order(x, given["page_table"]) for x in both]
+    both = [x.astype(given["query"].dtype) for x in both]
     if "key_lengths" not in given:
-        return key, value
-    place = lax.broadcasted_iota(jnp.int32, (1, key.shape[1], 1, 1), 1)
-    is_filled = place < given["key_lengths"].reshape(-1, 1, 1, 1)
-    return jnp.where(is_filled, key, 0), jnp.where(is_filled, value, 0)
-
-
-def capped_and_biased(problem: AttentionProblem, given: Named, logits: jax.Array) -> jax.Array:
-    if cap := problem.soft_cap:
-        logits = cap * jnp.tanh(logits / cap)
-    bias = aligned(problem, given).get("bias")
-    return logits if bias is None else logits + bias.astype(logits.dtype)
+        return both
+    place = lax.broadcasted_iota(jnp.int32, (1, both[0].shape[1], 1, 1), 1)
+    return [jnp.where(place < given["key_lengths"].reshape(-1, 1, 1, 1), x, 0) for x in both]
 
 
 def _attend(problem: AttentionProblem, given: Named) -> list[jax.Array]:
-    query, (key, value) = given["query"], without_tails(given)
-    wide, scale = accumulator_dtype(query.dtype), definitions.scale_of(problem, given)
-    einsum = functools.partial(_einsum, wide)
+    return _attend_rows(Logits(problem, given, 0, problem.sizes["t"]), *keys_and_values(given))
+
+
+def _attend_in_chunks(problem: AttentionProblem, given: Named) -> list[jax.Array]:
+    queries, per_query = problem.sizes["t"], extent("bkgs", problem.sizes)
+    count = max(_MIN_CHUNK_QUERIES, _CHUNK_LOGITS // per_query)
+    if queries <= count:
+        return _attend(problem, given)
+    key, value = keys_and_values(given)
+
+    @jax.checkpoint
+    def chunk(first: jax.Array) -> list[jax.Array]:
+        return _attend_rows(Logits(problem, given, first, count), key, value)
+
+    def joined(chunks: jax.Array, axes: str) -> jax.Array:
+        """The last chunk was moved back to fit."""
+        at = axes.index("t") + 1
+        rows = lax.collapse(jnp.moveaxis(chunks, at, 1), 0, 2)
+        whole = len(rows) - count
+        return jnp.moveaxis(jnp.concatenate([rows[:whole], rows[whole - queries :]]), 0, at - 1)
+
+    firsts = jnp.minimum(jnp.arange(0, queries, count, jnp.int32), queries - count)
+    return list(map(joined, lax.map(chunk, firsts), (OUT, *[PER_QUERY] * 3, OUT)))
+
+
+def _attend_rows(rows: Logits, key: jax.Array, value: jax.Array) -> list[jax.Array]:
+    problem, query = rows.problem, rows.of("query")
+    scale = definitions.scale_of(problem, rows.given)
+    einsum = functools.partial(_einsum, accumulator_dtype(query.dtype), problem.parts)
     logits = einsum(SCORING, query, key) * scale
-    if "scaled_query" in given:
-        logits += einsum(SCORING, given["scaled_query"], key)
-    logits = capped_and_biased(problem, given, logits)
-    if (keep := visible(problem, given)) is not None:
-        logits = jnp.where(keep, logits, -jnp.inf)
+    if "scaled_query" in rows.given:
+        logits += einsum(SCORING, rows.of("scaled_query", "query"), key)
+    logits = rows.modified(logits)
+    if rows.visible is not None:
+        logits = jnp.where(rows.visible, logits, -jnp.inf)
     row_max = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
-    is_empty = row_max == -jnp.inf
-    gaps = logits - jnp.where(is_empty, 0, row_max)[..., None]
+    logits = rows.with_sinks(logits)
+    top = lax.stop_gradient(logits.max(-1, initial=-jnp.inf)) if problem.has("sinks") else row_max
+    is_empty = top == -jnp.inf
+    gaps = logits - jnp.where(is_empty, 0, top)[..., None]
     # Zero at the maximum even if XLA fuses the scale in, and with a derivative all the same.
-    gaps -= lax.stop_gradient(
-        jnp.where((logits == row_max[..., None]) & ~is_empty[..., None], gaps, 0)
-    )
+    gaps -= lax.stop_gradient(jnp.where((logits == top[..., None]) & ~is_empty[..., None], gaps, 0))
     weights = jnp.exp(gaps)
     total = jnp.where(is_empty, 1, weights.sum(-1))
-    out = einsum(WEIGHING, (weights / total[..., None]).astype(value.dtype), value)
-    out, score = out.astype(query.dtype), row_max / definitions.softmax_scale_of(problem, scale)
+    weights = rows.dropped(weights[..., : key.shape[1]] / total[..., None])
+    out = einsum(WEIGHING, weights.astype(value.dtype), value).astype(query.dtype)
+    log_row_sum = jnp.log(total) + jnp.where(row_max == -jnp.inf, 0, top - row_max)
+    score = row_max / definitions.softmax_scale_of(problem, scale)
     unread = [jnp.zeros_like(out)] * problem.has_remainder
-    return [out, row_max + jnp.log(total), score, jnp.log(total), *unread]
+    return [out, top + jnp.log(total), score, log_row_sum, *unread]
 
 
-def _einsum(dtype: Any, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _einsum(dtype: Any, parts: int, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """XLA's CPU backend has no widening bf16 matmul for some layouts, so there it widens first."""
-    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=dtype)
+    precision = {2: lax.Precision.DEFAULT, 3: lax.Precision.HIGHEST}.get(parts)
+    product = functools.partial(
+        jnp.einsum, subscripts, preferred_element_type=dtype, precision=precision
+    )
     return lax.platform_dependent(
         a, b, cpu=lambda a, b: product(a.astype(dtype), b.astype(dtype)), default=product
     )
 
 
 def _function_of(
-    problem: DerivativeProblem, given: Named
+    problem: DerivativeProblem, given: Named, in_chunks: bool
 ) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
     """The output and the logsumexp as a function of what moves, and where that is now."""
+    attend = _attend_in_chunks if in_chunks else _attend
 
     def function(*moved: jax.Array) -> list[jax.Array]:
-        return _attend(problem, {**given, **dict(zip(problem.wrt, moved, strict=True))})[:2]
+        return attend(problem, {**given, **dict(zip(problem.wrt, moved, strict=True))})[:2]
 
     unchanged = jnp.zeros_like(given["query"], accumulator_dtype(given["query"].dtype))
     return function, [given.get(name, unchanged) for name in problem.wrt]

@@ -1,7 +1,7 @@
-"""Attention, and its gradients, on one shard."""
+"""Attention, and its derivatives, on one shard."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +10,14 @@ from jax import lax
 
 from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.attention import definitions, one_pass, remainder
+from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.band import MAX_OFFSET, UNLIMITED
-from cubek_jax._ops.attention.problem import ALL_THREE, AttentionProblem, DerivativeProblem
+from cubek_jax._ops.attention.problem import (
+    ALL_THREE,
+    DIAGONALS,
+    AttentionProblem,
+    DerivativeProblem,
+)
 from cubek_jax._runtime.arguments import broadcast
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.shard import Shard, from_every_shard
@@ -20,56 +26,81 @@ from cubek_jax._runtime.target import Target
 
 def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
     """Shards of the keys each attend alone, and their results are then weighed."""
-    problem, (operands, changes) = shard.problem, _counted_locally(shard, operands)
+    problem, local = shard.problem, _counted_locally(shard, operands)
     if not (axes := shard.mesh_axes("s")):
-        return shard.run(*operands, **changes)
-    out, _, row_max, log_row_sum, *remainders = shard.run(*operands, **changes, out_dtype="float32")
-    softmax_scale = definitions.softmax_scale_per_query(
-        problem, dict(zip(problem.roles, operands, strict=False))
-    )
+        arrays, changes = _as_arguments(problem, local)
+        return shard.run(*arrays, **changes)
+    arrays, changes = _as_arguments(problem, {k: x for k, x in local.items() if k != "sinks"})
+    out, _, row_max, log_row_sum, *remainders = shard.run(*arrays, **changes, out_dtype="float32")
+    given = {role: x.value for role, x in local.items()}
     row_maxes, log_row_sums = from_every_shard(jnp.stack([row_max, log_row_sum]), axes).swapaxes(
         0, 1
     )
     row_max, log_row_sum, log_shares = exponentials.merge_logs(
-        row_maxes, log_row_sums, softmax_scale
+        row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given)
     )
+    lse, log_row_sum, of_keys = definitions.with_sinks(problem, given, row_max, log_row_sum)
     out_axes, per_query, *_ = problem.signature.outputs
-    share = exponentials.shares(log_shares)[lax.axis_index(axes)]
+    share = exponentials.shares(log_shares)[lax.axis_index(axes)] * of_keys
     share = broadcast(share, per_query, out_axes, out.shape)
     out, *remainders = remainder.merged(
         [out, *remainders], lambda x: lax.psum(x * share, axes), problem.out_dtype
     )
-    return [out, row_max * softmax_scale + log_row_sum, row_max, log_row_sum, *remainders]
+    return [out, lse, row_max, log_row_sum, *remainders]
 
 
-def gradient_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:
-    """The residuals are those of whole rows, so each shard's gradients need only be summed."""
-    problem, (operands, changes) = shard.problem, _counted_locally(shard, operands)
+def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:
+    """The residuals are those of whole rows, so each shard's results need only be summed."""
+    problem = shard.problem
+    arrays, changes = _as_arguments(problem, _counted_locally(shard, operands))
     summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
     pairs = list(zip(summed, problem.result_dtypes, strict=True))
     first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
     changes |= {"out_dtype": first, "further_dtypes": tuple(further)}
     operation = OPERATIONS[shard.primitive]
-    calls = [local := operation.problem(operands, **problem.parameters | changes)]
+    calls = [local := operation.problem(arrays, **problem.parameters | changes)]
     placement, target = shard.placement, Target(shard.placement.device)
-    if local.wrt == ALL_THREE and not one_pass.is_better(operation, local, placement, target):
+    is_joined = local.wrt == ALL_THREE and not local.is_tangent
+    if is_joined and not one_pass.is_better(operation, local, placement, target):
         calls = one_pass.parted(local)
-    parts = [x for call in calls for x in shard.run(*operands, **call.parameters)]
+    parts = [x for call in calls for x in shard.run(*arrays, **call.parameters)]
+    if (at := problem.signature.output.find(DIAGONALS)) >= 0:
+        every = jnp.zeros(problem.result.shape, parts[0].dtype)
+        parts = [lax.dynamic_update_slice_in_dim(every, parts[0], _first_diagonal(shard), at)]
     return [lax.psum(x, axes).astype(dtype) for x, (axes, dtype) in zip(parts, pairs, strict=True)]
 
 
-def _counted_locally(
-    shard: Shard[Any], operands: Sequence[jax.Array]
-) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
-    """Positions and lengths from the shard's first query and key, and the changed parameters."""
+def _counted_locally(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict[str, Operand]:
+    """With positions, lengths and diagonals from the shard's first query and key."""
     problem = shard.problem
-    given, inputs = dict(zip(problem.roles, operands, strict=True)), problem.signature.inputs
+    given = dict(zip(problem.roles, map(Operand, operands, problem.signature.inputs), strict=True))
     for role, side in ("query_lengths", "t"), ("key_lengths", "s"):
         if role in given and shard.mesh_axes(side):
-            given[role] = jnp.maximum(given[role], 0) - shard.start(side)
-    if shard.mesh_axes("ts") and (problem.window != UNLIMITED or problem.mask):
-        inputs += ("",) * ("offset" not in given)
-        offset = jnp.clip(given.get("offset", jnp.int32(0)), -MAX_OFFSET, MAX_OFFSET)
-        given["offset"] = offset + shard.start("t") - shard.start("s")
+            lengths = jnp.maximum(given[role].value, 0) - shard.start(side)
+            given[role] = given[role]._replace(value=lengths)
+    if not shard.mesh_axes("ts"):
+        return given
+    if problem.window != UNLIMITED or problem.mask:
+        offset, axes = given.get("offset", Operand(jnp.int32(0), ""))
+        offset = jnp.clip(offset, -MAX_OFFSET, MAX_OFFSET) + shard.start("t") - shard.start("s")
+        given["offset"] = Operand(offset, axes)
+    count = problem.sizes["t"] + problem.sizes["s"] - 1
+    for role, (x, axes) in given.items():
+        if DIAGONALS in axes:
+            own = lax.dynamic_slice_in_dim(x, _first_diagonal(shard), count, axes.index(DIAGONALS))
+            given[role] = Operand(own, axes)
+    return given
+
+
+def _first_diagonal(shard: Shard[Any]) -> jax.Array | int:
+    later_queries = shard.problem.sizes["t"] * (lax.axis_size(shard.mesh_axes("t")) - 1)
+    return shard.start("s") + later_queries - shard.start("t")
+
+
+def _as_arguments(
+    problem: AttentionProblem, given: Mapping[str, Operand]
+) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
+    """The operands, and the parameters that change with them."""
+    arrays, inputs = zip(*given.values(), strict=True)
     signature = dataclasses.replace(problem.signature, inputs=inputs)
-    return tuple(given.values()), {"roles": tuple(given), "signature": signature}
+    return arrays, {"roles": tuple(given), "signature": signature}

@@ -5,15 +5,14 @@ from functools import cached_property
 
 from cubek_jax._arch import SM90, mosaic
 from cubek_jax._core import ITEMSIZE, View, extent, round_up
-from cubek_jax._ops.attention.problem import AttentionProblem
-from cubek_jax._ops.attention.sm90.specs import DBIAS, FORWARD, KernelSpec, spec_for
+from cubek_jax._ops.attention.problem import BAND, DIAGONALS, LETTERS, PAGED, AttentionProblem
+from cubek_jax._ops.attention.sm90.specs import FORWARD, KernelSpec, spec_for
 
-PER_LOGIT = ("bias", "keep", "query_segments", "key_segments")
-SCALARS = ("scale", "offset", "query_lengths", "key_lengths")
+SCALARS = ("scale", *BAND)
 _KEYS_THAT_REPAY_A_COPY = 8  # For each query. Packing several transposes them and the output.
 
 # Each of these axes is a letter that no signature has.
-SPLIT, FIELD, TILE = "#", "*", "@"
+SPLIT, FIELD, TILE, PART = "#", "*", "@", "+"
 
 
 @dataclass(frozen=True)
@@ -43,20 +42,24 @@ class Arrays:
     @cached_property
     def accumulated(self) -> dict[str, str]:
         """The axes of each of the spec's results."""
-        return dict(zip(self.spec.results, self.problem.signature.outputs, strict=False))
+        outputs = self.problem.signature.outputs
+        if self.spec.is_tangent:  # XLA sums over any letter that the result lacks.
+            outputs = ("".join(c for c in self.stack if c not in outputs[0]) + outputs[0],)
+        return dict(zip(self.spec.results, outputs, strict=False))
 
     @cached_property
     def queries(self) -> str:
         """Their axis. A few queries share a tile with those of the other heads in their group."""
         problem, queries = self.problem, self.problem.sizes["t"]
         varying = {c for c in "gt" if problem.sizes[c] > 1}
-        masks = (set(problem.axes(role)) for role in ("bias", "keep") if problem.has(role))
+        masks = [set(problem.axes(role)) for role in problem.per_logit]
         is_packed = (
             self.spec is FORWARD
             and "g" in varying
             and queries < SM90.mma_m
             and (queries == 1 or problem.sizes["s"] >= _KEYS_THAT_REPAY_A_COPY * queries)
             and all(varying & axes in (varying, set()) for axes in masks if "s" in axes)
+            and DIAGONALS not in problem.sizes
         )
         return "gt" if is_packed else "t"
 
@@ -72,15 +75,15 @@ class Arrays:
     def stack(self) -> str:
         """The letters that number the matrices of logits."""
         problem = self.problem
-        every = problem.signature.output if self.spec is FORWARD else problem.axes("cotangent")
+        every = problem.axes("cotangent") if problem.has("cotangent") else problem.signature.output
         every += "".join(problem.sizes)
-        inner = f"sde{self.queries}"
+        inner = {*LETTERS} - {*"bkg"} | {*self.queries}
         return "".join(c for c in dict.fromkeys(every) if c not in inner and problem.sizes[c] > 1)
 
     @cached_property
     def repeated(self) -> str:
         """The part of the stack that one block sums over, with the same rows on chip."""
-        resident = () if self.spec is DBIAS else map(self.problem.axes, self.spec.rows)
+        resident = () if self.spec.streams_rows else map(self.problem.axes, self.spec.rows)
         fixed = "".join([*self.accumulated.values(), *resident])
         return "".join(c for c in self.stack if c not in fixed)
 
@@ -100,23 +103,26 @@ class Arrays:
         dim = "d" if "d" in axes else "e"
         if "t" in axes and self.queries != "t":
             return (*self.stacked(axes), self.queries, dim)
-        return (*(c for c in axes if c in self.stack or c in "ts"), dim)
+        kept = (c for c in axes if c in self.stack or c in ("t", "s", PAGED[1]))
+        return (*(PAGED if c == PAGED[1] else c for c in kept), dim)
 
     def per_logit_view(self, axes: str) -> View:
         """One that varies along neither side counts as varying along the queries."""
+        if DIAGONALS in axes:
+            return (*self.stacked(axes), DIAGONALS)
         has_queries = any(c in axes for c in self.queries) or "s" not in axes
         sides = self.queries if has_queries else "", "s" if "s" in axes else ""
         return (*self.stacked(axes), *filter(None, sides))
 
     def sides(self, view: View) -> View:
-        return tuple(axis for axis in view if axis in (self.queries, "s"))
+        return tuple(axis for axis in view if axis in (self.queries, "s", PAGED))
 
     def width(self, view: View) -> int:
         return head_width(self.extent(view[-1]))
 
     def swizzle(self, view: View) -> int:
         """That of a wgmma operand's buffer."""
-        return mosaic.widest_swizzle(self.width(view) * ITEMSIZE[self.problem.dtype])
+        return mosaic.widest_swizzle(self.width(view) * ITEMSIZE[self.problem.mma_dtype])
 
     def tiled(self, view: View, dtype: str, swizzle: int, *, any_rows: bool = False) -> Array:
         """An array that TMA copies to or from a tiled buffer."""

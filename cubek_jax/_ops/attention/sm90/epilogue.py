@@ -12,13 +12,12 @@ from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._ops.attention.sm90 import packed_rows
 from cubek_jax._ops.attention.sm90.shared import Consumer
-from cubek_jax._ops.attention.sm90.specs import DBIAS
 
 
 def store_vector(consumer: Consumer, name: str, vector: jax.Array) -> None:
     """One value for each row."""
     *stack, _ = consumer.geometry.results[name].view
-    at = *(consumer.position[axis] for axis in stack), consumer.rows
+    at = *(consumer.position[axis] for axis in stack), consumer.rows_at(consumer.position)
     pallas.store(consumer.results[name].at[at], vector)
 
 
@@ -27,7 +26,7 @@ def store_matrix(consumer: Consumer, name: str, matrix: jax.Array, *, after: str
     geometry, array, owner = consumer.geometry, consumer.geometry.results[name], after or name
 
     def destination(across: Index, width: int) -> Ref:
-        if geometry.spec is DBIAS:
+        if geometry.spec.streams_rows:
             across += consumer.position["s"] * (matrix.shape[1] // width)
         sides = {geometry.rows: (consumer.tile, len(matrix)), array.view[-1]: (across, width)}
         parts = [sides.get(axis) or (consumer.position[axis], None) for axis in array.view]

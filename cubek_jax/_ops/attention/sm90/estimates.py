@@ -10,7 +10,7 @@ from cubek_jax._ops.attention.band import Band
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm90.geometry import Geometry
-from cubek_jax._ops.attention.sm90.specs import DBIAS, FORWARD
+from cubek_jax._ops.attention.sm90.specs import FORWARD
 
 _INTEGERS = SimpleNamespace(minimum=min, maximum=max)
 _SAMPLED_TILES = 16
@@ -25,7 +25,7 @@ _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 def estimate(problem: AttentionProblem, device: Device, blueprint: AttentionBlueprint) -> float:
     geometry = Geometry(problem, blueprint, device)
     lengths = _loop_lengths(geometry)
-    share = geometry.extent(geometry.repeated) / blueprint.splits
+    share = math.prod(geometry.repeats.values()) / blueprint.splits
     fixed = _BLOCK_SECONDS * (_PERSISTENT_SHARE if blueprint.persistent else 1)
     typical, longest = (
         fixed + math.ceil(steps * share) * _step_seconds(geometry)
@@ -62,8 +62,7 @@ def _loop_lengths(geometry: Geometry) -> list[float]:
         )
         for tile in sampled
     )
-    owners = geometry.tiles(geometry.columns) if geometry.spec is DBIAS else 1
-    return [(blocks.stop - blocks.start) / owners for blocks in lengths]
+    return [(blocks.stop - blocks.start) / geometry.owners for blocks in lengths]
 
 
 def _step_seconds(geometry: Geometry) -> float:
@@ -72,9 +71,11 @@ def _step_seconds(geometry: Geometry) -> float:
         geometry.blueprint,
         geometry.warpgroup_tile,
     )
-    depth = sum(geometry.buffers[role].shape[-1] for role in geometry.spec.rows)
+    multiplied = (*geometry.spec.rows, *(x for x in geometry.spec.columns if x.startswith("d_")))
+    depth = sum(geometry.buffers[role].shape[-1] for role in multiplied)
     depth += sum(geometry.accumulator_shape(x)[1] for x in geometry.spec.results if x != "dbias")
     depth += geometry.buffers["key"].shape[-1] * geometry.spec.adds_dq
+    depth *= geometry.problem.parts * (geometry.problem.parts + 1) // 2
     tensor = 2 * rows * columns * depth * device.sm_count / device.tensor_flops_per_second
     cycles = _CYCLES_PER_STEP + _CYCLES_PER_LOGIT * rows * columns / WARPGROUP_THREADS
     arithmetic = cycles / device.cycles_per_second

@@ -19,13 +19,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._kernels.common import tile_ops
+from cubek_jax._kernels.common import activations, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._kernels.sm90.online_softmax import TILE, OnlineSoftmax, along_rows
 from cubek_jax._ops.attention import definitions, remainder
-from cubek_jax._ops.attention.sm90 import epilogue, packed_rows
+from cubek_jax._ops.attention.sm90 import epilogue, packed_rows, products
+from cubek_jax._ops.attention.sm90.products import Parts
 from cubek_jax._ops.attention.sm90.scheduler import Block, WorkTile
 from cubek_jax._ops.attention.sm90.scores import ScoreTile
 from cubek_jax._ops.attention.sm90.shared import Consumer
@@ -38,7 +39,7 @@ _STRIP = 16  # Columns. Every head's width is a multiple.
 class State(NamedTuple):
     softmax: OnlineSoftmax
     o: jax.Array  # Not yet normalised, and without the last block.
-    p: jax.Array  # The last block's, whose V has arrived.
+    p: Parts  # The last block's, whose V has arrived.
 
 
 def consume(consumer: Consumer) -> Index:
@@ -62,7 +63,18 @@ def consume(consumer: Consumer) -> Index:
 
 def _nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
     o = fill(consumer.geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
-    return OnlineSoftmax.start(len(o), sums_rounded=consumer.geometry.problem.has_remainder), o
+    return OnlineSoftmax.start(len(o), sums_rounded=_sums_rounded(consumer)), o
+
+
+def _sums_rounded(consumer: Consumer) -> bool:
+    """With dropout the weights that are multiplied would not sum to one in any case."""
+    return consumer.geometry.writes_remainder and not consumer.geometry.problem.dropout_rate
+
+
+def _rounded(consumer: Consumer, update: Update) -> tuple[OnlineSoftmax, Parts]:
+    (softmax, p, alpha), problem = update, consumer.geometry.problem
+    softmax, p = softmax.round(p, alpha, problem.dtype)
+    return softmax, products.split(p, problem)
 
 
 def _attend(consumer: Consumer, work: WorkTile) -> tuple[OnlineSoftmax, jax.Array]:
@@ -78,8 +90,8 @@ def _first_step(consumer: Consumer, block: Block) -> State:
     softmax, o = _nothing(consumer)
     _wait_for(consumer, "key", block.step)
     _take_turn(consumer)
-    softmax, p, alpha = _softmax(consumer, block, softmax, _q_times_k(consumer, block.step))
-    softmax, p = softmax.round(p, alpha, consumer.geometry.problem.dtype)
+    update = _softmax(consumer, block, softmax, _q_times_k(consumer, block.step))
+    softmax, p = _rounded(consumer, update)
     _wait_for(consumer, "value", block.step)
     return State(softmax, o, p)
 
@@ -89,8 +101,8 @@ def _step(consumer: Consumer, block: Block, state: State) -> State:
     _take_turn(consumer)
     # JAX's interpreter cannot give an accumulator a value in the middle of a scope.
     overlaps = consumer.geometry.overlaps_softmax and not consumer.geometry.device.is_interpreted
-    (softmax, p, alpha), o = (_overlapped if overlaps else _serial)(consumer, block, state)
-    softmax, p = softmax.round(p, alpha, consumer.geometry.problem.dtype)
+    update, o = (_overlapped if overlaps else _serial)(consumer, block, state)
+    (softmax, p), alpha = _rounded(consumer, update), update[-1]
     # Without the barrier the compiler moves this arithmetic into the turn on the tensor cores.
     return State(softmax, *lax.optimization_barrier((o * along_rows(alpha, o.shape), p)))
 
@@ -99,7 +111,7 @@ def _overlapped(consumer: Consumer, block: Block, state: State) -> tuple[Update,
     def multiply(s_acc: Ref, o_acc: Ref) -> tuple[Update, jax.Array]:
         o_acc[...] = state.o
         _issue_q_times_k(consumer, block.step, s_acc)
-        _issue_p_times_v(consumer, block.step - 1, state.p, o_acc)
+        products.issue(o_acc, state.p, _operand(consumer, "value", block.step - 1))
         _pass_turn(consumer)
         consumer.release_after_wgmma(["key"], block.step, in_flight=1)
         s = plgpu.wgmma_accumulator_load(s_acc, wait_n=None)
@@ -128,20 +140,24 @@ def _softmax(consumer: Consumer, block: Block, softmax: OnlineSoftmax, s: jax.Ar
     tile = ScoreTile(consumer, block)
     s, _ = tile.modify(s)
     s = tile.mask(s, -jnp.inf)  # The causal mask, and every other.
-    tile.release()
+    if not (drops := tile.problem.dropout_rate):
+        tile.release()
     # m' = max(m, rowmax(S)),  P = exp(S - m'),  alpha = exp(m - m'),  l = alpha l + rowsum(P)
     uses_fma = not consumer.geometry.problem.scores_are_logits
-    return softmax.update(s, tile.softmax_scale, uses_fma=uses_fma)
+    softmax, p, alpha = softmax.update(s, tile.softmax_scale, uses_fma=uses_fma)
+    if drops:
+        p = tile.drop(p)
+        tile.release()
+    return softmax, p, alpha
 
 
 def _issue_q_times_k(consumer: Consumer, step: Index, s_acc: Ref) -> None:
-    k = consumer.shared.stage("key", consumer.shared.pipeline("key").stage(step))
-    plgpu.wgmma(s_acc, consumer.own_rows("query"), k.transpose((1, 0)))
+    k = _operand(consumer, "key", step)
+    products.issue(s_acc, consumer.own_parts("query"), products.transposed(k))
 
 
-def _issue_p_times_v(consumer: Consumer, step: Index, p: jax.Array, o_acc: Ref) -> None:
-    v = consumer.shared.stage("value", consumer.shared.pipeline("value").stage(step))
-    plgpu.wgmma(o_acc, p, v)
+def _operand(consumer: Consumer, role: str, step: Index) -> Parts:
+    return consumer.shared.parts(role, consumer.shared.pipeline(role).stage(step))
 
 
 def _wait_for(consumer: Consumer, role: str, step: Index) -> None:
@@ -159,12 +175,10 @@ def _q_times_k(consumer: Consumer, step: Index) -> jax.Array:
     return pl.run_scoped(multiply, plgpu.ACC(consumer.geometry.warpgroup_tile, jnp.float32))
 
 
-def _add_p_times_v(consumer: Consumer, step: Index, p: jax.Array, o: jax.Array) -> jax.Array:
-    def add(o_acc: Ref) -> None:
-        _issue_p_times_v(consumer, step, p, o_acc)
-        consumer.release_after_wgmma(["value"], step)
-
-    return pl.run_state(add)(plgpu.ACC.init(o))
+def _add_p_times_v(consumer: Consumer, step: Index, p: Parts, o: jax.Array) -> jax.Array:
+    factors = {"out": [(p, _operand(consumer, "value", step))]}
+    release = functools.partial(consumer.release_after_wgmma, ["value"], step)
+    return products.accumulate({"out": o}, factors, release)["out"]
 
 
 def _take_turn(consumer: Consumer) -> None:
@@ -182,11 +196,13 @@ def _store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Ar
     scale = definitions.softmax_scale_of(problem, definitions.scale_of(problem, work.scalars))
     uses_fma = not problem.scores_are_logits
     reciprocal, log_row_sum = softmax.finish(scale, problem.dtype, uses_fma=uses_fma)
-    if problem.has_remainder:
-        reciprocals, dtype = (
-            (reciprocal, softmax.rounded_reciprocal()),
-            geometry.results["out"].dtype,
-        )
+    factor = _share_of_keys(consumer, work, softmax.row_max, scale, log_row_sum) / (
+        1 - problem.dropout_rate
+    )
+    reciprocal *= factor
+    if geometry.writes_remainder:
+        precise = softmax.rounded_reciprocal() * factor if _sums_rounded(consumer) else reciprocal
+        reciprocals, dtype = (reciprocal, precise), geometry.results["out"].dtype
         strips = [_with_remainder(x, *reciprocals, dtype) for x in tile_ops.cut(o, 1, _STRIP)]
         out, rest = (lax.concatenate(each, 1) for each in zip(*strips, strict=True))
         epilogue.store_matrix(consumer, "out", out)
@@ -195,6 +211,16 @@ def _store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Ar
         epilogue.store_matrix(consumer, "out", o * along_rows(reciprocal, o.shape))  # O = O / l
     epilogue.store_vector(consumer, "row_max", softmax.row_max)  # L = m + log(l), in two parts
     epilogue.store_vector(consumer, "log_row_sum", log_row_sum)
+
+
+def _share_of_keys(
+    consumer: Consumer, work: WorkTile, row_max: jax.Array, scale: Any, log_row_sum: jax.Array
+) -> jax.Array | float:
+    """Of each row's weight. A sink has the rest."""
+    if "sinks" not in consumer.geometry.operands:
+        return 1.0
+    gap = consumer.load_row_vector(work, "sinks") - row_max * scale
+    return tile_ops.mask(activations.sigmoid(log_row_sum - gap), row_max == -jnp.inf, 0)
 
 
 def _with_remainder(

@@ -1,20 +1,26 @@
 """The warpgroup that fills an attention kernel's pipelines."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common import tile_ops
+from cubek_jax._kernels.common.indexing import Index, Position, divide
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._kernels.sm90.tile_queue import Assignment
-from cubek_jax._ops.attention.sm90.arrays import FIELD
+from cubek_jax._ops.attention.problem import DIAGONALS, PAGED
+from cubek_jax._ops.attention.sm90.arrays import FIELD, PART
 from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.sm90.layouts import DIAGONAL_RUN
 from cubek_jax._ops.attention.sm90.scheduler import Block, Scheduler
 from cubek_jax._ops.attention.sm90.shared import SharedStorage
+from cubek_jax._ops.attention.sm90.specs import FORWARD
 
 
 @dataclass(frozen=True)
@@ -30,43 +36,103 @@ class Producer:
         if resident and "query" not in self.geometry.moved_by_threads:
             stage = resident.producer_acquire(assignment.wave)
             for role in rows:
-                self._copy(role, position, stage, resident.full.at[stage])
-        state = assignment.steps_before, None
-        return self.scheduler.for_each_block(position, self._step, state)[0]
+                parts = self.shared.parts_to_copy(role, stage)
+                self._copy(role, position, parts, resident.full.at[stage])
+        return self.load_columns(position, assignment.steps_before)
 
-    def _step(self, block: Block, _: None) -> None:
+    def load_columns(self, position: Position, first: Index) -> Index:
+        return self.scheduler.for_each_block(position, self.step, (first, None))[0]
+
+    def step(self, block: Block, _: None) -> None:
         geometry = self.geometry
-        position = block.work.position | {geometry.columns: block.number}
         for roles in (roles for roles in geometry.pipelines if roles != geometry.spec.rows):
             pipeline = self.shared.pipelines[roles]
             stage = pipeline.producer_acquire(block.step)
             for role in roles:
-                copy = functools.partial(self._copy, role, position, stage)
-                if role in geometry.zeroed_tail:
-                    self._copy_zeroing_tail(copy, role, block, stage, pipeline.full.at[stage])
-                else:
-                    copy(pipeline.full.at[stage])
+                self.fill(role, block, stage, pipeline.full.at[stage])
 
-    def _copy(self, role: str, position: Position, stage: Index, barrier: Ref) -> None:
-        view, buffer = self.geometry.operands[role].view, self.geometry.buffers[role]
-        inner = [axis for axis in view if axis not in tuple(self.geometry.stack)]
-        sizes = dict(zip(inner, buffer.shape, strict=True))
-        parts = [(0 if x in (FIELD, "d", "e") else position[x], sizes.get(x)) for x in view]
-        gmem = tma.window(self.scheduler.operands[role], parts, tiled=bool(buffer.swizzle))
-        tma.load(gmem, self.shared.stage_to_copy(role, stage), barrier)
+    def fill(self, role: str, block: Block, stage: Index, full: Ref) -> None:
+        geometry, parts = self.geometry, self.shared.parts_to_copy(role, stage)
+        copy = functools.partial(self.copy_block, role, block, parts)
 
-    def _copy_zeroing_tail(
-        self, copy: Callable[[Ref], None], role: str, block: Block, stage: Index, full: Ref
-    ) -> None:
-        """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
-        smem, view = self.shared.stage(role, stage), self.geometry.operands[role].view
-        filled = block.work.band.columns - block.number * smem.shape[0]
+        def arrive() -> None:
+            for _ in range(geometry.copies(role)):
+                plgpu.barrier_arrive(full)
 
         def copy_and_zero() -> None:
             copy(self.shared.tail_barrier)
             plgpu.barrier_wait(self.shared.tail_barrier)
-            tma.zero_rows_from(smem, filled, self.geometry.swizzle(view))
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(full)
+            self.zero_tail(role, block, stage)
+            arrive()
 
-        lax.cond(filled < smem.shape[0], copy_and_zero, lambda: copy(full))
+        if role in geometry.zeroed_tail:
+            lax.cond(self.filled(block) < geometry.block("s"), copy_and_zero, lambda: copy(full))
+        elif role == "keep" and geometry.has_table and len(geometry.buffers[role].shape) == 2:
+            # Nobody reads a full block's mask. The forward pass takes its first block as partial.
+            blocks = block.work.blocks
+            is_full = block.index < jnp.minimum(
+                blocks.full_stop, blocks.stop - (geometry.spec is FORWARD)
+            )
+            lax.cond(is_full, arrive, lambda: copy(full))
+        else:
+            copy(full)
+
+    def filled(self, block: Block) -> Index:
+        """How many keys there are from the block's first on."""
+        return block.work.band.columns - block.number * self.geometry.block("s")
+
+    def zero_tail(self, role: str, block: Block, stage: Index) -> None:
+        """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
+        swizzle = self.geometry.swizzle(self.geometry.operands[role].view)
+        for smem in self.shared.parts(role, stage):
+            tma.zero_rows_from(smem, self.filled(block), swizzle)
+        plgpu.commit_smem()
+
+    def copy_block(self, role: str, block: Block, parts: Sequence[Ref], barrier: Ref) -> None:
+        view = self.geometry.operands[role].view
+        position = block.work.position | {self.geometry.columns: block.number}
+        if PAGED in view:
+            self._copy_pages(role, block, *parts, barrier)
+        elif DIAGONALS in view:
+            self._copy_diagonals(role, position, *parts, barrier)
+        else:
+            self._copy(role, position, parts, barrier)
+
+    def _copy(self, role: str, position: Position, parts: Sequence[Ref], barrier: Ref) -> None:
+        view, buffer = self.geometry.operands[role].view, self.geometry.buffers[role]
+        inner = [axis for axis in view if axis not in (PART, *self.geometry.stack)]
+        sizes = dict(zip(inner, parts[0].shape, strict=True))
+        for number, smem in enumerate(parts):
+            at = position | dict.fromkeys((FIELD, "d", "e"), 0) | {PART: number}
+            box = [(at[axis], sizes.get(axis)) for axis in view]
+            gmem = tma.window(self.scheduler.operands[role], box, tiled=bool(buffer.swizzle))
+            tma.load(gmem, smem, barrier)
+
+    def _copy_pages(self, role: str, block: Block, smem: Ref, barrier: Ref) -> None:
+        """Past an example's last key it aims beyond the cache, where TMA reads nothing."""
+        geometry, run, position = self.geometry, self.geometry.page_run, block.work.position
+        pages, runs_in_page = geometry.extent(PAGED[0]), geometry.extent(PAGED[1]) // run
+        table, example = (
+            self.scheduler.operands["page_table"],
+            self.scheduler.stacked("page_table", position),
+        )
+
+        @pl.loop(0, count := geometry.copies(role))
+        def _(number: Index) -> None:
+            entry, within = divide(own := block.number * count + number, runs_in_page)
+            page = jnp.clip(
+                table[(*example, jnp.minimum(entry, table.shape[-1] - 1))], 0, pages - 1
+            )
+            page = tile_ops.mask(page, own * run >= block.work.band.columns, pages)
+            at = position | {PAGED: page * runs_in_page + within}
+            self._copy(role, at, [smem.at[tma.span(number, run)]], barrier)
+
+    def _copy_diagonals(self, role: str, position: Position, smem: Ref, barrier: Ref) -> None:
+        """Those that cross the block, as `inputs.laid_out` aligns them."""
+        geometry = self.geometry
+        below, before = geometry.tiles("t") - 1 - position["t"], position["s"]
+        first = below * (geometry.block("t") // DIAGONAL_RUN) + before * (
+            geometry.block("s") // DIAGONAL_RUN
+        )
+        at = *self.scheduler.stacked(role, position), pl.ds(first, smem.shape[0])
+        tma.load(self.scheduler.operands[role].at[at], smem, barrier)

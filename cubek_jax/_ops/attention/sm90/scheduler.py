@@ -1,10 +1,13 @@
 """Which rows a tile has, and the one walk over the blocks of columns that they see.
 
-This is where `is_causal`, a window, lengths and segment ids save work: a block of columns that is
-wholly hidden is never visited. `ScoreTile.mask` hides the rest, in the *partial* blocks on the
-diagonal. The *full* ones have a loop of their own, with no mask in it.
+This is where masks save work: a block of columns that is wholly hidden is never visited.
+`ScoreTile.mask` hides the rest, in the *partial* blocks. The *full* ones have a loop of their own,
+with no mask in it. `is_causal`, a window and lengths leave one run of blocks, which is worked out
+here. For any other mask the walk goes through a list from `block_table.py`.
 """
 
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -19,12 +22,12 @@ from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.band import Band, Blocks, overlap
 from cubek_jax._ops.attention.definitions import Extremes
 from cubek_jax._ops.attention.sm90.arrays import SCALARS, SPLIT
+from cubek_jax._ops.attention.sm90.block_table import FULL, PARTIAL
 from cubek_jax._ops.attention.sm90.geometry import Geometry
-from cubek_jax._ops.attention.sm90.specs import DBIAS
+from cubek_jax._ops.attention.sm90.layouts import TABLE_HEADER
+from cubek_jax._ops.attention.sm90.specs import DBIAS_PER_DIAGONAL
 
 type Vectors = Mapping[str, jax.Array]
-
-_FEW_BLOCKS = 2  # So short a walk does not repay a second loop.
 
 
 class WorkTile(NamedTuple):
@@ -33,17 +36,23 @@ class WorkTile(NamedTuple):
     position: Position  # An element along each letter of the stack, and the tile along the rows.
     scalars: Mapping[str, jax.Array]
     band: Band
-    blocks: Blocks
+    blocks: Blocks  # Places in `listed`, if there is one.
+    listed: Callable[[Index], Index] | None
 
 
 class Block(NamedTuple):
     """One step of the main loop."""
 
     work: WorkTile
-    number: Index  # Along the columns.
+    index: Index  # Among `work.blocks`.
     step: Index  # How many the pipelines have carried before it.
     row_vectors: Vectors
     is_partial: bool  # Whether any of its scores may be hidden.
+
+    @property
+    def number(self) -> Index:
+        """Along the columns."""
+        return self.work.listed(self.index) if self.work.listed else self.index
 
 
 class Scheduler(Part):
@@ -54,9 +63,9 @@ class Scheduler(Part):
         """Longest loops first, among as many heads at a time as L2 can serve."""
         geometry = self.geometry
         sizes = {c: geometry.extent(c) for c in geometry.grid_axes}
-        if geometry.spec is DBIAS:
-            sizes["s"] = geometry.tiles("s")
-        tiles, splits = geometry.tiles(geometry.rows), geometry.blueprint.splits
+        if geometry.spec.streams_rows:
+            sizes["s"] = geometry.owners
+        tiles, splits = geometry.row_tiles, geometry.blueprint.splits
         together = geometry.heads_in_flight
         grid = geometry.work_tiles // (tiles * together * splits), tiles, together, splits
         group, tile, member, split = indexing.unravel(number, grid)
@@ -78,7 +87,7 @@ class Scheduler(Part):
         A consumer passes `begin`, which runs before each and gives its blocks' `row_vectors`.
         """
         geometry, splits = self.geometry, self.geometry.blueprint.splits
-        sizes = {c: geometry.extent(c) for c in geometry.repeated}
+        sizes = geometry.repeats
 
         def matrix(repeat: Index, state: tuple[Index, C]) -> tuple[Index, C]:
             work = self.work_tile(position | indexing.locate(repeat, sizes))
@@ -88,7 +97,7 @@ class Scheduler(Part):
 
         if not sizes:
             return matrix(0, state)
-        first, count = 0, geometry.extent(geometry.repeated)
+        first, count = 0, math.prod(sizes.values())
         if not geometry.splits_columns:
             first, count = indexing.split_range(count, splits, position[SPLIT])
         return lax.fori_loop(first, first + count, matrix, state)
@@ -111,7 +120,7 @@ class Scheduler(Part):
             return state
         if not (before or after):
             return down(start, stop, False, state)
-        if geometry.masks_every_block or geometry.tiles(geometry.columns) <= _FEW_BLOCKS:
+        if geometry.has_few_blocks:
             return down(start, stop, True, state)
         full_stop = _clip(work.blocks.full_stop, start, stop) if after else stop
         full_start = _clip(work.blocks.full_start, start, full_stop) if before else start
@@ -135,26 +144,39 @@ class Scheduler(Part):
 
     def work_tile(self, position: Position) -> WorkTile:
         geometry, problem, scalars = self.geometry, self.geometry.problem, self.scalars(position)
-        band = definitions.band_of(problem, scalars)  # `is_causal` is in the problem's window.
-        band = band.transposed() if geometry.spec.holds_keys else band
-        tile, height = position[geometry.rows], geometry.block(geometry.rows)
-        first, last = tile * height, (tile + 1) * height - 1
-        if geometry.queries != "t":  # Any query may be in a tile that heads share.
-            first, last = 0, problem.sizes["t"] - 1
-        width = geometry.block(geometry.columns)
-        blocks = band.blocks(first, last, width, clips_rows=geometry.clips_rows)
-        if "ranges" in self.operands:
-            at, ranges = (*self.stacked("ranges", position), tile), self.operands["ranges"]
-            listed = Blocks(*(ranges[(*at, field)] for field in range(len(blocks))))
-            blocks = overlap(blocks, listed, Extremes)
-        if geometry.spec is DBIAS:
-            own = position["s"], position["s"] + 1
-            blocks = overlap(blocks, Blocks(*own, *own), Extremes)
+        # `is_causal` is in the problem's window.
+        band, blocks = geometry.seen_by(
+            definitions.band_of(problem, scalars), position[geometry.rows]
+        )
+        listed = None
+        if geometry.spec.streams_rows:
+            blocks = overlap(blocks, self._owned(position), Extremes)
+        elif geometry.has_table:
+            blocks = Blocks(0, self._entry(position, 0), 0, self._entry(position, 1))
+            listed = functools.partial(self._listed, position)
         if geometry.splits_columns:  # Only visible blocks count, so a short cache fills the SMs.
             visible, splits = jnp.int32(blocks.stop - blocks.start), geometry.blueprint.splits
             start, count = indexing.split_range(visible, splits, position[SPLIT], blocks.start)
             blocks = blocks._replace(start=start, stop=start + count)
-        return WorkTile(position, scalars, band, blocks)
+        return WorkTile(position, scalars, band, blocks, listed)
+
+    def _owned(self, position: Position) -> Blocks:
+        """The one block of this tile that the thread block owns, if the table shows it."""
+        geometry, own = self.geometry, position["s"]
+        if geometry.spec is DBIAS_PER_DIAGONAL:
+            own -= geometry.skew(position["t"])
+        if not geometry.has_table:
+            return Blocks(own, own + 1, own, own + 1)
+        kind = self._entry(position, _clip(own, 0, geometry.tiles("s") - 1))
+        stop, full_stop = (own + (kind >= x).astype(jnp.int32) for x in (PARTIAL, FULL))
+        return Blocks(own, stop, own, full_stop)
+
+    def _listed(self, position: Position, index: Index) -> Index:
+        return self._entry(position, index + TABLE_HEADER)
+
+    def _entry(self, position: Position, at: Index) -> Index:
+        tile = position[self.geometry.rows]
+        return self.operands["blocks"][(*self.stacked("blocks", position), tile, at)]
 
 
 class _Walk[C](NamedTuple):
@@ -169,8 +191,8 @@ class _Walk[C](NamedTuple):
         first, carry = state
 
         def block(step: Index, carry: C) -> C:
-            number = first + stop - 1 - step
-            return self.visit(Block(self.work, number, step, self.vectors, is_partial), carry)
+            index = first + stop - 1 - step
+            return self.visit(Block(self.work, index, step, self.vectors, is_partial), carry)
 
         end = first + stop - start
         return end, lax.fori_loop(first, end, block, carry)

@@ -1,5 +1,6 @@
 """Chooses an attention kernel's blueprint: a tile for each count of consumers."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -17,8 +18,9 @@ from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHint
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm90.arrays import Arrays
 from cubek_jax._ops.attention.sm90.estimates import estimate
-from cubek_jax._ops.attention.sm90.geometry import COLUMNS, ROWS, Geometry
-from cubek_jax._ops.attention.sm90.specs import DBIAS, FORWARD
+from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.sm90.specs import FORWARD
+from cubek_jax._ops.attention.sm90.tiles import COLUMNS, ROWS
 from cubek_jax._ops.attention.sm90.validation import validate
 
 # Dividing by 3 lengthens the main loop, which matters only where two warpgroups keep an SM busy.
@@ -116,8 +118,8 @@ class _Arrangement:
         geometry, sms = self._geometry(draft), self.device.sm_count
         if self.hints.splits or geometry.blocks >= _FILL * sms:
             return [draft.splits]
-        steps = 1 if geometry.spec is DBIAS else geometry.tiles(geometry.columns)
-        most = min(max(steps, geometry.extent(geometry.repeated)), _MAX_SPLITS)
+        steps = 1 if geometry.spec.streams_rows else geometry.tiles(geometry.columns)
+        most = min(max(steps, math.prod(geometry.repeats.values())), _MAX_SPLITS)
         filling = sms // geometry.blocks
         counts = 1, ceil_div(filling, 4), ceil_div(filling, 2), filling, 2 * sms // geometry.blocks
         return sorted({min(count, most) for count in counts})
@@ -131,23 +133,25 @@ def _tile(columns: int) -> TileSize:
 
 
 def _could_persist(geometry: Geometry) -> bool:
-    """Beside a large forward tile, the ranges of a vector mask would spill from tile to tile."""
+    """Beside a large forward tile, a table's counts would spill from tile to tile."""
     is_large = geometry.accumulator_registers >= _LARGE_TILE_REGISTERS
-    spills = geometry.spec is FORWARD and geometry.vector_masks and is_large
+    spills = geometry.spec is FORWARD and geometry.has_table and is_large
     return geometry.work_tiles > geometry.device.sm_count and not spills
 
 
 def _has_spare_registers(geometry: Geometry) -> bool:
     """A wide tile that fills the registers is legal, but spills if the logits need more."""
     problem = geometry.problem
-    if (
-        problem.mask and geometry.warpgroup_tile[1] == COLUMNS[-1]
-    ):  # Its arithmetic may be of any length.
+    columns = geometry.warpgroup_tile[1]
+    # A user's arithmetic may be of any length, and parts take registers of their own.
+    if columns > COLUMNS[0] and (geometry.has_long_score_mod or problem.parts > 1):
+        return False
+    if columns == COLUMNS[-1] and (problem.mask or problem.dropout_rate):
         return False
     is_short = geometry.spec is not FORWARD and geometry.tiles(geometry.columns) < 3
-    is_masked = geometry.masks_every_block or (geometry.has_band and is_short)
+    is_masked = geometry.is_irregular or (geometry.has_band and is_short)
     return not (
-        geometry.warpgroup_tile[1] > COLUMNS[0]
+        columns > COLUMNS[0]
         and geometry.accumulator_registers == geometry.device.arch.max_accumulator_registers
-        and (problem.scores_are_logits or problem.has("scale") or is_masked)
+        and (problem.scores_are_logits or problem.has("scale") or problem.dropout_rate or is_masked)
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -15,7 +16,8 @@ from cubek_jax._kernels.sm90 import tma
 from cubek_jax._kernels.sm90.online_softmax import PER_ROW
 from cubek_jax._kernels.sm90.pipeline import PingPong, Pipeline, release_after_wgmma
 from cubek_jax._kernels.sm90.tile_queue import Assignment
-from cubek_jax._ops.attention.sm90.geometry import STATISTICS, Buffer, Geometry
+from cubek_jax._ops.attention.sm90.geometry import Buffer, Geometry
+from cubek_jax._ops.attention.sm90.layouts import STATISTICS
 from cubek_jax._ops.attention.sm90.scheduler import Scheduler, Vectors, WorkTile
 from cubek_jax._ops.attention.sm90.specs import FORWARD
 
@@ -26,6 +28,7 @@ class SharedStorage(Part):
     pipelines: Mapping[tuple[str, ...], Pipeline]
     tail_barrier: Ref  # The producer waits here for a block whose tail it must zero.
     ping_pong: PingPong | None
+    geometry: Geometry
 
     @classmethod
     def create(cls, geometry: Geometry) -> Self:
@@ -34,11 +37,17 @@ class SharedStorage(Part):
                 return tma.any_rows_buffer((*stages, *buffer.shape), buffer.dtype, buffer.swizzle)
             return tma.buffer((*stages, *buffer.shape), buffer.dtype, buffer.swizzle, tiled=tiled)
 
+        def arrivals(role: str) -> int:
+            return 1 if role in geometry.widened else geometry.copies(role)
+
+        tails = [role for role in geometry.zeroed_tail if role not in geometry.widened]
         consumers, pipelines = geometry.consumers, geometry.pipelines.items()
         plays_ping_pong = geometry.spec is FORWARD and consumers == 2
         return cls(
             buffers={
-                role: allocated(geometry.buffers[role], stages, tiled=True)
+                role: allocated(
+                    geometry.buffers[role], stages * geometry.buffers[role].parts, tiled=True
+                )
                 for roles, stages in pipelines
                 for role in roles
             },
@@ -47,11 +56,17 @@ class SharedStorage(Part):
                 for name, subtile in geometry.subtiles.items()
             },
             pipelines=OrderedDict(  # Addressing the first barriers takes an instruction less.
-                (roles, Pipeline.create(stages=stages, copies=len(roles), consumers=consumers))
+                (
+                    roles,
+                    Pipeline.create(
+                        stages=stages, copies=sum(map(arrivals, roles)), consumers=consumers
+                    ),
+                )
                 for roles, stages in pipelines
             ),
-            tail_barrier=plgpu.Barrier() if geometry.zeroed_tail else None,
+            tail_barrier=plgpu.Barrier(num_arrivals=arrivals(tails[0])) if tails else None,
             ping_pong=PingPong.create() if plays_ping_pong else None,
+            geometry=geometry,
         )
 
     def stage(self, role: str, stage: Index) -> Ref:
@@ -59,6 +74,16 @@ class SharedStorage(Part):
 
     def stage_to_copy(self, role: str, stage: Index) -> Ref:
         return tma.as_copied(self.buffers[role]).at[stage]
+
+    def parts(self, role: str, stage: Index) -> list[Ref]:
+        return [self.stage(role, at) for at in self._places(role, stage)]
+
+    def parts_to_copy(self, role: str, stage: Index) -> list[Ref]:
+        return [self.stage_to_copy(role, at) for at in self._places(role, stage)]
+
+    def _places(self, role: str, stage: Index) -> list[Index]:
+        count = self.geometry.buffers[role].parts
+        return [stage * count + part for part in range(count)] if count > 1 else [stage]
 
     def pipeline(self, role: str) -> Pipeline:
         return next(each for roles, each in self.pipelines.items() if role in roles)
@@ -79,11 +104,13 @@ class Consumer:
     @property
     def tile(self) -> Index:
         """Its rows' number, counted in warpgroups."""
-        return self.position[self.geometry.rows] * self.geometry.consumers + self.warpgroup
+        return self.tile_at(self.position)
 
-    @property
-    def rows(self) -> pl.Slice:
-        return pl.ds(self.tile * SM90.mma_m, SM90.mma_m)
+    def tile_at(self, position: Position) -> Index:
+        return position[self.geometry.rows] * self.geometry.consumers + self.warpgroup
+
+    def rows_at(self, position: Position) -> pl.Slice:
+        return pl.ds(self.tile_at(position) * SM90.mma_m, SM90.mma_m)
 
     @property
     def row_stage(self) -> Index:
@@ -106,6 +133,10 @@ class Consumer:
         smem = self.shared.stage(role, self.row_stage if stage is None else stage)
         return tma.operand_part(smem, 0, self.warpgroup, SM90.mma_m, transposed)
 
+    def own_parts(self, role: str, stage: Index = None) -> list[Ref]:
+        parts = self.shared.parts(role, self.row_stage if stage is None else stage)
+        return [tma.operand_part(x, 0, self.warpgroup, SM90.mma_m, False) for x in parts]
+
     def release_after_wgmma(self, roles: Iterable[str], step: Index, *, in_flight: int = 0) -> None:
         pipelines = [self.shared.pipeline(role) for role in roles]
         release_after_wgmma(pipelines, step, in_flight=in_flight)
@@ -114,12 +145,16 @@ class Consumer:
         """What varies along the rows alone stays in registers through the loop."""
         geometry, vectors = self.geometry, {}
         for role, array in geometry.operands.items():
-            if role not in geometry.buffers and geometry.sides(array.view):
+            if role not in (*geometry.buffers, "sinks") and geometry.sides(array.view):
                 for name in STATISTICS if role == "statistics" else [role]:
-                    at = *self.scheduler.stacked(role, work.position), *field_of(name), self.rows
-                    gmem = self.scheduler.operands[role].at[at]
-                    vectors[name] = plgpu.load(gmem, layout=PER_ROW, optimized=False)
+                    vectors[name] = self.load_row_vector(work, name)
         return vectors
+
+    def load_row_vector(self, work: WorkTile, name: str) -> jax.Array:
+        role = "statistics" if name in STATISTICS else name
+        stack, rows = self.scheduler.stacked(role, work.position), self.rows_at(work.position)
+        gmem = self.scheduler.operands[role].at[(*stack, *field_of(name), rows)]
+        return plgpu.load(gmem, layout=PER_ROW, optimized=False)
 
 
 def field_of(name: str) -> tuple[int, ...]:

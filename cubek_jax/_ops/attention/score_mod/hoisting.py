@@ -1,0 +1,217 @@
+"""Splits a score function in two: what XLA can compute in linear memory, and the rest.
+
+A value that ignores the score, and depends on `q` alone, on `kv` alone or on `kv - q`, is a vector
+for each example and head. XLA computes those *terms*, and JAX differentiates them. So the kernels
+see T5's buckets and ALiBi's slopes alike, as one vector along the diagonals.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from cubek_jax._ops.attention.arguments import Operand, Sizes, by_head, indices_of
+from cubek_jax._ops.attention.problem import DIAGONALS, TERM
+from cubek_jax._ops.attention.score_mod import derivatives
+from cubek_jax._ops.attention.score_mod.evaluation import evaluator
+from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram, Step, table_for
+from cubek_jax._ops.attention.score_mod.recording import Recorder, constant_of
+from cubek_jax._runtime.arguments import on_auto_axes
+
+_ARGUMENTS = "score", "batch", "head", "q", "kv"
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+_RANK = 4  # Of the logits.
+
+
+class _Dependence(NamedTuple):
+    arguments: frozenset[str]
+    drift: int | None  # What it gains when q and kv both gain 1; None if that is not constant.
+
+    @property
+    def side(self) -> str | None:
+        """The letter that it is a vector along, "" for none, and None if it is no vector."""
+        if "score" in self.arguments:
+            return None
+        if {"q", "kv"} <= self.arguments:
+            return DIAGONALS if self.drift == 0 else None
+        return "t" * ("q" in self.arguments) + "s" * ("kv" in self.arguments)
+
+
+def parse(
+    score_mod: Any, sizes: Sizes, offset: Any, dtype: Any
+) -> tuple[ScoreProgram, dict[str, Operand]]:
+    """`dtype` is the score's."""
+    whole = Recorder()
+    inputs = [whole.input(x, dtype if x == "score" else jnp.int32) for x in _ARGUMENTS]
+    (logit,) = whole.record(_traced(score_mod, dtype), inputs)
+    split = _Split(whole.steps, dtype)
+    split.finish(logit)
+    label = f"score_mod {getattr(score_mod, '__name__', type(score_mod).__name__)}"
+    program = derivatives.program_of(tuple(split.rest.steps), label)
+    arrays = on_auto_axes(functools.partial(split.arrays, sizes), whole.closed_over, offset)
+    operands = {name: Operand(arrays[name], TABLES[name]) for name in split.tables}
+    for name, number in split.terms.items():
+        side = split.dependences[number].side
+        is_diagonal = side == DIAGONALS and sizes["t"] != 1
+        operands[name] = by_head(arrays[name], sizes, "t" + (DIAGONALS if is_diagonal else "s"))
+    return program, operands
+
+
+def _traced(score_mod: Any, dtype: Any) -> Any:
+    if not callable(score_mod):
+        raise TypeError(
+            f"score_mod must be a function of {', '.join(_ARGUMENTS)}, got {score_mod!r}; "
+            "pass an array as bias="
+        )
+
+    def checked(*arguments: jax.Array) -> jax.Array:
+        logit = score_mod(*arguments)
+        if not isinstance(logit, jax.Array | np.ndarray | np.generic | int | float):
+            raise TypeError(f"score_mod must return the new logit, got {logit!r}")
+        logit = jnp.asarray(logit)
+        if logit.shape:
+            raise ValueError(
+                f"score_mod must return one logit for each score, but returned shape {logit.shape} "
+                "for one; index every axis of the arrays that it reads, as in slopes[head]"
+            )
+        if logit.dtype == bool or jnp.iscomplexobj(logit):
+            raise TypeError(
+                f"score_mod must return a real logit, got {logit.dtype}; to hide keys, return "
+                "jnp.where(keep, score, -jnp.inf)"
+            )
+        return logit.astype(dtype)
+
+    try:
+        types = jax.ShapeDtypeStruct((), dtype), *[jax.ShapeDtypeStruct((), jnp.int32)] * 4
+        return jax.make_jaxpr(checked)(*types)
+    except (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+    ) as error:
+        raise TypeError(
+            "score_mod is traced, so Python cannot branch on its arguments or index a list or a "
+            "NumPy array with them; use jnp.where, and convert tables with jnp.asarray"
+        ) from error
+
+
+def _dependences(steps: Sequence[Step]) -> list[_Dependence]:
+    found: list[_Dependence] = []
+    for step in steps:
+        if step.op == "input" and step.value:
+            found.append(_Dependence(frozenset([step.value]), int(step.value in ("q", "kv"))))
+        else:
+            arguments = frozenset[str]().union(*(found[x].arguments for x in step.inputs))
+            drift = _drift(
+                step, [steps[x] for x in step.inputs], [found[x].drift for x in step.inputs]
+            )
+            found.append(_Dependence(arguments, drift))
+    return found
+
+
+def _drift(step: Step, inputs: Sequence[Step], drifts: Sequence[Any]) -> int | None:
+    if None in drifts:
+        return None
+    if not any(drifts):
+        return 0
+    if any(x.dtype != np.int32 for x in inputs):
+        return None
+    if step.op in ("add", "sub", "neg"):
+        return sum(drifts[:-1]) + (drifts[-1] if step.op == "add" else -drifts[-1])
+    if step.op in _COMPARISONS and drifts[0] == drifts[1]:
+        return 0
+    return None
+
+
+class _Split:
+    """Walks back from the logit. What is no term is copied to `rest`."""
+
+    def __init__(self, steps: Sequence[Step], dtype: Any) -> None:
+        self.steps, self.dependences = steps, _dependences(steps)
+        self.rest = Recorder()
+        self.terms: dict[str, int] = {}
+        self.tables: dict[str, list[int]] = {}  # The steps that lie end to end in each.
+        self._dtypes = {"floats": dtype, "integers": jnp.int32}
+        self._copies = {0: self.rest.input("score", dtype)}
+        self._table_inputs: dict[str, int] = {}
+
+    def finish(self, logit: int) -> None:
+        """Leaves the logit as the last of `rest`'s steps, and gives the tables their sizes."""
+        logit = self._copy(logit)
+        if logit < len(self.rest.steps) - 1:
+            self.rest.trace(lambda x: x * 1, logit)
+        for name, number in self._table_inputs.items():
+            size = sum(math.prod(self.steps[x].shape) for x in self.tables[name])
+            self.rest.steps[number] = replace(self.rest.steps[number], shape=(size,))
+
+    def arrays(
+        self, sizes: Sizes, closed_over: dict[int, Any], offset: Any
+    ) -> dict[str, jax.Array]:
+        """The terms, as `[batch, heads, queries, keys or diagonals]`, and the tables."""
+        batch, head, q, kv = indices_of(sizes, offset)
+        given: dict[Any, Any] = {
+            n: lax.expand_dims(x, range(_RANK)) for n, x in closed_over.items()
+        }
+        given |= {"batch": batch, "head": head}
+        # The first query meets every diagonal, if the keys go on to the left.
+        diagonals = (
+            lax.broadcasted_iota(jnp.int32, (1, 1, 1, _diagonals(sizes)), 3) + 1 - sizes["t"]
+        )
+        along_sides = evaluator(self.steps, given | {"q": q, "kv": kv}, _RANK)
+        along_diagonals = evaluator(self.steps, given | {"q": q[:, :, :1], "kv": diagonals}, _RANK)
+
+        def stored(number: int) -> jax.Array:
+            is_diagonal = self.dependences[number].side == DIAGONALS
+            x = (along_diagonals if is_diagonal else along_sides)(number)
+            return x.astype(self._dtypes[table_for(x.dtype)])
+
+        terms = {name: stored(number) for name, number in self.terms.items()}
+        return terms | {
+            name: jnp.concatenate([stored(x).ravel() for x in numbers])
+            for name, numbers in self.tables.items()
+        }
+
+    def _copy(self, number: int) -> int:
+        if number not in self._copies:
+            self._copies[number] = self._copied(number)
+        return self._copies[number]
+
+    def _copied(self, number: int) -> int:
+        step, dependence = self.steps[number], self.dependences[number]
+        if step.op == "constant":
+            return self.rest.constant(constant_of(step), step.dtype)
+        if dependence.side is not None and not step.shape:
+            self.terms[name := f"{TERM}{len(self.terms)}"] = number
+            return self._restored(self.rest.input(name, self._dtypes[table_for(step.dtype)]), step)
+        if not dependence.arguments:  # A whole array, as only XLA can take.
+            every = np.arange(math.prod(step.shape)).reshape(step.shape)
+            return self._read(number, self.rest.constant(every, np.int32))
+        if step.op == "read":
+            return self._read(step.inputs[0], self._copy(step.inputs[1]))
+        return self.rest.add(replace(step, inputs=tuple(map(self._copy, step.inputs))))
+
+    def _read(self, array: int, positions: int) -> int:
+        step = self.steps[array]
+        members = self.tables.setdefault(name := table_for(step.dtype), [])
+        if not members:
+            self._table_inputs[name] = self.rest.input(name, self._dtypes[name], (1,))
+        if array not in members:
+            members.append(array)
+        if start := sum(math.prod(self.steps[x].shape) for x in members[: members.index(array)]):
+            (positions,) = self.rest.trace(lambda x: x + start, positions)
+        inputs, dtype = (self._table_inputs[name], positions), np.dtype(self._dtypes[name])
+        read = self.rest.add(Step("read", inputs, dtype, self.rest.steps[positions].shape))
+        return self._restored(read, step)
+
+    def _restored(self, number: int, original: Step) -> int:
+        return self.rest.trace(lambda x: x.astype(original.dtype), number)[0]
+
+
+def _diagonals(sizes: Sizes) -> int:
+    return jax.core.max_dim(sizes["t"] + sizes["s"] - 1, 0)

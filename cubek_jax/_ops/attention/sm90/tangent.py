@@ -1,0 +1,82 @@
+"""Attention's forward-mode derivative, in one pass over the keys. A dot marks a tangent.
+
+for each block that is not hidden:
+    S = Q K^T,  S. = Q. K^T + Q K.^T       and the tangents of the bias and the terms
+    P = exp(S - L)
+    A += (P * S.) V + P V.,  L. += rowsum(P * S.)
+O. = A - L. O                              after the kernel, in `finishing.py`
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.registers import fill
+from cubek_jax._kernels.sm90.online_softmax import TILE, lane_sums, no_lane_sums
+from cubek_jax._ops.attention.sm90 import epilogue, products
+from cubek_jax._ops.attention.sm90.backward import Tiles, wait_for_operands
+from cubek_jax._ops.attention.sm90.products import Parts
+from cubek_jax._ops.attention.sm90.scheduler import Block
+from cubek_jax._ops.attention.sm90.scores import ScoreTile
+from cubek_jax._ops.attention.sm90.shared import Consumer
+
+
+def consume(consumer: Consumer) -> Index:
+    """Computes one tile, and returns the count of steps so far."""
+    geometry = consumer.geometry
+    consumer.wait_for_rows()
+    shape = geometry.accumulator_shape("d_out")
+    zeros = {name: no_lane_sums(shape[0]) for name in geometry.spec.per_query}
+    steps, totals = consumer.scheduler.for_each_block(
+        consumer.position,
+        functools.partial(_step, consumer),
+        (consumer.assignment.steps_before, zeros | {"d_out": fill(shape, 0, jnp.float32, TILE)}),
+        consumer.load_row_vectors,
+    )
+    epilogue.store_matrix(consumer, "d_out", totals.pop("d_out"))
+    for name, sums in totals.items():
+        epilogue.store_vector(consumer, name, lax.reduce_sum(sums, [1]))
+    return steps
+
+
+def _step(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:
+    problem, operands = consumer.geometry.problem, wait_for_operands(consumer, block)
+    tile = ScoreTile(consumer, block)
+    s, changes = _scores(tile, operands)
+    consumer.release_after_wgmma(["key"], block.step)
+    s, slope = tile.modify(s)
+    p = tile.weights(s)
+    changes = [slope(x, "product") for x in changes]
+    for name in (x.removeprefix("d_") for x in problem.per_logit if x.startswith("d_")):
+        changes.append(slope(tile.read(f"d_{name}").astype(jnp.float32), name))
+    weighted = functools.reduce(lax.add, changes) * p if changes else None
+    weighted, p = tile.mask((weighted, p if "d_value" in operands else None), 0)
+    pairs, totals = [], dict(totals)
+    if weighted is not None:
+        totals["d_lse"] = lane_sums(totals["d_lse"], weighted)
+        # With the very weights that multiply V, what the values have in common cancels.
+        as_multiplied = weighted.astype(problem.dtype).astype(jnp.float32)
+        totals["rounded_d_lse"] = lane_sums(totals["rounded_d_lse"], as_multiplied)
+        pairs.append((products.split(tile.drop(weighted), problem), operands["value"]))
+    if p is not None:
+        pairs.append((products.split(tile.drop(p), problem), operands["d_value"]))
+    tile.release()
+    release = functools.partial(consumer.release_after_wgmma, ["value"], block.step)
+    return totals | products.accumulate({"d_out": totals["d_out"]}, {"d_out": pairs}, release)
+
+
+def _scores(tile: ScoreTile, operands: dict[str, Parts]) -> tuple[jax.Array, list[jax.Array]]:
+    """Q K^T, and the tangent of `scale * Q K^T` if it has one."""
+
+    def product(*pairs: tuple[str, str]) -> list[jax.Array]:
+        present = [(a, b) for a, b in pairs if a in operands and b in operands]
+        factors = [(operands[a], products.transposed(operands[b])) for a, b in present]
+        return [products.product(tile.geometry.warpgroup_tile, factors)] if factors else []
+
+    changes = [x * tile.scale for x in product(("d_query", "key"), ("query", "d_key"))]
+    changes += product(("d_scaled_query", "key"))
+    changes = [functools.reduce(lax.add, changes)] if changes else []
+    return *product(("query", "key")), changes
