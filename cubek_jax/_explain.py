@@ -16,6 +16,7 @@ from cubek_jax._fusion.rewrite import fused
 from cubek_jax._ops.attention import unfused
 from cubek_jax._runtime import implementation, partitioning
 from cubek_jax._runtime.define import OPERATIONS
+from cubek_jax._runtime.notes import notes_on
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.target import Target, target_of
 
@@ -87,7 +88,7 @@ def _calls(jaxpr: Any, site: Site) -> Iterator[Call]:
     for equation in jaxpr.eqns:
         if equation.primitive in OPERATIONS:
             for call in _calls_in(equation, site):
-                yield call._replace(plan=_noting_logits(call.plan, equation))
+                yield call._replace(plan=_with_notes(_noting_logits(call.plan, equation), equation))
         for inner in core.jaxprs_in_params(equation.params):
             yield from _calls(inner, site)
 
@@ -108,6 +109,10 @@ def _calls_in(equation: Any, site: Site) -> list[Call]:
             per_shard = jax.make_jaxpr(split.over_explicit_axes(mesh))(*avals).jaxpr
         calls, scope = list(_calls(per_shard, Site(target, 1))), "one shard"
     return [x._replace(plan=replace(x.plan, reason=f"{x.plan.reason} for {scope}")) for x in calls]
+
+
+def _with_notes(plan: Plan, equation: Any) -> Plan:
+    return replace(plan, reason=" ".join([plan.reason, *(f"({x})" for x in notes_on(equation))]))
 
 
 def _noting_logits(plan: Plan, equation: Any) -> Plan:

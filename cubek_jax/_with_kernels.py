@@ -1,4 +1,4 @@
-"""`ck.with_kernels`: rewrites a function's jaxpr so that its matmuls are ours."""
+"""`ck.with_kernels`: rewrites a function's jaxpr so that its matmuls and its attention are ours."""
 
 import collections
 import functools
@@ -14,6 +14,7 @@ from cubek_jax._compat.tracing import CONTAINERS, RULES_THAT_GIVE_A_JAXPR
 from cubek_jax._core import Signature
 from cubek_jax._fusion.graph import spliced
 from cubek_jax._ops.matmul import api
+from cubek_jax._recognition.rewrite import with_attention
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.arguments import conform, spec_of
 from cubek_jax._runtime.placement import Placement
@@ -23,11 +24,14 @@ _rewritten: weakref.WeakKeyDictionary[Any, dict[Placement, Any]] = weakref.WeakK
 
 
 def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, unchanged, with its `dot_general`s on our matmul.
+    """`fn`, unchanged, with its attention fused and its other `dot_general`s on our matmul.
 
     It reaches through `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
     derivatives. Each matmul absorbs the casts and transposes before it, and the bias, activation,
     scale or residual after it. Other elementwise work and reductions stay with XLA.
+
+    Attention is a matmul, any scale, cap, bias and mask, a softmax, any dropout, and a matmul.
+    `ck.explain` says which were fused, and why any was not.
 
     `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and
     results may be any pytrees, Equinox modules included, and what is not an array stays as it is.
@@ -56,7 +60,9 @@ def _run(placement: Placement, thunk: Callable[[], Any]) -> Any:
 def _rewrite(placement: Placement, jaxpr: Any) -> Any:
     known = _rewritten.setdefault(jaxpr, {})
     if placement not in known:
-        equations = _Rewriter(placement, jaxpr).equations()
+        with implementation.restored(placement):
+            recognised = with_attention(jaxpr)
+        equations = _Rewriter(placement, recognised).equations()
         is_same = list(map(id, equations)) == list(map(id, jaxpr.eqns))
         known[placement] = None if is_same else jaxpr.replace(eqns=equations)
     return jaxpr if known[placement] is None else known[placement]

@@ -128,7 +128,7 @@ def spliced(
 ) -> list[Equation]:
     """Equations that compute `results = function(*operands)`, in the context of `like`."""
     with like.ctx.manager:
-        return _inlined(
+        return inlined(
             jax.make_jaxpr(function)(*(x.aval for x in operands)), operands, results, like
         )
 
@@ -141,11 +141,11 @@ def inline_views(graph: Graph) -> None:
             is_last = body.outvars == body.eqns[-1].outvars
             if is_last and equation in graph:
                 graph.replace(
-                    [equation], _inlined(body, equation.invars, equation.outvars, equation)
+                    [equation], inlined(body, equation.invars, equation.outvars, equation)
                 )
 
 
-def _inlined(
+def inlined(
     jaxpr: Any, operands: Sequence[Atom], results: Sequence[Atom], like: Equation
 ) -> list[Equation]:
     names = dict(zip([*jaxpr.invars, *jaxpr.outvars], [*operands, *results], strict=True))

@@ -36,7 +36,7 @@ def as_scale(function: str, value: Any) -> jax.Array:
 
 def result_of(
     namesake: Callable[..., Any], first: jax.Array, arrays: dict[str, Any], **options: Any
-) -> jax.ShapeDtypeStruct:
+) -> Any:
     """The shape and dtype that JAX's own function gives. Bad arguments raise as they do there."""
     for name, value in arrays.items():
         if isinstance(value, Mask):

@@ -12,7 +12,8 @@ import cubek_jax as ck
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
     "_versions errors _core _arch _compat _emulator masks _kernels _runtime _ops "
-    "_fusion checkpoint_policies flax _with_kernels _explain _tuning testing __init__ _cli __main__"
+    "_fusion _recognition checkpoint_policies flax _with_kernels _explain _tuning testing "
+    "__init__ _cli __main__"
 )
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path

@@ -43,7 +43,9 @@ class Masking(NamedTuple):
         query_seq_lengths: Any = None,
         key_value_seq_lengths: Any = None,
         segment_ids: Any = None,
+        keep: jax.Array | None = None,
     ) -> Self:
+        """`keep` is a boolean array, for a caller whose `mask` is an object."""
         window, program = CAUSAL if is_causal else UNLIMITED, None
         operands = _offset(query_offset, sizes["b"])
         if local_window_size is not None:
@@ -60,6 +62,10 @@ class Masking(NamedTuple):
                 operands["keep"] = squeezed(resolved, "bts"[-resolved.ndim :])
         elif mask is not None:
             operands["keep"] = per_logit("mask", as_keep(FUNCTION, "mask", mask, ValueError), sizes)
+        if keep is not None:
+            if "keep" in operands:
+                keep &= resolved[None, None]
+            operands["keep"] = per_logit("mask", keep, sizes)
         if query_seq_lengths is not None:
             operands["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, sizes)
         if key_value_seq_lengths is not None:

@@ -1,5 +1,6 @@
 """The public reductions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,53 +24,76 @@ from cubek_jax._runtime.dispatch import jitted
 type Axis = int | Sequence[int] | None
 
 
-@jitted
+def _like_numpy[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Jits it, and lets `a=` stand for `x=`."""
+    dispatch = jitted(function)
+
+    @functools.wraps(function)
+    def renaming(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "a" in kwargs:
+            if args or "x" in kwargs:
+                raise TypeError(f"{function.__name__} got its array twice: a= stands for x=")
+            kwargs["x"] = kwargs.pop("a")
+        return dispatch(*args, **kwargs)
+
+    return renaming
+
+
+@_like_numpy
 def sum(
     x: ArrayLike,
     axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
     initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    promote_integers: bool = True,
+    *,
+    out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.sum`. Floats accumulate in f32 and small integers in 32 bits, in a fixed order.
 
-    `where` is read by the kernel, and broadcasts without being expanded. `strategy` is `ck.Forced`
-    with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
+    `x` may be passed as `a`. `where` is read by the kernel, and broadcasts without being expanded.
+    `strategy` is `ck.Forced` with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
     """
-    return _accumulate("sum", x, axis, keepdims, where, dtype, initial, strategy)
+    options = dict(dtype=dtype, out=out, keepdims=keepdims, promote_integers=promote_integers)
+    return _placed(_accumulate("sum", x, axis, where, initial, strategy, **options), out_sharding)
 
 
-@jitted
+@_like_numpy
 def prod(
     x: ArrayLike,
     axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
     initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    promote_integers: bool = True,
+    *,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.prod`. Its derivatives are right at zeros too. See `sum` for the arguments."""
-    return _accumulate("prod", x, axis, keepdims, where, dtype, initial, strategy)
+    options = dict(dtype=dtype, out=out, keepdims=keepdims, promote_integers=promote_integers)
+    return _accumulate("prod", x, axis, where, initial, strategy, **options)
 
 
-@jitted
+@_like_numpy
 def mean(
     x: ArrayLike,
     axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.mean`. It sums and divides in f32, and rounds once. See `sum` for the arguments."""
-    x = as_array("mean", "x", x)
-    result = result_of(jnp.mean, x, dict(where=where), axis=axis, keepdims=keepdims, dtype=dtype)
+    x, options = as_array("mean", "x", x), dict(axis=axis, dtype=dtype, out=out, keepdims=keepdims)
+    result = result_of(jnp.mean, x, dict(where=where), **options)
     x = _narrow(x, result.dtype)
     if where is None and jnp.issubdtype(result.dtype, jnp.inexact):
         return conform(_reduce("mean", x, axis, None, result.dtype, strategy), result)
@@ -79,35 +103,39 @@ def mean(
     return conform(jax.lax.div(total, count), result)
 
 
-@jitted
+@_like_numpy
 def max(
     x: ArrayLike,
     axis: Axis = None,
-    *,
+    out: None = None,
     keepdims: bool = False,
-    where: ArrayLike | None = None,
     initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    *,
+    out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.max`. NaN propagates, and ties share the gradient. See `sum` for the arguments."""
-    return _extreme("max", x, axis, keepdims, where, initial, strategy)
+    largest = _extreme("max", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
+    return _placed(largest, out_sharding)
 
 
-@jitted
+@_like_numpy
 def min(
     x: ArrayLike,
     axis: Axis = None,
-    *,
+    out: None = None,
     keepdims: bool = False,
-    where: ArrayLike | None = None,
     initial: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    *,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.min`. NaN propagates, and ties share the gradient. See `sum` for the arguments."""
-    return _extreme("min", x, axis, keepdims, where, initial, strategy)
+    return _extreme("min", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
 
 
-@jitted
+@_like_numpy
 def max_abs(
     x: ArrayLike,
     axis: Axis = None,
@@ -129,85 +157,115 @@ def max_abs(
     return conform(largest, result)
 
 
-@jitted
+@_like_numpy
 def argmax(
     x: ArrayLike,
     axis: int | None = None,
+    out: None = None,
+    keepdims: bool | None = False,
     *,
-    keepdims: bool = False,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.argmax`. The first NaN wins, and else the first extreme, whatever the blueprint."""
-    return _position("argmax", x, axis, keepdims, strategy)
+    return _position("argmax", x, axis, strategy, out=out, keepdims=keepdims)
 
 
-@jitted
+@_like_numpy
 def argmin(
     x: ArrayLike,
     axis: int | None = None,
+    out: None = None,
+    keepdims: bool | None = False,
     *,
-    keepdims: bool = False,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.argmin`. The first NaN wins, and else the first extreme, whatever the blueprint."""
-    return _position("argmin", x, axis, keepdims, strategy)
+    return _position("argmin", x, axis, strategy, out=out, keepdims=keepdims)
 
 
-@jitted
+@_like_numpy
 def any(
     x: ArrayLike,
     axis: Axis = None,
-    *,
+    out: None = None,
     keepdims: bool = False,
+    *,
     where: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.any`. See `sum` for the arguments."""
-    return _plain("any", jnp.any, as_array("any", "x", x), axis, keepdims, where, strategy)
+    x = as_array("any", "x", x)
+    return _plain("any", jnp.any, x, axis, where, strategy, out=out, keepdims=keepdims)
 
 
-@jitted
+@_like_numpy
 def all(
     x: ArrayLike,
     axis: Axis = None,
-    *,
+    out: None = None,
     keepdims: bool = False,
+    *,
     where: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """`jnp.all`. See `sum` for the arguments."""
-    return _plain("all", jnp.all, as_array("all", "x", x), axis, keepdims, where, strategy)
+    x = as_array("all", "x", x)
+    return _plain("all", jnp.all, x, axis, where, strategy, out=out, keepdims=keepdims)
 
 
-@jitted
+@_like_numpy
 def logsumexp(
     x: ArrayLike,
     axis: Axis = None,
-    *,
+    b: ArrayLike | None = None,
     keepdims: bool = False,
+    return_sign: bool = False,
     where: ArrayLike | None = None,
+    *,
     strategy: BlueprintStrategy | None = None,
-) -> jax.Array:
+) -> Any:
     """`jax.nn.logsumexp`, in one pass over `x`. See `sum` for the arguments.
 
-    Where nothing is visible, or all is -inf, it gives -inf and a gradient of zero.
+    Where nothing is visible, or all is -inf, it gives -inf and a gradient of zero. With `b`, which
+    weighs the exponentials, or `return_sign`, it takes a maximum and then a sum.
     """
     x = as_array("logsumexp", "x", x)
-    return _plain("logsumexp", jax.nn.logsumexp, x, axis, keepdims, where, strategy)
+    if b is None and not return_sign:
+        return _plain("logsumexp", jax.nn.logsumexp, x, axis, where, strategy, keepdims=keepdims)
+    namesake = functools.partial(
+        result_of, jax.nn.logsumexp, x, dict(b=b, where=where), axis=axis, keepdims=keepdims
+    )
+    result = namesake()
+    dtype = accumulator_dtype(result.dtype)
+    x, b = jnp.broadcast_arrays(x.astype(dtype), jnp.asarray(1 if b is None else b, dtype))
+    if where is not None:  # So that a hidden NaN reaches no gradient.
+        x, b = jnp.where(where, x, -jnp.inf), jnp.where(where, b, 0)
+    x = jnp.where(b != 0, x, -jnp.inf)
+    options: Any = {"keepdims": True, "strategy": strategy}
+    shift = max(jax.lax.stop_gradient(x.real), axis, initial=-jnp.inf, **options)
+    shift = jnp.where(jnp.isfinite(shift), shift, 0).astype(dtype)
+    total = sum(b * jnp.exp(x - shift), axis, **options)
+    if not return_sign:
+        return conform(jnp.log(total) + shift, result)
+    size, sign = namesake(return_sign=True)
+    return conform(jnp.log(jnp.abs(total)) + shift.real, size), conform(jnp.sign(total), sign)
+
+
+def _placed(x: jax.Array, out_sharding: Any) -> jax.Array:
+    return x if out_sharding is None else jax.sharding.reshard(x, out_sharding)
 
 
 def _accumulate(
     name: str,
     x: ArrayLike,
     axis: Axis,
-    keepdims: bool,
     where: ArrayLike | None,
-    dtype: DTypeLike | None,
     initial: ArrayLike | None,
     strategy: BlueprintStrategy | None,
+    **options: Any,
 ) -> jax.Array:
     x, arrays = as_array(name, "x", x), dict(where=where, initial=initial)
-    result = result_of(getattr(jnp, name), x, arrays, axis=axis, keepdims=keepdims, dtype=dtype)
+    result = result_of(getattr(jnp, name), x, arrays, axis=axis, **options)
     combine, logical = {"sum": (jnp.add, "any"), "prod": (jnp.multiply, "all")}[name]
     reduction = logical if result.dtype == jnp.bool_ else name
     wide = result.dtype if initial is None else accumulator_dtype(result.dtype)
@@ -221,13 +279,13 @@ def _extreme(
     name: str,
     x: ArrayLike,
     axis: Axis,
-    keepdims: bool,
     where: ArrayLike | None,
     initial: ArrayLike | None,
     strategy: BlueprintStrategy | None,
+    **options: Any,
 ) -> jax.Array:
     x, arrays = as_array(name, "x", x), dict(where=where, initial=initial)
-    result = result_of(getattr(jnp, name), x, arrays, axis=axis, keepdims=keepdims)
+    result = result_of(getattr(jnp, name), x, arrays, axis=axis, **options)
     extreme = _reduce(name, x, axis, where, result.dtype, strategy)
     if initial is not None:
         combine = jnp.maximum if name == "max" else jnp.minimum
@@ -236,10 +294,10 @@ def _extreme(
 
 
 def _position(
-    name: str, x: ArrayLike, axis: int | None, keepdims: bool, strategy: BlueprintStrategy | None
+    name: str, x: ArrayLike, axis: int | None, strategy: BlueprintStrategy | None, **options: Any
 ) -> jax.Array:
     x = as_array(name, "x", x)
-    result = result_of(getattr(jnp, name), x, {}, axis=axis, keepdims=keepdims)
+    result = result_of(getattr(jnp, name), x, {}, axis=axis, **options)
     x, axis = (x.ravel(), 0) if axis is None else (x, axis)
     is_short = isinstance(x.shape[axis], int) and x.shape[axis] <= MAX_EXTENT
     dtype = jnp.int32 if is_short else result.dtype
@@ -251,11 +309,11 @@ def _plain(
     namesake: Callable[..., Any],
     x: jax.Array,
     axis: Axis,
-    keepdims: bool,
     where: ArrayLike | None,
     strategy: BlueprintStrategy | None,
+    **options: Any,
 ) -> jax.Array:
-    result = result_of(namesake, x, dict(where=where), axis=axis, keepdims=keepdims)
+    result = result_of(namesake, x, dict(where=where), axis=axis, **options)
     return conform(_reduce(name, x, axis, where, result.dtype, strategy), result)
 
 

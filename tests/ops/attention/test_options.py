@@ -39,7 +39,9 @@ def test_a_traced_window(window, either_way):
 @pytest.mark.kernels
 def test_a_scan_alternates_local_and_global_layers():
     q, k, v = heads(1, 136, 136, 1, 1, 16)
-    attend = functools.partial(ck.dot_product_attention, q, k, v, is_causal=True)
+    attend = functools.partial(
+        ck.dot_product_attention, q, k, v, is_causal=True, strategy=blocks(64, 64)
+    )
     outs = jax.lax.map(lambda size: attend(local_window_size=(size, 0)), jnp.array([9, 136]))
     np.testing.assert_array_equal(outs[0], attend(local_window_size=9))
     np.testing.assert_array_equal(outs[1], attend())

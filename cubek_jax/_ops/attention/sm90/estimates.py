@@ -19,6 +19,7 @@ _BLOCK_SECONDS = 3.7e-6  # borrowed: a fit to published Mosaic timings at dim 12
 _PERSISTENT_SHARE = 0.5  # guessed: of that, what is left when a tile's loads start early
 _TURN_SECONDS = 1.5e-6  # guessed: from one block's add to dQ until the next one's
 _CYCLES_PER_LOGIT = 10  # guessed: for a thread, whose exponential alone takes 8
+_DROPOUT_CYCLES = 3  # A multiply, a comparison and a select.
 _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 
 
@@ -65,6 +66,12 @@ def _loop_lengths(geometry: Geometry) -> list[float]:
     return [(blocks.stop - blocks.start) / geometry.owners for blocks in lengths]
 
 
+def _cycles_per_logit(problem: AttentionProblem) -> int:
+    steps = problem.score_mod.definition if problem.score_mod else ()
+    dropout = _DROPOUT_CYCLES if problem.dropout_rate else 0
+    return _CYCLES_PER_LOGIT + sum(x.op != "constant" for x in steps) + dropout
+
+
 def _step_seconds(geometry: Geometry) -> float:
     device, blueprint, (rows, columns) = (
         geometry.device,
@@ -77,7 +84,9 @@ def _step_seconds(geometry: Geometry) -> float:
     depth += geometry.buffers["key"].shape[-1] * geometry.spec.adds_dq
     depth *= geometry.problem.parts * (geometry.problem.parts + 1) // 2
     tensor = 2 * rows * columns * depth * device.sm_count / device.tensor_flops_per_second
-    cycles = _CYCLES_PER_STEP + _CYCLES_PER_LOGIT * rows * columns / WARPGROUP_THREADS
+    cycles = (
+        _CYCLES_PER_STEP + _cycles_per_logit(geometry.problem) * rows * columns / WARPGROUP_THREADS
+    )
     arithmetic = cycles / device.cycles_per_second
     # One warpgroup's arithmetic runs beside the other's matmuls, and may beside its own P V.
     overlaps = geometry.spec is FORWARD and geometry.overlaps_softmax

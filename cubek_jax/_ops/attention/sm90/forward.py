@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._kernels.common import activations, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
-from cubek_jax._kernels.common.registers import fill
+from cubek_jax._kernels.common.registers import fill, varying_zero
 from cubek_jax._kernels.sm90.online_softmax import TILE, OnlineSoftmax, along_rows
 from cubek_jax._ops.attention import definitions, remainder
 from cubek_jax._ops.attention.sm90 import epilogue, packed_rows, products
@@ -153,11 +153,18 @@ def _softmax(consumer: Consumer, block: Block, softmax: OnlineSoftmax, s: jax.Ar
 
 def _issue_q_times_k(consumer: Consumer, step: Index, s_acc: Ref) -> None:
     k = _operand(consumer, "key", step)
-    products.issue(s_acc, consumer.own_parts("query"), products.transposed(k))
+    q = consumer.own_parts("query", consumer.row_stage + _unhoisted(consumer, step))
+    products.issue(s_acc, q, products.transposed(k))
 
 
 def _operand(consumer: Consumer, role: str, step: Index) -> Parts:
-    return consumer.shared.parts(role, consumer.shared.pipeline(role).stage(step))
+    stage = consumer.shared.pipeline(role).stage(step)
+    return consumer.shared.parts(role, stage + _unhoisted(consumer, step))
+
+
+def _unhoisted(consumer: Consumer, step: Index) -> Index:
+    """The descriptors of several parts are too many to keep in registers."""
+    return varying_zero(step) if consumer.geometry.problem.parts > 1 else 0
 
 
 def _wait_for(consumer: Consumer, role: str, step: Index) -> None:

@@ -143,8 +143,16 @@ def _has_spare_registers(geometry: Geometry) -> bool:
     """A wide tile that fills the registers is legal, but spills if the logits need more."""
     problem = geometry.problem
     columns = geometry.warpgroup_tile[1]
-    # A user's arithmetic may be of any length, and parts take registers of their own.
-    if columns > COLUMNS[0] and (geometry.has_long_score_mod or problem.parts > 1):
+    # A user's arithmetic may be of any length, and parts and tangents take registers too.
+    if columns > COLUMNS[0] and (
+        geometry.has_long_score_mod or problem.parts > 1 or geometry.spec.is_tangent
+    ):
+        return False
+    if (
+        problem.parts > 2
+        and geometry.consumers > 1
+        and geometry.accumulator_registers >= _LARGE_TILE_REGISTERS
+    ):
         return False
     if columns == COLUMNS[-1] and (problem.mask or problem.dropout_rate):
         return False

@@ -1,0 +1,1 @@
+"""Finds attention in a function that was written with matmuls and a softmax."""

@@ -1,0 +1,81 @@
+"""Replaces each attention in a jaxpr, and notes on any that stays why it does."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from jax import lax
+
+from cubek_jax._fusion.graph import Equation, Graph, body_of, fuses, inlined, is_variable, spliced
+from cubek_jax._recognition.matching import NotFusedError, match
+from cubek_jax._recognition.replacement import Replacement
+from cubek_jax._recognition.values import Trail
+from cubek_jax._runtime.notes import noted
+
+_JAX_SOFTMAX = "_softmax"
+
+
+def with_attention(jaxpr: Any) -> Any:
+    if sum(x.primitive is lax.dot_general_p for x in jaxpr.eqns) < 2:
+        return jaxpr
+    # JAX's softmax has a derivative rule of its own, which one that stays must keep.
+    softmaxes = [x for x in jaxpr.eqns if _is_softmax(x)]
+    trail = _opened(jaxpr, softmaxes)
+    outcomes = dict(_outcomes(trail))
+    if not outcomes:
+        return jaxpr
+    fused = (x for x in outcomes.values() if isinstance(x, Replacement))
+    results = {x for each in fused for equation in each.match.equations for x in equation.outvars}
+    trail = _opened(jaxpr, [x for x in softmaxes if x.outvars[0] in results])
+    for equation, outcome in outcomes.items():
+        if isinstance(outcome, Replacement) and (found := match(trail, equation)):
+            new, place = Replacement(trail, found), trail.graph.place(equation)
+            like = _noting(equation, "recognised by with_kernels")
+            equations = spliced(new, new.atoms, equation.outvars, like)
+            trail.graph.replace(found.equations, equations, lambda _, place=place: place)
+    reasons = {x: why for x, why in outcomes.items() if isinstance(why, NotFusedError)}
+    return jaxpr.replace(
+        eqns=[
+            _noting(x, f"not fused as attention: {reasons[x]}") if x in reasons else x
+            for x in trail.graph.equations
+        ]
+    )
+
+
+def _outcomes(trail: Trail) -> Iterator[tuple[Equation, Replacement | NotFusedError]]:
+    for equation in (x for x in trail.graph.equations if x.primitive is lax.dot_general_p):
+        try:
+            if found := match(trail, equation):
+                yield equation, Replacement(trail, found)
+        except NotFusedError as error:
+            yield equation, error
+
+
+def _is_softmax(equation: Equation) -> bool:
+    is_custom = equation.primitive.name == "custom_jvp_call"
+    return is_custom and body_of(equation).debug_info.func_name == _JAX_SOFTMAX
+
+
+def _opened(jaxpr: Any, softmaxes: Collection[Equation]) -> Trail:
+    """With those calls inlined, and the small ones that `jnp` makes."""
+
+    def flattened(equation: Equation) -> list[Equation]:
+        is_small = equation.primitive.name == "jit" and fuses(equation)
+        if not (is_small or equation in softmaxes) or not _gives_new_arrays(body_of(equation)):
+            return [equation]
+        inner = inlined(body_of(equation), equation.invars, equation.outvars, equation)
+        return [x for each in inner for x in flattened(each)]
+
+    graph = Graph([x for each in jaxpr.eqns for x in flattened(each)], jaxpr.outvars)
+    return Trail(graph, dict(zip(jaxpr.constvars, jaxpr.consts, strict=False)))
+
+
+def _gives_new_arrays(body: Any) -> bool:
+    results = set(filter(is_variable, body.outvars)) - set(body.invars)
+    return len(results) == len(body.outvars) and not body.constvars
+
+
+def _noting(equation: Equation, note: str) -> Equation:
+    source = equation.source_info
+    return equation.replace(
+        source_info=source.replace(name_stack=source.name_stack.extend(noted(note)))
+    )

@@ -1,0 +1,101 @@
+"""Follows a jaxpr's arrays back through views, with a letter for each axis."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cubek_jax._core import FLOATS
+from cubek_jax._fusion.graph import Atom, Equation, Graph, is_variable
+
+UNIT = "."  # Stands for an axis of size 1.
+
+_SAME_VALUES = "copy", "name", "sharding_constraint", "pvary", "reshard"
+_FOLDED: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
+    **{"neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5},
+    **dict.fromkeys(["convert_element_type", "stop_gradient"], np.asarray),
+}
+
+
+class Value(NamedTuple):
+    atom: Atom
+    axes: str
+
+    @property
+    def letters(self) -> set[str]:
+        return set(self.axes) - {UNIT}
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.atom.aval.dtype
+
+
+def labelled(atom: Atom, axes: str) -> Value:
+    """`axes` are those of a result that `atom` broadcasts to."""
+    pairs = zip(axes, atom.aval.shape, strict=False)
+    return Value(atom, "".join(UNIT if size == 1 else c for c, size in pairs))
+
+
+class Trail:
+    def __init__(self, graph: Graph, constants: Mapping[Any, Any]) -> None:
+        self.graph, self._constants = graph, constants
+
+    def source(self, value: Value, *, casts: bool = False) -> Value:
+        """What `value` is a view of. With `casts`, it may also have had another float dtype."""
+        while equation := self.graph.producer(value.atom):
+            if (axes := _axes_before(equation, value.axes, casts)) is None:
+                break
+            value = labelled(equation.invars[0], axes)
+        return value
+
+    def step(self, value: Value, *, casts: bool = False) -> tuple[str, list[Value]]:
+        """The primitive that made `value`, and its operands, labelled as if it were elementwise."""
+        value = self.source(value, casts=casts)
+        if not (equation := self.graph.producer(value.atom)):
+            return "", []
+        return equation.primitive.name, [labelled(x, value.axes) for x in equation.invars]
+
+    def producer(self, value: Value, *, casts: bool = False) -> Equation:
+        return self.graph.producer(self.source(value, casts=casts).atom)
+
+    def known(self, value: Value) -> np.ndarray | None:
+        """The array itself, if the function closed over it and it is not traced."""
+        array = self._constants.get(value.atom) if is_variable(value.atom) else value.atom.val
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.extended)
+        is_unknown = array is None or is_key or isinstance(array, jax.core.Tracer)
+        return None if is_unknown else np.asarray(array)
+
+    def constant(self, value: Value) -> float | None:
+        """The one number that fills `value`, if that is known."""
+        value = self.source(value)
+        if not value.letters and (array := self.known(value)) is not None:
+            return float(array.item()) if not jnp.iscomplexobj(array) else None
+        name, operands = self.step(value)
+        is_float = jnp.issubdtype(value.dtype, jnp.floating)
+        if name not in _FOLDED or (name in ("div", "pow") and not is_float):
+            return None
+        if None in (numbers := list(map(self.constant, operands))):
+            return None
+        with np.errstate(all="ignore"):
+            return float(np.asarray(_FOLDED[name](*numbers)).astype(value.dtype))
+
+
+def _axes_before(equation: Equation, axes: str, casts: bool) -> str | None:
+    """The letters of a view's operand; None for any other equation."""
+    name, params = equation.primitive.name, equation.params
+    if name == "transpose":
+        return "".join(axes[params["permutation"].index(at)] for at in range(len(axes)))
+    if name == "broadcast_in_dim":
+        return "".join(axes[at] for at in params["broadcast_dimensions"])
+    if name in ("reshape", "squeeze") and (name == "squeeze" or params["dimensions"] is None):
+        before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
+        letters = iter(axes.replace(UNIT, ""))
+        is_view = [n for n in before if n != 1] == [n for n in after if n != 1]
+        return "".join(UNIT if n == 1 else next(letters) for n in before) if is_view else None
+    if name == "convert_element_type":
+        dtypes = {x.aval.dtype.name for x in (*equation.invars, *equation.outvars)}
+        return axes if len(dtypes) == 1 or (casts and dtypes <= set(FLOATS)) else None
+    return axes if name in _SAME_VALUES else None

@@ -1,0 +1,180 @@
+"""`with_kernels` finds attention in unchanged functions, and keeps their meaning."""
+
+import functools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import cubek_jax as ck
+from support import BF16, F32, like, normal, wide
+
+B, T, H, D = 2, 12, 4, 8
+LENGTHS, IDS = np.array([7, 0]), np.arange(B * T).reshape(B, T) % 3
+PADDING = np.arange(T) < LENGTHS[:, None]
+BOTH = (PADDING[:, :, None] & PADDING[:, None])[:, None]
+KEY = jax.random.key(0)
+
+
+def by_hand(change, after=lambda p: p, softmax=jax.nn.softmax):
+    def attend(q, k, v, bias):
+        logits = jnp.einsum("bthd,bshd->bhts", q, k) / jnp.sqrt(D)
+        return jnp.einsum("bhts,bshd->bthd", after(softmax(change(logits, bias))), v)
+
+    return attend
+
+
+def causal():
+    return jnp.tril(jnp.ones((T, T)))
+
+
+def own_softmax(x):
+    weights = jnp.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def head_major(q, k, v, bias):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    return jax.nn.softmax(q @ k.mT * bias[0, 0, 0]) @ v
+
+
+FUSED = {
+    "plain": by_hand(lambda x, _: x, softmax=own_softmax),
+    "matmul, with a traced scale": head_major,
+    "causal": by_hand(lambda x, _: jnp.where(causal() == 0, -jnp.inf, x)),
+    "empty rows are NaN": by_hand(lambda x, _: jnp.where(BOTH, x, -jnp.inf)),
+    "empty rows are means": by_hand(lambda x, _: jnp.where(BOTH, x, -1e9)),
+    "empty rows are zeros": by_hand(
+        lambda x, _: x, softmax=functools.partial(jax.nn.softmax, where=BOTH)
+    ),
+    "empty rows see every key": by_hand(lambda x, _: x + jnp.where(jnp.asarray(BOTH), 0, -1e4)),
+    "a bias after the mask": by_hand(lambda x, bias: jnp.where(BOTH, x, -1e4) - bias),
+    "a bias below the fill": by_hand(
+        lambda x, bias: jnp.where(causal(), x + bias - 1e9 * ~PADDING[:, None, None], -1e6)
+    ),
+    "a cap and a formula": by_hand(
+        lambda x, _: jnp.where(
+            (jnp.arange(T)[:, None] - jnp.arange(T)) % 3 < 2, 2 * jnp.tanh(x / 2), -1e30
+        )
+    ),
+    "segments": by_hand(
+        lambda x, _: jnp.where((jnp.asarray(IDS)[:, :, None] == IDS[:, None])[:, None], x, -1e9)
+    ),
+    "jax.nn": lambda q, k, v, _: jax.nn.dot_product_attention(
+        q,
+        k[:, :, :2],
+        v[:, :, :2],
+        is_causal=True,
+        local_window_size=3,
+        query_seq_lengths=np.array([9, 5]),
+        key_value_seq_lengths=LENGTHS,
+    ),
+    "jax.nn with a bias": lambda q, k, v, bias: jax.nn.dot_product_attention(q, k, v, bias, BOTH),
+    "jax.nn, decoding": lambda q, k, v, _: jax.nn.dot_product_attention(
+        q[:, :1], k[:, :, :1], v[:, :, :1], key_value_seq_lengths=LENGTHS
+    ),
+    "linen": lambda q, k, v, _: nn.dot_product_attention(
+        q,
+        k,
+        v,
+        mask=nn.combine_masks(nn.make_causal_mask(IDS), nn.make_attention_mask(PADDING, PADDING)),
+    ),
+    "linen with dropout": lambda q, k, v, _: nn.dot_product_attention(
+        q, k, v, mask=BOTH, dropout_rate=0.25, dropout_rng=KEY
+    ),
+    "nnx": lambda q, k, v, bias: nnx.dot_product_attention(q, k, v, bias[None]),
+    "equinox": lambda q, *_: jax.vmap(
+        lambda x: eqx.nn.MultiheadAttention(H, H * D, dropout_p=0.5, key=KEY)(
+            x, x, x, BOTH[0, 0], key=KEY
+        )
+    )(q.reshape(B, T, -1)),
+}
+LEFT = {
+    "used elsewhere": lambda q, k, v, _: (p := jax.nn.softmax(q @ k.mT)) @ v + p.max(),
+    "through sin": by_hand(lambda x, _: jnp.sin(x)),
+    "through select_n": by_hand(lambda x, _: jnp.where(causal(), x, -1.0)),
+    "through square": by_hand(lambda x, _: x, after=jnp.square),
+    "through stop_gradient": by_hand(lambda x, _: jax.lax.stop_gradient(x)),
+    "not by dropout": by_hand(lambda x, _: x, after=lambda p: jnp.where(causal(), p, 0)),
+    "logits are used elsewhere": by_hand(lambda x, _: x + x.mT),
+    "in that order": by_hand(lambda x, bias: jnp.tanh(x + bias)),
+}
+
+
+def arrays(dtype=F32):
+    return *(normal(B, T, H, D, dtype=dtype, seed=n) for n in range(3)), normal(
+        H, T, T, dtype=dtype
+    )
+
+
+def with_gradients(function):
+    def run(*operands):
+        out, pullback = jax.vjp(function, *operands)
+        return out, *pullback(normal(*out.shape, dtype=out.dtype))
+
+    return jax.jit(run)
+
+
+def assert_means_the_same(function):
+    """In f32, since which logits a fill absorbs depends on the dtype. -1e4 leaves them 13 bits."""
+    want, got = (with_gradients(f)(*arrays()) for f in (function, ck.with_kernels(function)))
+    has_nan = np.isnan(want[0]).any()
+    for x, y in list(zip(got, want, strict=True))[: 1 if has_nan else None]:
+        np.testing.assert_allclose(x, y, atol=2**-9 * np.nanmax(np.abs(y)))
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_it_is_fused_and_means_the_same(name):
+    plans = ck.explain(ck.with_kernels(FUSED[name]), *arrays()).plans
+    assert "recognised by with_kernels" in next(x for x in plans if x.op == "attention").reason
+    assert sum(x.op == "matmul" for x in plans) == (4 if name == "equinox" else 0)
+    assert_means_the_same(FUSED[name])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ["jax.nn", "a bias after the mask"])
+def test_on_the_kernels(name):
+    assert_means_the_same(FUSED[name])
+
+
+@pytest.mark.kernels
+def test_bf16_stays_bf16():
+    function = FUSED["linen"]
+    (plan,) = ck.explain(ck.with_kernels(function), *arrays(BF16)).plans
+    assert plan.problem.dtype == "bfloat16"
+    want = wide(function(*(x.astype(F32) for x in arrays(BF16))))
+    ours, plain = (wide(f(*arrays(BF16))) - want for f in (ck.with_kernels(function), function))
+    assert np.linalg.norm(ours) <= np.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_what_is_left_alone_says_why(reason):
+    first, second = ck.explain(ck.with_kernels(LEFT[reason]), *arrays()).plans
+    assert first.op == second.op == "matmul"
+    assert "not fused as attention" in second.reason
+    assert reason in second.reason
+    assert_means_the_same(LEFT[reason])
+
+
+def test_a_softmax_along_the_queries_is_not_attention():
+    function = by_hand(lambda x, _: x, softmax=functools.partial(jax.nn.softmax, axis=-2))
+    assert {x.op for x in ck.explain(ck.with_kernels(function), *arrays()).plans} == {"matmul"}
+
+
+@pytest.mark.parametrize("name", ["causal", "jax.nn", "linen", "segments", "a cap and a formula"])
+def test_masks_from_indices_and_vectors_make_no_array_of_every_logit(name):
+    (plan,) = ck.explain(ck.with_kernels(FUSED[name]), *arrays()).plans
+    assert not any({"t", "s"} <= set(axes) for axes in plan.problem.signature.inputs)
+
+
+def test_it_reaches_into_a_scan_and_follows_precision():
+    def layers(x):
+        return jax.lax.scan(lambda x, _: (jax.nn.dot_product_attention(x, x, x), 0), x, length=2)[0]
+
+    with jax.default_matmul_precision("highest"):
+        (plan,) = ck.explain(ck.with_kernels(layers), like(B, T, H, D, dtype=F32)).plans
+    assert (plan.op, plan.problem.parts) == ("attention", 3)
