@@ -1,7 +1,7 @@
 # Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
 RUN := sh scripts/run.sh
 
-.PHONY: demo test test-all lint distilgpt2 generate train custom_mask check bench tune
+.PHONY: demo test test-all lint distilgpt2 generate t5 train custom_mask score_mods check bench tune
 
 demo:
 	@$(RUN) base examples/demo.py
@@ -17,10 +17,10 @@ lint:
 	@$(RUN) lint -m ruff format --check .
 	@$(RUN) lint -m mypy
 
-distilgpt2 generate train:
+distilgpt2 generate t5 train:
 	@$(RUN) examples examples/$@.py $(ARGS)
 
-custom_mask:
+custom_mask score_mods:
 	@$(RUN) base examples/$@.py
 
 check bench tune:

@@ -1,4 +1,4 @@
-"""SmolLM2 answers a left-padded batch with a KV cache, beside the same model in plain JAX."""
+"""SmolLM2 answers prompts of different lengths from one paged cache, beside plain JAX."""
 
 import argparse
 import functools
@@ -24,15 +24,30 @@ CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 QUESTIONS = "What is the capital of France?", "Explain in one sentence why the sky is blue."
 
 
-def our_attention(q: Array, k: Array, v: Array, start: Array, is_token: Array) -> Array:
-    """Causality from `start` skips the empty part of the cache, and the mask hides the padding."""
-    mask = is_token[:, None, None]
-    return ck.dot_product_attention(q, k, v, mask=mask, is_causal=True, query_offset=start)
+def our_attention(q: Array, k: Array, v: Array, page_table: Array, lengths: Array) -> Array:
+    """Reads only the filled pages, in place."""
+    return ck.dot_product_attention(
+        q,
+        k,
+        v,
+        page_table=page_table,
+        key_value_seq_lengths=lengths,
+        is_causal=True,
+        query_offset=lengths - q.shape[1],
+    )
 
 
-def plain_attention(q: Array, k: Array, v: Array, start: Array, is_token: Array) -> Array:
-    causal = jnp.arange(k.shape[1]) <= start + jnp.arange(q.shape[1])[:, None]
-    return jax.nn.dot_product_attention(q, k, v, mask=is_token[:, None, None] & causal)
+def plain_attention(q: Array, k: Array, v: Array, page_table: Array, lengths: Array) -> Array:
+    k, v = (x[page_table].reshape(len(q), -1, *x.shape[2:]) for x in (k, v))
+    positions = lengths[:, None] + jnp.arange(-q.shape[1], 0)
+    causal = jnp.arange(k.shape[1]) <= positions[:, None, :, None]
+    return jax.nn.dot_product_attention(q, k, v, mask=causal)
+
+
+def deal_pages(lengths: np.ndarray) -> np.ndarray:
+    """A page table for examples that grow together to these lengths. Unused entries are -1."""
+    is_needed = np.arange(0, lengths.max(), llama.PAGE_SIZE)[:, None] < lengths
+    return np.where(is_needed, is_needed.cumsum().reshape(is_needed.shape) - 1, -1).T
 
 
 def output_layer(library: Any, x: Array, embedding: Array) -> Array:
@@ -58,10 +73,9 @@ def main() -> int:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
     rows = [list(tokenizer.encode(CHAT.format(question)).ids) for question in QUESTIONS]
-    length = -(-max(map(len, rows)) // 8) * 8  # Multiples of 8 need no copy.
-    capacity = length + -(-count // 8) * 8
-    tokens = np.array([np.pad(row, (length - len(row), 0)) for row in rows])
-    is_token = np.array([np.arange(capacity) >= length - len(row) for row in rows])
+    lengths = np.array(list(map(len, rows)))
+    tokens = np.array([np.pad(row, (lengths.max() - len(row), 0)) for row in rows])
+    page_table = deal_pages(lengths + count)
 
     # The model's code is the same three times. `with_kernels` moves its matmuls to ours.
     plain = functools.partial(llama.step, config, plain_attention)
@@ -72,18 +86,18 @@ def main() -> int:
     if options.implementation == "interpret":  # Interpreting this layer alone would take minutes.
         heads[0] = heads[1]
     copies = [jax.tree.map(functools.partial(jnp.asarray, dtype=each), weights) for each in dtypes]
-    caches = [llama.empty_cache(config, len(rows), capacity, each) for each in dtypes]
+    caches = [llama.empty_cache(config, page_table.max() + 1, each) for each in dtypes]
 
-    start, answers, logits = 0, [], []
+    answers, logits = [], []
     for _ in track(range(count), f"Generating under {options.implementation!r}"):
         with ck.implementation(options.implementation):
             runs = zip(models, copies, caches, strict=True)
             latest, caches = zip(
-                *(f(w, c, tokens, start, is_token) for f, w, c in runs), strict=True
+                *(f(w, c, tokens, page_table, lengths) for f, w, c in runs), strict=True
             )
             ends = zip(heads, latest, copies, strict=True)
             logits.append(np.array([head(x, w["head"]) for head, x, w in ends]))
-        start, tokens = start + tokens.shape[1], logits[-1][0].argmax(-1)[:, None]
+        lengths, tokens = lengths + 1, logits[-1][0].argmax(-1)[:, None]
         answers.append(tokens)
 
     for question, answer in zip(QUESTIONS, np.hstack(answers).tolist(), strict=True):

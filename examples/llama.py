@@ -1,4 +1,4 @@
-"""A Llama-style model with a KV cache, in plain JAX. Only its attention is left open."""
+"""A Llama-style model with a paged KV cache, in plain JAX. Only its attention is left open."""
 
 import json
 from collections.abc import Callable
@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 from safetensors.flax import load_file
 
+PAGE_SIZE = 16
+
 type Weights = dict[str, Any]
-type Cache = tuple[jax.Array, jax.Array]  # Each [layers, batch, capacity, key heads, dim].
+type Cache = tuple[jax.Array, jax.Array]  # Each [layers, pages, page size, key heads, dim].
 type Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
@@ -32,9 +34,9 @@ def load(folder: Path, layers: int | None) -> tuple[dict[str, Any], Weights]:
     }
 
 
-def empty_cache(config: dict[str, Any], batch: int, capacity: int, dtype: Any) -> Cache:
+def empty_cache(config: dict[str, Any], pages: int, dtype: Any) -> Cache:
     dim = config["hidden_size"] // config["num_attention_heads"]
-    shape = config["num_hidden_layers"], batch, capacity, config["num_key_value_heads"], dim
+    shape = config["num_hidden_layers"], pages, PAGE_SIZE, config["num_key_value_heads"], dim
     return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
 
 
@@ -44,11 +46,16 @@ def step(
     weights: Weights,
     cache: Cache,
     tokens: jax.Array,
-    start: jax.Array,
-    is_token: jax.Array,
+    page_table: jax.Array,
+    lengths: jax.Array,
 ) -> tuple[jax.Array, Cache]:
-    """The state after `tokens`, which enter the cache at `start`. `is_token` spans the cache."""
-    positions = jax.lax.dynamic_slice_in_dim(is_token.cumsum(1) - 1, start, tokens.shape[1], 1)
+    """The state after `tokens`, which are each example's last, padded on the left.
+
+    With them, the examples have these `lengths`.
+    """
+    positions = lengths[:, None] + jnp.arange(-tokens.shape[1], 0)
+    pages = jnp.take_along_axis(page_table, positions // PAGE_SIZE, 1)
+    slots = jnp.where(positions < 0, cache[0].shape[1], pages), positions % PAGE_SIZE
 
     def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
         square = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
@@ -65,9 +72,9 @@ def step(
         h = norm(x, w["input_layernorm"])
         shape = *tokens.shape, -1, keys.shape[-1]
         q, k, v = ((h @ w[f"{name}_proj"].T).reshape(shape) for name in "qkv")
-        keys = jax.lax.dynamic_update_slice_in_dim(keys, rotate(k), start, 1)
-        values = jax.lax.dynamic_update_slice_in_dim(values, v, start, 1)
-        x += attend(rotate(q), keys, values, start, is_token).reshape(x.shape) @ w["o_proj"].T
+        keys = keys.at[slots].set(rotate(k), mode="drop")  # Padding is aimed past the last page.
+        values = values.at[slots].set(v, mode="drop")
+        x += attend(rotate(q), keys, values, page_table, lengths).reshape(x.shape) @ w["o_proj"].T
         h = norm(x, w["post_attention_layernorm"])
         x += (jax.nn.silu(h @ w["gate_proj"].T) * (h @ w["up_proj"].T)) @ w["down_proj"].T
         return x, (keys, values)

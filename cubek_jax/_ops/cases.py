@@ -11,7 +11,8 @@ BF16, F16, F32 = "bfloat16", "float16", "float32"
 OURS = "ours"
 XLA, CUDNN, MOSAIC, TOKAMAX = "xla", "cudnn", "jax mosaic", "tokamax"
 TWO_KERNELS = "our two kernels"  # Attention's other backward routine.
-PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS
+PLAIN = "our plain"  # Attention without the feature that a case is for.
+PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS, PLAIN
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
 

@@ -88,5 +88,30 @@ def _cases():
     yield "split queries", Case(prefix, arrays, (length, P(), P(), P()), length)
     yield "split keys", Case(attend, arrays, (P(), length, length, P()), P(), 2)
 
+    def featured(q, k, v, table, sinks):
+        return ck.dot_product_attention(
+            q,
+            k,
+            v,
+            score_mod=lambda s, b, h, i, j: (
+                s * (1 + i / 16 - b) + table[jnp.clip(j - i + 6, 0, 9), h]
+            ),
+            sinks=sinks,
+            local_window_size=jnp.int32(9) + 0,
+            dropout_rate=0.25,
+            dropout_rng=jax.random.key(0),
+        )
+
+    learned = *arrays[:3], normal(10, 4, dtype=F32), normal(4, dtype=F32)
+    yield "score_mod", Case(featured, learned, (spec, spec, spec, P(), P("y")), spec)
+    specs = columns, P(None, "x"), P(None, "x"), P(), P()
+    yield "score_mod, split both ways", Case(featured, learned, specs, columns, 2)
+
+    def paged(q, k, v, table):
+        return ck.dot_product_attention(q, k, v, page_table=table)
+
+    by_head, table = P(None, None, "y"), np.int32([[1, 0], [1, 1]])
+    yield "pages", Case(paged, (*arrays[:3], table), (spec, by_head, by_head, rows), spec)
+
 
 CASES = dict(_cases())

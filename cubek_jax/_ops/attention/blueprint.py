@@ -48,7 +48,7 @@ class AttentionHints(Hints):
 
     Attributes:
         tile_matmul: What multiplies one tile. The fused kernels use `WGMMA`. With `REGISTER`,
-            attention is built from two matmuls and a softmax, as it is for f32.
+            attention is built from two matmuls and a softmax, and stores every logit.
     """
 
     tile_matmul: TileMatmulKind | None = None

@@ -5,15 +5,12 @@ import itertools
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._arch import H100
 from cubek_jax._ops.attention import band
-from cubek_jax._ops.attention.sm90 import block_ranges, kernel, selector
-from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.sm90 import selector
 from ops.attention.oracle import blocks, dense_mask
 from support import F16, F32, like, only_plan
 
@@ -61,29 +58,6 @@ def test_the_band_matches_a_dense_mask(seed):
 
 
 @pytest.mark.parametrize(
-    ("ids", "is_tight"),
-    [
-        ([1, 2, 3, 4, 0], True),
-        ([0, 1, 2, 3, 4], True),
-        ([0, 1, 2, 3, -1], True),
-        ([7, 2, 7, -3, 2], False),
-    ],
-)
-def test_the_ranges_of_segments_match_a_dense_mask(ids, is_tight):
-    ids = np.repeat(ids, [200, 30, 346, 100, 84])[None]
-    x = like(1, 760, 1, 8)
-    plan = only_plan(functools.partial(attend, segment_ids=ids, strategy=blocks(64, 64)), x, x, x)
-    geometry = Geometry(plan.problem, plan.blueprint, H100)
-    vectors = {
-        role: kernel._laid_out(geometry, role, *[jnp.asarray(ids[0])] * 2)
-        for role in geometry.vector_masks
-    }
-    keep = dense_mask((1, 1, 768, 768), segment_ids=np.pad(ids, [(0, 0), (0, 8)], "edge"))[0, 0]
-    for tile, ranges in enumerate(block_ranges.ranges(geometry, vectors)):
-        assert_blocks_match(ranges, keep[tile * 64 : (tile + 1) * 64], 64, is_tight=is_tight)
-
-
-@pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
         ({"query": like(16, 8)}, ValueError, r"query must be \[batch.*\(16, 8\)"),
@@ -104,7 +78,7 @@ def test_the_ranges_of_segments_match_a_dense_mask(ids, is_tight):
         ({"segment_ids": like(2, 16, dtype="int32")}, ValueError, "segment_ids .* tuple of two"),
         ({"segment_ids": [[1] * 16, [2] * 24]}, TypeError, "segment_ids must be an array"),
         ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size"),
-        ({"local_window_size": like(dtype="int32")}, TypeError, "local_window_size"),
+        ({"local_window_size": like(dtype=F32)}, TypeError, "local_window_size"),
         ({"logits_soft_cap": 0}, ValueError, "logits_soft_cap must be positive"),
         ({"logits_soft_cap": like(dtype=F32)}, TypeError, "logits_soft_cap"),
         ({"scale": like(2)}, ValueError, "scale must be a scalar"),

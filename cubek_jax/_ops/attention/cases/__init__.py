@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import cubek_jax as ck
 from cubek_jax._compat.peers import hopper_attention_peer
+from cubek_jax._ops.attention.cases.features import FeatureCase, tangent_of
 from cubek_jax._ops.attention.cases.shapes import AttentionShape
 from cubek_jax._ops.cases import (
     CUDNN,
     MOSAIC,
     OURS,
+    PLAIN,
     STEP_SUFFIX,
     TOKAMAX,
     TWO_KERNELS,
@@ -62,6 +65,35 @@ TIMED = (
     AttentionShape(32, 1, 32, 128, keys=8192, key_heads=8),
 )
 
+_SMALL, _CACHE = (
+    AttentionShape(1, 264, 2, 64, is_causal=True),
+    AttentionShape(2, 1, 4, 128, keys=640, key_heads=2),
+)
+FEATURES_CHECKED = (
+    FeatureCase("table bias", _SMALL),
+    FeatureCase("sinks", _SMALL),
+    FeatureCase("dropout", _SMALL),
+    FeatureCase("quarter mask", AttentionShape(1, 1024, 1, 32)),
+    FeatureCase("pages", _CACHE),
+    FeatureCase("fp8 pages", _CACHE),
+)
+FEATURES_CHECKED_ON_A_GPU = (
+    FeatureCase("table bias", AttentionShape(2, 2000, 8, 128)),
+    FeatureCase("quarter mask", AttentionShape(2, 4096, 8, 128)),
+    FeatureCase("fp8 pages", AttentionShape(8, 200, 32, 128, keys=4096, key_heads=8)),
+)
+_LONG, _SERVED = AttentionShape(4, 4096, 16, 128), TIMED[-1]
+FEATURES_TIMED = (
+    FeatureCase("ALiBi", _LONG),
+    FeatureCase("table bias", _LONG),
+    FeatureCase("sinks", _LONG),
+    FeatureCase("dropout", _LONG),
+    FeatureCase("quarter mask", _LONG),
+    FeatureCase("pages", _SERVED),
+    FeatureCase("fp8 pages", _SERVED),
+)
+_IN_F32 = AttentionShape(4, 4096, 8, 64, dtype="float32", is_causal=True)
+
 
 def checks() -> Iterator[CheckCase]:
     for x in *CHECKED, *CHECKED_ON_A_GPU:
@@ -69,6 +101,20 @@ def checks() -> Iterator[CheckCase]:
         case = CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, rounds_on_the_way=True)
         is_usual = not x.offset and x.sharpness == 1
         yield case if is_usual else replace(case, adjusted=x.adjusted, roundings=x.roundings)
+    for each in *FEATURES_CHECKED, *FEATURES_CHECKED_ON_A_GPU:
+        case = CheckCase(
+            each.name, each.ours, each.reference, each.inputs, each not in FEATURES_CHECKED
+        )
+        yield replace(
+            case, has_gradients=not each.is_paged, rounds_on_the_way=True, roundings=each.roundings
+        )
+    pair = tangent_of(_SMALL.ours), tangent_of(_SMALL.reference)
+    case = CheckCase(f"{_SMALL.name}, jvp", *pair, _SMALL.inputs * 2)
+    yield replace(case, has_gradients=False, rounds_on_the_way=True)
+    x = replace(_SMALL, dtype="float32")
+    yield CheckCase(x.name, x.ours, x.reference, x.inputs, tolerance=2**-12)
+    highest = functools.partial(ck.dot_product_attention, is_causal=True, precision="highest")
+    yield CheckCase(f"{x.name}, highest", highest, x.reference, x.inputs)
 
 
 def _on_bits_as_f16(function: Function, *inputs: jax.Array) -> Any:
@@ -87,6 +133,37 @@ def two_backward_kernels(function: Function) -> Function:
 
 
 def benchmarks() -> Iterator[BenchCase]:
+    yield from _of_shapes()
+    for case in FEATURES_TIMED:
+        yield from _of_feature(case)
+    x = _IN_F32
+    step = {OURS: x.ours, XLA: x.through_jax(XLA)}
+    steps = {name: [functools.partial(with_gradients, f)] for name, f in step.items()}
+    yield BenchCase(f"{x.name}, step", (x.inputs[0], *x.inputs), steps, x.flops * 7 // 2)
+    tangents = {OURS: [tangent_of(_LONG.ours)], XLA: [tangent_of(_LONG.through_jax(XLA))]}
+    yield BenchCase(f"{_LONG.name}, jvp", _LONG.inputs * 2, tangents, _LONG.flops * 3)
+
+
+def _of_feature(case: FeatureCase) -> Iterator[BenchCase]:
+    """cuDNN and tokamax are called with `jax.nn`'s arguments, which lack sinks and dropout."""
+    functions: dict[str, Function] = {OURS: case.ours, XLA: case.through_xla}
+    if case.feature not in ("sinks", "dropout"):
+        functions[CUDNN] = case.through_cudnn
+        if importlib.util.find_spec("tokamax"):
+            functions[TOKAMAX] = case.through_tokamax
+    if not case.is_paged:
+        functions[PLAIN] = case.plain
+    forward = {name: [f] for name, f in functions.items()}
+    if case.is_paged:
+        yield BenchCase(case.name, case.inputs, forward, nbytes=case.filled_bytes)
+        return
+    yield BenchCase(case.name, case.inputs, forward, case.flops)
+    step = {name: [functools.partial(with_gradients, f)] for name, f in functions.items()}
+    inputs = case.inputs[0], *case.inputs
+    yield BenchCase(case.name + STEP_SUFFIX, inputs, step, case.flops * 7 // 2)
+
+
+def _of_shapes() -> Iterator[BenchCase]:
     for shape in TIMED:
         forward = {OURS: [shape.ours], **{name: [shape.through_jax(name)] for name in (XLA, CUDNN)}}
         if importlib.util.find_spec("tokamax"):

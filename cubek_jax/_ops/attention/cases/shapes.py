@@ -84,7 +84,7 @@ class AttentionShape:
             mask=self._padding() if self.has_bias else None,
             segment_ids=self._segment_ids() if self.documents else None,
             logits_soft_cap=self.soft_cap,
-            **self._shared_options(),
+            **self.shared_options(),
         )
 
     def through_jax(self, implementation: Any) -> Callable[..., jax.Array]:
@@ -95,18 +95,18 @@ class AttentionShape:
             if mask is not None and implementation == "cudnn":
                 mask = jnp.broadcast_to(mask, (self.batch, 1, self.queries, self._keys))
             return jax.nn.dot_product_attention(
-                q, k, v, bias, mask, implementation=implementation, **self._shared_options()
+                q, k, v, bias, mask, implementation=implementation, **self.shared_options()
             )
 
         return attend
 
     def through_tokamax(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> Any:
         attend = importlib.import_module("tokamax").dot_product_attention
-        return attend(q, k, v, bias, self._array_mask(), **self._shared_options())
+        return attend(q, k, v, bias, self._array_mask(), **self.shared_options())
 
     def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
         """Rounds as `jax.nn`'s does, except that float64 stays float64."""
-        return self._weighed(self._weights(self._scores(q, k), bias).astype(v.dtype), v)
+        return self.weighed(self.weights(self.scores(q, k), bias).astype(v.dtype), v)
 
     def adjusted(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, *bias: np.ndarray) -> list[Any]:
         """The inputs, from ones of about unit size."""
@@ -120,27 +120,27 @@ class AttentionShape:
     ) -> list[jax.Array]:
         """How far the result and each gradient move if each of their terms is rounded once."""
         epsilon = float(jnp.finfo(self.dtype).eps) / 2
-        weights = self._weights(self._scores(q, k), *bias)
-        change = jax.vjp(self._weighed, weights, v)[1](cotangent)[0]
+        weights = self.weights(self.scores(q, k), *bias)
+        change = jax.vjp(self.weighed, weights, v)[1](cotangent)[0]
         change -= (weights * change).sum(-1, keepdims=True)
-        out, pullback = jax.vjp(self._weighed, weights, abs(v))
+        out, pullback = jax.vjp(self.weighed, weights, abs(v))
         uncancelled, dv = pullback(abs(cotangent))
         terms = weights * (epsilon * abs(change) + _F32_SUM * uncancelled)
-        _, pullback = jax.vjp(lambda q, k, *x: sum(x, self._scores(q, k)), abs(q), abs(k), *bias)
+        _, pullback = jax.vjp(lambda q, k, *x: sum(x, self.scores(q, k)), abs(q), abs(k), *bias)
         dq, dk, *dbias = pullback(terms)
         return [epsilon * out, dq, dk, epsilon * dv, *dbias]
 
-    def _scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
+    def scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
         wide, k = jnp.promote_types(q.dtype, jnp.float32), self._for_each_head(k)
         return jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=wide) * self.dim**-0.5
 
-    def _weighed(self, weights: jax.Array, v: jax.Array) -> jax.Array:
+    def weighed(self, weights: jax.Array, v: jax.Array) -> jax.Array:
         return jnp.einsum("bhts,bshd->bthd", weights, self._for_each_head(v))
 
     def _for_each_head(self, x: jax.Array) -> jax.Array:
         return jnp.repeat(x, self.heads // x.shape[2], 2)
 
-    def _weights(self, logits: jax.Array, bias: Any = 0) -> jax.Array:
+    def weights(self, logits: jax.Array, bias: Any = 0) -> jax.Array:
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         ahead = jnp.arange(self._keys) - jnp.arange(self.queries)[:, None]
@@ -154,7 +154,7 @@ class AttentionShape:
     def _keys(self) -> int:
         return self.keys or self.queries
 
-    def _shared_options(self) -> dict[str, Any]:
+    def shared_options(self) -> dict[str, Any]:
         return {
             # cuDNN is given only a window's left side, so the right one must come as causality.
             "is_causal": self.is_causal or bool(self.window and self.window[1] == 0),
