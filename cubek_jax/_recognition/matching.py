@@ -71,10 +71,13 @@ def match(trail: Trail, equation: Equation) -> Match | None:
     signature = _signature(equation)
     operands = list(map(labelled, equation.invars, signature.inputs))
     summed = operands[0].letters - set(signature.output)
-    for weights, value in (operands, operands[::-1]) if len(summed) == 1 else ():
-        if found := _softmax_behind(trail, weights, *summed, Weights()):
+    if len(summed) != 1:
+        return None
+    (keys,) = summed
+    for weights, value in operands, operands[::-1]:
+        if found := _softmax_behind(trail, weights, keys, Weights()):
             result = labelled(equation.outvars[0], signature.output)
-            return _completed(trail, equation, *found, value, result, *summed)
+            return _completed(trail, equation, *found, value, result, keys)
     return None
 
 
@@ -88,7 +91,7 @@ def _softmax_behind(
 ) -> tuple[Value, Weights] | None:
     """The logits, and what was done to their softmax."""
     name, operands = trail.step(value, casts=True)
-    if name == "div" and (logits := _logits_of(trail, *operands, keys, after)):
+    if name == "div" and (logits := _logits_of(trail, operands[0], operands[1], keys, after)):
         return logits, after
     for at, operand in enumerate(operands if depth else ()):
         if operand.letters != value.letters or name == "dot_general":

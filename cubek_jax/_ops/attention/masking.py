@@ -60,11 +60,10 @@ class Masking(NamedTuple):
                 program = resolved
             else:
                 operands["keep"] = squeezed(resolved, "bts"[-resolved.ndim :])
+                keep = None if keep is None else keep & resolved[None, None]
         elif mask is not None:
             operands["keep"] = per_logit("mask", as_keep(FUNCTION, "mask", mask, ValueError), sizes)
         if keep is not None:
-            if "keep" in operands:
-                keep &= resolved[None, None]
             operands["keep"] = per_logit("mask", keep, sizes)
         if query_seq_lengths is not None:
             operands["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, sizes)

@@ -50,8 +50,8 @@ class FeatureCase:
         if self.is_paged:
             dtype = "float8_e4m3fn" if self.feature == "fp8 pages" else k.dtype
             k = jax.ShapeDtypeStruct((self._page_table().size, _PAGE_SIZE, *k.shape[2:]), dtype)
-        learned = {"sinks": [(heads,)], "table bias": [(_BUCKETS, heads)]}.get(self.feature, [])
-        return q, k, k, *(jax.ShapeDtypeStruct(shape, q.dtype) for shape in learned)
+        learned = {"sinks": (heads,), "table bias": (_BUCKETS, heads)}.get(self.feature)
+        return q, k, k, *([jax.ShapeDtypeStruct(learned, q.dtype)] if learned else [])
 
     @property
     def flops(self) -> int:

@@ -65,7 +65,7 @@ def _obstacle(steps: Steps) -> str | None:
 
 def _has_a_rule(step: Step, inputs: list[Step]) -> bool:
     if step.op.startswith("shift"):  # Past 31 places XLA and the GPU disagree.
-        return inputs[1].op == "constant" and 0 <= constant_of(inputs[1]) < 32
+        return inputs[1].op == "constant" and 0 <= constant_of(inputs[1]).item() < 32
     if step.op == "select_n":
         return inputs[0].dtype == np.bool_
     return step.op != "rem" or not jnp.issubdtype(step.dtype, jnp.floating)

@@ -128,7 +128,8 @@ class Recorder:
                 first += jnp.clip(start, 0, whole - size).astype(jnp.int32) * stride
             return first
 
-        return Part(part.table, *self.trace(position, part.start, *starts), part.strides, (*shape,))
+        (start,) = self.trace(position, part.start, *starts)
+        return Part(part.table, start, part.strides, (*shape,))
 
     def _gathered(self, part: Part, indices: int, params: Any, shape: Any) -> Value | None:
         axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]

@@ -118,9 +118,9 @@ def _recompute(
             if spec.is_scaled and not problem.scale:  # A traced scale may change between matrices.
                 ds *= tile.scale
             ds = ds.astype(problem.dtype)
-    p = tile.drop(p).astype(problem.dtype) if "dv" in spec.results else None
+    dropped = tile.drop(p).astype(problem.dtype) if "dv" in spec.results else None
     # The causal mask, and every other. It comes last, so no NaN from a hidden logit is left.
-    masked = tile.mask((ds, p), 0)
+    masked = tile.mask((ds, dropped), 0)
     tile.release()
     if "dbias" in spec.results:
         return masked

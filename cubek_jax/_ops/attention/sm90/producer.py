@@ -92,9 +92,9 @@ class Producer:
         view = self.geometry.operands[role].view
         position = block.work.position | {self.geometry.columns: block.number}
         if PAGED in view:
-            self._copy_pages(role, block, *parts, barrier)
+            self._copy_pages(role, block, parts[0], barrier)
         elif DIAGONALS in view:
-            self._copy_diagonals(role, position, *parts, barrier)
+            self._copy_diagonals(role, position, parts[0], barrier)
         else:
             self._copy(role, position, parts, barrier)
 

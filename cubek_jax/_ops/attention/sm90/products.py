@@ -52,7 +52,7 @@ def issue(acc: Ref, left: Parts, right: Parts) -> None:
             plgpu.wgmma(acc, left[number], right[order - number])
 
 
-def product(shape: tuple[int, ...], pairs: Pairs) -> jax.Array:
+def product(shape: tuple[int, int], pairs: Pairs) -> jax.Array:
     def multiply(acc: Ref) -> jax.Array:
         for left, right in pairs:
             issue(acc, left, right)
@@ -89,5 +89,6 @@ def _added_in_strips(total: jax.Array, pairs: Pairs) -> jax.Array:
         own = functools.partial(
             tma.operand_part, axis=1, number=number, size=width, transposed=False
         )
-        strips.append(strip + product(strip.shape, [(a, list(map(own, b))) for a, b in pairs]))
+        narrowed = [(a, list(map(own, b))) for a, b in pairs]
+        strips.append(strip + product((len(strip), width), narrowed))
     return lax.concatenate(strips, 1)

@@ -53,7 +53,7 @@ def _step(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:
     for name in (x.removeprefix("d_") for x in problem.per_logit if x.startswith("d_")):
         changes.append(slope(tile.read(f"d_{name}").astype(jnp.float32), name))
     weighted = functools.reduce(lax.add, changes) * p if changes else None
-    weighted, p = tile.mask((weighted, p if "d_value" in operands else None), 0)
+    weighted, weights = tile.mask((weighted, p if "d_value" in operands else None), 0)
     pairs, totals = [], dict(totals)
     if weighted is not None:
         totals["d_lse"] = lane_sums(totals["d_lse"], weighted)
@@ -61,8 +61,8 @@ def _step(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:
         as_multiplied = weighted.astype(problem.dtype).astype(jnp.float32)
         totals["rounded_d_lse"] = lane_sums(totals["rounded_d_lse"], as_multiplied)
         pairs.append((products.split(tile.drop(weighted), problem), operands["value"]))
-    if p is not None:
-        pairs.append((products.split(tile.drop(p), problem), operands["d_value"]))
+    if weights is not None:
+        pairs.append((products.split(tile.drop(weights), problem), operands["d_value"]))
     tile.release()
     release = functools.partial(consumer.release_after_wgmma, ["value"], block.step)
     return totals | products.accumulate({"d_out": totals["d_out"]}, {"d_out": pairs}, release)
@@ -79,4 +79,4 @@ def _scores(tile: ScoreTile, operands: dict[str, Parts]) -> tuple[jax.Array, lis
     changes = [x * tile.scale for x in product(("d_query", "key"), ("query", "d_key"))]
     changes += product(("d_scaled_query", "key"))
     changes = [functools.reduce(lax.add, changes)] if changes else []
-    return *product(("query", "key")), changes
+    return product(("query", "key"))[0], changes
