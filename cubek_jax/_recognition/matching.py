@@ -12,7 +12,8 @@ from cubek_jax._recognition.conditions import Condition, conjuncts
 from cubek_jax._recognition.values import Trail, Value, labelled
 
 _HIGHEST_FILL = -9_900  # -1e4 in bf16 is below this.
-_DIM, _SEARCH_DEPTH = "D", 4
+_DIM = "D"
+_SEARCH_DEPTH, _MAX_STAGES = 4, 12  # After the softmax, and before it.
 
 
 class NotFusedError(Exception):
@@ -154,16 +155,18 @@ def _reduced(trail: Trail, value: Value, reduction: str, keys: str) -> Value | N
     )
 
 
-def _scores_behind(trail: Trail, value: Value) -> tuple[Value, tuple[Stage, ...]]:
+def _scores_behind(
+    trail: Trail, value: Value, room: int = _MAX_STAGES
+) -> tuple[Value, tuple[Stage, ...]]:
     name, operands = trail.step(value, casts=True)
     if trail.source(value, casts=True).letters != value.letters or not name:
         raise NotFusedError("its logits do not come from a matmul")
     if name == "dot_general":
         return trail.source(value, casts=True), ()
     error = NotFusedError(f"its logits pass through {name}; score_mod takes any such function")
-    for at, stage in _readings(trail, name, operands):
+    for at, stage in _readings(trail, name, operands) if room else ():
         try:
-            scores, stages = _scores_behind(trail, operands[at])
+            scores, stages = _scores_behind(trail, operands[at], room - 1)
             return scores, (*stages, stage)
         except NotFusedError as deeper:
             error = deeper if operands[at].letters == value.letters else error

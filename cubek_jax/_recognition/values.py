@@ -12,6 +12,7 @@ from cubek_jax._fusion.graph import Atom, Equation, Graph, is_variable
 
 UNIT = "."  # Stands for an axis of size 1.
 
+_VIEWS = "transpose", "broadcast_in_dim", "reshape", "squeeze"
 _SAME_VALUES = "copy", "name", "sharding_constraint", "pvary", "reshard"
 _FOLDED: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
@@ -42,6 +43,10 @@ def labelled(atom: Atom, axes: str) -> Value:
 class Trail:
     def __init__(self, graph: Graph, constants: Mapping[Any, Any]) -> None:
         self.graph, self._constants = graph, constants
+        self._numbers: dict[Atom, float] = {}  # Folded in order, so that no search goes deep.
+        for equation in graph.equations:
+            if (number := self._folded(equation)) is not None:
+                self._numbers[equation.outvars[0]] = number
 
     def source(self, value: Value, *, casts: bool = False) -> Value:
         """What `value` is a view of. With `casts`, it may also have had another float dtype."""
@@ -52,35 +57,53 @@ class Trail:
         return value
 
     def step(self, value: Value, *, casts: bool = False) -> tuple[str, list[Value]]:
-        """The primitive that made `value`, and its operands, labelled as if it were elementwise."""
+        """The primitive that made `value`, and its operands if they all broadcast to it."""
         value = self.source(value, casts=casts)
         if not (equation := self.graph.producer(value.atom)):
             return "", []
-        return equation.primitive.name, [labelled(x, value.axes) for x in equation.invars]
+        fits = all(_broadcasts(x.aval.shape, value.atom.aval.shape) for x in equation.invars)
+        operands = [labelled(x, value.axes) for x in equation.invars] if fits else []
+        return equation.primitive.name, operands
 
     def producer(self, value: Value, *, casts: bool = False) -> Equation:
         return self.graph.producer(self.source(value, casts=casts).atom)
 
     def known(self, value: Value) -> np.ndarray | None:
         """The array itself, if the function closed over it and it is not traced."""
-        array = self._constants.get(value.atom) if is_variable(value.atom) else value.atom.val
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.extended)
-        is_unknown = array is None or is_key or isinstance(array, jax.core.Tracer)
-        return None if is_unknown else np.asarray(array)
+        return self._known(value.atom)
 
     def constant(self, value: Value) -> float | None:
         """The one number that fills `value`, if that is known."""
-        value = self.source(value)
-        if not value.letters and (array := self.known(value)) is not None:
-            return float(array.item()) if not jnp.iscomplexobj(array) else None
-        name, operands = self.step(value)
-        is_float = jnp.issubdtype(value.dtype, jnp.floating)
-        if name not in _FOLDED or (name in ("div", "pow") and not is_float):
+        return self._number(value.atom)
+
+    def _number(self, atom: Atom) -> float | None:
+        if is_variable(atom) and atom in self._numbers:
+            return self._numbers[atom]
+        array = self._known(atom) if all(n == 1 for n in atom.aval.shape) else None
+        return None if array is None or jnp.iscomplexobj(array) else float(array.item())
+
+    def _folded(self, equation: Equation) -> float | None:
+        name = equation.primitive.name
+        if name in (*_VIEWS, *_SAME_VALUES):
+            return self._number(equation.invars[0])
+        if name not in _FOLDED or None in (numbers := list(map(self._number, equation.invars))):
             return None
-        if None in (numbers := list(map(self.constant, operands))):
+        dtype = equation.outvars[0].aval.dtype
+        is_float = jnp.issubdtype(dtype, jnp.floating)
+        if jnp.issubdtype(dtype, jnp.complexfloating) or (name in ("div", "pow") and not is_float):
             return None
         with np.errstate(all="ignore"):
-            return float(np.asarray(_FOLDED[name](*numbers)).astype(value.dtype))
+            return float(np.asarray(_FOLDED[name](*np.array(numbers))).astype(dtype))
+
+    def _known(self, atom: Atom) -> np.ndarray | None:
+        array = self._constants.get(atom) if is_variable(atom) else atom.val
+        if array is None or isinstance(array, jax.core.Tracer):
+            return None
+        return None if jnp.issubdtype(atom.aval.dtype, jax.dtypes.extended) else np.asarray(array)
+
+
+def _broadcasts(shape: tuple[Any, ...], to: tuple[Any, ...]) -> bool:
+    return len(shape) in (0, len(to)) and all(n in (1, m) for n, m in zip(shape, to, strict=False))
 
 
 def _axes_before(equation: Equation, axes: str, casts: bool) -> str | None:

@@ -178,3 +178,47 @@ def test_it_reaches_into_a_scan_and_follows_precision():
     with jax.default_matmul_precision("highest"):
         (plan,) = ck.explain(ck.with_kernels(layers), like(B, T, H, D, dtype=F32)).plans
     assert (plan.op, plan.problem.parts) == ("attention", 3)
+
+
+def repeated(step, count):
+    return lambda x: functools.reduce(lambda x, _: step(x), range(count), x)
+
+
+BETWEEN = [
+    lambda x: x[..., ::-1],
+    lambda x: jnp.concatenate([x[..., 1:], x[..., :1]], -1),
+    lambda x: jnp.pad(x, 1)[1:-1, 1:-1, 1:-1],
+    lambda x: x[None, None].sum((0, 1)),
+    lambda x: x[jnp.array([1, 0])],
+    lambda x: x.reshape(-1, 1).reshape(x.shape),
+    lambda x: jnp.sort(x),
+    lambda x: x.mT,
+    lambda x: x - x.mean(-1, keepdims=True),
+    lambda x: x / (1 + jnp.exp(x).sum(1, keepdims=True)),
+    lambda x: jnp.where(jnp.tri(T, dtype=bool), x, -1e9) / 1e9,
+    lambda x: jax.nn.softmax(x),
+    lambda x: jax.nn.softmax(x, 1),
+    lambda x: (x * 1j).imag,
+    repeated(lambda x: (x + x) / 2, 40),
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_steps_between_two_matmuls_keep_their_meaning(seed):
+    generator, x = np.random.default_rng(seed), normal(B, T, T, dtype=F32)
+    for _ in range(10):
+        steps = list(generator.choice(BETWEEN, 4))
+        steps.insert(generator.integers(5), jax.nn.softmax)
+
+        def function(x, steps=steps):
+            return functools.reduce(lambda y, step: step(y), steps, x @ x / T) @ x
+
+        want = jax.jit(function)(x)
+        np.testing.assert_allclose(jax.jit(ck.with_kernels(function))(x), want, atol=1e-4)
+
+
+def test_a_long_chain_is_not_followed_to_its_end():
+    def function(x):
+        return (x @ x) * repeated(lambda x: x * x + x, 600)(x) @ x
+
+    assert len(ck.explain(ck.with_kernels(function), like(T, T)).plans) == 2
