@@ -62,12 +62,15 @@ def test_attention_layers(run, options):
         assert_close(x, wide(truth), roundings=16)
 
 
-def test_it_is_fused_unless_the_weights_are_needed():
-    arrays, key = heads(1, 8, 8, 2, 2, 8), jax.random.key(0)
-    for deterministic, want in (True, ["attention"]), (False, ["matmul", "softmax", "matmul"]):
-        options = {"dropout_rate": 0.1, "dropout_rng": key, "deterministic": deterministic}
-        plans = ck.explain(lambda *x, options=options: attention_fn(*x, **options), *arrays).plans
-        assert [plan.op for plan in plans] == want
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_it_is_fused_with_dropout_too(deterministic):
+    options = {
+        "dropout_rate": 0.1,
+        "dropout_rng": jax.random.key(0),
+        "deterministic": deterministic,
+    }
+    (plan,) = ck.explain(lambda *x: attention_fn(*x, **options), *heads(1, 8, 8, 2, 2, 8)).plans
+    assert (plan.op, plan.problem.has("kept")) == ("attention", not deterministic)
 
 
 @pytest.mark.parametrize("batch", [(), (2, 3)])

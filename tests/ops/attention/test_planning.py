@@ -153,14 +153,13 @@ def test_a_wider_head_falls_back_with_its_reason():
         jax.eval_shape(attend, x, x, x)
 
 
-def test_f32_follows_precision_and_shows_its_memory():
-    x = like(2, 1024, 8, 64, dtype=F32)
-    for precision, kind in zip((None, "highest"), ck.TileMatmulKind, strict=True):
-        scores, softmax, out = ck.explain(
-            functools.partial(attend, precision=precision), x, x, x
-        ).plans
-        assert scores.blueprint.tile_matmul == out.blueprint.tile_matmul == kind
-        assert {a.dtype for p in (scores, out) for a in p.problem.operands} == {"float32"}
-        assert "64.00 MiB" in softmax.reason
+def test_register_tiles_are_unfused_and_show_their_memory():
+    x, kind = like(2, 1024, 8, 64, dtype=F32), ck.TileMatmulKind.REGISTER
+    hints = ck.AttentionHints(tile_matmul=kind)
+    unfused = functools.partial(attend, strategy=ck.Inferred(hints))
+    scores, softmax, out = ck.explain(unfused, x, x, x).plans
+    assert scores.blueprint.tile_matmul == out.blueprint.tile_matmul == kind
+    assert "64.00 MiB" in softmax.reason
+    hints = ck.AttentionHints(tile_matmul=kind, block_keys=64)
     with pytest.raises(ck.InvalidBlueprintError, match="only the hint tile_matmul"):
-        jax.eval_shape(functools.partial(attend, strategy=blocks(64, 64)), x, x, x)
+        jax.eval_shape(functools.partial(attend, strategy=ck.Inferred(hints)), x, x, x)

@@ -81,7 +81,9 @@ class Recorder:
         name, params = equation.primitive.name, equation.params
         if name in self._calls:
             return self._record(params[self._calls[name]], values)
-        if name in _NO_ARITHMETIC:
+        is_scalar = not any(x.aval.shape for x in (*equation.invars, *equation.outvars))
+        # Under a mesh, JAX's derivative rules sum and reshape even scalars.
+        if name in _NO_ARITHMETIC or (is_scalar and name in ("reduce_sum", *_RESHAPES)):
             return values
         if (part := self._indexed(equation, values)) is not None:
             return [part]
