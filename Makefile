@@ -1,7 +1,7 @@
 # Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
 RUN := sh scripts/run.sh
 
-.PHONY: demo test test-all lint distilgpt2 generate t5 train custom_mask score_mods check bench tune
+.PHONY: demo test test-all lint distilgpt2 finetune generate t5 train custom_mask score_mods check bench tune
 
 demo:
 	@$(RUN) base examples/demo.py
@@ -17,7 +17,7 @@ lint:
 	@$(RUN) lint -m ruff format --check .
 	@$(RUN) lint -m mypy
 
-distilgpt2 generate t5 train:
+distilgpt2 finetune generate t5 train:
 	@$(RUN) examples examples/$@.py $(ARGS)
 
 custom_mask score_mods:

@@ -24,9 +24,13 @@ from cubek_jax._fusion import rewrite as _rewrite
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints, reduce_strategies
 from cubek_jax._ops.attention.api import dot_product_attention
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
+from cubek_jax._ops.cross_entropy.api import linear_cross_entropy
+from cubek_jax._ops.gated_linear.api import gated_linear
 from cubek_jax._ops.matmul.api import dot_general, linear, matmul
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.einsum import einsum
+from cubek_jax._ops.norm.api import layer_norm, rms_norm
+from cubek_jax._ops.ragged_dot.api import ragged_dot
 from cubek_jax._ops.reduce.api import (
     all,
     any,
@@ -91,8 +95,11 @@ __all__ = [
     "einsum",
     "explain",
     "find_instruction_size",
+    "gated_linear",
     "implementation",
+    "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
     "masks",
@@ -102,7 +109,9 @@ __all__ = [
     "mean",
     "min",
     "prod",
+    "ragged_dot",
     "reduce_strategies",
+    "rms_norm",
     "scale_and_mask",
     "softmax",
     "sum",

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +15,25 @@ from cubek_jax._compat.tracing import CONTAINERS, RULES_THAT_GIVE_A_JAXPR
 from cubek_jax._core import Signature
 from cubek_jax._fusion.graph import spliced
 from cubek_jax._ops.matmul import api
+from cubek_jax._ops.ragged_dot.api import grouped
 from cubek_jax._recognition.rewrite import with_attention
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.arguments import conform, spec_of
 from cubek_jax._runtime.placement import Placement
+
+# By the operands' ranks, the two summed axes, the ragged one and any of the groups.
+_RAGGED_FORMS = {
+    (2, 3, 1, 1, 1, 0, 0): Signature(("mk", "gkn"), "mn"),
+    (2, 3, 1, 1, 2, 0, 0): Signature(("mk", "gnk"), "mn"),
+    (2, 2, 1, 0, 0, 0): Signature(("mk", "mn"), "gkn"),
+}
 
 # So that a function that JAX traced once stays one function. None stands for "unchanged".
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Placement, Any]] = weakref.WeakKeyDictionary()
 
 
 def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, unchanged, with its attention fused and its other `dot_general`s on our matmul.
+    """`fn`, unchanged, with its attention fused and its `dot_general`s and `ragged_dot`s on ours.
 
     It reaches through `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
     derivatives. Each matmul absorbs the casts and transposes before it, and the bias, activation,
@@ -97,6 +106,8 @@ class _Rewriter:
     def _replacement(self, equation: Any) -> list[Any]:
         if equation.primitive is lax.dot_general_p:
             return self._matmul(equation)
+        if equation.primitive.name == "ragged_dot_general":
+            return self._ragged_dot(equation)
         if equation.primitive.name not in CONTAINERS:
             return [equation]
         params = {key: _parameter(self.placement, key, x) for key, x in equation.params.items()}
@@ -122,6 +133,26 @@ class _Rewriter:
         )
         with implementation.restored(self.placement):
             return spliced(lambda a, b: _contract(a, b, *static), operands, [result], equation)
+
+    def _ragged_dot(self, equation: Any) -> list[Any]:
+        """`lax.ragged_dot` or one of its gradients. Any other form stays as it is."""
+        params, like = equation.params, equation.outvars[0].aval
+        numbers = params["ragged_dot_dimension_numbers"]
+        axes = *numbers.dot_dimension_numbers[0], numbers.lhs_ragged_dimensions
+        form = (
+            *(x.aval.ndim for x in equation.invars),
+            *itertools.chain(*axes, numbers.rhs_group_dimensions),
+        )
+        if not (signature := _RAGGED_FORMS.get(form)) or any(numbers.dot_dimension_numbers[1]):
+            return [equation]
+
+        def product(*operands: jax.Array) -> jax.Array:
+            a, b, sizes = operands
+            precision = params["precision"] or lax.Precision.DEFAULT
+            return conform(grouped(a, b, sizes, signature, like, precision), like)
+
+        with implementation.restored(self.placement):
+            return spliced(product, equation.invars, equation.outvars, equation)
 
     def _untransposed(self, atom: Any, axes: str) -> tuple[Any, str]:
         if not (isinstance(atom, core.Var) and (before := self.transposes.get(atom))):

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 
 from cubek_jax._ops.attention.primitive import attention_p
+from cubek_jax._ops.gated_linear.primitive import gated_linear_p
+from cubek_jax._ops.matmul.quantised.primitive import quantised_p
 from cubek_jax._runtime.define import OPERATIONS
 
 __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
@@ -33,4 +35,5 @@ def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any)
 
 
 def _is_dot(primitive: Any) -> bool:
-    return primitive in OPERATIONS and OPERATIONS[primitive].is_dot
+    is_ours = primitive in OPERATIONS and OPERATIONS[primitive].is_dot
+    return is_ours or primitive in (gated_linear_p, quantised_p)

@@ -12,14 +12,12 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from jax import Array
 from rich.progress import track
-from tokenizers import Tokenizer
 
 import cubek_jax as ck
 import llama
 from where import kernel_implementation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = "config.json", "model.safetensors", "tokenizer.json"
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 QUESTIONS = "What is the capital of France?", "Explain in one sentence why the sky is blue."
 
@@ -62,30 +60,30 @@ def main() -> int:
     parser.add_argument("folder", nargs="?", type=Path, help=f"default: download {MODEL}")
     parser.add_argument("--tokens", type=int, help="to generate (default: 32, or 2 on a CPU)")
     parser.add_argument("--layers", type=int, help="keep only so many, for a quick check")
+    parser.add_argument("--int8", action="store_true", help="keep the layers' weights in int8")
     parser.add_argument("--implementation", default=kernel_implementation(), help="xla is quick")
     options = parser.parse_args()
     count = options.tokens or (2 if options.implementation in ("emulate", "interpret") else 32)
-    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*FILES]))
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
+    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*llama.FILES]))
+    if missing := [name for name in llama.FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} has no {' and no '.join(missing)}")
 
-    config, weights = llama.load(folder, options.layers)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0.
+    config, weights, tokenizer = llama.load(folder, options.layers)
     rows = [list(tokenizer.encode(CHAT.format(question)).ids) for question in QUESTIONS]
     lengths = np.array(list(map(len, rows)))
     tokens = np.array([np.pad(row, (lengths.max() - len(row), 0)) for row in rows])
     page_table = deal_pages(lengths + count)
 
-    # The model's code is the same three times. `with_kernels` moves its matmuls to ours.
-    plain = functools.partial(llama.step, config, plain_attention)
-    ours = ck.with_kernels(functools.partial(llama.step, config, our_attention))
+    # The model's code is the same three times.
+    plain = functools.partial(llama.step, llama.PLAIN, config, plain_attention)
+    ours = functools.partial(llama.step, ck, config, our_attention)
     in_f32 = jax.default_matmul_precision("highest")(plain)
     models, dtypes = list(map(jax.jit, (ours, plain, in_f32))), ("bfloat16", "bfloat16", "float32")
     heads = [jax.jit(functools.partial(output_layer, each)) for each in (ck, jnp, jnp)]
     if options.implementation == "interpret":  # Interpreting this layer alone would take minutes.
         heads[0] = heads[1]
     copies = [jax.tree.map(functools.partial(jnp.asarray, dtype=each), weights) for each in dtypes]
+    copies = list(map(llama.in_int8, copies)) if options.int8 else copies
     caches = [llama.empty_cache(config, page_table.max() + 1, each) for each in dtypes]
 
     answers, logits = [], []
@@ -96,7 +94,7 @@ def main() -> int:
                 *(f(w, c, tokens, page_table, lengths) for f, w, c in runs), strict=True
             )
             ends = zip(heads, latest, copies, strict=True)
-            logits.append(np.array([head(x, w["head"]) for head, x, w in ends]))
+            logits.append(np.array([head(x, llama.head(w)) for head, x, w in ends]))
         lengths, tokens = lengths + 1, logits[-1][0].argmax(-1)[:, None]
         answers.append(tokens)
 

@@ -1,83 +1,166 @@
-"""A Llama-style model with a paged KV cache, in plain JAX. Only its attention is left open."""
+"""A Llama-style model, written once for our operations and for plain JAX's."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from safetensors.flax import load_file
+from tokenizers import Tokenizer
 
+FILES = "config.json", "model.safetensors", "tokenizer.json"
 PAGE_SIZE = 16
 
 type Weights = dict[str, Any]
-type Cache = tuple[jax.Array, jax.Array]  # Each [layers, pages, page size, key heads, dim].
-type Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+type Cache = tuple[Array, Array]  # Each [layers, pages, page size, key heads, dim].
 
 
-def load(folder: Path, layers: int | None) -> tuple[dict[str, Any], Weights]:
-    """The configuration, and the weights with those of the layers stacked."""
+def _rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
+    square = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
+    return (x * jax.lax.rsqrt(square + epsilon) * scale).astype(x.dtype)
+
+
+def _linear(x: Array, weight: Array, *, weight_scale: Array | None) -> Array:
+    return x @ (weight if weight_scale is None else weight * weight_scale).astype(x.dtype)
+
+
+def _cross_entropy(x: Array, weight: Array, labels: Array) -> Array:
+    logs = jax.nn.log_softmax(jnp.matmul(x, weight, preferred_element_type="float32"))
+    return -jnp.take_along_axis(logs, labels[..., None], -1)[..., 0]
+
+
+# Pass this, or `cubek_jax` itself, as `ops`.
+PLAIN = SimpleNamespace(
+    rms_norm=_rms_norm,
+    linear=_linear,
+    gated_linear=lambda x, gate, up: jax.nn.silu(x @ gate) * (x @ up),
+    dot_product_attention=jax.nn.dot_product_attention,
+    linear_cross_entropy=_cross_entropy,
+)
+
+
+def load(folder: Path, layers: int | None) -> tuple[dict[str, Any], Weights, Any]:
+    """The configuration, the weights and the tokenizer. The layers are stacked, as [in, out]."""
     config = json.loads((folder / "config.json").read_text())
     config["num_hidden_layers"] = min(filter(None, [layers, config["num_hidden_layers"]]))
     stored, first = load_file(folder / "model.safetensors"), "model.layers.0."
     names = [name.removeprefix(first) for name in stored if name.startswith(first)]
     numbers = range(config["num_hidden_layers"])
-    return config, {
+    weights = {
         "embed": stored["model.embed_tokens.weight"],
-        "head": stored.get("lm_head.weight", stored["model.embed_tokens.weight"]),
         "norm": stored["model.norm.weight"],
         "layers": {
-            name.split(".")[-2]: jnp.stack([stored[f"model.layers.{n}.{name}"] for n in numbers])
+            name.split(".")[-2]: jnp.stack([stored[f"model.layers.{n}.{name}"].T for n in numbers])
             for name in names
         },
     }
+    if "lm_head.weight" in stored:
+        weights["head"] = stored["lm_head.weight"]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return config, weights, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def head(weights: Weights) -> Array:
+    return weights.get("head", weights["embed"])
+
+
+def in_int8(weights: Weights) -> Weights:
+    """The layers' matrices, each with a scale for each of its columns."""
+    layers = dict(weights["layers"])
+    for name, x in weights["layers"].items():
+        if name.endswith("_proj"):
+            layers[f"{name}_scale"] = scale = abs(x.astype("float32")).max(1) / 127
+            layers[name] = jnp.round(x / scale[:, None]).astype("int8")
+    return weights | {"layers": layers}
+
+
+def layer(
+    ops: Any,
+    config: dict[str, Any],
+    attend: Callable[..., Array],
+    positions: Array,
+    x: Array,
+    w: Weights,
+) -> Array:
+    def project(x: Array, name: str) -> Array:
+        return ops.linear(x, w[f"{name}_proj"], weight_scale=w.get(f"{name}_proj_scale"))
+
+    def rotate(x: Array) -> Array:
+        a, b = jnp.split(x, 2, -1)
+        rates = config["rope_theta"] ** -(jnp.arange(a.shape[-1]) / a.shape[-1])
+        cos, sin = (f(positions[..., None, None] * rates) for f in (jnp.cos, jnp.sin))
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    norm = functools.partial(ops.rms_norm, epsilon=config["rms_norm_eps"])
+    h = norm(x, w["input_layernorm"])
+    q, k, v = (project(h, name).reshape(*x.shape[:2], -1, _dim(config)) for name in "qkv")
+    x += project(attend(rotate(q), rotate(k), v).reshape(x.shape), "o")
+    h = norm(x, w["post_attention_layernorm"])
+    if "up_proj_scale" in w:
+        return x + project(jax.nn.silu(project(h, "gate")) * project(h, "up"), "down")
+    return x + project(ops.gated_linear(h, w["gate_proj"], w["up_proj"]), "down")
+
+
+def loss(ops: Any, config: dict[str, Any], weights: Weights, tokens: Array) -> Array:
+    """Of predicting each next token."""
+    attend = functools.partial(ops.dot_product_attention, is_causal=True)
+    run = functools.partial(layer, ops, config, attend, jnp.arange(tokens.shape[1] - 1))
+    x, _ = jax.lax.scan(
+        lambda x, w: (run(x, w), None), weights["embed"][tokens[:, :-1]], weights["layers"]
+    )
+    x = ops.rms_norm(x, weights["norm"], epsilon=config["rms_norm_eps"])
+    return ops.linear_cross_entropy(x, head(weights).T, tokens[:, 1:]).mean()
 
 
 def empty_cache(config: dict[str, Any], pages: int, dtype: Any) -> Cache:
-    dim = config["hidden_size"] // config["num_attention_heads"]
-    shape = config["num_hidden_layers"], pages, PAGE_SIZE, config["num_key_value_heads"], dim
+    shape = (
+        config["num_hidden_layers"],
+        pages,
+        PAGE_SIZE,
+        config["num_key_value_heads"],
+        _dim(config),
+    )
     return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
 
 
 def step(
+    ops: Any,
     config: dict[str, Any],
-    attend: Attend,
+    attend: Callable[[Array, Array, Array, Array, Array], Array],
     weights: Weights,
     cache: Cache,
-    tokens: jax.Array,
-    page_table: jax.Array,
-    lengths: jax.Array,
-) -> tuple[jax.Array, Cache]:
+    tokens: Array,
+    page_table: Array,
+    lengths: Array,
+) -> tuple[Array, Cache]:
     """The state after `tokens`, which are each example's last, padded on the left.
 
     With them, the examples have these `lengths`.
     """
     positions = lengths[:, None] + jnp.arange(-tokens.shape[1], 0)
     pages = jnp.take_along_axis(page_table, positions // PAGE_SIZE, 1)
+    # Padding is aimed past the last page.
     slots = jnp.where(positions < 0, cache[0].shape[1], pages), positions % PAGE_SIZE
 
-    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
-        square = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
-        return (x * jax.lax.rsqrt(square + config["rms_norm_eps"])).astype(x.dtype) * scale
+    def cached_layer(x: Array, state: tuple[Weights, Cache]) -> tuple[Array, tuple[Array, ...]]:
+        filled: list[Array] = []
 
-    def rotate(x: jax.Array) -> jax.Array:
-        a, b = jnp.split(x, 2, -1)
-        rates = config["rope_theta"] ** -(jnp.arange(a.shape[-1]) / a.shape[-1])
-        cos, sin = (f(positions[..., None, None] * rates) for f in (jnp.cos, jnp.sin))
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+        def with_cache(q: Array, *new: Array) -> Array:
+            filled.extend(
+                x.at[slots].set(y, mode="drop") for x, y in zip(state[1], new, strict=True)
+            )
+            return attend(q, *filled, page_table, lengths)
 
-    def layer(x: jax.Array, state: tuple[Weights, Cache]) -> tuple[jax.Array, Cache]:
-        w, (keys, values) = state
-        h = norm(x, w["input_layernorm"])
-        shape = *tokens.shape, -1, keys.shape[-1]
-        q, k, v = ((h @ w[f"{name}_proj"].T).reshape(shape) for name in "qkv")
-        keys = keys.at[slots].set(rotate(k), mode="drop")  # Padding is aimed past the last page.
-        values = values.at[slots].set(v, mode="drop")
-        x += attend(rotate(q), keys, values, page_table, lengths).reshape(x.shape) @ w["o_proj"].T
-        h = norm(x, w["post_attention_layernorm"])
-        x += (jax.nn.silu(h @ w["gate_proj"].T) * (h @ w["up_proj"].T)) @ w["down_proj"].T
-        return x, (keys, values)
+        return layer(ops, config, with_cache, positions, x, state[0]), tuple(filled)
 
-    x, cache = jax.lax.scan(layer, weights["embed"][tokens], (weights["layers"], cache))
-    return norm(x[:, -1], weights["norm"]), cache
+    x, cache = jax.lax.scan(cached_layer, weights["embed"][tokens], (weights["layers"], cache))
+    return ops.rms_norm(x[:, -1], weights["norm"], epsilon=config["rms_norm_eps"]), cache
+
+
+def _dim(config: dict[str, Any]) -> int:
+    return config["hidden_size"] // config["num_attention_heads"]

@@ -34,6 +34,9 @@ def pytest_addoption(parser):
     )
     parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
     parser.addoption("--quick", action="store_true", help="run a sample of the slower tests' cases")
+    parser.addoption(
+        "--third", type=int, choices=range(3), help="run only this third of the slower tests' cases"
+    )
     parser.addoption("--sweeps", action="store_true", help="run the long compile sweeps too")
     parser.addoption(
         "--candidates", type=int, default=1, help="how many of each selector's others to emulate"
@@ -46,25 +49,34 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     kept = [x for x in items if config.getoption("--sweeps") or not x.get_closest_marker("sweep")]
     kept = list(sample(kept)) if config.getoption("--quick") else kept
+    kept = kept if (number := config.getoption("--third")) is None else list(third(kept, number))
     config.hook.pytest_deselected(items=[*set(items) - set(kept)])
     items[:] = kept
     gc.freeze()  # Collecting what the imports made, again and again, takes a tenth of the time.
 
 
-def sample(items):
-    """Of each test that runs or compiles kernels, one case in ten, and at least one."""
-
-    def group(item):
-        marks = {mark.name for mark in item.iter_markers()} & (SLOW | {"always"})
-        return item.nodeid.partition("[")[0], *sorted(marks)
-
+def by_test(items):
+    """Each test's cases, with its name and the marks that say why it is slow."""
     groups = collections.defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("slow"):
-            groups[group(item)].append(item)
-    for (name, *marks), cases in groups.items():
+        marks = {mark.name for mark in item.iter_markers()} & (SLOW | {"always"})
+        groups[item.nodeid.partition("[")[0], *sorted(marks)].append(item)
+    return groups.items()
+
+
+def sample(items):
+    """Of each test that runs or compiles kernels, one case in ten, and at least one."""
+    for (name, *marks), cases in by_test(x for x in items if not x.get_closest_marker("slow")):
         is_whole = not marks or "always" in marks
         yield from cases if is_whole else random.Random(name).sample(cases, 1 + len(cases) // 11)
+
+
+def third(items, number):
+    """The three have every case between them, and each has at least one of every test."""
+    for (name, *marks), cases in by_test(items):
+        shuffled = random.Random(name).sample(cases, len(cases))
+        chosen = shuffled[number % len(cases) :: 3] if marks else cases
+        yield from (x for x in cases if x in chosen)
 
 
 @functools.cache

@@ -8,10 +8,15 @@ import jax
 import jax.numpy as jnp
 
 import cubek_jax as ck
-from cubek_jax._cli import snippets, steps
+from cubek_jax._cli import language_model, snippets, steps
 from cubek_jax._ops.attention import cases as attention
 from cubek_jax._ops.cases import BF16, CUBLAS, XLA, BenchCase, CheckCase, array
+from cubek_jax._ops.cross_entropy import cases as cross_entropy
+from cubek_jax._ops.gated_linear import cases as gated_linear
 from cubek_jax._ops.matmul import cases as matmul
+from cubek_jax._ops.matmul.quantised import cases as quantised
+from cubek_jax._ops.norm import cases as norm
+from cubek_jax._ops.ragged_dot import cases as ragged_dot
 from cubek_jax._ops.reduce import cases as reduce
 from cubek_jax._ops.scale_and_mask import cases as scale_and_mask
 from cubek_jax._ops.softmax import cases as softmax
@@ -19,15 +24,21 @@ from cubek_jax._ops.softmax import cases as softmax
 type Cases = Callable[[int], Sequence[BenchCase]]  # For a count of SMs.
 
 _FAMILIES = scale_and_mask, reduce, softmax, attention
+_OF_MODELS = norm, cross_entropy, gated_linear, ragged_dot, quantised
 
 
 def check_cases() -> list[CheckCase]:
-    return [*(case for each in (matmul, *_FAMILIES) for case in each.checks()), *_past_32_bits()]
+    families = matmul, *_FAMILIES, *_OF_MODELS
+    return [*(case for each in families for case in each.checks()), *_past_32_bits()]
 
 
 def bench_cases(sm_count: int) -> list[BenchCase]:
-    others = (case for each in _FAMILIES for case in each.benchmarks())
-    return [*matmul.benchmarks(sm_count), *others, *snippets.benchmarks(), *steps.benchmarks()]
+    others = (
+        case
+        for each in (*_FAMILIES, *_OF_MODELS, snippets, steps, language_model)
+        for case in each.benchmarks()
+    )
+    return [*matmul.benchmarks(sm_count), *others]
 
 
 def cases_and_ceilings(sm_count: int) -> list[BenchCase]:

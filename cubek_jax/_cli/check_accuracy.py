@@ -44,7 +44,7 @@ def _draw(like: jax.ShapeDtypeStruct, random: np.random.Generator) -> np.ndarray
     # Off centre, so that a long sum does not cancel to where no relative error is small.
     values = np.asarray(random.standard_normal(like.shape, np.float32) + 0.25)
     if jnp.issubdtype(like.dtype, jnp.integer):
-        values = np.clip(32 * values, -128, 127)
+        values = np.clip(32 * values, -128, 127) / (16 if like.dtype == jnp.int4 else 1)
     return values > 0 if like.dtype == bool else values.astype(like.dtype)
 
 

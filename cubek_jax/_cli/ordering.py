@@ -25,6 +25,12 @@ CHECK_FIRST = (
     "sum bf16[10,1000] axis=1 plane",
     "argmax bf16[9,1043] axis=1 cube",
     "logsumexp f32[90,40] axis=0 unit",
+    "attention bf16 1x264x2x64, causal, table bias",
+    "linear_cross_entropy bf16 72x64x4200",
+    "gated_linear bf16 136x64x200, then a matmul",
+    "ragged_dot bf16 200x72x136, 3 groups",
+    "layer_norm bf16 75x576",
+    "quantised int4 5x256x264",
 )
 BENCH_FIRST = (
     "attention bf16 4x4096x16x128, causal",
@@ -46,6 +52,10 @@ BENCH_FIRST = (
     "min f32 16777216x7, axis=1",
     "attention bf16 384x384x4x64, bias and padding, with gradients",
     "transformer block bf16 4x4096x2048, training step",
+    "attention bf16 4x4096x16x128, causal, table bias, with gradients",
+    "language model of a layer of 8 experts, training step",
+    "gated_linear bf16 8192x4096x14336, then a matmul, with gradients",
+    "quantised int4 8x4096x14336",
 )
 
 

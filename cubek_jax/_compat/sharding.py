@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import core, sharding_impls
+from jax._src import config, core, sharding_impls
 
 
 def spec_on(mesh: Any, sharding: Any, ndim: int) -> Any:
@@ -36,3 +36,17 @@ def outside_any_vmap() -> Iterator[None]:
 def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
     """The Explicit axes that split a mapped axis, even where they have since been made Auto."""
     return tuple(axis_data._ema or ())
+
+
+@contextlib.contextmanager
+def as_in_shard_map(avals: Sequence[Any]) -> Iterator[None]:
+    """If any of them varies over a mesh axis, JAX tracks that for what is traced in here."""
+    if not (varying := [x for x in avals if x.mat.varying]):
+        yield
+        return
+    mesh = varying[0].sharding.mesh
+    with (
+        config._check_vma(True),
+        core.extend_axis_env_nd((x, mesh.shape[x]) for x in mesh.manual_axes),
+    ):
+        yield

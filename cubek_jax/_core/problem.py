@@ -116,6 +116,28 @@ class Problem:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DifferentiableProblem(Problem):
+    """An operation, its tangent, or the gradient that is that tangent's transpose.
+
+    A derivative is linear in all but its first `fixed` operands. It maps changes in the operands
+    that `wrt` numbers to changes in the operation's results, or as a gradient the other way.
+    """
+
+    further_dtypes: tuple[str, ...] = ()
+    fixed: int = 0
+    wrt: tuple[int, ...] = ()
+    is_gradient: bool = False
+
+    @property
+    def result_dtypes(self) -> tuple[str, ...]:
+        return (self.out_dtype, *self.further_dtypes)
+
+    @property
+    def is_tangent(self) -> bool:
+        return bool(self.wrt) and not self.is_gradient
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """How one primitive runs.
 

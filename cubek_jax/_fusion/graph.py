@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from cubek_jax._compat.sharding import as_in_shard_map
 from cubek_jax._compat.tracing import has_constraints
 
 type Atom = Any  # A variable or a literal.
@@ -18,8 +19,8 @@ VIEWS = RESHAPES | {"transpose", "broadcast_in_dim", "slice", "split", "convert_
 _ELEMENTWISE = """
     abs add add_any and atan2 bitcast_convert_type ceil clamp concatenate cos div dynamic_slice eq
     erf erfc exp exp2 expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min
-    mul ne neg not or pad pow reduce_precision rem rev round rsqrt select_n shift_left sign sin
-    shift_right_arithmetic shift_right_logical sqrt square sub tan tanh xor
+    mul ne neg not or pad pow pvary reduce_precision rem rev round rsqrt select_n shift_left sign
+    sin shift_right_arithmetic shift_right_logical sqrt square sub tan tanh xor
 """
 _FUSED = VIEWS | set(_ELEMENTWISE.split())
 # XLA fuses what feeds these, though not what follows them.
@@ -127,7 +128,7 @@ def spliced(
     function: Callable[..., Any], operands: Sequence[Atom], results: Sequence[Atom], like: Equation
 ) -> list[Equation]:
     """Equations that compute `results = function(*operands)`, in the context of `like`."""
-    with like.ctx.manager:
+    with like.ctx.manager, as_in_shard_map([x.aval for x in (*operands, *results)]):
         return inlined(
             jax.make_jaxpr(function)(*(x.aval for x in operands)), operands, results, like
         )

@@ -18,8 +18,12 @@ from cubek_jax._fusion.matmul import MatmulRules
 from cubek_jax._fusion.rows import ReduceRules, RowRules, SoftmaxRules, widen_after_barriers
 from cubek_jax._fusion.rules import Rules
 from cubek_jax._fusion.traffic import Traffic
+from cubek_jax._fusion.weights import GradientRules, TransposeRules, join_gate_gradients
 from cubek_jax._ops.attention.primitive import attention_p, gradient_p
+from cubek_jax._ops.cross_entropy.primitive import cross_entropy_gradient_p, cross_entropy_p
+from cubek_jax._ops.gated_linear.primitive import gated_linear_p
 from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
+from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
 from cubek_jax._ops.reduce.primitive import reduce_p
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
@@ -36,6 +40,10 @@ _RULES: dict[Primitive, type[Rules]] = {
     derivative_p: SoftmaxRules,
     attention_p: AttentionRules,
     gradient_p: AttentionRules,
+    gated_linear_p: TransposeRules,
+    cross_entropy_p: TransposeRules,
+    cross_entropy_gradient_p: GradientRules,
+    ragged_dot_p: GradientRules,
 }
 _MARGIN = 1.05  # The most bytes that `"auto"` lets a kernel move, as a multiple of XLA's.
 
@@ -111,6 +119,7 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
             _leave_to_xla(
                 _RULES[equation.primitive](graph, traffic, False), Call.of(equation), site
             )
+    join_gate_gradients(graph, site)
     assert graph.is_in_order
     return graph.equations
 

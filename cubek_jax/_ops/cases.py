@@ -12,7 +12,8 @@ OURS = "ours"
 XLA, CUDNN, MOSAIC, TOKAMAX = "xla", "cudnn", "jax mosaic", "tokamax"
 TWO_KERNELS = "our two kernels"  # Attention's other backward routine.
 PLAIN = "our plain"  # Attention without the feature that a case is for.
-PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS, PLAIN
+CHUNKED = "xla in chunks"
+PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS, PLAIN, CHUNKED
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cubek_jax._core import FLOATS, Signature
-from cubek_jax._fusion.graph import Equation, Graph, has_fixed_shape
+from cubek_jax._fusion.graph import Atom, Equation, Graph, has_fixed_shape, is_variable
 from cubek_jax._ops.attention.problem import MAX_HEAD_DIM
 from cubek_jax._ops.matmul.api import signature_of
 from cubek_jax._recognition.conditions import Condition, conjuncts
@@ -39,7 +39,7 @@ class Hide(NamedTuple):
 
     visible: tuple[Condition, ...]
     fill: float
-    adds: bool = False
+    adds: Any = None  # The dtype of the sum.
 
 
 type Stage = Times | Tanh | Plus | Hide
@@ -50,6 +50,7 @@ class Weights(NamedTuple):
 
     kept: tuple[Condition, ...] = ()
     factor: float = 1.0
+    summed: tuple[Condition, ...] = ()  # Where its denominator counts a term.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def match(trail: Trail, equation: Equation) -> Match | None:
         if found := _softmax_behind(trail, weights, keys, Weights()):
             result = labelled(equation.outvars[0], signature.output)
             return _completed(trail, equation, *found, value, result, keys)
+    if any(_resembles_a_softmax(trail.graph, x.atom) for x in operands):
+        raise NotFusedError("its weights are not exp(x) / sum(exp(x)) along the keys")
     return None
 
 
@@ -92,8 +95,8 @@ def _softmax_behind(
 ) -> tuple[Value, Weights] | None:
     """The logits, and what was done to their softmax."""
     name, operands = trail.step(value, casts=True)
-    if name == "div" and (logits := _logits_of(trail, operands[0], operands[1], keys, after)):
-        return logits, after
+    if name == "div" and (softmax := _logits_of(trail, operands[0], operands[1], keys)):
+        return softmax[0], after._replace(summed=softmax[1])
     for at, operand in enumerate(operands if depth else ()):
         if operand.letters != value.letters or name == "dot_general":
             continue
@@ -121,26 +124,37 @@ def _weighing(trail: Trail, name: str, operands: list[Value], at: int) -> Weight
     return None
 
 
-def _logits_of(trail: Trail, top: Value, bottom: Value, keys: str, after: Weights) -> Value | None:
-    """Those of `top / bottom`, if that is a softmax along the keys."""
+def _logits_of(
+    trail: Trail, top: Value, bottom: Value, keys: str
+) -> tuple[Value, tuple[Condition, ...]] | None:
+    """Those of `top / bottom`, if that is a softmax along the keys; and which of them it sums."""
     name, exponents = trail.step(top, casts=True)
     if name != "exp" or not (terms := _reduced(trail, bottom, "reduce_sum", keys)):
         return None
-    name, chosen = trail.step(terms, casts=True)
+    (name, chosen), summed = trail.step(terms, casts=True), tuple[Condition, ...]()
     if name == "select_n" and trail.constant(chosen[1]) == 0:  # As in `softmax(where=)`.
-        if not set(conjuncts(trail, chosen[0])) <= set(after.kept):
-            return None
-        terms = chosen[2]
+        terms, summed = chosen[2], tuple(conjuncts(trail, chosen[0]))
     if trail.source(terms, casts=True) != trail.source(top, casts=True):
         return None
     name, operands = trail.step(exponents[0], casts=True)
-    if name == "sub":
-        shift = operands[1]
-        while (step := trail.step(shift, casts=True))[0] in ("stop_gradient", "max"):
-            shift = max(step[1], key=lambda x: trail.constant(x) is None)
-        if _reduced(trail, shift, "reduce_max", keys):
-            return operands[0]
-    return exponents[0]
+    is_shifted = name == "sub" and keys not in trail.source(operands[1], casts=True).letters
+    return operands[0] if is_shifted else exponents[0], summed
+
+
+def _resembles_a_softmax(graph: Graph, atom: Atom) -> bool:
+    """Whether a few steps, with an exponential and a reduction among them, lead to a matmul."""
+    names, level = set(), {atom}
+    for _ in range(2 * _MAX_STAGES):
+        equations = set(filter(None, map(graph.producer, level)))
+        names |= {x.primitive.name for x in equations}
+        level = {
+            x
+            for each in equations
+            if each.primitive.name != "dot_general"
+            for x in each.invars
+            if is_variable(x)
+        }
+    return {"exp", "dot_general"} <= names and bool({"reduce_max", "reduce_sum"} & names)
 
 
 def _reduced(trail: Trail, value: Value, reduction: str, keys: str) -> Value | None:
@@ -191,12 +205,13 @@ def _readings(trail: Trail, name: str, operands: list[Value]) -> Iterator[tuple[
 def _added_mask(trail: Trail, bias: Value) -> Hide | None:
     name, operands = trail.step(bias)
     if name == "convert_element_type" and operands[0].dtype.itemsize <= bias.dtype.itemsize:
-        return _added_mask(trail, operands[0])
+        narrow = _added_mask(trail, operands[0])
+        return narrow and narrow._replace(adds=bias.dtype.name)
     numbers = list(map(trail.constant, operands[1:])) if name == "select_n" else []
     if len(numbers) != 2 or None in numbers or 0 not in numbers:
         return None
     fill, visible = sum(filter(None, numbers)), conjuncts(trail, operands[0], numbers[0] == 0)
-    return Hide(tuple(visible), fill, adds=True) if fill <= _HIGHEST_FILL else None
+    return Hide(tuple(visible), fill, adds=bias.dtype.name) if fill <= _HIGHEST_FILL else None
 
 
 def _completed(

@@ -19,7 +19,7 @@ from cubek_jax._ops.attention.arguments import parse_parts
 from cubek_jax._recognition.conditions import Condition, as_mask, as_segments
 from cubek_jax._recognition.matching import Hide, Match, NotFusedError, Plus, Tanh, Times
 from cubek_jax._recognition.values import UNIT, Trail, Value
-from cubek_jax._runtime.arguments import broadcast, conform
+from cubek_jax._runtime.arguments import broadcast, conform, spec_of
 from cubek_jax._runtime.notes import noted
 
 _BEYOND_ANY_LOGIT = -5e8
@@ -85,6 +85,7 @@ class Replacement:
         self.masks = {x: mask for x in self.visible if (mask := as_mask(trail, x, sides))}
         self.segments = self._segments()
         self.atoms = list(dict.fromkeys(x.atom for x in self._read() if is_variable(x.atom)))
+        self._require_mergeable_axes()
         self.arrays: Mapping[Atom, jax.Array] = {}
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
@@ -97,10 +98,12 @@ class Replacement:
         return conform(out, result.atom.aval)
 
     def _read_weights(self) -> None:
-        (kept, factor), hide = self.match.weights, self.logits.hide
+        (kept, factor, summed), hide = self.match.weights, self.logits.hide
         self.zeroes_empty_rows = bool(kept) and set(self.visible) <= set(kept) and bool(hide)
         self.kept = [x for x in kept if not (self.zeroes_empty_rows and x in self.visible)]
         self.rate = 1 - 1 / factor
+        if summed and not (self.zeroes_empty_rows and set(summed) == set(self.visible)):
+            raise NotFusedError("its softmax sums over other keys than its mask leaves")
         if bool(self.kept) != (self.rate > 0) or self.rate < 0 or factor < 0:
             raise NotFusedError("its weights are changed after the softmax, and not by dropout")
         if (
@@ -140,6 +143,15 @@ class Replacement:
         batch = len(shared) if outer[:1] == shared else len(shared) - 1
         self.batch, self.key_heads = "".join(shared[:batch]), "".join(shared[batch:])
 
+    def _require_mergeable_axes(self) -> None:
+        """Axes that become one can keep only the first's sharding."""
+        later = self.batch[1:] + (self.key_heads + self.group)[1:]
+        for x in *self._read(), self.match.result:
+            if any(
+                entry and c in later for c, entry in zip(x.axes, spec_of(x.atom.aval), strict=False)
+            ):
+                raise NotFusedError("an inner one of its batch or head axes is split over devices")
+
     def _segments(self) -> dict[Condition, list[Value]]:
         """At most one. Ids do not vary with the head."""
         sides = self.queries, self.match.keys
@@ -176,7 +188,8 @@ class Replacement:
             is_causal=False,
         )
         bias = self._sum([*self.logits.early, *self.logits.late])
-        out, lse = call(bias=bias, statistics=1, **self._hiding())
+        rounding = None if bias is None else self._rounding()
+        out, lse = call(bias=bias, score_mod=rounding, statistics=1, **self._hiding())
         if self.zeroes_empty_rows or (self._is_beyond_reach and self._always_sees_a_key):
             return out
         is_empty = (lse == -jnp.inf)[..., None]
@@ -229,6 +242,7 @@ class Replacement:
         """Does to each logit what the pattern did from its mask on."""
         hide, late, ids = self.logits.hide, self._sum(self.logits.late), self._ids()
         dense = [self._all([x]) for x in self._dense()]
+        rounding = self._rounding()
         assert hide
 
         def masked(score: jax.Array, *at: jax.Array) -> jax.Array:
@@ -240,9 +254,21 @@ class Replacement:
                 keeps.append(element(ids[0][:, None, :, None]) == element(ids[1][:, None, None]))
             is_visible = functools.reduce(operator.and_, keeps, True)
             score = jnp.where(is_visible, score, score + hide.fill if hide.adds else hide.fill)
-            return score if late is None else score + element(late)
+            score = score if late is None else score + element(late)
+            return rounding(score) if rounding else score
 
         return masked
+
+    def _rounding(self) -> Any:
+        """A sum in 16 bits loses the logits beside a large bias, as in a row that is all masked."""
+        logits = self.logits
+        dtypes = [x.bias.dtype.name for x in (*logits.early, *logits.late)]
+        dtype = next((x for x in (*dtypes, logits.hide and logits.hide.adds) if x in HALVES), None)
+
+        def rounded(score: jax.Array, *_: jax.Array) -> jax.Array:
+            return score.astype(dtype).astype(score.dtype)
+
+        return rounded if dtype else None
 
     def _ids(self) -> tuple[jax.Array, ...]:
         pairs = (

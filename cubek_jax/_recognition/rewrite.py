@@ -1,8 +1,10 @@
 """Replaces each attention in a jaxpr, and notes on any that stays why it does."""
 
-from collections.abc import Collection, Iterator
+import inspect
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 
 from cubek_jax._fusion.graph import Equation, Graph, body_of, fuses, inlined, is_variable, spliced
@@ -11,7 +13,7 @@ from cubek_jax._recognition.replacement import Replacement
 from cubek_jax._recognition.values import Trail
 from cubek_jax._runtime.notes import noted
 
-_JAX_SOFTMAX = "_softmax"
+_JAX_SOFTMAX = "_softmax", inspect.getsourcefile(jax.nn.softmax)
 
 
 def with_attention(jaxpr: Any) -> Any:
@@ -20,18 +22,26 @@ def with_attention(jaxpr: Any) -> Any:
     # JAX's softmax has a derivative rule of its own, which one that stays must keep.
     softmaxes = [x for x in jaxpr.eqns if _is_softmax(x)]
     trail = _opened(jaxpr, softmaxes)
-    outcomes = dict(_outcomes(trail))
+    outcomes = dict(
+        _outcomes(trail, [x for x in trail.graph.equations if x.primitive is lax.dot_general_p])
+    )
     if not outcomes:
         return jaxpr
     fused = (x for x in outcomes.values() if isinstance(x, Replacement))
     results = {x for each in fused for equation in each.match.equations for x in equation.outvars}
     trail = _opened(jaxpr, [x for x in softmaxes if x.outvars[0] in results])
-    for equation, outcome in outcomes.items():
-        if isinstance(outcome, Replacement) and (found := match(trail, equation)):
-            new, place = Replacement(trail, found), trail.graph.place(equation)
-            like = _noting(equation, "recognised by with_kernels")
-            equations = spliced(new, new.atoms, equation.outvars, like)
-            trail.graph.replace(found.equations, equations, lambda _, place=place: place)
+    # Each is matched again, since the one before may have taken a matmul that they shared.
+    for equation, outcome in _outcomes(
+        trail, [x for x, y in outcomes.items() if isinstance(y, Replacement)]
+    ):
+        outcomes[equation] = outcome
+        if isinstance(outcome, Replacement):
+            like, place = (
+                _noting(equation, "recognised by with_kernels"),
+                trail.graph.place(equation),
+            )
+            equations = spliced(outcome, outcome.atoms, equation.outvars, like)
+            trail.graph.replace(outcome.match.equations, equations, lambda _, place=place: place)
     reasons = {x: why for x, why in outcomes.items() if isinstance(why, NotFusedError)}
     return jaxpr.replace(
         eqns=[
@@ -41,8 +51,10 @@ def with_attention(jaxpr: Any) -> Any:
     )
 
 
-def _outcomes(trail: Trail) -> Iterator[tuple[Equation, Replacement | NotFusedError]]:
-    for equation in (x for x in trail.graph.equations if x.primitive is lax.dot_general_p):
+def _outcomes(
+    trail: Trail, matmuls: Sequence[Equation]
+) -> Iterator[tuple[Equation, Replacement | NotFusedError]]:
+    for equation in matmuls:
         try:
             if found := match(trail, equation):
                 yield equation, Replacement(trail, found)
@@ -52,7 +64,8 @@ def _outcomes(trail: Trail) -> Iterator[tuple[Equation, Replacement | NotFusedEr
 
 def _is_softmax(equation: Equation) -> bool:
     is_custom = equation.primitive.name == "custom_jvp_call"
-    return is_custom and body_of(equation).debug_info.func_name == _JAX_SOFTMAX
+    source = is_custom and body_of(equation).debug_info
+    return bool(source) and (source.func_name, source.func_filename) == _JAX_SOFTMAX
 
 
 def _opened(jaxpr: Any, softmaxes: Collection[Equation]) -> Trail:

@@ -1,5 +1,6 @@
 """What the public functions do to their arguments before binding a primitive."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,6 +74,40 @@ def broadcast(x: jax.Array, axes: str, result_axes: str, shape: tuple[int, ...])
     """Repeats `x` along the result's axes that it lacks."""
     x = x.transpose([axes.index(c) for c in result_axes if c in axes])
     return lax.broadcast_in_dim(x, shape, [i for i, c in enumerate(result_axes) if c in axes])
+
+
+def summed_to(x: jax.Array, axes: str, result_axes: str) -> jax.Array:
+    """The transpose of `broadcast`."""
+    x = lax.reduce_sum(x, [at for at, c in enumerate(axes) if c not in result_axes])
+    kept = [c for c in axes if c in result_axes]
+    return x.transpose([kept.index(c) for c in result_axes])
+
+
+def as_floats(function: str, **arrays: Any) -> list[jax.Array]:
+    found = {name: as_array(function, name, x) for name, x in arrays.items()}
+    for name, x in found.items():
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(
+                f"{function}: {name} must be floating point, got {x.dtype}; cast it with astype"
+            )
+    return list(found.values())
+
+
+def parse_soft_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    if isinstance(cap, jax.core.Tracer) or np.shape(cap):
+        raise TypeError(f"logits_soft_cap must be a Python or NumPy number, got {cap!r}")
+    if not 0 < float(cap) < math.inf:
+        raise ValueError(f"logits_soft_cap must be positive and finite, or None, got {cap!r}")
+    return float(cap)
+
+
+def saturated_int32(x: jax.Array) -> jax.Array:
+    own, limits = jnp.iinfo(x.dtype), jnp.iinfo(jnp.int32)
+    if own.max > limits.max:
+        x = jnp.clip(x, max(own.min, limits.min), limits.max)
+    return x.astype(jnp.int32)
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype:

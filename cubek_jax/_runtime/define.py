@@ -27,7 +27,7 @@ after_lowering_for_cuda(alignment.admit_aligned_slices)
 def define(
     operation: Operation[Any, Any, Any],
     *,
-    jvp: Callable[..., Any],
+    jvp: Callable[..., Any] | None,
     transpose: Callable[..., Any] | None = None,
 ) -> Primitive:
     """A primitive whose parameters are `strategy`, `placement` and its problem's fields."""
@@ -36,7 +36,8 @@ def define(
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    ad.primitive_jvps[primitive] = jvp
+    if jvp:
+        ad.primitive_jvps[primitive] = jvp
     if transpose:
         ad.primitive_transposes[primitive] = transpose
     lower = functools.partial(lowering.lower, primitive, operation)

@@ -15,7 +15,14 @@ from cubek_jax._core import BlueprintStrategy
 # These must be concrete, even if they are given as arrays.
 _OPTIONS = {"axis", "keepdims", "fill", "dimension_numbers", "optimize", "activation", "precision"}
 _OPTIONS |= {"is_causal", "return_residual", "local_window_size", "logits_soft_cap"}
-_OPTIONS |= {"promote_integers", "return_sign", "out"}
+_OPTIONS |= {
+    "promote_integers",
+    "return_sign",
+    "out",
+    "return_logsumexp",
+    "epsilon",
+    "dropout_rate",
+}
 _IMMUTABLE = type(None), int, float, str, np.generic, np.dtype, type, enum.Enum
 _IMMUTABLE += BlueprintStrategy, jax.P, jax.sharding.Sharding  # type: ignore[assignment]
 

@@ -39,6 +39,8 @@ def as_keep(function: str, name: str, mask: object, not_boolean: type[Exception]
         raise TypeError(
             f"{name} is the class {mask.__name__}; pass an instance, {mask.__name__}(...)"
         )
+    if callable(mask):
+        raise TypeError(f"{name} is a function; make it the should_mask of a ck.masks.Mask")
     keep = as_array(function, name, mask)
     if keep.dtype != jnp.bool_:
         raise not_boolean(

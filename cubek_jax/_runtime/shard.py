@@ -67,6 +67,18 @@ class Shard[P: Problem]:
         return replace(self, problem=local), (*operands, keep)
 
 
+def summed_over_shards(shard: Shard[Any], *operands: jax.Array) -> Any:
+    """A `per_shard`. Each result is summed, in f32, over the split letters that it lacks."""
+    problem = shard.problem
+    summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
+    pairs = list(zip(summed, problem.result_dtypes, strict=True))
+    first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
+    changes = {"further_dtypes": tuple(further)} if further else {}
+    parts, tree = jax.tree.flatten(shard.run(*operands, out_dtype=first, **changes))
+    sums = (lax.psum(x, axes).astype(to) for x, (axes, to) in zip(parts, pairs, strict=True))
+    return jax.tree.unflatten(tree, sums)
+
+
 def from_every_shard(x: jax.Array, axes: MeshAxes) -> jax.Array:
     """Every shard's `x`, stacked in order, for what no collective combines by itself.
 

@@ -113,5 +113,24 @@ def _cases():
     by_head, table = P(None, None, "y"), np.int32([[1, 0], [1, 1]])
     yield "pages", Case(paged, (*arrays[:3], table), (spec, by_head, by_head, rows), spec)
 
+    yield from _model_cases(x, w, bias)
+
+
+def _model_cases(x, w, bias):
+    rows, columns, labels = P("x"), P(None, "y"), np.int32([3, -1, 31, 16, 15, 0, 9, 20])
+    yield "norm", Case(ck.layer_norm, (x, bias[:16], bias[16:]), (P(BOTH), P(), P()), P(BOTH))
+    specs = rows, columns, rows
+    yield "vocabulary", Case(ck.linear_cross_entropy, (x, w, labels), specs, rows, 1)
+    yield "gate", Case(ck.gated_linear, (x, w, w[::-1]), (rows, columns, columns), P(*BOTH))
+
+    arrays = x, np.stack([w, w[::-1]]), np.int32([3, 4])
+    yield "experts", Case(ck.ragged_dot, arrays, (rows, P("y"), P()), rows, 1)
+
+    def quantised(x, w, scale, **options):
+        return ck.linear(x, w, weight_scale=scale, **options)
+
+    arrays, specs = (x, (8 * w).astype(np.int8), w[:2] / F16(4)), (columns, P("y"), P("y"))
+    yield "quantised", Case(replicated(quantised), arrays, specs, P(), 1)
+
 
 CASES = dict(_cases())

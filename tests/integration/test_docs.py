@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._runtime import define
+from cubek_jax._runtime.operation import Operation
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -21,8 +21,8 @@ PAGES = {
 @pytest.mark.emulator
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
 def test_the_code_in_the_manual_runs_and_calls_our_operations(page, tmp_path, monkeypatch):
-    bound, bind = [], define.bind
-    monkeypatch.setattr(define, "bind", lambda *a, **k: bound.append(a[0]) or bind(*a, **k))
+    bound, check = [], Operation.check
+    monkeypatch.setattr(Operation, "check", lambda *a: bound.append(a[0]) or check(*a))
     jax.clear_caches()
     blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks))

@@ -101,6 +101,20 @@ LEFT = {
     "through stop_gradient": by_hand(lambda x, _: jax.lax.stop_gradient(x)),
     "not by dropout": by_hand(lambda x, _: x, after=lambda p: jnp.where(causal(), p, 0)),
     "logits are used elsewhere": by_hand(lambda x, _: x + x.mT),
+    "other keys than its mask": by_hand(
+        lambda x, _: x,
+        softmax=lambda x: jnp.where(
+            causal(), jnp.exp(x) / jnp.exp(x).sum(-1, where=causal() > 0)[..., None], 0
+        ),
+        after=lambda p: jnp.where(BOTH, p / 0.9, 0),
+    ),
+    "not exp(x) / sum(exp(x))": by_hand(
+        lambda x, _: x, softmax=lambda x: jnp.exp(jax.nn.log_softmax(x))
+    ),
+    "its logits are used": by_hand(
+        lambda x, _: x - jnp.maximum(x.max(-1, keepdims=True), jnp.arange(T)),
+        softmax=lambda x: jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True),
+    ),
     "in that order": by_hand(lambda x, bias: jnp.tanh(x + bias)),
 }
 
@@ -178,6 +192,54 @@ def test_it_reaches_into_a_scan_and_follows_precision():
     with jax.default_matmul_precision("highest"):
         (plan,) = ck.explain(ck.with_kernels(layers), like(B, T, H, D, dtype=F32)).plans
     assert (plan.op, plan.problem.parts) == ("attention", 3)
+
+
+def test_a_users_own_rule_for_a_softmax_is_kept():
+    @jax.custom_jvp
+    def _softmax(x):
+        return own_softmax(x)
+
+    _softmax.defjvp(lambda x, dx: (_softmax(*x), *dx))
+    assert_means_the_same(by_hand(lambda x, _: x, softmax=_softmax))
+
+
+@pytest.mark.parametrize(
+    "mask", [jnp.where(PADDING, 0, -1e4), (1 - PADDING.astype(F32)) * -1e4], ids=["mask", "bias"]
+)
+def test_an_empty_row_loses_its_logits_in_a_16_bit_sum(mask):
+    q, k, v, bias = arrays(BF16)
+    function = by_hand(lambda x, _: x + jnp.asarray(mask, BF16)[:, None, None])
+    got = jax.jit(ck.with_kernels(function))(q, k, v, bias)
+    np.testing.assert_allclose(wide(got), wide(function(q, k, v, bias)), atol=2**-5)
+
+
+def test_two_patterns_may_share_a_matmul():
+    def function(x):
+        return jax.nn.softmax(jax.nn.softmax(x @ x) @ x) @ x
+
+    x = normal(T, T, dtype=F32)
+    np.testing.assert_allclose(ck.with_kernels(function)(x), function(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["causal", "empty rows see every key", "jax.nn with a bias"])
+def test_it_reaches_into_a_shard_map(name):
+    mesh, heads = jax.make_mesh((2,), "x"), jax.P(None, None, "x")
+    specs = heads, heads, heads, jax.P("x")
+    function = jax.shard_map(FUSED[name], mesh=mesh, in_specs=specs, out_specs=heads)
+    with jax.set_mesh(mesh):
+        split = list(map(jax.device_put, arrays(), specs))
+        assert ck.explain(ck.with_kernels(function), *split).plans[0].op == "attention"
+        want, got = (jax.jit(f)(*split) for f in (function, ck.with_kernels(function)))
+    np.testing.assert_allclose(got, want, atol=2**-9)
+
+
+def test_axes_that_a_mesh_keeps_apart_are_not_merged():
+    def function(x):
+        return jax.nn.softmax(x @ x.mT) @ x
+
+    with jax.set_mesh(jax.make_mesh((2,), "x")):
+        x = jax.device_put(normal(2, 2, H, T, D, dtype=F32), jax.P(None, "x"))
+        assert "split over devices" in ck.explain(ck.with_kernels(function), x).plans[1].reason
 
 
 def repeated(step, count):

@@ -16,7 +16,7 @@ from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler
 from cubek_jax._kernels.sm90.mainloop import WgmmaMainloop
 from cubek_jax._ops.matmul.primitive import linear_p
-from cubek_jax._ops.matmul.sm90 import kernel
+from cubek_jax._ops.matmul.sm90 import parts
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.target import Target
 from support import BF16, F32, REGISTER, WGMMA, assert_close, forced_matmul, like, normal, wide
@@ -82,8 +82,8 @@ class Negating(WgmmaMainloop):
 
 @pytest.mark.cpu_kernels
 def test_the_scheduler_and_the_main_loop_are_replaceable(monkeypatch):
-    monkeypatch.setattr(kernel, "PersistentScheduler", FirstStepOnly)
-    monkeypatch.setattr(kernel, "WgmmaMainloop", Negating)
+    monkeypatch.setattr(parts, "PersistentScheduler", FirstStepOnly)
+    monkeypatch.setattr(parts, "WgmmaMainloop", Negating)
     a, b = normal(136, 192), normal(192, 88)  # No other test builds this kernel, and so caches it.
     got = ck.matmul(a, b, strategy=forced_matmul(64))
     assert_close(got, -wide(a[:, :64]) @ wide(b[:64]))

@@ -54,7 +54,7 @@ def test_values_and_gradients(name, axis_type):
         jax.block_until_ready(got)
     assert_split_as(got[0], mesh, case.result)
     with jax.enable_x64(True), ck.implementation("xla"):
-        arrays = (x if x.dtype == np.int32 else wide(x) for x in case.arrays)
+        arrays = (x if x.dtype.kind == "i" else wide(x) for x in case.arrays)
         want = with_gradients(case.function)(*arrays)
     for x, truth in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert_close(np.asarray(x).astype(F16), truth, roundings=16)
@@ -86,6 +86,20 @@ def test_a_training_step_gathers_nothing(axis_type):
         hlo = jax.jit(jax.grad(loss)).lower(*arrays).compile().as_text()
     assert collectives(hlo) == [("all-reduce", {"f32"})]
     assert hlo.count('custom_call_target="mosaic_gpu') == 5
+
+
+@pytest.mark.compiles
+@axis_types
+def test_a_split_vocabulary_exchanges_only_statistics_and_dx(axis_type):
+    def loss(x, embedding, labels):
+        return ck.linear_cross_entropy(x, embedding.T, labels).sum()
+
+    mesh, arrays = h100s(axis_type), [like(128, 64), like(1024, 64), like(128, dtype="int32")]
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(jax.grad(loss, (0, 1))).lower(*placed(mesh, arrays, [P(), P(BOTH), P()]))
+    hlo = lowered.compile().as_text()
+    assert collectives(hlo) == [("all-reduce", {"f32"})] * 2
+    assert re.findall(r"= f32\[([\d,]+)\]\S* all-reduce(?:-start)?\(", hlo) == ["4,2,128", "128,64"]
 
 
 @pytest.mark.cpu_kernels

@@ -39,9 +39,9 @@ def assert_same(got, want):
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("first", range(2 + len(DTYPES)))
 def test_every_pair_of_types(x64, first):
-    with jax.enable_x64(x64), ck.implementation("xla"):
-        a = operands()[first]
-        for b in operands():
+    def pairs(every):
+        a = every[first]
+        for b in every:
             for ours, theirs in zip(products(ck, ck), products(jnp, lax), strict=True):
                 try:
                     product = theirs(a, b)
@@ -49,16 +49,20 @@ def test_every_pair_of_types(x64, first):
                     with pytest.raises(TypeError):
                         ours(a, b)
                 else:
-                    assert_same(ours(a, b), product)
+                    yield ours(a, b), product
             scale = b[0, 0]
-            assert_same(ck.scale_and_mask(a, scale, KEEP), jnp.where(KEEP, a * scale, -jnp.inf))
+            yield ck.scale_and_mask(a, scale, KEEP), jnp.where(KEEP, a * scale, -jnp.inf)
         for op in OPS:
             if not (op.startswith("arg") and a.dtype == "complex64"):
-                assert_same(getattr(ck, op)(a, 0), getattr(jnp, op)(a, 0))
+                yield getattr(ck, op)(a, 0), getattr(jnp, op)(a, 0)
         for op in "logsumexp", "softmax", "log_softmax":
             if a.dtype != bool:
                 got, want = getattr(ck, op)(a, 0), getattr(jax.nn, op)(a, 0)
                 assert jax.typeof(got) == jax.typeof(want)
+
+    with jax.enable_x64(x64), ck.implementation("xla"):
+        for got, want in jax.jit(lambda every: list(pairs(every)))(operands()):
+            assert_same(got, want)
 
 
 @pytest.mark.kernels

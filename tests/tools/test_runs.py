@@ -168,6 +168,16 @@ def kernels_of(function, *inputs):
         op, problem, blueprint = plan.op, plan.problem, plan.blueprint
         is_split = getattr(blueprint, "splits", 1) > 1
         yield op, "any"
+        if op in (
+            "cross_entropy",
+            "cross_entropy_gradient",
+            "gated_linear",
+            "ragged_dot",
+            "quantised_matmul",
+            "norm",
+            "norm_gradient",
+        ):
+            continue
         if isinstance(blueprint, ck.MatmulBlueprint):
             yield "matmul", type(geometry_of(problem, H100, blueprint)).__name__
             yield "matmul", "cluster" if blueprint.cluster != (1, 1) else "no cluster"
@@ -180,7 +190,7 @@ def kernels_of(function, *inputs):
         elif op == "reduce":
             yield op, blueprint.routine
         elif op == "attention_gradient":
-            yield from ((op, role) for role in problem.wrt)
+            yield from ((op, role.rstrip("0123456789")) for role in problem.wrt)
             yield op, ("one pass", len(problem.wrt) == 3)
         elif op == "attention":
             yield op, ("persistent", blueprint.persistent)
@@ -205,8 +215,9 @@ def test_the_first_pass_reaches_every_kernel(cases, first):
     assert len(dict(kernels)) == len(kernels), "results are kept by name"
     reached = set().union(*(dict(kernels)[name] for name in first))
     assert reached == set().union(*dict(kernels).values())
-    assert reached >= {(x.name, "any") for x in OPERATIONS.values()}
-    assert len(first) <= 20
+    without_own_kernel = {"norm_tangent", "gate_tangent", "gate_gradient", "cross_entropy_tangent"}
+    assert {op for op, _ in reached} == {x.name for x in OPERATIONS.values()} - without_own_kernel
+    assert len(first) <= 26
 
 
 def test_the_small_cases_of_the_first_pass_reach_every_kernel_too():

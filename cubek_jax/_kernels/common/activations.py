@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._kernels.common import tile_ops
@@ -25,6 +26,20 @@ def activate(tile: jax.Array, name: str | None) -> jax.Array:
         case "gelu":  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where u < 0.
             return _gated(tile, tile * (tile * tile * (-_GELU_SCALE * _GELU_CUBIC) - _GELU_SCALE))
     raise ValueError(name)
+
+
+def with_slope(tile: jax.Array, name: str | None) -> tuple[jax.Array, jax.Array | float]:
+    """The activation, and its derivative."""
+    if name is None:
+        return tile, 1.0
+    if name == "relu":
+        return activate(tile, name), (tile > 0).astype(jnp.int32).astype(tile.dtype)
+    argument, rate = tile, tile  # Of the sigmoid, and its derivative times `tile`.
+    if name == "gelu":
+        linear, cubic = _GELU_SCALE / LOG2_E, tile * tile * (_GELU_SCALE / LOG2_E * _GELU_CUBIC)
+        argument, rate = tile * (cubic + linear), tile * (3.0 * cubic + linear)
+    gate = sigmoid(argument)
+    return tile * gate, gate + gate * (1.0 - gate) * rate
 
 
 def tanh(tile: jax.Array, factor: jax.Array | float, *, magnified_by: float) -> jax.Array:

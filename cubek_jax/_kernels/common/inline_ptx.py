@@ -9,12 +9,13 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, memref, vector
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.launch import Ref
 
 _CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # By a register's bits.
+_AND_THEN_XOR = (0xF0 & 0xCC) ^ 0xAA  # A truth table for `lop3`.
 
 
 def store_where(
@@ -96,6 +97,27 @@ def uniform(x: jax.Array) -> jax.Array:
         return mgpu.FragmentedArray.splat(word, (), is_signed=True)
 
     return from_first_lane(x)
+
+
+def bit_field(words: jax.Array, shift: int, mask: int, flip: int, layout: Any) -> jax.Array:
+    """`(words >> shift) & mask ^ flip` for uint16s, two to an instruction."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,),
+        return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=layout),
+    )
+    def field(_: Any, words: Any) -> Any:
+        registers, word = words.registers.copy(), ir.IntegerType.get_signless(32)
+        code = f"lop3.b32 $0, $1, {mask * 0x10001}, {flip * 0x10001}, {_AND_THEN_XOR};"
+        for at, pair in enumerate(words.registers.flat):
+            shifted = arith.shrui(utils.bitcast(pair, word), utils.c(shift, word))
+            registers.flat[at] = utils.bitcast(
+                llvm.inline_asm(word, [shifted], code, "=r,r"), pair.type
+            )
+        return mgpu.FragmentedArray(_registers=registers, _layout=words.layout, _is_signed=False)
+
+    assert mask << shift < 2**16, "the field would reach into the next word"
+    return field(words)
 
 
 def fence_global_proxies() -> None:

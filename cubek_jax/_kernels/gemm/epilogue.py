@@ -12,6 +12,9 @@ class Epilogue:
 
     Its `operands` are the primitive's, after A and B. Each comes broadcast to the tile's shape, in
     the tile's dtype, which is f32 if the result is a float. Where no kernel can, XLA runs `plain`.
+
+    If the main loop makes several products, the others come before the operands. For several
+    results, of one shape and dtype, `apply` returns a list.
     """
 
     # Whether the tensor-core kernel reads operands that vary along the rows.

@@ -34,7 +34,7 @@ class ConvertingMainloop(WgmmaMainloop):
     conversions: Sequence[Conversion | None]  # For A and for B.
 
     def _step(self, accumulators: Sequence[Ref], first: Index, step: Index, place: Place) -> None:
-        stage, count = self.pipeline.consumer_wait(first + step), len(accumulators)
+        stage, count = self.wait(first + step, place), len(accumulators)
         consumer = (self.pipeline.team * self.consumers[M] + place[M]) * self.consumers[N]
         own = consumer + place[N], indexing.divide(first + step, 2)[1]
         plgpu.commit_smem()  # Every warp has then seen the end of the wgmmas that read this stage.

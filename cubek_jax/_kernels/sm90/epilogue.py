@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -73,6 +74,11 @@ class TmaEpilogue(Part):
     epilogue: Epilogue
     operands: Sequence[Broadcast | Source]  # The epilogue's.
     dtype: str  # What it computes in.
+    further: Sequence[Ref] = ()  # Results like `out`, which share its stages.
+
+    @property
+    def results(self) -> list[Ref]:
+        return [self.out.gmem, *self.further]
 
     def run(self, mainloop: Mainloop, tile: WorkTile, warpgroup: Index, place: Place) -> None:
         """Stores `mainloop.multiply`'s result. It calls that itself, to start its loads first."""
@@ -107,7 +113,8 @@ class TmaEpilogue(Part):
             x for sums in mainloop.multiply(tile, place) for x in tile_ops.cut(sums, 1, width)
         ]
         for number, (row, column) in enumerate(order):
-            total = strips[column][row * height : (row + 1) * height].astype(self.dtype)
+            rows = slice(row * height, (row + 1) * height)
+            total, *others = (x[rows].astype(self.dtype) for x in strips[column :: counts[N]])
             vectors(number + 1)
             operands = [
                 x.repeated(vectors(number)[index], total, layout)
@@ -115,14 +122,17 @@ class TmaEpilogue(Part):
                 else x.read(warpgroup, number, layout).astype(self.dtype)
                 for index, x in enumerate(self.operands)
             ]
-            tma.store_subtile(
-                self.epilogue.apply(self.epilogue.added(total, *operands), *operands),
-                self.out.smem.at[warpgroup],
-                number,
-                len(order),
-                functools.partial(self._send, locate(row, column)),
-                conflict_free=layout == plgpu.Layout.WGMMA,
-            )
+            results = self.epilogue.apply(self.epilogue.added(total, *operands), *others, *operands)
+            for which, pair in enumerate(zip(jax.tree.leaves(results), self.results, strict=True)):
+                own = replace(self, out=replace(self.out, gmem=pair[1]))
+                tma.store_subtile(
+                    pair[0],
+                    self.out.smem.at[warpgroup],
+                    number * len(self.results) + which,
+                    len(order) * len(self.results),
+                    functools.partial(own._send, locate(row, column)),
+                    conflict_free=layout == plgpu.Layout.WGMMA,
+                )
             fetch(number + mosaic.STORE_STAGES)  # The store's barrier came after the reads.
 
     def _locate(

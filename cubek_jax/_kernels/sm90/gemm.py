@@ -2,22 +2,31 @@
 
 import functools
 import math
+from typing import Protocol
 
+import jax
 from jax.experimental import pallas as pl
 
 from cubek_jax._kernels.common import indexing, launch
 from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler, WorkTile
-from cubek_jax._kernels.sm90.epilogue import TmaEpilogue
-from cubek_jax._kernels.sm90.mainloop import Mainloop
+from cubek_jax._kernels.sm90.mainloop import Mainloop, Place
 from cubek_jax._kernels.sm90.pipeline import specialise
-from cubek_jax._kernels.sm90.tail import TailEpilogue
 
 
-def gemm[E: TmaEpilogue | TailEpilogue](
-    name: str, scheduler: PersistentScheduler, mainloop: Mainloop, epilogue: E
-) -> E:
-    """Returns the epilogue, with its results in their places."""
+class Writer(Protocol):
+    """An epilogue: it runs the main loop on a tile, and stores what becomes of the sums."""
+
+    @property
+    def results(self) -> list[Ref]: ...
+
+    def run(self, mainloop: Mainloop, tile: WorkTile, warpgroup: Index, place: Place) -> None: ...
+
+
+def gemm(
+    name: str, scheduler: PersistentScheduler, mainloop: Mainloop, epilogue: Writer
+) -> list[jax.Array]:
     *_, written = launch.launch(
         _body,
         scheduler,
@@ -29,10 +38,10 @@ def gemm[E: TmaEpilogue | TailEpilogue](
         warpgroups=mainloop.teams * math.prod(mainloop.consumers) + 1,
         approximate=True,
     )
-    return written
+    return written.results
 
 
-def _body(scheduler: PersistentScheduler, mainloop: Mainloop, epilogue: TmaEpilogue) -> None:
+def _body(scheduler: PersistentScheduler, mainloop: Mainloop, epilogue: Writer) -> None:
     def team_of(tile: WorkTile) -> Index:
         return indexing.divide(tile.wave, mainloop.teams)[1] if mainloop.teams > 1 else 0
 

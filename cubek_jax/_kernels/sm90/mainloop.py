@@ -62,19 +62,26 @@ class Mainloop(Part):
         raise NotImplementedError
 
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
-        """The consumer's part of the tile, as accumulators side by side."""
+        """The consumer's part of the tile, as accumulators side by side, product after product."""
         raise NotImplementedError
 
     def load(self, tile: WorkTile) -> None:
-        """The producer's part. Blocks that lie side by side along n share A, and along m B."""
+        """The producer's part."""
 
         @pl.loop(0, tile.k_steps)
         def _(step: Index) -> None:
             stage = self.pipeline.producer_acquire(tile.steps_before + step)
-            full = self.pipeline.full_at(stage)
             at = tile.position | indexing.locate(tile.k_start + step, dict(self.k_grid))
-            self.a.load(at, stage, full, multicast=self.cluster[N] > 1)
-            self.b.load(at, stage, full, multicast=self.cluster[M] > 1)
+            self.fill(at, stage, self.pipeline.full_at(stage))
+
+    def fill(self, at: Position, stage: Index, full: Ref) -> None:
+        """Blocks that lie side by side along n share A, and along m B."""
+        self.a.load(at, stage, full, multicast=self.cluster[N] > 1)
+        self.b.load(at, stage, full, multicast=self.cluster[M] > 1)
+
+    def wait(self, step: Index, place: Place) -> Index:
+        """The stage of `step`, once it may be multiplied."""
+        return self.pipeline.consumer_wait(step)
 
     def serving(self, team: Index) -> Self:
         return replace(self, pipeline=replace(self.pipeline, team=team))
@@ -104,22 +111,47 @@ class WgmmaMainloop(Mainloop):
     def _sum(self, first: Index, steps: Index, place: Place) -> list[jax.Array]:
         def accumulate(*accumulators: Ref) -> list[jax.Array]:
             pl.loop(0, steps)(lambda step: self._step(accumulators, first, step, place))
-            release_after_wgmma([self.pipeline], first + steps - 1)
+            release_after_wgmma([self.pipeline], first + steps - 1, when=steps > 0)
             return [accumulator[...] for accumulator in accumulators]
 
         dtype = jnp.dtype(self.accumulator)
         return pl.run_scoped(accumulate, *(plgpu.ACC(shape, dtype) for shape in self._shapes))
 
     def _step(self, accumulators: Sequence[Ref], first: Index, step: Index, place: Place) -> None:
-        stage, count = self.pipeline.consumer_wait(first + step), len(accumulators)
-        a = self._part(self.a, stage, M, place[M])
-        for number, accumulator in enumerate(accumulators):
-            plgpu.wgmma(accumulator, a, self._part(self.b, stage, N, place[N] * count + number))
+        stage, count = self.wait(first + step, place), len(accumulators)
+        for accumulator, factors in zip(accumulators, self._factors(stage, place), strict=True):
+            plgpu.wgmma(accumulator, *factors)
         release_after_wgmma([self.pipeline], first + step - 1, in_flight=count, when=step > 0)
+
+    def _factors(self, stage: Index, place: Place) -> list[tuple[Ref, Ref]]:
+        a, count = (
+            self._part(self.a, stage, M, place[M]),
+            self.warpgroup_tile[N] // self.instruction_n,
+        )
+        return [(a, self._part(self.b, stage, N, place[N] * count + x)) for x in range(count)]
 
     def _part(self, operand: Operand, stage: Index, side: int, number: Index) -> Ref:
         size, is_transposed = self._shapes[0][side], operand.matrices.transposed
         return tma.operand_part(operand.stage(stage), side, number, size, is_transposed)
+
+
+class DualMainloop(WgmmaMainloop):
+    """Two products that share one factor, as a gated linear unit has."""
+
+    second: Operand
+    side: int  # `M` if that stands in for A, and `N` if for B.
+
+    def fill(self, at: Position, stage: Index, full: Ref) -> None:
+        super().fill(at, stage, full)
+        self.second.load(at, stage, full, multicast=self.cluster[1 - self.side] > 1)
+
+    @property
+    def _shapes(self) -> list[tuple[int, int]]:
+        return super()._shapes * 2
+
+    def _factors(self, stage: Index, place: Place) -> list[tuple[Ref, Ref]]:
+        other = replace(self, b=self.second) if self.side == N else replace(self, a=self.second)
+        return super()._factors(stage, place) + WgmmaMainloop._factors(other, stage, place)
 
 
 class PromotingMainloop(WgmmaMainloop):

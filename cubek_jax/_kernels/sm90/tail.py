@@ -18,7 +18,7 @@ from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._kernels.gemm.scheduler import WorkTile
 from cubek_jax._kernels.sm90.epilogue import TmaEpilogue
-from cubek_jax._kernels.sm90.mainloop import M, Mainloop, N, Operand, Place
+from cubek_jax._kernels.sm90.mainloop import M, Mainloop, N, Place
 
 
 class TailEpilogue(Part):
@@ -28,8 +28,8 @@ class TailEpilogue(Part):
     arrivals: Ref  # For each consumer, in shared memory: how many parts came before its own.
 
     @property
-    def out(self) -> Operand:
-        return self.whole.out
+    def results(self) -> list[Ref]:
+        return self.whole.results
 
     def run(self, mainloop: Mainloop, tile: WorkTile, warpgroup: Index, place: Place) -> None:
         if tile.tail is None:

@@ -84,16 +84,19 @@ def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: boo
     return smem.transpose((1, 0)) if transposed else smem
 
 
-def zero_rows_from(smem: Ref, first: Index, swizzle: int) -> None:
-    """Clears the end of a tiled buffer, eight rows at a time, which takes few registers."""
+def zero_rows_from(smem: Ref, first: Index, swizzle: int, stop: Index | None = None) -> None:
+    """Clears a tiled buffer to `stop` or its end, eight rows at a time, to take few registers."""
     height, width = shape = mosaic.SWIZZLE_ROWS, swizzle // smem.dtype.itemsize
     layout = pallas.tiled_layout([shape, (2, width), (1, width // 16)], [-6], [-4, -3])
 
-    @pl.loop(divide(first, height)[0], smem.shape[0] // height)
+    @pl.loop(
+        divide(first, height)[0],
+        smem.shape[0] // height if stop is None else divide(stop + height - 1, height)[0],
+    )
     def _(down: Index) -> None:
-        is_past = (
-            plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout) >= first - down * height
-        )
+        row = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
+        is_past = row >= first - down * height
+        is_past = is_past if stop is None else is_past & (row < stop - down * height)
         for across in range(0, smem.shape[1], width):
             strip = smem.at[span(down, height), across : across + width]
             values = plgpu.load(strip, layout=layout, optimized=False)

@@ -16,7 +16,7 @@ from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES
 from cubek_jax._ops.attention.score_mod import hoisting
 from cubek_jax._runtime import implementation
-from cubek_jax._runtime.arguments import accumulator_dtype, as_array
+from cubek_jax._runtime.arguments import accumulator_dtype, as_array, parse_soft_cap
 from cubek_jax._runtime.define import OPERATIONS, bind
 from cubek_jax._runtime.dispatch import jitted
 from cubek_jax.masks import Mask
@@ -26,7 +26,7 @@ type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
 
 def _is_constant(name: str, number: Any) -> bool:
     """These make simpler kernels."""
-    return name in ("scale", "dropout_rate") or (name == "query_offset" and number == 0)
+    return name == "scale" or (name == "query_offset" and number == 0)
 
 
 @functools.partial(jitted, is_constant=_is_constant)
@@ -170,7 +170,7 @@ def attend(
     parameters: dict[str, Any] = dict(
         out_dtype=query.dtype.name,
         scale=scale,
-        soft_cap=None if soft_cap is None else arguments.parse_soft_cap(soft_cap),
+        soft_cap=parse_soft_cap(soft_cap),
         window=masking.window,
         mask=masking.program,
         score_mod=program,

@@ -1,6 +1,5 @@
 """Checks attention's arrays and numbers, and turns them into its primitive's operands."""
 
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import FLOATS, FP8, HALVES
 from cubek_jax._ops.attention.definitions import MIN_SCALE
 from cubek_jax._ops.attention.problem import LOGITS, PAGE_TABLE, PAGED
-from cubek_jax._runtime.arguments import accumulator_dtype, as_array, as_scale
+from cubek_jax._runtime.arguments import accumulator_dtype, as_array, as_scale, saturated_int32
 
 FUNCTION = "dot_product_attention"
 _COARSE_ALGORITHMS = "DEFAULT", "TF32_TF32_F32", "F16_F16_F32", "BF16_BF16_F32", "BF16_BF16_F32_X3"
@@ -103,11 +102,7 @@ def integers(name: str, value: Any) -> jax.Array:
 
 def as_int32(name: str, value: Any) -> jax.Array:
     """What is out of range saturates."""
-    x = integers(name, value)
-    own, limits = jnp.iinfo(x.dtype), jnp.iinfo(jnp.int32)
-    if own.max > limits.max:
-        x = jnp.clip(x, max(own.min, limits.min), limits.max)
-    return x.astype(jnp.int32)
+    return saturated_int32(integers(name, value))
 
 
 def parse_parts(precision: Any, dtype: Any) -> int:
@@ -149,14 +144,6 @@ def parse_scale(scale: Any, query: jax.Array) -> float | Operand:
     if isinstance(scale, numbers.Real) and MIN_SCALE <= float(scale) <= 1 / MIN_SCALE:
         return float(scale)
     return Operand(as_scale(FUNCTION, scale).astype(accumulator_dtype(query.dtype)), "")
-
-
-def parse_soft_cap(cap: Any) -> float:
-    if isinstance(cap, jax.core.Tracer) or np.shape(cap):
-        raise TypeError(f"logits_soft_cap must be a Python or NumPy number, got {cap!r}")
-    if not 0 < float(cap) < math.inf:
-        raise ValueError(f"logits_soft_cap must be positive and finite, or None, got {cap!r}")
-    return float(cap)
 
 
 def parse_bias(bias: Any, dtype: Any, sizes: Sizes) -> Operand:

@@ -17,7 +17,7 @@ from cubek_jax._runtime.arguments import on_auto_axes
 
 
 def parse_rate(rate: Any, rng: Any) -> float:
-    if isinstance(rate, jax.core.Tracer) or np.shape(rate):
+    if rate is None or isinstance(rate, jax.core.Tracer) or np.shape(rate):
         raise TypeError(f"dropout_rate must be a Python or NumPy number, got {rate!r}")
     if not 0 <= float(rate) < 1:
         raise ValueError(f"dropout_rate must be from 0 to below 1, got {rate!r}")
@@ -30,8 +30,9 @@ def seeds(rng: Any, sizes: Sizes, offset: Any) -> dict[str, Operand]:
     try:
         words = jax.random.bits(rng, (2, 2), jnp.uint32)
     except (TypeError, ValueError) as error:
+        given = jax.typeof(rng).str_short() if isinstance(rng, jax.Array) else repr(rng)
         raise TypeError(
-            f"dropout_rng must be one random key, such as jax.random.key(0), got {rng!r}"
+            f"dropout_rng must be one random key, such as jax.random.key(0), got {given}"
         ) from error
 
     def draw(words: jax.Array, offset: Any) -> tuple[jax.Array, jax.Array]:

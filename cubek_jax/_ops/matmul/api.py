@@ -1,5 +1,6 @@
 """`ck.matmul`, `ck.dot_general` and `ck.linear`."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -12,10 +13,12 @@ from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import FLOATS, FP8, BlueprintStrategy, Signature, letters
 from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
+from cubek_jax._ops.matmul.quantised import api as quantised
 from cubek_jax._ops.matmul.reference import holding_dtype
 from cubek_jax._runtime.arguments import (
     accumulator_dtype,
     as_array,
+    as_floats,
     conform,
     drop_broadcast_axes,
     result_of,
@@ -91,6 +94,7 @@ def linear(
     bias: ArrayLike | None = None,
     *,
     activation: Literal["relu", "gelu", "silu"] | None = None,
+    weight_scale: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
@@ -104,20 +108,24 @@ def linear(
         bias: `[out_features]`, or anything else that broadcasts against the product. It promotes
             the result as `+` does, so an f32 bias widens a 16-bit product.
         activation: As in `jax.nn`, whose `gelu` is the tanh approximation.
+        weight_scale: For an int8, int4 or fp8 `weight`, which then stands for
+            `weight.astype(f32) * weight_scale`. It is a scalar, `[out_features]`, or
+            `[groups, out_features]` for equal groups of `in_features`. The product has `x`'s dtype.
         precision: As in `matmul`.
         preferred_element_type: The dtype of `x @ weight`.
         out_sharding: The sharding of `x @ weight`, on a mesh with Explicit axes.
         strategy: As in `matmul`.
     """
-    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
-        raise ValueError(
-            f"linear: activation must be one of {list(ACTIVATIONS)}, got {activation!r}; "
-            "apply any other to the result"
-        )
+    activate = checked_activation("linear", activation)
     x, weight = as_array("linear", "x", x), as_array("linear", "weight", weight)
     biases = [] if bias is None else [as_array("linear", "bias", bias)]
     options = dict(precision=precision, preferred_element_type=preferred_element_type)
-    product = result_of(jnp.matmul, x, {"b": weight}, **options, out_sharding=out_sharding)
+    scale = None if weight_scale is None else quantised.checked_scale(x, weight, weight_scale)
+
+    def namesake(x: jax.Array, weight: jax.Array, **options: Any) -> jax.Array:
+        return jnp.matmul(x, weight if scale is None else weight.astype(x.dtype), **options)
+
+    product = result_of(namesake, x, {"weight": weight}, **options, out_sharding=out_sharding)
 
     for each in biases:
         sizes = zip(each.shape[::-1], product.shape[::-1], strict=False)
@@ -128,15 +136,22 @@ def linear(
             )
 
     def finish(product: jax.Array) -> jax.Array:
-        return ACTIVATIONS[activation](product + biases[0] if biases else product)
+        return activate(product + biases[0] if biases else product)
 
     result = jax.eval_shape(finish, product)
+    if scale is not None:
+        wide = accumulator_dtype(product.dtype) if biases or activation else product.dtype
+        total = quantised.multiply(x, weight, scale, wide, precision, strategy, spec_of(product))
+        with jax.numpy_dtype_promotion("standard"):
+            return finish(conform(total, product.update(dtype=wide), out_sharding)).astype(
+                result.dtype
+            )
     x, weight, signature = _as_matmul(x, weight, product)
     if not (biases or activation) or not _can_fuse(x, product, result):
         total = contract(x, weight, signature, product.dtype, precision, strategy, spec_of(product))
         return finish(conform(total, product, out_sharding))
     out = letters(result.ndim - product.ndim, avoid=signature.output + "mnk") + signature.output
-    operands, inputs = [*_alike(x, weight, product.dtype)], signature.inputs
+    operands, inputs = [*alike(x, weight, product.dtype)], signature.inputs
     for each in biases:
         each, axes = drop_broadcast_axes(each, out, result.shape)
         is_readable = each.dtype.name in FLOATS
@@ -156,6 +171,28 @@ def linear(
     return conform(fused, result, out_sharding)
 
 
+def checked_activation(function: str, name: Any) -> Callable[[jax.Array], jax.Array]:
+    if not isinstance(name, str | None) or name not in ACTIVATIONS:
+        raise ValueError(
+            f"{function}: activation must be one of {list(ACTIVATIONS)}, got {name!r}; "
+            "apply any other to the result of a matmul"
+        )
+    return ACTIVATIONS[name]
+
+
+def promoted(function: str, **arrays: ArrayLike) -> list[jax.Array]:
+    """An input `[..., in]` and its weights `[in, out]`, checked, in one float dtype."""
+    x, *weights = as_floats(function, **arrays)
+    for name, w in zip(list(arrays)[1:], weights, strict=True):
+        if w.ndim != 2 or w.shape[:1] != x.shape[-1:]:
+            raise ValueError(
+                f"{function}: {name} must be [in, out], where x of shape {x.shape} is [..., in], "
+                f"got shape {w.shape}"
+            )
+    dtype = holding_dtype(jnp.result_type(x, *weights))
+    return [each.astype(dtype) for each in (x, *weights)]
+
+
 def contract(
     a: jax.Array,
     b: jax.Array,
@@ -167,7 +204,7 @@ def contract(
 ) -> jax.Array:
     return call(
         matmul_p,
-        *_alike(a, b, dtype),
+        *alike(a, b, dtype),
         signature=signature,
         out_dtype=dtype,
         strategy=strategy,
@@ -176,7 +213,7 @@ def contract(
     )
 
 
-def _alike(a: jax.Array, b: jax.Array, out_dtype: Any) -> tuple[jax.Array, jax.Array]:
+def alike(a: jax.Array, b: jax.Array, out_dtype: Any) -> tuple[jax.Array, jax.Array]:
     """A and B in one dtype, except that tensor cores mix the two kinds of fp8."""
     if a.dtype == b.dtype or {a.dtype.name, b.dtype.name} == set(FP8):
         return a, b

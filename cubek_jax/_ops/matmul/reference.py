@@ -43,7 +43,7 @@ def as_given(problem: MatmulProblem, number: int, x: jax.Array) -> jax.Array:
     return x.astype(problem.casts[number]) if problem.casts else x
 
 
-def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Array) -> jax.Array:
+def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Array) -> Any:
     """To a product that has not been rounded. This rounds the result."""
     epilogue = problem.epilogue
     if jnp.issubdtype(problem.out_dtype, jnp.floating) and product.dtype == jnp.int32:
@@ -55,7 +55,8 @@ def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Arra
         broadcast(x.astype(product.dtype), axes, out, tuple(sizes[c] for c in out))
         for x, axes in zip(arrays, (problem.product.output, *problem.epilogue_axes), strict=True)
     )
-    return epilogue.plain(epilogue.added(product, *operands), *operands).astype(problem.out_dtype)
+    results = epilogue.plain(epilogue.added(product, *operands), *operands)
+    return jax.tree.map(lambda x: x.astype(problem.out_dtype), results)
 
 
 def holding_dtype(*dtypes: Any) -> Any:

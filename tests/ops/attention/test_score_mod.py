@@ -201,3 +201,27 @@ def test_a_gathers_gradient_never_scatters_to_one_place_twice(limit, monkeypatch
     text = jax.jit(pull).lower(normal(12, 3)).as_text()
     assert text.count("stablehlo.scatter") == text.count("unique_indices = true") or not limit
     assert "unique_indices = false" not in text
+
+
+IDS, TIMES = np.arange(12) * 23, 1.7e12 + 37 * np.arange(12)
+UNUSUAL_TYPES = {
+    "uint8 index": lambda s, q, kv: s + jnp.sin(jnp.arange(300.0))[jnp.uint8(IDS)[kv]].astype(F32),
+    "complex": lambda s, q, kv: s + (jnp.exp(1j * q) * jnp.exp(-2j * kv)).real.astype(F32),
+    "float64": lambda s, q, kv: s - abs(jnp.asarray(TIMES)[q] - jnp.asarray(TIMES)[kv]) / 99,
+    "int64 table": lambda s, q, kv: s + jnp.int64(TIMES)[(q * kv) % 12] % 7,
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_TYPES)
+def test_no_bits_of_an_index_or_a_term_are_lost(name):
+    q, function = normal(1, 12, 1, 8, dtype=F32), UNUSUAL_TYPES[name]
+    with jax.enable_x64(True):
+        bias = function(jnp.float32(0), *jnp.indices((12, 12), "int32")).astype(F32)
+        got = ck.dot_product_attention(q, q, q, score_mod=lambda s, b, h, *at: function(s, *at))
+    np.testing.assert_allclose(got, jax.nn.dot_product_attention(q, q, q, bias), atol=1e-5)
+
+
+def test_a_mesh_does_not_cost_it_its_kernel():
+    with jax.set_mesh(jax.make_mesh((2,), "x")):
+        scaled = functools.partial(ck.dot_product_attention, score_mod=lambda s, b, h, q, kv: s * q)
+        assert ck.explain(scaled, *[normal(1, 12, 1, 8)] * 3).plans[0].blueprint

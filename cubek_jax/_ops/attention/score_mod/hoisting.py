@@ -6,6 +6,7 @@ see T5's buckets and ALiBi's slopes alike, as one vector along the diagonals.
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -69,6 +70,11 @@ def _traced(score_mod: Any, dtype: Any) -> Any:
             f"score_mod must be a function of {', '.join(_ARGUMENTS)}, got {score_mod!r}; "
             "pass an array as bias="
         )
+
+    try:
+        inspect.signature(score_mod).bind(*_ARGUMENTS)
+    except TypeError as error:
+        raise TypeError(f"score_mod must take ({', '.join(_ARGUMENTS)}), but: {error}") from None
 
     def checked(*arguments: jax.Array) -> jax.Array:
         logit = score_mod(*arguments)
@@ -137,7 +143,13 @@ class _Split:
         self.rest = Recorder()
         self.terms: dict[str, int] = {}
         self.tables: dict[str, list[int]] = {}  # The steps that lie end to end in each.
-        self._dtypes = {"floats": dtype, "integers": jnp.int32}
+        self._usual = {"floats": dtype, "integers": jnp.int32}
+        self._dtypes = dict(self._usual)  # The tables'.
+        for step, dependence in zip(steps, self.dependences, strict=True):
+            for x in step.inputs if dependence.side is None else ():
+                if steps[x].shape and not self.dependences[x].arguments:
+                    name = table_for(steps[x].dtype)
+                    self._dtypes[name] = _holding(self._dtypes[name], steps[x].dtype)
         self._copies = {0: self.rest.input("score", dtype)}
         self._table_inputs: dict[str, int] = {}
 
@@ -166,16 +178,22 @@ class _Split:
         along_sides = evaluator(self.steps, given | {"q": q, "kv": kv}, _RANK)
         along_diagonals = evaluator(self.steps, given | {"q": q[:, :, :1], "kv": diagonals}, _RANK)
 
-        def stored(number: int) -> jax.Array:
+        def stored(number: int, dtype: Any) -> jax.Array:
             is_diagonal = self.dependences[number].side == DIAGONALS
             x = (along_diagonals if is_diagonal else along_sides)(number)
-            return x.astype(self._dtypes[table_for(x.dtype)])
+            return x.astype(dtype)
 
-        terms = {name: stored(number) for name, number in self.terms.items()}
+        terms = {
+            name: stored(number, self._term_dtype(number)) for name, number in self.terms.items()
+        }
         return terms | {
-            name: jnp.concatenate([stored(x).ravel() for x in numbers])
+            name: jnp.concatenate([stored(x, self._dtypes[name]).ravel() for x in numbers])
             for name, numbers in self.tables.items()
         }
+
+    def _term_dtype(self, number: int) -> Any:
+        dtype = self.steps[number].dtype
+        return _holding(self._usual[table_for(dtype)], dtype)
 
     def _copy(self, number: int) -> int:
         if number not in self._copies:
@@ -188,7 +206,7 @@ class _Split:
             return self.rest.constant(constant_of(step), step.dtype)
         if dependence.side is not None and not step.shape:
             self.terms[name := f"{TERM}{len(self.terms)}"] = number
-            return self._restored(self.rest.input(name, self._dtypes[table_for(step.dtype)]), step)
+            return self._restored(self.rest.input(name, self._term_dtype(number)), step)
         if not dependence.arguments:  # A whole array, as only XLA can take.
             every = np.arange(math.prod(step.shape)).reshape(step.shape)
             return self._read(number, self.rest.constant(every, np.int32))
@@ -211,6 +229,13 @@ class _Split:
 
     def _restored(self, number: int, original: Step) -> int:
         return self.rest.trace(lambda x: x.astype(original.dtype), number)[0]
+
+
+def _holding(stored: Any, dtype: Any) -> Any:
+    """`stored`, unless that would lose bits of `dtype`. No kernel takes a wider one."""
+    if dtype.itemsize <= 4:
+        return stored
+    return np.promote_types(stored, dtype) if table_for(dtype) == "floats" else np.dtype(np.int64)
 
 
 def _diagonals(sizes: Sizes) -> int:

@@ -54,4 +54,4 @@ class ScoreProgram:
 
 
 def table_for(dtype: Any) -> str:
-    return "floats" if "float" in dtype.name else "integers"
+    return "floats" if "float" in dtype.name or "complex" in dtype.name else "integers"

@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from cubek_jax._ops.attention.score_mod.program import Step
+from cubek_jax._runtime.arguments import saturated_int32
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
 _CUSTOM_CALLS = dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr")
@@ -127,7 +128,7 @@ class Recorder:
 
         def position(first: jax.Array, *starts: jax.Array) -> jax.Array:
             for start, stride, whole, size in zip(starts, *part[2:], shape, strict=True):
-                first += jnp.clip(start, 0, whole - size).astype(jnp.int32) * stride
+                first += jnp.clip(saturated_int32(start), 0, whole - size) * stride
             return first
 
         (start,) = self.trace(position, part.start, *starts)
@@ -145,7 +146,8 @@ class Recorder:
 
         def filled(x: jax.Array, *starts: jax.Array) -> jax.Array:
             limits = (part.shape[axis] - sizes[axis] for axis in axes)
-            inside = ((i >= 0) & (i <= limit) for i, limit in zip(starts, limits, strict=True))
+            pairs = zip(map(saturated_int32, starts), limits, strict=True)
+            inside = ((i >= 0) & (i <= limit) for i, limit in pairs)
             return jnp.where(functools.reduce(jnp.logical_and, inside), x, params["fill_value"])
 
         return self.trace(filled, self._read(box), *given)[0]

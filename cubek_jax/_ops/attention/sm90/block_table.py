@@ -91,7 +91,8 @@ class _Masks:
         row, column = down * _CELL + within // _CELL, across * _CELL + within % _CELL
         row = row if geometry.queries == "t" else row % self.problem.sizes["t"]
         hidden = mask_tracing.evaluate(self.problem.mask, row + offset, column)
-        return _kind(~hidden.all(-1), ~hidden.any(-1))
+        count = hidden.sum(-1, jnp.int32)  # For two reductions XLA may store what they share.
+        return _kind(count < _CELL**2, count == 0)
 
     def _by_block(self, cells: jax.Array) -> jax.Array:
         """A block that overhangs the cells is at most partial."""

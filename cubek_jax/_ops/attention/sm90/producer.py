@@ -65,9 +65,10 @@ class Producer:
             self.zero_tail(role, block, stage)
             arrive()
 
+        skips_masks = geometry.has_table and not geometry.has_few_blocks
         if role in geometry.zeroed_tail:
             lax.cond(self.filled(block) < geometry.block("s"), copy_and_zero, lambda: copy(full))
-        elif role == "keep" and geometry.has_table and len(geometry.buffers[role].shape) == 2:
+        elif role == "keep" and skips_masks and len(geometry.buffers[role].shape) == 2:
             # Nobody reads a full block's mask. The forward pass takes its first block as partial.
             blocks = block.work.blocks
             is_full = block.index < jnp.minimum(

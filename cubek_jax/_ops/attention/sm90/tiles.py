@@ -122,7 +122,7 @@ class Tiles(Arrays):
     @property
     def has_table(self) -> bool:
         """Whether XLA lists the blocks that each tile sees: see `block_table.py`."""
-        return self.is_irregular and not self.has_few_blocks
+        return self.is_irregular and self.tiles(self.columns) > 1
 
     @property
     def edges(self) -> tuple[bool, bool]:

@@ -44,10 +44,12 @@ def _wgmma_seconds(geometry: WgmmaGeometry, device: Device) -> float:
     rate = device.tensor_flops_per_second / device.sm_count * 2 / geometry.itemsize
     # TMA takes as long over a narrow row as over a full one.
     narrowness = mosaic.SWIZZLE_BYTES[0] / geometry.shared_swizzle
-    step_seconds = 2 * math.prod(tiling.block) * starvation * promotion / rate
+    step_seconds = 2 * geometry.products * math.prod(tiling.block) * starvation * promotion / rate
     # A consumer issues its next wgmmas only after it has converted, which shared memory slows.
-    step_seconds += _conversion_cycles(geometry) / device.cycles_per_second
-    loaded, storing = step_bytes(geometry) * narrowness, geometry.out_itemsize
+    step_seconds += (
+        _conversion_cycles(geometry) + geometry.own_step_cycles
+    ) / device.cycles_per_second
+    loaded, storing = step_bytes(geometry) * narrowness, geometry.out_itemsize * geometry.results
     storing *= _UNALIGNED_STORE if geometry.stores_unaligned else 1
     return _pipelined_seconds(geometry, step_seconds, loaded, storing, geometry.source_itemsizes)
 
@@ -129,8 +131,8 @@ def _own_steps(geometry: Geometry) -> int:
 
 def step_bytes(geometry: PipelinedGeometry) -> float:
     """What one block reads from L2 in one step."""
-    (lhs_bytes, rhs_bytes), cluster = geometry.stage_bytes, geometry.blueprint.cluster
-    return lhs_bytes / cluster[1] + rhs_bytes / cluster[0]
+    (lhs_bytes, *rhs_bytes), cluster = geometry.stage_bytes, geometry.blueprint.cluster
+    return lhs_bytes / cluster[1] + sum(rhs_bytes) / cluster[0]
 
 
 def _pipelined_seconds(
@@ -153,8 +155,7 @@ def _pipelined_seconds(
     if (parts := geometry.tail_parts) > 1:  # Each writes its sums, and one reads them all.
         on_chip += (parts + 1) * block.m * block.n * 4 * per_byte + device.launch_seconds
         on_chip -= (steps - ceil_div(steps, parts)) * step
-    nbytes = sum(map(geometry.nbytes, geometry.arrays))
-    nbytes += math.prod(geometry.out.shape) * sum(sources)
+    nbytes = geometry.moved_bytes + math.prod(geometry.out.shape) * sum(sources)
     return max(on_chip, cost.memory_seconds(device, nbytes, tiles))
 
 

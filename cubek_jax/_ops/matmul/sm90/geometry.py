@@ -71,7 +71,8 @@ class Geometry(abc.ABC):
     def _takes_epilogue(self) -> bool:
         problem = self.problem
         has_rows = self.layout.out.rows[0] in "".join(problem.epilogue_axes)
-        return not has_rows and problem.epilogue_dtype == problem.numerics.accumulator
+        is_plain = not has_rows and len(problem.results) == 1
+        return is_plain and problem.epilogue_dtype == problem.numerics.accumulator
 
     @property
     def epilogue(self) -> Epilogue:
@@ -122,6 +123,15 @@ class Geometry(abc.ABC):
     @property
     def arrays(self) -> tuple[Matrices, Matrices, Matrices]:
         return self.lhs, self.rhs, self.out
+
+    @property
+    def moved_bytes(self) -> int:
+        """The least that the kernel reads of A and B, and writes."""
+        return sum(map(self.nbytes, self.arrays)) + self.nbytes(self.out) * (self.results - 1)
+
+    @property
+    def results(self) -> int:
+        return len(self.problem.results) if self.fuses_epilogue else 1
 
     @property
     def copied(self) -> list[Matrices]:
@@ -188,6 +198,7 @@ class PipelinedGeometry(Geometry):
 
     @property
     def stage_bytes(self) -> list[int]:
+        """For each copy of a step: A's, then B's."""
         pairs = zip(self.tiling.block, (self.lhs, self.rhs), strict=False)
         return [side * self.step_k * ITEMSIZE[self.loaded_dtype(x)] for side, x in pairs]
 

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cubek_jax._arch import Device, cost, mosaic
 from cubek_jax._core import Choice, TileMatmulKind, TileSize, ceil_div, is_legal, ranked
@@ -51,18 +52,26 @@ class Search:
     problem: MatmulProblem
     device: Device
     hints: MatmulHints
+    # For an operation with a geometry of its own: makes that, from a blueprint.
+    variant: Callable[[MatmulBlueprint], Geometry] | None = None
+    in_place: bool = False  # Whether every blueprint must be.
+
+    def geometry(self, blueprint: MatmulBlueprint) -> Any:
+        if self.variant:
+            return self.variant(blueprint)
+        return geometry_of(self.problem, self.device, blueprint)
 
     def complete(self, draft: MatmulBlueprint) -> Choice[MatmulBlueprint] | None:
         """The best blueprint with the tiling and the kernel of `draft`, or None if none is legal.
 
         `draft` has the least pipeline depth that its kernel allows.
         """
-        draft = replace(draft, splits=self.hints.splits or 1)
-        geometry = geometry_of(self.problem, self.device, draft)
+        draft = replace(draft, splits=self.hints.splits or 1, in_place=self.in_place)
+        geometry = self.geometry(draft)
         geometries = [geometry] if is_legal(geometry.validate) else []
         if geometries and not self.hints.splits:
             split = (replace(draft, splits=count) for count in self._useful_splits(geometry))
-            geometries += [geometry_of(self.problem, self.device, blueprint) for blueprint in split]
+            geometries += map(self.geometry, split)
         geometries += [x for each in geometries for x in self._variants(each)]
         legal = (x for x in geometries if x is geometry or is_legal(x.validate))
         choices = (self._scored(x) for each in legal for x in self._balanced(self._piped(each)))
@@ -71,7 +80,7 @@ class Search:
     def _piped(self, geometry: Geometry) -> Geometry:
         if not isinstance(geometry, PipelinedGeometry):
             return geometry
-        return type(geometry)(self.problem, self.device, self._with_pipeline(geometry))
+        return self.geometry(self._with_pipeline(geometry))
 
     def _balanced(self, geometry: Geometry) -> list[Geometry]:
         """As it is, and with its last wave spread over the SMs that it would leave idle."""
@@ -79,7 +88,7 @@ class Search:
             return [geometry]
         counts = range(2, min(geometry.resident_clusters // geometry.tail_tiles, _MAX_TAIL) + 1)
         blueprints = (replace(geometry.blueprint, tail_splits=count) for count in counts)
-        spread = (WgmmaGeometry(self.problem, self.device, x) for x in blueprints)
+        spread = map(self.geometry, blueprints)
         whole = (x for x in spread if x.tail_parts == x.blueprint.tail_splits)
         return [geometry, *(x for x in whole if is_legal(x.validate))]
 
@@ -93,12 +102,12 @@ class Search:
         # So short a loop is unrolled, and a large tile then spills beside the unaligned store.
         is_large = math.prod(geometry.warpgroup_tile) >= _LARGE_TILE
         copies &= not (geometry.could_store_unaligned and is_large and geometry.steps <= _UNROLLED)
-        flags = itertools.product({False, takes_turns}, {False, copies})
+        flags = itertools.product({False, takes_turns}, {self.in_place, self.in_place or copies})
         blueprints = (
             replace(geometry.blueprint, ping_pong=ping_pong, in_place=in_place)
             for ping_pong, in_place in sorted(flags)[1:]
         )
-        return [WgmmaGeometry(self.problem, self.device, x) for x in blueprints]
+        return list(map(self.geometry, blueprints))
 
     def _useful_splits(self, geometry: Geometry) -> list[int]:
         """Those that just fill the device once, or twice if once leaves too much of it idle."""
@@ -158,10 +167,10 @@ class Search:
         # A single wave, a thin result or a batch does not repay keeping two blocks in step.
         is_one_matrix = geometry.layout.batch_count * blueprint.splits == 1
         is_one_large_matrix = is_one_matrix and waves > 1 and 1 not in geometry.cluster_grid((1, 1))
-        if not (is_one_large_matrix and pairs and blueprint.tile_matmul is TileMatmulKind.WGMMA):
+        if not (is_one_large_matrix and pairs and isinstance(geometry, WgmmaGeometry)):
             return 1, 1
         larger_operand_first = ((2, 1), (1, 2)) if block.n >= block.m else ((1, 2), (2, 1))
-        for cluster in larger_operand_first:
+        for cluster in (x for x in larger_operand_first if x in geometry.clusters):
             # An odd count of blocks leaves one of each last pair idle, which must not add a wave.
             adds_no_wave = ceil_div(geometry.cluster_tiles(cluster), pairs) == waves
             if adds_no_wave and block.n % (2 * mosaic.SWIZZLE_ROWS) == 0:

@@ -20,6 +20,9 @@ _SUBTILE_REGISTERS = 32  # For a second subtile, read back from shared memory.
 
 
 class WgmmaGeometry(PipelinedGeometry):
+    products = 1  # How many accumulators each element of the tile has.
+    clusters: Sequence[tuple[int, int]] = CLUSTERS
+
     def __init__(self, problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> None:
         super().__init__(problem, device, blueprint)
         self.is_fp8 = problem.numerics.operands[0] in FP8
@@ -186,7 +189,7 @@ class WgmmaGeometry(PipelinedGeometry):
         self._validate_conversions()
         self._validate_pipeline()
         cluster, block = self.blueprint.cluster, self.tiling.block
-        require_one_of("cluster", cluster, CLUSTERS)
+        require_one_of("cluster", cluster, self.clusters)
         require(
             cluster[0] == 1 or block.n % (2 * mosaic.SWIZZLE_ROWS) == 0,
             "cluster",
@@ -262,21 +265,33 @@ class WgmmaGeometry(PipelinedGeometry):
             f"tensor cores sum fp8 coarsely, so a step may be at most "
             f"{self.arch.max_fp8_terms} deep",
         )
-        rows, columns = self.warpgroup_tile
-        # fp8 keeps a step's sum beside the total. Four threads share an epilogue's vector.
-        registers = rows * columns // WARPGROUP_THREADS * (2 if self.is_fp8 else 1)
-        vectors = [
-            x for x in self.epilogue_views if self.out.columns in x and not self.is_source(x)
-        ]
-        registers += columns // 4 * len(vectors) + _SUBTILE_REGISTERS * len(self.source_itemsizes)
-        registers += _SUBTILE_REGISTERS * (self.stores_unaligned + (self.blueprint.tail_splits > 1))
-        parts = (self.warpgroup_tile[side] for side in (0, 1) if self.converts[side])
-        registers += max(parts, default=0) * self.step_k // WARPGROUP_THREADS
+        registers = self.registers
         require(
             registers <= self.arch.max_accumulator_registers,
             "partition",
             tuple(partition),
             f"with tile={tuple(tile)} it needs {registers} accumulator registers a thread"
-            f"{', the bias included' if vectors else ''}, "
+            f"{', the bias included' if self._column_vectors else ''}, "
             f"and the limit is {self.arch.max_accumulator_registers}",
         )
+
+    @property
+    def own_step_cycles(self) -> float:
+        """What a variant's main loop adds to each step of a block."""
+        return 0.0
+
+    @property
+    def registers(self) -> int:
+        """Those that a consumer's thread needs for its tiles."""
+        rows, columns = self.warpgroup_tile
+        # fp8 keeps a step's sum beside the total. Four threads share an epilogue's vector.
+        registers = rows * columns // WARPGROUP_THREADS * self.products * (2 if self.is_fp8 else 1)
+        registers += columns // 4 * self._column_vectors
+        registers += _SUBTILE_REGISTERS * len(self.source_itemsizes)
+        registers += _SUBTILE_REGISTERS * (self.stores_unaligned + (self.blueprint.tail_splits > 1))
+        parts = (self.warpgroup_tile[side] for side in (0, 1) if self.converts[side])
+        return registers + max(parts, default=0) * self.step_k // WARPGROUP_THREADS
+
+    @property
+    def _column_vectors(self) -> int:
+        return sum(self.out.columns in x and not self.is_source(x) for x in self.epilogue_views)

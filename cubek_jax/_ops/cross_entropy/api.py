@@ -1,0 +1,77 @@
+"""`ck.linear_cross_entropy`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from cubek_jax._compat.tracing import resolve_precision
+from cubek_jax._core import BlueprintStrategy, Signature, letters
+from cubek_jax._ops.cross_entropy.primitive import cross_entropy_p
+from cubek_jax._ops.cross_entropy.problem import FEATURES, VOCABULARY
+from cubek_jax._ops.matmul.api import promoted
+from cubek_jax._runtime.arguments import (
+    accumulator_dtype,
+    as_array,
+    parse_soft_cap,
+    saturated_int32,
+)
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.dispatch import jitted
+
+_FUNCTION = "linear_cross_entropy"
+
+
+@jitted
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    logits_soft_cap: float | None = None,
+    return_logsumexp: bool = False,
+    precision: lax.PrecisionLike = None,
+    strategy: BlueprintStrategy | None = None,
+) -> Any:
+    """Each token's `logsumexp(z) - z[label]`, in f32, for the unrounded logits `z = x @ weight`.
+
+    Neither it nor its derivatives hold all the logits.
+
+    Args:
+        x: `[..., features]`.
+        weight: `[features, vocabulary]`. Under `jit`, `embedding.T` is read in place.
+        labels: `[...]` integers. A negative one gives a loss of 0 and no gradient, and one past the
+            vocabulary gives NaN.
+        logits_soft_cap: A constant `c`, which turns logits into `c * tanh(logits / c)`.
+        return_logsumexp: Whether to return `logsumexp(z)` too. It is differentiable, for a z-loss.
+        precision: As in `matmul`.
+        strategy: As in `matmul`, for the forward kernel.
+    """
+    x, weight = promoted(_FUNCTION, x=x, weight=weight)
+    labels = as_array(_FUNCTION, "labels", labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(
+            f"{_FUNCTION}: labels must be integers, one for each token, got {labels.dtype}"
+        )
+    if labels.shape != x.shape[:-1]:
+        raise ValueError(
+            f"{_FUNCTION}: labels must have shape {x.shape[:-1]}, one for each row of x, "
+            f"got {labels.shape}"
+        )
+    labels, dtype = saturated_int32(labels), accumulator_dtype(x.dtype)
+    tokens = letters(labels.ndim, avoid=FEATURES + VOCABULARY)
+    lse, chosen = call(
+        cross_entropy_p,
+        x,
+        weight,
+        labels,
+        signature=Signature((tokens + FEATURES, FEATURES + VOCABULARY, tokens), tokens, (tokens,)),
+        out_dtype=dtype,
+        further_dtypes=(dtype.name,),
+        strategy=strategy,
+        precision=resolve_precision(precision),
+        soft_cap=parse_soft_cap(logits_soft_cap),
+    )
+    loss = jnp.where(labels < 0, 0, jnp.where(labels < weight.shape[1], lse - chosen, jnp.nan))
+    return (loss, lse) if return_logsumexp else loss

@@ -1,0 +1,89 @@
+"""The primitives of `gated_linear`. Its derivative is two matmuls' and the gate's."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from cubek_jax._arch import SM90
+from cubek_jax._core import Inferred, Signature
+from cubek_jax._ops.gated_linear import reference
+from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
+from cubek_jax._ops.gated_linear.sm90 import selector
+from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._ops.matmul.primitive import matmul_p
+from cubek_jax._runtime.arguments import broadcast
+from cubek_jax._runtime.define import OPERATIONS, bind, define, product_rule
+from cubek_jax._runtime.derivatives import Derivatives
+from cubek_jax._runtime.operation import Operation, XlaRoutine
+from cubek_jax._runtime.shard import Shard
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
+    signature, axes = params["signature"], params["signature"].output
+    saving = Signature(signature.inputs, axes, (axes, axes))
+    out, *products = results = bind(gated_linear_p, *primals, **params | {"signature": saving})
+    shared = {name: params[name] for name in ("precision", "placement", "out_dtype")}
+
+    def change(at: int) -> Any:
+        inputs = signature.inputs[0], signature.inputs[at]
+        own = Signature(inputs, "".join(c for c in axes if c in "".join(inputs)))
+        pairs = ([x[0], x[at]] for x in (primals, tangents))
+        terms = product_rule(matmul_p, *pairs, signature=own, strategy=Inferred(), **shared)
+        if not terms:
+            return ad.Zero(jax.typeof(out).to_tangent_aval())
+        return broadcast(functools.reduce(jnp.add, terms), own.output, axes, out.shape)
+
+    changes = [change(1), change(2)]
+    of_gate = {name: params[name] for name in ("activation", "placement")}
+    d_out = _GATE.tangents(products, changes, [out], Signature((axes, axes), axes), of_gate)
+    count = len(signature.outputs)
+    return results[:count], [*d_out, *changes][:count]
+
+
+def _per_shard(shard: Shard[GatedProblem], *operands: jax.Array) -> list[jax.Array]:
+    """A split contraction is summed before the gate."""
+    problem = shard.problem
+    if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
+        return shard.run(*operands)
+    x, *weights = reference.aligned(problem, *operands)
+    product = Shard(matmul_p, problem.matmul, shard.split, Inferred(), shard.placement)
+    signature = Signature(problem.matmul.signature.inputs, problem.signature.output)
+    partials = [product.run(x, w, signature=signature, out_dtype="float32") for w in weights]
+    return reference.gated(problem, *lax.psum(partials, axes))
+
+
+_GATED: Operation[Any, MatmulHints, MatmulBlueprint] = Operation(
+    name="gated_linear",
+    problem_type=GatedProblem,
+    hints_type=MatmulHints,
+    blueprint_type=MatmulBlueprint,
+    selectors={SM90.name: selector},
+    reference=reference.reference,
+    per_shard=_per_shard,
+    multiple_results=True,
+)
+gated_linear_p: Primitive = define(_GATED, jvp=_jvp)
+_TANGENT = dataclasses.replace(
+    _GATED,
+    name="gate_tangent",
+    problem_type=GateProblem,
+    reference=reference.derivative_reference,
+    xla_routine=XlaRoutine(
+        lambda *_: "it is elementwise, and follows no matmul of ours that would gain by it",
+        reference.derivative_reference,
+    ),
+)
+_GATE = Derivatives(tangent=_TANGENT, gradient=dataclasses.replace(_TANGENT, name="gate_gradient"))
+gate_gradient_p = _GATE.gradient_p
+
+# What the fusion pass makes of a matmul and the gate's gradient after it, so it needs no rules.
+matmul_and_gate_gradient_p = define(
+    dataclasses.replace(OPERATIONS[matmul_p], name="matmul_gate_gradient", multiple_results=True),
+    jvp=None,
+)

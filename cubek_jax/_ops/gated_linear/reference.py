@@ -1,0 +1,86 @@
+"""The gated linear unit's elementwise work, for kernels and in plain JAX."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+
+from cubek_jax._core import Signature
+from cubek_jax._kernels.common import activations
+from cubek_jax._kernels.gemm.epilogue import Epilogue
+from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
+from cubek_jax._ops.matmul import reference as matmul
+from cubek_jax._ops.matmul.epilogues import ACTIVATIONS
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
+
+
+@dataclass(frozen=True)
+class Gate(Epilogue):
+    activation: str | None
+    saves: bool
+
+    def apply(self, total: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        return self._results(activations.activate(total, self.activation), total, *others)
+
+    def plain(self, total: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        return self._results(ACTIVATIONS[self.activation](total), total, *others)
+
+    def _results(self, activated: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+        return [activated * up, gate, up] if self.saves else [activated * up]
+
+
+@dataclass(frozen=True)
+class GateGradient(Epilogue):
+    """From the result's gradient, which a matmul has just made, to those of the two products."""
+
+    activation: str | None
+
+    @property
+    def name(self) -> str:
+        return f"gradient of a {self.activation} gate"
+
+    def apply(self, total: jax.Array, *products: jax.Array) -> list[jax.Array]:
+        activated, slope = activations.with_slope(products[0], self.activation)
+        return [total * products[1] * slope, total * activated]
+
+    def plain(self, total: jax.Array, *products: jax.Array) -> list[jax.Array]:
+        activated, pullback = jax.vjp(ACTIVATIONS[self.activation], products[0])
+        return [*pullback(total * products[1]), total * activated]
+
+
+def aligned(problem: GatedProblem, x: jax.Array, *weights: jax.Array) -> list[jax.Array]:
+    """With both weights as `problem.matmul` has its one."""
+    axes, shape = problem.matmul.signature.inputs[1], problem.matmul.operands[1].shape
+    pairs = zip(weights, problem.signature.inputs[1:], strict=True)
+    return [x, *(broadcast(*pair, axes, shape) for pair in pairs)]
+
+
+def reference(problem: GatedProblem, *operands: jax.Array) -> list[jax.Array]:
+    x, *weights = aligned(problem, *operands)
+    product = replace(
+        problem.matmul,
+        signature=Signature(problem.matmul.signature.inputs, problem.signature.output),
+        out_dtype=accumulator_dtype(problem.out_dtype).name,
+    )
+    return gated(problem, *(matmul.reference(product, x, weight) for weight in weights))
+
+
+def gated(problem: GatedProblem, *products: jax.Array) -> list[jax.Array]:
+    gate = Gate(problem.activation, saves=len(problem.results) > 1)
+    return [x.astype(problem.out_dtype) for x in gate.plain(*products)]
+
+
+def derivative_reference(problem: GateProblem, *operands: jax.Array) -> list[jax.Array]:
+    every, wide = "".join(problem.sizes), accumulator_dtype(operands[0].dtype)
+    gate, up, *linear = (
+        broadcast(x.astype(wide), axes, every, problem.shape_of((*every,)))
+        for x, axes in zip(operands, problem.signature.inputs, strict=True)
+    )
+    slopes = GateGradient(problem.activation).plain(jnp.ones_like(gate), gate, up)
+    if problem.is_gradient:
+        results = [slopes[at] * linear[0] for at in problem.wrt]
+    else:
+        first, *others = (slopes[at] * x for at, x in zip(problem.wrt, linear, strict=True))
+        results = [sum(others, first)]
+    outputs = zip(results, problem.signature.outputs, problem.result_dtypes, strict=True)
+    return [summed_to(x, every, axes).astype(dtype) for x, axes, dtype in outputs]

@@ -1,0 +1,62 @@
+"""Checks a quantised weight and its scale, and binds their product with x."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cubek_jax._compat.tracing import resolve_precision
+from cubek_jax._core import Signature, letters
+from cubek_jax._ops.matmul.quantised.primitive import quantised_p
+from cubek_jax._ops.matmul.quantised.problem import BITS, GROUPS
+from cubek_jax._runtime.arguments import as_floats
+from cubek_jax._runtime.define import call
+
+
+def checked_scale(x: jax.Array, weight: jax.Array, scale: Any) -> jax.Array:
+    _, scale = as_floats("linear", x=x, weight_scale=scale)
+    if weight.dtype.name not in BITS or weight.ndim != 2:
+        raise TypeError(
+            f"linear: with a weight_scale, weight must be [in, out] and one of {', '.join(BITS)}, "
+            f"got {weight.dtype} of shape {weight.shape}"
+        )
+    rows, columns = weight.shape
+    if scale.ndim > 2 or scale.shape[-1:] not in ((), (columns,)):
+        raise ValueError(
+            f"linear: weight_scale must be a scalar, or have shape ({columns},) or "
+            f"(groups, {columns}), got {scale.shape}"
+        )
+    if scale.ndim == 2 and (not len(scale) or rows % len(scale)):
+        raise ValueError(
+            f"linear: weight_scale has {len(scale)} groups, which must divide the {rows} rows of "
+            "weight"
+        )
+    return scale
+
+
+def multiply(
+    x: jax.Array,
+    weight: jax.Array,
+    scale: jax.Array,
+    dtype: Any,
+    precision: Any,
+    strategy: Any,
+    result_spec: Any,
+) -> jax.Array:
+    rows, summed = letters(x.ndim - 1, avoid=GROUPS + "kn"), "k"
+    if scale.ndim == 2:
+        split, summed = (len(scale), len(weight) // len(scale)), GROUPS + "k"
+        x, weight = x.reshape(*x.shape[:-1], *split), weight.reshape(*split, weight.shape[1])
+    return call(
+        quantised_p,
+        x,
+        weight,
+        scale,
+        signature=Signature(
+            (rows + summed, summed + "n", ("", "n", GROUPS + "n")[scale.ndim]), rows + "n"
+        ),
+        out_dtype=jnp.dtype(dtype),
+        strategy=strategy,
+        precision=resolve_precision(precision),
+        result_spec=result_spec,
+    )

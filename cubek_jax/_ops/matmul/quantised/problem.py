@@ -1,0 +1,94 @@
+"""The problem of a matmul with a quantised weight."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cubek_jax._core import FP8, HALVES, ArrayType, Problem, Signature, extent
+from cubek_jax._ops.matmul.problem import MatmulProblem
+
+GROUPS = "G"  # Those of the contracted axis, where the scale has any. "k" runs within one.
+BITS = {"int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
+WORD_BITS = 16
+_LEAST_SIDE = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantisedProblem(Problem):
+    """x, the weight and its scale. For x's gradient, the first is the cotangent."""
+
+    precision: Any
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({self.signature})"
+
+    @property
+    def variant(self) -> str:
+        return self.widened.variant
+
+    @property
+    def nbytes(self) -> int:
+        x, weight, scale = self.operands
+        packed = math.prod(weight.shape) * BITS[weight.dtype] // 8
+        return x.nbytes + packed + scale.nbytes + self.result.nbytes
+
+    @cached_property
+    def widened(self) -> MatmulProblem:
+        """With the weight scaled, in x's dtype. x is summed over letters that it alone has."""
+        (x, weight, scale), out = self.signature.inputs, self.signature.output
+        weight = "".join(c for c in scale if c not in weight) + weight
+        inputs = "".join(c for c in x if c in weight + out), weight
+        return MatmulProblem(
+            operands=tuple(ArrayType(self.shape_of((*x,)), self.operands[0].dtype) for x in inputs),
+            signature=Signature(inputs, out),
+            out_dtype=self.out_dtype,
+            precision=self.precision,
+        )
+
+    @property
+    def planes(self) -> int:
+        """The weights in a word, which are neighbours along n."""
+        return WORD_BITS // BITS[self.operands[1].dtype]
+
+    @property
+    def summed(self) -> str:
+        return GROUPS * (GROUPS in self.signature.inputs[2]) + "k"
+
+    @cached_property
+    def tokens(self) -> str:
+        return "".join(c for c in self.signature.inputs[0] if c not in self.summed)
+
+    @cached_property
+    def why_not_packed(self) -> str | None:
+        """Why a kernel cannot read the weight as words."""
+        x, weight, scale = self.signature.inputs
+        if (
+            self.operands[0].dtype not in HALVES
+            or self.widened.numerics.operands[0] != self.operands[0].dtype
+        ):
+            return f"it needs an x of {' or '.join(HALVES)}, at its own precision"
+        if weight != self.summed + "n" or set(scale) - set(weight) or "n" in x:
+            return "it serves no gradient, and no weight that vmap maps"
+        is_wide = (
+            self.sizes["n"] >= _LEAST_SIDE * self.planes and self.sizes["n"] % self.planes == 0
+        )
+        if not is_wide or self.sizes["k"] < _LEAST_SIDE:
+            return f"it needs rows of {_LEAST_SIDE} or more whole words, and as many rows"
+        return None
+
+    @cached_property
+    def packed(self) -> MatmulProblem:
+        """The words, as if they were floats, times the tokens. The weight is the left operand."""
+        depth, dtype = extent(self.summed, self.sizes), self.operands[0].dtype
+        tokens = max(extent(self.tokens, self.sizes), _LEAST_SIDE)
+        shapes = (depth, self.sizes["n"] // self.planes), (tokens, depth)
+        return MatmulProblem(
+            operands=tuple(ArrayType(shape, dtype) for shape in shapes),
+            signature=Signature(("kw", "tk"), "wt"),
+            out_dtype="float32",
+            precision=self.precision,
+        )
+
+    def why_no_kernel(self) -> str | None:
+        return super().why_no_kernel() or self.widened.why_no_kernel()

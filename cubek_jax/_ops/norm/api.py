@@ -1,0 +1,83 @@
+"""`ck.rms_norm` and `ck.layer_norm`."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from cubek_jax._core import FLOATS, BlueprintStrategy, Signature, letters
+from cubek_jax._ops.norm.primitive import norm_p
+from cubek_jax._ops.norm.problem import FEATURES
+from cubek_jax._runtime.arguments import accumulator_dtype, as_floats
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.dispatch import jitted
+
+
+@jitted
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`x / sqrt(mean(x**2) + epsilon) * scale`, over the last axis.
+
+    It is computed in f32 and rounded once to `x`'s dtype, whatever the scale's.
+
+    Args:
+        x: `[..., features]`.
+        scale: `[features]`.
+        epsilon: A constant.
+        strategy: `ck.Forced` with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
+    """
+    return _normalise("rms_norm", x, epsilon, strategy, scale=scale)
+
+
+@jitted
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-6,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`(x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias`, over the last axis.
+
+    The variance is right even where the mean is large. `bias` is `[features]`, and the rest is as
+    in `rms_norm`.
+    """
+    return _normalise("layer_norm", x, epsilon, strategy, scale=scale, bias=bias)
+
+
+def _normalise(name: str, x: Any, epsilon: Any, strategy: Any, **weights: Any) -> jax.Array:
+    weights = {role: w for role, w in weights.items() if w is not None}
+    x, *arrays = as_floats(name, x=x, **weights)
+    if not x.ndim:
+        raise ValueError(f"{name}: x must have an axis to normalise over, got a scalar")
+    for role, w in zip(weights, arrays, strict=True):
+        if w.shape != x.shape[-1:]:
+            raise ValueError(
+                f"{name}: {role} must have shape {x.shape[-1:]}, which is the last axis of x, "
+                f"got {w.shape}"
+            )
+    if isinstance(epsilon, jax.core.Tracer) or np.shape(epsilon):
+        raise TypeError(f"{name}: epsilon must be a Python or NumPy number, got {epsilon!r}")
+    if not 0 <= float(epsilon) < math.inf:
+        raise ValueError(f"{name}: epsilon must be finite and not negative, got {epsilon!r}")
+    axes = letters(x.ndim - 1, avoid=FEATURES) + FEATURES
+    (result,) = call(
+        norm_p,
+        x,
+        *(w if w.dtype.name in FLOATS else w.astype(accumulator_dtype(x.dtype)) for w in arrays),
+        signature=Signature((axes, *[FEATURES] * len(arrays)), axes),
+        out_dtype=x.dtype,
+        strategy=strategy,
+        roles=("x", *weights),
+        centres=name == "layer_norm",
+        epsilon=float(epsilon),
+    )
+    return result

@@ -1,0 +1,82 @@
+"""What a blueprint implies for a norm."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cubek_jax._arch import VECTOR_BYTES, ThreadTile
+from cubek_jax._core import ITEMSIZE, extent
+from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
+from cubek_jax._kernels.rows.geometry import Pass
+from cubek_jax._ops.norm.problem import NormProblem
+
+_MAX_HELD_REGISTERS = 128
+
+
+class _WholeRows(Pass):
+    reads_flat_rows = False  # A weight's gradient needs each column in one thread.
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """In a gradient, `splits` blocks share the rows, and each sums the weights' gradients."""
+
+    problem: NormProblem
+    blueprint: ReduceBlueprint
+
+    @cached_property
+    def each(self) -> Pass:
+        return _WholeRows(self.problem.rows, replace(self.blueprint, splits=1))
+
+    @property
+    def tile(self) -> ThreadTile:
+        return self.each.tile
+
+    @property
+    def inputs(self) -> int:
+        return 1 + self.problem.is_gradient
+
+    @property
+    def thread_elements(self) -> int:
+        """Of a whole row."""
+        return self.each.tiles * self.tile.thread_elements
+
+    @property
+    def held_registers(self) -> float:
+        """If the rows stay on chip."""
+        return self._row_registers + self.thread_elements * len(self.summed)
+
+    @property
+    def holds_rows(self) -> bool:
+        """Whether each row is read only once."""
+        return self._row_registers <= self._room
+
+    @cached_property
+    def summed(self) -> list[str]:
+        """The weights whose gradients the kernel has room to sum. XLA sums any other."""
+        count = int(max(self._room - self._row_registers, 0) // self.thread_elements)
+        return [role for role in self.problem.moving if role != "x"][:count]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        across = self.blueprint.splits if self.summed else self.tile.whole_tiles[0]
+        return extent(self.problem.outer, self.problem.sizes), across
+
+    @property
+    def partial_shape(self) -> tuple[int, ...]:
+        """A block keeps a sum for each row of its tile."""
+        return math.prod(self.grid), self.tile.shape[0], self.problem.rows.length
+
+    @property
+    def _row_registers(self) -> float:
+        """A gradient keeps its rows as they were loaded."""
+        problem = self.problem
+        is_packed = problem.is_gradient and self.tile.vector > 1
+        share = ITEMSIZE[problem.operands[0].dtype] / 4 if is_packed else 1
+        return self.thread_elements * self.inputs * share
+
+    @property
+    def _room(self) -> int:
+        """Narrow loads take more registers, for addresses."""
+        is_wide = self.tile.vector * self.problem.rows.itemsize == VECTOR_BYTES
+        return _MAX_HELD_REGISTERS if is_wide else _MAX_HELD_REGISTERS // 2

@@ -1,0 +1,62 @@
+"""The problem of a norm, and of its derivatives."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cubek_jax._core import FLOATS, ITEMSIZE, DifferentiableProblem, extent
+from cubek_jax._kernels.rows.geometry import Rows
+
+FEATURES = "n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormProblem(DifferentiableProblem):
+    """A derivative computes the statistics again, and so needs no residual but x."""
+
+    roles: tuple[str, ...]  # "x", then any of "scale" and "bias".
+    centres: bool
+    epsilon: float
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} ({self.variant})"
+
+    @property
+    def kind(self) -> str:
+        return "layer_norm" if self.centres else "rms_norm"
+
+    @property
+    def variant(self) -> str:
+        wrt = f" for {','.join(self.moving)}" if self.wrt else ""
+        return f"{self.kind} of {','.join(self.roles)}{wrt}"
+
+    @property
+    def whole(self) -> str:
+        return FEATURES
+
+    @property
+    def moving(self) -> tuple[str, ...]:
+        return tuple(self.roles[at] for at in self.wrt)
+
+    @cached_property
+    def outer(self) -> str:
+        """The letters that `vmap` has given a weight or its gradient. No block spans them."""
+        pairs = zip(self.moving * self.is_gradient, self.signature.outputs, strict=False)
+        weights = *self.signature.inputs[1 : len(self.roles)], *(x for r, x in pairs if r != "x")
+        return "".join(c for c in self.sizes if c != FEATURES and c in "".join(weights))
+
+    @cached_property
+    def inner(self) -> str:
+        return "".join(c for c in self.sizes if c not in self.outer + FEATURES)
+
+    @cached_property
+    def rows(self) -> Rows:
+        """Those of one place along `outer`."""
+        view = self.inner, FEATURES
+        streamed = self.operands[0].dtype, self.out_dtype
+        itemsize = max(ITEMSIZE[x] for x in streamed[: 1 + ("x" in self.moving or not self.wrt)])
+        return Rows(view, tuple(extent(x, self.sizes) for x in view), 1, (view,), itemsize)
+
+    def why_no_kernel(self) -> str | None:
+        if (dtype := self.operands[0].dtype) not in FLOATS:
+            return f"there is no norm kernel for {dtype}; cast x to one of {', '.join(FLOATS)}"
+        return super().why_no_kernel()

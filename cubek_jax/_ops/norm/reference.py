@@ -1,0 +1,60 @@
+"""The norms and their derivatives in plain JAX."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._ops.norm.problem import FEATURES, NormProblem
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
+
+
+def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:
+    arrays = _widened(problem, operands)
+    given = dict(zip(problem.roles, arrays, strict=False))
+    normal, rstd = _normalised(problem, given["x"])
+    scale, linear = given.get("scale", 1), arrays[len(given) :]
+
+    def through_x(change: jax.Array) -> jax.Array:
+        """The Jacobian of `normal` is symmetric."""
+        centred = change - _mean(change) if problem.centres else change
+        return (centred - normal * _mean(change * normal)) * rstd
+
+    if problem.is_gradient:
+        (dy,) = linear
+        every = {"x": through_x(dy * scale), "scale": dy * normal, "bias": dy}
+        results = [every[role] for role in problem.moving]
+    elif problem.is_tangent:
+        pairs = zip(problem.moving, linear, strict=True)
+        terms = [
+            through_x(x) * scale if role == "x" else x * normal if role == "scale" else x
+            for role, x in pairs
+        ]
+        results = [sum(terms[1:], terms[0])]
+    else:
+        results = [normal * scale + given.get("bias", 0)]
+    outputs = zip(results, problem.signature.outputs, problem.result_dtypes, strict=True)
+    return [summed_to(x, _axes(problem), axes).astype(dtype) for x, axes, dtype in outputs]
+
+
+def _axes(problem: NormProblem) -> str:
+    return problem.outer + problem.inner + FEATURES
+
+
+def _widened(problem: NormProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    axes, dtype = _axes(problem), accumulator_dtype(operands[0].dtype)
+    pairs = zip(operands, problem.signature.inputs, strict=True)
+    return [broadcast(x.astype(dtype), own, axes, problem.shape_of((*axes,))) for x, own in pairs]
+
+
+def _normalised(problem: NormProblem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if problem.centres:
+        x -= lax.stop_gradient(_mean(x))
+        x -= _mean(x)  # What the first mean's rounding left.
+    rstd = lax.rsqrt(_mean(x * x) + problem.epsilon)
+    return x * rstd, rstd
+
+
+def _mean(x: jax.Array) -> jax.Array:
+    return jnp.mean(x, -1, keepdims=True)

@@ -1,0 +1,83 @@
+"""Picks a norm's blueprint: above all, one that holds a row on chip."""
+
+import itertools
+import math
+from dataclasses import replace
+
+from cubek_jax._arch import Device, cost
+from cubek_jax._arch.thread_tile import require_launchable
+from cubek_jax._core import MAX_EXTENT, Choice, ceil_div, ranked, require
+from cubek_jax._kernels.rows.blueprint import ROUTINES, ReduceBlueprint, ReduceHints
+from cubek_jax._kernels.rows.estimates import fold_registers, registers_to_hold, seconds
+from cubek_jax._ops.norm.geometry import Geometry
+from cubek_jax._ops.norm.problem import NormProblem
+
+_LOADS = 4, 2, 1
+_BYTES_IN_FLIGHT = 48 * 1024  # guessed: what keeps an SM's share of the memory busy
+_LIGHT_ELEMENTS = 32
+
+
+def infer(problem: NormProblem, device: Device, hints: ReduceHints) -> ReduceBlueprint:
+    flag = bool(hints.parallel_output_vectorization)
+    drafts = (
+        ReduceBlueprint(routine=routine, loads=loads, parallel_output_vectorization=flag)
+        for routine, loads in itertools.product(
+            [hints.routine] if hints.routine else ROUTINES, _LOADS
+        )
+    )
+    geometries = (_with_splits(Geometry(problem, x), device) for x in drafts)
+    choices = (
+        Choice(
+            x.blueprint,
+            estimate(problem, device, x.blueprint),
+            complexity=(not x.holds_rows, abs(x.thread_elements - _LIGHT_ELEMENTS)),
+        )
+        for x in geometries
+    )
+    return ranked(choices)[0].blueprint
+
+
+def validate(problem: NormProblem, device: Device, blueprint: ReduceBlueprint) -> None:
+    geometry, splits = Geometry(problem, blueprint), blueprint.splits
+    most = max(geometry.tile.whole_tiles[0], 1) if geometry.summed else 1
+    require(splits <= most, "splits", splits, f"a block takes whole rows, so the limit is {most}")
+    rows = problem.rows.extents[0]
+    require(rows <= MAX_EXTENT, "routine", blueprint.routine, f"there are {rows} rows")
+    require_launchable(blueprint.loads, math.prod(geometry.grid))
+
+
+def estimate(problem: NormProblem, device: Device, blueprint: ReduceBlueprint) -> float:
+    geometry = Geometry(problem, blueprint)
+    each, outer, taken = geometry.each, geometry.grid[0], registers(geometry)
+    reads = 1 if geometry.holds_rows else 2 + problem.centres
+    by_xla = len(set(problem.moving) - {"x", *geometry.summed})
+    sweeps, waits = (
+        (reads + by_xla) * geometry.inputs + 1,
+        1 if geometry.holds_rows else reads * each.tiles,
+    )
+    total = seconds(each, device, sweeps=sweeps * outer, waits=waits, registers=taken)
+    if not geometry.summed:
+        return total
+    turns = ceil_div(geometry.tile.covering_tiles[0], blueprint.splits)
+    partial_bytes = 4 * math.prod(geometry.partial_shape) * len(geometry.summed)
+    return max(total, turns * device.memory_latency_seconds) + cost.copy_seconds(
+        device, partial_bytes
+    )
+
+
+def registers(geometry: Geometry) -> int:
+    if geometry.holds_rows:
+        return registers_to_hold(geometry.held_registers)
+    return fold_registers(geometry.each, geometry.inputs)
+
+
+def _with_splits(geometry: Geometry, device: Device) -> Geometry:
+    """One wave of blocks, and no more than keep the memory busy, since each writes its sums."""
+    if not geometry.summed:
+        return geometry
+    rows = geometry.problem.rows
+    nbytes = geometry.tile.shape[0] * rows.length * rows.itemsize * geometry.inputs
+    busy = device.sm_count * ceil_div(_BYTES_IN_FLIGHT, nbytes)
+    blocks = min(busy, cost.resident_blocks(device, registers(geometry))) // geometry.grid[0]
+    splits = max(1, min(blocks, geometry.tile.whole_tiles[0]))
+    return replace(geometry, blueprint=replace(geometry.blueprint, splits=splits))

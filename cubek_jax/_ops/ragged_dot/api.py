@@ -1,0 +1,109 @@
+"""`ck.ragged_dot`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from cubek_jax._compat.tracing import resolve_precision
+from cubek_jax._core import BlueprintStrategy, Signature
+from cubek_jax._ops.matmul.api import alike
+from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
+from cubek_jax._runtime.arguments import (
+    as_array,
+    conform,
+    on_auto_axes,
+    result_of,
+    saturated_int32,
+    spec_of,
+)
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.dispatch import jitted
+
+
+@jitted
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: Any = None,
+    *,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`lax.ragged_dot`: each group of neighbouring rows is multiplied by a matrix of its own.
+
+    Rows past the last group give zeros, and may hold anything.
+
+    Args:
+        lhs: `[rows, in_features]`, sorted by group.
+        rhs: `[groups, in_features, out_features]`.
+        group_sizes: `[groups]` integers, which are data. A negative size counts as 0, and the
+            groups end where the rows do.
+        precision: As in `matmul`. Exact f32 falls back to XLA.
+        preferred_element_type: The result's dtype.
+        group_offset: It must be None, as in JAX.
+        out_sharding: The result's sharding, on a mesh with Explicit axes.
+        strategy: As in `matmul`, with `WGMMA` tiles and no splits.
+    """
+    given = {"lhs": lhs, "rhs": rhs, "group_sizes": group_sizes}
+    lhs, rhs, sizes = (as_array("ragged_dot", *pair) for pair in given.items())
+    if group_offset is not None:
+        raise NotImplementedError("ragged_dot: as in JAX, group_offset must be None; slice rhs")
+    if lhs.ndim != 2 or rhs.ndim != 3 or lhs.shape[1] != rhs.shape[1]:
+        raise TypeError(
+            "ragged_dot: lhs must be [rows, in] and rhs [groups, in, out], "
+            f"got shapes {lhs.shape} and {rhs.shape}"
+        )
+    if sizes.shape != rhs.shape[:1] or not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(
+            f"ragged_dot: group_sizes must be integers of shape {rhs.shape[:1]}, one for each "
+            f"matrix of rhs, got {sizes.dtype} of shape {sizes.shape}"
+        )
+    result = result_of(
+        lambda lhs, rhs, **options: lax.dot_general(
+            lhs, rhs.sum(0, rhs.dtype), (((1,), (0,)), ((), ())), **options
+        ),
+        lhs,
+        {"rhs": rhs},
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    product = grouped(lhs, rhs, sizes, Signature(("mk", "gkn"), "mn"), result, precision, strategy)
+    return conform(product, result, out_sharding)
+
+
+def grouped(
+    a: jax.Array,
+    b: jax.Array,
+    sizes: jax.Array,
+    signature: Signature,
+    result: Any,
+    precision: lax.PrecisionLike,
+    strategy: BlueprintStrategy | None = None,
+) -> jax.Array:
+    """`signature` has "m" for the rows and "g" for the groups."""
+    rows = a.shape[signature.inputs[0].index("m")]
+    return call(
+        ragged_dot_p,
+        *alike(a, b, result.dtype),
+        *on_auto_axes(lambda sizes: _bounds(sizes, rows), sizes),
+        signature=Signature((*signature.inputs, "g", "g"), signature.output),
+        out_dtype=result.dtype,
+        strategy=strategy,
+        precision=resolve_precision(precision),
+        result_spec=spec_of(result),
+    )
+
+
+def _bounds(sizes: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+    """Each group's first row, and the one after its last. No sum can overflow."""
+    limit = jnp.int32(rows)
+    sizes = jnp.clip(saturated_int32(sizes), 0, limit)
+    stops = lax.associative_scan(lambda a, b: a + jnp.minimum(b, limit - a), sizes)
+    return jnp.pad(stops, (1, 0))[:-1], stops

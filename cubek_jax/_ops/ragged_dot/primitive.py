@@ -1,0 +1,61 @@
+"""The primitive of `ragged_dot`. Its transposes are itself, with other signatures."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from cubek_jax._arch import SM90
+from cubek_jax._core import Inferred, Signature
+from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
+from cubek_jax._ops.ragged_dot.reference import reference
+from cubek_jax._ops.ragged_dot.sm90 import selector
+from cubek_jax._runtime.define import bind, define, product_rule
+from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.shard import Shard, summed_over_shards
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
+    result = bind(ragged_dot_p, *primals, **params)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    terms = product_rule(ragged_dot_p, primals, tangents, **params)
+    return result, functools.reduce(jnp.add, terms)
+
+
+def _transpose(cotangent: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
+    results: list[jax.Array | None] = [None] * len(operands)
+    if type(cotangent) is ad.Zero:
+        return results
+    (*inputs, out), linear = params["signature"].arrays, int(ad.is_undefined_primal(operands[1]))
+    factors = [(operands[1 - linear], inputs[1 - linear]), (cotangent, out)]
+    (a, lhs), (b, rhs) = sorted(factors, key=lambda factor: GROUPS in factor[1])
+    params |= {"signature": Signature((lhs, rhs, *inputs[2:]), inputs[linear])}
+    params |= {"out_dtype": operands[linear].aval.dtype.name, "strategy": Inferred()}
+    results[linear] = bind(ragged_dot_p, a, b, *operands[2:], **params)
+    return results
+
+
+def _per_shard(shard: Shard[RaggedProblem], a: jax.Array, b: jax.Array, *bounds: jax.Array) -> Any:
+    """A shard of the groups gives zeros for the others' rows."""
+    local = (jnp.clip(x - shard.start(ROWS), 0, shard.problem.sizes[ROWS]) for x in bounds)
+    return summed_over_shards(shard, a, b, *local)
+
+
+ragged_dot_p: Primitive = define(
+    Operation(
+        name="ragged_dot",
+        problem_type=RaggedProblem,
+        hints_type=MatmulHints,
+        blueprint_type=MatmulBlueprint,
+        selectors={SM90.name: selector},
+        reference=reference,
+        per_shard=_per_shard,
+    ),
+    jvp=_jvp,
+    transpose=_transpose,
+)

@@ -1,0 +1,84 @@
+"""The problem of a grouped matmul, and of its two gradients."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cubek_jax._core import FLOATS, ArrayType, Problem, Signature, round_up
+from cubek_jax._ops.matmul.problem import MatmulProblem
+
+ROWS, GROUPS, OWN = "m", "g", "mgkn"
+_GRANULE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaggedProblem(Problem):
+    """A and B, then each group's first row and the one after its last.
+
+    The groups are in order, with no gaps between them. Either B has `GROUPS`, or the result does,
+    and is then summed over each group's rows. Letters that `vmap` adds are taken one at a time.
+    """
+
+    precision: Any
+
+    def __str__(self) -> str:
+        a, b, *_ = self.operands
+        return f"{a}, {b} -> {self.result} ({self.signature})"
+
+    @property
+    def sums_rows(self) -> bool:
+        return GROUPS in self.signature.output
+
+    @cached_property
+    def mapped(self) -> str:
+        return "".join(c for c in self.sizes if c not in OWN)
+
+    @cached_property
+    def axes(self) -> list[str]:
+        """Those of one example's A, B and result."""
+        arrays = *self.signature.inputs[:2], self.signature.output
+        return ["".join(c for c in axes if c in OWN) for axes in arrays]
+
+    @property
+    def written_dtype(self) -> str:
+        """Of one example's result, which may have to be summed with the others."""
+        is_summed = not set(self.mapped) <= set(self.signature.output)
+        return "float32" if is_summed and self.out_dtype in FLOATS else self.out_dtype
+
+    @cached_property
+    def matmul(self) -> MatmulProblem:
+        """That of one group with every row. Its sides are long enough to keep their places."""
+        sizes = {c: n if c == ROWS else round_up(n, _GRANULE) for c, n in self.sizes.items()}
+        sizes[ROWS] = max(sizes[ROWS], _GRANULE)
+        *inputs, output = (axes.replace(GROUPS, "") for axes in self.axes)
+        pairs = zip(inputs, self.operands, strict=False)
+        return MatmulProblem(
+            operands=tuple(ArrayType(tuple(sizes[c] for c in axes), x.dtype) for axes, x in pairs),
+            signature=Signature(tuple(inputs), output),
+            out_dtype=self.written_dtype,
+            precision=self.precision,
+        )
+
+    @property
+    def variant(self) -> str:
+        return self.matmul.variant
+
+    @property
+    def typical_values(self) -> dict[int, Any]:
+        bounds = np.linspace(0, self.sizes[ROWS], self.sizes[GROUPS] + 1).astype(np.int32)
+        return {} if self.mapped else {2: bounds[:-1], 3: bounds[1:]}
+
+    def why_no_kernel(self) -> str | None:
+        for dtype in *(x.dtype for x in self.operands[:2]), self.out_dtype:
+            if dtype not in FLOATS:
+                return f"there is no grouped kernel for {dtype}; use one of {', '.join(FLOATS)}"
+        if reason := super().why_no_kernel() or self.matmul.why_no_kernel():
+            return reason
+        is_exact = not self.matmul.numerics.allows_tensor_cores
+        return (
+            "there is no grouped kernel for exact f32; use the default precision"
+            if is_exact
+            else None
+        )

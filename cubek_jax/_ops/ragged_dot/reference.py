@@ -1,0 +1,65 @@
+"""The grouped matmul in plain JAX."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._ops.matmul.reference import holding_dtype
+from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
+from cubek_jax._runtime.arguments import broadcast, summed_to
+
+
+def reference(problem: RaggedProblem, *operands: jax.Array) -> jax.Array:
+    if problem.is_empty:
+        return jnp.zeros(problem.result.shape, problem.out_dtype)
+    return for_each_example(problem, functools.partial(_one, problem), operands)
+
+
+def for_each_example(
+    problem: RaggedProblem, function: Callable[..., jax.Array], operands: Sequence[jax.Array]
+) -> jax.Array:
+    """Runs `function` on arrays that have none of the letters that `vmap` added."""
+    mapped, inputs = problem.mapped, problem.signature.inputs
+    if not mapped:
+        return function(*operands)
+
+    def example(number: jax.Array) -> jax.Array:
+        at = dict(zip(mapped, jnp.unravel_index(number, shape), strict=True))
+        pairs = zip(operands, inputs, strict=True)
+        return function(*(x[tuple(at.get(c, slice(None)) for c in axes)] for x, axes in pairs))
+
+    shape = problem.shape_of((*mapped,))
+    results = lax.map(example, jnp.arange(problem.shape_of((mapped,))[0]))
+    results = results.reshape(*shape, *results.shape[1:])
+    return summed_to(results, mapped + problem.axes[2], problem.signature.output).astype(
+        problem.out_dtype
+    )
+
+
+def _one(
+    problem: RaggedProblem, a: jax.Array, b: jax.Array, starts: jax.Array, stops: jax.Array
+) -> jax.Array:
+    """Only a shard's groups can start after the first row, and no shard comes here."""
+    lhs, rhs, out = problem.axes
+    (summed,) = set(lhs) & set(rhs)
+    order = GROUPS * problem.sums_rows + "".join(c for c in lhs + rhs if c not in summed + GROUPS)
+    # In the orders that JAX's own rules know.
+    own_lhs = ROWS + lhs.replace(ROWS, "")
+    own_rhs = GROUPS * (not problem.sums_rows) + summed + order[-1]
+    dtype = holding_dtype(a.dtype, b.dtype) if a.dtype != b.dtype else a.dtype
+    a, b = (
+        broadcast(x.astype(dtype), axes, own, problem.shape_of((*own,)))
+        for x, axes, own in ((a, lhs, own_lhs), (b, rhs, own_rhs))
+    )
+    numbers = lax.RaggedDotDimensionNumbers(
+        (([own_lhs.index(summed)], [own_rhs.index(summed)]), ([], [])),
+        lhs_ragged_dimensions=[0],
+        rhs_group_dimensions=[] if problem.sums_rows else [0],
+    )
+    result = lax.ragged_dot_general(
+        a, b, stops - starts, numbers, problem.precision, jnp.dtype(problem.written_dtype)
+    )
+    return summed_to(result, order, out)
