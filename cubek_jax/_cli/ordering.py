@@ -52,7 +52,7 @@ BENCH_FIRST = (
     "min f32 16777216x7, axis=1",
     "attention bf16 384x384x4x64, bias and padding, with gradients",
     "transformer block bf16 4x4096x2048, training step",
-    "attention bf16 4x4096x16x128, causal, table bias, with gradients",
+    "attention bf16 4x4096x16x128, table bias, with gradients",
     "language model of a layer of 8 experts, training step",
     "gated_linear bf16 8192x4096x14336, then a matmul, with gradients",
     "quantised int4 8x4096x14336",

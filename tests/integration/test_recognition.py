@@ -103,17 +103,15 @@ LEFT = {
     "logits are used elsewhere": by_hand(lambda x, _: x + x.mT),
     "other keys than its mask": by_hand(
         lambda x, _: x,
-        softmax=lambda x: jnp.where(
-            causal(), jnp.exp(x) / jnp.exp(x).sum(-1, where=causal() > 0)[..., None], 0
-        ),
-        after=lambda p: jnp.where(BOTH, p / 0.9, 0),
+        softmax=lambda x: jnp.where(BOTH, (e := jnp.exp(x)) / e.sum(-1, where=BOTH)[..., None], 0),
+        after=lambda p: jnp.where(causal(), p / 0.9, 0),
     ),
     "not exp(x) / sum(exp(x))": by_hand(
         lambda x, _: x, softmax=lambda x: jnp.exp(jax.nn.log_softmax(x))
     ),
     "its logits are used": by_hand(
         lambda x, _: x - jnp.maximum(x.max(-1, keepdims=True), jnp.arange(T)),
-        softmax=lambda x: jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True),
+        softmax=lambda x: (e := jnp.exp(x)) / e.sum(-1, keepdims=True),
     ),
     "in that order": by_hand(lambda x, bias: jnp.tanh(x + bias)),
 }

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._kernels.common import indexing, launch, tile_ops
 from cubek_jax._kernels.common.indexing import Index
@@ -97,7 +98,15 @@ def _body(geometry: Geometry, arrays: Mapping[str, Ref], outs: Mapping[str, Ref]
     zeros = [dict.fromkeys(geometry.summed, registers.full(0, jnp.float32))] * origin.tiles
     for across, sums in enumerate(lax.fori_loop(0, count, step, zeros)):
         for role, total in sums.items():
-            origin.tile(across).store(outs[role].at[block], total)
+            _store(origin.tile(across), outs[role].at[block], total)
+
+
+def _store(tile: RowTile, gmem: Ref, value: jax.Array) -> None:
+    """Overlapping tiles may round an element differently, so a barrier settles which one stays."""
+    threads = tile.registers.tile
+    if tile.repeated is not None or threads.whole_tiles[_ROWS] < threads.covering_tiles[_ROWS]:
+        plgpu.commit_smem()
+    tile.store(gmem, value)
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ class _Rows:
         def visit(tile: RowTile, given: Named) -> Named:
             results = self._results(tile, given, stats)
             if out is not None:
-                tile.store(out, results["x"])
+                _store(tile, out, results["x"])
             return results
 
         if not self.geometry.holds_rows:

@@ -47,6 +47,8 @@ def _has_arrays(steps: Steps) -> bool:
 
 
 def _obstacle(steps: Steps) -> str | None:
+    if wide := next((x.dtype for x in steps if x.op == "input" and x.dtype.itemsize > 4), None):
+        return f"score_mod reads {wide} for each logit, and kernels take 32 bits; cast it first"
     primitives = [x for x in steps if x.primitive]
     for step in sorted(primitives, key=lambda x: x.op in elementwise.NAMES):
         inputs = [steps[x] for x in step.inputs]
