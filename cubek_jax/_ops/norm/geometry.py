@@ -69,7 +69,7 @@ class Geometry:
 
     @property
     def _row_registers(self) -> float:
-        """A gradient keeps its rows as they were loaded."""
+        """Where registers are short, ptxas keeps a gradient's rows as they were loaded."""
         problem = self.problem
         is_packed = problem.is_gradient and self.tile.vector > 1
         share = ITEMSIZE[problem.operands[0].dtype] / 4 if is_packed else 1

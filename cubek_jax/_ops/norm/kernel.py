@@ -10,7 +10,6 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -135,7 +134,7 @@ class _Rows:
                 visit(*self._load(tiles - 1 - done))
 
             return []
-        results = [visit(*each) for each in self._held_again()]
+        results = [visit(*each) for each in self._held]
         return [
             {role: x + tile_ops.mask(new[role], repeated, 0) for role, x in old.items()}
             for old, new in zip(sums, results, strict=False)
@@ -180,7 +179,7 @@ class _Rows:
 
         add = functools.partial(jax.tree.map, lax.add)
         if self.geometry.holds_rows:
-            totals = functools.reduce(add, (counted(*each) for each in self._held_again()))
+            totals = functools.reduce(add, (counted(*each) for each in self._held))
         else:
             totals = lax.fori_loop(
                 1,
@@ -191,22 +190,13 @@ class _Rows:
         registers, share = self.iterator.registers, 1 / self.geometry.problem.rows.length
         return {k: registers.reduce(lax.reduce_sum, x, _COLUMNS) * share for k, x in totals.items()}
 
-    def _load(self, number: Index, dtype: Any = jnp.float32) -> tuple[RowTile, Named]:
+    def _load(self, number: Index) -> tuple[RowTile, Named]:
         tile, roles = self.iterator.tile(number), ("x", "dy")[: self.geometry.inputs]
-        return tile, {x: tile.load(self.arrays[x], (_ROWS, _COLUMNS), dtype) for x in roles}
+        return tile, {x: tile.load(self.arrays[x], (_ROWS, _COLUMNS), jnp.float32) for x in roles}
 
     @functools.cached_property
     def _held(self) -> list[tuple[RowTile, Named]]:
-        return [self._load(number, None) for number in range(self.iterator.tiles)]
-
-    def _held_again(self) -> list[tuple[RowTile, Named]]:
-        """In f32. The barrier keeps a gradient from holding them that wide between sweeps."""
-        is_packed = self.geometry.problem.is_gradient and self.geometry.tile.vector > 1
-        keep = lax.optimization_barrier if is_packed else lambda x: x
-        return [
-            (tile, {role: keep(x).astype(jnp.float32) for role, x in given.items()})
-            for tile, given in self._held
-        ]
+        return list(map(self._load, range(self.iterator.tiles)))
 
     def _weighed(self, tile: RowTile, x: jax.Array) -> jax.Array:
         return x * self._weight(tile, "scale") if "scale" in self.arrays else x

@@ -30,7 +30,7 @@ def infer(problem: NormProblem, device: Device, hints: ReduceHints) -> ReduceBlu
         Choice(
             x.blueprint,
             estimate(problem, device, x.blueprint),
-            complexity=(not x.holds_rows, abs(x.thread_elements - _LIGHT_ELEMENTS)),
+            complexity=(not x.holds_rows, -len(x.summed), abs(x.thread_elements - _LIGHT_ELEMENTS)),
         )
         for x in geometries
     )

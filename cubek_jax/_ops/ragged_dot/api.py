@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -21,6 +22,8 @@ from cubek_jax._runtime.arguments import (
 )
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.dispatch import jitted
+
+_LARGEST = np.uint32(2**31 - 1)
 
 
 @jitted
@@ -103,7 +106,13 @@ def grouped(
 
 def _bounds(sizes: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
     """Each group's first row, and the one after its last. No sum can overflow."""
-    limit = jnp.int32(rows)
-    sizes = jnp.clip(saturated_int32(sizes), 0, limit)
-    stops = lax.associative_scan(lambda a, b: a + jnp.minimum(b, limit - a), sizes)
-    return jnp.pad(stops, (1, 0))[:-1], stops
+    sizes = jnp.maximum(saturated_int32(sizes), 0).astype(jnp.uint32)
+    group, other = jnp.indices(sizes.shape * 2)
+
+    def total(is_counted: jax.Array) -> jax.Array:
+        """Unlike a scan, this needs no exchange where the groups are split."""
+        terms = jnp.where(is_counted, sizes, 0)
+        sums = lax.reduce(terms, np.uint32(0), lambda a, b: lax.min(a + b, _LARGEST), [1])
+        return jnp.minimum(sums.astype(jnp.int32), rows)
+
+    return total(other < group), total(other <= group)

@@ -39,6 +39,8 @@ def assert_right(ours, theirs, *given):
         ("layer", (150, 1001), F16, 2),
         ("layer", (3, 17000), F32, 2),
         ("rms", (5,), F32, 0),
+        ("layer", (3, 4096), BF16, 2),
+        ("rms", (3, 3072), F16, 1),
     ],
 )
 def test_values_and_gradients(name, shape, dtype, weights, either_way):

@@ -91,8 +91,9 @@ class _Masks:
         row, column = down * _CELL + within // _CELL, across * _CELL + within % _CELL
         row = row if geometry.queries == "t" else row % self.problem.sizes["t"]
         hidden = mask_tracing.evaluate(self.problem.mask, row + offset, column)
-        count = hidden.sum(-1, jnp.int32)  # For two reductions XLA may store what they share.
-        return _kind(count < _CELL**2, count == 0)
+        # One reduction, since for two XLA may store what they share.
+        found = lax.reduce_or(jnp.where(hidden, jnp.int8(1), jnp.int8(2)), [rank - 1])
+        return _kind(found >= 2, found == 2)
 
     def _by_block(self, cells: jax.Array) -> jax.Array:
         """A block that overhangs the cells is at most partial."""
