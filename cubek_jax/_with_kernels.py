@@ -44,7 +44,7 @@ def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
 
     `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and
     results may be any pytrees, Equinox modules included, and what is not an array stays as it is.
-    Put `jit` and `grad` outside.
+    Put `jit`, `grad` and `vmap` outside.
     """
 
     @functools.wraps(fn, updated=())

@@ -63,7 +63,7 @@ class Shard[P: Problem]:
             mask=None,
             mask_axes="",
         )
-        keep = ~mask_tracing.evaluate(problem.mask, *indices)
+        keep = ~mask_tracing.evaluate_outside(problem.mask, *indices)
         return replace(self, problem=local), (*operands, keep)
 
 

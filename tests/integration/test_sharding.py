@@ -1,6 +1,7 @@
 """Calls that are split over devices keep their kernels, and give one device's values."""
 
 import functools
+import math
 import re
 
 import jax
@@ -99,7 +100,20 @@ def test_a_split_vocabulary_exchanges_only_statistics_and_dx(axis_type):
         lowered = jax.jit(jax.grad(loss, (0, 1))).lower(*placed(mesh, arrays, [P(), P(BOTH), P()]))
     hlo = lowered.compile().as_text()
     assert collectives(hlo) == [("all-reduce", {"f32"})] * 2
-    assert re.findall(r"= f32\[([\d,]+)\]\S* all-reduce(?:-start)?\(", hlo) == ["4,2,128", "128,64"]
+    shapes = re.findall(r"= \W*f32\[([\d,]+)\].* all-reduce(?:-start)?\(", hlo)
+    assert sorted(math.prod(map(int, x.split(","))) for x in shapes) == [4 * 2 * 128, 128 * 64]
+
+
+@axis_types
+def test_group_sizes_may_be_split_and_groups_of_a_scale_may_straddle_shards(axis_type):
+    x, w, sizes = normal(8, 12, dtype=F32), normal(4, 12, 8, dtype=F32), np.int32([3, 0, 2, 1])
+    weight, scale = (8 * w[0]).astype(np.int8), w[1, :3]
+    with jax.set_mesh(cpus(axis_type)):
+        grouped = jax.jit(ck.ragged_dot)(x, w, jax.device_put(sizes, P(BOTH)))
+        split = jax.device_put(x, P(BOTH)), jax.device_put(weight, P(BOTH))
+        scaled = jax.jit(lambda *xs: ck.linear(*xs, weight_scale=scale))(*split)
+    assert_close(np.asarray(grouped), wide(jax.lax.ragged_dot(x, w, sizes)))
+    assert_close(np.asarray(scaled), wide(x) @ (weight * wide(scale).repeat(4, 0)))
 
 
 @pytest.mark.cpu_kernels

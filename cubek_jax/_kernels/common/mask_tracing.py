@@ -59,7 +59,9 @@ def resolve(
     return jnp.vectorize(lambda at: ~hidden(row + at, column), signature="()->(r,c)")(row_offset)
 
 
-def evaluate(program: MaskProgram, row: jax.Array, column: jax.Array) -> jax.Array:
+def evaluate(
+    program: MaskProgram, row: jax.Array, column: jax.Array, *, hides_divisors: bool = False
+) -> jax.Array:
     """True where `program` hides. The indices have one shape, and so has the result."""
     values = [row, column]
     for step in program.steps:
@@ -68,14 +70,26 @@ def evaluate(program: MaskProgram, row: jax.Array, column: jax.Array) -> jax.Arr
             values.append(lax.full(row.shape, step.constant, step.dtype))
         elif step.op == "convert_element_type":
             values.append(inputs[0] != 0 if step.dtype == "bool" else inputs[0].astype(step.dtype))
+        elif hides_divisors and step.op in ("div", "rem"):
+            values.append(_OPS[step.op](inputs[0], lax.optimization_barrier(inputs[1])))
         else:
             values.append(_OPS[step.op](*inputs))
     return values[program.hidden]
 
 
+def evaluate_outside(program: MaskProgram, row: jax.Array, column: jax.Array) -> jax.Array:
+    """For XLA, whose compiler would check each element of a constant divisor, for minutes.
+
+    The indices need only broadcast.
+    """
+    return jnp.vectorize(lambda *at: evaluate(program, *at, hides_divisors=True))(row, column)
+
+
 def visible(program: MaskProgram, shape: Sequence[int], axes: Iterable[int]) -> jax.Array:
     """Outside a kernel: True where `program` keeps, with its row and column along `axes`."""
-    return ~evaluate(program, *(lax.broadcasted_iota(jnp.int32, shape, axis) for axis in axes))
+    return ~evaluate_outside(
+        program, *(lax.broadcasted_iota(jnp.int32, shape, axis) for axis in axes)
+    )
 
 
 def evaluate_on_tile(

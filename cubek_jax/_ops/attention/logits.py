@@ -68,7 +68,7 @@ class Logits:
             keeps.append(~band.hides(row, column, clips_rows="query_lengths" in scalars))
         if problem.mask:
             indices = jnp.broadcast_arrays(row + scalars.get("offset", 0), column)
-            keeps.append(~mask_tracing.evaluate(problem.mask, *indices))
+            keeps.append(~mask_tracing.evaluate_outside(problem.mask, *indices))
         if problem.has("key_segments"):
             keeps.append(self.aligned("query_segments") == self.aligned("key_segments"))
         return functools.reduce(jnp.logical_and, keeps) if keeps else None

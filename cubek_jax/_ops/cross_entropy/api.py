@@ -39,10 +39,10 @@ def linear_cross_entropy(
     Neither it nor its derivatives hold all the logits.
 
     Args:
-        x: `[..., features]`.
+        x: `[..., features]`. It must be finite, even where the label is negative.
         weight: `[features, vocabulary]`. Under `jit`, `embedding.T` is read in place.
         labels: `[...]` integers. A negative one gives a loss of 0 and no gradient, and one past the
-            vocabulary gives NaN.
+            vocabulary gives NaN, in the gradients too.
         logits_soft_cap: A constant `c`, which turns logits into `c * tanh(logits / c)`.
         return_logsumexp: Whether to return `logsumexp(z)` too. It is differentiable, for a z-loss.
         precision: As in `matmul`.
@@ -73,5 +73,6 @@ def linear_cross_entropy(
         precision=resolve_precision(precision),
         soft_cap=parse_soft_cap(logits_soft_cap),
     )
-    loss = jnp.where(labels < 0, 0, jnp.where(labels < weight.shape[1], lse - chosen, jnp.nan))
+    validity = jnp.where(labels < weight.shape[1], 1, jnp.nan).astype(dtype)
+    loss = jnp.where(labels < 0, 0, (lse - chosen) * validity)
     return (loss, lse) if return_logsumexp else loss

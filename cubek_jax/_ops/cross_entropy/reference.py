@@ -3,6 +3,7 @@
 They are written over `multiply`, which is plain JAX's matmul here, and ours in a kernel's place.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -91,7 +92,12 @@ class _Chunks:
         problem, (x, *_) = self.problem, self.operands
         wanted = dict(zip(problem.wrt, problem.signature.outputs, strict=True))
         lse, *changes = map(self._for_tokens, (3, 4, 5))
-        scale = _lifting(changes) if problem.dtype == "float16" else None
+        pairs = (problem.signature.inputs[1 - at] + axes for at, axes in wanted.items())
+        # So many may be summed before they are rounded again.
+        terms = max(
+            math.prod(problem.sizes[c] for c in problem.tokens if c not in x) for x in pairs
+        )
+        scale = _lifting(changes, terms) if problem.dtype == "float16" else None
         changes = changes if scale is None else [each * scale for each in changes]
 
         def step(start: Any, size: int, totals: dict[int, jax.Array]) -> dict[int, jax.Array]:
@@ -187,7 +193,7 @@ class _Chunks:
         return vary_alike(x, *self.operands)[0]
 
 
-def _lifting(changes: Sequence[jax.Array]) -> jax.Array:
+def _lifting(changes: Sequence[jax.Array], terms: int) -> jax.Array:
     """A power of two that lifts the logits' gradient into f16's range."""
-    largest = lax.stop_gradient(sum(map(jnp.abs, changes), jnp.float32(0))).max(initial=0)
+    largest = lax.stop_gradient(sum(map(jnp.abs, changes), jnp.float32(0))).max(initial=0) * terms
     return jnp.ldexp(jnp.float32(1), jnp.clip(_F16_EXPONENT - jnp.frexp(largest)[1], -100, 100))

@@ -64,7 +64,7 @@ def _normalise(name: str, x: Any, epsilon: Any, strategy: Any, **weights: Any) -
                 f"{name}: {role} must have shape {x.shape[-1:]}, which is the last axis of x, "
                 f"got {w.shape}"
             )
-    if isinstance(epsilon, jax.core.Tracer) or np.shape(epsilon):
+    if isinstance(epsilon, jax.core.Tracer | str | None) or np.shape(epsilon):
         raise TypeError(f"{name}: epsilon must be a Python or NumPy number, got {epsilon!r}")
     if not 0 <= float(epsilon) < math.inf:
         raise ValueError(f"{name}: epsilon must be finite and not negative, got {epsilon!r}")

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -22,8 +21,6 @@ from cubek_jax._runtime.arguments import (
 )
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.dispatch import jitted
-
-_LARGEST = np.uint32(2**31 - 1)
 
 
 @jitted
@@ -106,13 +103,14 @@ def grouped(
 
 def _bounds(sizes: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
     """Each group's first row, and the one after its last. No sum can overflow."""
-    sizes = jnp.maximum(saturated_int32(sizes), 0).astype(jnp.uint32)
-    group, other = jnp.indices(sizes.shape * 2)
+    sizes = jnp.maximum(saturated_int32(sizes), 0)
+    group, other = jnp.indices(sizes.shape * 2, jnp.int32)
 
     def total(is_counted: jax.Array) -> jax.Array:
-        """Unlike a scan, this needs no exchange where the groups are split."""
+        """Unlike a scan, this can be split by the group. The rough sum shows an overflow."""
         terms = jnp.where(is_counted, sizes, 0)
-        sums = lax.reduce(terms, np.uint32(0), lambda a, b: lax.min(a + b, _LARGEST), [1])
-        return jnp.minimum(sums.astype(jnp.int32), rows)
+        exact, rough = terms.sum(1, jnp.uint32), terms.sum(1, jnp.float32)
+        limit = jnp.uint32(rows)
+        return jnp.where(rough > 3e9, limit, jnp.minimum(exact, limit)).astype(jnp.int32)
 
     return total(other < group), total(other <= group)

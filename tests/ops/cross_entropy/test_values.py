@@ -83,6 +83,23 @@ def test_small_gradients_survive_f16():
     assert_matches(dx(ours), dx(formula), x / F16(4096), weight * F16(4096), roundings=8)
 
 
+def test_f16_has_room_for_many_labels_of_one_token():
+    x, weight, labels = arrays((8,), 32, 64, F16)
+
+    def gradients(function):
+        mapped = jax.vmap(function, (None, None, 0))
+        return jax.grad(lambda *xs: mapped(*xs, np.tile(labels, (32, 1)))[0].mean(), (0, 1))
+
+    assert_matches(gradients(ours), gradients(formula), x, weight, roundings=8)
+
+
+def test_a_label_past_the_vocabulary_shows_in_the_gradient():
+    x, weight, _ = arrays((3,), 8, 5, F32)
+    dx = jax.grad(lambda x: ck.linear_cross_entropy(x, weight, np.int32([-1, 0, 5])).sum())(x)
+    np.testing.assert_array_equal(np.isnan(dx).any(1), [False, False, True])
+    np.testing.assert_array_equal(dx[0], 0)
+
+
 def test_labels_out_of_range_and_huge_logits(either_way):
     x, weight, _ = arrays((6,), 16, 70)
     labels = np.int32([-(2**31), -1, 70, 100, 2**31 - 1, 5])

@@ -97,6 +97,14 @@ def test_vmap_tangents_and_second_derivatives():
     )
 
 
+@pytest.mark.parametrize("scale", [(32,), (2, 32)])
+def test_the_scales_gradient_may_pass_f16s_range(scale):
+    x, cotangent = abs(normal(2048, 8, dtype=F16)), np.full((2048, 32), 256, F16)
+    both = map(with_gradients, pair(weights(8, 32, jnp.int4)))
+    ours, formula = (lambda *xs, f=f: f(*xs)[1][1] for f in both)
+    assert_matches(ours, formula, x, normal(*scale, dtype=F32) / F32(64), cotangent, roundings=8)
+
+
 def test_many_tokens_repay_a_wide_copy():
     def function(x, weight, scale):
         return ck.linear(x, weight, weight_scale=scale)

@@ -5,7 +5,8 @@ and for every layer with the same mask, so XLA computes it once.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ EMPTY, PARTIAL, FULL = range(3)
 _CELL = COLUMNS[0]  # The side of a square that divides every block.
 _ID_WORDS = 4  # A block's set of segment ids is kept modulo 32 times this.
 _NUMBER_BITS = 24
+_FUSED_LOGITS = 2**28  # XLA stores a mask that is much larger, and only then reduces it.
 
 
 def table(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
@@ -82,18 +84,28 @@ class _Masks:
             yield from self._of_segments()
 
     def _cells_of_program(self) -> jax.Array:
-        geometry, rank = self.geometry, len(self.stack) + 3
-        assert self.problem.mask
+        geometry, program = self.geometry, self.problem.mask
+        assert program
+        height, width = (-(-geometry.extent(side) // _CELL) for side in self.sides)
         offset = self._aligned("offset")[..., None] if "offset" in self.arrays else 0
-        counts = [-(-geometry.extent(side) // _CELL) for side in self.sides]
-        shape = jnp.broadcast_shapes((*[1] * len(self.stack), *counts, _CELL**2), jnp.shape(offset))
-        down, across, within = (lax.broadcasted_iota(jnp.int32, shape, rank - x) for x in (3, 2, 1))
-        row, column = down * _CELL + within // _CELL, across * _CELL + within % _CELL
-        row = row if geometry.queries == "t" else row % self.problem.sizes["t"]
-        hidden = mask_tracing.evaluate(self.problem.mask, row + offset, column)
-        # One reduction, since for two XLA may store what they share.
-        found = lax.reduce_or(jnp.where(hidden, jnp.int8(1), jnp.int8(2)), [rank - 1])
-        return _kind(found >= 2, found == 2)
+        shape = *[1] * len(self.stack), width, _CELL, _CELL
+        *_, across, row, column = jnp.indices(shape, jnp.int32, sparse=True)
+
+        def strip(down: jax.Array) -> jax.Array:
+            rows = down * _CELL + row
+            rows = rows if geometry.queries == "t" else rows % self.problem.sizes["t"]
+            seen = ~mask_tracing.evaluate_outside(program, rows + offset, across * _CELL + column)
+            # One reduction, since for two XLA may store what they share.
+            axes = [seen.ndim - 2, seen.ndim - 1]
+            return _kind(*lax.reduce((seen, seen), (False, True), _any_and_all, axes))
+
+        together = max(_FUSED_LOGITS // (jnp.size(offset) * math.prod(shape)), 1)
+        strips = (
+            jax.vmap(strip)
+            if together >= height
+            else functools.partial(lax.map, strip, batch_size=together)
+        )
+        return jnp.moveaxis(strips(lax.iota(jnp.int32, height)), 0, -2)
 
     def _by_block(self, cells: jax.Array) -> jax.Array:
         """A block that overhangs the cells is at most partial."""
@@ -123,6 +135,10 @@ class _Masks:
 
 def _kind(is_seen: jax.Array, is_full: jax.Array) -> jax.Array:
     return is_seen.astype(jnp.int8) + is_full.astype(jnp.int8)
+
+
+def _any_and_all(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return a[0] | b[0], a[1] & b[1]
 
 
 def _in_groups(x: jax.Array, sizes: list[int]) -> jax.Array:

@@ -1,5 +1,6 @@
 """Checks a quantised weight and its scale, and binds their product with x."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import Signature, letters
 from cubek_jax._ops.matmul.quantised.primitive import quantised_p
 from cubek_jax._ops.matmul.quantised.problem import BITS, GROUPS
-from cubek_jax._runtime.arguments import as_floats
+from cubek_jax._runtime.arguments import as_floats, spec_of
 from cubek_jax._runtime.define import call
+from cubek_jax._runtime.placement import constraints
 
 
 def checked_scale(x: jax.Array, weight: jax.Array, scale: Any) -> jax.Array:
@@ -21,6 +23,11 @@ def checked_scale(x: jax.Array, weight: jax.Array, scale: Any) -> jax.Array:
             f"got {weight.dtype} of shape {weight.shape}"
         )
     rows, columns = weight.shape
+    if x.shape[-1:] != (rows,):
+        raise ValueError(
+            f"linear: weight must be [in, out], where x of shape {x.shape} is [..., in], "
+            f"got shape {weight.shape}"
+        )
     if scale.ndim > 2 or scale.shape[-1:] not in ((), (columns,)):
         raise ValueError(
             f"linear: weight_scale must be a scalar, or have shape ({columns},) or "
@@ -46,7 +53,7 @@ def multiply(
     rows, summed = letters(x.ndim - 1, avoid=GROUPS + "kn"), "k"
     if scale.ndim == 2:
         split, summed = (len(scale), len(weight) // len(scale)), GROUPS + "k"
-        x, weight = x.reshape(*x.shape[:-1], *split), weight.reshape(*split, weight.shape[1])
+        x, weight = _in_groups(x, x.ndim - 1, split), _in_groups(weight, 0, split)
     return call(
         quantised_p,
         x,
@@ -60,3 +67,13 @@ def multiply(
         precision=resolve_precision(precision),
         result_spec=result_spec,
     )
+
+
+def _in_groups(x: jax.Array, axis: int, split: tuple[int, int]) -> jax.Array:
+    """An axis is gathered first if its shards would not be whole groups."""
+    sharding, spec = jax.typeof(x).sharding, spec_of(jax.typeof(x))
+    for _, axes in constraints("k", spec[axis:]):
+        if split[0] % math.prod(sharding.mesh.shape[name] for name in axes):
+            whole = jax.P(*spec[:axis], None, *spec[axis + 1 :])
+            x = jax.sharding.reshard(x, sharding.update(spec=whole))
+    return x.reshape(*x.shape[:axis], *split, *x.shape[axis + 1 :])

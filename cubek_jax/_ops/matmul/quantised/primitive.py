@@ -1,8 +1,10 @@
 """The primitive of a matmul with a quantised weight. It is linear in x."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
@@ -13,6 +15,7 @@ from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._ops.matmul.quantised import reference
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
 from cubek_jax._ops.matmul.quantised.sm90 import selector
+from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.shard import summed_over_shards
@@ -21,19 +24,33 @@ from cubek_jax._runtime.shard import summed_over_shards
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     (x, weight, scale), (dx, d_weight, d_scale) = primals, tangents
     problem = _QUANTISED.problem(primals, **params)
-    dense = params | {"signature": problem.widened.signature, "strategy": Inferred()}
+    (own, weight_axes, scale_axes), out = problem.signature.inputs, problem.signature.output
+    terms = [] if type(dx) is ad.Zero else [bind(quantised_p, dx, weight, scale, **params)]
+    wide, shared = accumulator_dtype(x.dtype), params | {"strategy": Inferred()}
 
-    # Widened again in the backward pass, so that the only residuals are the operands.
+    # Computed again in the backward pass, so that the only residuals are the operands.
     @jax.checkpoint
     def through_weight(x: jax.Array, *factors: jax.Array) -> jax.Array:
+        """In f32 for f16, whose range the weight's whole gradient may pass."""
+        x = x.astype(wide) if x.dtype == jnp.float16 else x
+        dense = shared | {"signature": problem.widened.signature}
         return bind(matmul_p, *reference.widened(problem, x, *factors), **dense)
 
-    terms = [] if type(dx) is ad.Zero else [bind(quantised_p, dx, weight, scale, **params)]
-    pairs = (
-        pair for pair in ((d_weight, scale), (weight, d_scale)) if ad.Zero not in map(type, pair)
-    )
-    first, *others = *terms, *(through_weight(x, *pair) for pair in pairs)
-    return bind(quantised_p, *primals, **params), sum(others, first)
+    @jax.checkpoint
+    def through_columns(x: jax.Array, weight: jax.Array, d_scale: jax.Array) -> jax.Array:
+        axes = "".join(c for c in out if c in own + weight_axes)
+        changes = {"signature": Signature((own, weight_axes, ""), axes), "out_dtype": wide.name}
+        unscaled = bind(quantised_p, x, weight, jnp.ones((), wide), **shared | changes)
+        factors = (unscaled, axes), (d_scale.astype(wide), scale_axes)
+        a, b = (broadcast(y, own, out, problem.result.shape) for y, own in factors)
+        return (a * b).astype(problem.out_dtype)
+
+    if type(d_weight) is not ad.Zero:
+        terms.append(through_weight(x, d_weight, scale))
+    if type(d_scale) is not ad.Zero:
+        through = through_columns if set(scale_axes) <= set(out) else through_weight
+        terms.append(through(x, weight, d_scale))
+    return bind(quantised_p, *primals, **params), functools.reduce(jnp.add, terms)
 
 
 def _transpose(cotangent: Any, x: Any, *others: jax.Array, **params: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from cubek_jax._ops.matmul.problem import MatmulProblem
 GROUPS = "G"  # Those of the contracted axis, where the scale has any. "k" runs within one.
 BITS = {"int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
 WORD_BITS = 16
-_LEAST_SIDE = 8
+_LEAST_SIDE, _LEAST_GROUP = 8, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,12 @@ class QuantisedProblem(Problem):
     precision: Any
 
     def __str__(self) -> str:
-        return f"{super().__str__()} ({self.signature})"
+        widened = (
+            f"; XLA widens the weight, as in place {self.why_not_packed}"
+            if self.why_not_packed
+            else ""
+        )
+        return f"{super().__str__()} ({self.signature}{widened})"
 
     @property
     def variant(self) -> str:
@@ -63,6 +68,8 @@ class QuantisedProblem(Problem):
     def why_not_packed(self) -> str | None:
         """Why a kernel cannot read the weight as words."""
         x, weight, scale = self.signature.inputs
+        if reason := Problem.why_no_kernel(self):
+            return reason
         if (
             self.operands[0].dtype not in HALVES
             or self.widened.numerics.operands[0] != self.operands[0].dtype
@@ -70,6 +77,8 @@ class QuantisedProblem(Problem):
             return f"it needs an x of {' or '.join(HALVES)}, at its own precision"
         if weight != self.summed + "n" or set(scale) - set(weight) or "n" in x:
             return "it serves no gradient, and no weight that vmap maps"
+        if GROUPS in self.summed and self.sizes["k"] % _LEAST_GROUP:
+            return f"it needs groups of a multiple of {_LEAST_GROUP}"
         is_wide = (
             self.sizes["n"] >= _LEAST_SIDE * self.planes and self.sizes["n"] % self.planes == 0
         )
