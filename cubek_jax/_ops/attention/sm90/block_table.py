@@ -6,7 +6,7 @@ and for every layer with the same mask, so XLA computes it once.
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ EMPTY, PARTIAL, FULL = range(3)
 _CELL = COLUMNS[0]  # The side of a square that divides every block.
 _ID_WORDS = 4  # A block's set of segment ids is kept modulo 32 times this.
 _NUMBER_BITS = 24
-_FUSED_LOGITS = 2**28  # XLA stores a mask that is much larger, and only then reduces it.
+_FUSED_LOGITS = 2**26  # So many at a time, in case XLA stores a mask before it reduces it.
 
 
 def table(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
@@ -95,9 +95,8 @@ class _Masks:
             rows = down * _CELL + row
             rows = rows if geometry.queries == "t" else rows % self.problem.sizes["t"]
             seen = ~mask_tracing.evaluate_outside(program, rows + offset, across * _CELL + column)
-            # One reduction, since for two XLA may store what they share.
-            axes = [seen.ndim - 2, seen.ndim - 1]
-            return _kind(*lax.reduce((seen, seen), (False, True), _any_and_all, axes))
+            count = seen.sum((-2, -1), jnp.int32)  # For two reductions XLA would store `seen`.
+            return _kind(count > 0, count == _CELL**2)
 
         together = max(_FUSED_LOGITS // (jnp.size(offset) * math.prod(shape)), 1)
         strips = (
@@ -135,10 +134,6 @@ class _Masks:
 
 def _kind(is_seen: jax.Array, is_full: jax.Array) -> jax.Array:
     return is_seen.astype(jnp.int8) + is_full.astype(jnp.int8)
-
-
-def _any_and_all(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    return a[0] | b[0], a[1] & b[1]
 
 
 def _in_groups(x: jax.Array, sizes: list[int]) -> jax.Array:
