@@ -102,6 +102,21 @@ def test_autotune_times_every_operation(gpu, monkeypatch):
     assert len({plan.op for plan in plans}) == 8
 
 
+def test_autotune_times_a_language_models_operations(gpu, monkeypatch, tmp_path):
+    def loss(x, weight, labels):
+        x = ck.linear(ck.rms_norm(x), weight, weight_scale=x[0])
+        x = ck.ragged_dot(ck.gated_linear(x, x, x), x[None], labels[:1])
+        return ck.linear_cross_entropy(x, x, labels).sum()
+
+    monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
+    arrays = like(16, 16), like(16, 16, dtype="int4"), like(16, dtype="int32")
+    with ck.implementation("kernel"):
+        ck.autotune(loss, *arrays, budget_seconds=1e9, progress=False).save(tmp_path / "tuning")
+        with ck.Tuning.load(tmp_path / "tuning"):
+            plans = ck.explain(loss, *arrays, device="h100").plans
+    assert [plan.reason for plan in plans] == ["tuned"] * 5
+
+
 def test_without_cupti_the_host_clock_is_used_and_named(gpu, monkeypatch):
     monkeypatch.setattr(CUPTI, "is_subscribed", True)
     monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)

@@ -51,11 +51,9 @@ def run(plan: KernelPlan[NormProblem, ReduceBlueprint], *operands: jax.Array) ->
         outs["x"] = jax.ShapeDtypeStruct(problem.shape_of(view), dtype)
     name, blocks = plan.name.replace("norm", problem.kind, 1), math.prod(geometry.grid)
     body = functools.partial(_body, geometry)
-    written = (
-        launch.launch(body, arrays, outs, name=name, blocks=blocks, approximate=True)[1]
-        if outs
-        else {}
-    )
+    written: Named = {}
+    if outs:
+        _, written = launch.launch(body, arrays, outs, name=name, blocks=blocks, approximate=True)
 
     def result(at: int, role: str) -> jax.Array:
         if role not in written:

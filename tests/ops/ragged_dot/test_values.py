@@ -71,6 +71,15 @@ def test_random_groups_on_few_sms(seed):
 
 
 @pytest.mark.kernels
+def test_transposes_on_every_side():
+    def run(function):
+        return with_gradients(lambda a, b: function(a.T, b.mT, np.int32([50, 70])).T)
+
+    lhs, rhs, cotangent = arrays(128, 64, 192, 2)
+    assert_matches(run(ck.ragged_dot), run(formula), lhs.T, rhs.mT, cotangent.T)
+
+
+@pytest.mark.kernels
 def test_a_nan_stays_in_its_group_and_unused_rows_may_hold_anything():
     (lhs, rhs, cotangent), (ours, theirs) = arrays(40, 16, 16, 2), both([10, 20])
     want, (d_lhs, d_rhs) = in_float64(theirs, lhs, rhs, cotangent)

@@ -21,11 +21,8 @@ class QuantisedProblem(Problem):
     precision: Any
 
     def __str__(self) -> str:
-        widened = (
-            f"; XLA widens the weight, as in place {self.why_not_packed}"
-            if self.why_not_packed
-            else ""
-        )
+        why = self.why_not_packed
+        widened = f"; XLA widens the weight, since the kernel that unpacks it {why}" if why else ""
         return f"{super().__str__()} ({self.signature}{widened})"
 
     @property
@@ -64,33 +61,32 @@ class QuantisedProblem(Problem):
     def tokens(self) -> str:
         return "".join(c for c in self.signature.inputs[0] if c not in self.summed)
 
+    @property
+    def token_count(self) -> int:
+        return extent(self.tokens, self.sizes)
+
     @cached_property
     def why_not_packed(self) -> str | None:
-        """Why a kernel cannot read the weight as words."""
-        x, weight, scale = self.signature.inputs
-        if reason := Problem.why_no_kernel(self):
-            return reason
-        if (
-            self.operands[0].dtype not in HALVES
-            or self.widened.numerics.operands[0] != self.operands[0].dtype
-        ):
-            return f"it needs an x of {' or '.join(HALVES)}, at its own precision"
+        """What keeps a kernel from reading the weight as words."""
+        (x, weight, scale), dtype = self.signature.inputs, self.operands[0].dtype
+        if Problem.why_no_kernel(self):
+            return "needs fixed shapes under 2^31"
+        if dtype not in HALVES or self.widened.numerics.operands[0] != dtype:
+            return f"needs an x of {' or '.join(HALVES)}, at its own precision"
         if weight != self.summed + "n" or set(scale) - set(weight) or "n" in x:
-            return "it serves no gradient, and no weight that vmap maps"
+            return "serves no gradient, and no weight that vmap maps"
         if GROUPS in self.summed and self.sizes["k"] % _LEAST_GROUP:
-            return f"it needs groups of a multiple of {_LEAST_GROUP}"
-        is_wide = (
-            self.sizes["n"] >= _LEAST_SIDE * self.planes and self.sizes["n"] % self.planes == 0
-        )
-        if not is_wide or self.sizes["k"] < _LEAST_SIDE:
-            return f"it needs rows of {_LEAST_SIDE} or more whole words, and as many rows"
-        return None
+            return f"needs groups of a multiple of {_LEAST_GROUP}"
+        words, rest = divmod(self.sizes["n"], self.planes)
+        if rest:
+            return f"needs a multiple of {self.planes} columns"
+        return "needs a larger weight" if min(words, self.sizes["k"]) < _LEAST_SIDE else None
 
     @cached_property
     def packed(self) -> MatmulProblem:
         """The words, as if they were floats, times the tokens. The weight is the left operand."""
         depth, dtype = extent(self.summed, self.sizes), self.operands[0].dtype
-        tokens = max(extent(self.tokens, self.sizes), _LEAST_SIDE)
+        tokens = max(self.token_count, _LEAST_SIDE)
         shapes = (depth, self.sizes["n"] // self.planes), (tokens, depth)
         return MatmulProblem(
             operands=tuple(ArrayType(shape, dtype) for shape in shapes),

@@ -40,6 +40,7 @@ class RaggedRowsGeometry(GroupedGeometry):
     def validate(self) -> None:
         super().validate()
         width, tile = mosaic.SWIZZLE_BYTES[0], tuple(self.tiling.tile)
+        require(not self.layout.swapped, "tile", tile, "the result's rows must come first")
         least = width // self.out_itemsize
         require(self.store_swizzle == width, "tile", tile, f"n must be a multiple of {least}")
 

@@ -1,13 +1,14 @@
 """Runs either routine for a quantised weight."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._arch import mosaic
-from cubek_jax._core import FLOATS, extent
+from cubek_jax._core import FLOATS
 from cubek_jax._kernels.common.views import from_view, pad_to, to_view
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.sm90.gemm import gemm
@@ -28,38 +29,41 @@ class _EveryProduct(Epilogue):
 
 
 def run(plan: KernelPlan[QuantisedProblem, MatmulBlueprint], *operands: jax.Array) -> jax.Array:
-    problem, (x, weight, scale) = plan.problem, operands
+    problem, scale = plan.problem, operands[2]
     if not plan.blueprint.in_place:
-        own = KernelPlan(
-            name=plan.name, problem=problem.widened, blueprint=plan.blueprint, device=plan.device
-        )
-        return matmul.run(own, *widened(problem, *operands))
-    geometry, planes = PackedGeometry(problem, plan.device, plan.blueprint), problem.planes
-    depth, count = problem.packed.operands[0].shape
-    words = lax.bitcast_convert_type(weight.reshape(depth, count, planes), jnp.uint16)
-    view, tokens = (problem.tokens, problem.summed), extent(problem.tokens, problem.sizes)
-    height, width = geometry.padded_shape(geometry.rhs)
-    x = pad_to(
-        to_view(x, problem.signature.inputs[0], view),
-        (tokens if tokens < mosaic.SWIZZLE_ROWS else height, width),
-    )
-    fields = parts.mainloop_fields(geometry, pad_to(words, geometry.padded_shape(geometry.lhs)), x)
-    scale, groups = scale if scale.dtype.name in FLOATS else scale.astype(jnp.float32), None
-    if geometry.group_size:
-        groups = pad_to(scale.reshape(-1, count, planes), (len(scale), geometry.covered[0], planes))
-    mainloop = UnpackingMainloop(
-        **fields,
-        weight_dtype=weight.dtype.name,
-        planes=planes,
-        is_interpreted=plan.device.is_interpreted,
-        scales=groups,
-        steps_a_group=(geometry.group_size or 0) // geometry.step_k,
-    )
+        dense: Any = replace(plan, problem=problem.widened)  # type: ignore[arg-type]
+        return matmul.run(dense, *widened(problem, *operands))
+    geometry, tokens = PackedGeometry(problem, plan.device, plan.blueprint), problem.token_count
     writer = replace(parts.epilogue(geometry, []), epilogue=_EveryProduct())
-    outs = gemm(plan.name, parts.scheduler(geometry), mainloop, writer)
-    out = jnp.stack([parts.as_product(geometry, each).T[:tokens] for each in outs], -1)
-    out = out.reshape(tokens, -1) * (
-        1 if geometry.group_size else scale.astype(jnp.float32).reshape(1, -1)
+    outs = gemm(
+        plan.name, parts.scheduler(geometry), _mainloop(problem, geometry, *operands), writer
     )
+    planes = [parts.as_product(geometry, each).T[:tokens] for each in outs]
+    out = jnp.stack(planes, -1).reshape(tokens, -1)
+    if not geometry.group_size:
+        out *= scale.astype(jnp.float32).reshape(1, -1)
     out = from_view(out, (problem.tokens, "n"), problem.signature.output, problem.sizes)
     return out.astype(problem.out_dtype)
+
+
+def _mainloop(
+    problem: QuantisedProblem, geometry: PackedGeometry, *operands: jax.Array
+) -> UnpackingMainloop:
+    (x, weight, scale), (depth, count) = operands, problem.packed.operands[0].shape
+    words = lax.bitcast_convert_type(weight.reshape(depth, count, -1), jnp.uint16)
+    x = to_view(x, problem.signature.inputs[0], (problem.tokens, problem.summed))
+    height, width = geometry.padded_shape(geometry.rhs)
+    x = pad_to(x, (len(x) if len(x) < mosaic.SWIZZLE_ROWS else height, width))
+    scales = None
+    if geometry.group_size:
+        scale = scale if scale.dtype.name in FLOATS else scale.astype(jnp.float32)
+        padded = len(scale), geometry.covered[0], problem.planes
+        scales = pad_to(scale.reshape(len(scale), count, -1), padded)
+    return UnpackingMainloop(
+        **parts.mainloop_fields(geometry, pad_to(words, geometry.padded_shape(geometry.lhs)), x),
+        weight_dtype=weight.dtype.name,
+        planes=problem.planes,
+        is_interpreted=geometry.device.is_interpreted,
+        scales=scales,
+        steps_a_group=(geometry.group_size or 0) // geometry.step_k,
+    )

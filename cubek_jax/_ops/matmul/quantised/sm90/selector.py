@@ -7,7 +7,7 @@ import functools
 from dataclasses import replace
 
 from cubek_jax._arch import WARPGROUP_THREADS, Device, cost
-from cubek_jax._core import Choice, extent, is_legal, ranked, require
+from cubek_jax._core import Choice, is_legal, ranked, require
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.quantised.problem import GROUPS, QuantisedProblem
 from cubek_jax._ops.matmul.sm90 import estimates, variants
@@ -62,7 +62,7 @@ def infer(problem: QuantisedProblem, device: Device, hints: MatmulHints) -> Matm
         geometry = functools.partial(PackedGeometry, problem, device)
         blueprints.append(variants.infer(geometry, problem.packed, device, hints, in_place=True))
     legal = [x for x in blueprints if is_legal(validate, problem, device, x)]
-    if legal and legal[-1].in_place and extent(problem.tokens, problem.sizes) <= _FEW_TOKENS:
+    if legal and legal[-1].in_place and problem.token_count <= _FEW_TOKENS:
         return legal[-1]
     choices = ranked(Choice(x, estimate(problem, device, x), (not x.in_place,)) for x in legal)
     return choices[0].blueprint if choices else blueprints[0]
@@ -71,7 +71,7 @@ def infer(problem: QuantisedProblem, device: Device, hints: MatmulHints) -> Matm
 def validate(problem: QuantisedProblem, device: Device, blueprint: MatmulBlueprint) -> None:
     if not blueprint.in_place:
         return matmul.validate(problem.widened, device, blueprint)
-    require(not problem.why_not_packed, "in_place", True, str(problem.why_not_packed))
+    require(not problem.why_not_packed, "in_place", True, f"that kernel {problem.why_not_packed}")
     return PackedGeometry(problem, device, blueprint).validate()
 
 
