@@ -35,7 +35,7 @@ def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
     parser.addoption("--quick", action="store_true", help="run a sample of the slower tests' cases")
     parser.addoption(
-        "--third", type=int, choices=range(3), help="run only this third of the slower tests' cases"
+        "--sixth", type=int, choices=range(6), help="run only this sixth of the slower tests' cases"
     )
     parser.addoption("--sweeps", action="store_true", help="run the long compile sweeps too")
     parser.addoption(
@@ -49,7 +49,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     kept = [x for x in items if config.getoption("--sweeps") or not x.get_closest_marker("sweep")]
     kept = list(sample(kept)) if config.getoption("--quick") else kept
-    kept = kept if (number := config.getoption("--third")) is None else list(third(kept, number))
+    kept = kept if (number := config.getoption("--sixth")) is None else list(sixth(kept, number))
     config.hook.pytest_deselected(items=[*set(items) - set(kept)])
     items[:] = kept
     gc.freeze()  # Collecting what the imports made, again and again, takes a tenth of the time.
@@ -71,11 +71,11 @@ def sample(items):
         yield from cases if is_whole else random.Random(name).sample(cases, 1 + len(cases) // 11)
 
 
-def third(items, number):
-    """The three have every case between them, and each has at least one of every test."""
+def sixth(items, number):
+    """The six have every case between them, and each has at least one of every test."""
     for (name, *marks), cases in by_test(items):
         shuffled = random.Random(name).sample(cases, len(cases))
-        chosen = shuffled[number % len(cases) :: 3] if marks else cases
+        chosen = shuffled[number % len(cases) :: 6] if marks else cases
         yield from (x for x in cases if x in chosen)
 
 

@@ -78,7 +78,9 @@ def test_a_selected_integer_keeps_its_sign():
 def test_kernels_select_only_through_the_guard():
     """Every file is searched but those named as plain JAX, so a kernel cannot move out of sight."""
     package, plain = Path(ck.__file__).parent, "reference|primitive|shard|cases|snippets|flax|/api"
-    plain += "|_recognition|score_mod/|gather|block_table|attention/(unfused|logits|definitions)"
+    plain += (
+        "|_recognition|score_mod/|gather|block_table|visits|attention/(unfused|logits|definitions)"
+    )
     sources = {x.relative_to(package).as_posix(): x.read_text() for x in package.rglob("*.py")}
     for name, text in sources.items():
         assert not (re.search(plain, name) and re.search("plgpu|launch\\(", text)), name
