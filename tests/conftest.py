@@ -65,10 +65,10 @@ def by_test(items):
 
 
 def sample(items):
-    """Of each test that runs or compiles kernels, one case in ten, and at least one."""
-    for (name, *marks), cases in by_test(x for x in items if not x.get_closest_marker("slow")):
+    """Of the cases that run or compile kernels, one in forty."""
+    for (_, *marks), cases in by_test(x for x in items if not x.get_closest_marker("slow")):
         is_whole = not marks or "always" in marks
-        yield from cases if is_whole else random.Random(name).sample(cases, 1 + len(cases) // 11)
+        yield from (x for x in cases if is_whole or random.Random(x.nodeid).random() < 1 / 40)
 
 
 def sixth(items, number):

@@ -102,6 +102,7 @@ def test_the_backward_pass_is_one_kernel_where_that_can_serve():
     assert routines(two_backward_kernels(attend), X, X, X) == PAIR
 
 
+@pytest.mark.slow
 def test_a_tuning_of_the_two_kernels_keeps_them():
     tuning = tuned(with_gradients(two_backward_kernels(causal)), X, X, X, X, seconds=lambda _: 1.0)
     with tuning:
