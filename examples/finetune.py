@@ -13,7 +13,6 @@ from huggingface_hub import snapshot_download
 
 import cubek_jax as ck
 import llama
-from where import kernel_implementation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = (
@@ -53,7 +52,9 @@ def main() -> int:
     parser.add_argument("folder", nargs="?", type=Path, help=f"default: download {MODEL}")
     parser.add_argument("--steps", type=int, default=3, help="at least 2")
     parser.add_argument("--layers", type=int, help="keep only so many, for a quick check")
-    parser.add_argument("--implementation", default=kernel_implementation(), help="xla is quick")
+    parser.add_argument(
+        "--implementation", default="auto", help="emulate runs the kernels on a CPU, slowly"
+    )
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2, to show that the loss falls")
