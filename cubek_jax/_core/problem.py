@@ -82,7 +82,7 @@ class Problem:
 
     @property
     def result_dtypes(self) -> tuple[str, ...]:
-        return (self.out_dtype,)
+        return (self.out_dtype,) * len(self.signature.outputs)
 
     @property
     def is_empty(self) -> bool:

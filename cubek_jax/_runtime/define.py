@@ -84,6 +84,16 @@ def product_rule(
     return [bind(primitive, *pair, *others, **params) for pair in pairs]
 
 
+def bilinear_jvp(
+    primitive: Primitive, primals: Any, tangents: Any, **params: Any
+) -> tuple[jax.Array, Any]:
+    """The JVP rule of such a primitive, if it has one result."""
+    result = bind(primitive, *primals, **params)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, functools.reduce(jnp.add, product_rule(primitive, primals, tangents, **params))
+
+
 def _bind_on_explicit_axes(
     primitive: Primitive,
     mesh: Any,

@@ -20,10 +20,6 @@ class GatedProblem(Problem):
         return f"{super().__str__()} ({self.matmul.signature}, {self.activation}{saves})"
 
     @property
-    def result_dtypes(self) -> tuple[str, ...]:
-        return (self.out_dtype,) * len(self.signature.outputs)
-
-    @property
     def variant(self) -> str:
         return f"{self.matmul.variant} {self.activation}"
 

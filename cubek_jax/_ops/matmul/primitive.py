@@ -16,15 +16,12 @@ from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
 from cubek_jax._ops.matmul.sm90 import selector
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
-from cubek_jax._runtime.define import bind, define, product_rule
+from cubek_jax._runtime.define import bilinear_jvp, bind, define, product_rule
 from cubek_jax._runtime.operation import Operation
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
-    result = bind(matmul_p, *primals, **params)
-    if not jnp.issubdtype(result.dtype, jnp.inexact):
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    return result, functools.reduce(jnp.add, product_rule(matmul_p, primals, tangents, **params))
+    return bilinear_jvp(matmul_p, primals, tangents, **params)
 
 
 def _transpose(

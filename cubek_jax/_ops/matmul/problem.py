@@ -28,10 +28,6 @@ class MatmulProblem(Problem):
         return f"{super().__str__()} ({self.signature}{then})"
 
     @property
-    def result_dtypes(self) -> tuple[str, ...]:
-        return (self.out_dtype,) * len(self.signature.outputs)
-
-    @property
     def epilogue_axes(self) -> tuple[str, ...]:
         return self.signature.inputs[2:]
 

@@ -1,6 +1,5 @@
 """The primitive of `ragged_dot`. Its transposes are itself, with other signatures."""
 
-import functools
 from typing import Any
 
 import jax
@@ -14,17 +13,13 @@ from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
 from cubek_jax._ops.ragged_dot.reference import reference
 from cubek_jax._ops.ragged_dot.sm90 import selector
-from cubek_jax._runtime.define import bind, define, product_rule
+from cubek_jax._runtime.define import bilinear_jvp, bind, define
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.shard import Shard, summed_over_shards
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
-    result = bind(ragged_dot_p, *primals, **params)
-    if not jnp.issubdtype(result.dtype, jnp.inexact):
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    terms = product_rule(ragged_dot_p, primals, tangents, **params)
-    return result, functools.reduce(jnp.add, terms)
+    return bilinear_jvp(ragged_dot_p, primals, tangents, **params)
 
 
 def _transpose(cotangent: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cubek_jax._core import ceil_div
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._kernels.common.views import pad_to
 from cubek_jax._ops.attention import definitions
@@ -86,7 +87,7 @@ class _Masks:
     def _cells_of_program(self) -> jax.Array:
         geometry, program = self.geometry, self.problem.mask
         assert program
-        height, width = (-(-geometry.extent(side) // _CELL) for side in self.sides)
+        height, width = (ceil_div(geometry.extent(side), _CELL) for side in self.sides)
         offset = self._aligned("offset")[..., None] if "offset" in self.arrays else 0
         shape = *[1] * len(self.stack), width, _CELL, _CELL
         *_, across, row, column = jnp.indices(shape, jnp.int32, sparse=True)
@@ -139,7 +140,7 @@ def _kind(is_seen: jax.Array, is_full: jax.Array) -> jax.Array:
 def _in_groups(x: jax.Array, sizes: list[int]) -> jax.Array:
     """As `[..., groups, sizes[0], groups, sizes[1]]`, padded with zeros."""
     (*outer, rows, columns), (height, width) = x.shape, sizes
-    down, across = -(-rows // height), -(-columns // width)
+    down, across = ceil_div(rows, height), ceil_div(columns, width)
     return pad_to(x, (*outer, down * height, across * width)).reshape(
         *outer, down, height, across, width
     )

@@ -1,4 +1,4 @@
-"""Puts a grouped matmul's kernel together, and lists its visits."""
+"""Puts a grouped matmul's kernel together."""
 
 import functools
 import math
