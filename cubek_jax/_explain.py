@@ -57,8 +57,8 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
     Args:
         fn: A function of arrays. Pass `jax.grad(fn)` to see the backward pass too.
         *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
-        device: `"h100"`, `"h200"` or a JAX device. The default is the local GPU, else that of
-            `ck.implementation`, which is `"h100"` unless set.
+        device: A name that `ck.implementation` takes, or a JAX device. The default is the local
+            GPU, else that of `ck.implementation`, which is `"h100"` unless set.
     """
     if device is None:
         planned = implementation.current()
@@ -81,7 +81,9 @@ def calls_of(fn: Callable[..., Any], args: Any, target: Target) -> list[Call]:
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(args)]
     devices = max((each.num_devices for each in shardings if each is not None), default=1)
     site = Site(target, devices)
-    return list(_calls(fused(jax.make_jaxpr(fn)(*args), site), site))
+    with implementation.planning_for(target.device):
+        jaxpr = jax.make_jaxpr(fn)(*args)
+    return list(_calls(fused(jaxpr, site), site))
 
 
 def _calls(jaxpr: Any, site: Site) -> Iterator[Call]:
@@ -103,6 +105,7 @@ def _calls_in(equation: Any, site: Site) -> list[Call]:
         return calls
     scope = "whole arrays, as only XLA knows the shards"
     if not spread.is_auto:
+        placement = replace(placement, device=target.device)
         split = partitioning.SplitCall(equation.primitive, operation, problem, strategy, placement)
         mesh = equation.outvars[0].aval.sharding.mesh
         with equation.ctx.manager:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from cubek_jax._arch import device_named
+from cubek_jax._arch import Device, device_named
 from cubek_jax._compat.lowering import without_compilation_cache
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.compiler import absent_gpu, ptx
@@ -21,7 +21,8 @@ from cubek_jax._runtime.executors import Emulate
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for", "emulate"]
 
 _KERNEL_TARGET = "mosaic_gpu_v2"
-_SHARED_HASH = "0" * 32
+# A call that XLA knows, and compiles nothing for. It stands in for the kernels.
+_STAND_IN_TARGET = "cu_lu_pivots_to_permutation"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ class CompileReport:
     kernels: tuple[KernelReport, ...]
 
 
-def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> CompileReport:
+def compile_for(fn: Callable[..., Any], *args: Any, device: str | None = None) -> CompileReport:
     """Compiles `fn` for a GPU. It needs none, and nothing runs.
 
     It does need Linux and the `compile` extra. On a machine with no GPU, set `JAX_PLATFORMS=cpu`.
@@ -69,7 +70,8 @@ def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> Com
     Args:
         fn: A function of arrays.
         *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
-        device: `"h100"` or `"h200"`.
+        device: A name that `ck.implementation` takes. The default is the one in force there,
+            which is `"h100"` unless set.
 
     Raises:
         CompilerUnavailableError: If the CUDA compiler is missing.
@@ -80,7 +82,7 @@ def compile_for(fn: Callable[..., Any], *args: Any, device: str = "h100") -> Com
 def emulate(
     fn: Callable[..., Any],
     *args: Any,
-    device: str = "h100",
+    device: str | None = None,
     seed: int = 0,
     max_instructions: int | None = None,
 ) -> Any:
@@ -91,7 +93,7 @@ def emulate(
     Args:
         fn: A function of arrays.
         *args: Its arguments.
-        device: `"h100"` or `"h200"`.
+        device: As in `compile_for`.
         seed: Any but 0 starts the blocks in a random order, and lets the warps drift apart.
         max_instructions: A warpgroup that runs more is taken never to end. The default is two
             million, and one more for each eight bytes of the kernel's arrays.
@@ -106,11 +108,15 @@ def emulate(
         _require_count("max_instructions", max_instructions, least=1)
     from cubek_jax._runtime import emulation
 
-    gpu = device_named(device)
+    gpu = _device(device)
     emulator = Emulate(seed=int(seed), max_instructions=max_instructions and int(max_instructions))
     emulator.require(gpu)
     with implementation.emulated(gpu, emulator), emulation.plain_faults():
         return jax.block_until_ready(fn(*args))
+
+
+def _device(name: str | None) -> Device:
+    return implementation.current().device if name is None else device_named(name)
 
 
 def _require_count(name: str, value: object, *, least: int) -> None:
@@ -119,9 +125,9 @@ def _require_count(name: str, value: object, *, least: int) -> None:
 
 
 def _compile(
-    fn: Callable[..., Any], args: Any, device: str, compiler_options: dict[str, Any]
+    fn: Callable[..., Any], args: Any, device: str | None, compiler_options: dict[str, Any]
 ) -> CompileReport:
-    executor, gpu = implementation.current().executor, device_named(device).name
+    executor, gpu = implementation.current().executor, _device(device).name
     sharding = jax.sharding.make_single_device_sharding(absent_gpu.devices(gpu, 1)[0])
 
     def on_gpu(x: Any) -> jax.ShapeDtypeStruct:
@@ -131,7 +137,7 @@ def _compile(
         )
 
     name = "kernel" if executor.runs_on_host else executor.name
-    with without_compilation_cache(), implementation.implementation(name):
+    with without_compilation_cache(), implementation.implementation(name, device=gpu):
         # A new function each time, so that no cache of JAX's keeps the module that is changed here.
         lowered = jax.jit(lambda *xs: fn(*xs), out_shardings=sharding).lower(
             *jax.tree.map(on_gpu, args)
@@ -139,7 +145,7 @@ def _compile(
         calls = _set_kernels_aside(lowered.compiler_ir())
         compiled = lowered.compile(compiler_options)
     hlo = re.sub(r'module = "(?:[^"\\]|\\.)*"', "module = ...", compiled.as_text() or "")
-    hlo = hlo.replace(f'kernel_hash = "{_SHARED_HASH}", kernel_id', "kernel_hash")
+    hlo = re.sub(f"{_STAND_IN_TARGET}(?=.*kernel_hash)", _KERNEL_TARGET, hlo)
     kernels = [_report(call, gpu) for digest, call in calls.items() if digest in hlo]
     if _KERNEL_TARGET in hlo and not kernels:
         raise RuntimeError("XLA made a kernel while compiling, and there is no report on it")
@@ -154,8 +160,8 @@ def _compile(
 def _set_kernels_aside(module: Any) -> dict[str, dict[str, Any]]:
     """The attributes of each distinct kernel's call, by its hash.
 
-    They are compiled where the output can be read. Here all get one hash, so that Mosaic takes them
-    for a kernel that it has compiled before.
+    They are compiled in a worker, where the output can be read. None may be compiled here: the
+    first would fix this process's architecture, for a real GPU's kernels too.
     """
     calls = {}
 
@@ -168,8 +174,8 @@ def _set_kernels_aside(module: Any) -> dict[str, dict[str, Any]]:
             config = {entry.name: entry.attr for entry in attributes["mhlo.backend_config"]}
             digest = config["kernel_hash"].value_bytes.hex()
             calls[digest] = ptx.call_attributes(operation)
-            config |= {"kernel_hash": ir.StringAttr.get(_SHARED_HASH)}
-            config |= {"kernel_id": ir.StringAttr.get(digest)}
+            config |= {"kernel_hash": ir.StringAttr.get(digest)}
+            attributes["call_target_name"] = ir.StringAttr.get(_STAND_IN_TARGET)
             attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
         return ir.WalkResult.ADVANCE
 

@@ -16,7 +16,7 @@ import cubek_jax as ck
 from cubek_jax import _versions
 from cubek_jax._cli.main import use_cpu_without_a_driver
 from cubek_jax._runtime import interpreter
-from cubek_jax._runtime.target import local_hopper
+from cubek_jax._runtime.target import local_gpu
 
 use_cpu_without_a_driver()
 jax.config.update("jax_num_cpu_devices", 4)
@@ -33,6 +33,7 @@ def pytest_addoption(parser):
         "--full-matrix", action="store_true", help="run every cell of the option matrices"
     )
     parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
+    parser.addoption("--device", default="h100", help="the GPU that kernels are planned for")
     parser.addoption("--quick", action="store_true", help="run a sample of the slower tests' cases")
     parser.addoption(
         "--sixth", type=int, choices=range(6), help="run only this sixth of the slower tests' cases"
@@ -79,6 +80,18 @@ def sixth(items, number):
         yield from (x for x in cases if x in chosen)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """With another `--device`, a test that asks for wgmma does not apply."""
+    try:
+        return (yield)
+    except ck.InvalidBlueprintError as error:
+        is_other = item.config.getoption("--device") != "h100"
+        if is_other and "needs compute capability 9.0" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 @functools.cache
 def missing_compiler():
     try:
@@ -106,10 +119,10 @@ def requirements(request):
     """Skips a test whose marks this machine cannot meet, and picks where its kernels run."""
     marks = {mark.name for mark in request.node.iter_markers()}
     lacking = pytest.fail if request.config.getoption("--no-skips") else pytest.skip
-    if "gpu" in marks and not local_hopper():
-        pytest.skip("needs a Hopper GPU")
+    if "gpu" in marks and not local_gpu():
+        pytest.skip("needs a GPU")
     name = "auto"
-    if marks & {"kernels", "gpu"} and local_hopper():
+    if marks & {"kernels", "gpu"} and local_gpu():
         name = "kernel"
     elif marks & {"kernels", "cpu_kernels"}:
         emulates = request.config.getoption("--emulate") or not _versions.HAS_INTERPRETER
@@ -121,7 +134,7 @@ def requirements(request):
     # The programs are tiny, so compiling is most of their time. Some faults need an optimised one.
     is_quick = request.config.getoption("--quick") and name != "kernel" and "compiles" not in marks
     jax.config.update("jax_disable_most_optimizations", is_quick)
-    with ck.implementation(name):
+    with ck.implementation(name, device=request.config.getoption("--device")):
         yield
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import cubek_jax as ck
 from compare_kernels import shortest_loop
 from cubek_jax._arch import H100
-from cubek_jax._ops.matmul.sm90.search import geometry_of
+from cubek_jax._ops.matmul.tiled.search import geometry_of
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.executors import Emulate
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
-WGMMA, REGISTER = ck.TileMatmulKind
+WGMMA, REGISTER, MMA = ck.TileMatmulKind
 WIDE_LOAD, WIDE_STORE = r"\bLDG?\.E\.128", r"\bSTG?\.E\.128"
 
 # Twice what one rounding costs at 16 bits. f32 has room for the order of summation.

@@ -9,5 +9,5 @@ from cubek_jax._arch.device import (
     Arch,
     Device,
 )
-from cubek_jax._arch.sm90 import H100, SM90
+from cubek_jax._arch.sm90 import H100, WGMMA
 from cubek_jax._arch.thread_tile import ThreadTile

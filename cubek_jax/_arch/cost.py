@@ -2,13 +2,20 @@
 
 import math
 
-from cubek_jax._arch.device import VECTOR_BYTES, WARPGROUP_THREADS, Device
+from cubek_jax._arch.device import (
+    RESERVED_SHARED_BYTES,
+    VECTOR_BYTES,
+    WARPGROUP_THREADS,
+    Arch,
+    Device,
+)
 from cubek_jax._arch.thread_tile import ThreadTile
 from cubek_jax._core import round_up
 
 _SATURATING_SHARE = 0.75  # guessed: the share of the SMs that it takes to keep memory busy
 _REGISTER_GRANULE = 8  # datasheet: a thread is given a multiple of this
 _LIGHT_REGISTERS = 64  # guessed: for a caller that allows for heavier kernels itself
+_MMA_SHARE = 0.65  # borrowed: of wgmma's rate, on a Hopper
 _HALF_WIDTH_RATE = 0.85  # guessed: what is left each time that loads are half as wide
 _FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
 
@@ -31,6 +38,19 @@ def resident_blocks(device: Device, registers: int = _LIGHT_REGISTERS) -> int:
         device.arch.sm_threads, device.arch.sm_registers // round_up(registers, _REGISTER_GRANULE)
     )
     return device.sm_count * (threads // WARPGROUP_THREADS)
+
+
+def blocks_on_an_sm(arch: Arch, warpgroups: int, registers: int, shared_bytes: int) -> int:
+    threads = warpgroups * WARPGROUP_THREADS
+    by_registers = arch.sm_registers // round_up(min(registers, 255), _REGISTER_GRANULE) // threads
+    by_memory = arch.sm_shared_memory_bytes // (shared_bytes + RESERVED_SHARED_BYTES)
+    return max(min(arch.sm_threads // threads, by_registers, by_memory), 1)
+
+
+def mma_flops_per_second(device: Device) -> float:
+    """Those of one SM's `mma.sync`, at 16 bits."""
+    share = _MMA_SHARE if device.arch.has_wgmma else 1
+    return share * device.tensor_flops_per_second / device.sm_count
 
 
 def load_efficiency(load_bytes: int, run_bytes: int) -> float:

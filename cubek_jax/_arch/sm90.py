@@ -4,21 +4,21 @@ from dataclasses import replace
 
 from cubek_jax._arch.device import Arch, Device
 
-SM90 = Arch(
-    name="sm90",
-    compute_capability="9.0",
-    shared_memory_bytes=232_448,
-    sm_registers=65_536,
-    sm_threads=2048,
-    max_consumers=2,
-    max_accumulator_registers=192,
-    mma_m=64,
-    mma_n_step=8,
-    mma_max_n=256,
-    mma_k_bytes=32,
-    max_fp8_terms=128,  # It is reported to sum them in about 14 bits.
-    max_copy_side=256,
-)
+SM90 = Arch(compute_capability="9.0", shared_memory_bytes=232_448, sm_threads=2048, has_wgmma=True)
+
+
+class WGMMA:
+    """The limits of Hopper's own tensor-core instruction, and of the copies that feed it."""
+
+    # One instruction is `m` by a multiple of `n_step` by `k_bytes`.
+    m, n_step, max_n, k_bytes = 64, 8, 256, 32
+    max_consumers = 2  # The warpgroups of a block that multiply.
+    max_accumulator_registers = (
+        192  # A consumer thread's. The rest are for addresses and epilogues.
+    )
+    max_fp8_terms = 128  # It is reported to sum fp8 products in about 14 bits.
+    max_copy_side = 256  # Of a tile that TMA moves, in elements.
+
 
 H100 = Device(
     name="h100",
@@ -28,11 +28,10 @@ H100 = Device(
     memory_bytes=80 * 10**9,  # datasheet
     peak_memory_bytes_per_second=3350 * 10**9,  # datasheet
     memory_bytes_per_second=3.0e12,  # borrowed: what a device copy is reported to reach
+    l2_bytes=50 * 2**20,  # datasheet
     l2_bytes_per_second=8e12,  # guessed
     tensor_flops_per_second=750e12,  # guessed: cuBLAS is reported at 740 to 800 at 16 bits
     cycles_per_second=1.75e9,  # guessed: under load, below the datasheet's boost of 1.98e9
-    memory_latency_seconds=0.7e-6,  # guessed
-    launch_seconds=1.5e-6,  # guessed
 )
 H200 = replace(
     H100,

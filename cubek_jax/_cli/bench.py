@@ -11,13 +11,13 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch import H100
+from cubek_jax._arch import H100, Device
 from cubek_jax._cli import bench_compile, bench_report, ordering, output, runs, timing, worker
-from cubek_jax._cli.catalog import Cases, case_named, cases_and_ceilings
+from cubek_jax._cli.catalog import Cases, case_named, cases_and_ceilings, cases_for
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row, saving
 from cubek_jax._ops.cases import OURS, PEERS, XLA, has_mosaic_peer
-from cubek_jax._runtime.target import local_hopper, require_hopper
+from cubek_jax._runtime.target import local_gpu, require_gpu
 
 _FORMAT_VERSION = 1
 # These keep the GPU busy, and leave the other cores to XLA's autotuner, which compiles on all.
@@ -28,13 +28,13 @@ def main(
     options: runs.Options,
     *,
     compile_only: bool = False,
+    device: Device = H100,
     json_path: Path | None = None,
     report_path: Path | None = None,
     cases: Cases = cases_and_ceilings,
 ) -> int:
-    every = cases(H100.sm_count)
-    ceilings = [case.name for case in every if OURS not in case.contenders]
-    names = [case.name for case in every if OURS in case.contenders and options.only in case.name]
+    """`device` is the one to compile for. Timing takes the local one."""
+    ceilings, names, order = _names(cases, device, options.only)
     if not names:
         return output.refuse(f"No case has {options.only!r} in its name.")
     if report_path and not importlib.util.find_spec("matplotlib"):
@@ -43,28 +43,38 @@ def main(
         output.console().print(
             "JAX's Mosaic kernels are left out: they need `pip install absl-py`."
         )
-    order = [*ceilings, *ordering.most_telling_first(names, ordering.BENCH_FIRST)]
     if compile_only:
-        return bench_compile.main(options, cases, order)
+        return bench_compile.main(options, cases, device, order)
     run = runs.Run("bench", options, cases=len(order), max_jobs=_MAX_JOBS)
     with run.pool:
         try:
-            device = run.pool.call(require_hopper)
+            device = run.pool.call(require_gpu)
         except CallFailedError as error:
             return output.refuse(
                 f"Nothing was timed: {error.detail}. "
                 "`bench --compile-only` and `check` need no GPU."
             )
+        ceilings, names, order = _names(cases, device, options.only)
+        if not names:
+            return output.refuse(f"No case that runs on {device} has {options.only!r} in its name.")
         calls = {name: functools.partial(_measure, cases, name, run.jobs) for name in order}
         rows = run.rows(calls, "time", on_gpu=True)
-        report = report_all(ceilings, names, rows, device, json_path, report_path)
+        report = report_all(ceilings, names, rows, device.kind, json_path, report_path)
     return run.finish(has_failures=any("error" in row for row in report["cases"]))
+
+
+def _names(cases: Cases, device: Device, only: str) -> tuple[list[str], list[str], list[str]]:
+    """The ceilings, the chosen cases, and both in the order of their runs."""
+    every = cases_for(cases, device)
+    ceilings = [case.name for case in every if OURS not in case.contenders]
+    names = [case.name for case in every if OURS in case.contenders and only in case.name]
+    return ceilings, names, [*ceilings, *ordering.most_telling_first(names, ordering.BENCH_FIRST)]
 
 
 def _measure(cases: Cases, name: str, jobs: int) -> dict[str, Any]:
     gpu = _open_gpu()
     with ck.implementation("kernel"):
-        contest = timing.Contest(case_named(cases, gpu.core_count, name))
+        contest = timing.Contest(case_named(cases, require_gpu(), name))
         with worker.gpu_turn():
             row = contest.measure()
             if _holds_too_much(gpu.memory_stats() or {}, jobs):
@@ -80,7 +90,7 @@ def _holds_too_much(memory: Mapping[str, int], jobs: int) -> bool:
 @functools.cache
 def _open_gpu() -> Any:
     with worker.gpu_turn():  # Making a CUDA context would disturb another worker's timing.
-        return local_hopper()
+        return local_gpu()
 
 
 def report_all(

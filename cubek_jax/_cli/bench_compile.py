@@ -1,4 +1,4 @@
-"""`cubek-jax bench --compile-only`: builds our kernel of every case for an H100."""
+"""`cubek-jax bench --compile-only`: builds our kernel of every case for a GPU that is not there."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch import H100
+from cubek_jax._arch import Device
 from cubek_jax._cli import bench_report, output, runs, timing
 from cubek_jax._cli.catalog import Cases, case_named
 from cubek_jax._cli.isolation import CallFailedError
@@ -15,7 +15,7 @@ from cubek_jax._cli.traffic import traffic
 from cubek_jax._ops.cases import CUDNN, OURS, TOKAMAX, XLA, BenchCase
 
 
-def main(options: runs.Options, cases: Cases, names: Sequence[str]) -> int:
+def main(options: runs.Options, cases: Cases, device: Device, names: Sequence[str]) -> int:
     console, built, failed = output.console(), 0, 0
     run = runs.Run("bench", options, cases=len(names))
     with run.pool:
@@ -23,15 +23,15 @@ def main(options: runs.Options, cases: Cases, names: Sequence[str]) -> int:
             run.pool.call(_require_compiler)
         except CallFailedError as error:
             return output.refuse(error.detail)
-        calls = {name: functools.partial(_compile_case, cases, name) for name in names}
-        for row in run.rows(calls, "compile", on_gpu=False):
+        calls = {name: functools.partial(_compile_case, cases, device, name) for name in names}
+        for row in run.rows(calls, f"compile {device.name}", on_gpu=False):
             if "error" in row:
                 failed += 1
                 console.print(f"FAILED {row['name']:48} {row['error']}", style="red")
             else:
                 built += 1
                 console.print(f"{'ok':6} {row['name']:48} {row['built']}")
-    console.print(f"{built} built for an H100, {failed} failed. Nothing was timed.")
+    console.print(f"{built} built for {device}, {failed} failed. Nothing was timed.")
     return run.finish(has_failures=bool(failed))
 
 
@@ -40,10 +40,10 @@ def _require_compiler() -> None:
         ck.testing.compile_for(ck.sum, jax.ShapeDtypeStruct((8,), "float32"))
 
 
-def _compile_case(cases: Cases, name: str) -> dict[str, Any]:
-    case = case_named(cases, H100.sm_count, name)
+def _compile_case(cases: Cases, device: Device, name: str) -> dict[str, Any]:
+    case = case_named(cases, device, name)
     names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # They plan on the device.
-    with ck.implementation("kernel"):
+    with ck.implementation("kernel", device=device.name):
         reports = {contender: _build(case, contender) for contender in names}
     if case.most_traffic:
         ours, theirs = (traffic(reports[x].hlo).nbytes for x in (OURS, XLA))
@@ -59,7 +59,7 @@ def _build(case: BenchCase, name: str) -> Any:
             jax.jit(function).trace(*case.inputs).lower(lowering_platforms=("cuda",))
         return None
     (function,) = case.contenders[name]
-    report = ck.testing._compile(function, case.inputs, "h100", case.compiler_options)
+    report = ck.testing._compile(function, case.inputs, None, case.compiler_options)
     if spilled := sum(kernel.spill_bytes for kernel in report.kernels):
         raise RuntimeError(f"our kernel spills {spilled} bytes")
     return report

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import cubek_jax as ck
+from cubek_jax._arch import Device
 from cubek_jax._cli import language_model, snippets, steps
 from cubek_jax._ops.attention import cases as attention
-from cubek_jax._ops.cases import BF16, CUBLAS, XLA, BenchCase, CheckCase, array
+from cubek_jax._ops.cases import BF16, CUBLAS, MOSAIC, TWO_KERNELS, XLA, BenchCase, CheckCase, array
 from cubek_jax._ops.cross_entropy import cases as cross_entropy
 from cubek_jax._ops.gated_linear import cases as gated_linear
 from cubek_jax._ops.matmul import cases as matmul
@@ -45,9 +47,22 @@ def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
     return [*ceilings(), *bench_cases(sm_count)]
 
 
-def case_named(cases: Cases, sm_count: int, name: str) -> BenchCase:
+def cases_for(cases: Cases, device: Device) -> list[BenchCase]:
+    """Those that the GPU runs, each with the contenders that it has."""
+
+    def without_wgmma(case: BenchCase) -> BenchCase:
+        kept = {name: x for name, x in case.contenders.items() if name not in (MOSAIC, TWO_KERNELS)}
+        return replace(case, contenders=kept)
+
+    every = list(cases(device.sm_count))
+    return (
+        every if device.arch.has_wgmma else [without_wgmma(x) for x in every if not x.needs_hopper]
+    )
+
+
+def case_named(cases: Cases, device: Device, name: str) -> BenchCase:
     """A case cannot be pickled, so a worker is sent its name."""
-    return next(case for case in cases(sm_count) if case.name == name)
+    return next(case for case in cases_for(cases, device) if case.name == name)
 
 
 def ceilings() -> tuple[BenchCase, BenchCase]:

@@ -11,14 +11,14 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax import _versions
-from cubek_jax._arch import H100
+from cubek_jax._arch import H100, Device, device_named
 from cubek_jax._cli import check_accuracy, ordering, output, runs, worker
 from cubek_jax._cli.catalog import check_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row
 from cubek_jax._ops.cases import CheckCase
 from cubek_jax._runtime.executors import Emulate
-from cubek_jax._runtime.target import local_hopper
+from cubek_jax._runtime.target import local_gpu, require_gpu
 
 _REPEATS = 20
 # This allocator keeps no pool, so a worker holds no memory after its turn.
@@ -27,7 +27,14 @@ _ENVIRONMENT = runs.ON_DEMAND | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 type Cases = Callable[[], Sequence[CheckCase]]
 
 
-def main(options: runs.Options, cases: Cases = check_cases, *, large: bool = False) -> int:
+def main(
+    options: runs.Options,
+    cases: Cases = check_cases,
+    *,
+    large: bool = False,
+    device: str | None = None,
+) -> int:
+    """A `device` is emulated. With none it takes the local GPU, or else emulates an H100."""
     named = {case.name: case for case in cases() if options.only in case.name}
     if not named:
         return output.refuse(f"No case has {options.only!r} in its name.")
@@ -35,20 +42,23 @@ def main(options: runs.Options, cases: Cases = check_cases, *, large: bool = Fal
     run = runs.Run("check", options, cases=len(named), environment=_ENVIRONMENT)
     with run.pool:
         try:
-            implementation, place = run.pool.call(_where_kernels_run)
+            implementation, gpu, place = run.pool.call(
+                functools.partial(_where_kernels_run, device)
+            )
         except CallFailedError as error:
             return output.refuse(f"No kernel can run here: {error.detail}")
         on_gpu = implementation == "kernel"
         calls = {
-            name: functools.partial(_check, cases, name, implementation)
+            name: functools.partial(_check, cases, name, implementation, device)
             for name in ordering.most_telling_first(named, ordering.CHECK_FIRST)
             if on_gpu or (large and implementation == "emulate") or not named[name].needs_gpu
+            if gpu.arch.has_wgmma or not named[name].needs_hopper
         }
         if not calls:
             return output.refuse(f"No case that runs {place} has {options.only!r} in its name.")
         console.print(f"Checking {len(calls)} cases against float64 {place}.")
         console.print("Errors are shares of the tolerance: above 1 fails.")
-        rows = run.rows(calls, f"check {implementation}", on_gpu=on_gpu)
+        rows = run.rows(calls, f"check {implementation} {gpu.name}", on_gpu=on_gpu)
         verdicts = {row["name"]: _show(row) for row in rows}
     failed = [name for name, passed in verdicts.items() if not passed]
     console.print(f"{len(verdicts) - len(failed)} passed, {len(failed)} failed")
@@ -57,17 +67,22 @@ def main(options: runs.Options, cases: Cases = check_cases, *, large: bool = Fal
     return run.finish(has_failures=bool(failed))
 
 
-def _where_kernels_run() -> tuple[str, str]:
-    if gpu := local_hopper():
-        return "kernel", f"on the GPU ({gpu.device_kind}, JAX {jax.__version__})"
+def _where_kernels_run(name: str | None) -> tuple[str, Device, str]:
+    version = f"JAX {jax.__version__}"
+    if not name and local_gpu():
+        return "kernel", (gpu := require_gpu()), f"on the GPU ({gpu.kind}, {version})"
+    gpu = device_named(name) if name else H100
     try:
-        Emulate().require(H100)
+        Emulate().require(gpu)
     except ck.KernelUnavailableError:
         if not _versions.HAS_INTERPRETER:
             raise
-        lacking = "no Hopper GPU and no CUDA compiler"
-        return "interpret", f"in the interpreter, as there is {lacking} (JAX {jax.__version__})"
-    return "emulate", f"in the emulator, as there is no Hopper GPU (JAX {jax.__version__})"
+        return (
+            "interpret",
+            gpu,
+            f"in the interpreter, for {gpu}, as there is no CUDA compiler ({version})",
+        )
+    return "emulate", gpu, f"in the emulator, for {gpu} ({version})"
 
 
 def _show(row: Row) -> bool:
@@ -83,11 +98,13 @@ def _show(row: Row) -> bool:
     return passed
 
 
-def _check(cases: Cases, name: str, implementation: str) -> dict[str, Any]:
+def _check(
+    cases: Cases, name: str, implementation: str, device: str | None = None
+) -> dict[str, Any]:
     """Drawing, compiling and comparing take most of the time, and need no turn on the GPU."""
     number, case = next(each for each in enumerate(cases()) if each[1].name == name)
     on_gpu = implementation == "kernel"
-    with ck.implementation(implementation):
+    with ck.implementation(implementation, device=device):
         arrays = check_accuracy.draw_arrays(case, np.random.default_rng(number))
         kernels = _compile(forward_and_backward(case.ours, case.has_gradients), *arrays)
     compare = _compile(_have_same_bits, kernels.out_info, kernels.out_info) if on_gpu else None

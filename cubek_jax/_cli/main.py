@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 
+from cubek_jax._arch import DEVICES
 from cubek_jax._cli import bench, check, output, plan, runs, tune
 from cubek_jax._cli.journal import CannotSaveError
 
@@ -29,15 +30,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_cases(arguments: argparse.Namespace, options: runs.Options) -> int:
     if arguments.command == "check":
-        return check.main(options, large=arguments.large)
+        return check.main(options, large=arguments.large, device=arguments.device)
     if arguments.command == "tune":
         return tune.main(
             arguments.file, options, keeps_losers=arguments.keep_losers, replay=arguments.replay
         )
     if arguments.compile_only and arguments.report:
         return output.refuse("--compile-only times nothing, so there is no --report to write.")
+    if arguments.device and not arguments.compile_only:
+        return output.refuse("--device goes with --compile-only; bench times the local GPU.")
     return bench.main(
         options,
+        device=DEVICES[arguments.device or "h100"],
         compile_only=arguments.compile_only,
         json_path=arguments.json,
         report_path=arguments.report,
@@ -73,9 +77,9 @@ def _parser() -> argparse.ArgumentParser:
 
     checking = command(
         "check",
-        "compare every kernel family with float64, on a Hopper GPU or else on the CPU",
+        "compare every kernel family with float64, on the GPU or else on the CPU",
     )
-    timing = command("bench", "time the kernels beside their peers, on a Hopper GPU")
+    timing = command("bench", "time the kernels beside their peers, on the GPU")
     for each in checking, timing:
         _add_run_arguments(each)
     checking.add_argument(
@@ -86,12 +90,16 @@ def _parser() -> argparse.ArgumentParser:
     either = timing.add_mutually_exclusive_group()
     either.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE too")
     either.add_argument(
-        "--compile-only", action="store_true", help="build every case for an H100; needs no GPU"
+        "--compile-only", action="store_true", help="only build every case; needs no GPU"
     )
+    checking.add_argument(
+        "--device", choices=DEVICES, help="emulate this GPU, even if there is one"
+    )
+    timing.add_argument("--device", choices=DEVICES, help="the GPU to build for (default: h100)")
     timing.add_argument("--report", type=Path, metavar="FILE", help="write Markdown with plots")
     summary = "show the blueprint for a shape, the runners-up and the refusals; needs no GPU"
     plan.add_arguments(commands.add_parser("plan", help=summary, description=summary))
-    tuning = command("tune", "tune the benchmark's shapes on a Hopper GPU, into a tuning file")
+    tuning = command("tune", "tune the benchmark's shapes on the GPU, into a tuning file")
     tuning.add_argument(
         "file",
         type=Path,

@@ -31,6 +31,8 @@ CHECK_FIRST = (
     "ragged_dot bf16 200x72x136, 3 groups",
     "layer_norm bf16 75x576",
     "quantised int4 5x256x264",
+    "attention bf16 1x200x2x64, causal, on mma.sync",
+    "einsum bf16[136,200] bf16[200,131] mk,kn->mn_tile_matmul_mma",
 )
 BENCH_FIRST = (
     "attention bf16 4x4096x16x128, causal",
@@ -56,6 +58,8 @@ BENCH_FIRST = (
     "language model of a layer of 8 experts, training step",
     "gated_linear bf16 8192x4096x14336, then a matmul, with gradients",
     "quantised int4 8x4096x14336",
+    "attention bf16 4x4096x16x128, causal, on mma.sync, with gradients",
+    "matmul of Llama 3 8B, q, on mma.sync",
 )
 
 

@@ -13,6 +13,8 @@ from cubek_jax._arch import DEVICES, Device, device_named
 from cubek_jax._cli import output
 from cubek_jax._core import ITEMSIZE
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
+from cubek_jax._runtime.executors import EXECUTORS
+from cubek_jax._runtime.placement import Placement
 from cubek_jax._runtime.target import Target
 from cubek_jax._tuning.candidates import candidates
 
@@ -63,13 +65,13 @@ def main(options: argparse.Namespace) -> int:
     try:
         with ck.implementation("auto"):
             traced = with_gradients if options.gradients else function
-            calls = _explain.calls_of(traced, inputs, Target(device))
+            calls = _explain.calls_of(traced, inputs, Target(device, assumes_tuning=True))
     except (ValueError, TypeError, IndexError) as error:
         return output.refuse(str(error))
     for call in calls:
         output.console().print("\n".join(_lines(call, device)), end="\n\n", soft_wrap=True)
     output.console().print(
-        f"Planned for an {device.name.upper()}. Every time is an estimate, "
+        f"Planned for {device}. Every time is an estimate, "
         "and within 3% the simpler blueprint wins."
     )
     return 0
@@ -79,6 +81,9 @@ def _lines(call: _explain.Call, device: Device) -> list[str]:
     lines = [f"{call.plan.op} of {call.plan.problem}"]
     if call.plan.blueprint is None:
         return [*lines, f"  plain XLA: {call.plan.reason}"]
+    placement, problem = Placement(EXECUTORS["auto"]), call.plan.problem
+    if why := call.operation.why_left_to_xla(problem, call.strategy, placement, Target(device)):
+        lines.append(f"  {why}")
     estimated, refusals = candidates(call, device)
     choice, *others = (f"{x.seconds * 1e6:10.1f} us  {x.blueprint}" for x in estimated)
     for title, entries in ("choice", [choice]), ("runners-up", others), ("refused", refusals):

@@ -12,10 +12,10 @@ import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import DEVICES, H100
 from cubek_jax._cli import ordering, output, runs, worker
-from cubek_jax._cli.catalog import Cases, bench_cases, case_named
+from cubek_jax._cli.catalog import Cases, bench_cases, case_named, cases_for
 from cubek_jax._cli.isolation import CallFailedError, Pool
 from cubek_jax._ops.cases import OURS, BenchCase
-from cubek_jax._runtime.target import Target, local_hopper, require_hopper, target_of
+from cubek_jax._runtime.target import Target, require_gpu
 from cubek_jax._runtime.tuning_keys import Key, key_of
 from cubek_jax._tuning import api
 from cubek_jax._tuning.search import Search, run_on_gpu
@@ -44,7 +44,7 @@ def main(
     done = frozenset(x.key for x in known._table.entries if x.candidates or not keeps_losers)
     with Pool(1, options.compile_seconds, runs.ON_DEMAND) as pool:
         try:
-            pool.call(require_hopper)
+            device = pool.call(require_gpu)
         except CallFailedError as error:
             return output.refuse(f"Nothing was tuned or stored: {error.detail}.")
 
@@ -52,7 +52,10 @@ def main(
             call = functools.partial(_tune_on_gpu, cases, name, options.budget, keeps_losers, done)
             return pool.call(call, options.run_seconds(on_gpu=True))
 
-        names = ordering.most_telling_first((case.name for case in chosen), ordering.BENCH_FIRST)
+        names = ordering.most_telling_first(
+            (x.name for x in cases_for(cases, device) if options.only in x.name),
+            ordering.BENCH_FIRST,
+        )
         return tune_all(names, tune, known, path)
 
 
@@ -81,8 +84,7 @@ def _tune_on_gpu(
     cases: Cases, name: str, budget: float, keeps_losers: bool, done: frozenset[Key]
 ) -> ck.Tuning:
     warnings.filterwarnings("error", "ck.autotune: .*(other values|not run|left untuned)")
-    device = target_of(local_hopper()).device
-    case = case_named(cases, device.sm_count, name)
+    case = case_named(cases, device := require_gpu(), name)
     run = functools.partial(run_on_gpu, running=worker.running)
     search = Search(device=device, level=_EXACT, budget_seconds=budget, done=done, run=run)
     return api.tune(search, case.contenders[OURS][0], case.inputs, keeps_losers=keeps_losers)
@@ -93,8 +95,9 @@ def regrets(tuning: ck.Tuning, cases: Sequence[BenchCase]) -> dict[str, float]:
     stored, found = tuning._table.by_key, {}
     cards = (re.fullmatch(r"(\w+) with ([1-9]\d*) SMs", key.device) for key in stored)
     for device in {DEVICES[x[1]].with_sms(int(x[2])) for x in cards if x and x[1] in DEVICES}:
-        for case in cases:
-            for call in _explain.calls_of(case.contenders[OURS][0], case.inputs, Target(device)):
+        target = Target(device, assumes_tuning=True)
+        for case in (x for x in cases if device.arch.has_wgmma or not x.needs_hopper):
+            for call in _explain.calls_of(case.contenders[OURS][0], case.inputs, target):
                 plan = call.plan
                 entry = stored.get(key_of(plan.op, plan.problem, call.strategy, device, _EXACT))
                 if entry and (times := dict(entry.candidates)):

@@ -42,3 +42,8 @@ def read_only_ref() -> Any:
     """For an argument of `inline_mgpu`. From 0.12 on, an operand may only be passed as one."""
     flags: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
     return plgpu.RefType(**flags)
+
+
+def ref_type(transforms: Sequence[Any]) -> Any:
+    """For an argument of `inline_mgpu` that was allocated with these."""
+    return plgpu.RefType(transforms=tuple(transforms))

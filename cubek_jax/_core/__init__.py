@@ -7,6 +7,14 @@ from cubek_jax._core.problem import ArrayType, DifferentiableProblem, Plan, Prob
 from cubek_jax._core.ranking import Choice, ranked
 from cubek_jax._core.signature import Signature, View, extent, fold_axes, letters
 from cubek_jax._core.slices import Slice
-from cubek_jax._core.strategy import AutotuneLevel, BlueprintStrategy, Forced, Hints, Inferred
+from cubek_jax._core.strategy import (
+    AutotuneLevel,
+    BlueprintStrategy,
+    Forced,
+    Hints,
+    Inferred,
+    Inherited,
+    inherited,
+)
 from cubek_jax._core.tiling import TileMatmulKind, TileSize, TilingScheme, find_instruction_size
 from cubek_jax._core.validation import counts, is_legal, require, require_one_of, set_count

@@ -5,6 +5,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cubek_jax._core.tiling import TileMatmulKind
+
 
 class BlueprintStrategy:
     """The base of `Forced` and `Inferred`. Both have `.blueprint` and `.hints`; one is None."""
@@ -45,6 +47,17 @@ class Inferred(BlueprintStrategy):
         return "" if self.hints is None else str(self.hints)
 
 
+@dataclass(frozen=True)
+class Inherited(Inferred):
+    """A derivative's. It obeys these hints where it can, and no error comes of them."""
+
+
+def inherited(strategy: BlueprintStrategy, hints_type: type) -> Inferred:
+    """For a call's derivatives, which infer their own blueprints but keep to `MMA` tiles."""
+    kind = getattr(strategy.blueprint or strategy.hints, "tile_matmul", None)
+    return Inherited(hints_type(tile_matmul=kind)) if kind is TileMatmulKind.MMA else Inferred()
+
+
 class CatalogEntry(NamedTuple):
     """A strategy with a short `id` for programs and a `label` for people."""
 
@@ -81,7 +94,8 @@ class Hints:
 
     def _allow(self, blueprint: Any) -> bool:
         """Whether `blueprint` meets every constraint."""
-        fields = vars(getattr(blueprint, "tiling", blueprint)) | vars(blueprint)
+        every = vars(getattr(blueprint, "tiling", blueprint)) | vars(blueprint)
+        fields = {name: value for name, value in every.items() if value is not None}
 
         def grants(wanted: Any, have: Any) -> bool:
             return (

@@ -23,12 +23,14 @@ class TileSize(NamedTuple):
 class TileMatmulKind(enum.Enum):
     """What multiplies one tile.
 
-    `WGMMA` is the tensor-core instruction, and its worker is a warpgroup. `REGISTER` is CubeK's
-    unit tile, whose worker is one thread doing FMAs, which round nothing to TF32.
+    `WGMMA` is Hopper's tensor-core instruction, and its worker is a warpgroup. `MMA` is that of
+    every GPU since Ampere, `mma.sync`, and its worker is a warp. `REGISTER` is CubeK's unit tile,
+    whose worker is one thread doing FMAs, which round nothing to TF32.
     """
 
     WGMMA = "wgmma"
     REGISTER = "register"
+    MMA = "mma"
 
     def __repr__(self) -> str:
         return f"TileMatmulKind.{self.name}"

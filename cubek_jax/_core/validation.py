@@ -25,7 +25,7 @@ def require_one_of(field: str, value: object, allowed: Collection[object]) -> No
         refuse(field, value, f"it must be one of {', '.join(map(repr, allowed))}")
 
 
-def is_legal(validate: Callable[..., None], *arguments: Any) -> bool:
+def is_legal(validate: Callable[..., object], *arguments: Any) -> bool:
     try:
         validate(*arguments)
     except InvalidBlueprintError:

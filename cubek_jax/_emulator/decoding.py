@@ -136,6 +136,10 @@ class Decoder:
         self.writes.append(slot)
         return slot
 
+    def is_predicate(self, at: int) -> bool:
+        slot = self._file.register(self._name(at).lstrip("!"), self.instruction.scope)
+        return slot is not None and self._file.initial[slot].dtype == bool
+
     def width(self, slot: int) -> int:
         return self._file.initial[slot].itemsize
 

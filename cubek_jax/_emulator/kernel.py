@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cubek_jax._emulator import addresses, counts, ptx
+from cubek_jax._emulator import addresses, counts, ptx, targets
 from cubek_jax._emulator.buffers import allocate, as_array
 from cubek_jax._emulator.faults import KernelFaultError, RuleError, require
 from cubek_jax._emulator.launch import Launch
@@ -19,7 +19,6 @@ from cubek_jax._emulator.settings import (
     RESERVED_SHARED_BYTES,
     SM_BLOCKS,
     SM_REGISTERS,
-    SM_THREADS,
     Settings,
 )
 from cubek_jax._emulator.tensor_map import TensorMap
@@ -41,6 +40,7 @@ class Kernel:
         self._variables = module.variables
         self._symbols, self._sizes = _lay_out(module.variables)
         self._program = Program(module._replace(name=self.name), self._symbols)
+        self._opcodes = {x.opcode: x for x in reversed(module.instructions)}
         self._mbarriers = sum(x.opcode.startswith("mbarrier.init") for x in module.instructions)
 
     def run(
@@ -56,6 +56,9 @@ class Kernel:
         buffers = allocate(operands, results, aliases)
         limit = settings.max_instructions or _INSTRUCTIONS + sum(x.nbytes for x in buffers) // 8
         try:
+            for opcode, instruction in self._opcodes.items():
+                if why := targets.why_lacking(opcode, settings.version):
+                    raise RuleError(f"{why}: {instruction}")
             grid = self._grid(buffers, settings)
             resident = self._resident_clusters(grid, settings)
             scheduler = Scheduler(
@@ -144,7 +147,7 @@ class Kernel:
             grid.shared_bytes + RESERVED_SHARED_BYTES
         )
         by_registers = SM_REGISTERS // (threads * self._registers)
-        blocks = min(SM_BLOCKS, SM_THREADS // threads, by_registers, by_shared_memory)
+        blocks = min(SM_BLOCKS, settings.sm_threads // threads, by_registers, by_shared_memory)
         return max(settings.sm_count * blocks // size, 1)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cubek_jax._emulator import addresses
+from cubek_jax._emulator.async_groups import AsyncGroups
 from cubek_jax._emulator.bulk_groups import BulkGroups
 from cubek_jax._emulator.clocks import Accessor, Clocks, Knowledge
 from cubek_jax._emulator.counts import Counts
@@ -137,6 +138,10 @@ class Warpgroup:
     def local(self) -> Memory:
         nbytes = self.grid.local_bytes * WARPGROUP
         return Memory("local memory", 0, nbytes, unwritten(nbytes))
+
+    @functools.cached_property
+    def async_copies(self) -> AsyncGroups:
+        return AsyncGroups(self.clocks, self.first_warp)
 
     def warps(self, lanes: Lanes) -> Sequence[int]:
         """Numbered within the cluster."""

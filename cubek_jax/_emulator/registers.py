@@ -37,7 +37,7 @@ def _types() -> dict[str, Type]:
     dtypes |= {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
     dtypes |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
     types = [Type(name, np.dtype(x), np.dtype(x).itemsize) for name, x in dtypes.items()]
-    packed = (x for x in types if x.name in ("f16", "bf16", "e4m3", "e5m2", "s16", "u16"))
+    packed = (x for x in types if x.name in ("f32", "f16", "bf16", "e4m3", "e5m2", "s16", "u16"))
     types += [Type(f"{x.name}x2", x.dtype, 2 * x.nbytes) for x in packed]
     return {x.name: x for x in types}
 

@@ -96,6 +96,12 @@ class Scheduler:
                 raise KernelFaultError(
                     reports.early_exit(block, step, "a load that nobody awaited")
                 )
+        for copies in filter(None, (vars(x).get("async_copies") for x in block.warpgroups)):
+            if copies.unawaited_step is not None:
+                step = self._program.steps[copies.unawaited_step]
+                raise KernelFaultError(
+                    reports.early_exit(block, step, "a load that nobody awaited")
+                )
         for stores in (x for group in block.warpgroups for x in group.bulk_groups.values()):
             if stores.is_reading:
                 step = self._program.steps[stores.last_copy]

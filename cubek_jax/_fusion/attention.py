@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from cubek_jax._core import Signature
+from cubek_jax._core import Inferred, Signature
 from cubek_jax._fusion.calls import Call, Site
 from cubek_jax._fusion.graph import Atom, Equation, Graph, is_variable
 from cubek_jax._fusion.rules import Move, Rules, is_exact, reading
@@ -83,7 +83,11 @@ class AttentionRules(Rules):
 def join_gradients(graph: Graph, site: Site) -> None:
     """Makes one call of a backward pass's two, where one kernel is estimated to be faster."""
     pairs: dict[Any, dict[Any, Equation]] = collections.defaultdict(dict)
-    for x in (x for x in graph.equations if x.primitive is gradient_p):
+    for x in (
+        x
+        for x in graph.equations
+        if x.primitive is gradient_p and x.params["strategy"] == Inferred()
+    ):
         shared = (value for name, value in x.params.items() if name not in _OF_RESULTS)
         operands = (atom if is_variable(atom) else repr(atom.val) for atom in x.invars)
         pairs[(x.params["signature"].inputs, *shared, *operands)][x.params["wrt"]] = x

@@ -108,6 +108,13 @@ class Site:
         mesh, placement = equation.outvars[0].aval.sharding.mesh, equation.params["placement"]
         return spread_of(mesh, self.devices, placement, is_export=self.is_export)
 
+    def if_tuned(self, equation: Equation) -> Self:
+        """A tuning has its calls with their neighbours, so it is looked up after they are taken."""
+        placement = equation.params.get("placement")
+        if not (self.target and placement and placement.tuning.entries):
+            return self
+        return replace(self, target=replace(self.target, assumes_tuning=True))
+
     def target_of(self, equation: Equation) -> Target:
         placement = equation.params["placement"]
         return self.spread(equation).limiting(

@@ -12,7 +12,7 @@ from cubek_jax._fusion.rules import Move, Rules, reading
 from cubek_jax._fusion.traffic import Traffic
 from cubek_jax._fusion.views import Arrangement, constant, sources
 from cubek_jax._ops.matmul.epilogues import Elementwise, operand
-from cubek_jax._ops.matmul.sm90.search import geometry_of
+from cubek_jax._ops.matmul.tiled.search import geometry_of
 
 _CAST_FROM = (*FLOATS, *FP8, "int8")
 _LARGEST_SCALE = 2.0**24  # One beyond it may be there to keep the sums within f32's range.

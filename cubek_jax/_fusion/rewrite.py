@@ -29,7 +29,7 @@ from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
 from cubek_jax._runtime.executors import Xla
 from cubek_jax._runtime.settings import default_settings
-from cubek_jax._runtime.target import Target, not_hopper, target_of
+from cubek_jax._runtime.target import Target, target_of, without_kernels
 
 _RULES: dict[Primitive, type[Rules]] = {
     matmul_p: MatmulRules,
@@ -59,7 +59,7 @@ def fused(jaxpr: Any, site: Site) -> Any:
     known = _rewritten.setdefault(jaxpr, {})
     if site not in known:
         equations = [_with_fused_bodies(x, site) for x in jaxpr.eqns]
-        if any(x.primitive is gradient_p or _runs_a_kernel(x, site) for x in equations):
+        if any(x.primitive is gradient_p or _runs_a_kernel(x, site.if_tuned(x)) for x in equations):
             with default_settings():
                 equations = _fused_equations(Graph(equations, jaxpr.outvars), site)
         known[site] = None if equations == list(jaxpr.eqns) else jaxpr.replace(eqns=equations)
@@ -69,7 +69,7 @@ def fused(jaxpr: Any, site: Site) -> Any:
 def _for_module(jaxpr: Any, module: ModuleFacts) -> Any:
     if len(module.platforms) > 1:  # Another platform would get the rewritten calls too.
         return jaxpr
-    target: Target | None = not_hopper(module.platforms[0])
+    target: Target | None = without_kernels(module.platforms[0])
     if module.platforms[0] in ("cuda", "gpu"):
         gpus = (x for x in module.devices if x.platform in ("gpu", "cuda"))
         target = next(map(target_of, gpus), None)
@@ -107,9 +107,10 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     widen_after_barriers(graph)
     traffic = Traffic(graph, needs_memory=lambda equation: False)
     for equation in graph.equations:
-        if equation in graph and _runs_a_kernel(equation, site):
+        if equation in graph and _runs_a_kernel(equation, hoped := site.if_tuned(equation)):
             rules = _RULES[equation.primitive](graph, traffic, not site.spread(equation).is_split)
-            if call := _absorbing(rules, Call.of(equation), site):
+            call = _absorbing(rules, Call.of(equation), hoped)
+            if call and site.seconds(call) < math.inf:
                 # An epilogue may need later arrays. Other results may have earlier readers.
                 where = min if len(call.results) > 1 else max
                 graph.replace([equation, *call.followers], call.equations(), where)

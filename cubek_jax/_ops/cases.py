@@ -2,10 +2,12 @@
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+
+import cubek_jax as ck
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 OURS = "ours"
@@ -16,9 +18,12 @@ CHUNKED = "xla in chunks"
 PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS, PLAIN, CHUNKED
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
+MMA = "on mma.sync"  # In the name of a case that runs other GPUs' kernels on a Hopper, by a hint.
 
 # XLA is otherwise free to pick its Triton matmul, as it is in a user's program.
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+
+MMA_HINT = ck.Inferred(ck.MatmulHints(tile_matmul=ck.TileMatmulKind.MMA))
 
 type Function = Callable[..., Any]
 
@@ -32,6 +37,7 @@ class CheckCase:
     reference: Callable[..., jax.Array]
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     needs_gpu: bool = False  # Too large for every run on a CPU.
+    needs_hopper: bool = False  # It forces wgmma, or elsewhere would repeat another case.
     has_gradients: bool = True
     tolerance: float | None = None  # In place of that of each array's dtype.
     rounds_on_the_way: bool = False  # It may then err twice as far as `reference` in its dtype.
@@ -56,6 +62,12 @@ class BenchCase:
     reports_memory: bool = False
     # The most bytes that ours may move, as a multiple of XLA's. None where they are not counted.
     most_traffic: float | None = None
+    needs_hopper: bool = False  # As in `CheckCase`.
+
+
+def on_mma[C: (CheckCase, BenchCase)](case: C) -> C:
+    """Names and marks a case whose calls have the hint `MMA_HINT`."""
+    return replace(case, name=f"{case.name}, {MMA}", needs_hopper=True)
 
 
 def has_mosaic_peer() -> bool:

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core import Inferred, Signature
+from cubek_jax._core import Inferred, Signature, inherited
 from cubek_jax._runtime.define import OPERATIONS, bind, define
 from cubek_jax._runtime.operation import Operation
 
@@ -39,7 +39,10 @@ class Derivatives:
         wrt = tuple(at for at, x in enumerate(changes) if type(x) is not ad.Zero)
         inputs = *signature.inputs, *(signature.inputs[at] for at in wrt)
         own = _giving(inputs, signature.outputs, results)
-        own |= {"fixed": len(fixed), "wrt": wrt, "strategy": Inferred()}
+        own |= {"fixed": len(fixed), "wrt": wrt}
+        own["strategy"] = inherited(
+            params.get("strategy", Inferred()), OPERATIONS[self.tangent_p].hints_type
+        )
         return bind(self.tangent_p, *fixed, *(changes[at] for at in wrt), **{**params, **own})
 
     def _transpose(self, cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:

@@ -25,6 +25,7 @@ from cubek_jax._runtime.compiler.absent_gpu import CompilerUnavailableError
 from cubek_jax.errors import KernelUnavailableError
 
 _KEPT_KERNELS = 256
+_LIMITS = "version", "shared_memory_bytes", "sm_threads"
 
 _kernels: dict[str, kernel.Kernel] = {}  # By fingerprint, the most recently used last.
 _lock = threading.Lock()
@@ -95,7 +96,8 @@ def _lower(
 ) -> Any:
     fields = json.loads(mark)
     device = device_named(fields.pop("device"))
-    settings = Settings(shared_memory_bytes=device.arch.shared_memory_bytes, **fields)
+    limits = {name: getattr(device.arch, name) for name in _LIMITS}
+    settings = Settings(**limits, **fields)
     # A kernel is not given the results that stand for its in-out operands.
     count, inouts = len(ctx.avals_in), len(params["inout_types"])
     aliases = dict(params.get("input_output_aliases", ()))

@@ -54,7 +54,9 @@ class Executor:
         return Executor()
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
-        with default_settings():
+        from cubek_jax._compat.architecture import building_for
+
+        with default_settings(), building_for(plan.device.arch.version):
             return emit(ctx, values, functools.partial(kernel, plan))
 
 
@@ -62,7 +64,7 @@ class Auto(Executor):
     name, falls_back = "auto", True
 
     def target(self, found: Target | None, planned: Device) -> Target:
-        unknown = 'the GPU is not known; "kernel" builds for an H100 without one'
+        unknown = 'the GPU is not known; "kernel" builds for `device=` without one'
         return found or Target(obstacle=unknown)
 
 

@@ -37,14 +37,16 @@ def implementation(
     default comes from the variable `CUBEK_JAX_IMPLEMENTATION`, read at import.
 
     Args:
-        name: `"auto"` runs the kernel on a Hopper GPU. It runs plain XLA elsewhere, where there is
-            no kernel, and where XLA would fuse the call's neighbours and move fewer bytes.
+        name: `"auto"` runs the kernel on a Hopper GPU, unless XLA would fuse the call's neighbours
+            and move fewer bytes. On other NVIDIA GPUs from Ampere on it runs the kernels that
+            save memory, and those with a hint or a tuning. Otherwise it runs plain XLA.
             `"kernel"` runs the kernel. `"emulate"` compiles it and runs its PTX on the CPU; it
             needs the `compile` extra. `"interpret"` runs it in JAX's CPU interpreter; it needs
             JAX 0.12. Those three raise `KernelUnavailableError` in place of falling back. `"xla"`
             runs the plain JAX definition. An empty input always uses XLA.
-        device: `"h100"` or `"h200"`, the GPU to plan for where the call runs on none. The default
-            is that of the enclosing block, else `"h100"`.
+        device: The GPU to plan for where the call runs on none: `"a100"`, `"rtx3090"`, `"l4"`,
+            `"rtx4090"`, `"h100"`, `"h200"`, `"b200"` or `"rtx5090"`. The default is that of the
+            enclosing block, else `"h100"`.
     """
     executor = _named("implementation", name)
     return _executor(executor) if device is None else _on(device_named(device), executor)
@@ -54,6 +56,10 @@ def implementation(
 def _on(device: Device, executor: Executor) -> Iterator[None]:
     with _executor(executor), _device(device):
         yield
+
+
+def planning_for(device: Device) -> contextlib.AbstractContextManager[None]:
+    return _device(device)
 
 
 @contextlib.contextmanager

@@ -17,8 +17,10 @@ from cubek_jax._runtime import partitioning
 from cubek_jax._runtime.executors import emit
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
-from cubek_jax._runtime.target import KernelPlan, cuda_target, not_hopper
+from cubek_jax._runtime.target import KernelPlan, cuda_target, without_kernels
 from cubek_jax.errors import FallbackWarning
+
+_OTHER_GPUS = {"rocm", "oneapi", "sycl", "METAL", "mps"}  # JAX's platforms for other makers'.
 
 
 def lower(
@@ -35,13 +37,17 @@ def lower(
     mesh, spread = ctx.avals_out[0].sharding.mesh, partitioning.Spread()
     if devices := device_count(ctx):
         spread = partitioning.spread_of(mesh, devices, placement, is_export=is_export(ctx))
-    found = cuda_target(ctx) if is_cuda else not_hopper(" or ".join(platforms_of(ctx)))
+    found = cuda_target(ctx) if is_cuda else without_kernels(" or ".join(platforms_of(ctx)))
     target = spread.limiting(executor.target(found, placement.device))
     plan = operation.plan(problem, strategy, placement, target)
     if plan.blueprint is None:
         routine = operation.why_xla_by_design(problem, target.device) and operation.xla_routine
         is_by_design = problem.is_empty or routine or executor.why_no_kernel
-        if is_cuda and not is_by_design:
+        if is_by_design or operation.why_left_to_xla(problem, strategy, placement, target):
+            pass
+        elif found and found.obstacle and (is_cuda or set(platforms_of(ctx)) <= _OTHER_GPUS):
+            warn_once(f"cubek_jax runs every operation as plain XLA: {found.obstacle}")
+        elif is_cuda:
             warn_once(f"cubek_jax runs {operation.name} as plain XLA: {plan.reason}")
         run = routine.run if routine else operation.reference
         with jax.numpy_dtype_promotion("standard"):
@@ -52,6 +58,7 @@ def lower(
         built = KernelPlan(name=name, problem=problem, blueprint=blueprint, device=device)
         return executor.lower(ctx, values, operation.kernel, built)
     # Each shard comes back through this rule, and is planned for its own shape.
+    placement = replace(placement, device=target.device)
     call = partitioning.SplitCall(primitive, operation, problem, strategy, placement)
     if spread.is_auto:
         call = replace(call, executor=executor.for_shards(ctx.module_context))

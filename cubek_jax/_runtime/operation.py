@@ -3,16 +3,17 @@
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from cubek_jax._arch import Device
+from cubek_jax._arch import H100, Device
 from cubek_jax._core import (
     ArrayType,
     BlueprintStrategy,
     Forced,
     Inferred,
+    Inherited,
     Plan,
     Problem,
     is_legal,
@@ -20,7 +21,7 @@ from cubek_jax._core import (
 )
 from cubek_jax._runtime.executors import Xla
 from cubek_jax._runtime.placement import Placement
-from cubek_jax._runtime.target import KernelPlan, Target
+from cubek_jax._runtime.target import KernelPlan, Target, local_gpu, target_of
 from cubek_jax._runtime.tuning_keys import Entry, Table, tile_kind
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
@@ -28,7 +29,7 @@ _POOR_FIT = 1.1
 
 
 class Selector[P, Hints, Blueprint](Protocol):
-    """An operation's `selector.py` for one architecture. `kernel.py` lies beside it."""
+    """An operation's `selector.py`. `kernel.py` lies beside it."""
 
     @property
     def __package__(self) -> str | None: ...
@@ -56,19 +57,17 @@ class Operation[P: Problem, Hints, Blueprint]:
     problem_type: type[P]
     hints_type: type[Hints]
     blueprint_type: type[Blueprint]
-    selectors: Mapping[str, Selector[P, Hints, Blueprint]]  # By the name of an architecture.
+    selector: Selector[P, Hints, Blueprint]
     reference: Callable[..., Any]  # (problem, *operands)
     per_shard: Callable[..., Any]  # (Shard, *operands)
     multiple_results: bool = False  # Those two and the kernel then return lists.
     is_dot: bool = False  # Policies that save dots save it, and a split sum of it can be scattered.
     xla_routine: XlaRoutine | None = None
-
-    def selector(self, device: Device) -> Selector[P, Hints, Blueprint]:
-        return self.selectors[device.arch.name]
+    saves_memory: bool = False  # Over XLA. Then `"auto"` takes its kernel on every GPU.
 
     def kernel(self, plan: KernelPlan[P, Blueprint], *operands: Any) -> Any:
         """It is imported only now, so that plain XLA never depends on Pallas."""
-        module = importlib.import_module(".kernel", self.selector(plan.device).__package__)
+        module = importlib.import_module(".kernel", self.selector.__package__)
         return module.run(plan, *operands)
 
     def problem(self, avals: Sequence[Any], **params: Any) -> P:
@@ -94,8 +93,14 @@ class Operation[P: Problem, Hints, Blueprint]:
 
     def check(self, problem: P, strategy: BlueprintStrategy, placement: Placement) -> None:
         """Raises now, at trace time, what can be known before the device is."""
-        if _has_constraints(strategy) or not placement.executor.falls_back:
+        if placement.executor.falls_back and not _has_constraints(strategy):
+            return
+        try:
             self.plan(problem, strategy, placement, Target(placement.device))
+        except InvalidBlueprintError:
+            if placement.executor.runs_on_host or not (gpu := local_gpu()):
+                raise
+            self.plan(problem, strategy, placement, target_of(gpu))  # It may be meant for this one.
 
     def plan(
         self, problem: P, strategy: BlueprintStrategy, placement: Placement, target: Target
@@ -108,9 +113,8 @@ class Operation[P: Problem, Hints, Blueprint]:
                 self.plan(problem.made_nonempty(), strategy, Placement(Xla()), target)
             return xla(reason="the input is empty")
         by_design = self.why_xla_by_design(problem, device)
+        by_design = by_design or self.why_left_to_xla(problem, strategy, placement, target)
         reason = by_design or problem.why_no_kernel()
-        if device.arch.name not in self.selectors:
-            reason = f"{self.name} has no kernel for {device.arch.name}"
         if reason and _has_constraints(strategy):
             raise InvalidBlueprintError(f"strategy={strategy!r} cannot be obeyed: {reason}")
         if by_design:
@@ -118,9 +122,13 @@ class Operation[P: Problem, Hints, Blueprint]:
         try:
             chosen = None if reason else _select(self, problem, strategy, device, placement.tuning)
         except InvalidBlueprintError as error:
-            if _has_constraints(strategy):
+            if not _has_constraints(strategy):
+                reason = f"it is too large for one kernel, so split the call ({error})"
+            elif executor.falls_back and _serves_an_h100(self, problem, strategy):
+                reason = f"its strategy suits an H100, and not {device} ({error})"
+            else:
                 raise
-            chosen, reason = None, f"it is too large for one kernel, so split the call ({error})"
+            chosen = None
         executor.require(device)
         obstacle = executor.why_no_kernel or reason or target.obstacle or ""
         if chosen and not obstacle:
@@ -138,12 +146,40 @@ class Operation[P: Problem, Hints, Blueprint]:
         routine = self.xla_routine
         return routine.reason(problem, device) if routine and not problem.is_empty else None
 
+    def why_left_to_xla(
+        self, problem: P, strategy: BlueprintStrategy, placement: Placement, target: Target
+    ) -> str | None:
+        """Why `"auto"` chooses XLA on a GPU for which no kernel has been shown to be faster."""
+        executor, device = placement.executor, target.device
+        if device.arch.has_wgmma or self.saves_memory or target.assumes_tuning:
+            return None
+        if not executor.falls_back or executor.why_no_kernel or _has_constraints(strategy):
+            return None
+        if isinstance(strategy, Inherited):
+            return None
+        if not problem.why_no_kernel() and placement.tuning.matches(
+            self.name, problem, strategy, device
+        ):
+            return None
+        return (
+            f'on {device}, "auto" takes only the kernels that save memory; '
+            '"kernel", a hint or a tuning runs this one'
+        )
+
     def _require_type(self, field: str, value: object, expected: type) -> None:
         require(isinstance(value, expected), field, value, f"it must be a {expected.__name__}")
 
 
 def _has_constraints(strategy: BlueprintStrategy) -> bool:
+    if isinstance(strategy, Inherited):
+        return False
     return isinstance(strategy, Forced) or bool(strategy.hints and strategy.hints.constraints())
+
+
+def _serves_an_h100(
+    operation: Operation[Any, Any, Any], problem: Problem, strategy: BlueprintStrategy
+) -> bool:
+    return is_legal(_select, operation, problem, strategy, H100, Table())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -154,7 +190,7 @@ def _select(
     device: Device,
     tuning: Table,
 ) -> Plan:
-    selector, hints = operation.selector(device), strategy.hints or operation.hints_type()
+    selector, hints = operation.selector, strategy.hints or operation.hints_type()
     entries = tuning.matches(operation.name, problem, strategy, device)
     tuned = (x.winner.blueprint for x in entries if _serves(x, selector, problem, device, hints))
     if isinstance(strategy, Forced):
@@ -164,6 +200,10 @@ def _select(
     else:
         blueprint = selector.infer(problem, device, hints)
         reason = "inferred from hints" if _has_constraints(strategy) else "inferred"
+    if isinstance(strategy, Inherited) and not is_legal(
+        selector.validate, problem, device, blueprint
+    ):
+        blueprint = selector.infer(problem, device, operation.hints_type())
     selector.validate(problem, device, blueprint)
     return Plan(
         op=operation.name,

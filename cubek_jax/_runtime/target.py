@@ -1,5 +1,6 @@
 """The device that a call is planned for, and what its kernel is built from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,12 @@ from cubek_jax._core import Problem
 
 @dataclass(frozen=True)
 class Target:
-    """`device` is an H100 wherever there is no Hopper to describe, and `obstacle` then says why."""
+    """`device` is an H100 wherever there is no GPU to describe, and `obstacle` then says why."""
 
     device: Device = H100
     obstacle: str | None = None
+    # Whether `"auto"` is to plan every kernel, as it would if all were tuned.
+    assumes_tuning: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +31,26 @@ class KernelPlan[P: Problem, Blueprint]:
     device: Device
 
 
-def not_hopper(kind: str) -> Target:
-    return Target(obstacle=f"the kernels need a Hopper GPU, and this is {kind}")
+def without_kernels(kind: str) -> Target:
+    need = "the kernels need an NVIDIA GPU from Ampere on, such as an A100, an L4 or a Hopper"
+    return Target(obstacle=f"{need}, and this is {kind}")
 
 
 def target_of(gpu: Any) -> Target:
     """For a JAX device, which need not be present."""
-    return Target(device) if (device := described(gpu)) else not_hopper(gpu.device_kind)
+    if not (device := described(gpu)):
+        return without_kernels(gpu.device_kind)
+    local = jax.local_devices()
+    served = described(_served(local)) if any(x is gpu for x in local) else None
+    if served and served.arch.version != device.arch.version:
+        obstacle = f"a process compiles kernels for one architecture, here that of {served}"
+        return Target(device, f"{obstacle}; give {device} its own, with CUDA_VISIBLE_DEVICES")
+    return Target(device)
+
+
+def _served(gpus: Sequence[Any]) -> Any:
+    """Mosaic assembles every kernel of a process for the GPU of its first. So one GPU decides."""
+    return max(gpus, key=lambda gpu: (bool(x := described(gpu)), bool(x and x.arch.has_wgmma)))
 
 
 def cuda_target(ctx: Any) -> Target | None:
@@ -47,14 +63,13 @@ def cuda_target(ctx: Any) -> Target | None:
     return None
 
 
-def local_hopper() -> Any:
-    """JAX's default device if it is a Hopper GPU, else None."""
+def local_gpu() -> Any:
+    """JAX's default device if it runs our kernels, else None."""
     device = jax.local_devices()[0]
     return None if target_of(device).obstacle else device
 
 
-def require_hopper() -> str:
-    """The kind of the local Hopper GPU."""
-    if gpu := local_hopper():
-        return gpu.device_kind
-    raise RuntimeError(f"this needs an H100 or H200, and JAX sees {jax.devices()[0].device_kind}")
+def require_gpu() -> Device:
+    if (target := target_of(jax.local_devices()[0])).obstacle:
+        raise RuntimeError(target.obstacle)
+    return target.device

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from cubek_jax import _explain
 from cubek_jax._core import AutotuneLevel
 from cubek_jax._runtime import implementation
-from cubek_jax._runtime.target import Target, local_hopper, target_of
+from cubek_jax._runtime.target import Target, local_gpu, target_of
 from cubek_jax._runtime.tuning_keys import Entry, Table
 from cubek_jax._tuning import storage
 from cubek_jax._tuning.search import Search
@@ -90,7 +90,7 @@ def autotune(
     level: AutotuneLevel = AutotuneLevel.BALANCED,
     progress: bool = True,
 ) -> Tuning:
-    """Times the candidate blueprints of each of our operations in `fn`, on the local Hopper GPU.
+    """Times the candidate blueprints of each of our operations in `fn`, on the local GPU.
 
     `fn` is only traced. Its kernels run alone, on random inputs, and a candidate counts only if it
     gives the values of the selector's choice. With no such GPU this warns, and the result is empty.
@@ -107,11 +107,10 @@ def autotune(
         raise TypeError(f"level must be one of {list(AutotuneLevel)}, got {level!r}")
     if not budget_seconds > 0:
         raise ValueError(f"budget_seconds must be positive, got {budget_seconds!r}")
-    if not (gpu := local_hopper()):
+    if not (gpu := local_gpu()):
         kind = jax.local_devices()[0].device_kind
-        warnings.warn(
-            f"ck.autotune needs a Hopper GPU, not {kind}; nothing was tuned", stacklevel=2
-        )
+        need = "a Hopper GPU, or another of NVIDIA's from Ampere on"
+        warnings.warn(f"ck.autotune needs {need}, not {kind}; nothing was tuned", stacklevel=2)
         return Tuning()
     search = Search(device=target_of(gpu).device, level=level, budget_seconds=budget_seconds)
     return tune(search, fn, args, progress=progress)
@@ -123,7 +122,7 @@ def tune(
     from rich.console import Console  # Not at the top, where every import would pay for them.
     from rich.progress import track
 
-    calls = search.tunable(_explain.calls_of(fn, args, Target(search.device)))
+    calls = search.tunable(_explain.calls_of(fn, args, Target(search.device, assumes_tuning=True)))
     entries: list[Entry] = []
     with jax.set_mesh(None):  # Candidates run on one device, whatever mesh `fn` was traced under.
         if jax.process_index() == 0:

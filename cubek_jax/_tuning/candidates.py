@@ -19,7 +19,7 @@ class Candidates(NamedTuple):
 
 
 def candidates(call: Call, device: Device) -> Candidates:
-    selector, problem = call.operation.selector(device), call.plan.problem
+    selector, problem = call.operation.selector, call.plan.problem
     hints = call.strategy.hints or call.operation.hints_type()
     with listening() as heard:
         choice = selector.infer(problem, device, hints)

@@ -73,7 +73,8 @@ def decode(data: bytes) -> Table:
 
 def _entry_fields(entry: Entry) -> dict[str, Any]:
     def timing(x: Timing) -> dict[str, Any]:
-        return {"blueprint": dataclasses.asdict(x.blueprint), "seconds": x.seconds}
+        fields = {k: v for k, v in dataclasses.asdict(x.blueprint).items() if v is not None}
+        return {"blueprint": fields, "seconds": x.seconds}
 
     others = {"candidates": list(map(timing, entry.candidates))} if entry.candidates else {}
     return entry.key._asdict() | {"timed_sizes": entry.timed_sizes} | timing(entry.winner) | others

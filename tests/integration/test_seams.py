@@ -16,7 +16,7 @@ from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler
 from cubek_jax._kernels.sm90.mainloop import WgmmaMainloop
 from cubek_jax._ops.matmul.primitive import linear_p
-from cubek_jax._ops.matmul.sm90 import parts
+from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.target import Target
 from support import BF16, F32, REGISTER, WGMMA, assert_close, forced_matmul, like, normal, wide

@@ -11,7 +11,7 @@ import cubek_jax as ck
 from cubek_jax._arch import H100
 from cubek_jax._compat.peers import hopper_matmul_peer
 from cubek_jax._kernels.sm90 import pipeline
-from cubek_jax._ops.matmul.sm90.search import geometry_of
+from cubek_jax._ops.matmul.tiled.search import geometry_of
 from support import (
     F16,
     F32,

@@ -74,7 +74,7 @@ def installed():
     with (
         mock.patch.object(jax, "local_devices", return_value=[DEVICE]),
         mock.patch.object(Operation, "kernel", _kernel),
-        mock.patch.object(lowering, "not_hopper", return_value=Target()),
+        mock.patch.object(lowering, "without_kernels", return_value=Target()),
         mock.patch.object(profiler, "mosaic_gpu_lib", SimpleNamespace(_mosaic_gpu_ext=CUPTI)),
         mock.patch.object(timers, "_MAX_INPUT_SETS", 2),  # Its L2 is small.
     ):

@@ -224,7 +224,7 @@ def test_candidates_need_not_agree_on_attentions_remainder():
 
 
 def test_with_no_gpu_it_says_so_and_holds_nothing(monkeypatch):
-    monkeypatch.setattr(api, "local_hopper", lambda: None)
+    monkeypatch.setattr(api, "local_gpu", lambda: None)
     with pytest.warns(UserWarning, match="needs a Hopper GPU"):
         assert ck.autotune(ck.matmul, A, B) == ck.Tuning()
     with pytest.raises(ValueError, match="budget_seconds"):

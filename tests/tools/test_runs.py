@@ -21,7 +21,7 @@ from cubek_jax._cli.journal import CannotSaveError, Journal
 from cubek_jax._cli.main import main
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._ops.cases import OURS
-from cubek_jax._ops.matmul.sm90.search import geometry_of
+from cubek_jax._ops.matmul.tiled.search import geometry_of
 from cubek_jax._ops.softmax.selector import holds_rows
 from cubek_jax._runtime.define import OPERATIONS
 from tools.pretend_gpu import DEVICE

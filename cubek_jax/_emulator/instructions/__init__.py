@@ -2,6 +2,7 @@
 
 from cubek_jax._emulator.instructions import (  # noqa: F401
     arithmetic,
+    async_copies,
     atomics,
     barriers,
     bits,
@@ -10,6 +11,7 @@ from cubek_jax._emulator.instructions import (  # noqa: F401
     control,
     conversions,
     loads,
+    mma,
     warp,
     wgmma,
 )

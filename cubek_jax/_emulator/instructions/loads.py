@@ -60,7 +60,7 @@ def _load(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         pieces = memory.pieces(lanes.of(places), size, used)
-        _count(group, memory, lanes, places, size)
+        count_conflicts(group, memory, lanes, places, size)
         if memory.shadow:
             check = memory.shadow.poll if order else memory.shadow.read
             check(pieces, size, group.accessor(lanes.warp_of_thread))
@@ -87,7 +87,7 @@ def _store(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         pieces = memory.pieces(lanes.of(places), size)
-        _count(group, memory, lanes, places, size)
+        count_conflicts(group, memory, lanes, places, size)
         data, who = _stored(group, lanes, readers), group.accessor(lanes.warp_of_thread)
         if not (order and memory.shadow):
             return memory.store(pieces, data, who)
@@ -129,7 +129,9 @@ def _store_remotely(op: Decoder) -> Effect:
     return Effect(run)
 
 
-def _count(group: Warpgroup, memory: Memory, lanes: Lanes, places: np.ndarray, size: int) -> None:
+def count_conflicts(
+    group: Warpgroup, memory: Memory, lanes: Lanes, places: np.ndarray, size: int
+) -> None:
     if group.grid.counts and memory is group.block.shared:
         group.grid.counts.add_shared_access(lanes.threads, lanes.of(places), size)
 
@@ -158,7 +160,7 @@ def _move_matrices(op: Decoder) -> Effect:
         pointing, registers = lanes.where(points), group.registers
         memory, places = spaces.resolve(group, pointing, space, address(registers))
         who = group.accessor(pointing.warp_of_thread)
-        _count(group, memory, pointing, places, CHUNK)
+        count_conflicts(group, memory, pointing, places, CHUNK)
         try:
             pieces = memory.pieces(pointing.of(places), CHUNK)
             if not is_load:

@@ -8,12 +8,13 @@ from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.registers import PRED, U32
+from cubek_jax._emulator.registers import PRED, S32, U32
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.tensor_core import Registers
 
 _LANE = np.arange(WARPGROUP) % WARP
 _WARP_START = np.arange(WARPGROUP) - _LANE
+_NAN = 0x7FFFFFFF
 _REDUCTIONS = {
     "add": np.add,
     "min": np.minimum,
@@ -115,7 +116,7 @@ def _vote(op: Decoder) -> Effect:
 def _reduce(op: Decoder) -> Effect:
     name, kind = op.one_of(*_REDUCTIONS), op.type()
     if kind.is_float:
-        op.refuse("a warp's reduction of floats")
+        return _reduce_floats(op, name)
     slot, values, limits = op.target(0, kind), op.reader(1, kind), np.iinfo(kind.dtype)
     neutral = {"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0)
 
@@ -123,6 +124,26 @@ def _reduce(op: Decoder) -> Effect:
         registers[slot] = _REDUCTIONS[name].reduce(
             _of_warp(values(registers)), 1, kind.dtype, where=members, initial=neutral
         )
+
+    return _among_members(op, exchange)
+
+
+def _reduce_floats(op: Decoder, name: str) -> Effect:
+    """They are ranked as integers, which puts -0 below +0."""
+    keeps_nan, kept_bits = op.flag("NaN"), 0x7FFFFFFF if op.flag("abs") else -1
+    slot, values = op.target(0, U32), op.reader(1, S32)
+    neutral = _NAN if name == "min" else ~_NAN
+
+    def flipped(bits: np.ndarray) -> np.ndarray:
+        return bits ^ (bits >> 31 & _NAN)
+
+    def exchange(registers: Registers, members: np.ndarray) -> None:
+        bits = _of_warp(values(registers) & np.int32(kept_bits))
+        is_nan = np.isnan(bits.view(np.float32))
+        counted = members & ~is_nan
+        best = _REDUCTIONS[name].reduce(flipped(bits), 1, where=counted, initial=neutral)
+        gives_nan = (members & is_nan).any(1) if keeps_nan else ~counted.any(1)
+        registers[slot] = np.where(gives_nan, np.int32(_NAN), flipped(best)).view(np.uint32)
 
     return _among_members(op, exchange)
 

@@ -10,19 +10,17 @@ import numpy as np
 from cubek_jax._emulator.clocks import Accessor
 from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError, require
+from cubek_jax._emulator.instructions.factors import Widen, widening
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.memory import Memory, Span
-from cubek_jax._emulator.registers import PRED, U32, U64, Type
+from cubek_jax._emulator.registers import PRED, U32, U64
 from cubek_jax._emulator.settings import WARPGROUP
 from cubek_jax._emulator.tensor_core import Product
 from cubek_jax._emulator.tensor_map import CHUNK, swizzled
 
 _M, _K_BYTES, _CORE_ROWS = 64, 32, 8
 _SWIZZLES = 16, 128, 64, 32  # By a descriptor's top two bits.
-_TF32_BITS = 0xFFFFE000
-
-type _Widen = Callable[[np.ndarray], np.ndarray]  # From bytes, along the last axis.
 
 
 @means("wgmma.mma_async")
@@ -39,7 +37,7 @@ def _multiply(op: Decoder) -> Effect:
     b_descriptor, adds = op.reader(2, U64), op.reader(3, PRED)
     numbers = [op.number(at) for at in range(4, len(op.operands))]
     a_is_transposed, b_is_transposed = map(bool, [0, 0, *numbers[2:]][-2:])
-    widen_a, widen_b = _widening(a_type, math.prod(numbers[:2])), _widening(b_type, 1)
+    widen_a, widen_b = widening(a_type, math.prod(numbers[:2])), widening(b_type, 1)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         require(lanes.is_all, "divergence: a wgmma needs all 128 threads of a warpgroup")
@@ -71,34 +69,14 @@ def _same(register: np.ndarray) -> int:
     return int(register[0])
 
 
-def _widening(kind: Type, sign: int) -> _Widen:
-    """To a float in which the products are exact. TF32 drops its low bits, with no rounding."""
-    if kind.name == "tf32":
-        return lambda x: (x.view(np.uint32) & _TF32_BITS).view(np.float32) * np.float32(sign)
-    if kind.name == "bf16" and sign > 0:
-        return lambda x: x.view(kind.dtype).astype(np.float32)
-    return functools.partial(_looked_up, _values(kind, sign), f"u{kind.nbytes}")
-
-
-@functools.cache
-def _values(kind: Type, sign: int) -> np.ndarray:
-    every = np.arange(256**kind.nbytes, dtype=f"u{kind.nbytes}").view(kind.dtype)
-    with np.errstate(invalid="ignore"):
-        return every.astype(np.float32 if kind.is_float else np.float64) * sign
-
-
-def _looked_up(values: np.ndarray, bits: str, data: np.ndarray) -> np.ndarray:
-    return values.take(data.view(bits))
-
-
-def _from_registers(registers: list[np.ndarray], widen: _Widen) -> np.ndarray:
+def _from_registers(registers: list[np.ndarray], widen: Widen) -> np.ndarray:
     """Register 2j + h of thread 32w + 4g + q is word 4j + q of row 16w + 8h + g."""
     words = np.frombuffer(b"".join(registers), np.uint32).reshape(2, 2, 4, 8, 4)
     return widen(words.transpose(2, 1, 3, 0, 4).reshape(_M, -1).view(np.uint8))
 
 
 def _from_shared(
-    memory: Memory, who: Accessor, descriptor: int, rows: int, is_transposed: bool, widen: _Widen
+    memory: Memory, who: Accessor, descriptor: int, rows: int, is_transposed: bool, widen: Widen
 ) -> Callable[[], np.ndarray]:
     chunks = memory.chunks(_span(descriptor, rows, is_transposed))
     assert memory.shadow

@@ -34,13 +34,13 @@ def store_where(
             bits = utils.bitwidth(value.type)
             word = utils.bitcast(value, ir.IntegerType.get_signless(bits))
             code = f"@$2 st.global.b{bits} [$0], $1;"
-            _run(code, f"l,{_CONSTRAINTS[bits]},b", pointer, word, is_kept)
+            run(code, f"l,{_CONSTRAINTS[bits]},b", pointer, word, is_kept)
 
     store(gmem, values, offsets, keep)
 
 
 def load_where(gmem: Ref, offsets: jax.Array, keep: jax.Array, layout: Any) -> jax.Array:
-    """The reverse of `store_where`, for 32 bits a register. What is not kept is zero."""
+    """The reverse of `store_where`, for 32 or 64 bits a register. What is not kept is zero."""
 
     @plgpu.inline_mgpu(
         arg_types=(pallas.read_only_ref(), layout, layout),
@@ -48,11 +48,13 @@ def load_where(gmem: Ref, offsets: jax.Array, keep: jax.Array, layout: Any) -> j
     )
     def load(_: Any, gmem: Any, offsets: Any, keep: Any) -> Any:
         element = ir.MemRefType(gmem.type).element_type
-        kind = ir.VectorType.get([32 // utils.bitwidth(element)], element)
+        kind = ir.VectorType.get([offsets.layout.vector_length], element)
+        bits = utils.bitwidth(kind)
         registers = offsets.registers.copy()
         for at, place in enumerate(_places(gmem, offsets, keep)):
-            code = "mov.b32 $0, 0; @$2 ld.global.b32 $0, [$1];"
-            registers.flat[at] = utils.bitcast(_run(code, "=&r,l,b", *place, gives_word=True), kind)
+            code = f"mov.b{bits} $0, 0; @$2 ld.global.b{bits} $0, [$1];"
+            word = run(code, f"=&{_CONSTRAINTS[bits]},l,b", *place, result_bits=bits)
+            registers.flat[at] = utils.bitcast(word, kind)
         return mgpu.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=None)
 
     return load(gmem, offsets, keep)
@@ -60,7 +62,7 @@ def load_where(gmem: Ref, offsets: jax.Array, keep: jax.Array, layout: Any) -> j
 
 def _places(gmem: Any, offsets: Any, keep: Any) -> Iterator[tuple[Any, Any]]:
     """For each register, a pointer and a predicate."""
-    base, element = _global_pointer(gmem), ir.MemRefType(gmem.type).element_type
+    base, element = global_pointer(gmem), ir.MemRefType(gmem.type).element_type
     word = ir.IntegerType.get_signless(utils.bitwidth(element))
     for registers in zip(offsets.registers.flat, keep.registers.flat, strict=True):
         offset, is_kept = (vector.extract(x, [], [0]) for x in registers)
@@ -77,7 +79,7 @@ def draw_ticket(counter: Ref, smem: Ref) -> None:
     def draw(_: Any, counter: Any, smem: Any) -> None:
         with utils.single_thread(utils.ThreadSubset.WARPGROUP):
             code = "atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;"
-            ticket = _run(code, "=r,l", _global_pointer(counter), gives_word=True)
+            ticket = run(code, "=r,l", global_pointer(counter), result_bits=32)
             memref.store(ticket, smem, [])
 
     draw(counter, smem)
@@ -93,7 +95,7 @@ def uniform(x: jax.Array) -> jax.Array:
     )
     def from_first_lane(_: Any, x: Any) -> Any:
         code = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-        word = _run(code, "=r,r", x.registers.item(), gives_word=True)
+        word = run(code, "=r,r", x.registers.item(), result_bits=32)
         return mgpu.FragmentedArray.splat(word, (), is_signed=True)
 
     return from_first_lane(x)
@@ -122,14 +124,14 @@ def bit_field(words: jax.Array, shift: int, mask: int, flip: int, layout: Any) -
 
 def fence_global_proxies() -> None:
     """Orders this thread's accesses to device memory with its TMA copies, either way round."""
-    plgpu.inline_mgpu()(lambda _: _run("fence.proxy.async.global;", ""))()
+    plgpu.inline_mgpu()(lambda _: run("fence.proxy.async.global;", ""))()
 
 
-def _run(code: str, constraints: str, *operands: Any, gives_word: bool = False) -> Any:
-    kind = ir.IntegerType.get_signless(32) if gives_word else ir.Type.parse("!llvm.void")
+def run(code: str, constraints: str, *operands: Any, result_bits: int = 0) -> Any:
+    kind = ir.IntegerType.get_signless(result_bits) if result_bits else ir.Type.parse("!llvm.void")
     result = llvm.inline_asm(kind, list(operands), code, constraints, has_side_effects=True)
-    return result if gives_word else None
+    return result if result_bits else None
 
 
-def _global_pointer(gmem: Any) -> Any:
+def global_pointer(gmem: Any) -> Any:
     return llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), utils.memref_ptr(gmem))

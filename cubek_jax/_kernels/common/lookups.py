@@ -18,6 +18,7 @@ from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 
 _TILE = plgpu.Layout.WGMMA
+_TILE_ROWS = 64
 _CORE = 8  # A thread has two neighbours in one row of each square of this side.
 
 
@@ -39,7 +40,7 @@ def gather(table: Ref, positions: jax.Array, *, is_interpreted: bool) -> jax.Arr
 def toeplitz(
     smem: Ref, corner: Index, sign: int, shape: tuple[int, int], *, is_interpreted: bool
 ) -> jax.Array:
-    """`smem.ravel()[corner + sign * (column - row)]`, for 64 rows.
+    """`smem.ravel()[corner + sign * (column - row)]`.
 
     A thread's two rows share all but two of their diagonals, so that takes half a load an element.
     """
@@ -56,8 +57,9 @@ def toeplitz(
             return llvm.load(element, utils.getelementptr(first, [sign * number], element))
 
         def load(at: tuple[int, ...], lane: int) -> Any:
-            across, down = divmod(int(np.ravel_multi_index(at, positions.shape)), 2)
-            return diagonal((across - down) * _CORE + lane)
+            tile, within = divmod(int(np.ravel_multi_index(at, positions.shape)), shape[1] // 4)
+            across, down = divmod(within, 2)
+            return diagonal((across - down) * _CORE + lane - tile * _TILE_ROWS)
 
         return load
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+_SIGN_AND_EXPONENT = -(2**23)
+
 type State = Sequence[jax.Array]  # What a reduction keeps of the elements so far.
 
 
@@ -38,3 +40,9 @@ def scale_and_mask(
 ) -> jax.Array:
     """`tile * scale` in f32, with `value` where `hidden`."""
     return mask(tile.astype(jnp.float32) * scale.astype(jnp.float32), hidden, value)
+
+
+def to_nearest_tf32(tile: jax.Array) -> jax.Array:
+    """Adds half of TF32's last place, since tensor cores drop what is below that."""
+    bits = lax.bitcast_convert_type(tile, jnp.int32) & _SIGN_AND_EXPONENT
+    return tile + lax.bitcast_convert_type(bits, jnp.float32) * 2.0**-11

@@ -36,15 +36,19 @@ class PersistentScheduler(Part):
     cluster: tuple[int, int]
     band: int
     k_steps: int
-    sm_count: int
+    sm_count: int | None  # None gives each tile a block of its own.
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self._sizes)
 
     @property
     def clusters(self) -> int:
-        return min(math.prod(self._sizes), self.sm_count // math.prod(self.cluster))
+        return min(self.tiles, (self.sm_count or self.tiles) // math.prod(self.cluster))
 
     def for_each(self, visit: Callable[[WorkTile], None]) -> Index:
         """Visits this block's tiles, and returns the steps that they took."""
-        return self._first(math.prod(self._sizes), visit)
+        return self._first(self.tiles, visit)
 
     def _first(self, tiles: int, visit: Callable[[WorkTile], None]) -> Index:
         def in_wave(wave: Index, steps_before: Index) -> Index:
@@ -83,7 +87,7 @@ class TailScheduler(PersistentScheduler):
     parts: int
 
     def for_each(self, visit: Callable[[WorkTile], None]) -> Index:
-        waves, left = divmod(math.prod(self._sizes), self.clusters)
+        waves, left = divmod(self.tiles, self.clusters)
         steps = self._first(waves * self.clusters, visit)
         number, part = indexing.divide(lax.axis_index(BLOCK), self.parts)
 

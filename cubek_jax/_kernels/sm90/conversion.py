@@ -9,15 +9,15 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._compat import pallas
-from cubek_jax._kernels.common import indexing
+from cubek_jax._kernels.common import indexing, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Part, Ref
+from cubek_jax._kernels.gemm.mainloop import M, N, Place
 from cubek_jax._kernels.sm90 import tma
-from cubek_jax._kernels.sm90.mainloop import M, N, Place, PromotingMainloop, WgmmaMainloop
+from cubek_jax._kernels.sm90.mainloop import PromotingMainloop, WgmmaMainloop
 from cubek_jax._kernels.sm90.pipeline import release_after_wgmma
 
 _TILE = plgpu.Layout.WGMMA
-_SIGN_AND_EXPONENT = -(2**23)
 
 
 class Conversion(Part):
@@ -64,7 +64,7 @@ class ConvertingMainloop(WgmmaMainloop):
             tile = _load_transposed(raw, smem.dtype)
         else:
             tile = _cast(plgpu.load(raw, layout=_TILE, optimized=False), smem.dtype)
-        pallas.store(smem, _to_nearest_tf32(tile) if conversion.rounds else tile)
+        pallas.store(smem, tile_ops.to_nearest_tf32(tile) if conversion.rounds else tile)
         return smem, is_transposed != conversion.transposes
 
 
@@ -85,9 +85,3 @@ def _load_transposed(smem: Ref, dtype: Any) -> jax.Array:
         return plgpu.layout_cast(tile, _TILE)
     words = lax.bitcast_convert_type(tile, jnp.int8).astype(jnp.int32)
     return lax.bitcast_convert_type(plgpu.layout_cast(words, _TILE).astype(jnp.int8), dtype)
-
-
-def _to_nearest_tf32(tile: jax.Array) -> jax.Array:
-    """Adds half of TF32's last place, since tensor cores drop what is below that."""
-    bits = lax.bitcast_convert_type(tile, jnp.int32) & _SIGN_AND_EXPONENT
-    return tile + lax.bitcast_convert_type(bits, jnp.float32) * 2.0**-11

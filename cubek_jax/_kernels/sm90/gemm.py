@@ -2,30 +2,20 @@
 
 import functools
 import math
-from typing import Protocol
 
 import jax
 from jax.experimental import pallas as pl
 
 from cubek_jax._kernels.common import indexing, launch
 from cubek_jax._kernels.common.indexing import Index
-from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.gemm.mainloop import Writer
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler, WorkTile
-from cubek_jax._kernels.sm90.mainloop import Mainloop, Place
+from cubek_jax._kernels.sm90.mainloop import TmaMainloop
 from cubek_jax._kernels.sm90.pipeline import specialise
 
 
-class Writer(Protocol):
-    """An epilogue: it runs the main loop on a tile, and stores what becomes of the sums."""
-
-    @property
-    def results(self) -> list[Ref]: ...
-
-    def run(self, mainloop: Mainloop, tile: WorkTile, warpgroup: Index, place: Place) -> None: ...
-
-
 def gemm(
-    name: str, scheduler: PersistentScheduler, mainloop: Mainloop, epilogue: Writer
+    name: str, scheduler: PersistentScheduler, mainloop: TmaMainloop, epilogue: Writer
 ) -> list[jax.Array]:
     *_, written = launch.launch(
         _body,
@@ -41,7 +31,7 @@ def gemm(
     return written.results
 
 
-def _body(scheduler: PersistentScheduler, mainloop: Mainloop, epilogue: Writer) -> None:
+def _body(scheduler: PersistentScheduler, mainloop: TmaMainloop, epilogue: Writer) -> None:
     def team_of(tile: WorkTile) -> Index:
         return indexing.divide(tile.wave, mainloop.teams)[1] if mainloop.teams > 1 else 0
 

@@ -10,33 +10,25 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._arch import ThreadTile
-from cubek_jax._kernels.common import indexing, tile_ops
+from cubek_jax._kernels.common import indexing
 from cubek_jax._kernels.common.indexing import Index, Position
-from cubek_jax._kernels.common.launch import Part, Ref
-from cubek_jax._kernels.common.registers import fill, thread_layout
-from cubek_jax._kernels.gemm.layout import Matrices
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.registers import fill
+from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place, TiledMatrices
 from cubek_jax._kernels.gemm.scheduler import WorkTile
+from cubek_jax._kernels.gemm.unit_tile import UnitTileMainloop
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._kernels.sm90.pipeline import Pipeline, release_after_wgmma
 
-M, N, K = range(3)
 
-type Place = Sequence[Index]  # A consumer's, along m and n within its block.
-
-
-class Operand(Part):
+class Operand(TiledMatrices):
     """A stack of matrices in device memory, and the stages of shared memory that its tiles use."""
 
-    gmem: Ref
     smem: Ref
-    matrices: Matrices
-    tile: tuple[int, int]  # Rows and columns, whichever of them is contiguous.
     is_tiled: bool = False
 
     def window(self, at: Position) -> Ref:
-        sides = {self.matrices.rows: self.tile[0], self.matrices.columns: self.tile[1]}
-        parts = [(at[axis], sides.get(axis)) for axis in self.matrices.view]
+        parts = [(at[axis], self.sides.get(axis)) for axis in self.matrices.view]
         return tma.window(self.gmem, parts, tiled=self.is_tiled)
 
     def stage(self, stage: Index) -> Ref:
@@ -46,24 +38,12 @@ class Operand(Part):
         tma.load(self.window(at), tma.as_copied(self.smem).at[stage], full, multicast=multicast)
 
 
-class Mainloop(Part):
+class TmaMainloop(Mainloop):
     a: Operand
     b: Operand
     pipeline: Pipeline
-    k_grid: tuple[tuple[str, int], ...]  # The contracted axes: their names, and their steps.
     cluster: tuple[int, int]
-    consumers: tuple[int, int]  # Those that share a tile, along m and n.
     teams: int = 1  # Two play ping-pong: one stores its tile while the other multiplies the next.
-    accumulator: str
-
-    @property
-    def layout(self) -> Any:
-        """That of what `multiply` returns."""
-        raise NotImplementedError
-
-    def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
-        """The consumer's part of the tile, as accumulators side by side, product after product."""
-        raise NotImplementedError
 
     def load(self, tile: WorkTile) -> None:
         """The producer's part."""
@@ -86,12 +66,8 @@ class Mainloop(Part):
     def serving(self, team: Index) -> Self:
         return replace(self, pipeline=replace(self.pipeline, team=team))
 
-    @property
-    def warpgroup_tile(self) -> tuple[int, int]:
-        return self.a.tile[M] // self.consumers[M], self.b.tile[N] // self.consumers[N]
 
-
-class WgmmaMainloop(Mainloop):
+class WgmmaMainloop(TmaMainloop):
     """One step's wgmmas stay in flight while the next step's are issued."""
 
     instruction_n: int
@@ -165,40 +141,13 @@ class PromotingMainloop(WgmmaMainloop):
         return lax.fori_loop(0, tile.k_steps, promote, zeros)
 
 
-class FmaMainloop(Mainloop):
-    """CubeK's unit tile: each thread keeps a tile of the result, and adds outer products to it."""
-
-    threads: ThreadTile  # One consumer's step, along (m, n, k).
-
-    @property
-    def layout(self) -> Any:
-        return thread_layout(self.threads, (M, N))
-
+class FmaMainloop(TmaMainloop, UnitTileMainloop):
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
-        def add_step(step: Index, total: jax.Array) -> jax.Array:
-            stage = self.pipeline.consumer_wait(tile.steps_before + step)
-            a = self._vectors(self.a.stage(stage), M, place[M], not self.a.matrices.transposed)
-            b = self._vectors(self.b.stage(stage), N, place[N], self.b.matrices.transposed)
-            for column, row in zip(a, b, strict=True):
-                total += self._broadcast(column, M) * self._broadcast(row, N)
-            self.pipeline.release_after_loads(tile.steps_before + step)
+        def step(number: Index, total: jax.Array) -> jax.Array:
+            stage = self.pipeline.consumer_wait(tile.steps_before + number)
+            total = self.add_step(total, [self.a.stage(stage), self.b.stage(stage)], place)
+            self.pipeline.release_after_loads(tile.steps_before + number)
             return total
 
         zero = fill(self.warpgroup_tile, 0, self.accumulator, self.layout)
-        return [lax.fori_loop(0, tile.k_steps, add_step, zero)]
-
-    def _vectors(self, smem: Ref, side: int, number: Index, is_along_k: bool) -> list[jax.Array]:
-        """A consumer's part of a stage, as one vector along `side` for each k."""
-        size, k_axis = self.warpgroup_tile[side], int(is_along_k)
-        if size != smem.shape[1 - k_axis]:
-            part = pl.ds(number * size, size)
-            smem = smem.at[part] if is_along_k else smem.at[:, part]
-        axes = (M, N, K) if is_along_k else (K, M, N)
-        layout = thread_layout(self.threads, axes).reduce(axes.index(N if side == M else M))
-        values = plgpu.load(smem, layout=layout, optimized=False).astype(self.accumulator)
-        # A tiled axis cannot be indexed, but a slice of one element can be summed, at no cost.
-        return [lax.reduce_sum(each, [k_axis]) for each in tile_ops.cut(values, k_axis, 1)]
-
-    def _broadcast(self, vector: jax.Array, side: int) -> jax.Array:
-        repeated = lax.broadcast_in_dim(vector, self.warpgroup_tile, [side])
-        return plgpu.layout_cast(repeated, self.layout)
+        return [lax.fori_loop(0, tile.k_steps, step, zero)]

@@ -16,9 +16,9 @@ from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import inline_ptx, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Part, Ref
+from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place
 from cubek_jax._kernels.gemm.scheduler import WorkTile
 from cubek_jax._kernels.sm90.epilogue import TmaEpilogue
-from cubek_jax._kernels.sm90.mainloop import M, Mainloop, N, Place
 
 
 class TailEpilogue(Part):

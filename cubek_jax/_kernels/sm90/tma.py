@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -13,16 +12,10 @@ from cubek_jax._arch import VECTOR_BYTES, mosaic
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.indexing import Index, divide
-from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Part, Ref
-
-
-def buffer(shape: Sequence[int], dtype: Any, swizzle: int | None, *, tiled: bool) -> object:
-    """Shared memory. wgmma reads only a tiled buffer; an untiled one takes any count of rows."""
-    transforms: list[Any] = [plgpu.SwizzleTransform(swizzle)] if swizzle else []  # type: ignore[abstract]
-    if tiled and swizzle:
-        tile = mosaic.SWIZZLE_ROWS, swizzle // jnp.dtype(dtype).itemsize
-        transforms.insert(0, plgpu.TilingTransform(tile))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=tuple(transforms))
+from cubek_jax._kernels.common.launch import CLUSTER, Part, Ref
+from cubek_jax._kernels.common.shared_memory import buffer as buffer
+from cubek_jax._kernels.common.shared_memory import operand_part as operand_part
+from cubek_jax._kernels.common.shared_memory import span as span
 
 
 class _Aliased(Part):
@@ -47,18 +40,6 @@ def as_copied(smem: Ref) -> Ref:
     return smem.union[1] if isinstance(smem, _Aliased) else smem
 
 
-def span(number: Index, size: int, granule: int = mosaic.SWIZZLE_ROWS) -> pl.Slice:
-    """The `number`th run of `size` elements, which may overhang the array.
-
-    Nothing checks an offset that is known only at run time, and a misaligned one reads the wrong
-    data on a GPU alone. So every offset is made here, as a multiple of a size that is checked.
-    """
-    assert size % granule == 0, f"{size} is not a multiple of {granule}"
-    if isinstance(number, int):  # Pallas lets a slice overhang only from a run-time start.
-        number += 0 * lax.axis_index(BLOCK)
-    return pl.Slice(number * size, size)
-
-
 def window(gmem: Ref, parts: Sequence[tuple[Index, int | None]], *, tiled: bool) -> Ref:
     """For each axis, `span(number, size)`, or the element `number` where the size is None."""
     granules = [mosaic.SWIZZLE_ROWS if tiled else 1] * (len(parts) - 1)
@@ -74,14 +55,6 @@ def window(gmem: Ref, parts: Sequence[tuple[Index, int | None]], *, tiled: bool)
 def load(gmem: Ref, smem: Ref, barrier: Ref, *, multicast: bool = False) -> None:
     """Starts a copy. What lies past the array's edge arrives as zeros."""
     plgpu.copy_gmem_to_smem(gmem, smem, barrier, collective_axes=CLUSTER if multicast else None)
-
-
-def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: bool) -> Ref:
-    """One worker's rows (`axis` 0) or columns (1) of a stage, which may hold the transpose."""
-    stored_axis = 1 - axis if transposed else axis
-    if size != smem.shape[stored_axis]:
-        smem = smem.at[(slice(None),) * stored_axis + (span(number, size),)]
-    return smem.transpose((1, 0)) if transposed else smem
 
 
 def zero_rows_from(smem: Ref, first: Index, swizzle: int, stop: Index | None = None) -> None:

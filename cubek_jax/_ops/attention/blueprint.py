@@ -11,7 +11,7 @@ class AttentionBlueprint:
     """Every choice that shapes an attention kernel.
 
     A block holds some queries and loops over the keys. For the gradients of keys and values it
-    holds keys and loops over the queries. Each consumer warpgroup takes 64 of what is held.
+    holds keys and loops over the queries. A warpgroup takes 64 or 128 of what is held.
 
     Attributes:
         block_queries: The queries in one step of a block.
@@ -20,6 +20,8 @@ class AttentionBlueprint:
         splits: How many blocks share one loop. Above 1, a second pass merges their results.
         persistent: Whether a block stays on its SM and takes tile after tile, loading the next
             while it stores the last. That takes shared memory for two tiles of what it holds.
+            It needs `WGMMA`.
+        tile_matmul: `WGMMA` or `MMA`. None is `WGMMA` on a Hopper GPU, and `MMA` on any other.
     """
 
     block_queries: int
@@ -27,16 +29,21 @@ class AttentionBlueprint:
     pipeline_depth: int = 2
     splits: int = 1
     persistent: bool = False
+    tile_matmul: TileMatmulKind | None = None
 
     def __post_init__(self) -> None:
         for field in "block_queries", "block_keys", "pipeline_depth", "splits":
             set_count(self, field)
+        require_one_of(
+            "tile_matmul", self.tile_matmul, (TileMatmulKind.WGMMA, TileMatmulKind.MMA, None)
+        )
         is_flag = isinstance(self.persistent, bool)
         require(is_flag, "persistent", self.persistent, "it must be True or False")
 
     def __str__(self) -> str:
         return (
-            f"{self.block_queries} queries x {self.block_keys} keys, depth {self.pipeline_depth}"
+            ("mma, " if self.tile_matmul is TileMatmulKind.MMA else "")
+            + f"{self.block_queries} queries x {self.block_keys} keys, depth {self.pipeline_depth}"
             + (f", splits {self.splits}" if self.splits > 1 else "")
             + (", persistent" if self.persistent else "")
         )
@@ -47,8 +54,8 @@ class AttentionHints(Hints):
     """Constraints on an `AttentionBlueprint`, whose fields these are.
 
     Attributes:
-        tile_matmul: What multiplies one tile. The fused kernels use `WGMMA`. With `REGISTER`,
-            attention is built from two matmuls and a softmax, and stores every logit.
+        tile_matmul: What multiplies one tile. The fused kernels use `WGMMA` or `MMA`. With
+            `REGISTER`, attention is built from two matmuls and a softmax, and stores every logit.
     """
 
     tile_matmul: TileMatmulKind | None = None

@@ -15,13 +15,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90, Arch
-from cubek_jax._core import Inferred, Signature
-from cubek_jax._ops.attention import reference, shards
+from cubek_jax._core import Signature, inherited
+from cubek_jax._ops.attention import reference, selector, shards
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.problem import RESIDUALS, AttentionProblem, DerivativeProblem
-from cubek_jax._ops.attention.sm90 import selector, validation
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import OPERATIONS, bind, define
 from cubek_jax._runtime.operation import Operation, XlaRoutine
@@ -70,7 +68,7 @@ def _derivative(
         wrt=tuple(wrt),
         out_dtype=dtype,
         further_dtypes=tuple(further_dtypes),
-        strategy=Inferred(),
+        strategy=inherited(params["strategy"], AttentionHints),
         **{name: params[name] for name in _SHARED_PARAMETERS},
     )
 
@@ -161,19 +159,17 @@ def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[j
     named |= dict(zip(_COTANGENTS, mapped, strict=True))
     gradients: dict[str, jax.Array] = {}
     problem = _TANGENT.problem(list(map(_aval, operands)), **params)
-    for group in _kernel_groups(problem, params["placement"].device.arch, wanted):
+    for group in _kernel_groups(problem, wanted):
         types = [(wanted[name].axes, wanted[name].value.aval.dtype) for name in group]
         results = _derivative(gradient_p, named, group, types, params)
         gradients |= {f"d_{name}": x for name, x in zip(group, results, strict=True)}
     return [gradients.get(role) for role in params["roles"]]
 
 
-def _kernel_groups(
-    problem: AttentionProblem, arch: Arch, wanted: Collection[str]
-) -> list[list[str]]:
+def _kernel_groups(problem: AttentionProblem, wanted: Collection[str]) -> list[list[str]]:
     """The gradients that each kernel computes."""
     pair = ["key", "value"]
-    if set(pair) <= set(wanted) and validation.sums_keys_and_values_together(problem, arch):
+    if set(pair) <= set(wanted) and selector.sums_keys_and_values_together(problem):
         return [pair, *([name] for name in wanted if name not in pair)]
     return [[name] for name in wanted]
 
@@ -194,7 +190,7 @@ def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[
 
 
 def _in_chunks(function: Any) -> XlaRoutine:
-    return XlaRoutine(validation.why_in_chunks, functools.partial(function, in_chunks=True))
+    return XlaRoutine(selector.why_in_chunks, functools.partial(function, in_chunks=True))
 
 
 _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
@@ -202,10 +198,11 @@ _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     problem_type=AttentionProblem,
     hints_type=AttentionHints,
     blueprint_type=AttentionBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference.reference,
     per_shard=shards.per_shard,
     multiple_results=True,
+    saves_memory=True,
     xla_routine=_in_chunks(reference.reference),
 )
 _GRADIENT = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import cubek_jax as ck
 from cubek_jax._ops.cases import (
     CHUNKED,
     F32,
+    MMA_HINT,
     OURS,
     STEP_SUFFIX,
     XLA,
@@ -19,6 +21,7 @@ from cubek_jax._ops.cases import (
     CheckCase,
     Function,
     array,
+    on_mma,
 )
 
 
@@ -46,15 +49,19 @@ def _by_tokens(x: jax.Array, weight: jax.Array, labels: Any) -> jax.Array:
 
 def checks() -> Iterator[CheckCase]:
     for tokens, features, vocabulary in (72, 64, 4200), (2050, 768, 50257):
-        yield CheckCase(
-            f"linear_cross_entropy bf16 {tokens}x{features}x{vocabulary}",
-            functools.partial(with_labels, ck.linear_cross_entropy),
-            functools.partial(with_labels, linear_cross_entropy),
-            (array(tokens, features), array(vocabulary, features)),
-            needs_gpu=tokens > 100,
-            tolerance=2**-5,  # The logits' gradient is rounded on the way.
-            adjusted=lambda x, embedding: [x, (embedding / x.shape[1] ** 0.5).astype(x.dtype)],
+        yield (
+            case := CheckCase(
+                f"linear_cross_entropy bf16 {tokens}x{features}x{vocabulary}",
+                functools.partial(with_labels, ck.linear_cross_entropy),
+                functools.partial(with_labels, linear_cross_entropy),
+                (array(tokens, features), array(vocabulary, features)),
+                needs_gpu=tokens > 100,
+                tolerance=2**-5,  # The logits' gradient is rounded on the way.
+                adjusted=lambda x, embedding: [x, (embedding / x.shape[1] ** 0.5).astype(x.dtype)],
+            )
         )
+    hinted = functools.partial(ck.linear_cross_entropy, strategy=MMA_HINT)
+    yield on_mma(replace(case, ours=functools.partial(with_labels, hinted)))
 
 
 def benchmarks() -> Iterator[BenchCase]:

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from cubek_jax._arch import SM90
+from cubek_jax._ops.cross_entropy import selector
 from cubek_jax._ops.cross_entropy.problem import VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.cross_entropy.reference import reference
-from cubek_jax._ops.cross_entropy.sm90 import selector
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import Derivatives
@@ -40,10 +39,11 @@ _CROSS_ENTROPY = Operation(
     problem_type=CrossEntropyProblem,
     hints_type=MatmulHints,
     blueprint_type=MatmulBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference,
     per_shard=_per_shard,
     multiple_results=True,
+    saves_memory=True,
 )
 cross_entropy_p: Primitive = define(_CROSS_ENTROPY, jvp=_jvp)
 _DERIVATIVES = Derivatives(

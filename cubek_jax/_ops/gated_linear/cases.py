@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 import cubek_jax as ck
 from cubek_jax._ops.cases import (
+    MMA_HINT,
     OURS,
     STEP_SUFFIX,
     XLA,
@@ -16,6 +18,7 @@ from cubek_jax._ops.cases import (
     CheckCase,
     Function,
     array,
+    on_mma,
     with_gradients,
 )
 
@@ -44,7 +47,9 @@ def checks() -> Iterator[CheckCase]:
     for sizes in (136, 64, 200), (4100, 1024, 4096):
         name = f"gated_linear bf16 {'x'.join(map(str, sizes))}, then a matmul"
         options: dict[str, Any] = {"rounds_on_the_way": True, "adjusted": _scaled}
-        yield CheckCase(name, _OURS, _PLAIN, _inputs(*sizes), sizes[0] > 200, **options)
+        yield (case := CheckCase(name, _OURS, _PLAIN, _inputs(*sizes), sizes[0] > 200, **options))
+    hinted = (functools.partial(f, strategy=MMA_HINT) for f in (ck.gated_linear, ck.matmul))
+    yield on_mma(replace(case, ours=functools.partial(_mlp, *hinted)))
 
 
 def benchmarks() -> Iterator[BenchCase]:

@@ -10,11 +10,9 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90
-from cubek_jax._core import Inferred, Signature
-from cubek_jax._ops.gated_linear import reference
+from cubek_jax._core import Inferred, Signature, inherited
+from cubek_jax._ops.gated_linear import reference, selector
 from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
-from cubek_jax._ops.gated_linear.sm90 import selector
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._runtime.arguments import broadcast
@@ -30,11 +28,13 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     out, *products = results = bind(gated_linear_p, *primals, **params | {"signature": saving})
     shared = {name: params[name] for name in ("precision", "placement", "out_dtype")}
 
+    shared["strategy"] = inherited(params["strategy"], MatmulHints)
+
     def change(at: int) -> Any:
         inputs = signature.inputs[0], signature.inputs[at]
         own = Signature(inputs, "".join(c for c in axes if c in "".join(inputs)))
         pairs = ([x[0], x[at]] for x in (primals, tangents))
-        terms = product_rule(matmul_p, *pairs, signature=own, strategy=Inferred(), **shared)
+        terms = product_rule(matmul_p, *pairs, signature=own, **shared)
         if not terms:
             return ad.Zero(jax.typeof(out).to_tangent_aval())
         return broadcast(functools.reduce(jnp.add, terms), own.output, axes, out.shape)
@@ -63,7 +63,7 @@ _GATED: Operation[Any, MatmulHints, MatmulBlueprint] = Operation(
     problem_type=GatedProblem,
     hints_type=MatmulHints,
     blueprint_type=MatmulBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference.reference,
     per_shard=_per_shard,
     multiple_results=True,

@@ -61,6 +61,7 @@ class MatmulBlueprint:
             tile while the other multiplies. It needs `WGMMA` tiles, and a stage of one worker.
         in_place: Whether `WGMMA` tiles do without XLA's copies. The kernel then casts, transposes
             and rounds operands on chip, and stores rows that are not a multiple of 16 bytes.
+            With `MMA` tiles it only says that a quantised weight is unpacked on chip.
         tail_splits: The most blocks that share each tile of a last wave that would leave SMs idle.
             The last of them to finish adds their sums, in a fixed order. It needs `WGMMA` tiles.
     """
@@ -85,10 +86,10 @@ class MatmulBlueprint:
         set_count(self, "tail_splits")
         is_taken = self.tail_splits == 1 or self.tile_matmul is TileMatmulKind.WGMMA
         require(is_taken, "tail_splits", self.tail_splits, "only TileMatmulKind.WGMMA takes it")
-        for field in "ping_pong", "in_place":
+        for field, others in ("ping_pong", ()), ("in_place", (TileMatmulKind.MMA,)):
             value = getattr(self, field)
             require(isinstance(value, bool), field, value, "it must be True or False")
-            is_taken = not value or self.tile_matmul is TileMatmulKind.WGMMA
+            is_taken = not value or self.tile_matmul in (TileMatmulKind.WGMMA, *others)
             require(is_taken, field, value, "only TileMatmulKind.WGMMA takes it")
         object.__setattr__(self, "cluster", counts("cluster", self.cluster, "mn"))
 

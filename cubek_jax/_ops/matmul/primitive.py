@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90
-from cubek_jax._core import Inferred, Signature
+from cubek_jax._core import Signature, inherited
 from cubek_jax._ops.matmul import reference, shards
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
-from cubek_jax._ops.matmul.sm90 import selector
+from cubek_jax._ops.matmul.tiled import selector
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import bilinear_jvp, bind, define, product_rule
 from cubek_jax._runtime.operation import Operation
@@ -33,7 +32,10 @@ def _transpose(
     lhs, rhs, out = signature.arrays
 
     def product(linear: Any, signature: Signature, *operands: jax.Array) -> jax.Array:
-        changed = {"out_dtype": linear.aval.dtype.name, "strategy": Inferred()}
+        changed = {
+            "out_dtype": linear.aval.dtype.name,
+            "strategy": inherited(params["strategy"], MatmulHints),
+        }
         return bind(matmul_p, *operands, signature=signature, **params | changed)
 
     if ad.is_undefined_primal(a):
@@ -77,7 +79,7 @@ _MATMUL = Operation(
     problem_type=MatmulProblem,
     hints_type=MatmulHints,
     blueprint_type=MatmulBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference.reference,
     per_shard=shards.per_shard,
     is_dot=True,

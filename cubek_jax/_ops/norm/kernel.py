@@ -15,9 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._kernels.common import indexing, launch, tile_ops
+from cubek_jax._kernels.common import indexing, launch, shared_memory, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import Registers, Starts
@@ -102,7 +101,7 @@ def _store(tile: RowTile, gmem: Ref, value: jax.Array) -> None:
     """Overlapping tiles may round an element differently, so a barrier settles which one stays."""
     threads = tile.registers.tile
     if tile.repeated is not None or threads.whole_tiles[_ROWS] < threads.covering_tiles[_ROWS]:
-        plgpu.commit_smem()
+        shared_memory.warpgroup_barrier()
     tile.store(gmem, value)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from cubek_jax._arch import SM90
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.norm import selector
 from cubek_jax._ops.norm.problem import NormProblem
@@ -27,7 +26,7 @@ _NORM = Operation(
     problem_type=NormProblem,
     hints_type=ReduceHints,
     blueprint_type=ReduceBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference,
     per_shard=summed_over_shards,
     multiple_results=True,

@@ -48,7 +48,7 @@ def ragged_dot(
         preferred_element_type: The result's dtype.
         group_offset: It must be None, as in JAX.
         out_sharding: The result's sharding, on a mesh with Explicit axes.
-        strategy: As in `matmul`, with `WGMMA` tiles and no splits.
+        strategy: As in `matmul`, with tensor-core tiles and no splits.
     """
     given = {"lhs": lhs, "rhs": rhs, "group_sizes": group_sizes}
     lhs, rhs, sizes = (as_array("ragged_dot", *pair) for pair in given.items())

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import lax
 
 import cubek_jax as ck
 from cubek_jax._ops.cases import (
+    MMA_HINT,
     MOSAIC,
     OURS,
     STEP_SUFFIX,
@@ -20,6 +22,7 @@ from cubek_jax._ops.cases import (
     Function,
     array,
     has_mosaic_peer,
+    on_mma,
     with_gradients,
 )
 
@@ -40,13 +43,17 @@ def _group_by_group(sizes: np.ndarray, lhs: jax.Array, rhs: jax.Array) -> jax.Ar
 def checks() -> Iterator[CheckCase]:
     for rows, depth, columns, groups in (200, 72, 136, 3), (8200, 1024, 2048, 8):
         sizes = np.insert(_sizes(rows - 9, groups - 1), 1, 0)
-        yield CheckCase(
-            f"ragged_dot bf16 {rows}x{depth}x{columns}, {groups} groups",
-            functools.partial(_with_sizes, ck.ragged_dot, sizes),
-            functools.partial(_group_by_group, sizes),
-            (array(rows, depth), array(groups, depth, columns)),
-            needs_gpu=rows > 200,
+        yield (
+            case := CheckCase(
+                f"ragged_dot bf16 {rows}x{depth}x{columns}, {groups} groups",
+                functools.partial(_with_sizes, ck.ragged_dot, sizes),
+                functools.partial(_group_by_group, sizes),
+                (array(rows, depth), array(groups, depth, columns)),
+                needs_gpu=rows > 200,
+            )
         )
+    hinted = functools.partial(ck.ragged_dot, strategy=MMA_HINT)
+    yield on_mma(replace(case, ours=functools.partial(_with_sizes, hinted, sizes)))
 
 
 def _jaxs_kernel(block_n: int, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:

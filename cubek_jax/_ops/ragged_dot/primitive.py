@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90
-from cubek_jax._core import Inferred, Signature
+from cubek_jax._core import Signature, inherited
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._ops.ragged_dot import selector
 from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
 from cubek_jax._ops.ragged_dot.reference import reference
-from cubek_jax._ops.ragged_dot.sm90 import selector
 from cubek_jax._runtime.define import bilinear_jvp, bind, define
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.shard import Shard, summed_over_shards
@@ -30,7 +29,10 @@ def _transpose(cotangent: Any, *operands: Any, **params: Any) -> list[jax.Array 
     factors = [(operands[1 - linear], inputs[1 - linear]), (cotangent, out)]
     (a, lhs), (b, rhs) = sorted(factors, key=lambda factor: GROUPS in factor[1])
     params |= {"signature": Signature((lhs, rhs, *inputs[2:]), inputs[linear])}
-    params |= {"out_dtype": operands[linear].aval.dtype.name, "strategy": Inferred()}
+    params |= {
+        "out_dtype": operands[linear].aval.dtype.name,
+        "strategy": inherited(params["strategy"], MatmulHints),
+    }
     results[linear] = bind(ragged_dot_p, a, b, *operands[2:], **params)
     return results
 
@@ -47,7 +49,7 @@ ragged_dot_p: Primitive = define(
         problem_type=RaggedProblem,
         hints_type=MatmulHints,
         blueprint_type=MatmulBlueprint,
-        selectors={SM90.name: selector},
+        selector=selector,
         reference=reference,
         per_shard=_per_shard,
     ),

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90
 from cubek_jax._core import Inferred, Signature
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce import reference, selector, shards
@@ -102,7 +101,7 @@ _REDUCE = Operation(
     problem_type=ReduceProblem,
     hints_type=ReduceHints,
     blueprint_type=ReduceBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference.reference,
     per_shard=shards.per_shard,
 )

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90
 from cubek_jax._core import Inferred, Signature
 from cubek_jax._ops.reduce.primitive import sum_to
 from cubek_jax._ops.scale_and_mask import reference, selector
@@ -65,7 +64,7 @@ scale_and_mask_p = define(
         problem_type=ScaleAndMaskProblem,
         hints_type=ScaleAndMaskHints,
         blueprint_type=ScaleAndMaskBlueprint,
-        selectors={SM90.name: selector},
+        selector=selector,
         reference=reference.reference,
         per_shard=_per_shard,
     ),

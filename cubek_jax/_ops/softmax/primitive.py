@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90
 from cubek_jax._core import Inferred, Signature
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce.primitive import sum_to
@@ -89,7 +88,7 @@ _SOFTMAX: Operation[Any, ReduceHints, ReduceBlueprint] = Operation(
     problem_type=SoftmaxProblem,
     hints_type=ReduceHints,
     blueprint_type=ReduceBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference.reference,
     per_shard=shards.per_shard,
 )

@@ -6,20 +6,21 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from cubek_jax._arch import device_named
+from cubek_jax._arch import Device, device_named
 
-# XLA's description of a Hopper GPU, as a text protobuf. The figures are from the datasheets.
-TARGET_CONFIG = """
+# XLA's description of a GPU, as a text protobuf.
+_TARGET_CONFIG = """
 platform_name: "CUDA"
-device_description_str: "{kind}"
+device_description_str: "{device.kind}"
 gpu_device_info {{
-  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  device_memory_size: {memory}  memory_bandwidth: {bandwidth}  l2_cache_size: 52428800
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
+  cuda_compute_capability {{ major: {version[0]} minor: {version[1]} {extension} }}
+  core_count: {device.sm_count}  fpus_per_core: 128  clock_rate_ghz: {gigahertz}
+  device_memory_size: {device.memory_bytes}  l2_cache_size: {device.l2_bytes}
+  memory_bandwidth: {device.peak_memory_bytes_per_second}
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: {arch.sm_threads}
+  registers_per_block_limit: {arch.sm_registers}  registers_per_core_limit: {arch.sm_registers}
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: {arch.shared_memory_bytes}
+  shared_memory_per_core: {arch.sm_shared_memory_bytes}
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }}
 """
@@ -37,10 +38,15 @@ def unavailable(cause: str) -> CompilerUnavailableError:
     )
 
 
-def target_config(name: str) -> str:
-    device = device_named(name)
-    figures = {"memory": device.memory_bytes, "bandwidth": device.peak_memory_bytes_per_second}
-    return TARGET_CONFIG.format(kind=device.kind, **figures)
+def target_config(device: Device) -> str:
+    version = device.arch.version
+    return _TARGET_CONFIG.format(
+        device=device,
+        arch=device.arch,
+        version=version,
+        extension="feature_extension: ACCELERATED_FEATURES" if version >= (9, 0) else "",
+        gigahertz=device.cycles_per_second / 1e9,
+    )
 
 
 @functools.cache  # Each call makes a new client, and the devices of two clients do not mix.
@@ -48,7 +54,9 @@ def devices(name: str, count: int) -> Any:
     jax.devices()  # Loads the plugins.
     try:
         topology = topologies.get_topology_desc(
-            platform="cuda", target_config=target_config(name), topology=f"1x1x{count}"
+            platform="cuda",
+            target_config=target_config(device_named(name)),
+            topology=f"1x1x{count}",
         )
     except (NotImplementedError, RuntimeError) as error:
         raise unavailable("JAX's CUDA plugin is not loaded") from error

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from cubek_jax._arch import device_named
 from cubek_jax._runtime.compiler import absent_gpu
 
 _LAUNCH = "mosaic_gpu_(?:launch_kernel|build_kernel_spec)"
@@ -73,7 +74,7 @@ class _Worker:
             env=kept | own | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         atexit.register(self._stop)
-        if not self.ask(absent_gpu.target_config(device))[0]:
+        if not self.ask(absent_gpu.target_config(device_named(device)))[0]:
             self._stop()
             raise absent_gpu.unavailable("JAX's CUDA plugin is not installed")
 
@@ -97,14 +98,20 @@ class _Worker:
         self._process.wait()
 
 
-_workers: dict[str, _Worker] = {}
+_workers: dict[str, _Worker] = {}  # By the compute capability: a process compiles for only one.
 _lock = threading.RLock()
 
 
-def require_compiler(device: str) -> None:
+def require_compiler(device: str) -> _Worker:
     with _lock:
-        if device not in _workers or not _workers[device].is_alive:
-            _workers[device] = _Worker(device)
+        capability = _capability(device)
+        if capability not in _workers or not _workers[capability].is_alive:
+            _workers[capability] = _Worker(device)
+        return _workers[capability]
+
+
+def _capability(device: str) -> str:
+    return device_named(device).arch.compute_capability
 
 
 def fingerprint(module: Any, device: str) -> str:
@@ -116,7 +123,7 @@ def fingerprint(module: Any, device: str) -> str:
 def _key(module: bytes, device: str) -> str:
     compilers = [path.stat().st_size for path in _cuda_programs("ptxas")]
     return hashlib.sha256(
-        f"{jax.lib.__version__} {compilers} {device}".encode() + module
+        f"{jax.lib.__version__} {compilers} {_capability(device)}".encode() + module
     ).hexdigest()
 
 
@@ -177,9 +184,11 @@ def _cuda_programs(name: str) -> list[Path]:
 def _printed(device: str, attributes: dict[str, Any], settings: dict[str, str]) -> str:
     dumps = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS", "HOST_LLVM")}
     with _lock:
-        require_compiler(device)
-        succeeded, text = _workers[device].ask((attributes, dumps | settings))
+        succeeded, text = require_compiler(device).ask((attributes, dumps | settings))
     if succeeded:
+        target = f"sm_{_capability(device).replace('.', '')}"
+        if not re.search(f"Compiling entry function .* for '{target}[af]?'", text):
+            raise RuntimeError(f"ptxas did not assemble a kernel of the {device} for {target}")
         return text
     if re.search("find.*(ptxas|libdevice)|(ptxas|libdevice).*not found", text):
         raise absent_gpu.unavailable("ptxas or libdevice is missing")

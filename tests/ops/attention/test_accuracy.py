@@ -13,7 +13,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._ops.attention.sm90 import inputs
+from cubek_jax._ops.attention.fused import inputs
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from ops.attention.oracle import dense_mask, heads
 from support import BF16, F16, F32, in_float64, normal, wide, with_gradients

@@ -10,7 +10,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._ops.matmul.sm90.search import geometry_of
+from cubek_jax._ops.matmul.tiled.search import geometry_of
 from cubek_jax._runtime import implementation
 from support import (
     BF16,

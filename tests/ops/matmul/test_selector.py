@@ -11,8 +11,8 @@ import pytest
 import cubek_jax as ck
 from cubek_jax._arch import H100
 from cubek_jax._ops.matmul.cases.shapes import MODEL_SHAPES
-from cubek_jax._ops.matmul.sm90.geometry import PipelinedGeometry
-from cubek_jax._ops.matmul.sm90.search import geometry_of
+from cubek_jax._ops.matmul.tiled.geometry import PipelinedGeometry
+from cubek_jax._ops.matmul.tiled.search import geometry_of
 from support import REGISTER, WGMMA, assert_stores_are_clipped, compiled, forced, like, only_plan
 
 TABLE = Path(__file__).with_name("plans.txt")

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -93,18 +93,25 @@ FEATURES_TIMED = (
     FeatureCase("fp8 pages", _SERVED),
 )
 _IN_F32 = AttentionShape(4, 4096, 8, 64, dtype="float32", is_causal=True)
+_CHECKED_ON_MMA = CHECKED[0], CHECKED[4], *CHECKED_ON_A_GPU[:5]
+_TIMED_ON_MMA = TIMED[1], TIMED[3], TIMED[-1]
+
+
+def _on_mma(shapes: Iterable[AttentionShape]) -> Iterator[AttentionShape]:
+    return (replace(x, on_mma=True) for x in shapes)
 
 
 def checks() -> Iterator[CheckCase]:
-    for x in *CHECKED, *CHECKED_ON_A_GPU:
-        needs_gpu = x not in CHECKED
+    for x in *CHECKED, *CHECKED_ON_A_GPU, *_on_mma(_CHECKED_ON_MMA):
+        needs_gpu = replace(x, on_mma=False) not in CHECKED
         case = CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, rounds_on_the_way=True)
+        case = replace(case, needs_hopper=x.on_mma)
         is_usual = not x.offset and x.sharpness == 1
         yield case if is_usual else replace(case, adjusted=x.adjusted, roundings=x.roundings)
-    for each in *FEATURES_CHECKED, *FEATURES_CHECKED_ON_A_GPU:
-        case = CheckCase(
-            each.name, each.ours, each.reference, each.inputs, each not in FEATURES_CHECKED
-        )
+    hinted = (replace(x, shape=replace(x.shape, on_mma=True)) for x in FEATURES_CHECKED_ON_A_GPU)
+    for each in *FEATURES_CHECKED, *FEATURES_CHECKED_ON_A_GPU, *hinted:
+        needs = each not in FEATURES_CHECKED, each.shape.on_mma
+        case = CheckCase(each.name, each.ours, each.reference, each.inputs, *needs)
         yield replace(
             case, has_gradients=not each.is_paged, rounds_on_the_way=True, roundings=each.roundings
         )
@@ -133,7 +140,8 @@ def two_backward_kernels(function: Function) -> Function:
 
 
 def benchmarks() -> Iterator[BenchCase]:
-    yield from _of_shapes()
+    yield from _of_shapes(TIMED)
+    yield from (replace(x, needs_hopper=True) for x in _of_shapes(_on_mma(_TIMED_ON_MMA)))
     for case in FEATURES_TIMED:
         yield from _of_feature(case)
     x = _IN_F32
@@ -163,8 +171,8 @@ def _of_feature(case: FeatureCase) -> Iterator[BenchCase]:
     yield BenchCase(case.name + STEP_SUFFIX, inputs, step, case.flops * 7 // 2)
 
 
-def _of_shapes() -> Iterator[BenchCase]:
-    for shape in TIMED:
+def _of_shapes(shapes: Iterable[AttentionShape]) -> Iterator[BenchCase]:
+    for shape in shapes:
         forward = {OURS: [shape.ours], **{name: [shape.through_jax(name)] for name in (XLA, CUDNN)}}
         if importlib.util.find_spec("tokamax"):
             forward[TOKAMAX] = [shape.through_tokamax]
@@ -172,11 +180,12 @@ def _of_shapes() -> Iterator[BenchCase]:
             yield BenchCase(shape.name, shape.inputs, forward, nbytes=shape.filled_bytes)
             continue
         step = {name: [functools.partial(with_gradients, f)] for name, (f,) in forward.items()}
-        if shape.dim <= 128 and not (shape.window or shape.documents or shape.has_bias):
+        is_plain = not (shape.window or shape.documents or shape.has_bias or shape.on_mma)
+        if shape.dim <= 128 and is_plain:
             step[TWO_KERNELS] = [
                 functools.partial(with_gradients, two_backward_kernels(shape.ours))
             ]
-        if has_mosaic_peer() and not (shape.window or shape.documents or shape.has_bias):
+        if has_mosaic_peer() and is_plain:
             peer = functools.partial(
                 hopper_attention_peer,
                 is_causal=shape.is_causal,

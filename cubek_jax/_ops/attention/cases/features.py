@@ -74,7 +74,8 @@ class FeatureCase:
             options = {"dropout_rate": _RATE, "dropout_rng": jax.random.key(0)}
         elif self.feature == "quarter mask":
             options = {"mask": self._stripes}
-        return ck.dot_product_attention(q, k, v, **self.shape.shared_options(), **options)
+        options |= self.shape.shared_options()
+        return ck.dot_product_attention(q, k, v, strategy=self.shape.strategy, **options)
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *_: jax.Array) -> jax.Array:
         """Ours, without the feature."""

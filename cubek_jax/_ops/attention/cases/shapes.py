@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
+from cubek_jax._ops.cases import MMA
 
 _F32_SUM = 2**-21  # The error of a short sum in f32, as a share of its terms.
 
@@ -30,6 +31,7 @@ class AttentionShape:
     soft_cap: float | None = None
     offset: int = 0  # Of the keys and values, as a projection's bias gives them.
     sharpness: int = 1  # A factor on the queries. A large one saturates the rows.
+    on_mma: bool = False  # Under the hint for it.
 
     @property
     def name(self) -> str:
@@ -43,6 +45,7 @@ class AttentionShape:
             "soft cap": self.soft_cap,
             f"offset {self.offset}": self.offset,
             f"queries times {self.sharpness}": self.sharpness != 1,
+            MMA: self.on_mma,
         }
         size = f"{self.batch}x{self.queries}x{self.heads}x{self.dim}"
         words = [f"attention {self.dtype.replace('float', 'f')} {size}"]
@@ -75,6 +78,11 @@ class AttentionShape:
         per_key = (self.key_heads or self.heads) * self.dim * jnp.dtype(self.dtype).itemsize
         return 2 * per_key * int(self._lengths().sum())
 
+    @property
+    def strategy(self) -> ck.Inferred | None:
+        hints = ck.AttentionHints(tile_matmul=ck.TileMatmulKind.MMA)
+        return ck.Inferred(hints) if self.on_mma else None
+
     def ours(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> jax.Array:
         return ck.dot_product_attention(
             q,
@@ -84,6 +92,7 @@ class AttentionShape:
             mask=self._padding() if self.has_bias else None,
             segment_ids=self._segment_ids() if self.documents else None,
             logits_soft_cap=self.soft_cap,
+            strategy=self.strategy,
             **self.shared_options(),
         )
 

@@ -18,71 +18,43 @@ Dropout drops the same elements of dP and of the P that dV takes.
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
-from cubek_jax._kernels.common.registers import fill, varying_zero
-from cubek_jax._kernels.sm90.online_softmax import TILE
-from cubek_jax._ops.attention.problem import DerivativeProblem
-from cubek_jax._ops.attention.sm90 import epilogue, products
+from cubek_jax._ops.attention.fused import gradients
+from cubek_jax._ops.attention.fused.consumer import Parts, Tiles, orders, transposed
+from cubek_jax._ops.attention.fused.scheduler import Block
+from cubek_jax._ops.attention.fused.scores import ScoreTile
+from cubek_jax._ops.attention.fused.specs import KernelSpec
+from cubek_jax._ops.attention.sm90 import products
+from cubek_jax._ops.attention.sm90.consumer import Consumer
 from cubek_jax._ops.attention.sm90.dq import DqExchange
 from cubek_jax._ops.attention.sm90.geometry import DQ_PART
-from cubek_jax._ops.attention.sm90.products import Parts
-from cubek_jax._ops.attention.sm90.scheduler import Block
-from cubek_jax._ops.attention.sm90.scores import ScoreTile
-from cubek_jax._ops.attention.sm90.shared import Consumer
-from cubek_jax._ops.attention.sm90.specs import KernelSpec
-
-type Tiles = dict[str, Any]  # By the name of a result.
-
 
 type Operands = dict[str, Parts]  # One step's, in shared memory.
 
 
 def consume(consumer: Consumer, exchange: DqExchange | None) -> Index:
     """Computes one tile, and returns the count of steps so far."""
-    geometry, spec = consumer.geometry, consumer.geometry.spec
-    consumer.wait_for_rows()
-    zeros = {x: fill(geometry.accumulator_shape(x), 0, jnp.float32, TILE) for x in spec.results}
-    steps, gradients = consumer.scheduler.for_each_block(
-        consumer.position,
-        functools.partial(_step, consumer, exchange),
-        (consumer.assignment.steps_before, zeros),
-        consumer.load_row_vectors,
-    )
+    visit = functools.partial(_step, consumer, exchange)
+    steps, totals = consumer.walk(visit, gradients.zeros(consumer))
     if exchange:
         exchange.finish()
-    for name, gradient in gradients.items():
-        if spec.is_scaled and name != "dv" and geometry.problem.scale:
-            gradient *= geometry.problem.scale  # Once, and not in every dS.
-        if name == "dv" and geometry.problem.dropout_rate:
-            gradient *= 1 / (1 - geometry.problem.dropout_rate)
-        if spec.sums_columns:
-            epilogue.store_vector(consumer, name, lax.reduce_sum(gradient, [1]))
-        else:
-            epilogue.store_matrix(consumer, name, gradient)
+    gradients.store(consumer, totals)
     return steps
 
 
 def _step(consumer: Consumer, exchange: DqExchange | None, block: Block, totals: Tiles) -> Tiles:
-    geometry, operands = consumer.geometry, wait_for_operands(consumer, block)
+    geometry, operands = consumer.geometry, consumer.wait_for_operands(block)
     s_and_dp = [plgpu.ACC(geometry.warpgroup_tile, jnp.float32)] * (1 + geometry.spec.needs_dp)
     ds, p = pl.run_scoped(functools.partial(_recompute, consumer, block, operands), *s_and_dp)
-    if "dbias" in totals:
-        return {"dbias": totals["dbias"] + ds}
     if exchange:
         accumulate = functools.partial(_accumulate_all, consumer, exchange, block, operands, p, ds)
         return pl.run_state(accumulate)({name: plgpu.ACC.init(x) for name, x in totals.items()})
-    # dQ += dS K,  dK += dS^T Q,  dV += P^T dO
-    every = {"dq": (ds, "key"), "dk": (ds, "query"), "dv": (p, "cotangent")}
-    factors = {name: [(x, operands[role])] for name, (x, role) in every.items() if name in totals}
-    release = functools.partial(consumer.release_after_wgmma, geometry.spec.reread, block.step)
-    return products.accumulate(totals, factors, release)
+    return gradients.accumulate(consumer, block, operands, totals, ds, p)
 
 
 def _recompute(
@@ -99,32 +71,14 @@ def _recompute(
     overlaps = dp_acc is not None and not (problem.soft_cap or geometry.has_long_score_mod)
     if not overlaps:
         consumer.release_after_wgmma(done, block.step)
-    in_flight = products.count(problem.parts) if overlaps else None
+    in_flight = len(orders(problem.parts)) if overlaps else None
     s, slope = tile.modify(plgpu.wgmma_accumulator_load(s_acc, wait_n=in_flight))
     p = tile.weights(s)
     if overlaps:
         consumer.release_after_wgmma(done, block.step)
 
-    ds = None
-    if dp_acc is not None:
-        dp = plgpu.wgmma_accumulator_load(dp_acc, wait_n=None)
-        dp = tile.drop(dp) * (1 / (1 - rate)) if (rate := problem.dropout_rate) else dp
-        ds = (dp - tile.read("delta")) * p  # dS = P * (dP - D)
-        if "dbias" in spec.results:
-            assert isinstance(problem, DerivativeProblem)
-            ds = slope(ds, *problem.wrt)
-        else:
-            ds = slope(ds, "product")
-            if spec.is_scaled and not problem.scale:  # A traced scale may change between matrices.
-                ds *= tile.scale
-            ds = ds.astype(problem.dtype)
-    dropped = tile.drop(p).astype(problem.dtype) if "dv" in spec.results else None
-    # The causal mask, and every other. It comes last, so no NaN from a hidden logit is left.
-    masked = tile.mask((ds, dropped), 0)
-    tile.release()
-    if "dbias" in spec.results:
-        return masked
-    return jax.tree.map(lambda x: products.split(x, problem), masked)
+    dp = None if dp_acc is None else plgpu.wgmma_accumulator_load(dp_acc, wait_n=None)
+    return gradients.of_scores(tile, p, dp, slope)
 
 
 def _accumulate_all(
@@ -153,17 +107,4 @@ def _accumulate_all(
 
 def _multiply(spec: KernelSpec, product: Ref, of_queries: Parts, of_keys: Parts) -> None:
     rows, columns = (of_keys, of_queries) if spec.holds_keys else (of_queries, of_keys)
-    products.issue(product, rows, products.transposed(columns))
-
-
-def wait_for_operands(consumer: Consumer, block: Block) -> Operands:
-    shared, spec, zero = consumer.shared, consumer.geometry.spec, varying_zero(block.step)
-    pipelines = (shared.pipeline(roles[0]) for roles in spec.column_groups)
-    stages = [x.consumer_wait(block.step) + (zero if x.stages == 1 else 0) for x in pipelines]
-    groups = zip(spec.column_groups, stages, strict=True)
-    operands: Operands = {role: shared.parts(role, at) for roles, at in groups for role in roles}
-    # Rows that do not stay on chip arrive with the columns.
-    row_stages = stages if spec.streams_rows else [consumer.row_stage + zero] * 2
-    return operands | {
-        x: consumer.own_parts(x, at) for x, at in zip(spec.rows, row_stages, strict=False)
-    }
+    products.issue(product, rows, transposed(columns))

@@ -21,10 +21,10 @@ from cubek_jax._kernels.common.launch import Part, Ref, Semaphores
 from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._kernels.sm90.tile_queue import Assignment
+from cubek_jax._ops.attention.fused.scheduler import Block
+from cubek_jax._ops.attention.sm90.consumer import Consumer
 from cubek_jax._ops.attention.sm90.geometry import DQ_PART, Geometry
 from cubek_jax._ops.attention.sm90.producer import Producer
-from cubek_jax._ops.attention.sm90.scheduler import Block
-from cubek_jax._ops.attention.sm90.shared import Consumer
 
 
 class DqExchange(Part):

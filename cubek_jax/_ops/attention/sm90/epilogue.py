@@ -1,27 +1,19 @@
 """How a consumer's accumulators leave an attention kernel."""
 
 import functools
+from typing import Any
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._ops.attention.sm90 import packed_rows
-from cubek_jax._ops.attention.sm90.shared import Consumer
 
 
-def store_vector(consumer: Consumer, name: str, vector: jax.Array) -> None:
-    """One value for each row."""
-    *stack, _ = consumer.geometry.results[name].view
-    at = *(consumer.position[axis] for axis in stack), consumer.rows_at(consumer.position)
-    pallas.store(consumer.results[name].at[at], vector)
-
-
-def store_matrix(consumer: Consumer, name: str, matrix: jax.Array, *, after: str = "") -> None:
+def store_matrix(consumer: Any, name: str, matrix: jax.Array, *, after: str = "") -> None:
     """A result with no accumulator leaves `after` one of its shape, through the same buffer."""
     geometry, array, owner = consumer.geometry, consumer.geometry.results[name], after or name
 

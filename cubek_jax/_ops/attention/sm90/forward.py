@@ -19,21 +19,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._kernels.common import activations, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
-from cubek_jax._kernels.common.registers import fill, varying_zero
-from cubek_jax._kernels.sm90.online_softmax import TILE, OnlineSoftmax, along_rows
-from cubek_jax._ops.attention import definitions, remainder
-from cubek_jax._ops.attention.sm90 import epilogue, packed_rows, products
-from cubek_jax._ops.attention.sm90.products import Parts
-from cubek_jax._ops.attention.sm90.scheduler import Block, WorkTile
-from cubek_jax._ops.attention.sm90.scores import ScoreTile
-from cubek_jax._ops.attention.sm90.shared import Consumer
-
-type Update = tuple[OnlineSoftmax, jax.Array, jax.Array]  # With P in f32, and alpha.
-
-_STRIP = 16  # Columns. Every head's width is a multiple.
+from cubek_jax._kernels.common.online_softmax import OnlineSoftmax, along_rows
+from cubek_jax._kernels.common.registers import varying_zero
+from cubek_jax._ops.attention.fused.consumer import Parts, transposed
+from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
+from cubek_jax._ops.attention.fused.softmax import Update, nothing, rounded, store, update_softmax
+from cubek_jax._ops.attention.sm90 import packed_rows, products
+from cubek_jax._ops.attention.sm90.consumer import Consumer
 
 
 class State(NamedTuple):
@@ -52,29 +46,13 @@ def consume(consumer: Consumer) -> Index:
     count = work.blocks.stop - work.blocks.start
 
     def attend() -> None:
-        _store(consumer, work, *_attend(consumer, work))
+        store(consumer, work, *_attend(consumer, work))
 
     if consumer.geometry.may_see_nothing:  # Each branch stores, so that no zeros wait in registers.
-        lax.cond(count > 0, attend, lambda: _store(consumer, work, *_nothing(consumer)))
+        lax.cond(count > 0, attend, lambda: store(consumer, work, *nothing(consumer)))
     else:
         attend()
     return consumer.assignment.steps_before + count
-
-
-def _nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
-    o = fill(consumer.geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
-    return OnlineSoftmax.start(len(o), sums_rounded=_sums_rounded(consumer)), o
-
-
-def _sums_rounded(consumer: Consumer) -> bool:
-    """With dropout the weights that are multiplied would not sum to one in any case."""
-    return consumer.geometry.writes_remainder and not consumer.geometry.problem.dropout_rate
-
-
-def _rounded(consumer: Consumer, update: Update) -> tuple[OnlineSoftmax, Parts]:
-    (softmax, p, alpha), problem = update, consumer.geometry.problem
-    softmax, p = softmax.round(p, alpha, problem.dtype)
-    return softmax, products.split(p, problem)
 
 
 def _attend(consumer: Consumer, work: WorkTile) -> tuple[OnlineSoftmax, jax.Array]:
@@ -87,11 +65,11 @@ def _attend(consumer: Consumer, work: WorkTile) -> tuple[OnlineSoftmax, jax.Arra
 
 
 def _first_step(consumer: Consumer, block: Block) -> State:
-    softmax, o = _nothing(consumer)
+    softmax, o = nothing(consumer)
     _wait_for(consumer, "key", block.step)
     _take_turn(consumer)
-    update = _softmax(consumer, block, softmax, _q_times_k(consumer, block.step))
-    softmax, p = _rounded(consumer, update)
+    update = update_softmax(consumer, block, softmax, _q_times_k(consumer, block.step))
+    softmax, p = rounded(consumer, update)
     _wait_for(consumer, "value", block.step)
     return State(softmax, o, p)
 
@@ -102,7 +80,7 @@ def _step(consumer: Consumer, block: Block, state: State) -> State:
     # JAX's interpreter cannot give an accumulator a value in the middle of a scope.
     overlaps = consumer.geometry.overlaps_softmax and not consumer.geometry.device.is_interpreted
     update, o = (_overlapped if overlaps else _serial)(consumer, block, state)
-    (softmax, p), alpha = _rounded(consumer, update), update[-1]
+    (softmax, p), alpha = rounded(consumer, update), update[-1]
     # Without the barrier the compiler moves this arithmetic into the turn on the tensor cores.
     return State(softmax, *lax.optimization_barrier((o * along_rows(alpha, o.shape), p)))
 
@@ -117,7 +95,7 @@ def _overlapped(consumer: Consumer, block: Block, state: State) -> tuple[Update,
         s = plgpu.wgmma_accumulator_load(s_acc, wait_n=None)
         # LLVM would move the exponentials past the wait for P V, but for the barrier. So would
         # ptxas, but for the branch in the wait for the next V.
-        softmax, p, alpha = _softmax(consumer, block, state.softmax, s)
+        softmax, p, alpha = update_softmax(consumer, block, state.softmax, s)
         p, row_sums = lax.optimization_barrier((p, softmax.row_sums))
         update = softmax._replace(row_sums=row_sums), p, alpha
         _wait_for(consumer, "value", block.step)
@@ -131,30 +109,15 @@ def _overlapped(consumer: Consumer, block: Block, state: State) -> tuple[Update,
 def _serial(consumer: Consumer, block: Block, state: State) -> tuple[Update, jax.Array]:
     """For steps so large that S must take P's registers."""
     o = _add_p_times_v(consumer, block.step - 1, state.p, state.o)
-    update = _softmax(consumer, block, state.softmax, _q_times_k(consumer, block.step))
+    update = update_softmax(consumer, block, state.softmax, _q_times_k(consumer, block.step))
     _wait_for(consumer, "value", block.step)
     return update, o
-
-
-def _softmax(consumer: Consumer, block: Block, softmax: OnlineSoftmax, s: jax.Array) -> Update:
-    tile = ScoreTile(consumer, block)
-    s, _ = tile.modify(s)
-    s = tile.mask(s, -jnp.inf)  # The causal mask, and every other.
-    if not (drops := tile.problem.dropout_rate):
-        tile.release()
-    # m' = max(m, rowmax(S)),  P = exp(S - m'),  alpha = exp(m - m'),  l = alpha l + rowsum(P)
-    uses_fma = not consumer.geometry.problem.scores_are_logits
-    softmax, p, alpha = softmax.update(s, tile.softmax_scale, uses_fma=uses_fma)
-    if drops:
-        p = tile.drop(p)
-        tile.release()
-    return softmax, p, alpha
 
 
 def _issue_q_times_k(consumer: Consumer, step: Index, s_acc: Ref) -> None:
     k = _operand(consumer, "key", step)
     q = consumer.own_parts("query", consumer.row_stage + _unhoisted(consumer, step))
-    products.issue(s_acc, q, products.transposed(k))
+    products.issue(s_acc, q, transposed(k))
 
 
 def _operand(consumer: Consumer, role: str, step: Index) -> Parts:
@@ -196,44 +159,3 @@ def _take_turn(consumer: Consumer) -> None:
 def _pass_turn(consumer: Consumer) -> None:
     if ping_pong := consumer.shared.ping_pong:
         ping_pong.pass_turn(consumer.warpgroup)
-
-
-def _store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Array) -> None:
-    geometry, problem = consumer.geometry, consumer.geometry.problem
-    scale = definitions.softmax_scale_of(problem, definitions.scale_of(problem, work.scalars))
-    uses_fma = not problem.scores_are_logits
-    reciprocal, log_row_sum = softmax.finish(scale, problem.dtype, uses_fma=uses_fma)
-    factor = _share_of_keys(consumer, work, softmax.row_max, scale, log_row_sum) / (
-        1 - problem.dropout_rate
-    )
-    reciprocal *= factor
-    if geometry.writes_remainder:
-        precise = softmax.rounded_reciprocal() * factor if _sums_rounded(consumer) else reciprocal
-        reciprocals, dtype = (reciprocal, precise), geometry.results["out"].dtype
-        strips = [_with_remainder(x, *reciprocals, dtype) for x in tile_ops.cut(o, 1, _STRIP)]
-        out, rest = (lax.concatenate(each, 1) for each in zip(*strips, strict=True))
-        epilogue.store_matrix(consumer, "out", out)
-        epilogue.store_matrix(consumer, "remainder", rest, after="out")
-    else:
-        epilogue.store_matrix(consumer, "out", o * along_rows(reciprocal, o.shape))  # O = O / l
-    epilogue.store_vector(consumer, "row_max", softmax.row_max)  # L = m + log(l), in two parts
-    epilogue.store_vector(consumer, "log_row_sum", log_row_sum)
-
-
-def _share_of_keys(
-    consumer: Consumer, work: WorkTile, row_max: jax.Array, scale: Any, log_row_sum: jax.Array
-) -> jax.Array | float:
-    """Of each row's weight. A sink has the rest."""
-    if "sinks" not in consumer.geometry.operands:
-        return 1.0
-    gap = consumer.load_row_vector(work, "sinks") - row_max * scale
-    return tile_ops.mask(activations.sigmoid(log_row_sum - gap), row_max == -jnp.inf, 0)
-
-
-def _with_remainder(
-    o: jax.Array, reciprocal: jax.Array, rounded_reciprocal: jax.Array, dtype: str
-) -> tuple[jax.Array, jax.Array]:
-    """The barriers have a strip rounded in pairs, and its registers freed before the next."""
-    out = lax.optimization_barrier((o * along_rows(reciprocal, o.shape)).astype(dtype))
-    rest = remainder.between(out.astype(jnp.float32), o * along_rows(rounded_reciprocal, o.shape))
-    return out, lax.optimization_barrier(rest.astype(dtype))

@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cubek_jax._arch import SM90, WARPGROUP_THREADS, mosaic
+from cubek_jax._arch import WARPGROUP_THREADS, WGMMA, mosaic
 from cubek_jax._core import ITEMSIZE
-from cubek_jax._ops.attention.problem import DIAGONALS, PAGED
-from cubek_jax._ops.attention.sm90.arrays import FIELD
-from cubek_jax._ops.attention.sm90.layouts import DIAGONAL_RUN, STATISTICS, Layouts
+from cubek_jax._ops.attention.fused.geometry import Buffer
+from cubek_jax._ops.attention.problem import PAGED
+from cubek_jax._ops.attention.sm90.layouts import TmaLayouts
+
+ROWS = (64, 128)
+COLUMNS = (64, 128, 256)
 
 DQ_PART = 64  # The side of the square of dQ that one consumer computes in a step.
 
@@ -17,27 +20,12 @@ _WIDENED_STAGES = 2  # The blueprint's depth goes to the fp8 stages, which wait 
 _OVERLAP_REGISTERS = 160  # For O, S and P. With more, a mask or another option spills.
 
 
-@dataclass(frozen=True)
-class Buffer:
-    """One stage of shared memory. One with a swizzle is tiled, as wgmma needs."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    swizzle: int | None = None
-    has_ragged_rows: bool = False  # TMA must then fill it as if it had no tiles.
-    parts: int = 1  # Each has this shape.
-
-    @property
-    def nbytes(self) -> int:
-        return self.parts * math.prod(self.shape) * ITEMSIZE[self.dtype]
-
-
 # The stages of each pipeline, by the operands that arrive together through it.
 type Pipelines = dict[tuple[str, ...], int]
 
 
 @dataclass(frozen=True)
-class Geometry(Layouts):
+class Geometry(TmaLayouts):
     @property
     def overlaps_softmax(self) -> bool:
         """Whether a forward step can hold the last block's P and V beside this one's S and V."""
@@ -46,15 +34,6 @@ class Geometry(Layouts):
         # A user's arithmetic may be of any length.
         is_lean = not (problem.mask or self.has_long_score_mod) and problem.parts == 1
         return fits and is_lean and self.blueprint.pipeline_depth > 1
-
-    @property
-    def has_long_score_mod(self) -> bool:
-        """Whether it does more than add its terms to the score."""
-        program = self.problem.score_mod
-        return bool(
-            program
-            and any(x.op not in ("input", "constant", "add", "sub", "neg") for x in program.steps)
-        )
 
     @property
     def zeroed_tail(self) -> tuple[str, ...]:
@@ -86,28 +65,6 @@ class Geometry(Layouts):
         return [(2, ds), (self.consumers * DQ_PART // dq.shape[1], dq)]
 
     @cached_property
-    def buffers(self) -> dict[str, Buffer]:
-        """The operands that pass through shared memory. Consumers load the rest themselves."""
-        buffers, problem = {}, self.problem
-        for role, array in self.operands.items():
-            view, sides = array.view, self.sides(array.view)
-            blocks = tuple(map(self.block, sides))
-            if role in self.spec.operands:
-                shape, is_ragged = (*blocks, self.width(view)), self.has_ragged_rows(role)
-                buffers[role] = Buffer(
-                    shape, problem.mma_dtype, self.swizzle(view), is_ragged, problem.parts
-                )
-            elif DIAGONALS in view:
-                runs = (self.block("t") + self.block("s")) // DIAGONAL_RUN
-                buffers[role] = Buffer((runs, DIAGONAL_RUN), array.dtype)
-            elif len(sides) == 2:
-                buffers[role] = Buffer(blocks, array.dtype, self.tile_swizzle(array.dtype))
-            elif sides == (self.columns,):
-                shape = (len(STATISTICS), *blocks) if FIELD in view else blocks
-                buffers[role] = Buffer(shape, array.dtype)
-        return buffers
-
-    @cached_property
     def narrow_buffers(self) -> dict[str, Buffer]:
         """Where fp8 keys and values arrive. Each has `pipeline_depth` stages."""
         wide = {role: self.buffers[role] for role in self.widened}
@@ -127,11 +84,6 @@ class Geometry(Layouts):
         """Those that fill one stage from device memory."""
         is_paged = PAGED in self.operands[role].view
         return self.block("s") // self.page_run if is_paged else self.buffers[role].parts
-
-    @cached_property
-    def auxiliary(self) -> tuple[str, ...]:
-        """The masks, the bias, the terms and the statistics that change at each step."""
-        return tuple(role for role in self.buffers if role not in self.spec.operands)
 
     @cached_property
     def pipelines(self) -> Pipelines:
@@ -160,7 +112,7 @@ class Geometry(Layouts):
         shapes = [self.warpgroup_tile] * (1 + self.spec.needs_dp)
         shapes += map(self.accumulator_shape, self.spec.results)
         if self.problem.parts > 2 and self.spec.reread:  # See `products.accumulate`.
-            shapes.append((SM90.mma_m, SM90.mma_m))
+            shapes.append((WGMMA.m, WGMMA.m))
         return sum(map(math.prod, shapes)) // WARPGROUP_THREADS
 
     def _bytes(self, pipelines: Pipelines) -> int:

@@ -1,45 +1,29 @@
-"""Puts an attention kernel together from its parts, and runs it."""
+"""Puts a warp-specialised attention kernel together from its parts, and runs it."""
 
 import contextlib
 import functools
 from collections.abc import Mapping
-
-import jax
+from typing import Any, cast
 
 from cubek_jax._kernels.common import launch
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90.pipeline import LEAN_REGISTERS, REGISTERS, specialise
 from cubek_jax._kernels.sm90.tile_queue import Assignment, TicketQueue, TileQueue
-from cubek_jax._ops.attention.blueprint import AttentionBlueprint
+from cubek_jax._ops.attention.fused import tangent
+from cubek_jax._ops.attention.fused.scheduler import Scheduler
+from cubek_jax._ops.attention.fused.specs import FORWARD
 from cubek_jax._ops.attention.logits import Named
-from cubek_jax._ops.attention.problem import AttentionProblem
-from cubek_jax._ops.attention.sm90 import backward, finishing, forward, inputs, tangent
+from cubek_jax._ops.attention.sm90 import backward, forward
+from cubek_jax._ops.attention.sm90.consumer import Consumer
 from cubek_jax._ops.attention.sm90.dq import DqExchange
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from cubek_jax._ops.attention.sm90.producer import Producer
-from cubek_jax._ops.attention.sm90.scheduler import Scheduler
-from cubek_jax._ops.attention.sm90.shared import Consumer, SharedStorage
-from cubek_jax._ops.attention.sm90.specs import FORWARD
+from cubek_jax._ops.attention.sm90.shared import SharedStorage
 from cubek_jax._ops.attention.sm90.widening import NarrowStages, WideningProducer
-from cubek_jax._runtime.target import KernelPlan
 
 
-def run(
-    plan: KernelPlan[AttentionProblem, AttentionBlueprint], *operands: jax.Array
-) -> list[jax.Array]:
-    problem, geometry = plan.problem, Geometry(plan.problem, plan.blueprint, plan.device)
-    wholes = dict(zip(problem.roles, operands, strict=True))
-    given = wholes | {
-        role: wholes[role][part.box]
-        for role, part in zip(problem.roles, problem.slices, strict=False)
-        if part
-    }
-    written = _launch(geometry, plan.name, inputs.laid_out(geometry, given, wholes))
-    return finishing.results(geometry, given, written)
-
-
-def _launch(geometry: Geometry, name: str, arrays: Named) -> Named:
+def run(geometry: Geometry, name: str, arrays: Named, results: Mapping[str, Any]) -> Named:
     grid = {"tiles": geometry.work_tiles, "blocks": geometry.blocks}
     queue = TileQueue(**grid)
     if geometry.draws_tickets:
@@ -51,19 +35,13 @@ def _launch(geometry: Geometry, name: str, arrays: Named) -> Named:
         SharedStorage.create(geometry),
         DqExchange.create(geometry) if geometry.spec.adds_dq else None,
         NarrowStages.create(geometry) if geometry.widened else None,
-        {name: _result(geometry, name) for name in geometry.results},
+        results,
         name=name,
         blocks=geometry.blocks,
         warpgroups=geometry.consumers + 1,
         approximate=True,
     )
     return written
-
-
-def _result(geometry: Geometry, name: str) -> jax.ShapeDtypeStruct:
-    array, flat = geometry.results[name], (geometry.extent(geometry.problem.signature.output),)
-    shape = flat if name in geometry.moved_by_threads else array.shape
-    return jax.ShapeDtypeStruct(shape, array.dtype)
 
 
 def _body(
@@ -74,7 +52,8 @@ def _body(
     narrow: NarrowStages | None,
     results: Mapping[str, Ref],
 ) -> None:
-    geometry, count = scheduler.geometry, scheduler.geometry.consumers
+    geometry = cast(Geometry, scheduler.geometry)
+    count = geometry.consumers
 
     def produce() -> None:
         parts = geometry, scheduler, shared
@@ -84,7 +63,7 @@ def _body(
 
     def take(warpgroup: Index, assignment: Assignment) -> Index:
         position = scheduler.locate(assignment.tile)
-        consumer = Consumer(geometry, scheduler, shared, results, warpgroup, position, assignment)
+        consumer = Consumer(geometry, scheduler, results, warpgroup, position, shared, assignment)
         if geometry.spec is FORWARD:
             steps = forward.consume(consumer)
         elif geometry.spec.is_tangent:

@@ -3,6 +3,8 @@
 Its rows are not evenly spaced in device memory, so TMA cannot address them. Threads do.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,24 +12,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._kernels.common import indexing, inline_ptx
 from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.online_softmax import TILE
 from cubek_jax._kernels.common.registers import varying_zero
-from cubek_jax._kernels.sm90.online_softmax import TILE
-from cubek_jax._ops.attention.sm90.shared import Consumer
 
 
-def load_query(consumer: Consumer) -> None:
+def load_query(consumer: Any) -> None:
     smem, axes = consumer.own_rows("query"), consumer.geometry.problem.axes("query")
     places = _places(consumer, axes, smem.shape)
     smem[...] = inline_ptx.load_where(consumer.scheduler.operands["query"], *places, TILE)
     plgpu.commit_smem()
 
 
-def store(consumer: Consumer, gmem: Ref, matrix: jax.Array) -> None:
+def store(consumer: Any, gmem: Ref, matrix: jax.Array) -> None:
     places = _places(consumer, consumer.geometry.problem.signature.output, matrix.shape)
     inline_ptx.store_where(gmem, matrix.astype(gmem.dtype), *places, TILE)
 
 
-def _places(consumer: Consumer, axes: str, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+def _places(consumer: Any, axes: str, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """Each element's offset in an array with these axes, and whether the array has it."""
     geometry = consumer.geometry
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, x, layout=TILE) for x in (0, 1))

@@ -14,13 +14,12 @@ from cubek_jax._kernels.common.indexing import Index, Position, divide
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90 import tma
 from cubek_jax._kernels.sm90.tile_queue import Assignment
+from cubek_jax._ops.attention.fused.arrays import FIELD, PART
+from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler
+from cubek_jax._ops.attention.fused.specs import FORWARD
 from cubek_jax._ops.attention.problem import DIAGONALS, PAGED
-from cubek_jax._ops.attention.sm90.arrays import FIELD, PART
 from cubek_jax._ops.attention.sm90.geometry import Geometry
-from cubek_jax._ops.attention.sm90.layouts import DIAGONAL_RUN
-from cubek_jax._ops.attention.sm90.scheduler import Block, Scheduler
 from cubek_jax._ops.attention.sm90.shared import SharedStorage
-from cubek_jax._ops.attention.sm90.specs import FORWARD
 
 
 @dataclass(frozen=True)
@@ -132,8 +131,8 @@ class Producer:
         """Those that cross the block, as `inputs.laid_out` aligns them."""
         geometry = self.geometry
         below, before = geometry.tiles("t") - 1 - position["t"], position["s"]
-        first = below * (geometry.block("t") // DIAGONAL_RUN) + before * (
-            geometry.block("s") // DIAGONAL_RUN
+        first = below * (geometry.block("t") // geometry.granule) + before * (
+            geometry.block("s") // geometry.granule
         )
         at = *self.scheduler.stacked(role, position), pl.ds(first, smem.shape[0])
         tma.load(self.scheduler.operands[role].at[at], smem, barrier)

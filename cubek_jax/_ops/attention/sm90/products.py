@@ -1,13 +1,9 @@
-"""Attention's matmuls, whose factors are each one 16-bit matrix or the bf16 parts of an f32 one.
-
-A product of parts is the sum of the partial products that matter: three of the four for two parts,
-and six of the nine for three.
-"""
+"""Attention's matmuls, as wgmmas."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -18,38 +14,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.sm90 import tma
-from cubek_jax._ops.attention.problem import AttentionProblem
-
-type Parts = Sequence[Ref]  # In shared memory or in registers, the largest first.
-type Pairs = Sequence[tuple[Parts, Parts]]  # The factors of products that are to be summed.
+from cubek_jax._ops.attention.fused.consumer import Pairs, Parts, orders
 
 _STRIP = 64
 
 
-def split(x: jax.Array, problem: AttentionProblem) -> list[jax.Array]:
-    parts = [x.astype(problem.mma_dtype)]
-    for _ in range(problem.parts - 1):
-        # Without the barrier the compiler rounds them one by one, and not in pairs.
-        parts[-1] = lax.optimization_barrier(parts[-1])
-        x -= parts[-1].astype(jnp.float32)
-        parts.append(x.astype(problem.mma_dtype))
-    return parts
-
-
-def transposed(parts: Parts) -> Parts:
-    return [x.transpose((1, 0)) for x in parts]
-
-
-def count(parts: int) -> int:
-    """The wgmmas of one `issue`."""
-    return parts * (parts + 1) // 2
-
-
 def issue(acc: Ref, left: Parts, right: Parts) -> None:
     """`acc += left @ right`, smallest products first. Nothing waits for them."""
-    for order in reversed(range(len(left))):
-        for number in range(order + 1):
-            plgpu.wgmma(acc, left[number], right[order - number])
+    for first, second in orders(len(left)):
+        plgpu.wgmma(acc, left[first], right[second])
 
 
 def product(shape: tuple[int, int], pairs: Pairs) -> jax.Array:

@@ -1,34 +1,30 @@
 """Chooses an attention kernel's blueprint: a tile for each count of consumers."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cubek_jax._arch import SM90, Device
+from cubek_jax._arch import WGMMA, Device
 from cubek_jax._core import (
     Choice,
     TileSize,
-    ceil_div,
     find_instruction_size,
     is_legal,
     ranked,
     up_to,
 )
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
+from cubek_jax._ops.attention.fused.arrays import Arrays
+from cubek_jax._ops.attention.fused.search import hinted_sides, useful_splits
+from cubek_jax._ops.attention.fused.specs import FORWARD
 from cubek_jax._ops.attention.problem import AttentionProblem
-from cubek_jax._ops.attention.sm90.arrays import Arrays
 from cubek_jax._ops.attention.sm90.estimates import estimate
-from cubek_jax._ops.attention.sm90.geometry import Geometry
-from cubek_jax._ops.attention.sm90.specs import FORWARD
-from cubek_jax._ops.attention.sm90.tiles import COLUMNS, ROWS
+from cubek_jax._ops.attention.sm90.geometry import COLUMNS, ROWS, Geometry
 from cubek_jax._ops.attention.sm90.validation import validate
 
 # Dividing by 3 lengthens the main loop, which matters only where two warpgroups keep an SM busy.
 _DEPTHS = (4, 3, 2, 1), (4, 2, 1)
 _USUAL_AREA = 128 * 128  # The best block in published timings, which wins a tie.
 _WGMMA_K = 16
-_FILL = 0.8  # With tiles for fewer of the SMs than this, splits are tried.
-_MAX_SPLITS = 128
 _LARGE_TILE_REGISTERS = 128
 
 
@@ -36,8 +32,9 @@ def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> A
     if found := choices(problem, device, hints):
         return found[0].blueprint
     arrays = Arrays(problem)
-    rows, columns = (wanted or COLUMNS[0] for wanted in _hinted_sides(arrays, hints))
-    return _Arrangement(arrays, device, hints, rows).draft(columns)
+    rows, columns = (wanted or COLUMNS[0] for wanted in hinted_sides(arrays, hints))
+    draft = _Arrangement(arrays, device, hints, rows).draft(columns)
+    return replace(draft, tile_matmul=hints.tile_matmul)
 
 
 def choices(
@@ -45,18 +42,12 @@ def choices(
 ) -> list[Choice[AttentionBlueprint]]:
     """Best first. A remainder has no say, so the output's bits do not depend on it."""
     arrays = Arrays(problem.tuned_as)
-    wanted, _ = _hinted_sides(arrays, hints)
+    wanted, _ = hinted_sides(arrays, hints)
     arrangements = (
         _Arrangement(arrays, device, hints, rows)
         for rows in ([wanted] if wanted else up_to(ROWS, arrays.extent(arrays.rows)))
     )
     return ranked(choice for each in arrangements if (choice := each.best()))
-
-
-def _hinted_sides(arrays: Arrays, hints: AttentionHints) -> tuple[int | None, int | None]:
-    """For the rows and the columns."""
-    queries, keys = hints.block_queries, hints.block_keys
-    return (keys, queries) if arrays.spec.holds_keys else (queries, keys)
 
 
 @dataclass(frozen=True)
@@ -69,7 +60,7 @@ class _Arrangement:
     rows: int
 
     def best(self) -> Choice[AttentionBlueprint] | None:
-        arrays, (_, wanted) = self.arrays, _hinted_sides(self.arrays, self.hints)
+        arrays, (_, wanted) = self.arrays, hinted_sides(self.arrays, self.hints)
         legal = {n: choice for n in COLUMNS if (choice := self._complete(self.draft(n)))}
 
         def ladder(size: TileSize) -> Iterator[TileSize]:
@@ -100,7 +91,7 @@ class _Arrangement:
     def _complete(self, draft: AttentionBlueprint) -> Choice[AttentionBlueprint] | None:
         """The best splits, each with the deepest pipeline that is legal and of use."""
         problem, completed = self.arrays.problem, []
-        for splits in self._splits(draft):
+        for splits in useful_splits(self._geometry(draft), self.hints, self.device.sm_count):
             could_persist = _could_persist(self._geometry(replace(draft, splits=splits)))
             for persistent in (False, True)[: 1 + could_persist]:
                 each = replace(draft, splits=splits, persistent=persistent)
@@ -114,22 +105,12 @@ class _Arrangement:
                     completed.append(Choice(blueprint, seconds, complexity))
         return ranked(completed)[0] if completed else None
 
-    def _splits(self, draft: AttentionBlueprint) -> list[int]:
-        geometry, sms = self._geometry(draft), self.device.sm_count
-        if self.hints.splits or geometry.blocks >= _FILL * sms:
-            return [draft.splits]
-        steps = 1 if geometry.spec.streams_rows else geometry.tiles(geometry.columns)
-        most = min(max(steps, math.prod(geometry.repeats.values())), _MAX_SPLITS)
-        filling = sms // geometry.blocks
-        counts = 1, ceil_div(filling, 4), ceil_div(filling, 2), filling, 2 * sms // geometry.blocks
-        return sorted({min(count, most) for count in counts})
-
     def _geometry(self, blueprint: AttentionBlueprint) -> Geometry:
         return Geometry(self.arrays.problem, blueprint, self.device)
 
 
 def _tile(columns: int) -> TileSize:
-    return TileSize(SM90.mma_m, columns, _WGMMA_K)
+    return TileSize(WGMMA.m, columns, _WGMMA_K)
 
 
 def _could_persist(geometry: Geometry) -> bool:
@@ -160,6 +141,6 @@ def _has_spare_registers(geometry: Geometry) -> bool:
     is_masked = geometry.is_irregular or (geometry.has_band and is_short)
     return not (
         columns > COLUMNS[0]
-        and geometry.accumulator_registers == geometry.device.arch.max_accumulator_registers
+        and geometry.accumulator_registers == WGMMA.max_accumulator_registers
         and (problem.scores_are_logits or problem.has("scale") or problem.dropout_rate or is_masked)
     )

@@ -12,9 +12,9 @@ from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.indexing import Index, Position, divide
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._kernels.sm90 import tma
+from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from cubek_jax._ops.attention.sm90.producer import Producer
-from cubek_jax._ops.attention.sm90.scheduler import Block, WorkTile
 
 _ROWS, _COLUMNS = 32, 32  # Eight bytes a thread.
 _COLUMNS_AT_ONCE = 128  # As many loads in flight as the producer's registers hold.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from cubek_jax._ops.cases import (
     CUBLAS,
     F16,
     F32,
+    MMA_HINT,
     MODEL_PREFIX,
     MOSAIC,
     OURS,
@@ -25,6 +27,7 @@ from cubek_jax._ops.cases import (
     case_name,
     has_mosaic_peer,
     label,
+    on_mma,
 )
 from cubek_jax._ops.matmul.cases.shapes import MODEL_SHAPES
 
@@ -33,11 +36,11 @@ _TF32_TOLERANCE = 2**-8  # Tensor cores cut each operand to 11 bits.
 
 
 def checks() -> list[CheckCase]:
-    return [*_matmuls(), *_contractions(), *_linears(), *_neighbours()]
+    return [*_matmuls(), *_contractions(), *_linears(), *_neighbours(), *_hinted()]
 
 
 def benchmarks(sm_count: int) -> list[BenchCase]:
-    return [*_timed_matmuls(sm_count), *_model_matmuls(), *_timed_linears()]
+    return [*_timed_matmuls(sm_count), *_model_matmuls(), *_timed_linears(), *_timed_on_mma()]
 
 
 def _matmul(
@@ -53,7 +56,8 @@ def _matmul(
     ours = functools.partial(
         ck.matmul, strategy=ck.BlueprintStrategy.maybe_forced_default(blueprint)
     )
-    return CheckCase(case_name("matmul", *inputs, note=note), ours, jnp.matmul, inputs, needs_gpu)
+    name = case_name("matmul", *inputs, note=note)
+    return CheckCase(name, ours, jnp.matmul, inputs, needs_gpu, needs_hopper=bool(blueprint))
 
 
 def _matmuls() -> Iterator[CheckCase]:
@@ -108,6 +112,7 @@ def _einsum(
         functools.partial(jnp.einsum, subscripts),
         inputs,
         needs_gpu,
+        needs_hopper=hints.get("tile", [0])[0] == 64,
         has_gradients=dtypes[0] in (BF16, F16, F32),
         tolerance=_TF32_TOLERANCE if out_dtype == F32 and not precision else None,
     )
@@ -140,8 +145,7 @@ def _contractions() -> Iterator[CheckCase]:
 def _linear(m: int, n: int, k: int, dtype: str, activation: Any, *, needs_gpu: bool) -> CheckCase:
     inputs = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in ((m, k), (k, n), (n,)))
 
-    def ours(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-        return ck.linear(x, weight, bias, activation=activation, precision="highest")
+    ours = functools.partial(ck.linear, activation=activation, precision="highest")
 
     def reference(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
         return getattr(jax.nn, activation)(x @ weight + bias)
@@ -169,6 +173,21 @@ def _neighbours() -> Iterator[CheckCase]:
         inputs = array(m, k), array(2 * n, k, dtype="int8"), array(m, n)
         name = case_name("matmul", *inputs, note="among its neighbours")
         yield CheckCase(name, ck.with_kernels(layer), layer, inputs, needs_gpu, has_gradients=False)
+
+
+def _hinted() -> Iterator[CheckCase]:
+    def hinted(*arguments: Any, needs_gpu: bool = True, **hints: Any) -> CheckCase:
+        hints |= {"tile_matmul": ck.TileMatmulKind.MMA}
+        return replace(_einsum(*arguments, needs_gpu=needs_gpu, **hints), needs_hopper=True)
+
+    yield hinted("mk,kn->mn", (136, 200), (200, 131), (BF16, BF16), needs_gpu=False)
+    yield hinted("mk,kn->mn", (4104, 4096), (4096, 4160), (BF16, BF16))
+    yield hinted("mk,kn->mn", (8, 4096), (4096, 4096), (F16, F16))
+    yield hinted("km,kn->mn", (4224, 2056), (4224, 2112), (BF16, BF16), splits=3)
+    for dtypes in (F32, F32), ("int8", "int8"), (E4M3, E5M2):
+        yield hinted("mk,nk->mn", (2056, 1056), (2112, 1056), dtypes)
+    case = _linear(4104, 3080, 64, BF16, "gelu", needs_gpu=True)
+    yield on_mma(replace(case, ours=functools.partial(case.ours, strategy=MMA_HINT)))
 
 
 def _gradients(matmul: Function, a: jax.Array, b: jax.Array, cotangent: jax.Array) -> Any:
@@ -207,6 +226,15 @@ def _model_matmuls() -> Iterator[BenchCase]:
         contenders = {OURS: [shape.through(ck.einsum)], XLA: [shape.through(jnp.einsum)]}
         flops = None if shape.is_memory_bound else shape.flops
         yield BenchCase(MODEL_PREFIX + shape.name, shape.inputs, contenders, flops)
+
+
+def _timed_on_mma() -> Iterator[BenchCase]:
+    hinted = functools.partial(ck.einsum, strategy=MMA_HINT)
+    names = "Llama 3 8B, q", "Llama 3 8B, up, dw", "Llama 3 8B, up, int8", "BERT-large, up, TF32"
+    for shape in (x for x in MODEL_SHAPES if x.name in names):
+        contenders = {OURS: [shape.through(hinted)], XLA: [shape.through(jnp.einsum)]}
+        name = MODEL_PREFIX + shape.name
+        yield on_mma(BenchCase(name, shape.inputs, contenders, shape.flops, CUBLAS))
 
 
 def _linear_in_xla(x: jax.Array, w: jax.Array, bias: jax.Array, *, activation: str) -> jax.Array:

@@ -1,20 +1,34 @@
 """The cases of quantised weights in `check` and `bench`."""
 
+import functools
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import cubek_jax as ck
-from cubek_jax._ops.cases import BF16, F16, F32, OURS, XLA, BenchCase, CheckCase, array
+from cubek_jax._ops.cases import (
+    BF16,
+    F16,
+    F32,
+    MMA_HINT,
+    OURS,
+    XLA,
+    BenchCase,
+    CheckCase,
+    array,
+    on_mma,
+)
 from cubek_jax._ops.matmul.quantised.problem import BITS
 
 _GROUP = 128
 _FORMATS = ("int4", BF16), ("int8", BF16), ("float8_e4m3fn", F16)
 
 
-def _ours(x: jax.Array, weight: jax.Array, scale: jax.Array) -> jax.Array:
-    return ck.linear(x, weight, weight_scale=scale)
+def _ours(x: jax.Array, weight: jax.Array, scale: jax.Array, strategy: Any = None) -> jax.Array:
+    return ck.linear(x, weight, weight_scale=scale, strategy=strategy)
 
 
 def _plain(x: jax.Array, weight: jax.Array, scale: jax.Array) -> jax.Array:
@@ -34,7 +48,10 @@ def checks() -> Iterator[CheckCase]:
     for sizes in (5, 256, 264), (40, 4096, 14336):
         for formats in _FORMATS:
             name, inputs = _case(*formats, *sizes)
-            yield CheckCase(name, _ours, _plain, inputs, sizes[0] > 5, has_gradients=False)
+            case = CheckCase(name, _ours, _plain, inputs, sizes[0] > 5, has_gradients=False)
+            yield case
+            if case.needs_gpu:
+                yield on_mma(replace(case, ours=functools.partial(_ours, strategy=MMA_HINT)))
 
 
 def benchmarks() -> Iterator[BenchCase]:

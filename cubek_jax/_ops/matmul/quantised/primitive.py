@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._arch import SM90
-from cubek_jax._core import Inferred, Signature
+from cubek_jax._core import Signature, inherited
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.primitive import matmul_p
-from cubek_jax._ops.matmul.quantised import reference
+from cubek_jax._ops.matmul.quantised import reference, selector
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
-from cubek_jax._ops.matmul.quantised.sm90 import selector
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.operation import Operation
@@ -26,7 +24,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     problem = _QUANTISED.problem(primals, **params)
     (own, weight_axes, scale_axes), out = problem.signature.inputs, problem.signature.output
     terms = [] if type(dx) is ad.Zero else [bind(quantised_p, dx, weight, scale, **params)]
-    wide, shared = accumulator_dtype(x.dtype), params | {"strategy": Inferred()}
+    wide = accumulator_dtype(x.dtype)
+    shared = params | {"strategy": inherited(params["strategy"], MatmulHints)}
 
     # Computed again in the backward pass, so that the only residuals are the operands.
     @jax.checkpoint
@@ -58,7 +57,7 @@ def _transpose(cotangent: Any, x: Any, *others: jax.Array, **params: Any) -> lis
         return [None] * 3
     (own, *inputs, out), dtype = params["signature"].arrays, x.aval.dtype
     params |= {"signature": Signature((out, *inputs), own), "out_dtype": dtype.name}
-    params["strategy"] = Inferred()
+    params["strategy"] = inherited(params["strategy"], MatmulHints)
     # Or XLA could keep the forward pass's wide copy of the weight for this one.
     operands = jax.lax.optimization_barrier((cotangent.astype(dtype), *others))
     return [bind(quantised_p, *operands, **params), None, None]
@@ -69,7 +68,7 @@ _QUANTISED = Operation(
     problem_type=QuantisedProblem,
     hints_type=MatmulHints,
     blueprint_type=MatmulBlueprint,
-    selectors={SM90.name: selector},
+    selector=selector,
     reference=reference.reference,
     per_shard=summed_over_shards,
 )

@@ -1,0 +1,36 @@
+"""Blackwell. Counts, sizes and peaks are from the datasheets. Other rates are guessed.
+
+Our kernels use `mma.sync` there, which has about a quarter of the rate of a B200's own instruction.
+"""
+
+from cubek_jax._arch.device import Arch, Device
+
+SM100 = Arch(compute_capability="10.0", shared_memory_bytes=232_448, sm_threads=2048)
+SM120 = Arch(compute_capability="12.0", shared_memory_bytes=101_376, sm_threads=1536)
+
+B200 = Device(
+    name="b200",
+    kind="NVIDIA B200",
+    arch=SM100,
+    sm_count=148,
+    memory_bytes=180 * 10**9,
+    peak_memory_bytes_per_second=7672 * 10**9,
+    memory_bytes_per_second=6.75e12,
+    l2_bytes=126 * 2**20,
+    l2_bytes_per_second=12.0e12,
+    tensor_flops_per_second=520e12,
+    cycles_per_second=1.8e9,
+)
+RTX5090 = Device(
+    name="rtx5090",
+    kind="NVIDIA GeForce RTX 5090",
+    arch=SM120,
+    sm_count=170,
+    memory_bytes=32 * 10**9,
+    peak_memory_bytes_per_second=1792 * 10**9,
+    memory_bytes_per_second=1.58e12,
+    l2_bytes=96 * 2**20,
+    l2_bytes_per_second=7.0e12,
+    tensor_flops_per_second=210e12,
+    cycles_per_second=2.4e9,
+)

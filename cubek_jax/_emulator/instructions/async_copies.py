@@ -1,0 +1,89 @@
+"""`cp.async`: each thread copies up to 16 bytes to shared memory, and waits for its own."""
+
+import numpy as np
+
+from cubek_jax._emulator.clocks import stamp
+from cubek_jax._emulator.decoding import Decoder, Effect, Reader, means
+from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.instructions import loads, spaces
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.registers import PRED, U32
+from cubek_jax._emulator.tensor_map import CHUNK
+
+
+@means("cp.async")
+def _copy(op: Decoder) -> Effect:
+    """The bytes arrive at once, since whoever touches them before the wait is reported anyway."""
+    sizes = (CHUNK,) if op.one_of("ca", "cg") == "cg" else (4, 8, CHUNK)
+    has_policy = op.flag("L2::cache_hint")
+    op.ignore("L2::64B", "L2::128B", "L2::256B")
+    if (spaces.take_space(op), spaces.take_space(op)) != ("shared", "global"):
+        op.refuse("a copy that is not from global to shared memory")
+    target, source, size = op.address(0), op.address(1), op.number(2)
+    if size not in sizes:
+        op.refuse(f"a copy of {size} bytes")
+    wanted = _bytes_read(op, size) if len(op.operands) - has_policy > 3 else None
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        registers, shared = group.registers, group.block.shared
+        counts = wanted(registers) if wanted else np.full(len(lanes.mask), size)
+        if (lanes.of(counts) > size).any():
+            raise RuleError(f"out-of-bounds access: a copy of {size} bytes cannot read more")
+        data = _read(group, lanes, source(registers), counts, size)
+        places = target(registers)
+        pieces = shared.pieces(lanes.of(places), size)
+        loads.count_conflicts(group, shared, lanes, places, size)
+        copies = group.async_copies
+        agents = copies.first_agent + lanes.warp_of_thread[:, None]
+        landing = stamp(agents, copies.issue(lanes.mask, group.step), group.step)
+        who = group.accessor(lanes.warp_of_thread)._replace(stamps=landing)
+        shared.store(pieces, lanes.of(data), who)
+
+    return Effect(run)
+
+
+def _bytes_read(op: Decoder, size: int) -> Reader:
+    """The fourth operand counts them, or is a predicate that says to read none."""
+    if not op.is_predicate(3):
+        return op.reader(3, U32)
+    ignores = op.reader(3, PRED)
+    return lambda registers: np.where(ignores(registers), 0, size)
+
+
+def _read(
+    group: Warpgroup, lanes: Lanes, address: np.ndarray, counts: np.ndarray, size: int
+) -> np.ndarray:
+    """Every thread's bytes, with zeros for those that it does not read."""
+    data = np.zeros((len(address), size), np.uint8)
+    for count in np.unique(lanes.of(counts)).tolist():
+        if not count:
+            continue
+        reading = lanes.where(counts == count)
+        try:
+            memory, places = spaces.resolve(group, reading, "global", address)
+            pieces = memory.pieces(reading.of(places), size, count)
+            if memory.shadow:
+                memory.shadow.read(pieces, size, group.accessor(reading.warp_of_thread))
+        except RuleError as error:
+            error.at = int(np.searchsorted(lanes.threads, reading.threads[error.at]))
+            raise
+        data[reading.threads, :count] = memory.gather(pieces, size)[:, :count]
+    return data
+
+
+@means("cp.async.commit_group")
+def _commit(_: Decoder) -> Effect:
+    return Effect(lambda group, lanes: group.async_copies.commit(lanes.mask))
+
+
+@means("cp.async.wait_group", "cp.async.wait_all")
+def _wait(op: Decoder) -> Effect:
+    left = op.number(0) if op.opcode.endswith("group") else None
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        if left is None:
+            group.async_copies.commit(lanes.mask)
+        group.async_copies.wait(lanes.mask, left or 0)
+
+    return Effect(run)

@@ -1,0 +1,32 @@
+"""The values that tensor cores read from their operands' bytes."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from cubek_jax._emulator.registers import Type
+
+_TF32_BITS = 0xFFFFE000
+
+type Widen = Callable[[np.ndarray], np.ndarray]  # From bytes, along the last axis.
+
+
+def widening(kind: Type, sign: int) -> Widen:
+    """To a float in which the products are exact. TF32 drops its low bits, with no rounding."""
+    if kind.name == "tf32":
+        return lambda x: (x.view(np.uint32) & _TF32_BITS).view(np.float32) * np.float32(sign)
+    if kind.name == "bf16" and sign > 0:
+        return lambda x: x.view(kind.dtype).astype(np.float32)
+    return functools.partial(_looked_up, _values(kind, sign), f"u{kind.nbytes}")
+
+
+@functools.cache
+def _values(kind: Type, sign: int) -> np.ndarray:
+    every = np.arange(256**kind.nbytes, dtype=f"u{kind.nbytes}").view(kind.dtype)
+    with np.errstate(invalid="ignore"):
+        return every.astype(np.float32 if kind.is_float else np.float64) * sign
+
+
+def _looked_up(values: np.ndarray, bits: str, data: np.ndarray) -> np.ndarray:
+    return values.take(data.view(bits))

@@ -1,0 +1,78 @@
+"""`mma.sync`: a warp multiplies 16 rows by 8 columns, all of them in registers."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from cubek_jax._emulator.decoding import Decoder, Effect, Reader, means
+from cubek_jax._emulator.faults import require
+from cubek_jax._emulator.instructions.factors import Widen, widening
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.machine import Warpgroup
+from cubek_jax._emulator.registers import TYPES, U32, Type
+from cubek_jax._emulator.settings import WARP, WARPGROUP
+from cubek_jax._emulator.tensor_core import Registers
+
+_M, _N = 16, 8
+_WARPS = WARPGROUP // WARP
+_BITS = {"tf32": 32, "f16": 16, "bf16": 16, "s4": 4, "u4": 4}
+_BITS |= dict.fromkeys(("s8", "u8", "e4m3", "e5m2"), 8)
+
+
+@means("mma")
+def _multiply(op: Decoder) -> Effect:
+    op.ignore("sync", "aligned", "row", "col")
+    shape = re.fullmatch(r"m16n8k(\d+)", op.modifiers.pop(0)) or op.refuse("its shape")
+    depth, saturates, result = int(shape[1]), op.flag("satfinite"), op.type()
+    a_type, b_type, addend = op.one_of(*_BITS), op.one_of(*_BITS), op.type()
+    a, b = ([op.reader(name, U32) for name in op.parts(at)] for at in (1, 2))
+    if {len(a) * 64, len(b) * 128} != {depth * _BITS[a_type], depth * _BITS[b_type]}:
+        op.refuse("its shape")
+    addend, result = map(_in_registers, (addend, result))
+    c = [op.reader(name, addend) for name in op.parts(3)]
+    slots = [op.target(name, result) for name in op.parts(0)]
+    widen_a, widen_b = _widening(a_type), _widening(b_type)
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        require(lanes.count == WARP * len(lanes.warps), "divergence: mma needs a whole warp")
+        registers = group.registers
+        left, right = _factor(registers, a, _M, widen_a), _factor(registers, b, _N, widen_b)
+        total = left @ right.swapaxes(1, 2)
+        # Thread 32w + 4g + q holds rows g + 8h and columns 2q + c, in the order h, c.
+        order = (1, 0, 2, 3, 4) if len(slots) == 2 else (1, 4, 0, 2, 3)
+        total = total.reshape(_WARPS, 2, 8, 4, 2).transpose(order).reshape(len(slots), -1)
+        total = total + np.array([read(registers) for read in c])
+        if not result.is_float:
+            total = (total.clip(-(2**31), 2**31 - 1) if saturates else total).astype(np.int64)
+        for slot, value in zip(slots, total.astype(result.dtype), strict=True):
+            registers[slot] = value if len(value) == WARPGROUP else value.view(np.uint32)
+        if counts := group.grid.counts:
+            counts.tensor_flops += 2 * _M * _N * depth * len(lanes.warps)
+
+    return Effect(run, together=WARP)
+
+
+def _in_registers(kind: Type) -> Type:
+    return TYPES["f16x2"] if kind.name == "f16" else kind
+
+
+def _factor(registers: Registers, readers: Sequence[Reader], rows: int, widen: Widen) -> np.ndarray:
+    """As [warp, rows, k]. Of h groups of 8 rows, thread 4g + q holds word q of rows g + 8h.
+
+    Its registers go through the groups, and then on to the next four words.
+    """
+    words = np.array([read(registers) for read in readers]).reshape(-1, rows // 8, _WARPS, 8, 4)
+    return widen(words.transpose(2, 1, 3, 0, 4).reshape(_WARPS, rows, -1).copy().view(np.uint8))
+
+
+def _widening(name: str) -> Widen:
+    if _BITS[name] >= 8:
+        return widening(TYPES[name], 1)
+    return functools.partial(_nibbles, np.int8 if name == "s4" else np.uint8)
+
+
+def _nibbles(dtype: type, data: np.ndarray) -> np.ndarray:
+    pairs = np.stack([data << 4, data], -1).view(dtype) >> 4
+    return pairs.reshape(*data.shape[:-1], -1).astype(np.float64)

@@ -1,0 +1,28 @@
+"""Which GPUs have an instruction, after the PTX manual's notes on targets."""
+
+import re
+
+type Version = tuple[int, ...]  # A compute capability.
+
+# A pattern that an opcode holds, the first version that has it, and the first that lacks it again.
+_RANGES: list[tuple[str, Version, Version | None]] = [
+    (r"^wgmma\.", (9, 0), (10, 0)),
+    (r"^redux\..*f32", (10, 0), (11, 0)),
+    (r"f32x2$|^(ld|st)\..*\.(v8\.\w32|v4\.\w64)$|^cvt\..*bf16x2\.e\dm\dx2", (10, 0), None),
+    (r"^(cp\.(reduce\.)?async\.bulk|st\.async|stmatrix|setmaxnreg|griddepcontrol)", (9, 0), None),
+    (r"^(elect|mapa|fence\.proxy\.async|mbarrier\.try_wait)|cluster|_tx", (9, 0), None),
+    (r"^(add|sub|mul|setp|ex2|tanh|atom|red)\..*bf16|^(atom|red)\..*\.v\d", (9, 0), None),
+    (r"e4m3|e5m2", (8, 9), None),
+]
+
+
+def why_lacking(opcode: str, version: Version) -> str | None:
+    for pattern, first, stop in _RANGES:
+        if (version < first or (stop and version >= stop)) and re.search(pattern, opcode):
+            having = f"only {_name(first)} has" if stop else f"came with {_name(first)}"
+            return f"{_name(version)} lacks an instruction that {having}"
+    return None
+
+
+def _name(version: Version) -> str:
+    return f"sm_{version[0]}{version[1]}"

@@ -1,0 +1,56 @@
+"""Buffers in shared memory, and barriers between the threads that use them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._arch import mosaic
+from cubek_jax._compat import architecture
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import BLOCK, Ref
+
+
+def transforms(dtype: Any, swizzle: int | None, *, tiled: bool) -> tuple[Any, ...]:
+    found: list[Any] = [plgpu.SwizzleTransform(swizzle)] if swizzle else []  # type: ignore[abstract]
+    if tiled and swizzle:
+        tile = mosaic.SWIZZLE_ROWS, swizzle // jnp.dtype(dtype).itemsize
+        found.insert(0, plgpu.TilingTransform(tile))  # type: ignore[abstract]
+    return tuple(found)
+
+
+def buffer(shape: Sequence[int], dtype: Any, swizzle: int | None, *, tiled: bool) -> object:
+    """wgmma reads only a tiled buffer; an untiled one takes any count of rows."""
+    return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=transforms(dtype, swizzle, tiled=tiled))
+
+
+def warpgroup_barrier() -> None:
+    """`commit_smem` is one, and the interpreter knows it, but it aborts LLVM before Hopper."""
+    if architecture.version() >= (9, 0):
+        plgpu.commit_smem()
+    else:
+        plgpu.inline_mgpu()(lambda _: utils.warpgroup_barrier())()
+
+
+def span(number: Index, size: int, granule: int = mosaic.SWIZZLE_ROWS) -> pl.Slice:
+    """The `number`th run of `size` elements, which may overhang the array.
+
+    Nothing checks an offset that is known only at run time, and a misaligned one reads the wrong
+    data on a GPU alone. So every offset is made here, as a multiple of a size that is checked.
+    """
+    assert size % granule == 0, f"{size} is not a multiple of {granule}"
+    if isinstance(number, int):  # Pallas lets a slice overhang only from a run-time start.
+        number += 0 * lax.axis_index(BLOCK)
+    return pl.Slice(number * size, size)
+
+
+def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: bool) -> Ref:
+    """One worker's rows (`axis` 0) or columns (1) of a stage, which may hold the transpose."""
+    stored_axis = 1 - axis if transposed else axis
+    if size != smem.shape[stored_axis]:
+        smem = smem.at[(slice(None),) * stored_axis + (span(number, size),)]
+    return smem.transpose((1, 0)) if transposed else smem

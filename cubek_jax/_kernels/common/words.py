@@ -1,0 +1,35 @@
+"""Arithmetic on one thread's own int32s, inside `inline_mgpu`. It costs no tracing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax.experimental.mosaic.gpu import utils
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+
+def _binary(operation: Callable[[Any, Any], Any]) -> Callable[["Word", "Word | int"], "Word"]:
+    return lambda x, y: Word(operation(x.value, Word.of(y).value))
+
+
+@dataclass(frozen=True)
+class Word:
+    """Unsigned. An int may stand on either side of an operator that commutes."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, x: Any) -> "Word":
+        """From an int, or from a scalar that `inline_mgpu` was given."""
+        if isinstance(x, int):
+            return cls(utils.c(x - (x >> 31 << 32), ir.IntegerType.get_signless(32)))
+        return x if isinstance(x, Word) else cls(x.registers.item())
+
+    __add__ = __radd__ = _binary(arith.addi)
+    __mul__ = __rmul__ = _binary(arith.muli)
+    __and__ = _binary(arith.andi)
+    __or__ = _binary(arith.ori)
+    __xor__ = _binary(arith.xori)
+    __floordiv__ = _binary(arith.divui)
+    __mod__ = _binary(arith.remui)

@@ -1,0 +1,1 @@
+"""Parts that need only `cp.async`, `ldmatrix` and `mma.sync`, which every GPU since Ampere has."""

@@ -1,0 +1,43 @@
+"""A matmul's epilogue with no TMA: subtiles cross shared memory, and threads store whole rows."""
+
+from dataclasses import replace
+
+import jax
+
+from cubek_jax._arch import mosaic
+from cubek_jax._compat import pallas
+from cubek_jax._kernels.common import shared_memory
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.gemm.subtiles import Source, Subtile, SubtileEpilogue
+from cubek_jax._kernels.sm80 import copies
+from cubek_jax._kernels.sm80.mainloop import Operand, Windows
+from cubek_jax._kernels.sm80.mma import Warps
+from cubek_jax._kernels.sm80.threads import Threads
+
+
+class DirectSource(Source):
+    """Each thread loads the pairs that it needs. Its rows have an even length."""
+
+    operand: Windows
+    is_interpreted: bool
+
+    def read(self, subtile: Subtile) -> jax.Array:
+        window, shape = self.operand.window(subtile.at), self.operand.tile
+        return window.read(shape) if self.is_interpreted else window.load(shape, subtile.layout)
+
+
+class StagedEpilogue(SubtileEpilogue):
+    out: Operand
+    threads: Threads
+    warps: Warps | None  # None for unit tiles.
+
+    def store(self, value: jax.Array, gmem: Ref, subtile: Subtile, number: int, count: int) -> None:
+        """Two stages take turns, so one barrier a subtile orders both the reads and the writes."""
+        stages = self.out.stages
+        stage = subtile.warpgroup * mosaic.STORE_STAGES + number % mosaic.STORE_STAGES
+        if self.warps:
+            self.warps.store(stages, stage, value.astype(gmem.dtype))
+        else:
+            pallas.store(stages.smem.at[stage], value.astype(gmem.dtype))
+        shared_memory.warpgroup_barrier()
+        copies.store(self.threads, stages, stage, replace(self.out, gmem=gmem).window(subtile.at))

@@ -1,0 +1,84 @@
+"""Stages of shared memory that threads address themselves, laid out as Mosaic would."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from jax.experimental.mosaic.gpu import utils
+from jaxlib.mlir.dialects import llvm
+
+from cubek_jax._arch import VECTOR_BYTES, mosaic
+from cubek_jax._compat import pallas
+from cubek_jax._kernels.common import shared_memory
+from cubek_jax._kernels.common.launch import Part, Ref
+from cubek_jax._kernels.common.words import Word
+from cubek_jax._kernels.sm80.threads import int32
+
+_ROWS = mosaic.SWIZZLE_ROWS
+
+
+class Addressing(NamedTuple):
+    """One stage: tiles of 8 rows by one swizzle, in which the row permutes the 16-byte chunks."""
+
+    rows: int
+    row_bytes: int
+    swizzle: int | None
+    # Rows 0 to 3 of eight go to the even places. Lanes that take 32 bytes of each of those rows, as
+    # they do to transpose f32 or to store its sums, then meet different banks.
+    interleaves: bool
+
+    def offset(self, row: Any, byte: Any) -> Any:
+        """Of ints or `Word`s."""
+        if not (width := self.swizzle):
+            return row * self.row_bytes + byte
+        line = row % 4 * 2 + row // 4 % 2 if self.interleaves else row % _ROWS
+        flipped = line // (mosaic.SWIZZLE_BYTES[0] // width) * VECTOR_BYTES
+        tile = row // _ROWS * self.row_bytes + byte // width * width
+        return tile * _ROWS + line * width + (byte % width ^ flipped)
+
+    def address(self, start: Word, own: Sequence[Word], step: Sequence[int]) -> tuple[Any, int]:
+        """Of a thread's `own` row and byte, plus a `step`: as a register and a constant.
+
+        Steps by whole tiles share the register.
+        """
+        down, across = (step[0] % _ROWS, step[1] % self.swizzle) if self.swizzle else (0, 0)
+        near = start + self.offset(own[0] + down, own[1] + across)
+        return near.value, self.offset(step[0] - down, step[1] - across)
+
+    def start(self, smem: Any, stage: Any) -> Word:
+        first = Word(llvm.ptrtoint(int32(), utils.memref_ptr(smem)))
+        return first + Word.of(stage) * (self.rows * self.row_bytes)
+
+
+class Stages(Part):
+    smem: Ref  # [stages, ..., columns]
+    swizzle: int | None
+    is_tiled: bool = True  # If not, a swizzled row is one tile wide.
+    interleaves: bool = False
+
+    @classmethod
+    def create(
+        cls, shape: Sequence[int], dtype: Any, swizzle: int | None, *, is_tiled: bool = True
+    ) -> Self:
+        smem = shared_memory.buffer(shape, dtype, swizzle, tiled=is_tiled)
+        return cls(smem=smem, swizzle=swizzle, is_tiled=is_tiled)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of one."""
+        return math.prod(self.smem.shape[1:-1]), self.smem.shape[-1]
+
+    @property
+    def itemsize(self) -> int:
+        return self.smem.dtype.itemsize
+
+    @property
+    def addressing(self) -> Addressing:
+        rows, columns = self.shape
+        return Addressing(rows, columns * self.itemsize, self.swizzle, self.interleaves)
+
+    @property
+    def ref_type(self) -> Any:
+        """As an argument of `inline_mgpu`."""
+        own = shared_memory.transforms(self.smem.dtype, self.swizzle, tiled=self.is_tiled)
+        return pallas.ref_type(own)

@@ -1,0 +1,1 @@
+"""What attention's kernels share, whichever instruction multiplies their tiles."""

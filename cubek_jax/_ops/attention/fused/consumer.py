@@ -1,0 +1,130 @@
+"""A warpgroup that multiplies, as the algorithms see it. Each instruction has a subclass."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._compat import pallas
+from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.online_softmax import PER_ROW
+from cubek_jax._ops.attention.fused.geometry import Geometry
+from cubek_jax._ops.attention.fused.layouts import STATISTICS
+from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler, Vectors, WorkTile
+from cubek_jax._ops.attention.problem import AttentionProblem
+
+# A factor is one 16-bit matrix or the bf16 parts of an f32 one, the largest first. Each is a tile
+# in registers, or lies in shared memory.
+type Parts = Sequence[Any]
+type Pairs = Sequence[tuple[Parts, Parts]]  # The factors of products that are to be summed.
+type Tiles = dict[str, Any]  # By the name of a result.
+
+
+def split(x: jax.Array, problem: AttentionProblem) -> list[jax.Array]:
+    parts = [x.astype(problem.mma_dtype)]
+    for _ in range(problem.parts - 1):
+        # Without the barrier the compiler rounds them one by one, and not in pairs.
+        parts[-1] = lax.optimization_barrier(parts[-1])
+        x -= parts[-1].astype(jnp.float32)
+        parts.append(x.astype(problem.mma_dtype))
+    return parts
+
+
+def transposed(parts: Parts) -> Parts:
+    return [x.transpose((1, 0)) for x in parts]
+
+
+def orders(parts: int) -> list[tuple[int, int]]:
+    """The products of parts that matter, smallest first: three of four, or six of nine."""
+    return [(x, order - x) for order in reversed(range(parts)) for x in range(order + 1)]
+
+
+def field_of(name: str) -> tuple[int, ...]:
+    """The statistics share one array, so each has an index there."""
+    return (STATISTICS.index(name),) if name in STATISTICS else ()
+
+
+@dataclass(frozen=True)
+class Consumer(abc.ABC):
+    geometry: Geometry
+    scheduler: Scheduler
+    results: Mapping[str, Ref]
+    warpgroup: Index
+    position: Position
+
+    @abc.abstractmethod
+    def walk[C](self, visit: Callable[[Block, C], C], carry: C) -> tuple[Index, C]:
+        """Visits each block that its rows see. Returns the count of steps so far, and the carry."""
+
+    @abc.abstractmethod
+    def wait_for_operands(self, block: Block) -> dict[str, Parts]:
+        """One step's. Of the row operands it gives its own rows."""
+
+    @abc.abstractmethod
+    def wait_for_auxiliary(self, block: Block) -> Index:
+        """Their stage."""
+
+    def release(self, roles: Iterable[str], step: Index) -> None:  # noqa: B027
+        """Says that no more matmuls will read a step's column operands."""
+
+    def release_auxiliary(self, step: Index) -> None:  # noqa: B027
+        """Likewise."""
+
+    @abc.abstractmethod
+    def buffer(self, role: str) -> Ref:
+        """An auxiliary operand's stages."""
+
+    @abc.abstractmethod
+    def product(self, pairs: Pairs) -> jax.Array:
+        """A tile of scores."""
+
+    @abc.abstractmethod
+    def accumulate(
+        self, totals: Tiles, factors: Mapping[str, Pairs], release: Callable[[], None]
+    ) -> Tiles:
+        """Adds to each total its products."""
+
+    @abc.abstractmethod
+    def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:
+        """A result with no accumulator leaves `after` one of its shape, through the same buffer."""
+
+    def store_vector(self, name: str, vector: jax.Array) -> None:
+        """One value for each row."""
+        *stack, _ = self.geometry.results[name].view
+        at = *(self.position[axis] for axis in stack), self.rows_at(self.position)
+        pallas.store(self.results[name].at[at], vector)
+
+    @property
+    def tile(self) -> Index:
+        """Its rows' number, counted in warpgroups."""
+        return self.tile_at(self.position)
+
+    def tile_at(self, position: Position) -> Index:
+        return position[self.geometry.rows] * self.geometry.consumers + self.warpgroup
+
+    def rows_at(self, position: Position) -> pl.Slice:
+        return pl.ds(
+            self.tile_at(position) * self.geometry.consumer_rows, self.geometry.consumer_rows
+        )
+
+    def load_row_vectors(self, work: WorkTile) -> Vectors:
+        """What varies along the rows alone stays in registers through the loop."""
+        geometry, vectors = self.geometry, {}
+        for role, array in geometry.operands.items():
+            if role not in (*geometry.buffers, "sinks") and geometry.sides(array.view):
+                for name in STATISTICS if role == "statistics" else [role]:
+                    vectors[name] = self.load_row_vector(work, name)
+        return vectors
+
+    def load_row_vector(self, work: WorkTile, name: str) -> jax.Array:
+        role = "statistics" if name in STATISTICS else name
+        stack, rows = self.scheduler.stacked(role, work.position), self.rows_at(work.position)
+        gmem = self.scheduler.operands[role].at[(*stack, *field_of(name), rows)]
+        return plgpu.load(gmem, layout=PER_ROW, optimized=False)

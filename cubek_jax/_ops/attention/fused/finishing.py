@@ -1,0 +1,88 @@
+"""Turns what an attention kernel wrote into its primitive's results, with XLA."""
+
+import jax
+import jax.numpy as jnp
+
+from cubek_jax._kernels.common import exponentials
+from cubek_jax._kernels.common.views import from_view
+from cubek_jax._ops.attention import definitions, remainder
+from cubek_jax._ops.attention.fused import inputs
+from cubek_jax._ops.attention.fused.arrays import SPLIT
+from cubek_jax._ops.attention.fused.geometry import Geometry
+from cubek_jax._ops.attention.fused.specs import DBIAS_PER_DIAGONAL, FORWARD
+from cubek_jax._ops.attention.logits import Named
+from cubek_jax._ops.attention.problem import DIAGONALS
+from cubek_jax._runtime.arguments import broadcast
+
+
+def results(geometry: Geometry, given: Named, written: Named) -> list[jax.Array]:
+    problem = geometry.problem
+    if geometry.spec is FORWARD:
+        return _forward(geometry, given, written)
+    if geometry.spec.is_tangent:
+        return _tangents(geometry, given, written)
+    if geometry.spec.adds_dq and problem.scale:
+        written = {**written, "dq": written["dq"] * problem.scale}
+    gradients = zip(geometry.results, problem.signature.outputs, problem.result_dtypes, strict=True)
+    return [_in_axes(geometry, x, written[x], axes).sum(0).astype(to) for x, axes, to in gradients]
+
+
+def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Array:
+    """A result without its padding, as [parts to be merged, *axes]."""
+    if name in geometry.moved_by_threads:
+        return x.reshape(1, *map(geometry.extent, axes))
+    view = geometry.results[name].view
+    if geometry.spec is DBIAS_PER_DIAGONAL:
+        x, view = _along_diagonals(geometry, x), (*view[:-2], DIAGONALS)
+    sizes = geometry.problem.sizes | {SPLIT: geometry.blueprint.splits}
+    parts = "".join(c for c in "".join(view) if c not in axes)
+    x = x[tuple(slice(geometry.size(axis)) for axis in view)]
+    return from_view(x, view, parts + axes, sizes).reshape(-1, *map(sizes.get, axes))
+
+
+def _along_diagonals(geometry: Geometry, x: jax.Array) -> jax.Array:
+    """Rows are cut one element longer than they were laid out, which makes diagonals columns."""
+    (*outer, rows, _), unpadded = x.shape, [(0, 0)] * (x.ndim - 2)
+    x = jnp.pad(x, [*unpadded, (0, 0), (rows, 0)]).reshape(*outer, -1)
+    sums = jnp.pad(x, [*unpadded, (0, rows)]).reshape(*outer, rows, -1).sum(-2)
+    return sums[..., geometry.tiles("t") * rows - geometry.extent("t") + 1 :]
+
+
+def _forward(geometry: Geometry, given: Named, written: Named) -> list[jax.Array]:
+    problem = geometry.problem
+    out_axes, axes, *_ = problem.signature.outputs
+    parts = [
+        _in_axes(geometry, x, written[x], out_axes) for x in ("out", "remainder") if x in written
+    ]
+    row_maxes, log_row_sums = (
+        _in_axes(geometry, x, written[x], axes) for x in ("row_max", "log_row_sum")
+    )
+    (out, *remainders), row_max, log_row_sum = (x[0] for x in parts), row_maxes[0], log_row_sums[0]
+    if is_split := len(row_maxes) > 1:
+        row_max, log_row_sum, log_shares = exponentials.merge_logs(
+            row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given)
+        )
+    lse, log_row_sum, of_keys = definitions.with_sinks(problem, given, row_max, log_row_sum)
+    if is_split:
+        shares = exponentials.shares(log_shares) * of_keys[None]
+        shares = broadcast(shares, SPLIT + axes, SPLIT + out_axes, parts[0].shape)
+        out, *remainders = remainder.merged(parts, lambda x: (x * shares).sum(0), problem.out_dtype)
+    if problem.has_remainder and not remainders:
+        remainders = [jnp.zeros_like(out)]
+    return [out, lse, row_max, log_row_sum, *remainders]
+
+
+def _tangents(geometry: Geometry, given: Named, written: Named) -> list[jax.Array]:
+    problem, every = geometry.problem, geometry.accumulated["d_out"]
+    per_query = every.replace("e", "")
+    weighted = _in_axes(geometry, "d_out", written["d_out"], every).sum(0)
+    d_lse, rounded = (
+        _in_axes(geometry, x, written[x], per_query).sum(0) for x in geometry.spec.per_query
+    )
+    lost = broadcast(rounded, per_query, every, weighted.shape)
+    d_out = weighted / (1 - problem.dropout_rate) - lost * inputs.precise_output(
+        geometry, given, every
+    )
+    pairs = zip((d_out, d_lse), (every, per_query), problem.signature.outputs, strict=True)
+    summed = (jnp.einsum(f"{own}->{axes}", x) for x, own, axes in pairs)
+    return [x.astype(dtype) for x, dtype in zip(summed, problem.result_dtypes, strict=True)]

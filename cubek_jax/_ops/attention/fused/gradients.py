@@ -1,0 +1,71 @@
+"""The steps of the backward pass that follow its first two matmuls, S and dP."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._kernels.common.online_softmax import TILE
+from cubek_jax._kernels.common.registers import fill
+from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, Tiles, split
+from cubek_jax._ops.attention.fused.scheduler import Block
+from cubek_jax._ops.attention.fused.scores import ScoreTile, Slope
+from cubek_jax._ops.attention.problem import DerivativeProblem
+
+
+def zeros(consumer: Consumer) -> Tiles:
+    geometry = consumer.geometry
+    shapes = {name: geometry.accumulator_shape(name) for name in geometry.spec.results}
+    return {name: fill(shape, 0, jnp.float32, TILE) for name, shape in shapes.items()}
+
+
+def of_scores(tile: ScoreTile, p: jax.Array, dp: Any, slope: Slope) -> tuple[Any, Any]:
+    """dS and P, or None for one that the kernel does not need."""
+    problem, spec = tile.problem, tile.geometry.spec
+    ds = None
+    if dp is not None:
+        dp = tile.drop(dp) * (1 / (1 - rate)) if (rate := problem.dropout_rate) else dp
+        ds = (dp - tile.read("delta")) * p  # dS = P * (dP - D)
+        if "dbias" in spec.results:
+            assert isinstance(problem, DerivativeProblem)
+            ds = slope(ds, *problem.wrt)
+        else:
+            ds = slope(ds, "product")
+            if spec.is_scaled and not problem.scale:  # A traced scale may change between matrices.
+                ds *= tile.scale
+            ds = ds.astype(problem.dtype)
+    dropped = tile.drop(p).astype(problem.dtype) if "dv" in spec.results else None
+    # The causal mask, and every other. It comes last, so no NaN from a hidden logit is left.
+    masked = tile.mask((ds, dropped), 0)
+    tile.release()
+    if "dbias" in spec.results:
+        return masked
+    return jax.tree.map(lambda x: split(x, problem), masked)
+
+
+def accumulate(
+    consumer: Consumer, block: Block, operands: Mapping[str, Parts], totals: Tiles, ds: Any, p: Any
+) -> Tiles:
+    if "dbias" in totals:
+        return {"dbias": totals["dbias"] + ds}
+    # dQ += dS K,  dK += dS^T Q,  dV += P^T dO
+    every = {"dq": (ds, "key"), "dk": (ds, "query"), "dv": (p, "cotangent")}
+    factors = {name: [(x, operands[role])] for name, (x, role) in every.items() if name in totals}
+    release = functools.partial(consumer.release, consumer.geometry.spec.reread, block.step)
+    return consumer.accumulate(totals, factors, release)
+
+
+def store(consumer: Consumer, gradients: Tiles) -> None:
+    geometry, spec = consumer.geometry, consumer.geometry.spec
+    for name, gradient in gradients.items():
+        if spec.is_scaled and name != "dv" and geometry.problem.scale:
+            gradient *= geometry.problem.scale  # Once, and not in every dS.
+        if name == "dv" and geometry.problem.dropout_rate:
+            gradient *= 1 / (1 - geometry.problem.dropout_rate)
+        if spec.sums_columns:
+            consumer.store_vector(name, lax.reduce_sum(gradient, [1]))
+        else:
+            consumer.store_matrix(name, gradient)

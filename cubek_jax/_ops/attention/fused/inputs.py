@@ -1,0 +1,93 @@
+"""Lays an attention kernel's operands out with XLA, which is free for the usual ones."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cubek_jax._core import FP8
+from cubek_jax._kernels.common import exponentials, tile_ops
+from cubek_jax._kernels.common.launch import Sliced
+from cubek_jax._kernels.common.views import pad_to, to_view
+from cubek_jax._ops.attention import remainder
+from cubek_jax._ops.attention.fused import block_table
+from cubek_jax._ops.attention.fused.arrays import FIELD, PART
+from cubek_jax._ops.attention.fused.geometry import Geometry
+from cubek_jax._ops.attention.logits import Named
+from cubek_jax._ops.attention.problem import DIAGONALS
+from cubek_jax._runtime.arguments import broadcast
+from cubek_jax._runtime.rounding import rounded
+
+
+def laid_out(geometry: Geometry, given: Named, wholes: Named) -> dict[str, Any]:
+    """`wholes` are the arrays that some of those `given` are slices of."""
+    present = (role for role in given if role in geometry.operands)
+    arrays = {role: _operand(geometry, role, given[role], wholes[role]) for role in present}
+    if "statistics" in geometry.operands:
+        arrays["statistics"] = _statistics(geometry, given)
+    if geometry.has_table:
+        arrays["blocks"] = block_table.table(geometry, arrays)
+    return arrays
+
+
+def widened(geometry: Geometry, given: Named, role: str, axes: str) -> jax.Array:
+    """In f32, along `axes`, and along the value dim too if it has that."""
+    own = geometry.problem.axes(role)
+    axes += "e" if "e" in own and "e" not in axes else ""
+    x = rounded(given[role], given[role].dtype)
+    return broadcast(x, own, axes, tuple(map(geometry.extent, axes)))
+
+
+def precise_output(geometry: Geometry, given: Named, axes: str) -> jax.Array:
+    out, rest = (widened(geometry, given, role, axes) for role in ("out", "remainder"))
+    return remainder.precise_output(out, rest) if geometry.problem.parts == 1 else out
+
+
+def _operand(geometry: Geometry, role: str, x: jax.Array, whole: jax.Array) -> Any:
+    array, axes = geometry.operands[role], geometry.problem.axes(role)
+    if role in geometry.moved_by_threads:
+        return x.reshape(geometry.flat_shape(axes))
+    if part := geometry.slice_of(role):
+        return Sliced(whole=whole.reshape(part.whole), box=part.box)
+    if PART in array.view:
+        x, axes = _parts(x, geometry.problem.parts), PART + axes
+    elif x.dtype != array.dtype and x.dtype.name not in FP8:
+        x = rounded(x, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    x = x if (x.dtype, array.dtype) == (jnp.bool_, "int8") else x.astype(array.dtype)
+    if DIAGONALS in axes:  # So that those which cross a block start a run.
+        x = to_view(x, axes, array.view[:-1])
+        left = geometry.tiles("t") * geometry.block("t") - geometry.extent("t") + 1
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(left, 0)])
+        return pad_to(x, (*x.shape[:-1], math.prod(array.shape[-2:]))).reshape(array.shape)
+    lacking = "".join(c for c in "".join(array.view) if c not in axes)  # Only a vector lacks any.
+    x = jax.lax.broadcast(x, [geometry.extent(c) for c in lacking])
+    # A new id in the padding would make the last block seem to belong to another document.
+    mode = "edge" if role.endswith("segments") else "constant"
+    return pad_to(to_view(x, lacking + axes, array.view), array.shape, mode)
+
+
+def _parts(x: jax.Array, count: int) -> jax.Array:
+    """Numbers that bf16 holds, and whose sum is nearest to `x`."""
+    parts = []
+    for _ in range(count):
+        parts.append(rounded(x, jnp.bfloat16))
+        x -= parts[-1]
+    return jnp.stack([part.astype(jnp.bfloat16) for part in parts])
+
+
+def _statistics(geometry: Geometry, given: Named) -> jax.Array:
+    """`STATISTICS`. Each kernel of a backward pass asks for the same, and XLA computes it once."""
+    problem, array = geometry.problem, geometry.operands["statistics"]
+    roles = filter(problem.has, ("cotangent", "out", "remainder", "lse_cotangent", "row_max"))
+    axes = "".join(dict.fromkeys("".join(map(problem.axes, roles)).replace("e", "")))
+    wide = functools.partial(widened, geometry, given, axes=axes)
+    row_max = wide("row_max")
+    delta = jnp.zeros_like(row_max)
+    if not geometry.spec.is_tangent:  # D = rowsum(dO * O) - dL
+        delta = (wide("cotangent") * precise_output(geometry, given, axes)).sum(-1)
+        delta -= wide("lse_cotangent")
+    fields = row_max, wide("log_row_sum") * exponentials.LOG2_E, delta
+    stacked = jnp.stack([tile_ops.mask(x, row_max == -jnp.inf, 0) for x in fields])
+    return pad_to(to_view(stacked, FIELD + axes, array.view), array.shape)

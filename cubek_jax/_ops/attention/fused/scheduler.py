@@ -1,0 +1,202 @@
+"""Which rows a tile has, and the one walk over the blocks of columns that they see.
+
+This is where masks save work: a block of columns that is wholly hidden is never visited.
+`ScoreTile.mask` hides the rest, in the *partial* blocks. The *full* ones have a loop of their own,
+with no mask in it. `is_causal`, a window and lengths leave one run of blocks, which is worked out
+here. For any other mask the walk goes through a list from `block_table.py`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._kernels.common import indexing
+from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.launch import Part, Ref
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.band import Band, Blocks, overlap
+from cubek_jax._ops.attention.definitions import Extremes
+from cubek_jax._ops.attention.fused.arrays import SCALARS, SPLIT
+from cubek_jax._ops.attention.fused.block_table import FULL, PARTIAL
+from cubek_jax._ops.attention.fused.geometry import Geometry
+from cubek_jax._ops.attention.fused.layouts import TABLE_HEADER
+from cubek_jax._ops.attention.fused.specs import DBIAS_PER_DIAGONAL
+
+type Vectors = Mapping[str, jax.Array]
+
+
+class WorkTile(NamedTuple):
+    """One tile of rows, in one matrix of scores."""
+
+    position: Position  # An element along each letter of the stack, and the tile along the rows.
+    scalars: Mapping[str, jax.Array]
+    band: Band
+    blocks: Blocks  # Places in `listed`, if there is one.
+    listed: Callable[[Index], Index] | None
+
+
+class Block(NamedTuple):
+    """One step of the main loop."""
+
+    work: WorkTile
+    index: Index  # Among `work.blocks`.
+    step: Index  # How many the pipelines have carried before it.
+    row_vectors: Vectors
+    is_partial: bool  # Whether any of its scores may be hidden.
+
+    @property
+    def number(self) -> Index:
+        """Along the columns."""
+        return self.work.listed(self.index) if self.work.listed else self.index
+
+
+class Scheduler(Part):
+    geometry: Geometry
+    operands: Mapping[str, Ref]  # In device memory.
+
+    def locate(self, number: Index) -> Position:
+        """Longest loops first, among as many heads at a time as L2 can serve."""
+        geometry = self.geometry
+        sizes = {c: geometry.extent(c) for c in geometry.grid_axes}
+        if geometry.spec.streams_rows:
+            sizes["s"] = geometry.owners
+        tiles, splits = geometry.row_tiles, geometry.blueprint.splits
+        together = geometry.heads_in_flight
+        grid = geometry.work_tiles // (tiles * together * splits), tiles, together, splits
+        group, tile, member, split = indexing.unravel(number, grid)
+        if geometry.problem.window.right is not None and not geometry.spec.holds_keys:
+            tile = tiles - 1 - tile  # Under a causal mask, the last queries see the most keys.
+        stack = indexing.locate(group * together + member, sizes)
+        return stack | {geometry.rows: tile, SPLIT: split}
+
+    def for_each_block[C](
+        self,
+        position: Position,
+        visit: Callable[[Block, C], C],
+        state: tuple[Index, C],
+        begin: Callable[[WorkTile], Vectors] | None = None,
+    ) -> tuple[Index, C]:
+        """Visits each block that the rows at `position` see. `state` is the step, and a carry.
+
+        Where matrices share their rows, as grouped heads share keys, it goes through each of them.
+        A consumer passes `begin`, which runs before each and gives its blocks' `row_vectors`.
+        """
+        geometry, splits = self.geometry, self.geometry.blueprint.splits
+        sizes = geometry.repeats
+
+        def matrix(repeat: Index, state: tuple[Index, C]) -> tuple[Index, C]:
+            work = self.work_tile(position | indexing.locate(repeat, sizes))
+            if begin:
+                return self.walk(work, begin(work), visit, state)
+            return _Walk(work, {}, visit).down(*work.blocks[:2], True, state)
+
+        if not sizes:
+            return matrix(0, state)
+        first, count = 0, math.prod(sizes.values())
+        if not geometry.splits_columns:
+            first, count = indexing.split_range(count, splits, position[SPLIT])
+        return lax.fori_loop(first, first + count, matrix, state)
+
+    def walk[C](
+        self,
+        work: WorkTile,
+        vectors: Vectors,
+        visit: Callable[[Block, C], C],
+        state: tuple[Index, C],
+        *,
+        skips_last: bool = False,
+    ) -> tuple[Index, C]:
+        """From the last block to the first: partial ones, then full ones, then partial ones."""
+        geometry, down = self.geometry, _Walk(work, vectors, visit).down
+        start, stop, (before, after) = work.blocks.start, work.blocks.stop, geometry.edges
+        if skips_last:
+            stop, after = stop - 1, after and not geometry.has_one_block_after
+        if geometry.tiles(geometry.columns) == skips_last:
+            return state
+        if not (before or after):
+            return down(start, stop, False, state)
+        if geometry.has_few_blocks:
+            return down(start, stop, True, state)
+        full_stop = _clip(work.blocks.full_stop, start, stop) if after else stop
+        full_start = _clip(work.blocks.full_start, start, full_stop) if before else start
+
+        def partial_then_full(side: Index, state: tuple[Index, C]) -> tuple[Index, C]:
+            """The second time it finds no full block. So the masked loop's code is there once."""
+            low, high = full_stop + side * (start - full_stop), stop + side * (full_start - stop)
+            full_count = (full_stop - full_start) * (1 - side)
+            return down(full_start, full_start + full_count, False, down(low, high, True, state))
+
+        return lax.fori_loop(0, 2, partial_then_full, state)
+
+    def scalars(self, position: Position) -> dict[str, jax.Array]:
+        present = (role for role in SCALARS if role in self.operands)
+        return {role: self.operands[role][self.stacked(role, position) or ...] for role in present}
+
+    def stacked(self, role: str, position: Position) -> tuple[Index, ...]:
+        """The indices of an operand along the stack, where its other axes come last."""
+        view = self.geometry.operands[role].view
+        return tuple(position[axis] for axis in view if axis in self.geometry.stack)
+
+    def work_tile(self, position: Position) -> WorkTile:
+        geometry, problem, scalars = self.geometry, self.geometry.problem, self.scalars(position)
+        # `is_causal` is in the problem's window.
+        band, blocks = geometry.seen_by(
+            definitions.band_of(problem, scalars), position[geometry.rows]
+        )
+        listed = None
+        if geometry.spec.streams_rows:
+            blocks = overlap(blocks, self._owned(position), Extremes)
+        elif geometry.has_table:
+            blocks = Blocks(0, self._entry(position, 0), 0, self._entry(position, 1))
+            listed = functools.partial(self._listed, position)
+        if geometry.splits_columns:  # Only visible blocks count, so a short cache fills the SMs.
+            visible, splits = jnp.int32(blocks.stop - blocks.start), geometry.blueprint.splits
+            start, count = indexing.split_range(visible, splits, position[SPLIT], blocks.start)
+            blocks = blocks._replace(start=start, stop=start + count)
+        return WorkTile(position, scalars, band, blocks, listed)
+
+    def _owned(self, position: Position) -> Blocks:
+        """The one block of this tile that the thread block owns, if the table shows it."""
+        geometry, own = self.geometry, position["s"]
+        if geometry.spec is DBIAS_PER_DIAGONAL:
+            own -= geometry.skew(position["t"])
+        if not geometry.has_table:
+            return Blocks(own, own + 1, own, own + 1)
+        kind = self._entry(position, _clip(own, 0, geometry.tiles("s") - 1))
+        stop, full_stop = (own + (kind >= x).astype(jnp.int32) for x in (PARTIAL, FULL))
+        return Blocks(own, stop, own, full_stop)
+
+    def _listed(self, position: Position, index: Index) -> Index:
+        return self._entry(position, index + TABLE_HEADER)
+
+    def _entry(self, position: Position, at: Index) -> Index:
+        tile = position[self.geometry.rows]
+        return self.operands["blocks"][(*self.stacked("blocks", position), tile, at)]
+
+
+class _Walk[C](NamedTuple):
+    work: WorkTile
+    vectors: Vectors
+    visit: Callable[[Block, C], C]
+
+    def down(
+        self, start: Index, stop: Index, is_partial: bool, state: tuple[Index, C]
+    ) -> tuple[Index, C]:
+        """One counter gives both the step and the block."""
+        first, carry = state
+
+        def block(step: Index, carry: C) -> C:
+            index = first + stop - 1 - step
+            return self.visit(Block(self.work, index, step, self.vectors, is_partial), carry)
+
+        end = first + stop - start
+        return end, lax.fori_loop(first, end, block, carry)
+
+
+def _clip(x: Index, low: Index, high: Index) -> Index:
+    return Extremes.minimum(Extremes.maximum(x, low), high)

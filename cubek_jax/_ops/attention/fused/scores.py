@@ -1,0 +1,163 @@
+"""What happens to one tile of S = Q K^T around the softmax: scores, masks and dropout."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._arch import WGMMA
+from cubek_jax._kernels.common import activations, indexing, lookups, mask_tracing, tile_ops
+from cubek_jax._kernels.common.exponentials import LOG2_E
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.online_softmax import PER_COLUMN, TILE, along_rows
+from cubek_jax._kernels.common.registers import varying_zero
+from cubek_jax._kernels.common.shared_memory import operand_part
+from cubek_jax._ops.attention import definitions, dropout
+from cubek_jax._ops.attention.fused import score_function
+from cubek_jax._ops.attention.fused.consumer import Consumer, field_of
+from cubek_jax._ops.attention.fused.layouts import STATISTICS
+from cubek_jax._ops.attention.fused.scheduler import Block
+from cubek_jax._ops.attention.fused.specs import FORWARD
+from cubek_jax._ops.attention.problem import DIAGONALS, ROLES
+
+# Multiplies by the logits' derivative by "product", which is `scale * s`, "bias" or a term.
+type Slope = Callable[[jax.Array, str], jax.Array]
+
+
+class ScoreTile:
+    """Making one waits for the step's auxiliary operands, and `release` gives them back."""
+
+    def __init__(self, consumer: Consumer, block: Block) -> None:
+        self.consumer, self.block = consumer, block
+        self.geometry, self.problem = consumer.geometry, consumer.geometry.problem
+        self.stage = consumer.wait_for_auxiliary(block)
+        self.scale = definitions.scale_of(self.problem, block.work.scalars)
+
+    def release(self) -> None:
+        self.consumer.release_auxiliary(self.block.step)
+
+    @property
+    def softmax_scale(self) -> jax.Array | float:
+        return definitions.softmax_scale_of(self.problem, self.scale)
+
+    def modify(self, s: jax.Array) -> tuple[jax.Array, Slope]:
+        """The one hook that changes scores in any kernel. A logit is `softmax_scale` times one."""
+        problem, tanh = self.problem, None
+        if not problem.scores_are_logits:  # The exponent's multiply then applies the scale.
+            return s if problem.scale else s * lax.sign(self.scale), lambda x, _: x
+        if cap := problem.soft_cap:
+            tanh = activations.tanh(s, self.scale * (1 / cap), magnified_by=cap)
+            s = tanh * cap
+        else:
+            s *= self.scale
+        if problem.has("bias"):
+            s += self.read("bias").astype(jnp.float32)
+        if program := problem.score_mod:
+            value = score_function.evaluator(program, s, self.read, self._look_up)
+            s = value(program.logit)
+
+        def slope(x: jax.Array, name: str) -> jax.Array:
+            if program:
+                x *= value(program.slope("score" if name in ("product", "bias") else name))
+            return x * (1 - tanh * tanh) if name == "product" and tanh is not None else x
+
+        return s, slope
+
+    def weights(self, s: jax.Array) -> jax.Array:
+        """P = exp(S - L), for a derivative. L is in two parts, as `problem.RESIDUALS` explains."""
+        s -= self.read("row_max")
+        return lax.exp2(s * (self.softmax_scale * LOG2_E) - self.read("log2_row_sum"))
+
+    def drop(self, x: jax.Array) -> jax.Array:
+        """With zeros where dropout drops a weight. The rest are not yet rescaled."""
+        return tile_ops.mask(x, self._drops, 0)
+
+    @functools.cached_property
+    def _drops(self) -> jax.Array | None:
+        if not (rate := self.problem.dropout_rate):
+            return None
+        if self.problem.has("kept"):
+            return self.read("kept") == 0
+        return dropout.drops(self.read("query_seeds"), self.read("key_seeds"), rate)
+
+    def mask[T](self, tiles: T, value: float) -> T:
+        """Writes `value` wherever a key is hidden. For a full block it emits nothing."""
+        geometry = self.geometry
+        if not (self.block.is_partial and any(geometry.edges)):
+            return tiles
+
+        def masked(tiles: T) -> T:
+            hidden = functools.reduce(operator.or_, self._hidden())
+            return jax.tree.map(lambda tile: tile_ops.mask(tile, hidden, value), tiles)
+
+        has_options = self.problem.roles != ROLES[:3] or self.problem.mask or geometry.edges[0]
+        if geometry.spec is FORWARD and not has_options:
+            return masked(tiles)  # One comparison, with nothing else to make room for.
+        # The branch is always taken. It keeps ptxas from starting on the mask while the
+        # matmuls still fill the registers.
+        is_taken = varying_zero(self.block.step) == 0
+        return lax.cond(is_taken, masked, lambda tiles: tiles, tiles)
+
+    def read(self, name: str) -> jax.Array:
+        """An operand, or one of the statistics, as a whole tile."""
+        shape, is_transposed = self.geometry.warpgroup_tile, self.geometry.spec.holds_keys
+        if name in self.block.row_vectors:
+            return along_rows(self.block.row_vectors[name], shape)
+        role = "statistics" if name in STATISTICS else name
+        buffer = self.consumer.buffer(role)
+        if DIAGONALS in self.geometry.operands[role].view:
+            return self._along_diagonals(buffer.at[self.stage])
+        if len((smem := buffer.at[(self.stage, *field_of(name))]).shape) == 1:
+            vector = plgpu.load(smem, layout=PER_COLUMN, optimized=False)
+            return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [1]), TILE)
+        own = operand_part(smem, 0, self.consumer.warpgroup, shape[0], is_transposed)
+        layout = plgpu.Layout.WGMMA_TRANSPOSED if is_transposed else TILE
+        tile = plgpu.load(own, layout=layout, optimized=False)
+        return plgpu.layout_cast(tile.astype(jnp.int32) if tile.dtype == jnp.int8 else tile, TILE)
+
+    def _along_diagonals(self, smem: Ref) -> jax.Array:
+        """`smem[key - query + block_queries]`, with both counted within the block."""
+        geometry, sign = self.geometry, -1 if self.geometry.spec.holds_keys else 1
+        corner = geometry.block("t") - sign * self.consumer.warpgroup * geometry.consumer_rows
+        return lookups.toeplitz(
+            smem,
+            corner,
+            sign,
+            geometry.warpgroup_tile,
+            is_interpreted=geometry.device.is_interpreted,
+        )
+
+    def _look_up(self, table: str, positions: jax.Array) -> jax.Array:
+        scheduler, position = self.consumer.scheduler, self.block.work.position
+        gmem = scheduler.operands[table].at[(*scheduler.stacked(table, position), slice(None))]
+        return lookups.gather(gmem, positions, is_interpreted=self.geometry.device.is_interpreted)
+
+    def _hidden(self) -> Iterator[jax.Array]:
+        geometry, problem, work = self.geometry, self.problem, self.block.work
+        tile = self.consumer.tile_at(work.position), self.block.number
+        row, column = _indices(geometry.warpgroup_tile, tile)
+        if geometry.queries != "t":
+            row = indexing.divide(row, problem.sizes["t"])[1]
+        if geometry.has_band:  # `is_causal`, the window and the lengths.
+            yield work.band.hides(row, column, clips_rows=geometry.clips_rows)
+        if problem.mask:
+            query, key = (column, row) if geometry.spec.holds_keys else (row, column)
+            yield mask_tracing.evaluate(problem.mask, query + work.scalars.get("offset", 0), key)
+        if problem.has("keep"):
+            yield self.read("keep") == 0
+        if problem.has("key_segments"):
+            yield self.read("query_segments") != self.read("key_segments")
+
+
+def _indices(shape: tuple[int, int], tile: Sequence[Index]) -> tuple[jax.Array, jax.Array]:
+    """Made from one strip. The compiler would hold a whole iota in registers through the loop."""
+    strip, starts = (shape[0], WGMMA.n_step), list(map(operator.mul, tile, shape))
+    iota = functools.partial(plgpu.broadcasted_iota, jnp.int32, strip, layout=TILE)
+    row, column = lax.optimization_barrier([iota(axis) + starts[axis] for axis in (0, 1)])
+    lefts = range(0, shape[1], strip[1])
+    return lax.concatenate([row] * len(lefts), 1), lax.concatenate([column + x for x in lefts], 1)

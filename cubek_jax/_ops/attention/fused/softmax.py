@@ -1,0 +1,93 @@
+"""What a forward kernel does between its two matmuls, and after the last."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._kernels.common import activations, tile_ops
+from cubek_jax._kernels.common.online_softmax import TILE, OnlineSoftmax, along_rows
+from cubek_jax._kernels.common.registers import fill
+from cubek_jax._ops.attention import definitions, remainder
+from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, split
+from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
+from cubek_jax._ops.attention.fused.scores import ScoreTile
+
+type Update = tuple[OnlineSoftmax, jax.Array, jax.Array]  # With P in f32, and alpha.
+
+_STRIP = 16  # Columns. Every head's width is a multiple.
+
+
+def nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
+    o = fill(consumer.geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
+    return OnlineSoftmax.start(len(o), sums_rounded=_sums_rounded(consumer)), o
+
+
+def _sums_rounded(consumer: Consumer) -> bool:
+    """With dropout the weights that are multiplied would not sum to one in any case."""
+    return consumer.geometry.writes_remainder and not consumer.geometry.problem.dropout_rate
+
+
+def rounded(consumer: Consumer, update: Update) -> tuple[OnlineSoftmax, Parts]:
+    (softmax, p, alpha), problem = update, consumer.geometry.problem
+    softmax, p = softmax.round(p, alpha, problem.dtype)
+    return softmax, split(p, problem)
+
+
+def update_softmax(
+    consumer: Consumer, block: Block, softmax: OnlineSoftmax, s: jax.Array
+) -> Update:
+    tile = ScoreTile(consumer, block)
+    s, _ = tile.modify(s)
+    s = tile.mask(s, -jnp.inf)  # The causal mask, and every other.
+    if not (drops := tile.problem.dropout_rate):
+        tile.release()
+    # m' = max(m, rowmax(S)),  P = exp(S - m'),  alpha = exp(m - m'),  l = alpha l + rowsum(P)
+    uses_fma = not consumer.geometry.problem.scores_are_logits
+    softmax, p, alpha = softmax.update(s, tile.softmax_scale, uses_fma=uses_fma)
+    if drops:
+        p = tile.drop(p)
+        tile.release()
+    return softmax, p, alpha
+
+
+def store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Array) -> None:
+    geometry, problem = consumer.geometry, consumer.geometry.problem
+    scale = definitions.softmax_scale_of(problem, definitions.scale_of(problem, work.scalars))
+    uses_fma = not problem.scores_are_logits
+    reciprocal, log_row_sum = softmax.finish(scale, problem.dtype, uses_fma=uses_fma)
+    factor = _share_of_keys(consumer, work, softmax.row_max, scale, log_row_sum) / (
+        1 - problem.dropout_rate
+    )
+    reciprocal *= factor
+    if geometry.writes_remainder:
+        precise = softmax.rounded_reciprocal() * factor if _sums_rounded(consumer) else reciprocal
+        reciprocals, dtype = (reciprocal, precise), geometry.results["out"].dtype
+        strips = [_with_remainder(x, *reciprocals, dtype) for x in tile_ops.cut(o, 1, _STRIP)]
+        out, rest = (lax.concatenate(each, 1) for each in zip(*strips, strict=True))
+        consumer.store_matrix("out", out)
+        consumer.store_matrix("remainder", rest, after="out")
+    else:
+        consumer.store_matrix("out", o * along_rows(reciprocal, o.shape))  # O = O / l
+    consumer.store_vector("row_max", softmax.row_max)  # L = m + log(l), in two parts
+    consumer.store_vector("log_row_sum", log_row_sum)
+
+
+def _share_of_keys(
+    consumer: Consumer, work: WorkTile, row_max: jax.Array, scale: Any, log_row_sum: jax.Array
+) -> jax.Array | float:
+    """Of each row's weight. A sink has the rest."""
+    if "sinks" not in consumer.geometry.operands:
+        return 1.0
+    gap = consumer.load_row_vector(work, "sinks") - row_max * scale
+    return tile_ops.mask(activations.sigmoid(log_row_sum - gap), row_max == -jnp.inf, 0)
+
+
+def _with_remainder(
+    o: jax.Array, reciprocal: jax.Array, rounded_reciprocal: jax.Array, dtype: str
+) -> tuple[jax.Array, jax.Array]:
+    """The barriers have a strip rounded in pairs, and its registers freed before the next."""
+    out = lax.optimization_barrier((o * along_rows(reciprocal, o.shape)).astype(dtype))
+    rest = remainder.between(out.astype(jnp.float32), o * along_rows(rounded_reciprocal, o.shape))
+    return out, lax.optimization_barrier(rest.astype(dtype))

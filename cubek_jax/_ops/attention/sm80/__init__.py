@@ -1,0 +1,1 @@
+"""Fused attention on `mma.sync`, in the manner of FlashAttention-2."""

@@ -1,1 +1,0 @@
-"""The gated linear unit on Hopper."""

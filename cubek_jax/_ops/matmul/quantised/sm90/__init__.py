@@ -1,1 +1,0 @@
-"""Quantised weights on Hopper."""

@@ -1,1 +1,0 @@
-"""Matmul on Hopper."""

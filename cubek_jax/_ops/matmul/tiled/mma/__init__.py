@@ -1,0 +1,1 @@
+"""Tiles of `mma.sync`, whose worker is a warp."""
