@@ -1,4 +1,4 @@
-"""Hopper kernels for JAX, as primitives that compose with jit, vmap and grad."""
+"""NVIDIA GPU kernels for JAX, as primitives that compose with jit, vmap and grad."""
 
 from cubek_jax import _versions  # noqa: F401
 

@@ -6,8 +6,9 @@ import cubek_jax as ck
 
 
 def kernel_implementation() -> str:
-    """The kernels themselves on a Hopper GPU; else their PTX, if it can be compiled."""
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+    """The kernels themselves on a GPU from Ampere on; else their PTX, if it can be compiled."""
+    gpu = jax.devices()[0]
+    if "NVIDIA" in gpu.device_kind and float(gpu.compute_capability) >= 8:
         return "kernel"
     try:
         return ck.testing.emulate(lambda: "emulate")

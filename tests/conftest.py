@@ -14,6 +14,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax import _versions
+from cubek_jax._arch import DEVICES, described
 from cubek_jax._cli.main import use_cpu_without_a_driver
 from cubek_jax._runtime import interpreter
 from cubek_jax._runtime.target import local_gpu
@@ -82,12 +83,12 @@ def sixth(items, number):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """With another `--device`, a test that asks for wgmma does not apply."""
+    """On another GPU, a test that asks for wgmma does not apply."""
     try:
         return (yield)
     except ck.InvalidBlueprintError as error:
-        is_other = item.config.getoption("--device") != "h100"
-        if is_other and "needs compute capability 9.0" in str(error):
+        device = described(local_gpu()) or DEVICES[item.config.getoption("--device")]
+        if not device.arch.has_wgmma and "needs compute capability 9.0" in str(error):
             pytest.skip(str(error))
         raise
 

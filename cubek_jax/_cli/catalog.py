@@ -25,6 +25,8 @@ from cubek_jax._ops.softmax import cases as softmax
 
 type Cases = Callable[[int], Sequence[BenchCase]]  # For a count of SMs.
 
+# Left to XLA, our logsumexp's gradient reads its input once more than JAX's, to normalise it.
+_MOST_TRAFFIC_IN_XLA = 1.15
 _FAMILIES = scale_and_mask, reduce, softmax, attention
 _OF_MODELS = norm, cross_entropy, gated_linear, ragged_dot, quantised
 
@@ -52,7 +54,8 @@ def cases_for(cases: Cases, device: Device) -> list[BenchCase]:
 
     def without_wgmma(case: BenchCase) -> BenchCase:
         kept = {name: x for name, x in case.contenders.items() if name not in (MOSAIC, TWO_KERNELS)}
-        return replace(case, contenders=kept)
+        most = case.most_traffic and max(case.most_traffic, _MOST_TRAFFIC_IN_XLA)
+        return replace(case, contenders=kept, most_traffic=most)
 
     every = list(cases(device.sm_count))
     return (

@@ -59,7 +59,7 @@ def fused(jaxpr: Any, site: Site) -> Any:
     known = _rewritten.setdefault(jaxpr, {})
     if site not in known:
         equations = [_with_fused_bodies(x, site) for x in jaxpr.eqns]
-        if any(x.primitive is gradient_p or _runs_a_kernel(x, site.if_tuned(x)) for x in equations):
+        if any(_may_gain(x, site) for x in equations):
             with default_settings():
                 equations = _fused_equations(Graph(equations, jaxpr.outvars), site)
         known[site] = None if equations == list(jaxpr.eqns) else jaxpr.replace(eqns=equations)
@@ -90,6 +90,13 @@ def _with_fused_bodies(equation: Equation, site: Site) -> Equation:
     params = {name: rewritten(value) for name, value in equation.params.items()}
     is_same = all(params[name] is value for name, value in equation.params.items())
     return equation if is_same else equation.replace(params=params)
+
+
+def _may_gain(equation: Equation, site: Site) -> bool:
+    """A reduction's barrier is worth moving even on a GPU where `"auto"` leaves it to XLA."""
+    if equation.primitive is reduce_p and site.target:
+        site = replace(site, target=replace(site.target, assumes_tuning=True))
+    return equation.primitive is gradient_p or _runs_a_kernel(equation, site.if_tuned(equation))
 
 
 def _runs_a_kernel(equation: Equation, site: Site) -> bool:

@@ -40,5 +40,5 @@ def test_an_h200_has_faster_memory():
 
 
 def test_an_unknown_device():
-    with pytest.raises(ValueError, match=r"'b200'.*h100"):
-        ck.explain(ck.sum, like(8), device="b200")
+    with pytest.raises(ValueError, match=r"'v100'.*h100"):
+        ck.explain(ck.sum, like(8), device="v100")

@@ -6,11 +6,9 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
 
 import cubek_jax as ck
 from cubek_jax import _versions
-from cubek_jax._runtime.compiler import absent_gpu
 from cubek_jax._runtime.lowering import warn_once
 from support import BF16, F32, like
 
@@ -119,21 +117,6 @@ def test_xla_and_empty_inputs_on_a_gpu_do_not_warn():
         assert not ck.testing.compile_for(ck.sum, like(0)).kernels
         with ck.implementation("xla"):
             assert not ck.testing.compile_for(ck.matmul, X, X).kernels
-
-
-@pytest.mark.compiles
-def test_an_a100_gets_xla():
-    config = absent_gpu.TARGET_CONFIG.format(kind="NVIDIA A100", memory=2**36, bandwidth=2**41)
-    config = config.replace("major: 9 feature_extension: ACCELERATED_FEATURES", "major: 8")
-    (a100,) = topologies.get_topology_desc(
-        platform="cuda", target_config=config, topology="1x1x1"
-    ).devices
-    x = X.update(sharding=jax.sharding.make_single_device_sharding(a100))
-    with pytest.warns(ck.FallbackWarning, match="Hopper"):
-        assert "mosaic" not in jax.jit(ck.matmul).lower(x, x).as_text()
-    with ck.implementation("kernel"), pytest.raises(ck.KernelUnavailableError, match="Hopper"):
-        jax.jit(ck.matmul).lower(x, x)
-    assert ck.explain(ck.matmul, X, X, device=a100).plans[0].blueprint is None
 
 
 def test_an_export_for_cuda_holds_the_kernel():

@@ -10,16 +10,16 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax import _explain
-from cubek_jax._arch import H100, SM90
+from cubek_jax._arch import H100
 from cubek_jax._core import Signature
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler
 from cubek_jax._kernels.sm90.mainloop import WgmmaMainloop
 from cubek_jax._ops.matmul.primitive import linear_p
-from cubek_jax._ops.matmul.tiled import parts
+from cubek_jax._ops.matmul.tiled import parts, sm90_parts
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.target import Target
-from support import BF16, F32, REGISTER, WGMMA, assert_close, forced_matmul, like, normal, wide
+from support import BF16, REGISTER, WGMMA, assert_close, forced_matmul, like, normal, wide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Negating(WgmmaMainloop):
 @pytest.mark.cpu_kernels
 def test_the_scheduler_and_the_main_loop_are_replaceable(monkeypatch):
     monkeypatch.setattr(parts, "PersistentScheduler", FirstStepOnly)
-    monkeypatch.setattr(parts, "WgmmaMainloop", Negating)
+    monkeypatch.setattr(sm90_parts, "WgmmaMainloop", Negating)
     a, b = normal(136, 192), normal(192, 88)  # No other test builds this kernel, and so caches it.
     got = ck.matmul(a, b, strategy=forced_matmul(64))
     assert_close(got, -wide(a[:, :64]) @ wide(b[:64]))
@@ -99,17 +99,12 @@ def plans_on(arch, function, *operands):
     [(ck.matmul, [like(4096, 4096)] * 2), (ck.dot_product_attention, [like(4, 4096, 16, 128)] * 3)],
 )
 def test_limits_come_from_the_devices_architecture(function, operands):
-    small = dataclasses.replace(SM90, shared_memory_bytes=99 * 1024, max_accumulator_registers=128)
-    (usual,), (plan,) = (plans_on(arch, function, *operands) for arch in (SM90, small))
+    small = dataclasses.replace(H100.arch, shared_memory_bytes=99 * 1024)
+    (usual,), (plan,) = (plans_on(arch, function, *operands) for arch in (H100.arch, small))
     assert plan.blueprint not in (None, usual.blueprint)
     forced = functools.partial(function, strategy=ck.Forced(usual.blueprint))
-    with pytest.raises(ck.InvalidBlueprintError, match=r"101376|limit is 128"):
+    with ck.implementation("kernel"), pytest.raises(ck.InvalidBlueprintError, match="101376"):
         plans_on(small, forced, *operands)
-
-
-def test_an_architecture_with_no_kernels_gets_xla():
-    (plan,) = plans_on(dataclasses.replace(SM90, name="sm00"), ck.sum, like(8, dtype=F32))
-    assert (plan.blueprint, plan.reason) == (None, "reduce has no kernel for sm00")
 
 
 WITH_MODULES_BROKEN = """

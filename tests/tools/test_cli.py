@@ -88,7 +88,7 @@ def test_the_cases_that_only_a_gpu_runs_compile(case):
 def test_bench_without_a_gpu_reports_no_time(tmp_path):
     done = command("bench", "--json", str(tmp_path / "times.json"))
     assert (done.returncode, done.stdout) == (2, "")
-    assert "needs an H100" in done.stderr
+    assert "need an NVIDIA GPU" in done.stderr
     assert not list(tmp_path.iterdir())
 
 
@@ -96,7 +96,7 @@ def test_bench_without_a_gpu_reports_no_time(tmp_path):
 @pytest.mark.slow
 def test_bench_compiles_without_a_gpu(capsys):
     assert main(["bench", "--compile-only", "--only", "f16 4096x4096, k=4096, grad"]) == 0
-    assert "3 built for an H100, 0 failed" in capsys.readouterr().out
+    assert "3 built for the H100, 0 failed" in capsys.readouterr().out
 
 
 def test_a_filter_that_matches_nothing_is_an_error(capsys):
@@ -182,7 +182,7 @@ def test_the_largest_cases_would_pass_at_a_small_size(case):
     [
         ("matmul 4096 4096 4096", ["choice:\n", "64x256x16", "runners-up:", "the limit is 192"]),
         ("matmul 64 64 64 --dtype float32 --precision highest --batch 2", ["register tile"]),
-        ("reduce 32 512 4095 --axis 1 --op argmax --device h200", ["argmax abc->ac", "an H200"]),
+        ("reduce 32 512 4095 --axis 1 --op argmax --device h200", ["argmax abc->ac", "the H200"]),
         ("softmax 4096 50257 --gradients", ["softmax_derivative of"]),
         ("attention 1 1 32 128 --keys 65536 --key-heads 8", ["splits 16", "shared memory"]),
         ("attention 1 8 1 512 --causal", ["plain XLA: the attention kernels take head dims"]),
@@ -203,7 +203,7 @@ def test_plan_refuses_bad_shapes_without_a_traceback(arguments, capsys):
 def test_tune_without_a_gpu_stores_nothing(tmp_path):
     done = command("tune", str(tmp_path / "tuning.json"))
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
-    assert "needs an H100" in done.stderr
+    assert "need an NVIDIA GPU" in done.stderr
 
 
 def test_an_unsupported_jax_names_the_command():

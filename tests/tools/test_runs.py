@@ -168,6 +168,8 @@ def kernels_of(function, *inputs):
         op, problem, blueprint = plan.op, plan.problem, plan.blueprint
         is_split = getattr(blueprint, "splits", 1) > 1
         yield op, "any"
+        if op in ("matmul", "attention") and blueprint.tile_matmul is ck.TileMatmulKind.MMA:
+            yield op, "mma"
         if op in (
             "cross_entropy",
             "cross_entropy_gradient",
@@ -217,7 +219,7 @@ def test_the_first_pass_reaches_every_kernel(cases, first):
     assert reached == set().union(*dict(kernels).values())
     without_own_kernel = {"norm_tangent", "gate_tangent", "gate_gradient", "cross_entropy_tangent"}
     assert {op for op, _ in reached} == {x.name for x in OPERATIONS.values()} - without_own_kernel
-    assert len(first) <= 26
+    assert len(first) <= 28
 
 
 def test_the_small_cases_of_the_first_pass_reach_every_kernel_too():

@@ -16,7 +16,7 @@ def tuned(function, *args, seconds, level=ck.AutotuneLevel.BALANCED, results=Non
         return values, lambda: seconds(plan.blueprint)
 
     keeps_losers, fields = fields.pop("keeps_losers", False), {"budget_seconds": 1e9} | fields
-    search = Search(device=H100, level=level, run=run, **fields)
+    search = Search(level=level, run=run, **{"device": H100} | fields)
     return api.tune(search, function, args, keeps_losers=keeps_losers)
 
 

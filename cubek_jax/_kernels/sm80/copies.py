@@ -83,7 +83,7 @@ def _move(
     pieces = [x._replace(exists=all_of(x.exists, when)) for x in pieces]
     # One pointer serves every row, unless they are gathered.
     for first, group in itertools.groupby(pieces, lambda x: x.down if window.gather else 0):
-        indices = window.indices(row + first, column)
+        indices = window.indices(row + first, column) if window.gather else window.corner
         _emit(emit, window, stages, size, list(group), first, [stage, row, column, *indices])
 
 
@@ -91,7 +91,7 @@ def _pieces(
     window: Window, shape: tuple[int, int], own: tuple[Index, Index], steps: tuple[int, int]
 ) -> Iterator[_Piece]:
     """Each compares a constant with what is left for its thread."""
-    (row, column), (low, high, end) = own, window.bounds(shape)
+    (row, column), (low, high, end) = own, window.bounds
     low, high, end = (
         x if x is None else x - y for x, y in ((low, row), (high, row), (end, column))
     )
@@ -124,6 +124,8 @@ def _emit(
         stage, row, column, *indices = map(Word.of, scalars)
         strides = [x * itemsize for x in ir.MemRefType(gmem.type).get_strides_and_offset()[0]]
         pointer, start = _pointer(gmem, indices, strides), addressing.start(smem, stage)
+        if not window.gather:
+            pointer = _own(pointer, row, strides[row_axis or 0], column * itemsize, addressing.rows)
         for (down, across), predicates in zip(steps, conditions, strict=True):
             shared = addressing.address(start, (row, column * itemsize), (down, across * itemsize))
             far = (down - first_row) * strides[row_axis or 0] + across * itemsize
@@ -141,6 +143,20 @@ def _pointer(gmem: Any, indices: Sequence[Word], strides: Sequence[int]) -> Any:
         for index, stride in zip(indices, strides, strict=True)
     )
     return functools.reduce(arith.addi, terms, llvm.ptrtoint(wide, inline_ptx.global_pointer(gmem)))
+
+
+def _own(corner: Any, row: Word, stride: int, byte: Word, rows: int) -> Any:
+    """The corner is uniform, so a thread need hold only an offset. LLVM would hold their sum."""
+    if rows * stride < 2**32:
+        row, stride = row * stride + byte, 1
+    else:
+        corner = arith.addi(corner, arith.extui(corner.type, byte.value))
+    if stride >= 2**32:
+        return arith.addi(
+            corner, arith.muli(arith.extui(corner.type, row.value), utils.c(stride, corner.type))
+        )
+    code = f"mad.wide.u32 $0, $1, {stride}, $2;"
+    return inline_ptx.run(code, "=l,r,l", row.value, corner, result_bits=64)
 
 
 def _plus(pointer: Any, nbytes: int) -> Any:

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import jax
+from jax.experimental import pallas as pl
 
 from cubek_jax._arch import mosaic
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import shared_memory
 from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._kernels.gemm.subtiles import Source, Subtile, SubtileEpilogue
 from cubek_jax._kernels.sm80 import copies
 from cubek_jax._kernels.sm80.mainloop import Operand, Windows
@@ -39,5 +41,10 @@ class StagedEpilogue(SubtileEpilogue):
             self.warps.store(stages, stage, value.astype(gmem.dtype))
         else:
             pallas.store(stages.smem.at[stage], value.astype(gmem.dtype))
-        shared_memory.warpgroup_barrier()
-        copies.store(self.threads, stages, stage, replace(self.out, gmem=gmem).window(subtile.at))
+
+        # The branch is always taken. It keeps ptxas from starting on every subtile at once.
+        @pl.when(varying_zero(number) == 0)
+        def _() -> None:
+            shared_memory.warpgroup_barrier()
+            window = replace(self.out, gmem=gmem).window(subtile.at)
+            copies.store(self.threads, stages, stage, window)

@@ -24,12 +24,14 @@ type Tiles = list[jax.Array]
 
 
 class Windows(TiledMatrices):
+    block: tuple[int, int]  # Its `tile`, or the thread block's that holds several.
     is_grouped: bool = False  # Whether only the rows of the tile's group are to be moved.
 
     def window(self, at: Position) -> Window:
         corner = [at[axis] * self.sides.get(axis, 1) for axis in self.matrices.view]
         rows = (at[START], at[STOP]) if self.is_grouped else (None, None)
-        return Window(self.gmem, corner, self.matrices.strided_axis, rows)
+        block = self.block[::-1] if self.matrices.transposed else self.block
+        return Window(self.gmem, corner, self.matrices.strided_axis, block, rows)
 
 
 class Operand(Windows):

@@ -189,8 +189,13 @@ class _Loads:
         own = self._stored(row, chunk)
         own = own[0] + lane % _CORE, own[1]
         kind = f"x{count}.trans" if self.is_transposed else f"x{count}"
+        # `first` is a multiple of `rows`.
+        is_apart = not (
+            self.is_transposed and self.rows * self.itemsize % (self.addressing.swizzle or 1)
+        )
+        address = self.addressing.flipped if is_apart else self.addressing.address
         for group in itertools.batched(cores, count):
-            near, rest = self.addressing.address(start, own, self._stored(*group[0]))
+            near, rest = address(start, own, self._stored(*group[0]))
             code = f"ldmatrix.sync.aligned.m8n8.{kind}.shared.b16 {listed(0, count)}, "
             code += f"[${count}+{rest}];"
             words = run_giving([int32()] * count, code, "=r," * count + "r", near)

@@ -9,7 +9,7 @@ from jaxlib.mlir.dialects import llvm
 
 from cubek_jax._arch import VECTOR_BYTES, mosaic
 from cubek_jax._compat import pallas
-from cubek_jax._kernels.common import shared_memory
+from cubek_jax._kernels.common import inline_ptx, shared_memory
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._kernels.common.words import Word
 from cubek_jax._kernels.sm80.threads import int32
@@ -44,6 +44,17 @@ class Addressing(NamedTuple):
         down, across = (step[0] % _ROWS, step[1] % self.swizzle) if self.swizzle else (0, 0)
         near = start + self.offset(own[0] + down, own[1] + across)
         return near.value, self.offset(step[0] - down, step[1] - across)
+
+    def flipped(self, start: Word, own: Sequence[Word], step: Sequence[int]) -> tuple[Any, int]:
+        """`address`, where the step is by whole rows of tiles and shares no bit with the own byte.
+
+        All steps then come from one register, by an xor that LLVM cannot lift out of a loop.
+        """
+        across = step[1] % self.swizzle if self.swizzle else 0
+        near, rest = self.address(start, own, (step[0], step[1] - across))
+        if across:
+            near = inline_ptx.run(f"xor.b32 $0, $1, {across};", "=r,r", near, result_bits=32)
+        return near, rest
 
     def start(self, smem: Any, stage: Any) -> Word:
         first = Word(llvm.ptrtoint(int32(), utils.memref_ptr(smem)))

@@ -33,6 +33,8 @@ class Window(NamedTuple):
     gmem: Ref
     corner: Sequence[Index]
     row_axis: int | None  # None if there is one row.
+    # The rows and columns of which the tile is a part. Where those overhang, a whole tile may too.
+    block: tuple[int, int]
     rows: tuple[Index | None, Index | None] = None, None  # The first, and the one after the last.
     # For rows that are not evenly spaced: from a row's number, its indices but the last.
     gather: Callable[[Index], Sequence[Index]] | None = None
@@ -44,13 +46,14 @@ class Window(NamedTuple):
         outer = self.gather(at[axis or 0]) if self.gather else at[:-1]
         return [*outer, at[-1] + column]
 
-    def bounds(self, shape: tuple[int, int]) -> tuple[Index | None, Index | None, Index | None]:
+    @property
+    def bounds(self) -> tuple[Index | None, Index | None, Index | None]:
         """From the corner: those of the rows, and the columns' end. None where none can be met."""
         (low, high), axis, width = self.rows, self.row_axis, self.gmem.shape[-1]
-        if high is None and axis is not None and self.gmem.shape[axis] % shape[0]:
+        if high is None and axis is not None and self.gmem.shape[axis] % self.block[0]:
             high = self.gmem.shape[axis]
         low, high = (None if x is None else x - self.corner[axis or 0] for x in (low, high))
-        return low, high, width - self.corner[-1] if width % shape[1] else None
+        return low, high, width - self.corner[-1] if width % self.block[1] else None
 
     def load(self, shape: tuple[int, int], layout: Any) -> jax.Array:
         """Each thread loads its pairs of neighbours, so rows must have an even length."""
@@ -80,7 +83,7 @@ class Window(NamedTuple):
         def rows(count: int, columns: int) -> None:
             if self.rows[0] is None:
                 return box(0, count, columns)
-            low, high, _ = self.bounds((height, width))
+            low, high, _ = self.bounds
             assert low is not None
             assert high is not None
             return pl.loop(jnp.maximum(low, 0), jnp.minimum(high, count))(
@@ -94,7 +97,7 @@ class Window(NamedTuple):
             pl.when(is_taken)(functools.partial(rows, *sizes))
 
     def _has(self, row: jax.Array, column: jax.Array) -> jax.Array:
-        low, high, end = self.bounds((row.shape[0], row.shape[1]))
+        low, high, end = self.bounds
         is_above = row >= (0 if low is None else low)
         return all_of(is_above, *(x < y for x, y in ((row, high), (column, end)) if y is not None))
 

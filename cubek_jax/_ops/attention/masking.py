@@ -27,7 +27,7 @@ from cubek_jax._runtime.mask_arguments import as_keep
 
 
 class Masking(NamedTuple):
-    window: Window  # Kernels skip the blocks outside it: see `sm90/scheduler.py`.
+    window: Window  # Kernels skip the blocks outside it: see `fused/scheduler.py`.
     program: MaskProgram | None
     operands: dict[str, Operand]
 

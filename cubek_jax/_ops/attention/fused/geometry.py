@@ -28,6 +28,9 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Geometry(Layouts):
+    # Whether partial blocks on one side take the outer loop of two sides. It costs registers.
+    always_walks_twice = True
+
     @property
     @abc.abstractmethod
     def shared_memory_bytes(self) -> int:

@@ -124,6 +124,10 @@ class Scheduler(Part):
             return down(start, stop, True, state)
         full_stop = _clip(work.blocks.full_stop, start, stop) if after else stop
         full_start = _clip(work.blocks.full_start, start, full_stop) if before else start
+        if not ((before and after) or geometry.always_walks_twice):
+            state = down(full_stop, stop, True, state) if after else state
+            state = down(full_start, full_stop, False, state)
+            return down(start, full_start, True, state) if before else state
 
         def partial_then_full(side: Index, state: tuple[Index, C]) -> tuple[Index, C]:
             """The second time it finds no full block. So the masked loop's code is there once."""

@@ -9,7 +9,7 @@ from cubek_jax._ops.attention.fused.specs import FORWARD
 from cubek_jax._ops.attention.sm80.geometry import MmaGeometry
 
 _BLOCK_SECONDS = 2.5e-6  # The first loads, and the stores.
-_STEP_CYCLES = 150  # A barrier, the copies' addresses, and each row's statistics.
+_STEP_CYCLES = 100  # A barrier, the copies' addresses, and each row's statistics.
 _SHARED_BYTES_PER_CYCLE = 128
 _UNHIDDEN = 0.25  # Of a warpgroup's arithmetic, where another's matmuls run beside it.
 _WIDENING_CYCLES = 4  # For each element.
@@ -47,8 +47,8 @@ def _step_seconds(geometry: MmaGeometry, sharing: int) -> float:
     elements = estimates.cycles_per_logit(geometry.problem) * rows * columns
     elements += math.prod(geometry.accumulator_shape("out")) if spec is FORWARD else 0
     elements += sum(x.nbytes for x in geometry.narrow_buffers.values()) * _WIDENING_CYCLES
-    arithmetic = _STEP_CYCLES + elements / WARPGROUP_THREADS
-    cycles = matmuls + arithmetic
+    arithmetic = elements / WARPGROUP_THREADS
+    cycles = matmuls + arithmetic + _STEP_CYCLES
     if geometry.consumers * sharing > 1:  # Blocks drift apart, but barriers keep their own in step.
         cycles -= (1 - _UNHIDDEN * (1 + (sharing == 1))) * min(matmuls, arithmetic)
     compute = geometry.consumers * cycles / device.cycles_per_second

@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_THREADS, cost, mosaic
+from cubek_jax._arch.sm100 import SM100
 from cubek_jax._core import FP8, ITEMSIZE, Slice, View, round_up
 from cubek_jax._ops.attention.fused.arrays import Array
 from cubek_jax._ops.attention.fused.geometry import Buffer, Geometry
-from cubek_jax._ops.attention.fused.specs import FORWARD
+from cubek_jax._ops.attention.fused.specs import DKV, FORWARD
+from cubek_jax._ops.attention.problem import ROLES
 
 ROWS = (64, 128, 256)
 COLUMNS = (16, 32, 64, 128)
@@ -21,11 +23,12 @@ _OTHER_REGISTERS = 72  # guessed: for fragments, addresses and the softmax's sta
 @dataclass(frozen=True)
 class MmaGeometry(Geometry):
     moved_elements = VECTOR_BYTES // 2
+    always_walks_twice = False
 
     @cached_property
     def consumer_rows(self) -> int:
         """With 128, a warp has two tiles of 16 rows, and loads half as many fragments for each."""
-        has_room = self.registers_for(ROWS[1]) <= MAX_ACCUMULATOR_REGISTERS
+        has_room = self.excess_registers(ROWS[1]) <= 0
         rows = self.block(self.rows)
         return ROWS[1] if rows > ROWS[1] or (rows == ROWS[1] and has_room) else ROWS[0]
 
@@ -43,14 +46,21 @@ class MmaGeometry(Geometry):
     def accumulator_registers(self) -> int:
         return self.registers_for(self.consumer_rows)
 
-    @property
-    def registers(self) -> int:
-        """With those that the options take. It is fitted to what ptxas compiles with no spill."""
-        return self.accumulator_registers
-
-    @property
-    def fits_registers(self) -> bool:
-        return self.registers <= MAX_ACCUMULATOR_REGISTERS
+    def excess_registers(self, rows: int) -> int:
+        """Above zero, ptxas would spill. The allowances are fitted to what it compiles."""
+        problem, spec, is_tall = self.problem, self.spec, rows > ROWS[0]
+        tile = rows * self.block(self.columns) // WARPGROUP_THREADS
+        has_options = set(problem.roles) & set(ROLES[3:]) or problem.score_mod or problem.mask
+        is_lean = not (has_options or problem.soft_cap or all(self.edges) or problem.parts > 1)
+        is_lean &= not is_tall or (self.block(self.rows) == rows and spec is DKV)
+        further = 0 if is_lean and tile <= ROWS[0] else 32
+        if self.device.arch.version >= SM100.version:
+            further = 32 * (1 + is_tall)
+        further += 16 * (is_tall and all(self.edges))
+        further += 32 * (is_tall and (problem.parts > 1 or spec.is_tangent))
+        further += 3 * tile * ("dbias" in spec.results and problem.has("bias"))
+        further += (64 + 3 * tile) * (problem.parts > 2)
+        return self.registers_for(rows) + further - MAX_ACCUMULATOR_REGISTERS
 
     @cached_property
     def blocks_on_an_sm(self) -> int:

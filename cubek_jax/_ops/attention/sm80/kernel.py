@@ -19,6 +19,7 @@ from jax import lax
 from cubek_jax._kernels.common import launch
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.online_softmax import OnlineSoftmax, along_rows
+from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._ops.attention.fused import gradients, softmax, tangent
 from cubek_jax._ops.attention.fused.consumer import Tiles, split, transposed
 from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler
@@ -61,8 +62,13 @@ def _forward(consumer: Consumer, block: Block, state: State) -> State:
     if (sums := running.rounded_row_sums) is not None:
         sums = consumer.add_row_sums(sums * along_rows(alpha, sums.shape), p)
         running = running._replace(rounded_row_sums=sums)
-    totals, factors = {"out": o * along_rows(alpha, o.shape)}, {"out": [(p, operands["value"])]}
-    return running, consumer.accumulate(totals, factors, lambda: None)["out"]
+
+    def add(o: jax.Array) -> jax.Array:
+        totals = {"out": o * along_rows(alpha, o.shape)}
+        return consumer.accumulate(totals, {"out": [(p, operands["value"])]}, lambda: None)["out"]
+
+    # The branch is always taken. Without it ptxas sums the rows last, and holds P in f32 till then.
+    return running, lax.cond(varying_zero(block.step) == 0, add, lambda o: o, o)
 
 
 def _backward(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:

@@ -12,7 +12,7 @@ from cubek_jax._kernels.sm80 import copies, fp8
 from cubek_jax._kernels.sm80.stages import Stages
 from cubek_jax._kernels.sm80.threads import Threads
 from cubek_jax._kernels.sm80.windows import Window
-from cubek_jax._ops.attention.fused.arrays import FIELD, PART
+from cubek_jax._ops.attention.fused.arrays import FIELD, PART, head_width
 from cubek_jax._ops.attention.fused.geometry import Buffer
 from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler, WorkTile
 from cubek_jax._ops.attention.problem import DIAGONALS, PAGED
@@ -168,8 +168,12 @@ def window_of(
     at = position | dict.fromkeys((FIELD, "d", "e"), 0) | blocks
     inner = [n for n, axis in enumerate(view[:-1]) if axis in (*blocks, FIELD, DIAGONALS)]
     corner = [at[axis] + first_row if n in inner else at[axis] for n, axis in enumerate(view)]
+    sizes = {x: geometry.block(x) for x in blocks} | {
+        x: head_width(geometry.extent(x)) for x in "de"
+    }
+    block = sizes.get(view[inner[0]], 1) if inner else 1, sizes.get(view[-1], 1)
     if name not in geometry.moved_by_threads:
-        return Window(gmem, corner, inner[0] if inner else None)
+        return Window(gmem, corner, inner[0] if inner else None, block)
     problem = geometry.problem
     axes = (problem.axes(name) if name == "query" else problem.signature.output)[:-1]
 
@@ -178,4 +182,4 @@ def window_of(
         own = position | dict(zip("gt", divide(row, geometry.extent("t")), strict=True))
         return [sum(own.get(c, 0) * geometry.extent(axes[n + 1 :]) for n, c in enumerate(axes))]
 
-    return Window(gmem, [corner[inner[0]], 0], 0, (None, geometry.extent("gt")), gather)
+    return Window(gmem, [corner[inner[0]], 0], 0, block, (None, geometry.extent("gt")), gather)

@@ -41,7 +41,8 @@ def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> A
     legal = [Geometry(problem, x, device) for x in drafts if is_legal(validate, problem, device, x)]
     if not legal:
         return drafts[0]
-    lean = [x for x in legal if x.fits_registers] or [min(legal, key=lambda x: x.registers)]
+    excesses = [max(x.excess_registers(x.consumer_rows), 0) for x in legal]
+    lean = [x for x, excess in zip(legal, excesses, strict=True) if excess == min(excesses)]
     return ranked(choice for x in lean for choice in _completed(x, hints))[0].blueprint
 
 
@@ -87,5 +88,5 @@ def _completed(draft: Geometry, hints: AttentionHints) -> Iterator[Choice[Attent
         deep = replace(draft, blueprint=replace(draft.blueprint, pipeline_depth=depth))
         for splits in useful_splits(deep, hints, device.sm_count * min(deep.blocks_on_an_sm, 2)):
             if is_legal(validate, problem, device, x := replace(deep.blueprint, splits=splits)):
-                complexity = splits, abs(depth - 2), -x.block_queries * x.block_keys
+                complexity = splits, -x.block_queries * x.block_keys, abs(depth - 2)
                 yield Choice(x, estimate(problem, device, x), complexity)

@@ -21,6 +21,7 @@ class PackedGeometry(variants.VariantGeometry):
     """The tile's m counts words, and its n tokens. Each weight of a word makes one product."""
 
     name, takes_splits, clusters = "a quantised weight in place", True, ((1, 1),)
+    unpacks = True
 
     def __init__(
         self, problem: QuantisedProblem, device: Device, blueprint: MatmulBlueprint

@@ -58,7 +58,11 @@ def _staged(geometry: PipelinedGeometry, x: Any, side: int) -> Operand:
     stages = Stages.create(shape, dtype, geometry.swizzle(matrices), is_tiled=is_mma)
     interleaves = is_mma and dtype.itemsize == 4 and matrices.transposed != side
     return Operand(
-        gmem=x, stages=replace(stages, interleaves=interleaves), matrices=matrices, tile=tile
+        gmem=x,
+        stages=replace(stages, interleaves=interleaves),
+        matrices=matrices,
+        tile=tile,
+        block=tile,
     )
 
 
@@ -70,7 +74,7 @@ def epilogue(geometry: PipelinedGeometry, out: Any, **fields: Any) -> StagedEpil
         warps = Warps(geometry.warps, is_interpreted)
         stages = replace(stages, interleaves=stages.itemsize == 4)
     return StagedEpilogue(
-        out=Operand(gmem=out, stages=stages, matrices=geometry.out, tile=geometry.subtile),
+        out=Operand(gmem=out, stages=stages, **_subtiles(geometry, geometry.out)),
         threads=Threads.create(1, is_interpreted=is_interpreted),
         warps=warps,
         **fields,
@@ -78,5 +82,9 @@ def epilogue(geometry: PipelinedGeometry, out: Any, **fields: Any) -> StagedEpil
 
 
 def source(geometry: TensorCoreGeometry, x: jax.Array, matrices: Matrices) -> DirectSource:
-    operand = Windows(gmem=x, matrices=matrices, tile=geometry.subtile)
+    operand = Windows(gmem=x, **_subtiles(geometry, matrices))
     return DirectSource(operand=operand, is_interpreted=geometry.device.is_interpreted)
+
+
+def _subtiles(geometry: PipelinedGeometry, matrices: Matrices) -> dict[str, Any]:
+    return dict(matrices=matrices, tile=geometry.subtile, block=geometry.tiling.block[:2])

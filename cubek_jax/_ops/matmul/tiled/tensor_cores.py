@@ -13,6 +13,7 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2))
 
 class TensorCoreGeometry(PipelinedGeometry):
     products = 1  # How many accumulators each element of the tile has.
+    unpacks = False  # Whether lhs is a quantised weight.
     clusters: Sequence[tuple[int, int]] = CLUSTERS  # For TMA.
     converts: Sequence[bool] = False, False  # Whether lhs and rhs are converted on chip.
 

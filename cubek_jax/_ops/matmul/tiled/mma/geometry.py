@@ -103,6 +103,8 @@ class MmaGeometry(TensorCoreGeometry):
         )
         is_whole = stage[2] == 1 and math.prod(stage) in (WARPGROUP_WARPS, 2 * WARPGROUP_WARPS)
         require(is_whole, "stage", stage, "a block has 4 or 8 warps, along m and n")
+        is_taken = self.unpacks or not self.blueprint.in_place
+        require(is_taken, "in_place", True, "with mma tiles it is only for a quantised weight")
         cluster = self.blueprint.cluster
         require(cluster == (1, 1), "cluster", cluster, "mma tiles take only (1, 1)")
         least, most = mosaic.SWIZZLE_ROWS, _MAX_STEP_BYTES // self.itemsize

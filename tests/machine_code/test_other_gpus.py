@@ -1,0 +1,81 @@
+"""What the compiler makes of the kernels on `mma.sync` and `cp.async`."""
+
+import functools
+
+import pytest
+
+import cubek_jax as ck
+from support import (
+    BF16,
+    E4M3,
+    F32,
+    OTHER_GPUS,
+    compiled,
+    like,
+    main_loop,
+    with_gradients,
+    xla_copies,
+)
+
+pytestmark = pytest.mark.compiles
+MIB = 2**20
+
+
+def compiled_for(device, function, *args):
+    with ck.implementation("kernel", device=device):
+        return compiled(function, *args)
+
+
+def assert_multistage(kernel, multiply="HMMA"):
+    loop = "\n".join(main_loop(kernel.machine_code, multiply))
+    assert "LDSM" in loop
+    assert "LDGSTS.E.BYPASS.LTC128B.128" in loop
+    assert "UTMALDG" not in kernel.machine_code
+
+
+@pytest.mark.parametrize("device", OTHER_GPUS)
+def test_a_matmul_and_its_gradients(device):
+    x = like(4096, 4096)
+    report = compiled_for(device, with_gradients(ck.matmul), x, x, x)
+    assert (len(report.kernels), xla_copies(report), report.temporary_bytes) == (3, [], 0)
+    for kernel in report.kernels:
+        assert_multistage(kernel)
+        loop = main_loop(kernel.machine_code, "HMMA")
+        assert sum("BAR.SYNC" in line for line in loop) == 1
+        assert sum("HMMA" in line for line in loop) > len(loop) / 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "device", "multiply"),
+    [
+        (F32, F32, "a100", "HMMA.1688.F32.TF32"),
+        ("int8", "int32", "a100", "IMMA.16832"),
+        (E4M3, BF16, "l4", "QMMA.16832"),
+    ],
+)
+def test_other_dtypes(dtype, out_dtype, device, multiply):
+    einsum = functools.partial(ck.einsum, "mk,nk->mn", preferred_element_type=out_dtype)
+    report = compiled_for(device, einsum, *[like(4096, 4096, dtype=dtype)] * 2)
+    assert not xla_copies(report)
+    assert_multistage(*report.kernels, multiply)
+
+
+@pytest.mark.parametrize("device", OTHER_GPUS)
+def test_a_long_causal_step(device):
+    step = with_gradients(functools.partial(ck.dot_product_attention, is_causal=True))
+    report = compiled_for(device, step, *[like(1, 16384, 16, 128)] * 4)
+    assert report.temporary_bytes < 320 * MIB
+    assert len(report.kernels) == 3
+    for kernel in report.kernels:
+        assert_multistage(kernel)
+
+
+@pytest.mark.parametrize("device", ["a100", "l4"])
+@pytest.mark.parametrize("dtype", [BF16, E4M3])
+def test_a_paged_cache_is_read_in_place(device, dtype):
+    def serve(q, k, v, table, lengths):
+        return ck.dot_product_attention(q, k, v, page_table=table, key_value_seq_lengths=lengths)
+
+    q, cache = like(32, 1, 32, 128), like(16384, 16, 8, 128, dtype=dtype)
+    arrays = q, cache, cache, like(32, 512, dtype="int32"), like(32, dtype="int32")
+    assert compiled_for(device, serve, *arrays).temporary_bytes < 8 * MIB
