@@ -48,8 +48,8 @@ def checks() -> Iterator[CheckCase]:
         name = f"gated_linear bf16 {'x'.join(map(str, sizes))}, then a matmul"
         options: dict[str, Any] = {"rounds_on_the_way": True, "adjusted": _scaled}
         yield (case := CheckCase(name, _OURS, _PLAIN, _inputs(*sizes), sizes[0] > 200, **options))
-    hinted = (functools.partial(f, strategy=MMA_HINT) for f in (ck.gated_linear, ck.matmul))
-    yield on_mma(replace(case, ours=functools.partial(_mlp, *hinted)))
+    gated, matmul = (functools.partial(f, strategy=MMA_HINT) for f in (ck.gated_linear, ck.matmul))
+    yield on_mma(replace(case, ours=functools.partial(_mlp, gated, matmul)))
 
 
 def benchmarks() -> Iterator[BenchCase]:
