@@ -56,7 +56,7 @@ class MmaGeometry(Geometry):
         further = 0 if is_lean and tile <= ROWS[0] else 32
         if self.device.arch.version >= SM100.version:
             further = 32 * (1 + is_tall)
-        further += 16 * (is_tall and all(self.edges))
+        further += 16 * (is_tall and (all(self.edges) or self.is_irregular))
         further += 32 * (is_tall and (problem.parts > 1 or spec.is_tangent))
         further += 3 * tile * ("dbias" in spec.results and problem.has("bias"))
         further += (64 + 3 * tile) * (problem.parts > 2)
