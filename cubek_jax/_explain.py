@@ -10,7 +10,7 @@ import jax
 from jax.extend import core
 
 from cubek_jax._arch import device_named
-from cubek_jax._core import BlueprintStrategy, Plan
+from cubek_jax._core import BlueprintStrategy, Inferred, Plan
 from cubek_jax._fusion.calls import Site
 from cubek_jax._fusion.rewrite import fused
 from cubek_jax._ops.attention import unfused
@@ -100,6 +100,7 @@ def _calls_in(equation: Any, site: Site) -> list[Call]:
     strategy, placement = equation.params["strategy"], equation.params["placement"]
     problem, spread = operation.problem(avals, **equation.params), site.spread(equation)
     plan = operation.plan(problem, strategy, placement, target := site.target_of(equation))
+    strategy = Inferred() if plan._is_fallback else strategy
     calls = [Call(operation, strategy, plan)]
     if plan.blueprint is None or not spread.is_split:
         return calls

@@ -27,19 +27,19 @@ def described(gpu: Any) -> Device | None:
     if not re.fullmatch(r"\d+\.\d+", capability):
         return None
     version = tuple(map(int, capability.split(".")))
-    older = [x.arch for x in DEVICES.values() if x.arch.version <= version]
-    if not older:
+    if not (older := [x for x in DEVICES.values() if x.arch.version <= version]):
         return None
-    models = [x for x in DEVICES.values() if x.arch is older[-1]]
-    words = re.findall(r"[a-z0-9]+", gpu.device_kind.lower().replace("rtx ", "rtx"))
-    if older[-1].has_wgmma:  # Tuning files know every Hopper by one of two names.
-        model = next((x for x in models if x.name in gpu.device_kind.lower()), models[0])
-    elif not (model := next((x for x in models if x.name in words), None)):  # type: ignore[assignment]
-        name = "_".join(x for x in words if x not in ("nvidia", "geforce"))
-        model = replace(
-            models[0],
-            name=name or "gpu",
-        )
+    nearest = max(older, key=lambda x: x.arch.version).arch
+    model = _model([x for x in older if x.arch is nearest], gpu.device_kind.lower())
     limit = getattr(gpu, "shared_memory_per_block_optin", 0) or model.arch.shared_memory_bytes
     arch = replace(model.arch, compute_capability=capability, shared_memory_bytes=limit)
     return replace(model, arch=arch, kind=gpu.device_kind).with_sms(gpu.core_count)
+
+
+def _model(alike: list[Device], kind: str) -> Device:
+    """The one that `kind` names, or else the first under that name."""
+    if alike[0].arch.has_wgmma:  # Tuning files know every Hopper by one of two names.
+        return next((x for x in alike if x.name in kind), alike[0])
+    words = re.findall(r"[a-z0-9]+", kind.replace("rtx ", "rtx"))
+    name = "_".join(x for x in words if x not in ("nvidia", "geforce")) or "gpu"
+    return next((x for x in alike if x.name in words), replace(alike[0], name=name))

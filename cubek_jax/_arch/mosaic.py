@@ -43,3 +43,9 @@ def swizzled_extents(
         rows if any_rows or rows < SWIZZLE_ROWS else round_up(rows, SWIZZLE_ROWS),
         round_up(columns, VECTOR_BYTES // itemsize if columns < width else width),
     )
+
+
+def dividing_swizzle(row_bytes: int) -> int | None:
+    """The widest. Rows of an odd count of 16 bytes have none, and need none."""
+    width = math.gcd(row_bytes, SWIZZLE_BYTES[0])
+    return width if width in SWIZZLE_BYTES else None

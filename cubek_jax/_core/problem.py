@@ -1,7 +1,7 @@
 """What every operation's problem has: a signature and its operands' types. And its plan."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -154,3 +154,4 @@ class Plan:
     blueprint: Any = None
     reason: str
     estimated_seconds: float | None = None
+    _is_fallback: bool = field(default=False, repr=False)  # From what was asked for, to this.

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 
 from cubek_jax._compat.lowering import device_count, devices_of, is_export, platforms_of
 from cubek_jax._compat.sharding import outside_any_vmap
-from cubek_jax._core import BlueprintStrategy
+from cubek_jax._core import BlueprintStrategy, Inferred
 from cubek_jax._kernels.common import fences
 from cubek_jax._runtime import partitioning
 from cubek_jax._runtime.executors import emit
@@ -40,15 +40,15 @@ def lower(
     found = cuda_target(ctx) if is_cuda else without_kernels(" or ".join(platforms_of(ctx)))
     target = spread.limiting(executor.target(found, placement.device))
     plan = operation.plan(problem, strategy, placement, target)
-    if plan.blueprint is None:
-        routine = operation.why_xla_by_design(problem, target.device) and operation.xla_routine
-        is_by_design = problem.is_empty or routine or executor.why_no_kernel
-        if is_by_design or operation.why_left_to_xla(problem, strategy, placement, target):
-            pass
-        elif found and found.obstacle and (is_cuda or set(platforms_of(ctx)) <= _OTHER_GPUS):
+    if plan._is_fallback:
+        strategy = Inferred()
+        if found and found.obstacle and (is_cuda or set(platforms_of(ctx)) <= _OTHER_GPUS):
             warn_once(f"cubek_jax runs every operation as plain XLA: {found.obstacle}")
         elif is_cuda:
-            warn_once(f"cubek_jax runs {operation.name} as plain XLA: {plan.reason}")
+            how = "with another blueprint" if plan.blueprint else "as plain XLA"
+            warn_once(f"cubek_jax runs {operation.name} {how}: {plan.reason}")
+    if plan.blueprint is None:
+        routine = operation.why_xla_by_design(problem, target.device) and operation.xla_routine
         run = routine.run if routine else operation.reference
         with jax.numpy_dtype_promotion("standard"):
             return emit(ctx, values, functools.partial(run, problem))

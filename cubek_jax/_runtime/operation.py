@@ -4,7 +4,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from cubek_jax._arch import H100, Device
@@ -63,7 +63,8 @@ class Operation[P: Problem, Hints, Blueprint]:
     multiple_results: bool = False  # Those two and the kernel then return lists.
     is_dot: bool = False  # Policies that save dots save it, and a split sum of it can be scattered.
     xla_routine: XlaRoutine | None = None
-    saves_memory: bool = False  # Over XLA. Then `"auto"` takes its kernel on every GPU.
+    # Whether the kernel takes far less than XLA. Then `"auto"` runs it on every GPU.
+    saves_memory: Callable[[P], bool] = lambda problem: False
 
     def kernel(self, plan: KernelPlan[P, Blueprint], *operands: Any) -> Any:
         """It is imported only now, so that plain XLA never depends on Pallas."""
@@ -126,6 +127,9 @@ class Operation[P: Problem, Hints, Blueprint]:
                 reason = f"it is too large for one kernel, so split the call ({error})"
             elif executor.falls_back and _serves_an_h100(self, problem, strategy):
                 reason = f"its strategy suits an H100, and not {device} ({error})"
+                if self.saves_memory(problem):  # XLA may not fit, nor serve the gradients' kernels.
+                    usual = self.plan(problem, Inferred(), placement, target)
+                    return replace(usual, reason=f"{usual.reason}, as {reason}", _is_fallback=True)
             else:
                 raise
             chosen = None
@@ -134,7 +138,7 @@ class Operation[P: Problem, Hints, Blueprint]:
         if chosen and not obstacle:
             return chosen
         if executor.falls_back:
-            return xla(reason=obstacle)
+            return xla(reason=obstacle, _is_fallback=not executor.why_no_kernel)
         on_cpu = ', and "emulate" or "interpret" runs kernels on a CPU'
         raise KernelUnavailableError(
             f'{self.name} of {problem} cannot run under "{executor.name}": {obstacle}. '
@@ -151,7 +155,7 @@ class Operation[P: Problem, Hints, Blueprint]:
     ) -> str | None:
         """Why `"auto"` chooses XLA on a GPU for which no kernel has been shown to be faster."""
         executor, device = placement.executor, target.device
-        if device.arch.has_wgmma or self.saves_memory or target.assumes_tuning:
+        if device.arch.has_wgmma or self.saves_memory(problem) or target.assumes_tuning:
             return None
         if not executor.falls_back or executor.why_no_kernel or _has_constraints(strategy):
             return None

@@ -99,6 +99,7 @@ def test_a_hint_runs_the_kernel_and_its_gradients():
         assert [x.blueprint.tile_matmul for x in plans] == [MMA] * 3
 
 
+@pytest.mark.sampled
 def test_a_tuning_runs_the_kernel_on_its_own_gpu_alone(tmp_path):
     tuned(layer, X, HEADS, seconds=prefers_splits, device=DEVICES["a100"]).save(tmp_path / "a")
     with ck.Tuning.load(tmp_path / "a"):
@@ -126,6 +127,39 @@ def test_a_blueprint_that_suits_only_another_gpu(strategy, numbers):
     plan = only_plan(matmul, X, X, device="l4")
     assert plan.blueprint is None
     assert re.search(numbers, plan.reason)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        ck.Forced(ck.AttentionBlueprint(block_queries=128, block_keys=128)),
+        ck.Inferred(ck.AttentionHints(tile_matmul=ck.TileMatmulKind.WGMMA)),
+    ],
+    ids=["forced", "hinted"],
+)
+def test_attention_falls_back_to_another_kernel(strategy):
+    """XLA would hold every logit, and give the gradients' kernels no remainder."""
+    step = jax.grad(lambda x: ck.dot_product_attention(x, x, x, strategy=strategy).sum())
+    plans = ck.explain(step, HEADS, device="l4").plans
+    assert [x.blueprint.tile_matmul for x in plans] == [MMA] * 3
+    assert "suits an H100" in plans[0].reason
+
+
+@pytest.mark.compiles
+def test_that_fallback_warns_and_serves_each_shard():
+    strategy = ck.Inferred(ck.AttentionHints(tile_matmul=ck.TileMatmulKind.WGMMA))
+    mesh = jax.sharding.Mesh(absent_gpu.devices("l4", 2), "x", (jax.sharding.AxisType.Explicit,))
+    x = HEADS.update(sharding=jax.NamedSharding(mesh, jax.P(None, None, "x")))
+    attend = jax.jit(functools.partial(ck.dot_product_attention, strategy=strategy))
+    with jax.set_mesh(mesh), pytest.warns(ck.FallbackWarning, match="another blueprint"):
+        assert "mma.sync" in attend.lower(x, x, x).as_text()
+
+
+@pytest.mark.parametrize(("tokens", "is_ours"), [(16, True), (4096, False)])
+def test_a_quantised_weight_is_not_widened_for_decoding(tokens, is_ours):
+    arrays = like(tokens, 1024), like(1024, 1024, dtype="int4"), like(8, 1024)
+    plan = only_plan(lambda x, w, s: ck.linear(x, w, weight_scale=s), *arrays, device="a100")
+    assert bool(plan.blueprint) == is_ours
 
 
 def test_a_blueprint_that_suits_no_gpu_is_refused_under_auto_too():

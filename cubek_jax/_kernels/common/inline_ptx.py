@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import arith, llvm, memref, vector
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.launch import Ref
 
-_CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # By a register's bits.
+CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # By a register's bits.
 _AND_THEN_XOR = (0xF0 & 0xCC) ^ 0xAA  # A truth table for `lop3`.
 
 
@@ -34,7 +34,7 @@ def store_where(
             bits = utils.bitwidth(value.type)
             word = utils.bitcast(value, ir.IntegerType.get_signless(bits))
             code = f"@$2 st.global.b{bits} [$0], $1;"
-            run(code, f"l,{_CONSTRAINTS[bits]},b", pointer, word, is_kept)
+            run(code, f"l,{CONSTRAINTS[bits]},b", pointer, word, is_kept)
 
     store(gmem, values, offsets, keep)
 
@@ -53,7 +53,7 @@ def load_where(gmem: Ref, offsets: jax.Array, keep: jax.Array, layout: Any) -> j
         registers = offsets.registers.copy()
         for at, place in enumerate(_places(gmem, offsets, keep)):
             code = f"mov.b{bits} $0, 0; @$2 ld.global.b{bits} $0, [$1];"
-            word = run(code, f"=&{_CONSTRAINTS[bits]},l,b", *place, result_bits=bits)
+            word = run(code, f"=&{CONSTRAINTS[bits]},l,b", *place, result_bits=bits)
             registers.flat[at] = utils.bitcast(word, kind)
         return mgpu.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=None)
 

@@ -30,7 +30,6 @@ from cubek_jax._kernels.sm80.threads import SCALAR, int32, listed, run_giving
 _SIDES = 16, 8  # Of one instruction's result.
 _CORE = 8  # `ldmatrix` moves matrices of so many rows of 16 bytes, a register of each lane.
 _WORD = 4
-_LETTERS = {16: "h", 32: "r", 64: "l"}  # The constraints for registers of so many bits.
 _NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8", "int32": "s32"}
 _NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
@@ -115,7 +114,7 @@ class Warps:
                 near, rest = addressing.address(start, own, step)
                 value = utils.bitcast(pair, ir.IntegerType.get_signless(bits))
                 code = f"st.shared.b{bits} [$0+{rest}], $1;"
-                inline_ptx.run(code, f"r,{_LETTERS[bits]}", near, value)
+                inline_ptx.run(code, f"r,{inline_ptx.CONSTRAINTS[bits]}", near, value)
 
         run(stages.smem, jnp.asarray(stage, jnp.int32), sums)
 

@@ -202,7 +202,7 @@ _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     reference=reference.reference,
     per_shard=shards.per_shard,
     multiple_results=True,
-    saves_memory=True,
+    saves_memory=lambda problem: True,
     xla_routine=_in_chunks(reference.reference),
 )
 _GRADIENT = dataclasses.replace(

@@ -43,7 +43,7 @@ _CROSS_ENTROPY = Operation(
     reference=reference,
     per_shard=_per_shard,
     multiple_results=True,
-    saves_memory=True,
+    saves_memory=lambda problem: True,
 )
 cross_entropy_p: Primitive = define(_CROSS_ENTROPY, jvp=_jvp)
 _DERIVATIVES = Derivatives(

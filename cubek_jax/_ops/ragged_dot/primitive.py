@@ -52,7 +52,7 @@ ragged_dot_p: Primitive = define(
         selector=selector,
         reference=reference,
         per_shard=_per_shard,
-        saves_memory=True,  # XLA makes a masked copy of the rows for every group.
+        saves_memory=lambda problem: True,  # XLA makes a masked copy of the rows for every group.
     ),
     jvp=_jvp,
     transpose=_transpose,

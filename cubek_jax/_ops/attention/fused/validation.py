@@ -14,18 +14,15 @@ def named_sides(geometry: Geometry) -> list[tuple[str, int]]:
 
 
 def validate_any(geometry: Geometry) -> None:
-    blueprint, device, depth = (
-        geometry.blueprint,
-        geometry.device,
-        geometry.blueprint.pipeline_depth,
-    )
-    rows, columns = named_sides(geometry)
+    blueprint, device = geometry.blueprint, geometry.device
+    depth, (rows, columns) = blueprint.pipeline_depth, named_sides(geometry)
     limit = mosaic.MAX_PIPELINE_DEPTH
     require(depth <= limit, "pipeline_depth", depth, f"the limit is {limit}")
     used, limit = geometry.shared_memory_bytes, device.arch.shared_memory_bytes
-    cause = f"with {rows[0]}={rows[1]} and {columns[0]}={columns[1]} it takes {used} bytes"
-    cause += f" of shared memory, and the limit is {limit}"
-    require(used <= limit, "pipeline_depth", depth, cause)
+    blamed, *others = (("pipeline_depth", depth), rows, columns)[depth == 1 :]
+    cause = f"with {' and '.join(f'{name}={x}' for name, x in others)} it takes {used} bytes"
+    cause += f" of shared memory, and the limit is {limit} on {device}"
+    require(used <= limit, *blamed, cause)
     limit = MAX_EXTENT - device.sm_count * blueprint.persistent  # Each block asks for one too many.
     cause = f"it makes {geometry.work_tiles} blocks, and the limit is {limit}"
     require(geometry.work_tiles <= limit, "splits", blueprint.splits, cause)

@@ -51,15 +51,19 @@ class MmaGeometry(Geometry):
         problem, spec, is_tall = self.problem, self.spec, rows > ROWS[0]
         tile = rows * self.block(self.columns) // WARPGROUP_THREADS
         has_options = set(problem.roles) & set(ROLES[3:]) or problem.score_mod or problem.mask
-        is_lean = not (has_options or problem.soft_cap or all(self.edges) or problem.parts > 1)
-        is_lean &= not is_tall or (self.block(self.rows) == rows and spec is DKV)
-        further = 0 if is_lean and tile <= ROWS[0] else 32
-        if self.device.arch.version >= SM100.version:
-            further = 32 * (1 + is_tall)
-        further += 16 * (is_tall and (all(self.edges) or self.is_irregular))
-        further += 32 * (is_tall and (problem.parts > 1 or spec.is_tangent))
-        further += 3 * tile * ("dbias" in spec.results and problem.has("bias"))
-        further += (64 + 3 * tile) * (problem.parts > 2)
+        is_plain = not (has_options or problem.soft_cap or all(self.edges) or problem.parts > 1)
+        # A tall tile doubles what is kept for each row, of which dK and dV keep nothing.
+        is_lean = is_plain and (not is_tall or (self.block(self.rows) == rows and spec is DKV))
+        is_blackwell = self.device.arch.version >= SM100.version
+        allowances = [
+            (32, is_blackwell or not is_lean or tile > ROWS[0]),
+            (32, is_tall and is_blackwell),
+            (16, is_tall and (all(self.edges) or self.is_irregular)),  # The masks' indices.
+            (32, is_tall and (problem.parts > 1 or spec.is_tangent)),  # Further fragments.
+            (3 * tile, "dbias" in spec.results and problem.has("bias")),  # Each element's address.
+            (64 + 3 * tile, problem.parts > 2),  # A strip's own sums, and the parts.
+        ]
+        further = sum(count for count, applies in allowances if applies)
         return self.registers_for(rows) + further - MAX_ACCUMULATOR_REGISTERS
 
     @cached_property
@@ -88,7 +92,9 @@ class MmaGeometry(Geometry):
         """Where fp8 keys and values arrive. Each has `pipeline_depth` stages."""
         wide = {role: self.buffers[role] for role in self.widened}
         return {
-            role: replace(x, dtype=self.operands[role].dtype, swizzle=_swizzle(x.shape[-1]))
+            role: replace(
+                x, dtype=self.operands[role].dtype, swizzle=mosaic.dividing_swizzle(x.shape[-1])
+            )
             for role, x in wide.items()
         }
 
@@ -112,7 +118,9 @@ class MmaGeometry(Geometry):
         return along_rows * ITEMSIZE[self.operands[role].dtype] % VECTOR_BYTES == 0
 
     def tile_swizzle(self, dtype: str) -> int | None:
-        return _swizzle(self.warpgroup_tile[not self.spec.holds_keys] * ITEMSIZE[dtype])
+        return mosaic.dividing_swizzle(
+            self.warpgroup_tile[not self.spec.holds_keys] * ITEMSIZE[dtype]
+        )
 
     def tiled(self, view: View, dtype: str, swizzle: Any) -> Array:
         """Copies check their bounds, so rows need only start on 16-byte boundaries."""
@@ -128,8 +136,3 @@ class MmaGeometry(Geometry):
     def _with_rows_of(self, multiple: int, view: View, dtype: str) -> Array:
         *outer, last = map(self.size, view)
         return Array(view, (*outer, round_up(last, multiple)), dtype)
-
-
-def _swizzle(row_bytes: int) -> int | None:
-    width = math.gcd(row_bytes, mosaic.SWIZZLE_BYTES[0])
-    return width if width in mosaic.SWIZZLE_BYTES else None

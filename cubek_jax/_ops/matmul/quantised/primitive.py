@@ -71,5 +71,6 @@ _QUANTISED = Operation(
     selector=selector,
     reference=reference.reference,
     per_shard=summed_over_shards,
+    saves_memory=selector.always_unpacks,
 )
 quantised_p: Primitive = define(_QUANTISED, jvp=_jvp, transpose=_transpose)

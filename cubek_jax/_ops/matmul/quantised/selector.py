@@ -64,13 +64,17 @@ class PackedGeometry(variants.VariantGeometry):
         require(size % self.step_k == 0, "partition", partition, reason)
 
 
+def always_unpacks(problem: QuantisedProblem) -> bool:
+    return not problem.why_not_packed and problem.token_count <= _FEW_TOKENS
+
+
 def infer(problem: QuantisedProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
     blueprints = [replace(matmul.infer(problem.widened, device, hints), in_place=False)]
     if not problem.why_not_packed:
         geometry = functools.partial(PackedGeometry.of, problem, device)
         blueprints.append(variants.infer(geometry, problem.packed, device, hints, in_place=True))
     legal = [x for x in blueprints if is_legal(validate, problem, device, x)]
-    if legal and legal[-1].in_place and problem.token_count <= _FEW_TOKENS:
+    if legal and legal[-1].in_place and always_unpacks(problem):
         return legal[-1]
     choices = ranked(Choice(x, estimate(problem, device, x), (not x.in_place,)) for x in legal)
     return choices[0].blueprint if choices else blueprints[0]

@@ -50,9 +50,7 @@ class MmaGeometry(TensorCoreGeometry):
         return shape[::-1] if operand.transposed != side else shape
 
     def swizzle(self, operand: Matrices) -> int | None:
-        """Rows of an odd count of 16 bytes need none."""
-        width = math.gcd(self.stage_shape(operand)[1] * self.itemsize, mosaic.SWIZZLE_BYTES[0])
-        return width if width in mosaic.SWIZZLE_BYTES else None
+        return mosaic.dividing_swizzle(self.stage_shape(operand)[1] * self.itemsize)
 
     def slice_of(self, operand: Matrices) -> Slice | None:
         problem, number = self.problem, self.number_of(operand)
@@ -98,6 +96,8 @@ class MmaGeometry(TensorCoreGeometry):
         )
         sizes, dtype = list(map(tuple, self.arch.mma_sizes(self.dtypes[0]))), self.dtypes[0]
         choices = " or ".join(map(str, sizes))
+        if dtype != (given := self.problem.numerics.operands[0]):
+            dtype = f"{given}, which it multiplies as {dtype},"
         require(
             tile in sizes, "tile", tile, f"on {self.device}, an mma tile of {dtype} is {choices}"
         )
