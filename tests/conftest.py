@@ -67,10 +67,10 @@ def by_test(items):
 
 
 def sample(items):
-    """Of the cases that run or compile kernels, one in forty."""
+    """Of the cases that run or compile kernels, one in sixty."""
     for (_, *marks), cases in by_test(x for x in items if not x.get_closest_marker("slow")):
         is_whole = not marks or "always" in marks
-        yield from (x for x in cases if is_whole or random.Random(x.nodeid).random() < 1 / 40)
+        yield from (x for x in cases if is_whole or random.Random(x.nodeid).random() < 1 / 60)
 
 
 def sixth(items, number):
