@@ -9,11 +9,11 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 import cubek_jax as ck
 import gpt2
+import pretrained
 from attention_block import Step, compare, compare_steps
 from where import kernel_implementation
 
@@ -68,7 +68,7 @@ def main() -> int:
     )
     parser.add_argument("--layers", type=int, help="keep only so many, for a quick check")
     options = parser.parse_args()
-    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*FILES]))
+    folder = options.folder or pretrained.download(MODEL, FILES)
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} has no {' and no '.join(missing)}")
     ids, is_token = tokenize(folder)

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from huggingface_hub import snapshot_download
 
 import cubek_jax as ck
 import llama
+import pretrained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = (
@@ -58,7 +58,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2, to show that the loss falls")
-    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*llama.FILES]))
+    folder = options.folder or pretrained.download(MODEL, llama.FILES)
     if missing := [name for name in llama.FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} has no {' and no '.join(missing)}")
 

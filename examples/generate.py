@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import snapshot_download
 from jax import Array
 from rich.progress import track
 
 import cubek_jax as ck
 import llama
+import pretrained
 from where import kernel_implementation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +64,7 @@ def main() -> int:
     parser.add_argument("--implementation", default=kernel_implementation(), help="xla is quick")
     options = parser.parse_args()
     count = options.tokens or (2 if options.implementation in ("emulate", "interpret") else 32)
-    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*llama.FILES]))
+    folder = options.folder or pretrained.download(MODEL, llama.FILES)
     if missing := [name for name in llama.FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} has no {' and no '.join(missing)}")
 

@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import snapshot_download
 from jax import Array
 from safetensors.flax import load_file
 from tokenizers import Tokenizer
 
 import cubek_jax as ck
+import pretrained
 from score_mods import plain_attention, relative
 from where import kernel_implementation
 
@@ -68,7 +68,7 @@ def main() -> int:
     parser.add_argument("--layers", type=int, help="keep only so many, for a quick check")
     parser.add_argument("--implementation", default=kernel_implementation(), help="xla is quick")
     options = parser.parse_args()
-    folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=[*FILES]))
+    folder = options.folder or pretrained.download(MODEL, FILES)
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} has no {' and no '.join(missing)}")
 
