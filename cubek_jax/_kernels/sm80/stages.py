@@ -49,12 +49,13 @@ class Addressing(NamedTuple):
         """`address`, where the step is by whole rows of tiles and shares no bit with the own byte.
 
         All steps then come from one register, by an xor that LLVM cannot lift out of a loop.
+        `start` is added last, so that buffers of one layout share that register too.
         """
         across = step[1] % self.swizzle if self.swizzle else 0
-        near, rest = self.address(start, own, (step[0], step[1] - across))
+        near, rest = self.address(Word.of(0), own, (step[0], step[1] - across))
         if across:
             near = inline_ptx.run(f"xor.b32 $0, $1, {across};", "=r,r", near, result_bits=32)
-        return near, rest
+        return (start + Word(near)).value, rest
 
     def start(self, smem: Any, stage: Any) -> Word:
         first = Word(llvm.ptrtoint(int32(), utils.memref_ptr(smem)))
