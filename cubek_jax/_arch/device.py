@@ -21,6 +21,7 @@ class Arch:
     sm_threads: int
     sm_registers: int = 65_536
     has_fp8: bool = True  # Tensor cores that multiply it, and instructions that convert it.
+    widens_fp8: bool = False  # ptxas makes its `mma.sync` of fp8 from conversions and those of f16.
     has_wgmma: bool = False  # And so runs the kernels in which TMA feeds it.
 
     @property

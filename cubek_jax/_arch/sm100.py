@@ -5,7 +5,9 @@ Our kernels use `mma.sync` there, which has about a quarter of the rate of a B20
 
 from cubek_jax._arch.device import Arch, Device
 
-SM100 = Arch(compute_capability="10.0", shared_memory_bytes=232_448, sm_threads=2048)
+SM100 = Arch(
+    compute_capability="10.0", shared_memory_bytes=232_448, sm_threads=2048, widens_fp8=True
+)
 SM120 = Arch(compute_capability="12.0", shared_memory_bytes=101_376, sm_threads=1536)
 
 B200 = Device(

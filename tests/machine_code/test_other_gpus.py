@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import pytest
 
 import cubek_jax as ck
@@ -51,6 +52,7 @@ def test_a_matmul_and_its_gradients(device):
         (F32, F32, "a100", "HMMA.1688.F32.TF32"),
         ("int8", "int32", "a100", "IMMA.16832"),
         (E4M3, BF16, "l4", "QMMA.16832"),
+        (E4M3, BF16, "b200", "HMMA.16816"),
     ],
 )
 def test_other_dtypes(dtype, out_dtype, device, multiply):
@@ -68,6 +70,27 @@ def test_a_long_causal_step(device):
     assert len(report.kernels) == 3
     for kernel in report.kernels:
         assert_multistage(kernel)
+
+
+def test_attentions_tangent_fits_blackwells_registers():
+    def tangent(*arrays):
+        return jax.jvp(ck.dot_product_attention, arrays[:3], arrays[3:])
+
+    report = compiled_for("b200", tangent, *[like(4, 4096, 16, 128)] * 6)
+    assert [kernel.spill_bytes for kernel in report.kernels] == [0, 0]
+
+
+def test_a_softmax_left_to_xla_stores_no_exponentials_for_its_gradient():
+    x, keep = like(16, 2048, 2048), like(2048, 2048, dtype="bool")
+
+    def step(cotangent, x, keep):
+        out, pull = jax.vjp(lambda x: ck.softmax(ck.scale_and_mask(x, 0.125, keep)), x)
+        return out, pull(cotangent)
+
+    with ck.implementation("auto", device="b200"):
+        report = ck.testing.compile_for(step, x, x, keep, device="b200")
+    assert not report.kernels
+    assert report.temporary_bytes < MIB
 
 
 @pytest.mark.parametrize("device", ["a100", "l4"])

@@ -68,9 +68,14 @@ def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
 
 def _normalised(problem: SoftmaxProblem, logits: jax.Array, *, is_log: bool) -> jax.Array:
     """In a form that XLA makes one fusion of. An empty row gives zeros, and one with +inf NaN."""
-    row_max = logits.max(_axis(problem), keepdims=True, initial=jnp.finfo(logits.dtype).min)
+    axis, lowest = _axis(problem), jnp.finfo(logits.dtype).min
+    if isinstance(problem, SoftmaxTangentProblem):
+        # Were it spelt as the softmax's is, XLA might store one set of f32 exponentials for both.
+        row_max = -(-logits).min(axis, keepdims=True, initial=-lowest)
+    else:
+        row_max = logits.max(axis, keepdims=True, initial=lowest)
     gaps = jnp.where((logits == row_max) & (logits < jnp.inf), 0, logits - row_max)
-    total = jnp.maximum(jnp.exp(gaps).sum(_axis(problem), keepdims=True), 1)
+    total = jnp.maximum(jnp.exp(gaps).sum(axis, keepdims=True), 1)
     return gaps - jnp.log(total) if is_log else jnp.exp(gaps) / total
 
 

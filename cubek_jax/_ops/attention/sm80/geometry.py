@@ -58,6 +58,7 @@ class MmaGeometry(Geometry):
         allowances = [
             (32, is_blackwell or not is_lean or tile > ROWS[0]),
             (32, is_tall and is_blackwell),
+            (2 * tile, spec.is_tangent and is_blackwell),
             (16, is_tall and (all(self.edges) or self.is_irregular)),  # The masks' indices.
             (32, is_tall and (problem.parts > 1 or spec.is_tangent)),  # Further fragments.
             (3 * tile, "dbias" in spec.results and problem.has("bias")),  # Each element's address.

@@ -81,7 +81,8 @@ class MmaGeometry(TensorCoreGeometry):
     def registers(self) -> int:
         """fp8 keeps a step's sum beside the total."""
         sums = math.prod(self.warp_tile) * self.products * (2 if self.is_fp8 else 1)
-        return (sums + 2 * self.fragment_bytes // _REGISTER_BYTES) // WARP_THREADS
+        sets = 4 if self.is_fp8 and self.arch.widens_fp8 else 2  # A widened set counts twice.
+        return (sums + sets * self.fragment_bytes // _REGISTER_BYTES) // WARP_THREADS
 
     def _takes_epilogue(self) -> bool:
         """A thread finds an operand's elements by int32 offsets from its subtile's corner."""
