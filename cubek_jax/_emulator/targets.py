@@ -9,6 +9,7 @@ _RANGES: list[tuple[str, Version, Version | None]] = [
     (r"^wgmma\.", (9, 0), (10, 0)),
     (r"^redux\..*f32", (10, 0), (11, 0)),
     (r"f32x2$|^(ld|st)\..*\.(v8\.\w32|v4\.\w64)$|^cvt\..*bf16x2\.e\dm\dx2", (10, 0), None),
+    (r"^(add|sub|fma)\..*f32\.b?f16$", (10, 0), None),
     (r"^(cp\.(reduce\.)?async\.bulk|st\.async|stmatrix|setmaxnreg|griddepcontrol)", (9, 0), None),
     (r"^(elect|mapa|fence\.proxy\.async|mbarrier\.try_wait)|cluster|_tx", (9, 0), None),
     (r"^(add|sub|mul|setp|ex2|tanh|atom|red)\..*bf16|^(atom|red)\..*\.v\d", (9, 0), None),

@@ -56,6 +56,7 @@ def test_a_short_source_is_filled_with_zeros_and_an_ignored_one_is_not_read():
         ("elect.sync _|%p1, -1;", (12, 0), (8, 0)),
         ("cvt.rn.satfinite.e4m3x2.f32 %h1, %t, %t;", (8, 9), (8, 6)),
         ("add.rn.bf16x2 %r1, %t, %t;", (9, 0), (8, 0)),
+        ("fma.rn.f32.f16 %r1, %h1, %h1, %t;", (10, 0), (9, 0)),
         ("wgmma.fence.sync.aligned;", (9, 0), (8, 0)),
         ("wgmma.fence.sync.aligned;", (9, 0), (10, 0)),
         ("wgmma.fence.sync.aligned;", (9, 0), (12, 0)),

@@ -120,8 +120,7 @@ def test_a_bad_option_is_named(options):
 
 
 def test_a_compiler_that_has_died_is_started_again():
-    ptx.require_compiler("h100")
-    ptx._workers["h100"]._stop()
+    ptx.require_compiler("h100")._stop()
     assert ck.testing.emulate(ck.sum, np.ones(7, np.float16)) == 7
 
 

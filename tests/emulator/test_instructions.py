@@ -105,6 +105,22 @@ def test_an_instruction(text, want):
     np.testing.assert_array_equal(got[:128], want.repeat(128 // want.size))
 
 
+@pytest.mark.parametrize(
+    ("text", "want"),
+    [
+        (f"add.f32.f16 %r1, %h1, {ONE}", 2 + 2**-10),
+        (f"add.rp.f32.bf16 %r1, %h2, {TINY}", 1 + 2**-7 + 2**-23),
+        (f"sub.rn.f32.bf16 %r1, %h2, {ONE}", 2**-7),
+        (f"fma.rn.f32.f16 %r1, %h1, %h1, {ONE}", 2 + 2**-9 + 2**-20),
+        (f"fma.rn.f32.bf16 %r1, %h2, %h2, {ONE}", 2 + 2**-6 + 2**-14),
+    ],
+)
+def test_mixed_precision(text, want):
+    just_over_one = "mov.b16 %h1, 0x3C01; mov.b16 %h2, 0x3F81;"
+    got = run(f"{just_over_one} {text}; st.global.b32 [%own_out], %r1;", version=(10, 0))
+    np.testing.assert_array_equal(got[:128].view(np.float32), want)
+
+
 @pytest.mark.parametrize("modifier", ["", ".trans"])
 def test_ldmatrix_and_stmatrix(modifier):
     fill = "ld.global.b32 %r1, [%own_x]; st.shared.b32 [%own_smem], %r1; bar.sync 0;"

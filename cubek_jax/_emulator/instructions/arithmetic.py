@@ -172,7 +172,12 @@ def _on_floats(op: Decoder, kind: Type, nearest: Function, exact: Function | Non
         function = _then(rounding.saturated, function)
     if op.flag("relu"):
         function = _then(lambda x: np.maximum(x, dtype.type(0)), function)
-    return op.compute(function, kind, *[kind] * (len(op.operands) - 1))
+    operands = [kind] * (len(op.operands) - 1)
+    if op.opcode in ("add", "sub", "fma") and (half := op.choice("f16", "bf16")):
+        # Mixed precision: every operand but the last has the second type.
+        operands[:-1] = [TYPES[half]] * (len(operands) - 1)
+        function = _after(lambda x: x.astype(dtype), function)
+    return op.compute(function, kind, *operands)
 
 
 def _widened(
