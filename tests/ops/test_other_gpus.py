@@ -50,6 +50,16 @@ def test_every_kernel_in_the_interpreter(name):
     assert max(check._check(check_cases, name, "interpret", "l4")["errors"]) <= 1
 
 
+@pytest.mark.emulator
+@pytest.mark.parametrize("device", ["b200", "rtx5090"])
+@pytest.mark.parametrize("length", [2051, 1030])
+def test_overlapping_tiles_that_round_differently(length, device):
+    """Blackwell fuses a row's ends into an fma, and not the pairs in its middle."""
+    x = normal(8, length, dtype=F32)
+    want = wide(x) - np.log(np.exp(wide(x)).sum(1, keepdims=True))
+    assert_close(emulated_on(device, ck.log_softmax, x), want)
+
+
 def draw(dtype, shape, seed):
     if dtype == "int8":
         return np.random.default_rng(seed).integers(-128, 128, shape, dtype)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from cubek_jax._arch import ThreadTile
 from cubek_jax._core import ceil_div
-from cubek_jax._kernels.common import indexing
+from cubek_jax._kernels.common import indexing, shared_memory
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import Registers, Starts
@@ -32,7 +32,12 @@ class RowTile:
         return self.registers.load(gmem, *self._addressed(axes), dtype)
 
     def store(self, gmem: Ref, value: jax.Array) -> None:
-        axes = range(len(self.registers.tile.extents))
+        """Overlapping tiles may round an element differently, so a barrier settles which stays."""
+        tile = self.registers.tile
+        axes = range(len(tile.extents))
+        is_ragged = (tile.whole_tiles[a] < tile.covering_tiles[a] for a in axes if a != self.axis)
+        if self.repeated is not None or any(is_ragged):
+            shared_memory.warpgroup_barrier()
         self.registers.store(gmem, *self._addressed(axes), value)
 
     def indices(self, axis: int) -> jax.Array:

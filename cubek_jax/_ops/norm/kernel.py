@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from cubek_jax._kernels.common import indexing, launch, shared_memory, tile_ops
+from cubek_jax._kernels.common import indexing, launch, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import Registers, Starts
@@ -94,15 +94,7 @@ def _body(geometry: Geometry, arrays: Mapping[str, Ref], outs: Mapping[str, Ref]
     zeros = [dict.fromkeys(geometry.summed, registers.full(0, jnp.float32))] * origin.tiles
     for across, sums in enumerate(lax.fori_loop(0, count, step, zeros)):
         for role, total in sums.items():
-            _store(origin.tile(across), outs[role].at[block], total)
-
-
-def _store(tile: RowTile, gmem: Ref, value: jax.Array) -> None:
-    """Overlapping tiles may round an element differently, so a barrier settles which one stays."""
-    threads = tile.registers.tile
-    if tile.repeated is not None or threads.whole_tiles[_ROWS] < threads.covering_tiles[_ROWS]:
-        shared_memory.warpgroup_barrier()
-    tile.store(gmem, value)
+            origin.tile(across).store(outs[role].at[block], total)
 
 
 @dataclass(frozen=True)
@@ -120,7 +112,7 @@ class _Rows:
         def visit(tile: RowTile, given: Named) -> Named:
             results = self._results(tile, given, stats)
             if out is not None:
-                _store(tile, out, results["x"])
+                tile.store(out, results["x"])
             return results
 
         if not self.geometry.holds_rows:
