@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cubek_jax._emulator.faults import UnknownInstructionError
+from cubek_jax._emulator.faults import KernelFaultError, UnknownInstructionError
 from cubek_jax._emulator.tensor_map import TensorMap
 from emulator.ptx_support import OUT, X, run
 
@@ -119,6 +119,20 @@ def test_mixed_precision(text, want):
     just_over_one = "mov.b16 %h1, 0x3C01; mov.b16 %h2, 0x3F81;"
     got = run(f"{just_over_one} {text}; st.global.b32 [%own_out], %r1;", version=(10, 0))
     np.testing.assert_array_equal(got[:128].view(np.float32), want)
+
+
+def test_loads_and_stores_of_32_bytes():
+    copy = """
+    mad.wide.u32 %d1, %t, 32, %x; ld.global.v4.b64 {%d2, %d3, %d4, %d5}, [%d1];
+    mad.wide.u32 %d1, %t, 32, %out; st.global.v4.b64 [%d1], {%d5, %d4, %d3, %d2};
+    """
+    want = np.arange(1024).reshape(128, 4, 2)[:, ::-1].ravel()
+    np.testing.assert_array_equal(run(copy, version=(10, 0)), want)
+    with pytest.raises(KernelFaultError, match="misaligned access: 32 bytes"):
+        run(copy.replace("[%d1];", "[%d1+16];"), version=(10, 0))
+    second_half = "ld.global.b32 %r1, [%out+16]; st.shared.b32 [%own_smem], %r1;"
+    with pytest.raises(KernelFaultError, match="race"):
+        run(copy + second_half, version=(10, 0))
 
 
 @pytest.mark.parametrize("modifier", ["", ".trans"])

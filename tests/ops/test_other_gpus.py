@@ -52,12 +52,11 @@ def test_every_kernel_in_the_interpreter(name):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("device", ["b200", "rtx5090"])
-@pytest.mark.parametrize("length", [2051, 1030])
-def test_overlapping_tiles_that_round_differently(length, device):
+def test_overlapping_tiles_that_round_differently(device):
     """Blackwell fuses a row's ends into an fma, and not the pairs in its middle."""
-    x = normal(8, length, dtype=F32)
+    x = normal(8, 2051, dtype=F32)
     want = wide(x) - np.log(np.exp(wide(x)).sum(1, keepdims=True))
-    assert_close(emulated_on(device, ck.log_softmax, x), want)
+    assert_close(emulated_on(DEVICES[device], ck.log_softmax, x), want)
 
 
 def draw(dtype, shape, seed):

@@ -44,6 +44,16 @@ def _ignore_cache_hints(op: Decoder) -> None:
     op.ignore("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8", *hints)
 
 
+def _width(op: Decoder, size: int) -> int:
+    """Memory is tracked in chunks, so Blackwell's accesses of 32 bytes go in two."""
+    return min(size, CHUNK) if size <= 2 * CHUNK else op.refuse(f"an access of {size} bytes")
+
+
+def _halves(pieces: np.ndarray, size: int, used: int | None = None) -> list[np.ndarray]:
+    """The first stands in for a second that is not used, and so may be out of bounds."""
+    return [pieces] if size <= CHUNK else [2 * pieces, 2 * pieces + ((used or size) > CHUNK)]
+
+
 @means("ld")
 def _load(op: Decoder) -> Effect:
     _ignore_cache_hints(op)
@@ -54,17 +64,18 @@ def _load(op: Decoder) -> Effect:
         op.instruction.used_bytes,
         UNSIGNED[kind.nbytes],
     )
-    if size > CHUNK:
-        op.refuse(f"a load of {size} bytes")
+    width = _width(op, size)
 
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        pieces = memory.pieces(lanes.of(places), size, used)
+        halves = _halves(memory.pieces(lanes.of(places), size, used), size, used)
         count_conflicts(group, memory, lanes, places, size)
         if memory.shadow:
             check = memory.shadow.poll if order else memory.shadow.read
-            check(pieces, size, group.accessor(lanes.warp_of_thread))
-        values = lanes.spread(memory.gather(pieces, size).view(element)).T.copy()
+            for pieces in halves:
+                check(pieces, width, group.accessor(lanes.warp_of_thread))
+        data = np.concatenate([memory.gather(pieces, width) for pieces in halves], axis=1)
+        values = lanes.spread(data.view(element)).T.copy()
         for write, value in zip(writers, values, strict=True):
             write(group.registers, value)
         if not order:
@@ -81,8 +92,9 @@ def _store(op: Decoder) -> Effect:
     space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
     address, readers = op.address(0), [op.reader(name, kind) for name in op.parts(1)]
     size = kind.nbytes * len(readers)
-    if size > CHUNK:
-        op.refuse(f"a store of {size} bytes")
+    width = _width(op, size)
+    if order and size > width:
+        op.refuse(f"an ordered store of {size} bytes")
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
@@ -90,7 +102,9 @@ def _store(op: Decoder) -> Effect:
         count_conflicts(group, memory, lanes, places, size)
         data, who = _stored(group, lanes, readers), group.accessor(lanes.warp_of_thread)
         if not (order and memory.shadow):
-            return memory.store(pieces, data, who)
+            for at, half in enumerate(_halves(pieces, size)):
+                memory.store(half, data[:, at * width : (at + 1) * width], who)
+            return None
         memory.shadow.update(pieces, size, who)
         memory.scatter(pieces, data)
         group.grid.signals += 1
