@@ -128,6 +128,10 @@ def test_loads_and_stores_of_32_bytes():
     """
     want = np.arange(1024).reshape(128, 4, 2)[:, ::-1].ravel()
     np.testing.assert_array_equal(run(copy, version=(10, 0)), want)
+    skipping = run(copy.replace("%d5, %d4", "%d5, _"), version=(10, 0))
+    np.testing.assert_array_equal(
+        skipping, np.where(np.arange(1024) % 8 // 2 == 1, 2**32 - 1, want)
+    )
     with pytest.raises(KernelFaultError, match="misaligned access: 32 bytes"):
         run(copy.replace("[%d1];", "[%d1+16];"), version=(10, 0))
     second_half = "ld.global.b32 %r1, [%out+16]; st.shared.b32 [%own_smem], %r1;"

@@ -13,7 +13,7 @@ from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.memory import Memory
-from cubek_jax._emulator.registers import U32, UNSIGNED
+from cubek_jax._emulator.registers import U32, UNSIGNED, Type
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.tensor_map import CHUNK
 
@@ -45,11 +45,11 @@ def _ignore_cache_hints(op: Decoder) -> None:
 
 
 def _width(op: Decoder, size: int) -> int:
-    """Memory is tracked in chunks, so Blackwell's accesses of 32 bytes go in two."""
+    """Memory is tracked in chunks, so Blackwell's accesses of 32 bytes go in parts."""
     return min(size, CHUNK) if size <= 2 * CHUNK else op.refuse(f"an access of {size} bytes")
 
 
-def _halves(pieces: np.ndarray, size: int, used: int | None = None) -> list[np.ndarray]:
+def _halves(pieces: np.ndarray, size: int, used: int | None) -> list[np.ndarray]:
     """The first stands in for a second that is not used, and so may be out of bounds."""
     return [pieces] if size <= CHUNK else [2 * pieces, 2 * pieces + ((used or size) > CHUNK)]
 
@@ -90,10 +90,11 @@ def _load(op: Decoder) -> Effect:
 def _store(op: Decoder) -> Effect:
     _ignore_cache_hints(op)
     space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
+    size = kind.nbytes * len(op.parts(1))
+    if _width(op, size) < size and not order:
+        return _store_in_parts(op, space, kind)
     address, readers = op.address(0), [op.reader(name, kind) for name in op.parts(1)]
-    size = kind.nbytes * len(readers)
-    width = _width(op, size)
-    if order and size > width:
+    if size > CHUNK:
         op.refuse(f"an ordered store of {size} bytes")
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
@@ -102,13 +103,27 @@ def _store(op: Decoder) -> Effect:
         count_conflicts(group, memory, lanes, places, size)
         data, who = _stored(group, lanes, readers), group.accessor(lanes.warp_of_thread)
         if not (order and memory.shadow):
-            for at, half in enumerate(_halves(pieces, size)):
-                memory.store(half, data[:, at * width : (at + 1) * width], who)
-            return None
+            return memory.store(pieces, data, who)
         memory.shadow.update(pieces, size, who)
         memory.scatter(pieces, data)
         group.grid.signals += 1
         return atomics.publish(group, lanes, memory, lanes.of(places), order)
+
+    return Effect(run)
+
+
+def _store_in_parts(op: Decoder, space: str, kind: Type) -> Effect:
+    """A store of 32 bytes, element by element, since it skips those that are `_`."""
+    address, names = op.address(0), op.parts(1)
+    readers = {at: op.reader(name, kind) for at, name in enumerate(names) if name != "_"}
+    size, used = kind.nbytes * len(names), kind.nbytes * (max(readers) + 1)
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
+        first = memory.pieces(lanes.of(places), size, used) * len(names)
+        who = group.accessor(lanes.warp_of_thread)
+        for at, read in readers.items():
+            memory.store(first + at, _stored(group, lanes, [read]), who)
 
     return Effect(run)
 
