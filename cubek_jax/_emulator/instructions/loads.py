@@ -18,6 +18,7 @@ from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.tensor_map import CHUNK
 
 _MATRIX_ROWS = 8
+_WIDEST = 2 * CHUNK  # Blackwell's. Memory is tracked in chunks, so such an access goes in parts.
 
 
 @means("cvta")
@@ -44,11 +45,6 @@ def _ignore_cache_hints(op: Decoder) -> None:
     op.ignore("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8", *hints)
 
 
-def _width(op: Decoder, size: int) -> int:
-    """Memory is tracked in chunks, so Blackwell's accesses of 32 bytes go in parts."""
-    return min(size, CHUNK) if size <= 2 * CHUNK else op.refuse(f"an access of {size} bytes")
-
-
 def _halves(pieces: np.ndarray, size: int, used: int | None) -> list[np.ndarray]:
     """The first stands in for a second that is not used, and so may be out of bounds."""
     return [pieces] if size <= CHUNK else [2 * pieces, 2 * pieces + ((used or size) > CHUNK)]
@@ -64,7 +60,9 @@ def _load(op: Decoder) -> Effect:
         op.instruction.used_bytes,
         UNSIGNED[kind.nbytes],
     )
-    width = _width(op, size)
+    if size > _WIDEST:
+        op.refuse(f"a load of {size} bytes")
+    width = min(size, CHUNK)
 
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
@@ -72,8 +70,9 @@ def _load(op: Decoder) -> Effect:
         count_conflicts(group, memory, lanes, places, size)
         if memory.shadow:
             check = memory.shadow.poll if order else memory.shadow.read
+            who = group.accessor(lanes.warp_of_thread)
             for pieces in halves:
-                check(pieces, width, group.accessor(lanes.warp_of_thread))
+                check(pieces, width, who)
         data = np.concatenate([memory.gather(pieces, width) for pieces in halves], axis=1)
         values = lanes.spread(data.view(element)).T.copy()
         for write, value in zip(writers, values, strict=True):
@@ -91,11 +90,11 @@ def _store(op: Decoder) -> Effect:
     _ignore_cache_hints(op)
     space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
     size = kind.nbytes * len(op.parts(1))
-    if _width(op, size) < size and not order:
+    if size > (CHUNK if order else _WIDEST):
+        op.refuse(f"a store of {size} bytes")
+    if size > CHUNK:
         return _store_in_parts(op, space, kind)
     address, readers = op.address(0), [op.reader(name, kind) for name in op.parts(1)]
-    if size > CHUNK:
-        op.refuse(f"an ordered store of {size} bytes")
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
