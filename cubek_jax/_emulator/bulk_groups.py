@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import Clocks
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.thread_clocks import ThreadClocks
 
 
 @dataclass
@@ -19,10 +20,10 @@ class _Store:
 class BulkGroups:
     """Its reads of shared memory and its writes are two agents, whose time counts groups."""
 
-    def __init__(self, clocks: Clocks) -> None:
-        self.reader, self.writer = clocks.new_agent(), clocks.new_agent()
+    def __init__(self, known: ThreadClocks, thread: Lanes) -> None:
+        self.reader, self.writer = known.clocks.new_agent(), known.clocks.new_agent()
         self.open_group, self.last_copy = 1, 0
-        self._clocks, self._stores = clocks, list[_Store]()
+        self._known, self._thread, self._stores = known, thread, list[_Store]()
 
     @property
     def is_reading(self) -> bool:
@@ -34,18 +35,18 @@ class BulkGroups:
         self.last_copy = step
         self._stores.append(_Store(self.open_group, read, write))
 
-    def wait(self, warp: int, left: int, *, reads_only: bool) -> None:
+    def wait(self, left: int, *, reads_only: bool) -> None:
         """Until only the last `left` groups are in flight."""
-        done, rows = max(self.open_group - 1 - left, 0), slice(warp, warp + 1)
+        done = max(self.open_group - 1 - left, 0)
         for store in reversed(self._stores):
             if store.data is not None:
                 break
             if store.group <= done:
                 store.data = store.read()
-        self._clocks.learn(rows, self.reader, done)
+        self._known.learn(self._thread, self.reader, done)
         if not reads_only:
             self.land(done)
-            self._clocks.learn(rows, self.writer, done)
+            self._known.learn(self._thread, self.writer, done)
 
     def land(self, last_group: int) -> None:
         for store in self._stores:

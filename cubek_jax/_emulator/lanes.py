@@ -16,8 +16,13 @@ class Lanes:
         self.count = len(self.threads)
         self.first = int(self.threads[0]) if self.count else -1
         self.is_all = self.count == WARPGROUP
-        self.warp_of_thread = self.threads // WARP
-        self.warps: list[int] = np.unique(self.warp_of_thread).tolist()
+        warps, firsts = np.unique(self.threads // WARP, return_index=True)
+        self.warps: list[int] = warps.tolist()
+        self.leaders = self.threads[firsts]  # The first of these threads in each of those warps.
+
+    @functools.cached_property
+    def by_warp(self) -> list["Lanes"]:
+        return [self.in_warps(warp) for warp in self.warps]
 
     def where(self, condition: np.ndarray) -> "Lanes":
         return lanes_of(condition if self.is_all else condition & self.mask)
@@ -69,3 +74,6 @@ def lanes_of(mask: np.ndarray) -> Lanes:
 @functools.lru_cache(maxsize=4096)
 def _lanes(mask: bytes) -> Lanes:
     return Lanes(np.frombuffer(mask, bool))
+
+
+EVERY_LANE = lanes_of(np.ones(WARPGROUP, bool))

@@ -11,9 +11,10 @@ import numpy as np
 from cubek_jax._emulator import addresses
 from cubek_jax._emulator.async_groups import AsyncGroups
 from cubek_jax._emulator.bulk_groups import BulkGroups
-from cubek_jax._emulator.clocks import Accessor, Clocks, Knowledge
+from cubek_jax._emulator.clocks import GROUP_AGENTS, Accessor, Clocks, Knowledge, Scope
 from cubek_jax._emulator.counts import Counts
 from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.fences import Fences
 from cubek_jax._emulator.lanes import Lanes, lanes_of
 from cubek_jax._emulator.launch import Dim3, Launch
 from cubek_jax._emulator.mbarrier import Mbarrier
@@ -23,6 +24,7 @@ from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES, WARP, WARPGROUP
 from cubek_jax._emulator.tensor_core import TensorCore
 from cubek_jax._emulator.tensor_map import CHUNK, TensorMap
 from cubek_jax._emulator.thread_barrier import ThreadBarrier
+from cubek_jax._emulator.thread_clocks import ThreadClocks
 
 
 @dataclass(kw_only=True)
@@ -33,13 +35,14 @@ class Grid:
     registers: int | None  # A thread's at the start, unless ptxas dropped `setmaxnreg`.
     shared_bytes: int
     local_bytes: int
-    other_agents: int  # The most that a block may have beside its warps.
+    other_agents: int  # The most that a block may have beside its threads.
     is_strict: bool
     counts: Counts | None = None
     shared_granule: int = CHUNK  # What earlier blocks' shadows came down to.
     signals: int = 0  # Arrivals, and changes by atomics. Whoever polls waits for one.
     polls: int = 0
-    released: dict[Any, Knowledge] = field(default_factory=dict)  # By the place of an atomic.
+    # By the place of an atomic, and each of `Block.domains` that its scope holds.
+    released: dict[Any, Knowledge] = field(default_factory=dict)
     unfinished_stores: list[BulkGroups] = field(default_factory=list)
 
     @functools.cached_property
@@ -49,6 +52,10 @@ class Grid:
     @functools.cached_property
     def block_warps(self) -> int:
         return -(-self.block_threads // WARP)
+
+    @functools.cached_property
+    def block_warpgroups(self) -> int:
+        return -(-self.block_threads // WARPGROUP)
 
     @functools.cached_property
     def clusters(self) -> Dim3:
@@ -74,7 +81,7 @@ class Cluster:
     def __init__(self, grid: Grid, number: int) -> None:
         size = math.prod(grid.launch.cluster)
         self.grid, self.number = grid, number
-        self.clocks = Clocks(number, size * grid.block_warps, size * grid.other_agents)
+        self.clocks = Clocks(number, size, grid.block_warpgroups, grid.other_agents)
         self.blocks = [Block(self, rank) for rank in range(size)]
         self.barrier = ThreadBarrier("the cluster's barrier", self._live_warps)
 
@@ -87,7 +94,8 @@ class Block:
         grid = cluster.grid
         self.cluster, self.rank = cluster, rank
         self.index = grid.block_index(cluster.number, rank)
-        self.warpgroups = [Warpgroup(self, n) for n in range(-(-grid.block_threads // WARPGROUP))]
+        self.domains = (cluster.number, rank), (cluster.number,), ()  # Its own, by their `Scope`.
+        self.warpgroups = [Warpgroup(self, n) for n in range(grid.block_warpgroups)]
         self.mbarriers: dict[int, Mbarrier] = {}
         self.named_barriers: dict[int, ThreadBarrier] = {}
         self.free_registers = 0  # For each thread of a warpgroup.
@@ -113,6 +121,9 @@ class Block:
             return barrier
         raise RuleError(f"{self.mbarrier_name(address)} has not been initialised")
 
+    def owns(self, barrier: Mbarrier) -> bool:
+        return barrier.rank == self.rank
+
     def mbarrier_name(self, address: int) -> str:
         return f"the mbarrier at byte {address - RESERVED_SHARED_BYTES} of {self}"
 
@@ -126,6 +137,9 @@ class Warpgroup:
         self.first_warp = block.rank * self.grid.block_warps + number * WARPGROUP // WARP
         self.threads = np.arange(number * WARPGROUP, (number + 1) * WARPGROUP, dtype=np.uint32)
         self.live = lanes_of(self.threads < self.grid.block_threads)
+        first_agent = block.rank * self.clocks.block_agents + number * GROUP_AGENTS
+        self.known = ThreadClocks(self.clocks, first_agent)
+        self.fences = Fences(self.known)
         self.registers: list[np.ndarray] = []
         self.register_count = self.grid.registers or 0
         self.tensor_core = TensorCore(self.clocks.new_agent())
@@ -141,36 +155,28 @@ class Warpgroup:
 
     @functools.cached_property
     def async_copies(self) -> AsyncGroups:
-        return AsyncGroups(self.clocks, self.first_warp)
+        return AsyncGroups(self.known)
 
     def warps(self, lanes: Lanes) -> Sequence[int]:
         """Numbered within the cluster."""
         return [self.first_warp + warp for warp in lanes.warps]
 
-    def rows(self, lanes: Lanes) -> slice | np.ndarray:
-        """`warps`, as an index of the clocks."""
-        first, last = lanes.warps[0], lanes.warps[-1]
-        if last - first + 1 == len(lanes.warps):
-            return slice(self.first_warp + first, self.first_warp + last + 1)
-        return np.array(self.warps(lanes))
+    def accessor(self, lanes: Lanes) -> Accessor:
+        return self.known.accessor(lanes.threads, self.step)
 
-    def clock(self, lanes: Lanes) -> np.ndarray:
-        """What every one of these threads knows."""
-        return self.clocks.now[self.rows(lanes)].min(0)
-
-    def accessor(self, warp_of_address: np.ndarray) -> Accessor:
-        rows = (warp_of_address + self.first_warp)[:, None]
-        stamps = self.clocks.stamps(rows, self.step)
-        return Accessor(
-            self.clocks, self.clocks.now, rows, stamps, (self.first_warp, warp_of_address)
-        )
+    def pass_on(self, barrier: Mbarrier, clock: np.ndarray, scope: Scope) -> None:
+        """Mosaic's `ClusterBarrier` has `.cta` scope, and other people's kernels count on more."""
+        if self.block.owns(barrier) or not self.grid.is_strict:
+            barrier.gather(clock)
+        else:
+            barrier.gather_remotely(clock, scope)
 
     def owner(self, address: int, lanes: Lanes) -> tuple[Block, int]:
         """The block that a `shared::cluster` address lies in, and the address there."""
         rank, within = divmod(address, 1 << addresses.RANK_BITS)
         block = self.peer(rank - 1) if rank else self.block
         if block is not self.block:
-            stamps = self.clocks.stamps(self.rows(lanes), self.step).tolist()
+            stamps = self.known.warp_stamps(lanes, self.step)
             block.visits.update(zip(self.warps(lanes), stamps, strict=True))
         return block, within
 

@@ -1,12 +1,14 @@
 """Barriers in shared memory, which count arrivals and bytes, phase by phase."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import AGENT_SHIFT, Clocks, stamp
+from cubek_jax._emulator.clocks import AGENT_SHIFT, Clocks, Scope, stamp
 from cubek_jax._emulator.faults import RuleError, require
+from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.settings import WARP
+from cubek_jax._emulator.thread_clocks import ThreadClocks
 
 _LIMIT = 2**20 - 1  # Of its arrivals, and of its bytes.
 
@@ -14,18 +16,23 @@ _LIMIT = 2**20 - 1  # Of its arrivals, and of its bytes.
 class Mbarrier:
     """It is the agent of the copies that complete on it, and its time counts its phases."""
 
-    def __init__(self, name: str, clocks: Clocks, arrivals: int, initialised: int) -> None:
+    def __init__(
+        self, name: str, rank: int, clocks: Clocks, arrivals: int, initialised: int
+    ) -> None:
         require(1 <= arrivals <= _LIMIT, f"wrong count: {name} cannot expect {arrivals} arrivals")
         self.name, self.agent, self.phase = name, clocks.new_agent(), 0
+        self.rank = rank  # Of the block that it lies in.
         self.copies: list[tuple[int, Callable[[], None]]] = []  # In flight, with their bytes.
         self.last_copy = 0  # Its step.
         self._clocks, self._initialised = clocks, initialised
         self._arrivals = self._pending = arrivals
         self._expected_bytes = self._landed_bytes = 0
         self._gathered = self._completed = clocks.nothing
+        # What other blocks have released besides. Only a wait at cluster scope acquires it.
+        self._gathered_remotely = self._completed_remotely = clocks.nothing
         self._arrived: list[int] = []  # The stamps of this phase's arrivals.
         self._ended_by: list[int] = []  # The last one's, if it had no bytes to wait for.
-        self._waits: dict[int, int] = {}  # Each warp's last wait that saw the phase before this.
+        self._waits: dict[int, int] = {}  # The last wait of each warp that saw the last phase end.
 
     def __str__(self) -> str:
         brought = self._landed_bytes + sum(nbytes for nbytes, _ in self.copies)
@@ -40,7 +47,7 @@ class Mbarrier:
         if not self._pending:
             self._land()
         if clock[self.agent] < stamp(self.agent, self.phase) and not (
-            self._ended_by and all(clock[x >> AGENT_SHIFT] >= x for x in self._ended_by)
+            self._ended_by and all(self._clocks.is_past(clock, x) for x in self._ended_by)
         ):
             raise RuleError(
                 f"wrong phase: nothing orders this after the end of phase {self.phase - 1} of "
@@ -53,14 +60,21 @@ class Mbarrier:
         if self._expected_bytes > _LIMIT:
             raise RuleError(f"wrong byte count: {self.name} cannot expect {self._expected_bytes}")
 
-    def start_copy(
-        self, nbytes: int, land: Callable[[], None], clock: np.ndarray, step: int
-    ) -> None:
+    def gather(self, clock: np.ndarray) -> None:
+        """Whoever sees this phase end learns what `clock` knows."""
         self._gathered = np.maximum(self._gathered, clock)
+
+    def gather_remotely(self, clock: np.ndarray, scope: Scope) -> None:
+        """The same for another block's release, whose writes need cluster scope on both sides."""
+        self.gather(self._clocks.out_of_scope(clock))
+        if scope >= Scope.CLUSTER:
+            self._gathered_remotely = np.maximum(self._gathered_remotely, clock)
+
+    def start_copy(self, nbytes: int, land: Callable[[], None], step: int) -> None:
         self.copies.append((nbytes, land))
         self.last_copy = step
 
-    def arrive(self, count: int, stamps: Sequence[int], clock: np.ndarray) -> None:
+    def arrive(self, count: int, stamps: Sequence[int]) -> None:
         if count > self._pending:
             raise RuleError(
                 f"wrong phase: {count} arrivals at {self.name}, whose phase {self.phase} lacks "
@@ -68,20 +82,22 @@ class Mbarrier:
             )
         self._pending -= count
         self._arrived += stamps
-        self._gathered = np.maximum(self._gathered, clock)
         if not self._pending and not self.copies:
             self._land()
 
-    def has_passed(self, parity: int, rows: Any, warps: Sequence[int], step: int) -> bool:
-        """Whether the phase of this parity is over. If so the warps learn what it gathered."""
-        clocks = self._clocks
-        self._require_initialised(clocks.now[rows].min(0))
+    def has_passed(
+        self, parity: int, known: ThreadClocks, lanes: Lanes, scope: Scope, step: int
+    ) -> bool:
+        """Whether the phase of this parity is over. If so the threads learn what it gathered."""
+        self._require_initialised(known.of_all(lanes))
         if parity == self.phase & 1 and not self._pending:
             self._land()
         if parity == self.phase & 1:
             return False
-        clocks.acquire(rows, self._completed)
-        self._waits.update(zip(warps, clocks.stamps(rows, step).tolist(), strict=True))
+        known.acquire(lanes, self._completed)
+        if scope >= Scope.CLUSTER:
+            known.acquire(lanes, self._completed_remotely)
+        self._waits.update((x >> AGENT_SHIFT, x) for x in known.warp_stamps(lanes, step))
         return True
 
     def _land(self) -> None:
@@ -96,16 +112,19 @@ class Mbarrier:
             self._complete()
 
     def _complete(self) -> None:
-        for warp, waited in self._waits.items():
-            if waited > self._gathered[warp]:
+        for agent, waited in self._waits.items():
+            if not self._clocks.is_past(self._gathered, waited):
+                warp = self._clocks.thread_of(agent)[1] // WARP
                 raise RuleError(
                     f"wrong phase: nothing keeps phase {self.phase} of {self.name} from ending "
-                    f"before warp {warp} of the cluster has seen the last one end. That warp "
+                    f"before warp {warp} of its block has seen the last one end. That warp "
                     "would then wait for ever"
                 )
         self.phase += 1
         self._ended_by, self._arrived = [] if self._expected_bytes else self._arrived, []
         self._completed, self._gathered = self._gathered.copy(), self._clocks.nothing
+        self._completed_remotely = self._gathered_remotely
+        self._gathered_remotely = self._clocks.nothing
         self._completed[self.agent] = stamp(self.agent, self.phase)
         self._pending, self._expected_bytes, self._landed_bytes = self._arrivals, 0, 0
         self._waits.clear()

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import AGENT_SHIFT, STEP_MASK, Accessor
+from cubek_jax._emulator.clocks import AGENT_SHIFT, STEP_MASK, Accessor, Scope, warp_of
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.tensor_map import CHUNK
 
-_READ, _UPDATED, _WROTE, _ALSO_WROTE = "read", "updated", "wrote", "also wrote"
+_READ, _WROTE, _ALSO_WROTE = "read", "wrote", "also wrote"
+_UPDATED = "made a .cta update to", "made a .cluster update to", "updated"  # By their `Scope`.
 _WARPGROUP_WARPS = 4
 _MAX_LAYERS = 8  # With more unordered readers of a global byte, some are forgotten.
 
@@ -43,22 +44,25 @@ class Shadow(abc.ABC):
         self._tables: dict[Any, np.ndarray] = {}
 
     def read(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        self._require_ordered((_WROTE, _UPDATED), pieces, size, who)
+        self._require_ordered((_WROTE, *_UPDATED), pieces, size, who)
         self._add(_READ, pieces, size, who)
 
-    def update(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        """Atomics need no order among themselves."""
-        self._require_ordered((_WROTE, _READ), pieces, size, who)
-        self._add(_UPDATED, pieces, size, who)
+    def update(self, pieces: np.ndarray, size: int, who: Accessor, scope: Scope) -> None:
+        self._require_ordered((_READ,), pieces, size, who)
+        self.poll(pieces, size, who, scope)
+        self._add(_UPDATED[scope], pieces, size, who)
 
-    def poll(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        """A strong load, which may overlap atomics."""
+    def poll(self, pieces: np.ndarray, size: int, who: Accessor, scope: Scope) -> None:
+        """Two strong accesses need no order, if the scope of each holds the other's thread."""
         self._require_ordered((_WROTE,), pieces, size, who)
+        for theirs in Scope:
+            if (reach := min(scope, theirs)) < Scope.GPU:
+                self._require_ordered((_UPDATED[theirs],), pieces, size, who, reach=reach)
 
     def write(self, pieces: np.ndarray, size: int, who: Accessor, unchanged: Unchanged) -> None:
         after_reads = who if who.finished_reads is None else who._replace(known=who.finished_reads)
         is_repeat = self._require_ordered((_WROTE, _ALSO_WROTE), pieces, size, who, unchanged)
-        self._require_ordered((_UPDATED,), pieces, size, who)
+        self._require_ordered(_UPDATED, pieces, size, who)
         self._require_ordered((_READ,), pieces, size, after_reads)
         self._overwrite(pieces, size, who, keeps_last=is_repeat)
 
@@ -69,13 +73,22 @@ class Shadow(abc.ABC):
         size: int,
         who: Accessor,
         unchanged: Unchanged = None,
+        reach: Scope | None = None,
     ) -> bool:
         """Returns whether `unchanged` excused any entry."""
         self._refine(size)
         is_excused = False
         for did, stamps, clusters, racing in self._unordered(kinds, pieces, size, who):
+            is_ordered, is_near = who.has_done(stamps), clusters == who.clocks.number
+            if reach is not None:
+                is_ordered = is_ordered | who.is_within(reach, stamps)
+            racing &= ~np.logical_and(is_ordered, is_near)
+            if not np.count_nonzero(racing):
+                continue
+            if did == _READ:  # A load that is over cannot see a later store, at any scope.
+                racing &= ~np.logical_and(who.knows_over(stamps), is_near)
             if unchanged:
-                racing &= ~unchanged()[:, None] | (stamps >> AGENT_SHIFT >= who.clocks.warps)
+                racing &= ~unchanged()[:, None] | (stamps >> AGENT_SHIFT >= who.clocks.threads)
                 is_excused = True
             for first in map(tuple, np.argwhere(racing)[:1]):
                 stamp, cluster = (
@@ -84,8 +97,9 @@ class Shadow(abc.ABC):
                 )
                 if who.unfenced is None:
                     raise RaceError(first[-2], stamp, cluster, did, lacks_fence=False)
-                known = who.clocks.of_cluster(cluster, who.unfenced)[stamp >> AGENT_SHIFT]
-                raise RaceError(0, stamp, cluster, did, lacks_fence=bool(stamp <= known))
+                known = who.clocks.over(who.clocks.of_cluster(cluster, who.unfenced))
+                lacks_fence = stamp <= known.take(stamp >> AGENT_SHIFT, mode="clip")
+                raise RaceError(0, stamp, cluster, did, lacks_fence=bool(lacks_fence))
         return is_excused
 
     @abc.abstractmethod
@@ -114,7 +128,7 @@ class Shadow(abc.ABC):
 
 
 class SharedShadow(Shadow):
-    """Only one cluster's agents reach it, so there is room for every reader."""
+    """Only one cluster's agents reach it, so there is room for a reader of every warp."""
 
     def _unordered(
         self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
@@ -133,7 +147,7 @@ class SharedShadow(Shadow):
 
     def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
         agent, rows = who.readers
-        count = _WARPGROUP_WARPS if agent < who.clocks.warps else 1
+        count = _WARPGROUP_WARPS if agent < who.clocks.threads else 1
         self._table((did, agent), size, count)[rows, pieces] = who.stamps
 
     def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
@@ -158,15 +172,17 @@ class GlobalShadow(Shadow):
                         yield did, stamps, clusters, racing
 
     def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        """Each goes over the first entry that it is ordered after."""
+        """Each goes over the first entry that it is ordered after, or that its own warp made."""
         left = np.ones(len(pieces), bool)
         own = np.broadcast_to(who.stamps, (len(pieces), 1))
         for layer in range(_MAX_LAYERS):
             stamps, clusters = self._layer(did, layer, size)
-            taken = _is_unknown(stamps[pieces], clusters[pieces], who).any(1)
+            found, owners = stamps[pieces], clusters[pieces]
+            taken = (_is_unknown(found, owners, who) & ~_of_own_warp(found, owners, who)).any(1)
             here = left if layer == _MAX_LAYERS - 1 else left & ~taken
             stamps[pieces[here]], clusters[pieces[here]] = own[here], who.clocks.number
-            left &= (stamps[pieces, :1] != own)[:, 0] | taken  # Another warp's may have won.
+            # Another warp's may have won.
+            left &= ~_of_own_warp(stamps[pieces, :1], clusters[pieces, :1], who)[:, 0] | taken
             if not left.any():
                 return
 
@@ -183,6 +199,12 @@ class GlobalShadow(Shadow):
         return self._table((did, layer, "stamps"), size), self._table(
             (did, layer, "clusters"), size
         )
+
+
+def _of_own_warp(stamps: np.ndarray, clusters: np.ndarray, who: Accessor) -> np.ndarray:
+    theirs, own = stamps >> AGENT_SHIFT, who.stamps >> AGENT_SHIFT
+    is_same = warp_of(theirs) == warp_of(own) if who.own else theirs == own
+    return is_same & (clusters == who.clocks.number)
 
 
 def _is_unknown(stamps: np.ndarray, clusters: np.ndarray, who: Accessor) -> np.ndarray:

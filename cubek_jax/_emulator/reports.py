@@ -7,6 +7,7 @@ from cubek_jax._emulator.execution import Execution, Path, StepError
 from cubek_jax._emulator.machine import Block
 from cubek_jax._emulator.program import Step
 from cubek_jax._emulator.races import RaceError
+from cubek_jax._emulator.settings import WARP
 
 _MAX_LISTED = 12
 _ADVICE = "give ck.testing.emulate a higher max_instructions"
@@ -14,23 +15,29 @@ _ADVICE = "give ck.testing.emulate a higher max_instructions"
 
 def broken_rule(execution: Execution, failure: StepError) -> str:
     error = failure.error
-    rule = _race(execution, error) if isinstance(error, RaceError) else str(error)
+    rule = _race(execution, error, failure.thread) if isinstance(error, RaceError) else str(error)
     thread = f"thread {failure.thread} of {execution.group.block}"
     return f"{rule}.\n  In {thread}, at {failure.step.instruction}"
 
 
-def _race(execution: Execution, race: RaceError) -> str:
+def _race(execution: Execution, race: RaceError, later_thread: int) -> str:
     group, instruction = execution.group, execution.program.steps[race.step].instruction
-    if race.agent >= group.clocks.warps:
+    if race.agent >= group.clocks.threads:
         return (
             f"race with work in flight: {instruction} {race.did} this memory, and nothing orders "
             "this access after a wait for it"
         )
-    rank, warp = divmod(race.agent, group.grid.block_warps)
-    other = f"warp {warp} of block {group.grid.block_index(race.cluster, rank)}"
-    earlier = f"{other} {race.did} this memory at {instruction}"
+    rank, thread = group.clocks.thread_of(race.agent)
+    block, (warp, lane) = group.grid.block_index(race.cluster, rank), divmod(thread, WARP)
+    earlier = (
+        f"warp {warp} of block {block} {race.did} this memory in lane {lane}, at {instruction}"
+    )
     if race.lacks_fence:
         return f"missing proxy fence: {earlier}, and no `fence.proxy.async` (commit_smem) follows"
+    if block != group.block.index:
+        return f"race: {earlier}, and nothing orders the two at a scope that holds both blocks"
+    if warp == later_thread // WARP:
+        return f"race: {earlier}, and no `bar.warp` or other barrier orders the two lanes"
     return f"race: {earlier}, and no barrier orders the two"
 
 

@@ -4,10 +4,13 @@ import math
 import random
 import threading
 
+import numpy as np
+
 from cubek_jax._emulator import reports
 from cubek_jax._emulator.clocks import STEP_MASK
 from cubek_jax._emulator.execution import Execution, StepError
 from cubek_jax._emulator.faults import KernelFaultError
+from cubek_jax._emulator.lanes import EVERY_LANE
 from cubek_jax._emulator.machine import Block, Cluster, Grid
 from cubek_jax._emulator.program import Program
 
@@ -107,10 +110,10 @@ class Scheduler:
                 step = self._program.steps[stores.last_copy]
                 raise KernelFaultError(reports.early_exit(block, step, "a store still reading it"))
             grid.unfinished_stores.append(stores)
-        first = block.rank * grid.block_warps
-        known = clocks.now[first : first + grid.block_warps].max(0)
-        for warp, stamp in block.visits.items():
-            if stamp > known[warp]:
+        if block.visits:
+            known = np.max([group.known.of_any(EVERY_LANE) for group in block.warpgroups], 0)
+        for stamp in block.visits.values():
+            if not clocks.is_past(known, stamp):
                 step = self._program.steps[stamp & STEP_MASK]
                 raise KernelFaultError(reports.early_exit(block, step, "another block reaching in"))
         block.has_exited = True

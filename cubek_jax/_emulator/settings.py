@@ -19,5 +19,5 @@ class Settings:
     sm_threads: int = 2048
     seed: int = 0
     max_instructions: int | None = None  # For one warpgroup.
-    # Whether a slot may be refilled only as the manual says, and not also as JAX's kernels do.
+    # Whether to refuse what JAX's kernels rely on and the manual does not promise.
     is_strict: bool = False

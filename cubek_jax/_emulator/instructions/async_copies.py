@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import stamp
 from cubek_jax._emulator.decoding import Decoder, Effect, Reader, means
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.instructions import loads, spaces
@@ -34,10 +33,8 @@ def _copy(op: Decoder) -> Effect:
         places = target(registers)
         pieces = shared.pieces(lanes.of(places), size)
         loads.count_conflicts(group, shared, lanes, places, size)
-        copies = group.async_copies
-        agents = copies.first_agent + lanes.warp_of_thread[:, None]
-        landing = stamp(agents, copies.issue(lanes.mask, group.step), group.step)
-        who = group.accessor(lanes.warp_of_thread)._replace(stamps=landing)
+        landing = group.async_copies.issue(lanes, group.step)[:, None]
+        who = group.accessor(lanes)._replace(stamps=landing)
         shared.store(pieces, lanes.of(data), who)
 
     return Effect(run)
@@ -64,7 +61,7 @@ def _read(
             memory, places = spaces.resolve(group, reading, "global", address)
             pieces = memory.pieces(reading.of(places), size, count)
             if memory.shadow:
-                memory.shadow.read(pieces, size, group.accessor(reading.warp_of_thread))
+                memory.shadow.read(pieces, size, group.accessor(reading))
         except RuleError as error:
             error.at = int(np.searchsorted(lanes.threads, reading.threads[error.at]))
             raise
@@ -74,7 +71,7 @@ def _read(
 
 @means("cp.async.commit_group")
 def _commit(_: Decoder) -> Effect:
-    return Effect(lambda group, lanes: group.async_copies.commit(lanes.mask))
+    return Effect(lambda group, lanes: group.async_copies.commit(lanes))
 
 
 @means("cp.async.wait_group", "cp.async.wait_all")
@@ -83,7 +80,7 @@ def _wait(op: Decoder) -> Effect:
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         if left is None:
-            group.async_copies.commit(lanes.mask)
-        group.async_copies.wait(lanes.mask, left or 0)
+            group.async_copies.commit(lanes)
+        group.async_copies.wait(lanes, left or 0)
 
     return Effect(run)

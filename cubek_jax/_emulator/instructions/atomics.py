@@ -1,11 +1,11 @@
 """Atomics and fences, and the order that they make between threads."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import PROXY_SPACES, merged
+from cubek_jax._emulator.clocks import PROXY_SPACES, Scope, merged
 from cubek_jax._emulator.decoding import Decoder, Effect, Polled, means
 from cubek_jax._emulator.instructions import spaces
 from cubek_jax._emulator.lanes import Lanes
@@ -13,6 +13,9 @@ from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.memory import Memory
 
 _SPIN = 64  # A load that comes round again within so many instructions is waiting.
+# There is one GPU, so the whole system reaches no further. `membar` calls the GPU "gl".
+_SCOPES = {"cta": Scope.CTA, "cluster": Scope.CLUSTER}
+_SCOPES |= dict.fromkeys(("gpu", "gl", "sys"), Scope.GPU)
 
 UPDATES: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -28,16 +31,23 @@ UPDATES: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def take_order(op: Decoder) -> str:
-    """The empty string for a weak access. Every scope counts as the whole device."""
-    op.ignore(*spaces.SCOPES)
-    return op.choice("volatile", "relaxed", "acquire", "release", "acq_rel")
+class Order(NamedTuple):
+    """How an access synchronises. `kind` is the empty string for a weak one."""
+
+    kind: str
+    scope: Scope
+
+
+def take_order(op: Decoder, kind: str = "", scope: Scope = Scope.GPU) -> Order:
+    """The arguments are the instruction's defaults."""
+    given = op.choice("volatile", "relaxed", "acquire", "release", "acq_rel")
+    return Order(given or kind, _SCOPES.get(op.choice(*_SCOPES), scope))
 
 
 @means("atom", "red")
 def _update(op: Decoder) -> Effect:
     op.ignore("noftz", "v2", "v4", "v8")
-    space, order, kind = spaces.take_space(op), take_order(op) or "relaxed", op.type()
+    space, order, kind = spaces.take_space(op), take_order(op, "relaxed"), op.type()
     update, at = UPDATES[op.one_of(*UPDATES)], int(op.opcode == "atom")
     writers, address = [op.writer(name, kind) for name in op.parts(0)] if at else [], op.address(at)
     operands = [
@@ -50,7 +60,7 @@ def _update(op: Decoder) -> Effect:
         pieces = memory.pieces(lanes.of(places), size)
         memory.require_writable()
         if memory.shadow:
-            memory.shadow.update(pieces, size, group.accessor(lanes.warp_of_thread))
+            memory.shadow.update(pieces, size, group.accessor(lanes), order.scope)
         values = [
             lanes.of(np.hstack([read(group.registers).reshape(len(places), -1) for read in each]))
             for each in operands
@@ -60,8 +70,8 @@ def _update(op: Decoder) -> Effect:
         for write, part in zip(writers, parts, strict=False):
             write(group.registers, part.ravel().copy())
         if writers:
-            observe(group, lanes, memory, lanes.of(places), order)
-        publish(group, lanes, memory, lanes.of(places), order)
+            observe(group, lanes, memory, places, order)
+        publish(group, lanes, memory, places, order)
         return polled(group, memory, int(places[lanes.first]), old[0, 0]) if writers else None
 
     return Effect(run)
@@ -86,30 +96,45 @@ def _apply(
     return old
 
 
-def _visits(group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray) -> set[Any]:
-    """Each warp with each place that it names. An operand and its result are one place."""
-    keys = ((id(memory.data), place - memory.start) for place in places.tolist())
-    return set(zip((lanes.warp_of_thread + group.first_warp).tolist(), keys, strict=True))
+def _places(lanes: Lanes, memory: Memory, places: np.ndarray) -> dict[int, Any]:
+    """A key for each address that these threads name. An operand and its result are one place."""
+    return {at: (id(memory.data), at - memory.start) for at in lanes.of(places).tolist()}
 
 
-def publish(group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, order: str) -> None:
-    """A write passes on what its warp knew at its last release, whether that is now or a fence."""
-    clocks, released = group.clocks, group.grid.released
-    if order in ("release", "acq_rel"):
-        for warp in group.warps(lanes):
-            clocks.fence_release(warp)
-    for warp, place in _visits(group, lanes, memory, places):
-        if (clock := clocks.fenced(warp)) is not clocks.nothing:
-            released[place] = merged([released.get(place, {}), clocks.exported(clock)])
+def _domains(group: Warpgroup, order: Order) -> list[tuple[Scope, Any]]:
+    """A release reaches an acquire only through a domain that both their scopes hold."""
+    return list(zip(Scope, group.block.domains[: order.scope + 1], strict=False))
 
 
-def observe(group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, order: str) -> None:
-    for warp, place in _visits(group, lanes, memory, places):
-        if knowledge := group.grid.released.get(place):
-            group.clocks.see(warp, knowledge)
-    if order in ("acquire", "acq_rel"):
-        for warp in group.warps(lanes):
-            group.clocks.fence_acquire(warp)
+def publish(
+    group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, order: Order
+) -> None:
+    """A write passes on what its thread knows if it is a release, or else knew at its fences."""
+    released, is_release = group.grid.released, order.kind in ("release", "acq_rel")
+    if not is_release and group.fences.passed_on(lanes, Scope.CTA) is None:
+        return
+    for address, place in _places(lanes, memory, places).items():
+        writers = lanes.where(places == address)
+        known = group.known.release(writers) if is_release else None
+        for scope, domain in _domains(group, order):
+            if (clock := known if is_release else group.fences.passed_on(writers, scope)) is None:
+                break
+            earlier = released.get((place, domain), {})
+            released[place, domain] = merged([earlier, group.clocks.exported(clock)])
+
+
+def observe(
+    group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, order: Order
+) -> None:
+    """A read learns what was released there if it is an acquire, or else at its next fence."""
+    for address, place in _places(lanes, memory, places).items():
+        for scope, domain in _domains(group, order):
+            if knowledge := group.grid.released.get((place, domain)):
+                readers = lanes.where(places == address)
+                if order.kind in ("acquire", "acq_rel"):
+                    group.known.acquire_from_clusters(readers, knowledge)
+                else:
+                    group.fences.see(readers, scope, knowledge)
 
 
 def is_spinning(group: Warpgroup) -> bool:
@@ -128,15 +153,14 @@ def polled(group: Warpgroup, memory: Memory, place: int, value: Any) -> Polled |
 
 @means("fence", "membar")
 def _fence(op: Decoder) -> Effect:
-    op.ignore(*spaces.SCOPES, "gl", "sc", "acq_rel", "mbarrier_init")
-    only = op.choice("acquire", "release")
+    op.ignore("sc")
+    is_for_inits, (kind, scope) = op.flag("mbarrier_init"), take_order(op)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        for warp in group.warps(lanes):
-            if only != "release":
-                group.clocks.fence_acquire(warp)
-            if only != "acquire":
-                group.clocks.fence_release(warp)
+        if kind != "release":
+            group.fences.acquire(lanes, scope)
+        if kind != "acquire":
+            group.fences.release(lanes, scope, is_for_inits=is_for_inits)
 
     return Effect(run)
 
@@ -147,6 +171,6 @@ def _proxy_fence(op: Decoder) -> Effect:
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         for each in [space] if space else PROXY_SPACES:
-            group.clocks.fence_proxy(group.rows(lanes), each)
+            group.known.fence_proxy(lanes, each)
 
     return Effect(run)

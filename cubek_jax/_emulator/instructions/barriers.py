@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cubek_jax._emulator.clocks import Scope
 from cubek_jax._emulator.decoding import Blocked, Decoder, Effect, Polled, means
 from cubek_jax._emulator.faults import require
 from cubek_jax._emulator.instructions import atomics, spaces
@@ -51,8 +52,7 @@ def _named_barrier(op: Decoder) -> list[Effect]:
             require(threads and threads % WARP == 0, f"wrong count: {threads} is not whole warps")
         if (room := barrier.room(threads)) and room < len(lanes.warps):
             raise DivergenceError(lanes.in_warps(lanes.warps[:room]))
-        clock = group.clocks.release(group.rows(lanes))
-        current = barrier.arrive(group.warps(lanes), threads, clock)
+        current = barrier.arrive(group.warps(lanes), threads, group.known.release(lanes))
         group.grid.signals += 1
         if votes:
             current.votes.append(lanes.of(votes(group.registers)))
@@ -76,24 +76,26 @@ def _ended_round(group: Warpgroup, lanes: Lanes, barrier: ThreadBarrier) -> Roun
         raise DivergenceError(lanes.in_warps(alike))
     if not first.is_over:
         return None
-    group.clocks.acquire(group.rows(lanes), first.clock)
+    group.known.acquire(lanes, first.clock)
     return first
 
 
-def _released(group: Warpgroup, lanes: Lanes, *, is_relaxed: bool) -> np.ndarray:
-    if is_relaxed:
-        return np.max([group.clocks.fenced(warp) for warp in group.warps(lanes)], 0)
-    return group.clocks.release(group.rows(lanes))
+def _released(group: Warpgroup, lanes: Lanes, kind: str, scope: Scope) -> np.ndarray:
+    """What an arrival passes on. A relaxed one needs an earlier fence of this scope."""
+    if kind != "relaxed":
+        return group.known.release(lanes)
+    fenced = group.fences.passed_on(lanes, scope, is_arrival=True)
+    return group.clocks.nothing if fenced is None else fenced
 
 
 @means("barrier.cluster.arrive")
 def _arrive_in_cluster(op: Decoder) -> Effect:
     op.ignore("aligned")
-    is_relaxed = atomics.take_order(op) == "relaxed"
+    kind = atomics.take_order(op).kind
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         cluster, warps = group.block.cluster, group.warps(lanes)
-        cluster.barrier.arrive(warps, None, _released(group, lanes, is_relaxed=is_relaxed))
+        cluster.barrier.arrive(warps, None, _released(group, lanes, kind, Scope.CLUSTER))
         for block, warp in itertools.product(cluster.blocks, warps):
             block.visits.pop(warp, None)  # Even a relaxed arrival shows that it is past them.
 
@@ -131,15 +133,16 @@ def _initialise(op: Decoder) -> Effect:
         block, place = spaces.shared_place(group, lanes, space, address(group.registers))
         arrivals, clocks = lanes.uniform(count(group.registers)), group.clocks
         block.shared.pieces(np.array([place]), _MBARRIER_BYTES)
-        stamp = int(clocks.stamps(group.warps(lanes)[0], group.step))
-        block.mbarriers[place] = Mbarrier(block.mbarrier_name(place), clocks, arrivals, stamp)
+        stamp = group.known.warp_stamps(lanes, group.step)[0]
+        name = block.mbarrier_name(place)
+        block.mbarriers[place] = Mbarrier(name, block.rank, clocks, arrivals, stamp)
 
     return Effect(run)
 
 
 @means("mbarrier.arrive")
 def _arrive(op: Decoder) -> Effect:
-    expects, is_relaxed = op.flag("expect_tx"), atomics.take_order(op) == "relaxed"
+    expects, order = op.flag("expect_tx"), atomics.take_order(op, scope=Scope.CTA)
     op.ignore("noComplete")
     address, find, state = op.address(1), _mbarrier_at(op, 1), op.target(0, U64)
     amount = op.reader(2 if op.operands[2:] else "1", U32)
@@ -147,17 +150,18 @@ def _arrive(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         # The lanes of a warp may signal several blocks, and do so at one time.
         parts = [(part, find(group, part)) for part in lanes.by_value(address(group.registers))]
-        stamps = group.clocks.stamps(group.first_warp + np.arange(lanes.warps[-1] + 1), group.step)
+        stamps = [group.known.warp_stamps(part, group.step) for part, _ in parts]
         for part, barrier in parts:
-            barrier.join_phase(group.clock(part))
+            barrier.join_phase(group.known.of_all(part))
         group.registers[state] = np.full(WARPGROUP, parts[0][1].phase, np.uint64)
         group.grid.signals += 1
-        clocks = [_released(group, part, is_relaxed=is_relaxed) for part, _ in parts]
-        for (part, barrier), clock in zip(parts, clocks, strict=True):
+        for (part, barrier), arrived in zip(parts, stamps, strict=True):
+            needed = Scope.CTA if group.block.owns(barrier) else Scope.CLUSTER
+            group.pass_on(barrier, _released(group, part, order.kind, needed), order.scope)
             total = int(part.of(amount(group.registers)).sum())
             if expects:
                 barrier.expect(total)
-            barrier.arrive(part.count if expects else total, stamps[part.warps].tolist(), clock)
+            barrier.arrive(part.count if expects else total, arrived)
 
     return Effect(run)
 
@@ -169,11 +173,11 @@ def _count_bytes(op: Decoder) -> Effect:
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         barrier, total = find(group, lanes), int(lanes.of(amount(group.registers)).sum())
-        barrier.join_phase(group.clock(lanes))
+        barrier.join_phase(group.known.of_all(lanes))
         if op.opcode.endswith("expect_tx"):
             barrier.expect(total)
         else:
-            barrier.start_copy(total, lambda: None, group.clocks.nothing, group.step)
+            barrier.start_copy(total, lambda: None, group.step)
 
     return Effect(run)
 
@@ -181,13 +185,13 @@ def _count_bytes(op: Decoder) -> Effect:
 @means("mbarrier.try_wait", "mbarrier.test_wait")
 def _wait(op: Decoder) -> Effect:
     """`try_wait` may suspend its threads for any time, and here does until the phase is over."""
-    atomics.take_order(op)
+    scope = atomics.take_order(op, scope=Scope.CTA).scope
     phase = op.reader(2, U32 if op.flag("parity") else U64)
     find, result, suspends = _mbarrier_at(op, 1), op.target(0, PRED), "try" in op.opcode
 
     def run(group: Warpgroup, lanes: Lanes) -> Blocked | Polled | None:
         barrier, parity = find(group, lanes), lanes.uniform(phase(group.registers)) & 1
-        has_passed = barrier.has_passed(parity, group.rows(lanes), group.warps(lanes), group.step)
+        has_passed = barrier.has_passed(parity, group.known, lanes, scope, group.step)
         if suspends and not has_passed:
             return Blocked(barrier)
         group.registers[result] = _TRUE if has_passed else _FALSE

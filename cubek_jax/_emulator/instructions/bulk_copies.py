@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cubek_jax._emulator.bulk_groups import BulkGroups
-from cubek_jax._emulator.clocks import Accessor, stamp
+from cubek_jax._emulator.clocks import GROUP_AGENTS, Accessor, Scope, stamp
 from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
@@ -16,7 +16,7 @@ from cubek_jax._emulator.lanes import DivergenceError, Lanes
 from cubek_jax._emulator.machine import Block, Warpgroup
 from cubek_jax._emulator.memory import Memory, Span
 from cubek_jax._emulator.registers import TYPES, U32
-from cubek_jax._emulator.settings import WARP, WARPGROUP
+from cubek_jax._emulator.settings import WARPGROUP
 from cubek_jax._emulator.tensor_map import CHUNK, Window, swizzled
 
 _BOX_ALIGNMENT = 128
@@ -139,7 +139,7 @@ def _load(
 def _start_load(
     group: Warpgroup, lanes: Lanes, side: _GlobalSide, block: Block, address: int, barrier_at: int
 ) -> None:
-    barrier, clock, shared = block.mbarrier(barrier_at), group.clock(lanes), block.shared
+    barrier, clock, shared = block.mbarrier(barrier_at), group.known.release(lanes), block.shared
     barrier.join_phase(clock)
     chunks, source = side.chunks(block, address), side.view()
 
@@ -159,7 +159,8 @@ def _start_load(
     shared.shadow.write(chunks, CHUNK, writer, None)
     if side.memory.shadow and source.size:
         side.memory.shadow.read(*side.pieces(), accessor("global"))
-    barrier.start_copy(side.nbytes, land, group.clocks.release(group.rows(lanes)), group.step)
+    group.pass_on(barrier, clock, Scope.CLUSTER)
+    barrier.start_copy(side.nbytes, land, group.step)
 
 
 def _finished_reads(group: Warpgroup, writer: Accessor) -> np.ndarray:
@@ -171,9 +172,9 @@ def _finished_reads(group: Warpgroup, writer: Accessor) -> np.ndarray:
     known, core = writer.known.copy(), group.tensor_core
     known[0, core.agent] = max(known[0, core.agent], stamp(core.agent, core.land(1)))
     assert writer.unfenced is not None
-    others = np.ones(group.clocks.warps, bool)
-    others[group.first_warp : group.first_warp + WARPGROUP // WARP] = False
-    known[0, : len(others)][others] = writer.unfenced[: len(others)][others]
+    threads, first = group.clocks.threads, group.known.first_agent
+    own = slice(first, first + GROUP_AGENTS)
+    known[0, :threads], known[0, own] = writer.unfenced[:threads], writer.known[0, own]
     return known
 
 
@@ -183,11 +184,11 @@ def _store(op: Decoder, locate: _Locate) -> Callable[[Warpgroup, Lanes], None]:
     source = op.address(1)
 
     def issue(group: Warpgroup, lanes: Lanes) -> None:
-        side, shared, clock = locate(group, lanes), group.block.shared, group.clock(lanes)
+        side, shared, clock = locate(group, lanes), group.block.shared, group.known.of_all(lanes)
         chunks = side.chunks(group.block, lanes.uniform(source(group.registers)))
         side.memory.require_writable()
         if lanes.first not in group.bulk_groups:
-            group.bulk_groups[lanes.first] = BulkGroups(group.clocks)
+            group.bulk_groups[lanes.first] = BulkGroups(group.known, lanes)
         stores, target = group.bulk_groups[lanes.first], side.view()
 
         def accessor(space: str, agent: int) -> Accessor:
@@ -198,7 +199,7 @@ def _store(op: Decoder, locate: _Locate) -> Callable[[Warpgroup, Lanes], None]:
         assert side.memory.shadow
         shared.shadow.read(chunks, CHUNK, accessor("shared", stores.reader))
         if target.size and update:
-            side.memory.shadow.update(*side.pieces(), accessor("global", stores.writer))
+            side.memory.shadow.update(*side.pieces(), accessor("global", stores.writer), Scope.GPU)
         elif target.size:
             side.memory.shadow.write(*side.pieces(), accessor("global", stores.writer), None)
         read = functools.partial(shared.gather, chunks, CHUNK)
@@ -235,6 +236,6 @@ def _wait(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         for thread, stores in group.bulk_groups.items():
             if lanes.mask[thread]:
-                stores.wait(group.first_warp + thread // WARP, left, reads_only=reads_only)
+                stores.wait(left, reads_only=reads_only)
 
     return Effect(run)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cubek_jax._emulator import addresses
-from cubek_jax._emulator.clocks import stamp
+from cubek_jax._emulator.clocks import Scope, stamp
 from cubek_jax._emulator.decoding import Decoder, Effect, Polled, Pure, Reader, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
@@ -69,17 +69,19 @@ def _load(op: Decoder) -> Effect:
         halves = _halves(memory.pieces(lanes.of(places), size, used), size, used)
         count_conflicts(group, memory, lanes, places, size)
         if memory.shadow:
-            check = memory.shadow.poll if order else memory.shadow.read
-            who = group.accessor(lanes.warp_of_thread)
+            who = group.accessor(lanes)
             for pieces in halves:
-                check(pieces, width, who)
+                if order.kind:
+                    memory.shadow.poll(pieces, width, who, order.scope)
+                else:
+                    memory.shadow.read(pieces, width, who)
         data = np.concatenate([memory.gather(pieces, width) for pieces in halves], axis=1)
         values = lanes.spread(data.view(element)).T.copy()
         for write, value in zip(writers, values, strict=True):
             write(group.registers, value)
-        if not order:
+        if not order.kind:
             return None
-        atomics.observe(group, lanes, memory, lanes.of(places), order)
+        atomics.observe(group, lanes, memory, places, order)
         return atomics.polled(group, memory, int(places[lanes.first]), values[0][lanes.first])
 
     return Effect(run)
@@ -90,7 +92,7 @@ def _store(op: Decoder) -> Effect:
     _ignore_cache_hints(op)
     space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
     size = kind.nbytes * len(op.parts(1))
-    if size > (CHUNK if order else _WIDEST):
+    if size > (CHUNK if order.kind else _WIDEST):
         op.refuse(f"a store of {size} bytes")
     if size > CHUNK:
         return _store_in_parts(op, space, kind)
@@ -100,13 +102,13 @@ def _store(op: Decoder) -> Effect:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         pieces = memory.pieces(lanes.of(places), size)
         count_conflicts(group, memory, lanes, places, size)
-        data, who = _stored(group, lanes, readers), group.accessor(lanes.warp_of_thread)
-        if not (order and memory.shadow):
+        data, who = _stored(group, lanes, readers), group.accessor(lanes)
+        if not (order.kind and memory.shadow):
             return memory.store(pieces, data, who)
-        memory.shadow.update(pieces, size, who)
+        memory.shadow.update(pieces, size, who, order.scope)
         memory.scatter(pieces, data)
         group.grid.signals += 1
-        return atomics.publish(group, lanes, memory, lanes.of(places), order)
+        return atomics.publish(group, lanes, memory, places, order)
 
     return Effect(run)
 
@@ -120,7 +122,7 @@ def _store_in_parts(op: Decoder, space: str, kind: Type) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         first = memory.pieces(lanes.of(places), size, used) * len(names)
-        who = group.accessor(lanes.warp_of_thread)
+        who = group.accessor(lanes)
         for at, read in readers.items():
             memory.store(first + at, _stored(group, lanes, [read]), who)
 
@@ -146,13 +148,14 @@ def _store_remotely(op: Decoder) -> Effect:
         require(memory is block.shared, "a store's mbarrier must be in the block that it writes to")
         data, barrier = _stored(group, lanes, readers), block.mbarrier(place)
         pieces = memory.pieces(lanes.of(places), data.shape[1])
-        barrier.join_phase(group.clock(lanes))
+        barrier.join_phase(group.known.of_all(lanes))
         landing = stamp(barrier.agent, barrier.phase + 1, group.step)
-        who = group.accessor(lanes.warp_of_thread)._replace(stamps=landing)
+        who = group.accessor(lanes)._replace(stamps=landing)
         assert memory.shadow
         memory.shadow.write(pieces, data.shape[1], who, None)
         land = functools.partial(memory.scatter, pieces, data)
-        barrier.start_copy(data.size, land, group.clocks.release(group.rows(lanes)), group.step)
+        group.pass_on(barrier, group.known.release(lanes), Scope.CLUSTER)
+        barrier.start_copy(data.size, land, group.step)
 
     return Effect(run)
 
@@ -179,6 +182,10 @@ def _move_matrices(op: Decoder) -> Effect:
     slots = [op.target(name, U32) for name in op.parts(0)] if is_load else []
     readers = [] if is_load else [op.reader(name, U32) for name in op.parts(1)]
     points = np.arange(WARPGROUP) % WARP < count * _MATRIX_ROWS
+    # A row counts as touched by one of the lanes that hold it, and not by the one that points.
+    threads, row = np.arange(WARPGROUP), np.arange(WARPGROUP) % _MATRIX_ROWS
+    lane = 4 * ((row + 1) % _MATRIX_ROWS) + row // 2 if transposes else 4 * row
+    holders = threads - threads % WARP + lane
 
     def turned(matrices: np.ndarray) -> np.ndarray:
         halves = matrices.view(np.uint16).reshape(-1, count, _MATRIX_ROWS, _MATRIX_ROWS)
@@ -187,7 +194,7 @@ def _move_matrices(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         pointing, registers = lanes.where(points), group.registers
         memory, places = spaces.resolve(group, pointing, space, address(registers))
-        who = group.accessor(pointing.warp_of_thread)
+        who = group.known.accessor(pointing.of(holders), group.step)
         count_conflicts(group, memory, pointing, places, CHUNK)
         try:
             pieces = memory.pieces(pointing.of(places), CHUNK)

@@ -9,7 +9,6 @@ from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Block, Warpgroup
 from cubek_jax._emulator.memory import Memory
 
-SCOPES = "cta", "cluster", "gpu", "sys"
 WINDOWS = {"shared": addresses.SHARED, "param": addresses.PARAM, "local": addresses.LOCAL}
 
 _SPACES = "global", "const", "local", "param", "param::entry", "shared", "shared::cta"

@@ -150,7 +150,16 @@ def _reduce_floats(op: Decoder, name: str) -> Effect:
 
 @means("bar.warp")
 def _converge(op: Decoder) -> Effect:
-    return _among_members(op, lambda registers, members: None)
+    """Of a warp's instructions only this orders memory. A shuffle or a vote does not."""
+    meet, members = _among_members(op, lambda registers, members: None), op.reader(0, U32)
+
+    def run(group: Warpgroup, lanes: Lanes) -> None:
+        meet.run(group, lanes)
+        for alike in lanes.by_value(members(group.registers)):
+            for part in alike.by_warp:
+                group.known.acquire(part, group.known.release(part))
+
+    return Effect(run, together=meet.together)
 
 
 @means("activemask")

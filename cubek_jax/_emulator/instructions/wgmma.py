@@ -42,8 +42,9 @@ def _multiply(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         require(lanes.is_all, "divergence: a wgmma needs all 128 threads of a warpgroup")
         registers, core = group.registers, group.tensor_core
+        clock = group.known.of_all(lanes)
         who = Accessor.asynchronous(
-            group.clocks, group.clock(lanes), "shared", core.agent, core.open_group, group.step
+            group.clocks, clock, "shared", core.agent, core.open_group, group.step
         )
         fetch = functools.partial(_from_shared, group.block.shared, who)
         b = fetch(_same(b_descriptor(registers)), n, b_is_transposed, widen_b)
@@ -113,7 +114,7 @@ def _commit(op: Decoder) -> Effect:
     op.ignore("sync", "aligned")
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        group.tensor_core.commit(group.clocks.release(group.rows(lanes)))
+        group.tensor_core.commit(group.known.release(lanes))
 
     return Effect(run, together=WARPGROUP)
 
@@ -125,6 +126,6 @@ def _wait(op: Decoder) -> Effect:
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         if (clock := group.tensor_core.wait(left)) is not None:
-            group.clocks.acquire(group.rows(lanes), clock)
+            group.known.acquire(lanes, clock)
 
     return Effect(run, together=WARPGROUP)
