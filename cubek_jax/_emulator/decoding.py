@@ -14,7 +14,7 @@ import numpy as np
 from cubek_jax._emulator.faults import UnknownInstructionError
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.ptx import Address, Instruction, Operand
+from cubek_jax._emulator.ptx import DYNAMIC_SHARED, Address, Instruction, Operand
 from cubek_jax._emulator.registers import S32, TYPES, U64, UNSIGNED, RegisterFile, Type
 from cubek_jax._emulator.tensor_core import Registers
 
@@ -183,6 +183,13 @@ class Decoder:
             wrapped = np.uint32(offset % 2**32)
             return lambda registers: (registers[slot].view(np.uint32) + wrapped).astype(np.int64)
         return lambda registers: registers[slot].view(np.int64) + offset
+
+    def buffer(self, number: int = 0, count: int = 1) -> range | None:
+        """The addresses that one of its `count` operands in shared memory may reach, if known."""
+        if len(buffers := self.instruction.buffers) != count:
+            return None
+        (start,) = (at for x, at in self._file.symbols.items() if x.startswith(DYNAMIC_SHARED))
+        return range(start + buffers[number].start, start + buffers[number].stop)
 
     def coordinates(self, at: int) -> list[Reader]:
         return [self.reader(name, S32) for name in self._address(at).coordinates]

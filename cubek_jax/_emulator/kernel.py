@@ -164,4 +164,4 @@ def _lay_out(variables: Sequence[ptx.Variable]) -> tuple[dict[str, int], dict[st
 
 
 def _is_dynamic(variable: ptx.Variable) -> bool:
-    return variable.name.startswith("__dynamic_shmem")
+    return variable.name.startswith(ptx.DYNAMIC_SHARED)

@@ -7,7 +7,7 @@ import numpy as np
 
 from cubek_jax._emulator.clocks import Accessor
 from cubek_jax._emulator.faults import RuleError
-from cubek_jax._emulator.races import Shadow
+from cubek_jax._emulator.races import Shadow, SharedShadow
 from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES
 from cubek_jax._emulator.tensor_map import CHUNK, Window
 
@@ -45,24 +45,29 @@ class Memory:
     ) -> None:
         self.name, self.start, self.nbytes = name, start, nbytes
         self.data, self.shadow = data, shadow
+        self._whole = range(start, start + nbytes)
 
-    def pieces(self, addresses: np.ndarray, size: int, used: int | None = None) -> np.ndarray:
+    def pieces(
+        self, addresses: np.ndarray, size: int, used: int | None = None, buffer: range | None = None
+    ) -> np.ndarray:
         """The addresses as counts of `size` bytes. Only the first `used` need be in bounds."""
-        offsets = addresses - self.start
+        offsets, bounds = addresses - self.start, self._bounds(buffer)
         if np.count_nonzero(misaligned := addresses & (size - 1)):
             at = int(misaligned.argmax())
             raise RuleError(f"misaligned access: {size} bytes at {self._place(offsets[at])}", at)
-        outside = offsets.view(np.uint64) >= max(self.nbytes - (used or size) + 1, 0)
+        within = offsets if bounds.start == self.start else addresses - bounds.start
+        outside = within.view(np.uint64) >= max(len(bounds) - (used or size) + 1, 0)
         if np.count_nonzero(outside):
             at = int(outside.argmax())
-            raise RuleError(f"out-of-bounds access: {size} bytes at {self._place(offsets[at])}", at)
+            raise RuleError(self._overrun(int(addresses[at]), size, bounds), at)
         return offsets >> (size.bit_length() - 1)
 
-    def chunks(self, span: Span) -> np.ndarray:
+    def chunks(self, span: Span, buffer: range | None) -> np.ndarray:
         """`pieces` of 16 bytes, for asynchronous work, which names the same ones repeatedly."""
-        if span.lowest < self.start or span.highest + CHUNK > self.start + self.nbytes:
-            offset = (span.lowest if span.lowest < self.start else span.highest) - self.start
-            raise RuleError(f"out-of-bounds access: {CHUNK} bytes at {self._place(offset)}")
+        bounds = self._bounds(buffer)
+        if span.lowest < bounds.start or span.highest + CHUNK > bounds.stop:
+            address = span.lowest if span.lowest < bounds.start else span.highest
+            raise RuleError(self._overrun(address, CHUNK, bounds))
         return span.chunks
 
     def gather(self, pieces: np.ndarray, size: int) -> np.ndarray:
@@ -95,6 +100,17 @@ class Memory:
     def require_writable(self) -> None:
         if not self.data.flags.writeable:
             raise RuleError(f"out-of-bounds access: {self.name} may only be read")
+
+    def _bounds(self, buffer: range | None) -> range:
+        """Only shared memory holds several buffers."""
+        return buffer if buffer and isinstance(self.shadow, SharedShadow) else self._whole
+
+    def _overrun(self, address: int, size: int, bounds: range) -> str:
+        access = f"out-of-bounds access: {size} bytes at {self._place(address - self.start)}"
+        if bounds is self._whole:
+            return access
+        first = bounds.start - self.start
+        return f"{access}, outside the buffer at bytes {first} to {first + len(bounds) - 1}"
 
     def _holds(self, pieces: np.ndarray, values: np.ndarray) -> Any:
         return (self.gather(pieces, values.shape[1]) == values).all(1)

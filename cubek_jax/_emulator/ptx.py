@@ -1,7 +1,7 @@
 """Parses the text of a PTX module with one kernel. It gives no instruction a meaning."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +16,17 @@ _VARIABLE = re.compile(
 )
 _EXPRESSION = re.compile(r"(?=.*[&^(])(?:0x[0-9a-fA-F]++|\d++|[\s()&|^~])+")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
+_BOUNDS_FILE = re.compile(r'\.file\s+(\d+)\s+"(?:[^"]*/)?shared bytes ([\d: ]+)"')
+
+DYNAMIC_SHARED = "__dynamic_shmem"  # How the name of that variable starts.
+
+
+def bounds_file(buffers: Sequence[range]) -> str:
+    """A source file's name, which holds the instructions of that file to these buffers.
+
+    There is one for each operand in shared memory. Bytes count from the dynamic part's start.
+    """
+    return " ".join(["shared bytes", *(f"{x.start}:{x.stop}" for x in buffers)])
 
 
 class Address(NamedTuple):
@@ -51,6 +62,7 @@ class Instruction(NamedTuple):
     line: int
     text: str
     used_bytes: int | None  # Of a load that the compiler made wider than it needs.
+    buffers: tuple[range, ...]  # From its source location, if that is in a `bounds_file`.
 
     def __str__(self) -> str:
         brief = re.sub(r"\{(%\w+),[^}]{40,}\}", r"{\1, ...}", " ".join(self.text.split()))
@@ -78,6 +90,8 @@ def parse(text: str) -> Module:
     module = Module(entry[1], [*_variables(outside), *_variables(entry[2])], [])
     scope: Scope | None = Scope()
     at, line, used_bytes = entry.end(), text.count("\n", 0, entry.end()) + 1, None
+    files = {number: _ranges(bounds) for number, bounds in _BOUNDS_FILE.findall(text)}
+    buffers: tuple[range, ...] = ()
     while scope and (match := _STATEMENT.match(text, at)):
         line += text.count("\n", at, match.start(1))
         statement, at = match[1], match.end()
@@ -90,20 +104,26 @@ def parse(text: str) -> Module:
             scope.registers |= dict.fromkeys(names, kind)
         elif statement.startswith(".branchtargets"):
             scope.tables[list(scope.labels)[-1]] = re.findall(r"[\w$]+", statement)[1:]
+        elif location := re.match(r"\.loc\s+(\d+)\s+(\d+)", statement):
+            # Line 0 is that of an instruction which the compiler made from several.
+            buffers = files.get(location[1], ()) if location[2] != "0" else ()
         elif mask := re.match(r'\.pragma "used_bytes_mask (\w+)"', statement):
             used_bytes = int(mask[1], 0).bit_length()
         elif statement.startswith("."):
             module.variables.extend(_variables(statement))
         elif parts := _INSTRUCTION.fullmatch(statement[:-1]):
             operands = tuple(map(_operand, _OPERAND.findall(parts[3])))
-            module.instructions.append(
-                Instruction(parts[2], operands, parts[1], scope, line, statement[:-1], used_bytes)
-            )
+            notes = line, statement[:-1], used_bytes, buffers
+            module.instructions.append(Instruction(parts[2], operands, parts[1], scope, *notes))
             used_bytes = None
         elif statement != ";":
             raise UnknownInstructionError(f"cannot parse `{statement}`, on line {line} of the PTX")
         line += statement.count("\n")
     return module
+
+
+def _ranges(text: str) -> tuple[range, ...]:
+    return tuple(range(*map(int, each.split(":"))) for each in text.split())
 
 
 def _variables(text: str) -> Iterator[Variable]:

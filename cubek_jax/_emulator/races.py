@@ -96,7 +96,7 @@ class Shadow(abc.ABC):
                     int(np.broadcast_to(clusters, stamps.shape)[first]),
                 )
                 if who.unfenced is None:
-                    raise RaceError(first[-2], stamp, cluster, did, lacks_fence=False)
+                    raise RaceError(int(first[-2]), stamp, cluster, did, lacks_fence=False)
                 known = who.clocks.over(who.clocks.of_cluster(cluster, who.unfenced))
                 lacks_fence = stamp <= known.take(stamp >> AGENT_SHIFT, mode="clip")
                 raise RaceError(0, stamp, cluster, did, lacks_fence=bool(lacks_fence))

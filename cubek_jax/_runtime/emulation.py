@@ -20,7 +20,7 @@ from cubek_jax._emulator import kernel
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.launch import run_host
 from cubek_jax._emulator.settings import Settings
-from cubek_jax._runtime.compiler import ptx
+from cubek_jax._runtime.compiler import buffer_bounds, ptx
 from cubek_jax._runtime.compiler.absent_gpu import CompilerUnavailableError
 from cubek_jax.errors import KernelUnavailableError
 
@@ -71,7 +71,7 @@ def plain_faults() -> Iterator[None]:
         for cancel in list(_cancels):
             cancel.set()
         raise
-    except jax.errors.JaxRuntimeError as error:
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # The second, from jit's fast path.
         if str(error).rstrip(": \n").endswith("KeyboardInterrupt"):
             raise KeyboardInterrupt from None
         _, found, message = str(error).rpartition(f"{KernelFaultError.__name__}: ")
@@ -102,20 +102,26 @@ def _lower(
     count, inouts = len(ctx.avals_in), len(params["inout_types"])
     aliases = dict(params.get("input_output_aliases", ()))
     aliases |= {count - 1 - n: len(ctx.avals_out) - 1 - n for n in range(inouts)}
-    loaded = _load(params["module"], device.name, functools.partial(_attributes, emit_call))
+    loaded = _load(params["module"], device.name, emit_call, has_bounds=settings.is_strict)
     host = functools.partial(_run, loaded, settings, tuple(ctx.avals_out), aliases)
     return call_back(ctx, values, host, _relay.get())
 
 
-def _attributes(emit_call: Callable[[], Any]) -> dict[str, Any]:
+def _attributes(module: Any, emit_call: Callable[[], Any], has_bounds: bool) -> dict[str, Any]:
+    if has_bounds:
+        buffer_bounds.label(module)
     call = emit_call()
     attributes = ptx.call_attributes(call)
     call.erase()
     return attributes
 
 
-def _load(module: Any, device: str, serialise: Callable[[], Any]) -> kernel.Kernel:
-    key = ptx.fingerprint(module, device)
+def _load(
+    module: Any, device: str, emit_call: Callable[[], Any], *, has_bounds: bool
+) -> kernel.Kernel:
+    """Only our kernels get bounds, since another's may reach from one buffer into the next."""
+    key = ptx.fingerprint(module, device) + ".bounded" * has_bounds
+    serialise = functools.partial(_attributes, module, emit_call, has_bounds)
     with _lock:
         if not (loaded := _kernels.pop(key, None)):
             code = ptx.compile_module(key, device, serialise)

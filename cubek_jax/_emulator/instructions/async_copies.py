@@ -23,6 +23,7 @@ def _copy(op: Decoder) -> Effect:
     if size not in sizes:
         op.refuse(f"a copy of {size} bytes")
     wanted = _bytes_read(op, size) if len(op.operands) - has_policy > 3 else None
+    buffer = op.buffer()
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         registers, shared = group.registers, group.block.shared
@@ -31,7 +32,7 @@ def _copy(op: Decoder) -> Effect:
             raise RuleError(f"out-of-bounds access: a copy of {size} bytes cannot read more")
         data = _read(group, lanes, source(registers), counts, size)
         places = target(registers)
-        pieces = shared.pieces(lanes.of(places), size)
+        pieces = shared.pieces(lanes.of(places), size, buffer=buffer)
         loads.count_conflicts(group, shared, lanes, places, size)
         landing = group.async_copies.issue(lanes, group.step)[:, None]
         who = group.accessor(lanes)._replace(stamps=landing)

@@ -53,11 +53,11 @@ def _update(op: Decoder) -> Effect:
     operands = [
         [op.reader(name, kind) for name in op.parts(n)] for n in range(at + 1, len(op.operands))
     ]
-    size = kind.nbytes * len(operands[0])
+    size, buffer = kind.nbytes * len(operands[0]), op.buffer()
 
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        pieces = memory.pieces(lanes.of(places), size)
+        pieces = memory.pieces(lanes.of(places), size, buffer=buffer)
         memory.require_writable()
         if memory.shadow:
             memory.shadow.update(pieces, size, group.accessor(lanes), order.scope)

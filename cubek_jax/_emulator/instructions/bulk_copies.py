@@ -29,6 +29,7 @@ class _GlobalSide(NamedTuple):
     dtype: np.dtype
     swizzle: int
     alignment: int  # What it asks of the shared side.
+    buffer: range | None  # What the shared side must lie in.
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +42,7 @@ class _GlobalSide(NamedTuple):
                 f"misaligned access: a copy's shared side is at byte {address - block.shared.start}"
                 f", and must be at a multiple of {self.alignment}"
             )
-        return block.shared.chunks(_box_span(address, self.nbytes, self.swizzle))
+        return block.shared.chunks(_box_span(address, self.nbytes, self.swizzle), self.buffer)
 
     def view(self) -> np.ndarray:
         window = self.window
@@ -82,6 +83,7 @@ def _copy(op: Decoder) -> Effect:
 def _box(op: Decoder, at: int, *, is_store: bool) -> _Locate:
     op.one_of("1d", "2d", "3d", "4d", "5d")
     descriptor, coordinates = op.address(at), op.coordinates(at)[::-1]
+    buffer = op.buffer()
 
     def locate(group: Warpgroup, lanes: Lanes) -> _GlobalSide:
         registers, grid = group.registers, group.grid
@@ -91,14 +93,14 @@ def _box(op: Decoder, at: int, *, is_store: bool) -> _Locate:
             [int(x(registers)[lanes.first]) for x in coordinates], is_store=is_store
         )
         memory = grid.memory_at(tensor.address)
-        return _GlobalSide(memory, window, tensor.dtype, tensor.swizzle, _BOX_ALIGNMENT)
+        return _GlobalSide(memory, window, tensor.dtype, tensor.swizzle, _BOX_ALIGNMENT, buffer)
 
     return locate
 
 
 def _flat_run(op: Decoder, at: int) -> _Locate:
     address, size = op.address(at), op.reader(2, U32)
-    dtype = TYPES[op.choice(*TYPES) or "u8"].dtype
+    dtype, buffer = TYPES[op.choice(*TYPES) or "u8"].dtype, op.buffer()
 
     def locate(group: Warpgroup, lanes: Lanes) -> _GlobalSide:
         start, nbytes = (lanes.uniform(read(group.registers)) for read in (address, size))
@@ -109,7 +111,7 @@ def _flat_run(op: Decoder, at: int) -> _Locate:
             f"{memory.name}; both must be multiples of 16",
         )
         require(nbytes <= memory.nbytes, f"out-of-bounds access: {nbytes} bytes of {memory.name}")
-        return _GlobalSide(memory, Window.flat(start, nbytes), dtype, CHUNK, CHUNK)
+        return _GlobalSide(memory, Window.flat(start, nbytes), dtype, CHUNK, CHUNK, buffer)
 
     return locate
 

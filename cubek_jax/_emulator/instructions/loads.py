@@ -62,11 +62,11 @@ def _load(op: Decoder) -> Effect:
     )
     if size > _WIDEST:
         op.refuse(f"a load of {size} bytes")
-    width = min(size, CHUNK)
+    width, buffer = min(size, CHUNK), op.buffer()
 
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        halves = _halves(memory.pieces(lanes.of(places), size, used), size, used)
+        halves = _halves(memory.pieces(lanes.of(places), size, used, buffer), size, used)
         count_conflicts(group, memory, lanes, places, size)
         if memory.shadow:
             who = group.accessor(lanes)
@@ -97,10 +97,11 @@ def _store(op: Decoder) -> Effect:
     if size > CHUNK:
         return _store_in_parts(op, space, kind)
     address, readers = op.address(0), [op.reader(name, kind) for name in op.parts(1)]
+    buffer = op.buffer()
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        pieces = memory.pieces(lanes.of(places), size)
+        pieces = memory.pieces(lanes.of(places), size, buffer=buffer)
         count_conflicts(group, memory, lanes, places, size)
         data, who = _stored(group, lanes, readers), group.accessor(lanes)
         if not (order.kind and memory.shadow):
@@ -140,14 +141,14 @@ def _store_remotely(op: Decoder) -> Effect:
         op.address(0),
         op.address(2),
     )
-    readers = [op.reader(name, kind) for name in op.parts(1)]
+    readers, buffer = [op.reader(name, kind) for name in op.parts(1)], op.buffer()
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         block, place = spaces.shared_place(group, lanes, space, barrier_at(group.registers))
         memory, places = spaces.resolve(group, lanes, space, address(group.registers))
         require(memory is block.shared, "a store's mbarrier must be in the block that it writes to")
         data, barrier = _stored(group, lanes, readers), block.mbarrier(place)
-        pieces = memory.pieces(lanes.of(places), data.shape[1])
+        pieces = memory.pieces(lanes.of(places), data.shape[1], buffer=buffer)
         barrier.join_phase(group.known.of_all(lanes))
         landing = stamp(barrier.agent, barrier.phase + 1, group.step)
         who = group.accessor(lanes)._replace(stamps=landing)
@@ -181,7 +182,7 @@ def _move_matrices(op: Decoder) -> Effect:
     count, address = int(op.one_of("x1", "x2", "x4")[1:]), op.address(int(is_load))
     slots = [op.target(name, U32) for name in op.parts(0)] if is_load else []
     readers = [] if is_load else [op.reader(name, U32) for name in op.parts(1)]
-    points = np.arange(WARPGROUP) % WARP < count * _MATRIX_ROWS
+    points, buffer = np.arange(WARPGROUP) % WARP < count * _MATRIX_ROWS, op.buffer()
     # A row counts as touched by one of the lanes that hold it, and not by the one that points.
     threads, row = np.arange(WARPGROUP), np.arange(WARPGROUP) % _MATRIX_ROWS
     lane = 4 * ((row + 1) % _MATRIX_ROWS) + row // 2 if transposes else 4 * row
@@ -197,7 +198,7 @@ def _move_matrices(op: Decoder) -> Effect:
         who = group.known.accessor(pointing.of(holders), group.step)
         count_conflicts(group, memory, pointing, places, CHUNK)
         try:
-            pieces = memory.pieces(pointing.of(places), CHUNK)
+            pieces = memory.pieces(pointing.of(places), CHUNK, buffer=buffer)
             if not is_load:
                 held = lanes.of(np.array([read(registers) for read in readers]).T)
                 words = np.ascontiguousarray(held.reshape(-1, WARP, count).swapaxes(1, 2))

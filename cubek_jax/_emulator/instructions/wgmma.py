@@ -38,6 +38,7 @@ def _multiply(op: Decoder) -> Effect:
     numbers = [op.number(at) for at in range(4, len(op.operands))]
     a_is_transposed, b_is_transposed = map(bool, [0, 0, *numbers[2:]][-2:])
     widen_a, widen_b = widening(a_type, math.prod(numbers[:2])), widening(b_type, 1)
+    a_buffer, b_buffer = op.buffer(0, 2), op.buffer(1, 2) if a_descriptor else op.buffer()
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         require(lanes.is_all, "divergence: a wgmma needs all 128 threads of a warpgroup")
@@ -47,9 +48,9 @@ def _multiply(op: Decoder) -> Effect:
             group.clocks, clock, "shared", core.agent, core.open_group, group.step
         )
         fetch = functools.partial(_from_shared, group.block.shared, who)
-        b = fetch(_same(b_descriptor(registers)), n, b_is_transposed, widen_b)
+        b = fetch(b_buffer, _same(b_descriptor(registers)), n, b_is_transposed, widen_b)
         if a_descriptor:
-            a = fetch(_same(a_descriptor(registers)), _M, a_is_transposed, widen_a)
+            a = fetch(a_buffer, _same(a_descriptor(registers)), _M, a_is_transposed, widen_a)
         else:
             a = functools.partial(_from_registers, [registers[slot] for slot in a_slots], widen_a)
         product = Product(core.open_group, a, b, bool(_same(adds(registers))))
@@ -77,9 +78,15 @@ def _from_registers(registers: list[np.ndarray], widen: Widen) -> np.ndarray:
 
 
 def _from_shared(
-    memory: Memory, who: Accessor, descriptor: int, rows: int, is_transposed: bool, widen: Widen
+    memory: Memory,
+    who: Accessor,
+    buffer: range | None,
+    descriptor: int,
+    rows: int,
+    is_transposed: bool,
+    widen: Widen,
 ) -> Callable[[], np.ndarray]:
-    chunks = memory.chunks(_span(descriptor, rows, is_transposed))
+    chunks = memory.chunks(_span(descriptor, rows, is_transposed), buffer)
     assert memory.shadow
     memory.shadow.read(chunks, CHUNK, who)
     if is_transposed:
