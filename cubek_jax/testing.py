@@ -16,11 +16,11 @@ from cubek_jax._runtime.compiler import absent_gpu, ptx
 from cubek_jax._runtime.compiler.absent_gpu import (
     CompilerUnavailableError as CompilerUnavailableError,
 )
+from cubek_jax._runtime.compiler.one_architecture import KERNEL_TARGET
 from cubek_jax._runtime.executors import Emulate
 
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for", "emulate"]
 
-_KERNEL_TARGET = "mosaic_gpu_v2"
 # A call that XLA knows, and compiles nothing for. It stands in for the kernels.
 _STAND_IN_TARGET = "cu_lu_pivots_to_permutation"
 
@@ -145,9 +145,9 @@ def _compile(
         calls = _set_kernels_aside(lowered.compiler_ir())
         compiled = lowered.compile(compiler_options)
     hlo = re.sub(r'module = "(?:[^"\\]|\\.)*"', "module = ...", compiled.as_text() or "")
-    hlo = re.sub(f"{_STAND_IN_TARGET}(?=.*kernel_hash)", _KERNEL_TARGET, hlo)
+    hlo = re.sub(f"{_STAND_IN_TARGET}(?=.*kernel_hash)", KERNEL_TARGET, hlo)
     kernels = [_report(call, gpu) for digest, call in calls.items() if digest in hlo]
-    if _KERNEL_TARGET in hlo and not kernels:
+    if KERNEL_TARGET in hlo and not kernels:
         raise RuntimeError("XLA made a kernel while compiling, and there is no report on it")
     memory: Any = compiled.memory_analysis()
     return CompileReport(
@@ -169,7 +169,7 @@ def _set_kernels_aside(module: Any) -> dict[str, dict[str, Any]]:
         attributes = operation.attributes
         if (
             "call_target_name" in attributes
-            and attributes["call_target_name"].value == _KERNEL_TARGET
+            and attributes["call_target_name"].value == KERNEL_TARGET
         ):
             config = {entry.name: entry.attr for entry in attributes["mhlo.backend_config"]}
             digest = config["kernel_hash"].value_bytes.hex()

@@ -11,14 +11,14 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax import _versions
-from cubek_jax._arch import H100, Device, device_named
+from cubek_jax._arch import H100, Device, described, device_named
 from cubek_jax._cli import check_accuracy, ordering, output, runs, worker
 from cubek_jax._cli.catalog import check_cases
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row
 from cubek_jax._ops.cases import CheckCase
 from cubek_jax._runtime.executors import Emulate
-from cubek_jax._runtime.target import local_gpu, require_gpu
+from cubek_jax._runtime.target import require_gpu
 
 _REPEATS = 20
 # This allocator keeps no pool, so a worker holds no memory after its turn.
@@ -69,7 +69,7 @@ def main(
 
 def _where_kernels_run(name: str | None) -> tuple[str, Device, str]:
     version = f"JAX {jax.__version__}"
-    if not name and local_gpu():
+    if not name and described(jax.local_devices()[0]):  # If it cannot run kernels, say why.
         return "kernel", (gpu := require_gpu()), f"on the GPU ({gpu.kind}, {version})"
     gpu = device_named(name) if name else H100
     try:

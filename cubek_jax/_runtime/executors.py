@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from cubek_jax import _versions
 from cubek_jax._arch import Device
 from cubek_jax._compat.callbacks import CallbackRelay, call_back
+from cubek_jax._runtime.compiler import one_architecture
 from cubek_jax._runtime.settings import default_settings
 from cubek_jax._runtime.target import KernelPlan, Target
 from cubek_jax.errors import KernelUnavailableError
@@ -51,11 +52,15 @@ class Executor:
 
         `module` is the whole program's, if XLA will ask for the shards while it compiles.
         """
+        if module:
+            one_architecture.guard_shards(module.module)
         return Executor()
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
         from cubek_jax._compat.architecture import building_for
 
+        if not self.runs_on_host:
+            one_architecture.guard()
         with default_settings(), building_for(plan.device.arch.version):
             return emit(ctx, values, functools.partial(kernel, plan))
 

@@ -1,6 +1,5 @@
 """The device that a call is planned for, and what its kernel is built from."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 from cubek_jax._arch import H100, Device, described
 from cubek_jax._compat.lowering import devices_of
 from cubek_jax._core import Problem
+from cubek_jax._runtime.compiler import toolkit
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ def target_of(gpu: Any) -> Target:
     """For a JAX device, which need not be present."""
     if not (device := described(gpu)):
         return without_kernels(gpu.device_kind)
-    local = jax.local_devices()
-    served = described(_served(local)) if any(x is gpu for x in local) else None
+    served = served_gpu() if any(x is gpu for x in jax.local_devices()) else None
     if served and served.arch.version != device.arch.version:
         obstacle = f"a process compiles kernels for one architecture, here that of {served}"
         return Target(device, f"{obstacle}; give {device} its own, with CUDA_VISIBLE_DEVICES")
-    return Target(device)
+    return Target(device, toolkit.why_miscompiling())
 
 
-def _served(gpus: Sequence[Any]) -> Any:
+def served_gpu() -> Device | None:
     """Mosaic assembles every kernel of a process for the GPU of its first. So one GPU decides."""
-    return max(gpus, key=lambda gpu: (bool(x := described(gpu)), bool(x and x.arch.has_wgmma)))
+    gpus = filter(None, map(described, jax.local_devices()))
+    return max(gpus, key=lambda gpu: gpu.arch.has_wgmma, default=None)
 
 
 def cuda_target(ctx: Any) -> Target | None:

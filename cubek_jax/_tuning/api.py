@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from cubek_jax import _explain
+from cubek_jax._arch import described
 from cubek_jax._core import AutotuneLevel
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.target import Target, local_gpu, target_of
@@ -108,9 +109,10 @@ def autotune(
     if not budget_seconds > 0:
         raise ValueError(f"budget_seconds must be positive, got {budget_seconds!r}")
     if not (gpu := local_gpu()):
-        kind = jax.local_devices()[0].device_kind
-        need = "a Hopper GPU, or another of NVIDIA's from Ampere on"
-        warnings.warn(f"ck.autotune needs {need}, not {kind}; nothing was tuned", stacklevel=2)
+        local = jax.local_devices()[0]
+        need = f"needs a Hopper GPU, or another of NVIDIA's from Ampere on, not {local.device_kind}"
+        why = f"cannot run kernels: {target_of(local).obstacle}" if described(local) else need
+        warnings.warn(f"ck.autotune {why}; nothing was tuned", stacklevel=2)
         return Tuning()
     search = Search(device=target_of(gpu).device, level=level, budget_seconds=budget_seconds)
     return tune(search, fn, args, progress=progress)

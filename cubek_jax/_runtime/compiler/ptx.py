@@ -5,7 +5,6 @@ import hashlib
 import os
 import pickle
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 
 from cubek_jax._arch import device_named
-from cubek_jax._runtime.compiler import absent_gpu
+from cubek_jax._runtime.compiler import absent_gpu, toolkit
 
 _LAUNCH = "mosaic_gpu_(?:launch_kernel|build_kernel_spec)"
 _PARTS = re.compile(
@@ -121,7 +120,7 @@ def fingerprint(module: Any, device: str) -> str:
 
 
 def _key(module: bytes, device: str) -> str:
-    compilers = [path.stat().st_size for path in _cuda_programs("ptxas")]
+    compilers = [path.stat().st_size for path in toolkit.programs("ptxas")]
     return hashlib.sha256(
         f"{jax.lib.__version__} {compilers} {_capability(device)}".encode() + module
     ).hexdigest()
@@ -133,7 +132,7 @@ def compile_module(key: str, device: str, serialise: Callable[[], dict[str, Any]
 
 
 def disassembled(attributes: dict[str, Any], device: str) -> Compiled:
-    if not (found := _cuda_programs("nvdisasm")):
+    if not (found := toolkit.programs("nvdisasm")):
         require_compiler(device)
         raise absent_gpu.unavailable(
             "nvdisasm is not on PATH, under CUDA_ROOT or among pip's packages"
@@ -165,20 +164,6 @@ def call_attributes(call: Any) -> dict[str, Any]:
     """Those of a kernel's custom call, as values that a worker can be sent."""
     config = {entry.name: entry.attr for entry in call.attributes["mhlo.backend_config"]}
     return {name: getattr(x, "value_bytes", None) or x.value for name, x in config.items()}
-
-
-def _cuda_programs(name: str) -> list[Path]:
-    """Each copy, best first. JAX looks only among pip's packages once there is any of CUDA's."""
-    on_path = shutil.which(name)
-    roots = [
-        os.environ.get("MOSAIC_GPU_CUDA_ROOT"),
-        os.environ.get("CUDA_ROOT"),
-        on_path and Path(on_path).resolve().parents[1],
-        "/usr/local/cuda",
-        *(Path(folder, "nvidia", "cu13") for folder in sys.path),
-    ]
-    paths = (Path(root, "bin", name).resolve() for root in roots if root)
-    return [path for path in dict.fromkeys(paths) if path.exists()]
 
 
 def _printed(device: str, attributes: dict[str, Any], settings: dict[str, str]) -> str:
