@@ -14,7 +14,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax import _versions
-from cubek_jax._arch import DEVICES, described
+from cubek_jax._arch import described, device_named
 from cubek_jax._cli.main import use_cpu_without_a_driver
 from cubek_jax._runtime import interpreter
 from cubek_jax._runtime.target import local_gpu
@@ -87,7 +87,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except ck.InvalidBlueprintError as error:
-        device = described(local_gpu()) or DEVICES[item.config.getoption("--device")]
+        device = described(local_gpu()) or device_named(item.config.getoption("--device"))
         if not device.arch.has_wgmma and "needs compute capability 9.0" in str(error):
             pytest.skip(str(error))
         raise

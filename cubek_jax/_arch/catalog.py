@@ -13,9 +13,11 @@ DEVICES = {x.name: x for x in (A100, RTX3090, RTX4090, L4, H100, H200, B200, RTX
 
 
 def device_named(name: str) -> Device:
-    if not isinstance(name, str) or name.lower() not in DEVICES:
+    """It takes a name as people write it too, such as "H100" or "RTX 4090"."""
+    key = re.sub(r"[\s_-]", "", name).lower() if isinstance(name, str) else ""
+    if key not in DEVICES:
         raise ValueError(f"device={name!r} is not known; use one of {list(DEVICES)}")
-    return DEVICES[name.lower()]
+    return DEVICES[key]
 
 
 def described(gpu: Any) -> Device | None:

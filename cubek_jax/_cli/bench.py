@@ -18,6 +18,7 @@ from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.journal import Row, saving
 from cubek_jax._ops.cases import OURS, PEERS, XLA, has_mosaic_peer
 from cubek_jax._runtime.target import local_gpu, require_gpu
+from cubek_jax._tuning.memory import TooLargeError
 
 _FORMAT_VERSION = 1
 # These keep the GPU busy, and leave the other cores to XLA's autotuner, which compiles on all.
@@ -76,7 +77,10 @@ def _measure(cases: Cases, name: str, jobs: int) -> dict[str, Any]:
     with ck.implementation("kernel"):
         contest = timing.Contest(case_named(cases, require_gpu(), name))
         with worker.gpu_turn():
-            row = contest.measure()
+            try:
+                row = contest.measure()
+            except TooLargeError as error:
+                row = {"skipped": str(error)}
             if _holds_too_much(gpu.memory_stats() or {}, jobs):
                 worker.retire()
     return row
@@ -129,7 +133,7 @@ def _report(
 ) -> dict[str, Any]:
     """In the order of the names, whatever the order in which they ended."""
     rows = [ended[name] for name in (*ceilings, *names) if name in ended]
-    peaks = [row for row in rows if row["name"] in ceilings and "error" not in row]
+    peaks = [row for row in rows if row["name"] in ceilings and "seconds" in row]
     rates = {row["unit"]: row["work"] / row["seconds"][XLA] for row in peaks}
     return {
         "version": _FORMAT_VERSION,
@@ -137,7 +141,7 @@ def _report(
         "cubek_jax": ck.__version__,
         "device": device,
         "ceilings": rates,
-        "cases": [x if "error" in x else x | _ratios(x, rates) for x in rows if x not in peaks],
+        "cases": [x | _ratios(x, rates) if "seconds" in x else x for x in rows if x not in peaks],
         "ceiling_runs": peaks,
         "not_run": [name for name in (*ceilings, *names) if name not in ended],
     }
@@ -146,8 +150,9 @@ def _report(
 def _ratios(row: dict[str, Any], ceiling_rates: dict[str, float]) -> dict[str, Any]:
     seconds, ceiling = row["seconds"], ceiling_rates.get(row["unit"])
     rate = row["work"] / seconds[OURS]
+    alike = (peer for peer in PEERS if peer in seconds and peer not in row.get("differs", ()))
     return {
-        "speedup": {peer: seconds[peer] / seconds[OURS] for peer in PEERS if peer in seconds},
+        "speedup": {peer: seconds[peer] / seconds[OURS] for peer in alike},
         "rate": rate,
         "share_of_ceiling": rate / ceiling if ceiling else None,
     }

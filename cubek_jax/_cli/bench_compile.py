@@ -8,11 +8,12 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax._arch import Device
-from cubek_jax._cli import bench_report, output, runs, timing
+from cubek_jax._cli import output, runs, timing
 from cubek_jax._cli.catalog import Cases, case_named
 from cubek_jax._cli.isolation import CallFailedError
 from cubek_jax._cli.traffic import traffic
 from cubek_jax._ops.cases import CUDNN, OURS, TOKAMAX, XLA, BenchCase
+from cubek_jax._tuning.memory import gibibytes
 
 
 def main(options: runs.Options, cases: Cases, device: Device, names: Sequence[str]) -> int:
@@ -56,10 +57,10 @@ def _build(case: BenchCase, name: str) -> Any:
     """Its report. Where no figure is wanted of a peer, lowering shows that it takes the case."""
     if name != OURS and not (case.reports_memory or case.most_traffic):
         for function in case.contenders[name]:
-            jax.jit(function).trace(*case.inputs).lower(lowering_platforms=("cuda",))
+            jax.jit(function).trace(*case.inputs_of(name)).lower(lowering_platforms=("cuda",))
         return None
     (function,) = case.contenders[name]
-    report = ck.testing._compile(function, case.inputs, None, case.compiler_options)
+    report = ck.testing._compile(function, case.inputs_of(name), None, case.compiler_options)
     if spilled := sum(kernel.spill_bytes for kernel in report.kernels):
         raise RuntimeError(f"our kernel spills {spilled} bytes")
     return report
@@ -71,9 +72,7 @@ def _described(case: BenchCase, name: str, report: Any) -> str:
         nbytes, launches = traffic(report.hlo)
         figures.append(f"moves {_mebibytes(nbytes)} in {launches}")
     if case.reports_memory:
-        figures.append(
-            f"peak {bench_report.gibibytes(timing.peak_bytes(case, report.temporary_bytes))}"
-        )
+        figures.append(f"peak {gibibytes(timing.peak_bytes(case, report.temporary_bytes))}")
     if report and not figures:
         figures.append(f"{' + '.join(str(x.registers) for x in report.kernels)} registers")
     return f"{name} ({', '.join(figures)})" if figures else name

@@ -13,6 +13,7 @@ from cubek_jax._cli import output
 from cubek_jax._cli.journal import Row
 from cubek_jax._cli.timing import DEVICE_TIME
 from cubek_jax._ops.cases import MODEL_PREFIX, OURS, PEERS, STEP_SUFFIX, XLA
+from cubek_jax._tuning.memory import gibibytes
 
 
 def show(report: dict[str, Any]) -> None:
@@ -25,7 +26,7 @@ def show(report: dict[str, Any]) -> None:
 
 def summary(row: Row) -> str:
     times = (f"{name} {seconds * 1e6:.1f} us" for name, seconds in row.get("seconds", {}).items())
-    return f"{row['name']}: {row.get('error') or ', '.join(times)}"
+    return f"{row['name']}: {_why_untimed(row) or ', '.join(times)}"
 
 
 def write_markdown(report: dict[str, Any], path: Path, *, with_plots: bool) -> None:
@@ -48,10 +49,6 @@ def write_markdown(report: dict[str, Any], path: Path, *, with_plots: bool) -> N
     path.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
 
 
-def gibibytes(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
-
-
 def _plot(
     path: Path, title: str, names: Sequence[str], series: dict[str, list[Any]], *, is_log: bool
 ) -> None:
@@ -71,8 +68,12 @@ def _plot(
     figure.savefig(path, bbox_inches="tight")
 
 
+def _why_untimed(row: Row) -> str | None:
+    return f"skipped, as {row['skipped']}" if "skipped" in row else row.get("error")
+
+
 def _timed(report: dict[str, Any]) -> list[Row]:
-    return [row for row in report["cases"] if "error" not in row]
+    return [row for row in report["cases"] if "seconds" in row]
 
 
 def _peers(report: dict[str, Any]) -> list[str]:
@@ -93,11 +94,13 @@ def _headings(report: dict[str, Any]) -> list[str]:
 
 
 def _cells(report: dict[str, Any], row: Row) -> list[str]:
-    if "error" in row:
-        return [row["name"], "failed"]
+    if "seconds" not in row:
+        return [row["name"], "failed" if "error" in row else "skipped"]
     micros = {name: f"{seconds * 1e6:.1f}" for name, seconds in row["seconds"].items()}
+    ratios = {peer: f"{ratio:.2f}x" for peer, ratio in row["speedup"].items()}
     peers = (
-        f"{micros[p]} ({row['speedup'][p]:.2f}x)" if p in micros else "-" for p in _peers(report)
+        f"{micros[p]} ({ratios.get(p, 'other values')})" if p in micros else "-"
+        for p in _peers(report)
     )
     share = f"{row['share_of_ceiling']:.0%}" if row["share_of_ceiling"] else "-"
     return [row["name"], micros[OURS], *peers, _tera(row["rate"], row["unit"]), share]
@@ -113,12 +116,14 @@ def _notes(report: dict[str, Any]) -> Iterator[str]:
             f"{statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x"
         )
     for row in *report["ceiling_runs"], *report["cases"]:
-        if (note := row.get("error") or row["timer"]) != DEVICE_TIME:
+        if (note := _why_untimed(row) or row["timer"]) != DEVICE_TIME:
             yield f"{row['name']}: {note}"
         for name, size in row.get("peak_bytes", {}).items():
             yield f"{row['name']}: {name} peaks at {gibibytes(size)}"
         for peer, reason in row.get("left_out", {}).items():
             yield f"{row['name']}: {peer} was left out. {reason}"
+        for peer, share in row.get("differs", {}).items():
+            yield f"{row['name']}: {peer} gives other values than ours, by {share:.0%} of the norm"
     timed = {row["name"]: row for row in _timed(report)}
     for name, row in timed.items():
         step = timed.get(name + STEP_SUFFIX)

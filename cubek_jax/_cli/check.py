@@ -19,21 +19,17 @@ from cubek_jax._cli.journal import Row
 from cubek_jax._ops.cases import CheckCase
 from cubek_jax._runtime.executors import Emulate
 from cubek_jax._runtime.target import require_gpu
+from cubek_jax._tuning import memory
 
 _REPEATS = 20
+_PASSED, _FAILED, _SKIPPED = "ok", "FAILED", "skip"
 # This allocator keeps no pool, so a worker holds no memory after its turn.
 _ENVIRONMENT = runs.ON_DEMAND | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 
 type Cases = Callable[[], Sequence[CheckCase]]
 
 
-def main(
-    options: runs.Options,
-    cases: Cases = check_cases,
-    *,
-    large: bool = False,
-    device: str | None = None,
-) -> int:
+def main(options: runs.Options, cases: Cases = check_cases, *, device: str | None = None) -> int:
     """A `device` is emulated. With none it takes the local GPU, or else emulates an H100."""
     named = {case.name: case for case in cases() if options.only in case.name}
     if not named:
@@ -51,7 +47,9 @@ def main(
         calls = {
             name: functools.partial(_check, cases, name, implementation, device)
             for name in ordering.most_telling_first(named, ordering.CHECK_FIRST)
-            if on_gpu or (large and implementation == "emulate") or not named[name].needs_gpu
+            if on_gpu
+            or (options.large and implementation == "emulate")
+            or not named[name].needs_gpu
             if gpu.arch.has_wgmma or not named[name].needs_hopper
         }
         if not calls:
@@ -60,8 +58,10 @@ def main(
         console.print("Errors are shares of the tolerance: above 1 fails.")
         rows = run.rows(calls, f"check {implementation} {gpu.name}", on_gpu=on_gpu)
         verdicts = {row["name"]: _show(row) for row in rows}
-    failed = [name for name, passed in verdicts.items() if not passed]
-    console.print(f"{len(verdicts) - len(failed)} passed, {len(failed)} failed")
+    failed = [name for name, verdict in verdicts.items() if verdict == _FAILED]
+    passed, skipped = map(list(verdicts.values()).count, (_PASSED, _SKIPPED))
+    left_out = f", {skipped} skipped for lack of memory" if skipped else ""
+    console.print(f"{passed} passed, {len(failed)} failed{left_out}")
     for name in failed:
         console.print(f"failed: {name}", style="red")
     return run.finish(has_failures=bool(failed))
@@ -85,17 +85,19 @@ def _where_kernels_run(name: str | None) -> tuple[str, Device, str]:
     return "emulate", gpu, f"in the emulator, for {gpu} ({version})"
 
 
-def _show(row: Row) -> bool:
-    """Prints a case's line, and gives whether it passed."""
+def _show(row: Row) -> str:
+    """Prints a case's line, and gives its verdict."""
     if "error" in row:
-        passed, detail = False, row["error"]
+        verdict, detail = _FAILED, row["error"]
+    elif "skipped" in row:
+        verdict, detail = _SKIPPED, row["skipped"]
     else:
-        passed = all(error <= 1 for error in row["errors"])
+        verdict = _PASSED if all(error <= 1 for error in row["errors"]) else _FAILED
         passes = zip(("forward", "backward"), row["errors"], strict=False)
         detail = ", ".join(f"{name} {error:.2f}" for name, error in passes)
-    line = f"{'ok' if passed else 'FAILED':6} {row['name']:68} {detail}"
-    output.console().print(line, style=None if passed else "red", soft_wrap=True)
-    return passed
+    line, style = f"{verdict:6} {row['name']:68} {detail}", "red" if verdict == _FAILED else None
+    output.console().print(line, style=style, soft_wrap=True)
+    return verdict
 
 
 def _check(
@@ -113,6 +115,13 @@ def _check(
     with jax.enable_x64(True):
         exact = _compile(reference, *wide)
     rounded = _compile(reference, *arrays) if case.rounds_on_the_way else None
+    try:
+        # The first run's results are kept while the kernels run again.
+        memory.require_room(_bytes_of_a_call(kernels) + memory.nbytes(kernels.out_info))
+        for each in filter(None, (exact, rounded)):
+            memory.require_room(_bytes_of_a_call(each))
+    except memory.TooLargeError as error:
+        return {"skipped": str(error)}
     with worker.gpu_turn() if on_gpu else contextlib.nullcontext():
         ours = _run_kernels(kernels, arrays, compare)
         with jax.enable_x64(True):
@@ -125,11 +134,18 @@ def _compile(function: Any, *arguments: Any) -> Any:
     return function.lower(*arguments).compile(runs.WITHOUT_AUTOTUNING)
 
 
+def _bytes_of_a_call(compiled: Any) -> int:
+    return compiled.memory_analysis().argument_size_in_bytes + memory.working_bytes(compiled)
+
+
 def _run_kernels(kernels: Any, arrays: Sequence[np.ndarray], compare: Any) -> list[np.ndarray]:
-    run = functools.partial(kernels, *jax.block_until_ready(jax.device_put(arrays)))
-    with worker.running("our kernels"):
-        results = require_same_bits(run, compare) if compare else jax.block_until_ready(run())
-    return jax.device_get(results)
+    on_device = jax.block_until_ready(jax.device_put(arrays))
+
+    def run() -> Any:
+        with worker.running("our kernels"):
+            return jax.block_until_ready(kernels(*on_device))
+
+    return jax.device_get(require_same_bits(run, compare) if compare else run())
 
 
 @jax.jit

@@ -143,7 +143,8 @@ class Pool:
             case Message.READY:
                 each.is_ready = True
             case Message.RUNS:
-                each.allow(run_seconds, f"running {content}")
+                what, more_seconds = content
+                each.allow(run_seconds + more_seconds, f"running {what}")
             case Message.WANTS_GPU:
                 each.wants_gpu, each.deadline = True, math.inf
             case Message.LEAVES_GPU:

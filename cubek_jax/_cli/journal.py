@@ -13,7 +13,7 @@ import jax
 
 import cubek_jax as ck
 
-type Row = dict[str, Any]  # Has a "name", and an "error" if the case gave no result.
+type Row = dict[str, Any]  # Has a "name". A case with no result has an "error", or is "skipped".
 
 _OPENING = b'{"setup": '
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from cubek_jax._arch import DEVICES
+from cubek_jax._arch import device_named
 from cubek_jax._cli import bench, check, output, plan, runs, tune
 from cubek_jax._cli.journal import CannotSaveError
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_cases(arguments: argparse.Namespace, options: runs.Options) -> int:
     if arguments.command == "check":
-        return check.main(options, large=arguments.large, device=arguments.device)
+        return check.main(options, device=arguments.device)
     if arguments.command == "tune":
         return tune.main(
             arguments.file, options, keeps_losers=arguments.keep_losers, replay=arguments.replay
@@ -41,7 +41,7 @@ def _run_cases(arguments: argparse.Namespace, options: runs.Options) -> int:
         return output.refuse("--device goes with --compile-only; bench times the local GPU.")
     return bench.main(
         options,
-        device=DEVICES[arguments.device or "h100"],
+        device=device_named(arguments.device or "h100"),
         compile_only=arguments.compile_only,
         json_path=arguments.json,
         report_path=arguments.report,
@@ -63,8 +63,9 @@ def _parser() -> argparse.ArgumentParser:
             "--timeout",
             type=_seconds,
             metavar="SECONDS",
-            help="count a running kernel as hung after this long (default: "
-            f"{runs.GPU_RUN_SECONDS:g} on a GPU, {runs.COMPILE_SECONDS:g} on a CPU)",
+            help="count a running call as hung after this long (default: "
+            f"{runs.GPU_RUN_SECONDS:g} on a GPU, {runs.COMPILE_SECONDS:g} on a CPU); several timed "
+            "calls in a row get more",
         )
         added.add_argument(
             "--compile-timeout",
@@ -92,10 +93,8 @@ def _parser() -> argparse.ArgumentParser:
     either.add_argument(
         "--compile-only", action="store_true", help="only build every case; needs no GPU"
     )
-    checking.add_argument(
-        "--device", choices=DEVICES, help="emulate this GPU, even if there is one"
-    )
-    timing.add_argument("--device", choices=DEVICES, help="the GPU to build for (default: h100)")
+    plan.add_device_argument(checking, "emulate this GPU, even if there is one")
+    plan.add_device_argument(timing, "the GPU to build for (default: h100)")
     timing.add_argument("--report", type=Path, metavar="FILE", help="write Markdown with plots")
     summary = "show the blueprint for a shape, the runners-up and the refusals; needs no GPU"
     plan.add_arguments(commands.add_parser("plan", help=summary, description=summary))

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         for size in sizes:
             added.add_argument(size, type=positive_integer, nargs="+" if size == "shape" else None)
         added.add_argument("--dtype", default="bfloat16", choices=ITEMSIZE, metavar="DTYPE")
-        added.add_argument("--device", default="h100", choices=DEVICES)
+        add_device_argument(added, "the GPU to plan for (default: h100)")
         added.add_argument("--gradients", action="store_true", help="plan the backward pass too")
         added.set_defaults(describe=describe)
         return added
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    (function, shapes), device = options.describe(options), device_named(options.device)
+    (function, shapes), device = options.describe(options), device_named(options.device or "h100")
     inputs = [jax.ShapeDtypeStruct(shape, options.dtype) for shape in shapes]
 
     def with_gradients(*arrays: jax.Array) -> Any:
@@ -106,6 +106,18 @@ def _attention(x: argparse.Namespace) -> Described:
     key = x.batch, x.keys or x.queries, x.key_heads or x.heads, x.dim
     function = functools.partial(ck.dot_product_attention, is_causal=x.causal)
     return function, [(x.batch, x.queries, x.heads, x.dim), key, key]
+
+
+def add_device_argument(parser: argparse.ArgumentParser, summary: str) -> None:
+    parser.add_argument("--device", type=_device_name, choices=DEVICES, help=summary)
+
+
+def _device_name(text: str) -> str:
+    """Takes every spelling that `device=` does."""
+    try:
+        return device_named(text).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def positive_integer(text: str) -> int:

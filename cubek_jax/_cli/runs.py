@@ -20,6 +20,7 @@ UNFINISHED = 3
 # JAX would otherwise reserve three quarters of the GPU in each worker.
 ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 # XLA's autotuner runs kernels, so only a compile without it can do without a turn on the GPU.
+# Nothing that is timed may be compiled this way.
 WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0}
 
 
@@ -34,13 +35,16 @@ class Options:
     jobs: int | None = None
     results: Path | None = None
     resume: bool = False
+    large: bool = False
 
     @property
     def compile_seconds(self) -> float:
         return self.compile_timeout or max(COMPILE_SECONDS, self.timeout or 0)
 
     def run_seconds(self, *, on_gpu: bool) -> float:
-        return self.timeout or (GPU_RUN_SECONDS if on_gpu else COMPILE_SECONDS)
+        """A large case may take hours in the emulator, which itself reports one that never ends."""
+        on_cpu = math.inf if self.large else COMPILE_SECONDS
+        return self.timeout or (GPU_RUN_SECONDS if on_gpu else on_cpu)
 
 
 def cores() -> int:

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+_SLACK = 3  # A GPU that heats up, or is being profiled, runs slower than it did at first.
+
 
 class Message(enum.Enum):
     READY = enum.auto()
@@ -44,9 +46,9 @@ def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def running(what: str) -> Iterator[None]:
-    """The block has the deadline of a run, in place of the compiler's."""
-    _tell(Message.RUNS, what)
+def running(what: str, expected_seconds: float = 0) -> Iterator[None]:
+    """The block has the deadline of a run in place of the compiler's, and more if it is long."""
+    _tell(Message.RUNS, (what, _SLACK * expected_seconds))
     try:
         yield
     finally:

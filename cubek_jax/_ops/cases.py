@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -46,6 +46,13 @@ class CheckCase:
     roundings: Callable[..., list[jax.Array]] | None = None
 
 
+class Adapter(NamedTuple):
+    """Makes a peer with other conventions compute what we do. Neither function is timed."""
+
+    inputs: Function  # Gives the peer's, from ours.
+    results: Function  # Gives ours, from the peer's.
+
+
 @dataclass(frozen=True)
 class BenchCase:
     """A contender may have several tunings; its fastest counts.
@@ -63,6 +70,13 @@ class BenchCase:
     # The most bytes that ours may move, as a multiple of XLA's. None where they are not counted.
     most_traffic: float | None = None
     needs_hopper: bool = False  # As in `CheckCase`.
+    adjusted: Callable[..., list[Any]] | None = None  # As in `CheckCase`.
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # By the contender.
+    unlike: tuple[str, ...] = ()  # The contenders that give other values than ours, by design.
+
+    def inputs_of(self, contender: str) -> Sequence[jax.ShapeDtypeStruct]:
+        adapter = self.adapters.get(contender)
+        return jax.eval_shape(adapter.inputs, *self.inputs) if adapter else self.inputs
 
 
 def on_mma[C: (CheckCase, BenchCase)](case: C) -> C:

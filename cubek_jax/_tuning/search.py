@@ -1,6 +1,7 @@
 """Checks and times the candidates of a function's calls, within a budget."""
 
 import contextlib
+import functools
 import statistics
 import time
 import warnings
@@ -17,7 +18,7 @@ from cubek_jax._explain import Call
 from cubek_jax._runtime.settings import default_settings
 from cubek_jax._runtime.target import KernelPlan
 from cubek_jax._runtime.tuning_keys import Entry, Key, Timing, key_of
-from cubek_jax._tuning import timers
+from cubek_jax._tuning import memory, timers
 from cubek_jax._tuning.candidates import candidates
 
 MAX_CANDIDATES = 12
@@ -25,32 +26,38 @@ _RUNS = 5
 _NOISE = 1.02  # A candidate must beat the selector's choice by more than this.
 # By the bytes of a float. Orders of summation differ by less, and a wrong tile by far more.
 _TOLERANCE = {1: 2**-2, 2: 2**-5, 4: 2**-10}
+_TF32_BITS = 8, 10  # Of the exponent and the mantissa.
 
 type Arrays = Sequence[jax.Array]
+
+
+def _unwatched(what: str, expected_seconds: float) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def run_on_gpu(
     call: Call,
     plan: KernelPlan[Any, Any],
     operands: Arrays,
-    running: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    running: Callable[..., contextlib.AbstractContextManager[Any]] = _unwatched,
 ) -> tuple[Any, Any]:
     """The kernel's results, and a function that gives its seconds. It runs inside `running`."""
     with default_settings():
         kernel = jax.jit(lambda *arrays: call.operation.kernel(plan, *arrays))
         compiled = kernel.lower(*operands).compile()
 
+    watch = functools.partial(running, str(plan.blueprint))
+
     def seconds() -> float:
         sets = [list(map(jnp.copy, operands)) for _ in range(timers.input_set_count(operands) - 1)]
         sets.append(list(operands))
-        with running(str(plan.blueprint)):
-            try:
-                return statistics.median(timers.device_timer(compiled, sets, _RUNS))
-            except (RuntimeError, SystemError) as error:
-                _warn(f"CUPTI failed, so launches are timed too, on the host clock: {error}")
-                return statistics.median(timers.host_timer(compiled, sets, _RUNS))
+        try:
+            return statistics.median(timers.device_timer(compiled, sets, _RUNS, watch))
+        except RuntimeError as error:
+            _warn(f"CUPTI failed, so launches are timed too, on the host clock: {error}")
+            return statistics.median(timers.host_timer(compiled, sets, _RUNS, watch))
 
-    with running(str(plan.blueprint)):
+    with watch(0):
         return jax.block_until_ready(compiled(*operands)), seconds
 
 
@@ -84,6 +91,9 @@ class Search:
                 return
             try:
                 timings = self._time(call, now + (end - now) / (len(calls) - started))
+            except memory.TooLargeError as error:
+                _warn(f"{call.plan.op} of {call.plan.problem} is skipped: {error}")
+                continue
             except Exception as error:  # What has been tuned is worth keeping.
                 _warn(f"{call.plan.op} of {call.plan.problem} is left untuned: {error}")
                 continue
@@ -93,7 +103,12 @@ class Search:
 
     def _time(self, call: Call, deadline: float) -> tuple[Timing, ...]:
         """The selector's choice comes first, and the others must give its values."""
-        problem, operands = replace(call.plan.problem, slices=()), _operands(call.plan.problem)
+        problem = replace(call.plan.problem, slices=())
+        inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in problem.operands]
+        # The selector's results and a candidate's are kept while a third are being made.
+        held = 3 * sum(x.nbytes for x in problem.results)
+        memory.require_room(timers.input_set_count(inputs) * memory.nbytes(inputs) + held)
+        operands = _operands(call.plan.problem)
 
         def run(blueprint: Any) -> tuple[Any, Any]:
             name = f"cubek_{call.plan.op}"
@@ -129,9 +144,16 @@ def _operands(problem: Problem) -> list[jax.Array]:
     return [
         jnp.full(x.shape, problem.typical_values[at], x.dtype)
         if at in problem.typical_values
-        else timers.random_like(keys[at], jax.ShapeDtypeStruct(x.shape, x.dtype))
+        else _drawn(keys[at], jax.ShapeDtypeStruct(x.shape, x.dtype))
         for at, x in enumerate(problem.operands)
     ]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _drawn(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """TF32 holds these exactly, so candidates agree whether or not they round their operands."""
+    x = timers.random_like(key, like)
+    return jax.lax.reduce_precision(x, *_TF32_BITS) if x.dtype == jnp.float32 else x
 
 
 @jax.jit

@@ -1,62 +1,99 @@
 """Clocks for a compiled function, and inputs to time it on."""
 
+import contextlib
+import math
+import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from cubek_jax._core import ceil_div
+from cubek_jax._tuning.memory import nbytes
 
 _ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
 _MAX_INPUT_SETS = 16
+# XLA's profiler gives one of these to each kernel, copy and fill that the GPU ran.
+_WORK = {"kernel_details", "memcpy_details", "Memset_details"}
 
+# Guards a block against a hang. It takes the seconds that the block is expected to need.
+type Watch = Callable[[float], contextlib.AbstractContextManager[Any]]
 # Passes a compiled function over sets of inputs, a number of times. Gives a call's seconds in each.
-type Timer = Callable[[Any, Sequence[Any], int], Sequence[float]]
+type Timer = Callable[[Any, Sequence[Any], int, Watch], Sequence[float]]
 
 
-class _Pass(jax.stages.Wrapped):
-    """Calls a compiled function on each set of inputs, and keeps no result, as they may be large.
+def device_timer(
+    compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch = contextlib.nullcontext
+) -> Sequence[float]:
+    """The time for which the GPU was busy, as CUPTI records it.
 
-    CUPTI's `measure` jits any callable of another class, and a compiled one refuses tracers.
+    XLA starts a kernel before the last has ended, so a sum of durations would count some twice.
+    Mosaic's own profiler gives only durations, and so this reads XLA's.
     """
-
-    lower: Any = None
-    trace: Any = None
-
-    def __init__(self, compiled: Any, input_sets: Sequence[Any]) -> None:
-        self._compiled, self._input_sets = compiled, input_sets
-
-    def __call__(self) -> None:
-        *earlier, last = self._input_sets
-        for inputs in earlier:
-            self._compiled(*inputs)
-        jax.block_until_ready(self._compiled(*last))  # A device runs calls in order.
-
-
-def device_timer(compiled: Any, input_sets: Sequence[Any], runs: int) -> Sequence[float]:
-    """The kernels' own time, as CUPTI records it."""
-    from jax.experimental.mosaic.gpu import profiler  # Plain XLA must not depend on Mosaic.
-
-    measure = profiler.Cupti(finalize=False).measure(_Pass(compiled, input_sets), iterations=runs)
-    _, milliseconds = measure()
-    if not np.all(milliseconds):
-        raise RuntimeError("CUPTI recorded no kernel")
-    return [float(each) / 1e3 / len(input_sets) for each in np.atleast_1d(milliseconds)]
+    expected = runs * _warm_up(compiled, input_sets, watch)
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level = 0, 0
+    options.enable_hlo_proto = False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options), watch(expected):
+            for _ in range(runs):
+                _pass(compiled, input_sets)
+        spans = sorted(x for path in Path(folder).rglob("*.xplane.pb") for x in _spans(path))
+    count, odd = divmod(len(spans), runs)
+    if odd or not count:
+        raise RuntimeError(f"CUPTI recorded {len(spans) or 'no'} kernels in {runs} equal runs")
+    by_run = (spans[start : start + count] for start in range(0, len(spans), count))
+    return [_covered(each) / 1e9 / len(input_sets) for each in by_run]
 
 
-def host_timer(compiled: Any, input_sets: Sequence[Any], runs: int) -> Sequence[float]:
+def host_timer(
+    compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch = contextlib.nullcontext
+) -> Sequence[float]:
     """For where CUPTI does not work. The runs are queued together, to hide the launches."""
-    _Pass(compiled, input_sets)()
+    with watch(runs * _warm_up(compiled, input_sets, watch)):
+        start = time.perf_counter()
+        _pass(compiled, [*input_sets] * runs)
+        return [(time.perf_counter() - start) / runs / len(input_sets)]
+
+
+def _warm_up(compiled: Any, input_sets: Sequence[Any], watch: Watch) -> float:
+    """Returns the seconds of one pass. Until that is known, each call is watched on its own."""
     start = time.perf_counter()
-    _Pass(compiled, [*input_sets] * runs)()
-    return [(time.perf_counter() - start) / runs / len(input_sets)]
+    for inputs in input_sets:
+        with watch(0):
+            _pass(compiled, [inputs])
+    return time.perf_counter() - start
 
 
-def nbytes(arrays: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+def _pass(compiled: Any, input_sets: Sequence[Any]) -> None:
+    """It keeps no result, as they may be large."""
+    *earlier, last = input_sets
+    for inputs in earlier:
+        compiled(*inputs)
+    jax.block_until_ready(compiled(*last))  # A device runs calls in order.
+
+
+def _spans(path: Path) -> list[tuple[float, float]]:
+    """When each piece of a profile's work on a GPU started and ended, in nanoseconds."""
+    profile = jax.profiler.ProfileData.from_file(str(path))
+    planes = (plane for plane in profile.planes if plane.name.startswith("/device:GPU"))
+    events = (event for plane in planes for line in plane.lines for event in line.events)
+    # jaxlib warns about a type of its own when an event's stats are first read.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return [(x.start_ns, x.end_ns) for x in events if _WORK & {name for name, _ in x.stats}]
+
+
+def _covered(spans: Sequence[tuple[float, float]]) -> float:
+    """The length of their union. They are sorted by their starts."""
+    total, reached = 0.0, -math.inf
+    for start, end in spans:
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
 
 
 def input_set_count(inputs: Any) -> int:

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import jax
-from jax.experimental.mosaic.gpu import profiler
 
 from cubek_jax._cli import worker
 from cubek_jax._cli.worker import Message, serve
@@ -20,25 +20,48 @@ DEVICE = SimpleNamespace(
     device_kind="NVIDIA H100 80GB HBM3",
     compute_capability="9.0",
     core_count=132,
+    device_memory_bytes_limit=80 * GIB,
     client=SimpleNamespace(platform_version="cuda 13000"),
     memory_stats=lambda: {"pool_bytes": GIB, "bytes_limit": 60 * GIB},
 )
 
 
 class Cupti:
-    """The two calls of JAX's CUPTI extension. As in CUPTI, there is one subscriber at a time."""
+    """Adds a GPU's plane to what JAX's profiler writes, with the fields that XLA gives one."""
+
+    STATS = "kernel_details", "memcpy_details", "Memset_details", "memalloc_details"
 
     def __init__(self):
-        self.records, self.is_subscribed = [], False
+        self.events, self.is_available = [], True
 
-    def _cupti_init(self):
-        if self.is_subscribed:
-            raise RuntimeError("another subscriber is active")
-        self.records, self.is_subscribed = [], True
+    def record(self, milliseconds, overlap=-1, stat=STATS[0]):
+        """It starts `overlap` milliseconds before the last has ended: by default, after a gap."""
+        start = (self.events[-1][1] if self.events else 1) - overlap
+        self.events.append((start, start + milliseconds, self.STATS.index(stat) + 1))
 
-    def _cupti_get_timings(self, finalize):
-        self.is_subscribed = False
-        return list(self.records)
+    @contextlib.contextmanager
+    def trace(self, folder, usual=jax.profiler.trace, **options):
+        with usual(folder, **options):
+            self.events = []
+            yield
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        if self.is_available:  # Two serialised messages in a row are one, with both's planes.
+            plane = jax.profiler.ProfileData.text_proto_to_serialized_xspace(self._plane())
+            path.write_bytes(path.read_bytes() + plane)
+
+    def _plane(self):
+        events = [
+            f"events {{ offset_ps: {round(start * 1e9)} duration_ps: {round((end - start) * 1e9)} "
+            f'metadata_id: 1 stats {{ metadata_id: {stat} str_value: "" }} }}'
+            for start, end, stat in self.events
+        ]
+        streams = (f"lines {{ id: {n} {' '.join(events[n::2])} }}" for n in range(2))
+        stats = (
+            f'stat_metadata {{ key: {n} value {{ id: {n} name: "{name}" }} }}'
+            for n, name in enumerate(self.STATS, 1)
+        )
+        names = 'event_metadata { key: 1 value { id: 1 name: "work" } }'
+        return f'planes {{ name: "/device:GPU:0" {" ".join([*streams, *stats, names])} }}'
 
 
 CUPTI = Cupti()
@@ -50,9 +73,9 @@ def on_the_host(function, results):
     return jax.pure_callback(function, jax.eval_shape(lambda: results), results)
 
 
-def launch(results, milliseconds):
+def launch(results, milliseconds, **options):
     def record(results):
-        CUPTI.records.append(("kernel", milliseconds))
+        CUPTI.record(milliseconds, **options)
         return results
 
     return on_the_host(record, results)
@@ -70,12 +93,11 @@ def _kernel(operation, plan, *operands):
 
 @contextlib.contextmanager
 def installed():
-    CUPTI.is_subscribed = False
     with (
         mock.patch.object(jax, "local_devices", return_value=[DEVICE]),
         mock.patch.object(Operation, "kernel", _kernel),
         mock.patch.object(lowering, "without_kernels", return_value=Target()),
-        mock.patch.object(profiler, "mosaic_gpu_lib", SimpleNamespace(_mosaic_gpu_ext=CUPTI)),
+        mock.patch.object(jax.profiler, "trace", CUPTI.trace),
         mock.patch.object(timers, "_MAX_INPUT_SETS", 2),  # Its L2 is small.
     ):
         try:

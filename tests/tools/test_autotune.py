@@ -152,6 +152,35 @@ def test_a_fast_candidate_that_is_wrong_or_fails_is_not_accepted():
     assert plan_under(tuning, ck.matmul, A, B).blueprint.splits == usual.splits
 
 
+def _in_tf32(x):
+    return jax.lax.reduce_precision(x, 8, 10)
+
+
+@pytest.mark.parametrize(
+    ("other", "is_right"),
+    [
+        (lambda a, b: _in_tf32(a) @ _in_tf32(b), True),
+        (lambda a, b: a[:, 100:] @ b[100:] + a[:, :100] @ b[:100], True),
+        (lambda a, b: a[:, 1:] @ b[1:], False),
+        (lambda a, b: a.astype("bfloat16").astype(F32) @ b, False),
+        (lambda a, b: (a @ b).at[5, 9].add(0.25), False),
+    ],
+    ids=["tf32", "another order", "a term short", "bf16", "one element"],
+)
+def test_f32_candidates_may_differ_by_tf32_and_by_order_alone(other, is_right, recwarn):
+    functions = itertools.chain([jnp.matmul], itertools.repeat(other))
+    arrays = like(128, 256, dtype=F32), like(256, 256, dtype=F32)
+
+    def results(call, plan, operands):
+        with jax.default_matmul_precision("highest"):
+            return next(functions)(*operands)
+
+    tuning = tuned(ck.matmul, *arrays, seconds=lambda _: 1.0, results=results, keeps_losers=True)
+    (entry,) = tuning._table.entries
+    assert (len(entry.candidates) > 1) == is_right
+    assert any("other values" in str(x.message) for x in recwarn) != is_right
+
+
 def test_the_budget_goes_to_the_costliest_calls_first():
     now, timed = [0.0], []
 

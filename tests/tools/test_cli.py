@@ -194,6 +194,21 @@ def test_plan(arguments, parts, capsys):
     assert all(part in text for part in [*parts, "estimate"]), text
 
 
+@pytest.mark.parametrize(("text", "name"), [("H100", "h100"), ("RTX 4090", "rtx4090")])
+def test_a_device_may_be_spelled_as_people_do(text, name, monkeypatch, capsys):
+    monkeypatch.setattr(check, "main", lambda options, device: device)
+    monkeypatch.setattr(bench, "main", lambda options, device, **_: device.name)
+    assert main(["check", "--device", text]) == name
+    assert main(["bench", "--compile-only", "--device", text]) == name
+    assert main(["plan", "reduce", "8", "--device", text]) == 0
+    assert f"the {name.upper()}" in capsys.readouterr().out
+    with ck.implementation("xla", device=text):
+        assert implementation.current().device.name == name
+    with pytest.raises(SystemExit):
+        main(["check", "--device", f"{text}0"])
+    assert "is not known; use one of" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("arguments", ["reduce 8 --axis 3", "attention 1 8 3 8 --key-heads 2"])
 def test_plan_refuses_bad_shapes_without_a_traceback(arguments, capsys):
     assert main(["plan", *arguments.split()]) == 2

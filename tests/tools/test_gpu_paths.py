@@ -1,10 +1,12 @@
 """What `autotune`, `tune`, `bench` and `check` do on a GPU, run on a pretended one."""
 
+import contextlib
 import functools
 import itertools
 import json
 import os
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -15,7 +17,17 @@ import pytest
 import cubek_jax as ck
 from cubek_jax._cli import bench, check, runs, timing, tune, worker
 from cubek_jax._cli.runs import Options
-from cubek_jax._ops.cases import MOSAIC, OURS, XLA, BenchCase, CheckCase
+from cubek_jax._ops.cases import (
+    CUDNN,
+    MOSAIC,
+    OURS,
+    PLAIN,
+    TOKAMAX,
+    XLA,
+    Adapter,
+    BenchCase,
+    CheckCase,
+)
 from cubek_jax._tuning import timers
 from support import F32, like, only_plan
 from tools import pretend_gpu
@@ -66,13 +78,44 @@ def test_the_timers_pass_over_every_set_of_inputs(gpu, runs):
     assert seen == [1, 2] * 2 * (1 + runs)
 
 
-def test_the_device_timer_takes_a_program_without_callbacks(gpu, monkeypatch):
-    """JAX calls one by another path than the pretended kernels, as it does a real kernel."""
-    compiled = jax.jit(jnp.negative).lower(0).compile()
-    with pytest.raises(RuntimeError, match="no kernel"):
-        timers.device_timer(compiled, [[1]], 2)
-    monkeypatch.setattr(CUPTI, "_cupti_get_timings", lambda finalize: [("negate", 4.0)] * 4)
-    assert timers.device_timer(compiled, [[1], [2]], 2) == [4e-3, 4e-3]
+def test_time_is_that_for_which_the_gpu_is_busy(gpu):
+    def program(x):
+        x = launch(launch(launch(x, 4.0), 3.0, overlap=2), 0.25, overlap=2)  # 5 ms in all.
+        x = launch(x, 1.0, overlap=-9, stat="memcpy_details")
+        return launch(launch(x, 0.5, stat="Memset_details"), 7.0, stat="memalloc_details")
+
+    compiled = jax.jit(program).lower(0).compile()
+    assert timers.device_timer(compiled, [[1], [2]], 2) == pytest.approx([6.5e-3] * 2)
+
+
+def test_a_profile_that_has_lost_a_kernel_gives_no_time(gpu):
+    with pytest.raises(RuntimeError, match="no kernels"):
+        timers.device_timer(jax.jit(jnp.negative).lower(0).compile(), [[1]], 2)
+    calls = itertools.count()
+    lossy = functools.partial(on_the_host, lambda x: (next(calls) == 2 or CUPTI.record(1), x)[1])
+    with pytest.raises(RuntimeError, match="3 kernels in 2"):
+        timers.device_timer(jax.jit(lambda x: launch(lossy(x), 1)).lower(0).compile(), [[1]], 2)
+
+
+@pytest.mark.parametrize("timer", [timers.device_timer, timers.host_timer])
+def test_many_long_calls_in_a_row_get_a_longer_deadline(gpu, monkeypatch, timer):
+    """Each takes 0.9 s, as a step of the largest model may."""
+    now, watched = [0.0], []
+
+    def step(x):
+        now[0] += 0.9
+        return x
+
+    @contextlib.contextmanager
+    def watch(expected):
+        start = now[0]
+        yield
+        watched.append((expected, now[0] - start))
+
+    monkeypatch.setattr(timers, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    compiled = jax.jit(lambda x: launch(on_the_host(step, x), 900)).lower(0).compile()
+    assert timer(compiled, [[1], [2]], 8, watch)[0] == pytest.approx(0.9)
+    np.testing.assert_allclose(watched, [(0, 0.9), (0, 0.9), (14.4, 14.4)])
 
 
 @pytest.mark.filterwarnings("error:ck.autotune")
@@ -118,13 +161,24 @@ def test_autotune_times_a_language_models_operations(gpu, monkeypatch, tmp_path)
 
 
 def test_without_cupti_the_host_clock_is_used_and_named(gpu, monkeypatch):
-    monkeypatch.setattr(CUPTI, "is_subscribed", True)
+    monkeypatch.setattr(CUPTI, "is_available", False)
     monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
-    with pytest.warns(UserWarning, match="CUPTI failed.*another subscriber"):
+    with pytest.warns(UserWarning, match="CUPTI failed.*no kernels"):
         assert len(ck.autotune(ck.sum, X, progress=False)) == 1
     row = timing.Contest(BenchCase("copy", (X,), {XLA: [taking(1)]})).measure()
-    assert row["timer"] == "host clock (CUPTI failed: another subscriber is active)"
+    assert row["timer"] == "host clock (CUPTI failed: CUPTI recorded no kernels in 4 equal runs)"
     assert row["seconds"][XLA] > 0
+
+
+def test_under_another_profile_autotune_uses_the_host_clock(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with (
+        jax.profiler.trace(tmp_path, profiler_options=options),
+        pytest.warns(UserWarning, match="CUPTI failed.*already been started"),
+    ):
+        assert len(ck.autotune(ck.sum, X, progress=False)) == 1
 
 
 def test_a_contest_takes_each_contenders_best_median_and_leaves_out_a_peer_that_refuses(gpu):
@@ -132,7 +186,7 @@ def test_a_contest_takes_each_contenders_best_median_and_leaves_out_a_peer_that_
 
     def uneven(x):
         assert x.all()
-        CUPTI.records.append(("kernel", next(milliseconds)))
+        CUPTI.record(next(milliseconds))
         return x
 
     contenders = {
@@ -146,7 +200,7 @@ def test_a_contest_takes_each_contenders_best_median_and_leaves_out_a_peer_that_
     assert row["left_out"][MOSAIC].startswith("TypeError")
 
 
-def test_only_xlas_contenders_are_autotuned_and_only_once_the_gpu_is_needed(gpu, monkeypatch):
+def test_every_contender_is_autotuned_and_only_once_the_gpu_is_needed(gpu, monkeypatch):
     levels, usual = [], jax.stages.Lowered.compile
 
     def spy(lowered, options):
@@ -154,11 +208,87 @@ def test_only_xlas_contenders_are_autotuned_and_only_once_the_gpu_is_needed(gpu,
         return usual(lowered, options)
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", spy)
-    contest = timing.Contest(BenchCase("copy", (X,), {OURS: [taking(1)], XLA: [taking(1)]}))
-    assert set(levels) == {0}
-    levels.clear()
+    contenders = {name: [taking(1)] for name in (OURS, XLA, MOSAIC)}
+    contest = timing.Contest(BenchCase("copy", (X,), contenders))
+    assert levels == [0]  # What draws the inputs.
     contest.measure()
-    assert levels == [None]
+    assert levels == [0, None, None, None]
+
+
+def test_a_peer_with_other_values_gets_a_time_and_no_ratio(gpu, capsys):
+    def in_f16_unscaled(x):
+        assert x.dtype == jnp.float16
+        return jnp.tanh(x)
+
+    contenders = {
+        XLA: [taking(2, lambda x: 2 * jnp.tanh(x / 8))],
+        OURS: [taking(1, lambda x: 2 * jnp.tanh(x / 8))],
+        MOSAIC: [taking(3, in_f16_unscaled)],
+        CUDNN: [taking(4, lambda x: 2 * jnp.tanh(x))],
+        TOKAMAX: [taking(4, lambda x: (2 * jnp.tanh(x / 8)).at[3].set(jnp.nan))],
+        PLAIN: [taking(5)],
+    }
+    adapters = {MOSAIC: Adapter(lambda x: [(x / 8).astype("float16")], lambda y: 2 * y)}
+    case = BenchCase("tanh", (X,), contenders, adapters=adapters, unlike=(PLAIN,))
+    row = {"name": "tanh"} | timing.Contest(case).measure()
+    (row,) = bench.report_all([], ["tanh"], [row], "a mock", None)["cases"]
+    assert row["speedup"] == pytest.approx({XLA: 2, MOSAIC: 3, PLAIN: 5})
+    text = capsys.readouterr().out
+    assert "4000.0 (other values)" in text
+    assert "cudnn gives other values than ours" in text
+
+
+def with_scratch(words):
+    """It needs so many words of temporary memory."""
+    return lambda x: launch(x + 0 * launch(jnp.zeros(words) + x[0], 0)[:64], 1)
+
+
+def large_cases(sm_count):
+    small, large = [with_scratch(64)], [with_scratch(2**20)]
+    return [
+        BenchCase("inputs", (like(2**40),), {OURS: [taking(1)], XLA: [taking(1)]}),
+        BenchCase("temporaries", (X,), {OURS: large, XLA: small}),
+        BenchCase("peer", (X,), {OURS: small, XLA: large}),
+    ]
+
+
+@pytest.fixture(params=["a pool", "no pool"])
+def small_card(request, gpu, monkeypatch):
+    stats = {"bytes_limit": 2**20} if request.param == "a pool" else None
+    monkeypatch.setattr(pretend_gpu.DEVICE, "memory_stats", lambda: stats)
+    if not stats:
+        monkeypatch.setattr(pretend_gpu.DEVICE, "device_memory_bytes_limit", 2**20)
+    yield
+    bench._open_gpu.cache_clear()
+
+
+def test_bench_skips_what_the_card_cannot_hold(small_card, capsys):
+    names = [case.name for case in large_cases(0)]
+    rows = [{"name": name} | bench._measure(large_cases, name, jobs=1) for name in names]
+    inputs, temporaries, peer = bench.report_all([], names, rows, "a mock", None)["cases"]
+    assert inputs.keys() == temporaries.keys() == {"name", "skipped"}
+    assert (list(peer["seconds"]), list(peer["left_out"])) == ([OURS], [XLA])
+    assert "temporaries: skipped, as it needs 0.01 GiB" in capsys.readouterr().out
+
+
+def test_check_and_autotune_skip_what_the_card_cannot_hold(small_card, capsys):
+    small, large = with_scratch(64), with_scratch(2**20)
+
+    def cases():
+        pairs = {"ours": (large, small), "reference": (small, large), "neither": (small, small)}
+        return [CheckCase(name, *x, (X,), has_gradients=False) for name, x in pairs.items()]
+
+    rows = [{"name": x.name} | check._check(cases, x.name, "kernel") for x in cases()]
+    assert list(map(check._show, rows)) == ["skip", "skip", "ok"]
+    assert "JAX may use" in capsys.readouterr().out
+    with pytest.warns(UserWarning, match="reduce .* is skipped: it needs"):
+        assert not ck.autotune(ck.sum, like(2**20), progress=False)
+
+
+def test_each_of_checks_runs_has_its_own_deadline(gpu, monkeypatch):
+    monkeypatch.setattr(worker, "_tell", tell := mock.Mock())
+    check._check(lambda: [CheckCase("sum", ck.sum, jnp.sum, (X,))], "sum", "kernel")
+    assert [call.args[0] for call in tell.mock_calls].count(worker.Message.RUNS) == 20
 
 
 def timed_cases(sm_count):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -53,12 +54,18 @@ def find_the_last_holder_gone(folder):
         os.kill(int((folder / "pid").read_text()), 0)
 
 
+def run_for_longer_than_the_deadline():
+    with worker.running("many calls", expected_seconds=100):
+        time.sleep(0.3)
+
+
 def test_workers_run_at_once_but_have_the_gpu_one_at_a_time(tmp_path):
     meetings = [functools.partial(meet_then_take_turns, tmp_path, *x) for x in ("ab", "ba")]
     others = [functools.partial(f, tmp_path) for f in (retire_in_a_turn, find_the_last_holder_gone)]
     with Pool(2, 120, {}) as pool:
         assert [type(x) for x in {pid for _, pid in pool.run(meetings, 0.1)}] == [int, int]
         assert dict(pool.run(others, 0.1)) == {0: None, 1: None}
+        assert pool.call(run_for_longer_than_the_deadline, 0.1) is None
 
 
 def test_the_budget_ends_a_run_and_what_has_ended_is_saved(tmp_path, capsys, monkeypatch):
@@ -82,6 +89,8 @@ def test_only_a_kernel_on_a_gpu_has_a_short_deadline():
     usual, given = runs.Options(), runs.Options(timeout=900)
     assert (usual.run_seconds(on_gpu=True), usual.run_seconds(on_gpu=False)) == (10, 300)
     assert (given.run_seconds(on_gpu=True), given.compile_seconds) == (900, 900)
+    large = runs.Options(large=True)
+    assert (large.run_seconds(on_gpu=True), large.run_seconds(on_gpu=False)) == (10, math.inf)
     assert runs.Options(timeout=1).compile_seconds == 300
 
 

@@ -47,6 +47,11 @@ def _by_tokens(x: jax.Array, weight: jax.Array, labels: Any) -> jax.Array:
     return jax.lax.map(chunk, (x.reshape(8, -1, x.shape[-1]), labels.reshape(8, -1))).ravel()
 
 
+def _scaled(x: Any, embedding: Any) -> list[Any]:
+    """Unit weights would make nearly every probability zero, and tensor cores run faster then."""
+    return [x, (embedding / x.shape[1] ** 0.5).astype(x.dtype)]
+
+
 def checks() -> Iterator[CheckCase]:
     for tokens, features, vocabulary in (72, 64, 4200), (2050, 768, 50257):
         yield (
@@ -57,7 +62,7 @@ def checks() -> Iterator[CheckCase]:
                 (array(tokens, features), array(vocabulary, features)),
                 needs_gpu=tokens > 100,
                 tolerance=2**-5,  # The logits' gradient is rounded on the way.
-                adjusted=lambda x, embedding: [x, (embedding / x.shape[1] ** 0.5).astype(x.dtype)],
+                adjusted=_scaled,
             )
         )
     hinted = functools.partial(ck.linear_cross_entropy, strategy=MMA_HINT)
@@ -79,4 +84,5 @@ def benchmarks() -> Iterator[BenchCase]:
         (array(tokens, features), array(vocabulary, features)),
         {name: list(map(step, each)) for name, each in functions.items()},
         flops=6 * tokens * features * vocabulary,
+        adjusted=_scaled,
     )

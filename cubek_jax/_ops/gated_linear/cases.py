@@ -40,6 +40,7 @@ def _inputs(tokens: int, width: int, hidden: int) -> tuple[jax.ShapeDtypeStruct,
 
 
 def _scaled(x: Any, *weights: Any) -> list[Any]:
+    """Unit weights would saturate the gate, and tensor cores run faster on the zeros it gives."""
     return [x, *((w / len(w) ** 0.5).astype(w.dtype) for w in weights)]
 
 
@@ -56,10 +57,18 @@ def benchmarks() -> Iterator[BenchCase]:
     contenders: dict[str, list[Function]] = {OURS: [ck.gated_linear], XLA: [gated_linear]}
     width, hidden = 4096, 14336
     name, flops = f"x{width}x{hidden}", 2 * 8192 * width * hidden
-    yield BenchCase(f"gated_linear bf16 32{name}", _inputs(32, width, hidden)[:3], contenders)
+    yield BenchCase(
+        f"gated_linear bf16 32{name}", _inputs(32, width, hidden)[:3], contenders, adjusted=_scaled
+    )
     inputs, name = _inputs(8192, width, hidden), f"gated_linear bf16 8192{name}"
-    yield BenchCase(name, inputs[:3], contenders, 2 * flops)
+    yield BenchCase(name, inputs[:3], contenders, 2 * flops, adjusted=_scaled)
     steps = {
         who: [functools.partial(with_gradients, f)] for who, f in ((OURS, _OURS), (XLA, _PLAIN))
     }
-    yield BenchCase(f"{name}, then a matmul{STEP_SUFFIX}", (inputs[0], *inputs), steps, 9 * flops)
+    yield BenchCase(
+        f"{name}, then a matmul{STEP_SUFFIX}",
+        (inputs[0], *inputs),
+        steps,
+        9 * flops,
+        adjusted=lambda cotangent, *others: [cotangent, *_scaled(*others)],
+    )

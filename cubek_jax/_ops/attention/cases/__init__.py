@@ -22,6 +22,7 @@ from cubek_jax._ops.cases import (
     TOKAMAX,
     TWO_KERNELS,
     XLA,
+    Adapter,
     BenchCase,
     CheckCase,
     Function,
@@ -124,9 +125,19 @@ def checks() -> Iterator[CheckCase]:
     yield CheckCase(f"{x.name}, highest", highest, x.reference, x.inputs)
 
 
-def _on_bits_as_f16(function: Function, *inputs: jax.Array) -> Any:
-    """For a peer that takes only f16. Reading the same bits that way costs nothing."""
-    return function(*(jax.lax.bitcast_convert_type(x, jnp.float16) for x in inputs))
+def _mosaic_adapter(dim: int, *, has_gradients: bool) -> Adapter:
+    """JAX's kernel takes only f16 and has no scale, so it gets queries that are already scaled."""
+    scale, at = dim**-0.5, int(has_gradients)  # A cotangent comes before the queries.
+
+    def inputs(*arrays: jax.Array) -> list[jax.Array]:
+        halves = [x.astype(jnp.float16) for x in arrays]
+        return [*halves[:at], halves[at] * scale, *halves[at + 1 :]]
+
+    def with_dq_scaled(results: Any) -> Any:
+        out, (dq, *others) = results
+        return out, (dq * scale, *others)
+
+    return Adapter(inputs, with_dq_scaled if has_gradients else lambda out: out)
 
 
 def two_backward_kernels(function: Function) -> Function:
@@ -140,10 +151,10 @@ def two_backward_kernels(function: Function) -> Function:
 
 
 def benchmarks() -> Iterator[BenchCase]:
-    yield from _of_shapes(TIMED)
-    yield from (replace(x, needs_hopper=True) for x in _of_shapes(_on_mma(_TIMED_ON_MMA)))
+    yield from of_shapes(TIMED)
+    yield from (replace(x, needs_hopper=True) for x in of_shapes(_on_mma(_TIMED_ON_MMA)))
     for case in FEATURES_TIMED:
-        yield from _of_feature(case)
+        yield from of_feature(case)
     x = _IN_F32
     step = {OURS: x.ours, XLA: x.through_jax(XLA)}
     steps = {name: [functools.partial(with_gradients, f)] for name, f in step.items()}
@@ -152,7 +163,7 @@ def benchmarks() -> Iterator[BenchCase]:
     yield BenchCase(f"{_LONG.name}, jvp", _LONG.inputs * 2, tangents, _LONG.flops * 3)
 
 
-def _of_feature(case: FeatureCase) -> Iterator[BenchCase]:
+def of_feature(case: FeatureCase) -> Iterator[BenchCase]:
     """cuDNN and tokamax are called with `jax.nn`'s arguments, which lack sinks and dropout."""
     functions: dict[str, Function] = {OURS: case.ours, XLA: case.through_xla}
     if case.feature not in ("sinks", "dropout"):
@@ -165,13 +176,14 @@ def _of_feature(case: FeatureCase) -> Iterator[BenchCase]:
     if case.is_paged:
         yield BenchCase(case.name, case.inputs, forward, nbytes=case.filled_bytes)
         return
-    yield BenchCase(case.name, case.inputs, forward, case.flops)
+    unlike = (PLAIN, XLA) if case.feature == "dropout" else (PLAIN,)  # XLA drops other weights.
+    yield BenchCase(case.name, case.inputs, forward, case.flops, unlike=unlike)
     step = {name: [functools.partial(with_gradients, f)] for name, f in functions.items()}
     inputs = case.inputs[0], *case.inputs
-    yield BenchCase(case.name + STEP_SUFFIX, inputs, step, case.flops * 7 // 2)
+    yield BenchCase(case.name + STEP_SUFFIX, inputs, step, case.flops * 7 // 2, unlike=unlike)
 
 
-def _of_shapes(shapes: Iterable[AttentionShape]) -> Iterator[BenchCase]:
+def of_shapes(shapes: Iterable[AttentionShape]) -> Iterator[BenchCase]:
     for shape in shapes:
         forward = {OURS: [shape.ours], **{name: [shape.through_jax(name)] for name in (XLA, CUDNN)}}
         if importlib.util.find_spec("tokamax"):
@@ -191,10 +203,11 @@ def _of_shapes(shapes: Iterable[AttentionShape]) -> Iterator[BenchCase]:
                 is_causal=shape.is_causal,
                 block_keys=128 if shape.dim <= 128 else 64,
             )
-            forward[MOSAIC] = [functools.partial(_on_bits_as_f16, peer)]
+            forward[MOSAIC] = [peer]
             if not shape.is_causal and shape.dim <= 128:  # Its backward pass takes no others.
-                peer = functools.partial(with_gradients, peer)
-                step[MOSAIC] = [functools.partial(_on_bits_as_f16, peer)]
-        yield BenchCase(shape.name, shape.inputs, forward, shape.flops)
-        inputs = shape.inputs[0], *shape.inputs
-        yield BenchCase(shape.name + STEP_SUFFIX, inputs, step, shape.flops * 7 // 2)
+                step[MOSAIC] = [functools.partial(with_gradients, peer)]
+        adapters = {MOSAIC: _mosaic_adapter(shape.dim, has_gradients=False)}
+        yield BenchCase(shape.name, shape.inputs, forward, shape.flops, adapters=adapters)
+        name, inputs = shape.name + STEP_SUFFIX, (shape.inputs[0], *shape.inputs)
+        adapters = {MOSAIC: _mosaic_adapter(shape.dim, has_gradients=True)}
+        yield BenchCase(name, inputs, step, shape.flops * 7 // 2, adapters=adapters)

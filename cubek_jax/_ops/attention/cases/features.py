@@ -1,7 +1,7 @@
 """Cases for score functions, sinks, dropout, irregular masks, caches and tangents."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -94,8 +94,10 @@ class FeatureCase:
         return shape.weighed(weights.astype(v.dtype), v)
 
     def through_xla(self, q: jax.Array, k: jax.Array, v: jax.Array, *learned: jax.Array) -> Any:
+        if self.is_paged:  # `reference` would copy the cache for each head that shares it.
+            return self._through(jax.nn.dot_product_attention, q, k, v, implementation="xla")
         if self.feature != "dropout":
-            return self.reference(q, k, v, *learned)
+            return self.reference(q, k, v, *_widened(learned))
         weights = self.shape.weights(self.shape.scores(q, k))
         kept = jax.random.bernoulli(jax.random.key(0), 1 - _RATE, weights.shape)
         return self.shape.weighed((weights * kept / (1 - _RATE)).astype(v.dtype), v)
@@ -116,7 +118,7 @@ class FeatureCase:
         self, attend: Callable[..., Any], q: Any, k: Any, v: Any, *learned: Any, **options: Any
     ) -> Any:
         """For a peer that takes a whole bias, a whole mask and a cache in order."""
-        bias, mask = self._arrays(*learned)
+        bias, mask = self._arrays(*_widened(learned))
         bias = None if bias is None else bias.astype(q.dtype)
         return attend(
             q, *self._in_order(q, k, v), bias, mask, **self.shape.shared_options(), **options
@@ -157,6 +159,11 @@ class FeatureCase:
         with ck.implementation("xla"):
             out = self.ours(x, x, jnp.broadcast_to(eye[:, None], (*x.shape[:3], length)))
         return (out.swapaxes(1, 2) != 0) / (1 - _RATE)
+
+
+def _widened(learned: Sequence[jax.Array]) -> list[jax.Array]:
+    """XLA sums a table's gradient in the table's dtype, and in bf16 that sum soon stops growing."""
+    return [x.astype(jnp.float32) for x in learned]
 
 
 def tangent_of(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
