@@ -57,6 +57,11 @@ class Problem:
         return {}
 
     @property
+    def typical_scales(self) -> dict[int, float]:
+        """For timing: by their places, the sizes of random operands that must not be about 1."""
+        return {}
+
+    @property
     def whole(self) -> str:
         """The letters that cannot be split over devices."""
         return ""

@@ -28,6 +28,11 @@ class CrossEntropyProblem(DifferentiableProblem):
         return f"{self.operands[0]}, {self.operands[1]} ({x},{weight}{cap})"
 
     @property
+    def typical_scales(self) -> dict[int, float]:
+        """Under a unit weight, a gradient's exponentials would overflow."""
+        return {1: self.sizes[FEATURES] ** -0.5}
+
+    @property
     def whole(self) -> str:
         return FEATURES
 
