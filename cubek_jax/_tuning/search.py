@@ -141,18 +141,19 @@ def _warn(message: str) -> None:
 
 def _operands(problem: Problem) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(0), len(problem.operands))
+    scales = problem.typical_scales
     return [
         jnp.full(x.shape, problem.typical_values[at], x.dtype)
         if at in problem.typical_values
-        else _drawn(keys[at], jax.ShapeDtypeStruct(x.shape, x.dtype))
+        else _drawn(keys[at], jax.ShapeDtypeStruct(x.shape, x.dtype), scales.get(at, 1))
         for at, x in enumerate(problem.operands)
     ]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _drawn(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _drawn(key: jax.Array, like: jax.ShapeDtypeStruct, scale: float) -> jax.Array:
     """TF32 holds these exactly, so candidates agree whether or not they round their operands."""
-    x = timers.random_like(key, like)
+    x = timers.random_like(key, like, scale)
     return jax.lax.reduce_precision(x, *_TF32_BITS) if x.dtype == jnp.float32 else x
 
 
@@ -164,5 +165,8 @@ def _agree(got: jax.Array, want: jax.Array) -> jax.Array:
         _TOLERANCE[got.dtype.itemsize],
         (x.astype("float32") for x in (got, want)),
     )
-    typical = jnp.sqrt(jnp.mean(jnp.square(jnp.nan_to_num(want, posinf=0, neginf=0))))
+    sizes = jnp.abs(jnp.nan_to_num(want, posinf=0, neginf=0))
+    # Squares that overflowed would make the tolerance infinite, and so pass anything.
+    largest = sizes.max(initial=jnp.finfo(sizes.dtype).tiny)
+    typical = largest * jnp.sqrt(jnp.mean(jnp.square(sizes / largest)))
     return jnp.allclose(got, want, rtol=tolerance, atol=tolerance * typical, equal_nan=True)

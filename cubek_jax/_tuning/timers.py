@@ -100,10 +100,10 @@ def input_set_count(inputs: Any) -> int:
     return max(2, min(_MAX_INPUT_SETS, ceil_div(_ROTATION_BYTES, nbytes(inputs))))
 
 
-def random_like(key: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+def random_like(key: jax.Array, like: jax.ShapeDtypeStruct, scale: float = 1) -> jax.Array:
     # Never zeros: tensor cores draw less power on them, and so run faster than on real data.
     if like.dtype == jnp.bool_:
         return jax.random.bernoulli(key, 0.75, like.shape)
     if jnp.issubdtype(like.dtype, jnp.integer):
         return jax.random.randint(key, like.shape, -128, 128).astype(like.dtype)
-    return jax.random.normal(key, like.shape).astype(like.dtype)
+    return (scale * jax.random.normal(key, like.shape)).astype(like.dtype)

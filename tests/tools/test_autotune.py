@@ -181,6 +181,29 @@ def test_f32_candidates_may_differ_by_tf32_and_by_order_alone(other, is_right, r
     assert any("other values" in str(x.message) for x in recwarn) != is_right
 
 
+def test_huge_results_do_not_make_every_candidate_agree():
+    factors = itertools.chain([1e30], itertools.repeat(2e30))
+    with pytest.warns(UserWarning, match="other values"):
+        tuned(
+            ck.matmul, A, B, seconds=prefers_splits, results=lambda *_: jnp.full(4, next(factors))
+        )
+
+
+@pytest.mark.sampled
+def test_a_cross_entropys_gradient_is_tried_on_logits_that_do_not_overflow(monkeypatch):
+    monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
+    largest = {}
+
+    def results(call, plan, operands):
+        values = jax.jit(functools.partial(call.operation.reference, plan.problem))(*operands)
+        largest[call.plan.op] = max(abs(wide(x)).max() for x in values)
+        return values
+
+    loss = jax.grad(lambda x, w: ck.linear_cross_entropy(x, w, jnp.arange(8)).sum())
+    tuned(loss, like(8, 2048), like(2048, 64), seconds=prefers_splits, results=results)
+    assert largest["cross_entropy_gradient"] < 1e3
+
+
 def test_the_budget_goes_to_the_costliest_calls_first():
     now, timed = [0.0], []
 
