@@ -108,7 +108,10 @@ def regrets(tuning: ck.Tuning, cases: Sequence[BenchCase]) -> dict[str, float]:
 
 def report_regret(tuning: ck.Tuning, cases: Sequence[BenchCase]) -> int:
     if not (found := regrets(tuning, cases)):
-        return output.refuse("The file has no candidates for these cases; tune with --keep-losers.")
+        return output.refuse(
+            "The file has no candidates for these cases; tune with --keep-losers, on one of the "
+            f"GPUs that can be planned for without one: {', '.join(DEVICES)}."
+        )
     console, mean, worst = output.console(), statistics.fmean(found.values()), max(found.values())
     for name, regret in sorted(found.items(), key=lambda item: -item[1]):
         console.print(f"{'untimed' if regret == math.inf else f'{regret:.1%}':>8} {name}")
