@@ -170,6 +170,7 @@ def test_without_cupti_the_host_clock_is_used_and_named(gpu, monkeypatch):
     assert row["seconds"][XLA] > 0
 
 
+@pytest.mark.sampled
 def test_under_another_profile_autotune_uses_the_host_clock(gpu, monkeypatch, tmp_path):
     monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
     options = jax.profiler.ProfileOptions()
@@ -215,6 +216,7 @@ def test_every_contender_is_autotuned_and_only_once_the_gpu_is_needed(gpu, monke
     assert levels == [0, None, None, None]
 
 
+@pytest.mark.sampled
 def test_a_peer_with_other_values_gets_a_time_and_no_ratio(gpu, capsys):
     def in_f16_unscaled(x):
         assert x.dtype == jnp.float16
@@ -262,6 +264,7 @@ def small_card(request, gpu, monkeypatch):
     bench._open_gpu.cache_clear()
 
 
+@pytest.mark.sampled
 def test_bench_skips_what_the_card_cannot_hold(small_card, capsys):
     names = [case.name for case in large_cases(0)]
     rows = [{"name": name} | bench._measure(large_cases, name, jobs=1) for name in names]
@@ -271,6 +274,7 @@ def test_bench_skips_what_the_card_cannot_hold(small_card, capsys):
     assert "temporaries: skipped, as it needs 0.01 GiB" in capsys.readouterr().out
 
 
+@pytest.mark.sampled
 def test_check_and_autotune_skip_what_the_card_cannot_hold(small_card, capsys):
     small, large = with_scratch(64), with_scratch(2**20)
 
