@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from cubek_jax._ops.attention import centring
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.gated_linear.primitive import gated_linear_p
 from cubek_jax._ops.matmul.quantised.primitive import quantised_p
@@ -14,15 +15,17 @@ from cubek_jax._runtime.define import OPERATIONS
 
 __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
 
+_is_centre = jax.checkpoint_policies.save_only_these_names(centring.SAVED_NAME)
 
-def attention_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
+
+def attention_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """Saves fused attention's output and residuals, so that its forward kernel runs once."""
-    return primitive is attention_p
+    return primitive is attention_p or _is_centre(primitive, *avals, **params)
 
 
 def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """JAX's `dots_saveable`, and the results of our matmuls, `linear` and fused attention."""
-    is_ours = primitive is attention_p or _is_dot(primitive)
+    is_ours = attention_saveable(primitive, *avals, **params) or _is_dot(primitive)
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
 
 

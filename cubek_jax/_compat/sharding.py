@@ -22,6 +22,19 @@ def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
     return core.auto_insert_reshard(*operands)
 
 
+def without_varying_axes(ctx: Any) -> Any:
+    """A lowering's context, for a function that is traced in it.
+
+    JAX has stopped tracking which arrays vary inside a `shard_map` by then. It would not cast a
+    loop's first carry to match the operands, and would then refuse the loop.
+    """
+    ins, outs = (
+        [x.update(manual_axis_type=core.empty_mat) for x in avals]
+        for avals in (ctx.avals_in, ctx.avals_out)
+    )
+    return ctx.replace(avals_in=ins, avals_out=outs)
+
+
 @contextlib.contextmanager
 def outside_any_vmap() -> Iterator[None]:
     """An eager call is lowered inside its vmap, whose mesh axes shard_map would refuse."""

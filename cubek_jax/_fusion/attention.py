@@ -15,6 +15,7 @@ from cubek_jax._fusion.views import Arrangement, constant, sources
 from cubek_jax._ops.attention import one_pass
 from cubek_jax._ops.attention.definitions import MIN_SCALE
 from cubek_jax._ops.attention.primitive import gradient_p
+from cubek_jax._ops.attention.problem import CENTRE
 
 _HEADS = "query", "key", "value", "cotangent"
 _OF_RESULTS = "signature", "wrt", "out_dtype", "further_dtypes"
@@ -35,6 +36,10 @@ class AttentionRules(Rules):
                 how.part and (call.problem.parts > 1 or call.problem.has("page_table"))
             )
             is_taken &= dropped <= (set("bg") if role in ("key", "value") else set())
+            # Examples that hide different keys have different centres, so each needs its own keys.
+            if role == "key" and call.problem.has(CENTRE):
+                hiding = filter(call.problem.has, ("key_lengths", "keep"))
+                is_taken &= not any(dropped & set(call.problem.axes(x)) for x in hiding)
         else:
             is_taken = role in ("bias", "keep") and not how.part and is_exact(atom, operand)
             # A gradient's kernel follows the axes that the bias has.

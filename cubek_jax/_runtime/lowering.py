@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import Primitive
 
 from cubek_jax._compat.lowering import device_count, devices_of, is_export, platforms_of
-from cubek_jax._compat.sharding import outside_any_vmap
+from cubek_jax._compat.sharding import outside_any_vmap, without_varying_axes
 from cubek_jax._core import BlueprintStrategy, Inferred
 from cubek_jax._kernels.common import fences
 from cubek_jax._runtime import partitioning
@@ -33,6 +33,7 @@ def lower(
     placement: Placement,
     **params: Any,
 ) -> Any:
+    ctx = without_varying_axes(ctx)
     problem, executor = operation.problem(ctx.avals_in, **params), placement.executor
     mesh, spread = ctx.avals_out[0].sharding.mesh, partitioning.Spread()
     if devices := device_count(ctx):

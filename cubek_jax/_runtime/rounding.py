@@ -1,4 +1,4 @@
-"""Keeps XLA's view of an array the same as a kernel's."""
+"""Rounding that XLA cannot skip, and subtraction that does not round."""
 
 import jax
 import jax.numpy as jnp
@@ -17,3 +17,23 @@ def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     if not jnp.issubdtype(wide, jnp.floating):
         return x.astype(wide)
     return lax.reduce_precision(x.astype(wide), jnp.finfo(wide).nexp, jnp.finfo(dtype).nmant)
+
+
+def shared_offset(x: jax.Array, axis: int, where: jax.Array | None = None) -> jax.Array:
+    """A number near the mean along `axis`, which can be taken from each element exactly.
+
+    Taking it makes no element larger. So it is zero unless they are finite and of one sign.
+    """
+    wide = rounded(lax.stop_gradient(x), x.dtype)
+    counted = jnp.broadcast_to(True if where is None else where, x.shape)
+    low = wide.min(axis, where=counted, initial=jnp.inf)
+    high = wide.max(axis, where=counted, initial=-jnp.inf)
+    mean = wide.sum(axis, where=counted) / counted.sum(axis, dtype=wide.dtype)
+    nearest, farthest = (f(abs(low), abs(high)) for f in (jnp.minimum, jnp.maximum))
+    # `x - c` is exact if c is a multiple of the last place of x, and at most twice x.
+    info = jnp.finfo(x.dtype)
+    power = lax.reduce_precision(farthest, jnp.finfo(wide.dtype).nexp, 0)
+    place = jnp.maximum(power, float(info.tiny)) * float(info.eps)
+    offset = jnp.floor(jnp.minimum(abs(mean), 2 * nearest) / place) * place * jnp.sign(mean)
+    is_shared = ((low > 0) | (high < 0)) & jnp.isfinite(offset)
+    return jnp.where(is_shared, offset, 0).astype(x.dtype)

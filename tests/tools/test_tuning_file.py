@@ -105,6 +105,29 @@ def test_a_version_1_file_still_serves_every_variant():
     assert [plan.reason for plan in plans] == ["tuned"] * 27
 
 
+def language_model(x, w, labels):
+    """The calls whose primitives have more operands or results than their keys list."""
+
+    def loss(x, w):
+        q = x.reshape(1, 256, 2, 64)
+        out = ck.dot_product_attention(q, q, q, sinks=w[0, :2].astype(F32), is_causal=True)
+        out += ck.dot_product_attention(q, q, q, logits_soft_cap=30.0)
+        h = ck.linear(out.reshape(x.shape), w[:, :128].astype("int8"), weight_scale=0.5)
+        return ck.linear_cross_entropy(h, w, labels).sum()
+
+    return jax.grad(loss, (0, 1))(x, w), jax.jvp(loss, (x, w), (x, w))
+
+
+LANGUAGE_MODEL = like(256, 128), like(128, 5000), like(256, dtype="int32")
+
+
+def test_a_version_1_file_still_serves_a_language_model():
+    with ck.Tuning.load(VERSION_1.with_name("tuning_v1_language_model.json")):
+        plans = ck.explain(language_model, *LANGUAGE_MODEL, device="h100").plans
+    assert {plan.reason for plan in plans} == {"tuned"}
+    assert len({plan.op for plan in plans}) == 7
+
+
 def test_a_round_trip_keeps_everything_and_leaves_one_file(tmp_path):
     tuning, path = ck.Tuning.load(VERSION_1), tmp_path / "réglage.json"
     path.touch(0o640)

@@ -11,8 +11,10 @@ from cubek_jax._kernels.common.exponentials import LOG2_E
 
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi) * LOG2_E
 _GELU_CUBIC = 0.044715
-_HARMLESS_MAGNIFICATION = 128
-_SERIES_RANGE = 0.125
+_GELU_SATURATED = 16.0  # From here on its sigmoid is exactly 0 or 1.
+# A least-squares fit of `(tanh(x) - x) / x^3` in `x^2` over this range, highest power first.
+_POLYNOMIAL_RANGE = 0.625
+_TANH_TERMS = -0.00571889155, 0.0206530639, -0.0537446403, 0.133315125, -0.333332852
 
 
 def activate(tile: jax.Array, name: str | None) -> jax.Array:
@@ -35,25 +37,28 @@ def with_slope(tile: jax.Array, name: str | None) -> tuple[jax.Array, jax.Array 
     if name == "relu":
         return activate(tile, name), (tile > 0).astype(jnp.int32).astype(tile.dtype)
     argument, rate = tile, tile  # Of the sigmoid, and its derivative times `tile`.
-    if name == "gelu":
-        linear, cubic = _GELU_SCALE / LOG2_E, tile * tile * (_GELU_SCALE / LOG2_E * _GELU_CUBIC)
-        argument, rate = tile * (cubic + linear), tile * (3.0 * cubic + linear)
+    if name == "gelu":  # An infinite rate would meet a sigmoid's slope of zero.
+        x = lax.min(lax.max(tile, -_GELU_SATURATED), _GELU_SATURATED)
+        linear, cubic = _GELU_SCALE / LOG2_E, x * x * (_GELU_SCALE / LOG2_E * _GELU_CUBIC)
+        argument, rate = x * (cubic + linear), x * (3.0 * cubic + linear)
     gate = sigmoid(argument)
     return tile * gate, gate + gate * (1.0 - gate) * rate
 
 
-def tanh(tile: jax.Array, factor: jax.Array | float, *, magnified_by: float) -> jax.Array:
-    """`tanh(tile * factor)`. The GPU's own is good to only 11 bits, too few for a logit.
+def rough_tanh(tile: jax.Array, factor: jax.Array | float) -> jax.Array:
+    """`tanh(tile * factor)` to about 2^-21, whatever its size. The GPU's own has only 11 bits."""
+    return 1.0 + _gated(-2.0, tile * (factor * (2 * LOG2_E)))
 
-    This errs by about 2^-21 whatever its size. If the caller will magnify that enough to matter,
-    small arguments take a series.
-    """
-    result = 1.0 + _gated(-2.0, tile * (factor * (2 * LOG2_E)))
-    if magnified_by <= _HARMLESS_MAGNIFICATION:
-        return result
-    x = tile * factor
-    series = x * (1.0 + x * x * (x * x * (2 / 15) - 1 / 3))
-    return tile_ops.select(lax.abs(x) < _SERIES_RANGE, series, result)
+
+def tanh(x: jax.Array) -> jax.Array:
+    """To f32's last few places. Small arguments take a polynomial, since nothing cancels in it."""
+    square, size = x * x, lax.abs(x)
+    series = square * _TANH_TERMS[0] + _TANH_TERMS[1]
+    for term in _TANH_TERMS[2:]:
+        series = square * series + term
+    far = rough_tanh(size, 1.0)
+    far = tile_ops.select(x < 0, -far, far)
+    return tile_ops.select(size < _POLYNOMIAL_RANGE, x + x * square * series, far)
 
 
 def sigmoid(tile: jax.Array) -> jax.Array:

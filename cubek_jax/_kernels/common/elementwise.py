@@ -28,7 +28,9 @@ def held_as(dtype: Any) -> np.dtype:
 
 def apply(name: str, params: Mapping[str, Any], dtype: Any, *tiles: jax.Array) -> jax.Array:
     """`dtype` is the result's, to which a float is rounded."""
-    if name == "convert_element_type":
+    if name == "div" and len(tiles) == 3:  # With the reciprocal of a constant.
+        result = _quotient(*tiles)
+    elif name == "convert_element_type":
         result = _converted(tiles[0], held_as(dtype))
     elif name == "integer_pow":
         result = _power(tiles[0], params["y"])
@@ -55,9 +57,21 @@ def _reciprocal(x: jax.Array) -> jax.Array:
     return tile_ops.select(lax.bitcast_convert_type(x, jnp.int32) < 0, -root, root) * root
 
 
+def _quotient(x: jax.Array, y: jax.Array, reciprocal: jax.Array) -> jax.Array:
+    """`x / y`, rounded as IEEE does, from a rough `1 / y`. A user may compare or floor it."""
+    rough = x * reciprocal
+    return _corrected(rough, x - rough * y, reciprocal)
+
+
+def _corrected(rough: jax.Array, residual: jax.Array, slope: jax.Array) -> jax.Array:
+    """One of Newton's steps. A multiply-add gives the residual exactly, or NaN beside infinity."""
+    better = rough + residual * slope
+    return tile_ops.select(lax.abs(better) < math.inf, better, rough)
+
+
 def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
     if x.dtype == np.float32:
-        return x * _reciprocal(y)
+        return _quotient(x, y, _reciprocal(y))
     is_zero = y == 0
     return tile_ops.mask(lax.div(x, tile_ops.mask(y, is_zero, 1)), is_zero, ~x.dtype.type(0))
 
@@ -68,11 +82,18 @@ def _remainder(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def _power(x: jax.Array, exponent: int) -> jax.Array:
     product = functools.reduce(lax.mul, [x] * abs(exponent)) if exponent else lax.full_like(x, 1)
-    return _reciprocal(product) if exponent < 0 else product
+    return _divide(lax.full_like(x, 1), product) if exponent < 0 else product
 
 
 def _sqrt(x: jax.Array) -> jax.Array:
-    return tile_ops.select((x == 0) | (x == math.inf), x, x * lax.rsqrt(x))
+    reciprocal = lax.rsqrt(x)
+    rough = tile_ops.select((x == 0) | (x == math.inf), x, x * reciprocal)
+    return _corrected(rough, x - rough * rough, 0.5 * reciprocal)
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    """Exactly a half at zero, where a user may compare it."""
+    return tile_ops.mask(activations.sigmoid(x), x == 0, 0.5)
 
 
 def _log1p(x: jax.Array) -> jax.Array:
@@ -104,7 +125,7 @@ _RULES: dict[str, Callable[..., jax.Array]] = {
     "expm1": _expm1,
     "is_finite": lambda x: lax.abs(x) < math.inf,
     "log1p": _log1p,
-    "logistic": activations.sigmoid,
+    "logistic": _sigmoid,
     "not": _not,
     "one_minus_square": lambda x: 1.0 - x * x,
     "rem": _remainder,
@@ -112,6 +133,6 @@ _RULES: dict[str, Callable[..., jax.Array]] = {
     "sqrt": _sqrt,
     "square": lambda x: x * x,
     "stop_gradient": lambda x: x,
-    "tanh": lambda x: activations.tanh(x, 1.0, magnified_by=math.inf),
+    "tanh": activations.tanh,
 }
 NAMES = {*_RULES, "convert_element_type", "integer_pow"}

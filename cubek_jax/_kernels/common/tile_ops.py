@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_SIGN_AND_EXPONENT = -(2**23)
+_TF32_LAST_PLACE = 2**13  # In an f32's bits.
+_LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 
 type State = Sequence[jax.Array]  # What a reduction keeps of the elements so far.
 
@@ -43,6 +44,15 @@ def scale_and_mask(
 
 
 def to_nearest_tf32(tile: jax.Array) -> jax.Array:
-    """Adds half of TF32's last place, since tensor cores drop what is below that."""
-    bits = lax.bitcast_convert_type(tile, jnp.int32) & _SIGN_AND_EXPONENT
-    return tile + lax.bitcast_convert_type(bits, jnp.float32) * 2.0**-11
+    """Adds half of TF32's last place, since tensor cores drop what is below that.
+
+    Every kernel and copy rounds with this, so they all break ties alike. Nothing finite overflows.
+    """
+    bits = lax.bitcast_convert_type(tile, jnp.int32) + _TF32_LAST_PLACE // 2
+    return select(lax.abs(tile) < _LARGEST_TF32, lax.bitcast_convert_type(bits, jnp.float32), tile)
+
+
+def as_tf32(tile: jax.Array) -> jax.Array:
+    """The very number that tensor cores multiply."""
+    bits = lax.bitcast_convert_type(to_nearest_tf32(tile), jnp.int32) & -_TF32_LAST_PLACE
+    return lax.bitcast_convert_type(bits, jnp.float32)

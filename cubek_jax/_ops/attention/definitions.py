@@ -26,32 +26,58 @@ def softmax_scale_of(problem: AttentionProblem, scale: jax.Array | float) -> jax
 
 
 def softmax_scale_per_query(
-    problem: AttentionProblem, operands: Mapping[str, jax.Array]
+    problem: AttentionProblem, operands: Mapping[str, jax.Array], axes: str
 ) -> jax.Array | float:
-    """Outside a kernel, where a mapped scale has axes."""
-    if problem.scale:
-        return softmax_scale_of(problem, problem.scale)
-    axes, shape = problem.signature.outputs[1], problem.results[1].shape
-    return softmax_scale_of(
-        problem, broadcast(operands["scale"], problem.axes("scale"), axes, shape)
-    )
+    """Outside a kernel, where a mapped scale has some of these `axes`."""
+    return softmax_scale_of(problem, problem.scale or _along(problem, operands, "scale", axes))
 
 
-def with_sinks(
+def logsumexp(
     problem: AttentionProblem,
     operands: Mapping[str, jax.Array],
     row_max: jax.Array,
     log_row_sum: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """From the keys' own: the logsumexp, `log_row_sum`, and the keys' share of the weight."""
-    largest = row_max * softmax_scale_per_query(problem, operands)
-    if "sinks" not in operands:
-        return largest + log_row_sum, log_row_sum, jnp.ones_like(largest)
+    shift: jax.Array | float = 0.0,
+) -> jax.Array:
+    """With any sink, and with the keys' logits raised by `shift`."""
     axes = problem.signature.outputs[1]
-    sinks = broadcast(operands["sinks"], problem.axes("sinks"), axes, row_max.shape)
-    gap = jnp.where(row_max == -jnp.inf, -jnp.inf, sinks - largest)
-    lse = jnp.logaddexp(largest + log_row_sum, sinks)
-    return lse, jnp.logaddexp(log_row_sum, gap), jax.nn.sigmoid(log_row_sum - gap)
+    largest = row_max * softmax_scale_per_query(problem, operands, axes)
+    of_keys = jnp.where(row_max == -jnp.inf, row_max, largest + log_row_sum + shift)
+    if "sinks" not in operands:
+        return of_keys
+    return jnp.logaddexp(of_keys, _along(problem, operands, "sinks", axes))
+
+
+def sink_gap(
+    problem: AttentionProblem,
+    operands: Mapping[str, jax.Array],
+    row_max: jax.Array,
+    axes: str,
+    sinks: jax.Array | None = None,
+) -> jax.Array:
+    """How far a row's sink lies above its largest logit. `sinks` may stand in for the operand."""
+    sinks = _along(problem, operands, "sinks", axes) if sinks is None else sinks
+    gap = sinks - row_max * softmax_scale_per_query(problem, operands, axes)
+    return jnp.where(sinks == -jnp.inf, sinks, gap)
+
+
+def share_of_keys(
+    problem: AttentionProblem,
+    operands: Mapping[str, jax.Array],
+    row_max: jax.Array,
+    log_row_sum: jax.Array,
+) -> jax.Array:
+    """The fraction of each row's softmax that falls on real keys, and not on the sink."""
+    if "sinks" not in operands:
+        return jnp.ones_like(row_max)
+    gap = sink_gap(problem, operands, row_max, problem.signature.outputs[1])
+    return jnp.where(row_max == -jnp.inf, 0, jax.nn.sigmoid(log_row_sum - gap))
+
+
+def _along(
+    problem: AttentionProblem, operands: Mapping[str, jax.Array], role: str, axes: str
+) -> jax.Array:
+    return broadcast(operands[role], problem.axes(role), axes, problem.shape_of((*axes,)))
 
 
 def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Band:

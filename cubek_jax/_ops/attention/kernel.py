@@ -1,10 +1,13 @@
 """Runs an attention kernel, between what XLA does before it and after."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from cubek_jax._ops.attention import selector
+from cubek_jax._ops.attention import centring, selector
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.fused import finishing, inputs
 from cubek_jax._ops.attention.fused.geometry import Geometry
@@ -12,13 +15,33 @@ from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._ops.attention.sm80 import kernel as sm80
 from cubek_jax._ops.attention.sm80.geometry import MmaGeometry
 from cubek_jax._ops.attention.sm90 import kernel as sm90
+from cubek_jax._runtime.rounding import rounded
 from cubek_jax._runtime.target import KernelPlan
 
+type Plan = KernelPlan[AttentionProblem, AttentionBlueprint]
 
-def run(
-    plan: KernelPlan[AttentionProblem, AttentionBlueprint], *operands: jax.Array
-) -> list[jax.Array]:
-    problem = plan.problem
+
+def run(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
+    is_rounded = plan.problem.has("d_scaled_query") and plan.problem.parts == 1
+    each = functools.partial(_in_two_parts if is_rounded else _run, plan)
+    return centring.on_centred_keys(each, plan.problem, *operands)
+
+
+def _in_two_parts(plan: Plan, problem: Any, *operands: jax.Array) -> list[jax.Array]:
+    """A scale's tangent reaches the kernel in f32, times the query. Rounding it would be magnified.
+
+    So a second launch takes what the first has rounded away.
+    """
+    given = dict(zip(problem.roles, operands, strict=True))
+    first = rounded(whole := given["d_scaled_query"], problem.dtype)
+    rest = {role: jnp.zeros_like(x) for role, x in given.items() if role.startswith("d_")}
+    changes = {"d_scaled_query": first}, rest | {"d_scaled_query": whole - first}
+    unrounded = dataclasses.replace(problem, out_dtype="float32")
+    results = (_run(plan, unrounded, *(given | x).values()) for x in changes)
+    return [(a + b).astype(to) for a, b, to in zip(*results, problem.result_dtypes, strict=True)]
+
+
+def _run(plan: Plan, problem: AttentionProblem, *operands: jax.Array) -> list[jax.Array]:
     geometry = selector.geometry_of(problem, plan.device, plan.blueprint)
     wholes = dict(zip(problem.roles, operands, strict=True))
     given = wholes | {

@@ -15,11 +15,17 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core import Signature, inherited
-from cubek_jax._ops.attention import reference, selector, shards
+from cubek_jax._core import HALVES, Signature, inherited
+from cubek_jax._ops.attention import (
+    centring,
+    reference,
+    selector,
+    shards,
+    whole_rows,
+)
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
-from cubek_jax._ops.attention.problem import RESIDUALS, AttentionProblem, DerivativeProblem
+from cubek_jax._ops.attention.problem import CENTRE, RESIDUALS, AttentionProblem, DerivativeProblem
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import OPERATIONS, bind, define
 from cubek_jax._runtime.operation import Operation, XlaRoutine
@@ -32,6 +38,7 @@ _SHARED_PARAMETERS = (
     "score_mod",
     "dropout_rate",
     "parts",
+    "splits_weights",
     "placement",
 )
 _COTANGENTS = "cotangent", "lse_cotangent"
@@ -55,6 +62,7 @@ def _derivative(
     wrt: Sequence[str],
     results: Sequence[tuple[str, Any]],
     params: Mapping[str, Any],
+    **others: Any,
 ) -> list[jax.Array]:
     """`results` gives the axes and the dtype of each."""
     values, inputs = zip(*operands.values(), strict=True)
@@ -69,49 +77,52 @@ def _derivative(
         out_dtype=dtype,
         further_dtypes=tuple(further_dtypes),
         strategy=inherited(params["strategy"], AttentionHints),
-        **{name: params[name] for name in _SHARED_PARAMETERS},
+        **{name: params[name] for name in _SHARED_PARAMETERS if name in params},
+        **others,
     )
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
-    signature = params["signature"]
-    out_axes, axes, *_ = signature.outputs
-    given = _named(primals, params)
+    problem, given = _ATTENTION.problem(primals, **params), _named(primals, params)
+    out_axes, axes, *_ = outputs = problem.signature.outputs
     wrt = {k: x for k, x in _named(tangents, params).items() if type(x.value) is not ad.Zero}
     if "scale" in wrt:
         wrt = _through_scaled_query(given, wrt)
-    # A bias that is the same for every key leaves the weights as they are.
+    # A bias that is the same for every key raises their logits alike.
     is_shift = "bias" in wrt and "s" not in wrt["bias"].axes
-    shift = wrt.pop("bias") if is_shift and not (params["score_mod"] or "sinks" in given) else None
+    shifts = [wrt.pop("bias")] if is_shift and not (problem.score_mod or "sinks" in given) else []
     d_sinks = wrt.pop("sinks", None)
-    with_remainder = Signature(signature.inputs, out_axes, (axes, axes, axes, out_axes))
-    out, lse, row_max, *others = results = bind(
-        attention_p, *primals, **params | {"signature": with_remainder if wrt else signature}
-    )
-    results = results[: len(signature.outputs)]
-    changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    moves_query = "query" in wrt or "scaled_query" in wrt
+    # A call with a remainder is a derivative's forward pass, whose residuals must stay as they are.
+    needs_care = moves_query and not problem.has_remainder
+    if centres := needs_care and problem.is_shift_invariant and "query" in wrt:
+        given[CENTRE] = centring.centre_of(given)
+    elif needs_care and problem.dtype in HALVES:
+        params["splits_weights"] = True
+    values, inputs = zip(*given.values(), strict=True)
+    further = (axes, axes, axes, out_axes) if wrt or d_sinks else outputs[1:]
+    own = {"roles": tuple(given), "signature": Signature(inputs, out_axes, further)}
+    out, lse, row_max, *others = results = bind(attention_p, *values, **params | own)
+    residuals = map(Operand, (out, row_max, *others), (out_axes, *further[1:]))
+    given |= zip(RESIDUALS, residuals, strict=False)
+
+    terms: list[Sequence[jax.Array | None]] = []  # Of the output's and the logsumexp's tangents.
     if wrt:
-        residuals = map(Operand, (out, row_max, *others), (out_axes, axes, axes, out_axes))
-        given |= dict(zip(RESIDUALS, residuals, strict=True))
-        given |= {f"d_{name}": tangent for name, tangent in wrt.items()}
+        linear = {f"d_{name}": tangent for name, tangent in wrt.items()}
         types = [(out_axes, out.dtype), (axes, lse.dtype)]
-        changes[:2] = _derivative(tangent_p, given, list(wrt), types, params)
-    if shift:
-        rise = broadcast(shift.value.astype(lse.dtype), shift.axes, axes, lse.shape)
-        rise = jnp.where(row_max == -jnp.inf, 0, rise)
-        changes[1] = changes[1] + rise if wrt else rise
-    if d_sinks:
-        rises = _through_sinks(given["sinks"], d_sinks, Operand(out, out_axes), Operand(lse, axes))
-        changes[:2] = map(operator.add, changes, rises) if wrt else rises
+        terms.append(_derivative(tangent_p, given | linear, list(wrt), types, params))
+    if moves_query and CENTRE in given:
+        shifts.append(centring.shift_tangent(problem, given, wrt))
+    if shifts or d_sinks:
+        terms.append(whole_rows.tangents(problem, given, lse, shifts, d_sinks))
+    results = results[: len(outputs)]
+    if centres:
+        results[2] = centring.uncentred_row_max(problem, given)
+    changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    for at, each in enumerate(zip(*terms, strict=True)):
+        if present := [x for x in each if x is not None]:
+            changes[at] = functools.reduce(operator.add, present)
     return results, changes
-
-
-def _through_sinks(sinks: Operand, change: Operand, out: Operand, lse: Operand) -> list[jax.Array]:
-    """The tangents of the output and of the logsumexp."""
-    logit, d_logit = (broadcast(*x, lse.axes, lse.value.shape) for x in (sinks, change))
-    rise = jnp.exp(logit - jnp.where(lse.value == -jnp.inf, 0, lse.value)) * d_logit
-    loss = broadcast(-rise, lse.axes, out.axes, out.value.shape) * out.value.astype(rise.dtype)
-    return [loss.astype(out.value.dtype), rise]
 
 
 def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, Operand]:
@@ -158,10 +169,11 @@ def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[j
     mapped = map(Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
     named |= dict(zip(_COTANGENTS, mapped, strict=True))
     gradients: dict[str, jax.Array] = {}
+    is_unused = type(cotangents[1]) is ad.Zero
     problem = _TANGENT.problem(list(map(_aval, operands)), **params)
     for group in _kernel_groups(problem, wanted):
         types = [(wanted[name].axes, wanted[name].value.aval.dtype) for name in group]
-        results = _derivative(gradient_p, named, group, types, params)
+        results = _derivative(gradient_p, named, group, types, params, lse_is_unused=is_unused)
         gradients |= {f"d_{name}": x for name, x in zip(group, results, strict=True)}
     return [gradients.get(role) for role in params["roles"]]
 
@@ -189,8 +201,13 @@ def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[
     return [wanted.get(role) for role in params["roles"]]
 
 
-def _in_chunks(function: Any) -> XlaRoutine:
-    return XlaRoutine(selector.why_in_chunks, functools.partial(function, in_chunks=True))
+def _in_xla(function: Any) -> dict[str, Any]:
+    """An operation's reference, and the same a few queries at a time."""
+    whole, in_chunks = (
+        functools.partial(centring.on_centred_keys, functools.partial(function, in_chunks=x))
+        for x in (False, True)
+    )
+    return {"reference": whole, "xla_routine": XlaRoutine(selector.why_in_chunks, in_chunks)}
 
 
 _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
@@ -199,25 +216,22 @@ _ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
     hints_type=AttentionHints,
     blueprint_type=AttentionBlueprint,
     selector=selector,
-    reference=reference.reference,
     per_shard=shards.per_shard,
     multiple_results=True,
     saves_memory=lambda problem: True,
-    xla_routine=_in_chunks(reference.reference),
+    **_in_xla(reference.reference),
 )
 _GRADIENT = dataclasses.replace(
     _ATTENTION,
     name="attention_gradient",
     problem_type=DerivativeProblem,
-    reference=reference.gradient_reference,
     per_shard=shards.derivative_per_shard,
-    xla_routine=_in_chunks(reference.gradient_reference),
+    **_in_xla(reference.gradient_reference),
 )
 _TANGENT = dataclasses.replace(
     _GRADIENT,
     name="attention_tangent",
-    reference=reference.tangent_reference,
-    xla_routine=_in_chunks(reference.tangent_reference),
+    **_in_xla(reference.tangent_reference),
 )
 attention_p = define(_ATTENTION, jvp=_jvp)
 gradient_p: Primitive = define(

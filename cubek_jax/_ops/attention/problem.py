@@ -30,8 +30,8 @@ PAGE_GRANULE = 8  # The rows of a swizzled tile, which is the least that TMA can
 # What the backward kernels keep from the forward one. A logit's score is the logit itself if
 # `scores_are_logits`, and else the logit over |scale|. `row_max` is a row's largest score, and
 # `log_row_sum` its logsumexp less its largest logit. Their sum would lose `log_row_sum` to rounding
-# in a row of large logits, such as one that a bias of -1e9 covers. A sink counts in `log_row_sum`,
-# and not in `row_max`. The remainder is in `remainder.py`.
+# in a row of large logits, such as one that a bias of -1e9 covers. A sink counts in neither.
+# The remainder is in `remainder.py`.
 RESIDUALS = ("out", "row_max", "log_row_sum", "remainder")
 
 # The `wrt` of a backward pass that is one kernel.
@@ -43,6 +43,7 @@ ROLES = (
     *("query_lengths", "key_lengths", "query_segments", "key_segments"),
     *("left", "right", "sinks", "query_seeds", "key_seeds", "kept", "page_table", *TABLES),
 )
+CENTRE = "centre"  # Only a call that is differentiated has this operand: see `centring.py`.
 BAND = "offset", "query_lengths", "key_lengths", "left", "right"  # With the window, they give it.
 TERM = "term"  # A score function's terms are numbered, and follow `ROLES`.
 _PER_LOGIT = (
@@ -63,6 +64,8 @@ class AttentionProblem(Problem):
     score_mod: ScoreProgram | None = None
     dropout_rate: float = 0.0  # Either the seeds or "kept" say which weights go.
     parts: int = 1  # How many bf16 numbers stand for each f32 one, on tensor cores.
+    # Whether 16-bit weights take two parts, where `centring.py` cannot keep a derivative accurate.
+    splits_weights: bool = False
 
     def __str__(self) -> str:
         query, key = self.operand("query"), self.operand("key")
@@ -88,7 +91,18 @@ class AttentionProblem(Problem):
     @property
     def tuned_as(self) -> Self:
         further = self.signature.further_outputs[:3]
-        return replace(self, signature=replace(self.signature, further_outputs=further))
+        own = self._without(CENTRE)
+        return replace(own, signature=replace(own.signature, further_outputs=further))
+
+    def _without(self, *roles: str) -> Self:
+        kept = [at for at, role in enumerate(self.roles) if role not in roles]
+        inputs = tuple(self.signature.inputs[at] for at in kept)
+        return replace(
+            self,
+            operands=tuple(self.operands[at] for at in kept),
+            roles=tuple(self.roles[at] for at in kept),
+            signature=replace(self.signature, inputs=inputs),
+        )
 
     @property
     def whole(self) -> str:
@@ -124,6 +138,21 @@ class AttentionProblem(Problem):
         return self.has("bias") or self.soft_cap is not None or self.score_mod is not None
 
     @property
+    def is_shift_invariant(self) -> bool:
+        """Whether adding one number to all of a row's products leaves its weights as they are."""
+        return not self.soft_cap and (not self.score_mod or self.score_mod.only_adds)
+
+    @property
+    def weight_parts(self) -> int:
+        """How many 16-bit numbers stand for each weight, or its derivative, on tensor cores."""
+        return 2 if self.splits_weights else self.parts
+
+    @property
+    def weight_dtype(self) -> str:
+        """What they are rounded to before they are split into those."""
+        return "float32" if self.weight_parts > 1 else self.dtype
+
+    @property
     def per_logit(self) -> tuple[str, ...]:
         """The operands that act on the logits or the weights one by one, and their tangents."""
         return tuple(x for x in self.roles if x.removeprefix("d_").rstrip(digits) in _PER_LOGIT)
@@ -140,7 +169,7 @@ class AttentionProblem(Problem):
     def typical_values(self) -> dict[int, Any]:
         queries, keys = self.sizes["t"], self.sizes["s"]
         values = {"query_lengths": queries, "key_lengths": keys, "offset": max(keys - queries, 0)}
-        values |= {"query_segments": 0, "key_segments": 0, "row_max": 0}
+        values |= {"query_segments": 0, "key_segments": 0, "row_max": 0, CENTRE: 0}
         values |= {"left": keys, "right": keys}
         every: dict[str, Any] = values | {
             "scale": self.sizes["d"] ** -0.5,
@@ -188,6 +217,7 @@ class DerivativeProblem(AttentionProblem):
 
     wrt: tuple[str, ...]
     further_dtypes: tuple[str, ...]
+    lse_is_unused: bool = False  # Whether its cotangent is known to be zero.
 
     def __str__(self) -> str:
         return f"{' and '.join(self.wrt)} of {super().__str__()}"
@@ -208,11 +238,9 @@ class DerivativeProblem(AttentionProblem):
 
     @property
     def tuned_as(self) -> Self:
-        kept = [at for at, role in enumerate(self.roles) if role != "remainder"]
-        inputs = tuple(self.signature.inputs[at] for at in kept)
-        return replace(
-            self,
-            operands=tuple(self.operands[at] for at in kept),
-            roles=tuple(self.roles[at] for at in kept),
-            signature=replace(self.signature, inputs=inputs),
-        )
+        return self._without(CENTRE, "remainder")
+
+    @property
+    def weight_parts(self) -> int:
+        moves_query = "query" in self.wrt or "scaled_query" in self.wrt
+        return super().weight_parts if moves_query else self.parts

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._core import extent
-from cubek_jax._ops.attention import cache, definitions
+from cubek_jax._kernels.common import exponentials
+from cubek_jax._ops.attention import cache, definitions, remainder
 from cubek_jax._ops.attention.logits import Logits, Named
 from cubek_jax._ops.attention.problem import (
     LETTERS,
@@ -20,6 +21,7 @@ from cubek_jax._ops.attention.problem import (
     DerivativeProblem,
 )
 from cubek_jax._runtime.arguments import accumulator_dtype
+from cubek_jax._runtime.rounding import rounded
 
 SCORING, WEIGHING = f"btkgd,bskd->{LOGITS}", f"{LOGITS},bske->{OUT}"
 
@@ -102,7 +104,7 @@ def _attend_rows(rows: Logits, key: jax.Array, value: jax.Array) -> list[jax.Arr
     einsum = functools.partial(_einsum, accumulator_dtype(query.dtype), problem.parts)
     logits = einsum(SCORING, query, key) * scale
     if "scaled_query" in rows.given:
-        logits += einsum(SCORING, rows.of("scaled_query", "query"), key)
+        logits += einsum(SCORING, rows.of("scaled_query", "query"), key.astype(logits.dtype))
     logits = rows.modified(logits)
     if rows.visible is not None:
         logits = jnp.where(rows.visible, logits, -jnp.inf)
@@ -116,21 +118,34 @@ def _attend_rows(rows: Logits, key: jax.Array, value: jax.Array) -> list[jax.Arr
     weights = jnp.exp(gaps)
     total = jnp.where(is_empty, 1, weights.sum(-1))
     weights = rows.dropped(weights[..., : key.shape[1]] / total[..., None])
-    out = einsum(WEIGHING, weights.astype(value.dtype), value).astype(query.dtype)
-    log_row_sum = jnp.log(total) + jnp.where(row_max == -jnp.inf, 0, top - row_max)
+    if rows.visible is not None:  # A hidden value's product with the cotangent may overflow.
+        weights = jnp.where(rows.visible, weights, 0)
+    precise = einsum(WEIGHING, weights, value)
+    log_row_sum = jnp.log(total)
+    if problem.has("sinks"):
+        keys = logits[..., : key.shape[1]]
+        own = jnp.exp(exponentials.gap(keys, jnp.broadcast_to(row_max[..., None], keys.shape)))
+        log_row_sum = jnp.where(row_max == -jnp.inf, 0, jnp.log(own.sum(-1)))
     score = row_max / definitions.softmax_scale_of(problem, scale)
-    unread = [jnp.zeros_like(out)] * problem.has_remainder
-    return [out, top + jnp.log(total), score, log_row_sum, *unread]
+    results = [precise.astype(query.dtype), top + jnp.log(total), score, log_row_sum]
+    if problem.has_remainder:
+        results.append(
+            remainder.between(rounded(precise, query.dtype), precise).astype(query.dtype)
+        )
+    return results
 
 
 def _einsum(dtype: Any, parts: int, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """XLA's CPU backend has no widening bf16 matmul for some layouts, so there it widens first."""
+    """In `b`'s dtype. XLA's CPU backend has no bf16 matmul for some layouts, so there it widens."""
     precision = {2: lax.Precision.DEFAULT, 3: lax.Precision.HIGHEST}.get(parts)
     product = functools.partial(
         jnp.einsum, subscripts, preferred_element_type=dtype, precision=precision
     )
     return lax.platform_dependent(
-        a, b, cpu=lambda a, b: product(a.astype(dtype), b.astype(dtype)), default=product
+        a,
+        b,
+        cpu=lambda a, b: product(a.astype(dtype), b.astype(dtype)),
+        default=lambda a, b: product(a.astype(b.dtype), b),
     )
 
 

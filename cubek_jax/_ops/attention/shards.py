@@ -1,6 +1,7 @@
 """Attention, and its derivatives, on one shard."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._kernels.common import exponentials
-from cubek_jax._ops.attention import definitions, one_pass, remainder
+from cubek_jax._ops.attention import centring, definitions, one_pass, remainder
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.band import MAX_OFFSET, UNLIMITED
 from cubek_jax._ops.attention.problem import (
@@ -26,21 +27,31 @@ from cubek_jax._runtime.target import Target
 
 def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
     """Shards of the keys each attend alone, and their results are then weighed."""
-    problem, local = shard.problem, _counted_locally(shard, operands)
-    if not (axes := shard.mesh_axes("s")):
-        arrays, changes = _as_arguments(problem, local)
-        return shard.run(*arrays, **changes)
+    if shard.mesh_axes("s"):
+        return centring.on_centred_keys(
+            functools.partial(_over_split_keys, shard), shard.problem, *operands
+        )
+    arrays, changes = _as_arguments(shard.problem, _counted_locally(shard, operands))
+    return shard.run(*arrays, **changes)
+
+
+def _over_split_keys(
+    shard: Shard[AttentionProblem], problem: AttentionProblem, *operands: jax.Array
+) -> list[jax.Array]:
+    shard = dataclasses.replace(shard, problem=problem)
+    local, axes = _counted_locally(shard, operands), shard.mesh_axes("s")
     arrays, changes = _as_arguments(problem, {k: x for k, x in local.items() if k != "sinks"})
     out, _, row_max, log_row_sum, *remainders = shard.run(*arrays, **changes, out_dtype="float32")
     given = {role: x.value for role, x in local.items()}
+    out_axes, per_query, *_ = problem.signature.outputs
     row_maxes, log_row_sums = from_every_shard(jnp.stack([row_max, log_row_sum]), axes).swapaxes(
         0, 1
     )
     row_max, log_row_sum, log_shares = exponentials.merge_logs(
-        row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given)
+        row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given, per_query)
     )
-    lse, log_row_sum, of_keys = definitions.with_sinks(problem, given, row_max, log_row_sum)
-    out_axes, per_query, *_ = problem.signature.outputs
+    lse = definitions.logsumexp(problem, given, row_max, log_row_sum)
+    of_keys = definitions.share_of_keys(problem, given, row_max, log_row_sum)
     share = exponentials.shares(log_shares)[lax.axis_index(axes)] * of_keys
     share = broadcast(share, per_query, out_axes, out.shape)
     out, *remainders = remainder.merged(

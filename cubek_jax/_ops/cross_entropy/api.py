@@ -61,18 +61,21 @@ def linear_cross_entropy(
         )
     labels, dtype = saturated_int32(labels), accumulator_dtype(x.dtype)
     tokens = letters(labels.ndim, avoid=FEATURES + VOCABULARY)
-    lse, chosen = call(
+    row_sum, chosen, row_max = call(
         cross_entropy_p,
         x,
         weight,
         labels,
-        signature=Signature((tokens + FEATURES, FEATURES + VOCABULARY, tokens), tokens, (tokens,)),
+        signature=Signature(
+            (tokens + FEATURES, FEATURES + VOCABULARY, tokens), tokens, (tokens,) * 2
+        ),
         out_dtype=dtype,
-        further_dtypes=(dtype.name,),
+        further_dtypes=(dtype.name,) * 2,
         strategy=strategy,
         precision=resolve_precision(precision),
         soft_cap=parse_soft_cap(logits_soft_cap),
     )
+    log_row_sum = jnp.log(row_sum)
     validity = jnp.where(labels < weight.shape[1], 1, jnp.nan).astype(dtype)
-    loss = jnp.where(labels < 0, 0, (lse - chosen) * validity)
-    return (loss, lse) if return_logsumexp else loss
+    loss = jnp.where(labels < 0, 0, ((row_max - chosen) + log_row_sum) * validity)
+    return (loss, row_max + log_row_sum) if return_logsumexp else loss

@@ -1,7 +1,8 @@
-"""Cross-entropy's forward kernel: a matmul that keeps two numbers of each row of a tile."""
+"""Cross-entropy's forward kernel: a matmul that keeps three numbers of each row of a tile."""
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubek_jax._arch import Device
 from cubek_jax._compat import pallas
-from cubek_jax._core import Forced, inherited
+from cubek_jax._core import Forced, TileMatmulKind, inherited
 from cubek_jax._kernels.common import activations, exponentials, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Part, Ref
@@ -21,8 +23,9 @@ from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place
 from cubek_jax._kernels.gemm.scheduler import WorkTile
 from cubek_jax._ops.cross_entropy import selector
 from cubek_jax._ops.cross_entropy.problem import CrossEntropyProblem
-from cubek_jax._ops.cross_entropy.reference import reference
+from cubek_jax._ops.cross_entropy.reference import merged, reference
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._ops.matmul.numerics import Numerics
 from cubek_jax._ops.matmul.problem import MatmulProblem
 from cubek_jax._ops.matmul.tiled import kernel as matmul
 from cubek_jax._ops.matmul.tiled import parts
@@ -31,6 +34,8 @@ from cubek_jax._runtime.arguments import broadcast
 from cubek_jax._runtime.target import KernelPlan
 
 type Plan = KernelPlan[CrossEntropyProblem, MatmulBlueprint]
+
+_TF32 = Numerics(("float32", "float32"), allows_tensor_cores=True)
 
 
 def run(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
@@ -49,38 +54,53 @@ def run(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
     labels = tile_ops.mask(labels, (labels < 0) | (labels >= out.shape[-1]), -1)
     epilogue = _RowStatistics(
         labels=pad_to(to_view(labels, tokens, view), (*batch, height)),
-        lse=partial,
+        row_sum=partial,
         chosen=partial,
+        row_max=partial,
         logits=out,
         view=view,
         soft_cap=problem.soft_cap,
         strip=geometry.strip,
         overhangs=width > out.shape[-1],
     )
-    lse, chosen = parts.gemm(
+    partials = parts.gemm(
         plan.name, parts.scheduler(geometry), parts.mainloop(geometry, a, b), epilogue
     )
-    totals = jax.nn.logsumexp(lse, 0), chosen.sum(0)
+    totals = merged(*partials)
     return [from_view(x[..., : shape[-1]], view, tokens, problem.sizes) for x in totals]
 
 
-def _multiply(plan: Plan, product: MatmulProblem, *operands: jax.Array) -> jax.Array:
-    is_planned = replace(product, epilogue=Epilogue()) == selector.first_matmul(plan.problem)
+def _multiply(plan: Plan, product: MatmulProblem, *operands: jax.Array) -> Any:
+    problem, device = plan.problem, plan.device
     hints = inherited(Forced(plan.blueprint), MatmulHints).hints or MatmulHints()
-    blueprint = plan.blueprint if is_planned else _inferred(product, plan.device, hints)
-    own = KernelPlan(name=plan.name, problem=product, blueprint=blueprint, device=plan.device)
+    makes_logits = product.signature.inputs[:2] == problem.signature.inputs[:2]
+    if replace(product, epilogue=Epilogue()) == selector.first_matmul(problem):
+        blueprint = plan.blueprint
+    else:
+        blueprint = _inferred(product, device, hints, makes_logits)
+    is_tf32 = product.numerics == _TF32 and not device.is_interpreted
+    if makes_logits and is_tf32 and blueprint.tile_matmul is TileMatmulKind.REGISTER:
+        # The other passes may run on tensor cores, and must get the same logits.
+        operands = *map(tile_ops.as_tf32, operands[:2]), *operands[2:]
+    own = KernelPlan(name=plan.name, problem=product, blueprint=blueprint, device=device)
     return matmul.run(own, *operands)
 
 
-_inferred = functools.lru_cache(maxsize=256)(matmul_selector.infer)
+@functools.lru_cache(maxsize=256)
+def _inferred(
+    product: MatmulProblem, device: Device, hints: MatmulHints, makes_logits: bool
+) -> MatmulBlueprint:
+    infer = selector.infer_for_logits if makes_logits else matmul_selector.infer
+    return infer(product, device, hints)
 
 
 class _RowStatistics(Part):
-    """For each row of a consumer's tile, the logsumexp and the label's logit, or else 0."""
+    """For each row of a consumer's tile: its softmax's sum and maximum, and its label's logit."""
 
     labels: Ref
-    lse: Ref  # [tiles along the vocabulary, *view], padded to whole tiles.
-    chosen: Ref
+    row_sum: Ref  # [tiles along the vocabulary, *view], padded to whole tiles.
+    chosen: Ref  # 0 if the label is in another tile.
+    row_max: Ref
     logits: Matrices
     view: tuple[str, ...]
     soft_cap: float | None
@@ -89,7 +109,7 @@ class _RowStatistics(Part):
 
     @property
     def results(self) -> list[Ref]:
-        return [self.lse, self.chosen]
+        return [self.row_sum, self.chosen, self.row_max]
 
     def run(self, mainloop: Mainloop, tile: WorkTile, warpgroup: Index, place: Place) -> None:
         (height, width), per_row = mainloop.warpgroup_tile, mainloop.layout.reduce(N)
@@ -109,7 +129,7 @@ class _RowStatistics(Part):
             return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [M]), mainloop.layout)
 
         if cap := self.soft_cap:
-            strips = [activations.tanh(x, 1 / cap, magnified_by=cap) * cap for x in strips]
+            strips = [activations.tanh(x * (1 / cap)) * cap for x in strips]
         # Each strip compares with constants, so that no column's number takes a register.
         to_label, to_end = repeated(labels) - column, left - column
         chosen = tile_ops.mask(strips[0], to_label != 0, 0)
@@ -120,8 +140,9 @@ class _RowStatistics(Part):
                 tile_ops.mask(x, to_end <= n * self.strip, -jnp.inf) for n, x in enumerate(strips)
             ]
         row_max = lax.reduce_max(functools.reduce(lax.max, strips), [N])
-        row_max = tile_ops.mask(row_max, lax.abs(row_max) == jnp.inf, 0)
-        weights = (exponentials.exp(x - repeated(row_max)) for x in strips)
+        shift = tile_ops.mask(row_max, lax.abs(row_max) == jnp.inf, 0)
+        weights = (exponentials.exp(x - repeated(shift)) for x in strips)
         row_sum = lax.reduce_sum(functools.reduce(lax.add, weights), [N])
-        pallas.store(self.lse.at[(across, *rows)], row_max + lax.log(row_sum))
-        pallas.store(self.chosen.at[(across, *rows)], lax.reduce_sum(chosen, [N]))
+        found = row_sum, lax.reduce_sum(chosen, [N]), row_max
+        for gmem, vector in zip(self.results, found, strict=True):
+            pallas.store(gmem.at[(across, *rows)], vector)

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.interpreters import ad
 
+from cubek_jax._core import Signature
 from cubek_jax._ops.cross_entropy import selector
 from cubek_jax._ops.cross_entropy.problem import VOCABULARY, CrossEntropyProblem
-from cubek_jax._ops.cross_entropy.reference import reference
+from cubek_jax._ops.cross_entropy.reference import merged, reference
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import Derivatives
@@ -17,21 +19,23 @@ from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.shard import Shard, from_every_shard, summed_over_shards
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
     results, signature = bind(cross_entropy_p, *primals, **params), params["signature"]
-    signature = dataclasses.replace(signature, inputs=(*signature.inputs, signature.output))
-    fixed = [*primals, results[0]]
-    return results, _DERIVATIVES.tangents(fixed, tangents[:2], results, signature, params)
+    tokens = signature.output
+    signature = Signature((*signature.inputs, tokens, tokens), tokens, (tokens,))
+    fixed, moving = [*primals, *results[1:]], results[:2]
+    changes = _DERIVATIVES.tangents(fixed, tangents[:2], moving, signature, params)
+    return results, [*changes, ad.Zero(jax.typeof(results[2]).to_tangent_aval())]
 
 
 def _per_shard(shard: Shard[CrossEntropyProblem], *operands: jax.Array) -> list[jax.Array]:
-    """Shards of the vocabulary exchange each token's two numbers, and in a gradient dx."""
+    """Shards of the vocabulary exchange each token's three numbers, and in a gradient dx."""
     x, weight, labels, *others = operands
     labels = jnp.maximum(labels, -1) - shard.start(VOCABULARY)
     if shard.problem.wrt or not (axes := shard.mesh_axes(VOCABULARY)):
         return summed_over_shards(shard, x, weight, labels, *others)
     every = from_every_shard(jnp.stack(shard.run(x, weight, labels)), axes)
-    return [jax.nn.logsumexp(every[:, 0], 0), every[:, 1].sum(0)]
+    return merged(*every.swapaxes(0, 1))
 
 
 _CROSS_ENTROPY = Operation(

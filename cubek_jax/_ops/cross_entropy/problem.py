@@ -1,11 +1,11 @@
 """The problem of a cross-entropy, and of its derivatives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-from cubek_jax._core import ArrayType, DifferentiableProblem, Signature
+from cubek_jax._core import HALVES, ArrayType, DifferentiableProblem, Signature
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 FEATURES, VOCABULARY = "d", "v"
@@ -14,9 +14,12 @@ CHUNK = 4096  # The logits of a token that are in memory at once, where any are.
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropyProblem(DifferentiableProblem):
-    """From x, the weight and the labels, to each token's logsumexp and its label's logit.
+    """From x, the weight and the labels, to each token's `row_sum`, `chosen` and `row_max`.
 
-    That logit is 0 for a label out of range. A derivative has the logsumexp as a fourth operand.
+    `row_max` is the largest logit, and counts as a constant. `row_sum` is the sum of
+    `exp(z - row_max)`. One logsumexp in their place would round that sum away among large logits.
+    `chosen` is the label's logit, or 0 for a label out of range. A derivative has `chosen` and
+    `row_max` as operands, after the labels.
     """
 
     precision: Any
@@ -29,7 +32,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @property
     def typical_scales(self) -> dict[int, float]:
-        """Under a unit weight, a gradient's exponentials would overflow."""
+        """Under a unit weight, nearly every exponential of a gradient would be 0 or 1."""
         return {1: self.sizes[FEATURES] ** -0.5}
 
     @property
@@ -39,6 +42,17 @@ class CrossEntropyProblem(DifferentiableProblem):
     @property
     def variant(self) -> str:
         return self.logits(CHUNK).variant + " cap" * bool(self.soft_cap) + f" {self.wrt}"
+
+    @property
+    def tuned_as(self) -> Self:
+        """A key lists one statistic among a derivative's operands, and two among the results."""
+        inputs, (output, *further) = self.signature.inputs, self.signature.outputs
+        return replace(
+            self,
+            operands=self.operands[:4] + self.operands[5:],
+            signature=Signature(inputs[:4] + inputs[5:], output, tuple(further[:1])),
+            further_dtypes=self.further_dtypes[:1],
+        )
 
     @property
     def typical_values(self) -> dict[int, Any]:
@@ -84,7 +98,14 @@ class CrossEntropyProblem(DifferentiableProblem):
         """The one of a chunk that the blueprint is for. A gradient's gives the logits' gradient."""
         if not self.is_gradient:
             return self.logits(columns)
-        return self.logits(columns, *[self.tokens] * 4, VOCABULARY, dtype=self.dtype)
+        product = self.logits(columns, *[self.tokens] * 4, VOCABULARY, dtype=self.dtype)
+        further = (product.signature.output,) * self.keeps_rounding_errors
+        return replace(product, signature=replace(product.signature, further_outputs=further))
+
+    @property
+    def keeps_rounding_errors(self) -> bool:
+        """Whether dx is corrected for the rounding of the logits' gradient to 16 bits."""
+        return self.is_gradient and 0 in self.wrt and self.dtype in HALVES
 
     def why_no_kernel(self) -> str | None:
         return super().why_no_kernel() or self.logits(CHUNK).why_no_kernel()

@@ -11,44 +11,69 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import min_dim
 
 from cubek_jax._compat.sharding import vary_alike
 from cubek_jax._kernels.common import activations, exponentials, tile_ops
 from cubek_jax._kernels.gemm.epilogue import Epilogue
-from cubek_jax._ops.cross_entropy.problem import CHUNK, VOCABULARY, CrossEntropyProblem
+from cubek_jax._ops.cross_entropy.problem import CHUNK, FEATURES, VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.matmul import epilogues
 from cubek_jax._ops.matmul import reference as matmul
 from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.rounding import rounded, shared_offset
 
-type Multiply = Callable[..., jax.Array]  # (MatmulProblem, *operands)
+type Multiply = Callable[..., Any]  # (MatmulProblem, *operands)
 
 _ADD, _TIMES = (
     epilogues.Elementwise((epilogues.Step(op, (epilogues.SUM, epilogues.operand(0))),))
     for op in ("add", "mul")
 )
 _F16_EXPONENT = 14
+_SAMPLE = 64  # So many of the weight's columns show what they all share.
+_LOST = 2  # Beside dx and dw, the key of each row's rounding error.
 
 
 @dataclass(frozen=True)
 class LogitsGradient(Epilogue):
-    """`softmax(z) * d_lse + one_hot(label) * d_chosen`, through any cap."""
+    """`exp(z - row_max) * d_sum`, or `at_label` in the label's column, through any cap."""
 
     soft_cap: float | None
+    rounds_to: str | None  # With a dtype, a second result is what rounding to it loses.
 
-    def apply(self, total: jax.Array, *operands: jax.Array) -> jax.Array:
-        cap = self.soft_cap
-        tanh = activations.tanh(total, 1 / cap, magnified_by=cap) if cap else None
-        return self._gradient(exponentials.exp, total, tanh, *operands)
+    def apply(self, total: jax.Array, *operands: jax.Array) -> Any:
+        cap, (row_max, *others) = self.soft_cap, operands
+        tanh: Any = activations.tanh(total * (1 / cap)) if cap else None
+        gap = lax.min((tanh * cap if cap else total) - row_max, 0.0)
+        dz = _through_softmax(exponentials.exp, gap, tanh, *others)
+        return [dz, dz - dz.astype(self.rounds_to).astype(dz.dtype)] if self.rounds_to else dz
 
-    def plain(self, total: jax.Array, *operands: jax.Array) -> jax.Array:
-        tanh = jnp.tanh(total / self.soft_cap) if self.soft_cap else None
-        return self._gradient(jnp.exp, total, tanh, *operands)
+    def plain(self, total: jax.Array, *operands: jax.Array) -> Any:
+        cap, (row_max, *others) = self.soft_cap, operands
+        tanh: Any = jnp.tanh(total / cap) if cap else None
+        gap = _not_positive((tanh * cap if cap else total) - row_max)
+        dz = _through_softmax(jnp.exp, gap, tanh, *others)
+        if not self.rounds_to:
+            return dz
+        kept = rounded(dz, self.rounds_to)
+        return [kept, dz - kept]
 
-    def _gradient(self, exp: Any, z: jax.Array, tanh: Any, *operands: jax.Array) -> jax.Array:
-        lse, d_lse, d_chosen, label, column = operands
-        z = z if tanh is None else tanh * self.soft_cap
-        dz = exp(z - lse) * d_lse + tile_ops.mask(d_chosen, column != label, 0)
-        return dz if tanh is None else dz * (1.0 - tanh * tanh)
+
+def _through_softmax(exp: Any, gap: jax.Array, tanh: Any, *operands: jax.Array) -> jax.Array:
+    d_sum, at_label, label, column = operands
+    dz = tile_ops.select(column == label, at_label, exp(gap) * d_sum)
+    return dz if tanh is None else dz * (1.0 - tanh * tanh)
+
+
+def _not_positive(gap: jax.Array) -> jax.Array:
+    """A logit that is computed again may pass its row's maximum. It keeps its derivative."""
+    return gap - lax.stop_gradient(jnp.maximum(gap, 0))
+
+
+def merged(row_sums: jax.Array, chosen: jax.Array, row_maxes: jax.Array) -> list[jax.Array]:
+    """The statistics of the whole vocabulary, from those of its parts along axis 0."""
+    row_max = row_maxes.max(0)
+    gaps = exponentials.gap(row_maxes, jnp.broadcast_to(row_max, row_maxes.shape))
+    return [(row_sums * jnp.exp(gaps)).sum(0), chosen.sum(0), row_max]
 
 
 def reference(
@@ -69,46 +94,54 @@ class _Chunks:
     def statistics(self) -> list[jax.Array]:
         def step(start: Any, size: int, totals: list[jax.Array]) -> list[jax.Array]:
             z = self._capped(self._logits(start, size))
-            lse = jnp.logaddexp(totals[0], jax.nn.logsumexp(z, -1))
-            return [lse, totals[1] + self._chosen(z, start)]
+            row_max = z.max(-1, keepdims=True)
+            gaps = exponentials.gap(z, jnp.broadcast_to(row_max, z.shape))
+            own = jnp.exp(gaps).sum(-1), self._chosen(z, start), row_max[..., 0]
+            return merged(*map(jnp.stack, zip(totals, own, strict=True)))
 
-        return self._per_token(step, -jnp.inf)
+        return self._per_token(step, 0, 0, -jnp.inf)
 
     def tangent(self) -> list[jax.Array]:
-        problem, lse = self.problem, self._for_tokens(3)[..., None]
+        problem, row_max = self.problem, self._for_tokens(4)[..., None]
 
         def step(start: Any, size: int, totals: list[jax.Array]) -> list[jax.Array]:
             pairs = enumerate(problem.wrt, problem.fixed)
             terms = [self._logits(start, size, (0, at) if wrt else (at, 1)) for at, wrt in pairs]
             z, dz = jax.jvp(self._capped, [self._logits(start, size)], [sum(terms[1:], terms[0])])
-            return [
-                totals[0] + (jnp.exp(z - lse) * dz).sum(-1),
-                totals[1] + self._chosen(dz, start),
-            ]
+            weights = jnp.exp(_not_positive(z - row_max))
+            return [totals[0] + (weights * dz).sum(-1), totals[1] + self._chosen(dz, start)]
 
-        return self._per_token(step, 0)
+        return self._per_token(step, 0, 0)
 
     def gradient(self) -> list[jax.Array]:
         problem, (x, *_) = self.problem, self.operands
         wanted = dict(zip(problem.wrt, problem.signature.outputs, strict=True))
-        lse, *changes = map(self._for_tokens, (3, 4, 5))
+        chosen, row_max, *changes = map(self._for_tokens, range(3, 7))
         pairs = (problem.signature.inputs[1 - at] + axes for at, axes in wanted.items())
         # So many may be summed before they are rounded again.
         terms = max(
             math.prod(problem.sizes[c] for c in problem.tokens if c not in x) for x in pairs
         )
         scale = _lifting(changes, terms) if problem.dtype == "float16" else None
-        changes = changes if scale is None else [each * scale for each in changes]
+        d_sum, d_chosen = changes if scale is None else [each * scale for each in changes]
+        # Its two terms cancel where a label is confident, so both come from the forward pass.
+        at_label = jnp.exp(_not_positive(chosen - row_max)) * d_sum + d_chosen
+        vectors, wide = (row_max, d_sum, at_label), row_max.dtype
+        rounds_to = problem.dtype if problem.keeps_rounding_errors else None
+        epilogue = LogitsGradient(problem.soft_cap, rounds_to)
 
         def step(start: Any, size: int, totals: dict[int, jax.Array]) -> dict[int, jax.Array]:
             weight, totals = self._columns(1, start, size), dict(totals)
-            label = jnp.clip(self._labels(start), -1, size).astype(lse.dtype)
+            label = jnp.clip(self._labels(start), -1, size).astype(wide)
             if 0 in wanted:  # Or XLA may hold two chunks' gradients at once.
-                label, totals[0] = lax.optimization_barrier((label, totals[0]))
-            first = replace(problem.first_matmul(size), epilogue=LogitsGradient(problem.soft_cap))
-            dz = self.multiply(first, x, weight, lse, *changes, label, lax.iota(lse.dtype, size))
+                label, totals = lax.optimization_barrier((label, totals))
+            first = replace(problem.first_matmul(size), epilogue=epilogue)
+            dz = self.multiply(first, x, weight, *vectors, label, lax.iota(wide, size))
+            if rounds_to:
+                dz, errors = dz
+                totals[_LOST] += errors.sum(-1, dtype=wide)
             if 0 in wanted:
-                totals[0] = self._times(dz, 1, weight, wanted[0], lse.dtype, totals[0])
+                totals[0] = self._times(dz, 1, weight, wanted[0], wide, totals[0])
             if 1 in wanted:
                 unscale = None if scale is None else 1 / scale
                 part = self._times(dz, 0, x, wanted[1], totals[1].dtype, unscale)
@@ -117,11 +150,30 @@ class _Chunks:
             return totals
 
         totals = {
-            at: self._varying(lax.empty(y.shape, y.dtype) if at else jnp.zeros(y.shape, lse.dtype))
+            at: self._varying(lax.empty(y.shape, y.dtype) if at else jnp.zeros(y.shape, wide))
             for at, y in zip(problem.wrt, problem.results, strict=True)
         }
+        if rounds_to:
+            totals[_LOST] = self._varying(jnp.zeros_like(row_max))
         totals = self._fold(step, totals)
+        if rounds_to:
+            totals[0] += self._times_centre(totals.pop(_LOST), wanted[0])
         return [y if at or scale is None else y / scale for at, y in totals.items()]
+
+    def _times_centre(self, lost: jax.Array, axes: str) -> jax.Array:
+        """What dx lacks, if each row of the logits' gradient has `lost` so much to rounding.
+
+        A row sums to zero, so what the weight's columns share cancels. Its rounding errors do not.
+        """
+        problem, own = self.problem, self.problem.signature.inputs[1]
+        sample = self._columns(1, 0, min_dim(problem.sizes[VOCABULARY], _SAMPLE))
+        centre = shared_offset(sample, own.index(VOCABULARY)).astype(lost.dtype)
+        every = problem.tokens + FEATURES
+        a, b = (
+            broadcast(*pair, every, problem.shape_of((*every,)))
+            for pair in ((lost, problem.tokens), (centre, own.replace(VOCABULARY, "")))
+        )
+        return summed_to(a * b, every, axes)
 
     def _fold[T](self, step: Callable[[Any, int, T], T], totals: T) -> T:
         size = self.problem.sizes[VOCABULARY]
@@ -132,10 +184,10 @@ class _Chunks:
             )
         return totals if rest == 0 else step(whole * CHUNK, size - whole * CHUNK, totals)
 
-    def _per_token(self, step: Any, first: float) -> list[jax.Array]:
+    def _per_token(self, step: Any, *firsts: float) -> list[jax.Array]:
         problem, dtype = self.problem, accumulator_dtype(self.problem.dtype)
         shape = problem.shape_of((*problem.tokens,))
-        totals = self._fold(step, [self._varying(jnp.full(shape, x, dtype)) for x in (first, 0)])
+        totals = self._fold(step, [self._varying(jnp.full(shape, x, dtype)) for x in firsts])
         pairs = zip(totals, problem.signature.outputs, strict=True)
         return [summed_to(x, problem.tokens, axes) for x, axes in pairs]
 
@@ -190,6 +242,7 @@ class _Chunks:
         return broadcast(self.operands[number], axes, problem.tokens, shape)
 
     def _varying(self, x: jax.Array) -> jax.Array:
+        """A loop's carry must vary over the same mesh axes from the start."""
         return vary_alike(x, *self.operands)[0]
 
 

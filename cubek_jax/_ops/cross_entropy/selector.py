@@ -1,9 +1,11 @@
 """Picks a cross-entropy's blueprint, which is that of the matmul that makes its logits."""
 
 import functools
+from dataclasses import replace
 
-from cubek_jax._arch import Device, cost, mosaic
-from cubek_jax._core import TileMatmulKind, require
+from cubek_jax._arch import Device, cost
+from cubek_jax._core import ArrayType, TileMatmulKind, require
+from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.cross_entropy.problem import CHUNK, VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
@@ -39,16 +41,17 @@ class StatisticsGeometry(variants.VariantGeometry):
     def _warp_columns(self) -> int:
         return self.tiling.tile.n * self.tiling.partition.n
 
-    def shared_memory_bytes(self, depth: int) -> int:
-        return super().shared_memory_bytes(depth) + mosaic.EXCHANGE_BYTES * (not self.uses_tma)
+    @property
+    def reduces(self) -> bool:
+        return True
+
+    def buffers(self, depth: int) -> dict[str, ArrayType]:
+        return {name: x for name, x in super().buffers(depth).items() if name != "result"}
 
     def validate(self) -> None:
         super().validate()
         is_taken, stage = self.strip == _STRIP or self.consumers == 1, tuple(self.tiling.stage)
         require(is_taken, "stage", stage, "only in a block of 4 can warps share a row")
-
-    def _own_buffers(self) -> list[int]:
-        return []
 
 
 def whole_product(problem: CrossEntropyProblem) -> MatmulProblem:
@@ -73,11 +76,25 @@ def is_fused(problem: CrossEntropyProblem, kind: TileMatmulKind | None) -> bool:
 
 def infer(problem: CrossEntropyProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
     if not is_fused(problem, hints.tile_matmul):
-        return matmul.infer(first_matmul(problem), device, hints)
+        return infer_for_logits(first_matmul(problem), device, hints)
     product = whole_product(problem)
     return variants.infer(
         functools.partial(StatisticsGeometry.of, product, device), product, device, hints
     )
+
+
+def infer_for_logits(product: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
+    """A blueprint for one chunk, which sums each logit in the order that every other pass does.
+
+    A weight is `exp(z - row_max)`, so the last bits of a large `z` matter. Tensor cores keep one
+    order whatever their tiles, if nothing is split. FMAs do not, so they plan for the bare product.
+    """
+    if hints.tile_matmul is TileMatmulKind.REGISTER or not product.numerics.allows_tensor_cores:
+        bare = replace(product, operands=product.operands[:2], signature=product.product)
+        return matmul.infer(replace(bare, out_dtype="float32", epilogue=Epilogue()), device, hints)
+    best = TileMatmulKind.WGMMA if device.arch.has_wgmma else TileMatmulKind.MMA
+    whole = replace(hints, tile_matmul=hints.tile_matmul or best, splits=hints.splits or 1)
+    return matmul.infer(product, device, whole)
 
 
 def validate(problem: CrossEntropyProblem, device: Device, blueprint: MatmulBlueprint) -> None:

@@ -19,7 +19,7 @@ def run(plan: KernelPlan[GatedProblem, MatmulBlueprint], *operands: jax.Array) -
     x, gate, up = aligned(problem, *operands)
     a, b = (parts.laid_out(geometry, each, [x, gate]) for each in (geometry.lhs, geometry.rhs))
     fields, side = parts.mainloop_fields(geometry, a, b), int(geometry.weight is geometry.rhs)
-    second = replace(fields["ab"[side]], gmem=parts.laid_out(geometry, geometry.weight, [x, up]))
+    second = parts.second_factor(geometry, parts.laid_out(geometry, geometry.weight, [x, up]))
     mainloop = (sm90 if geometry.uses_tma else sm80).DualMainloop(
         **fields, second=second, side=side
     )

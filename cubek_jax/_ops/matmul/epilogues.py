@@ -1,7 +1,6 @@
 """The epilogues that our operations fuse into a matmul."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -70,7 +69,7 @@ _PLAIN: dict[str, Callable[..., jax.Array]] = {
     **{dtype: functools.partial(rounded, dtype=dtype) for dtype in HALVES},
 }
 _IN_KERNELS = _PLAIN | {
-    "tanh": functools.partial(activations.tanh, factor=1.0, magnified_by=math.inf),
+    "tanh": activations.tanh,
     "logistic": activations.sigmoid,
     **{name: functools.partial(activations.activate, name=name) for name in ACTIVATIONS if name},
     **{dtype: lambda x, dtype=dtype: x.astype(dtype).astype(x.dtype) for dtype in HALVES},

@@ -32,6 +32,7 @@ from cubek_jax._runtime.target import KernelPlan
 type Named = Mapping[str, jax.Array]
 
 _ROWS, _COLUMNS = range(2)
+_LARGEST = float(jnp.finfo(jnp.float32).max)
 
 
 def run(plan: KernelPlan[NormProblem, ReduceBlueprint], *operands: jax.Array) -> list[jax.Array]:
@@ -143,7 +144,8 @@ class _Rows:
 
         means = dict(self._means(terms))
         if shift:
-            means["cc"] = jnp.maximum(means["cc"] - means["c"] * means["c"], 0.0)
+            square = jnp.minimum(means["c"] * means["c"], _LARGEST)  # Or two infinities give NaN.
+            means["cc"] = jnp.maximum(means["cc"] - square, 0.0)
         rstd = lax.rsqrt(means.pop("cc") + problem.epsilon)
         if "gc" in means:
             means["gc"] = (means["gc"] - means["g"] * means["c"] if shift else means["gc"]) * rstd

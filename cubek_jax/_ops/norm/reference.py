@@ -13,13 +13,14 @@ from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
 def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:
     arrays = _widened(problem, operands)
     given = dict(zip(problem.roles, arrays, strict=False))
-    normal, rstd = _normalised(problem, given["x"])
+    x, rstd = _centred(problem, given["x"])
+    normal = x * rstd
     scale, linear = given.get("scale", 1), arrays[len(given) :]
 
     def through_x(change: jax.Array) -> jax.Array:
         """The Jacobian of `normal` is symmetric."""
         centred = change - _mean(change) if problem.centres else change
-        return (centred - normal * _mean(change * normal)) * rstd
+        return (centred - normal * (_mean(change * x) * rstd)) * rstd
 
     if problem.is_gradient:
         (dy,) = linear
@@ -28,8 +29,8 @@ def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:
     elif problem.is_tangent:
         pairs = zip(problem.moving, linear, strict=True)
         terms = [
-            through_x(x) * scale if role == "x" else x * normal if role == "scale" else x
-            for role, x in pairs
+            through_x(d) * scale if role == "x" else d * normal if role == "scale" else d
+            for role, d in pairs
         ]
         results = [sum(terms[1:], terms[0])]
     else:
@@ -48,12 +49,19 @@ def _widened(problem: NormProblem, operands: Sequence[jax.Array]) -> list[jax.Ar
     return [broadcast(x.astype(dtype), own, axes, problem.shape_of((*axes,))) for x, own in pairs]
 
 
-def _normalised(problem: NormProblem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _centred(problem: NormProblem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """x less any mean, and the factor that normalises it."""
+    # A weight's gradient is a sum down the columns. XLA would make one fusion of all the work
+    # along the rows, and store its f32 result for that sum, unless the statistics stand apart.
+    apart = lax.optimization_barrier if problem.is_gradient and "scale" in problem.moving else _same
     if problem.centres:
-        x -= lax.stop_gradient(_mean(x))
-        x -= _mean(x)  # What the first mean's rounding left.
-    rstd = lax.rsqrt(_mean(x * x) + problem.epsilon)
-    return x * rstd, rstd
+        x -= lax.stop_gradient(apart(_mean(x)))
+        x -= apart(_mean(x))  # What the first mean's rounding left.
+    return x, apart(lax.rsqrt(_mean(x * x) + problem.epsilon))
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x
 
 
 def _mean(x: jax.Array) -> jax.Array:

@@ -102,5 +102,5 @@ def _laid_out(
     number = geometry.number_of(array)
     x, axes = operands[number].astype(geometry.loaded_dtype(array)), problem.axes[number]
     view = (GROUPS,) * (GROUPS in axes) + array.view
-    x = to_view(parts.rounded_if_copied(geometry, array, x), axes, view)
+    x = to_view(parts.rounded_for_wgmma(geometry, array, x), axes, view)
     return pad_to(x, x.shape[:-2] + geometry.padded_shape(array))

@@ -29,7 +29,7 @@ type Tiles = dict[str, Any]  # By the name of a result.
 
 def split(x: jax.Array, problem: AttentionProblem) -> list[jax.Array]:
     parts = [x.astype(problem.mma_dtype)]
-    for _ in range(problem.parts - 1):
+    for _ in range(problem.weight_parts - 1):
         # Without the barrier the compiler rounds them one by one, and not in pairs.
         parts[-1] = lax.optimization_barrier(parts[-1])
         x -= parts[-1].astype(jnp.float32)
@@ -41,9 +41,13 @@ def transposed(parts: Parts) -> Parts:
     return [x.transpose((1, 0)) for x in parts]
 
 
-def orders(parts: int) -> list[tuple[int, int]]:
-    """The products of parts that matter, smallest first: three of four, or six of nine."""
-    return [(x, order - x) for order in reversed(range(parts)) for x in range(order + 1)]
+def orders(left: int, right: int, *, is_transposed: bool = False) -> list[tuple[int, int]]:
+    """The products of parts that matter, smallest first: three of four, or six of nine.
+
+    `K Q^T` `is_transposed`, and must be summed in the order of `Q K^T` to have the same bits.
+    """
+    pairs = ((x, order - x) for order in reversed(range(left)) for x in range(order + 1))
+    return [(y, x) if is_transposed else (x, y) for x, y in pairs if y < right]
 
 
 def field_of(name: str) -> tuple[int, ...]:

@@ -58,17 +58,17 @@ def _forward(geometry: Geometry, given: Named, written: Named) -> list[jax.Array
         _in_axes(geometry, x, written[x], axes) for x in ("row_max", "log_row_sum")
     )
     (out, *remainders), row_max, log_row_sum = (x[0] for x in parts), row_maxes[0], log_row_sums[0]
-    if is_split := len(row_maxes) > 1:
+    if len(row_maxes) > 1:
         row_max, log_row_sum, log_shares = exponentials.merge_logs(
-            row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given)
+            row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given, axes)
         )
-    lse, log_row_sum, of_keys = definitions.with_sinks(problem, given, row_max, log_row_sum)
-    if is_split:
+        of_keys = definitions.share_of_keys(problem, given, row_max, log_row_sum)
         shares = exponentials.shares(log_shares) * of_keys[None]
         shares = broadcast(shares, SPLIT + axes, SPLIT + out_axes, parts[0].shape)
         out, *remainders = remainder.merged(parts, lambda x: (x * shares).sum(0), problem.out_dtype)
     if problem.has_remainder and not remainders:
         remainders = [jnp.zeros_like(out)]
+    lse = definitions.logsumexp(problem, given, row_max, log_row_sum)
     return [out, lse, row_max, log_row_sum, *remainders]
 
 

@@ -12,7 +12,7 @@ from cubek_jax._kernels.common.online_softmax import TILE
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, Tiles, split
 from cubek_jax._ops.attention.fused.scheduler import Block
-from cubek_jax._ops.attention.fused.scores import ScoreTile, Slope
+from cubek_jax._ops.attention.fused.scores import ScoreTile, Slope, unless_saturated
 from cubek_jax._ops.attention.problem import DerivativeProblem
 
 
@@ -29,14 +29,15 @@ def of_scores(tile: ScoreTile, p: jax.Array, dp: Any, slope: Slope) -> tuple[Any
     if dp is not None:
         dp = tile.drop(dp) * (1 / (1 - rate)) if (rate := problem.dropout_rate) else dp
         ds = (dp - tile.read("delta")) * p  # dS = P * (dP - D)
+        assert isinstance(problem, DerivativeProblem)
+        ds = unless_saturated(ds, p) if problem.lse_is_unused else ds
         if "dbias" in spec.results:
-            assert isinstance(problem, DerivativeProblem)
             ds = slope(ds, *problem.wrt)
         else:
             ds = slope(ds, "product")
             if spec.is_scaled and not problem.scale:  # A traced scale may change between matrices.
                 ds *= tile.scale
-            ds = ds.astype(problem.dtype)
+            ds = ds.astype(problem.weight_dtype)
     dropped = tile.drop(p).astype(problem.dtype) if "dv" in spec.results else None
     # The causal mask, and every other. It comes last, so no NaN from a hidden logit is left.
     masked = tile.mask((ds, dropped), 0)

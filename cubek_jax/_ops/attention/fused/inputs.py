@@ -11,7 +11,7 @@ from cubek_jax._core import FP8
 from cubek_jax._kernels.common import exponentials, tile_ops
 from cubek_jax._kernels.common.launch import Sliced
 from cubek_jax._kernels.common.views import pad_to, to_view
-from cubek_jax._ops.attention import remainder
+from cubek_jax._ops.attention import definitions, remainder
 from cubek_jax._ops.attention.fused import block_table
 from cubek_jax._ops.attention.fused.arrays import FIELD, PART
 from cubek_jax._ops.attention.fused.geometry import Geometry
@@ -70,10 +70,11 @@ def _operand(geometry: Geometry, role: str, x: jax.Array, whole: jax.Array) -> A
 
 def _parts(x: jax.Array, count: int) -> jax.Array:
     """Numbers that bf16 holds, and whose sum is nearest to `x`."""
-    parts = []
-    for _ in range(count):
-        parts.append(rounded(x, jnp.bfloat16))
+    largest = float(jnp.finfo(jnp.bfloat16).max)  # The largest f32 numbers would round to infinity.
+    parts = [rounded(jnp.clip(x, -largest, largest), jnp.bfloat16)]
+    for _ in range(count - 1):
         x -= parts[-1]
+        parts.append(rounded(x, jnp.bfloat16))
     return jnp.stack([part.astype(jnp.bfloat16) for part in parts])
 
 
@@ -88,6 +89,10 @@ def _statistics(geometry: Geometry, given: Named) -> jax.Array:
     if not geometry.spec.is_tangent:  # D = rowsum(dO * O) - dL
         delta = (wide("cotangent") * precise_output(geometry, given, axes)).sum(-1)
         delta -= wide("lse_cotangent")
-    fields = row_max, wide("log_row_sum") * exponentials.LOG2_E, delta
+    log_row_sum = wide("log_row_sum")
+    if problem.has("sinks"):
+        gap = definitions.sink_gap(problem, given, row_max, axes)
+        log_row_sum = jnp.logaddexp(log_row_sum, gap)
+    fields = row_max, log_row_sum * exponentials.LOG2_E, delta
     stacked = jnp.stack([tile_ops.mask(x, row_max == -jnp.inf, 0) for x in fields])
     return pad_to(to_view(stacked, FIELD + axes, array.view), array.shape)

@@ -39,9 +39,12 @@ def evaluator(
         if step.op == "read":
             return read_table(inputs[0].value, value(step.inputs[1]))
         if step.op == "div" and inputs[1].op == "constant" and "float" in step.dtype.name:
-            with np.errstate(divide="ignore"):
-                reciprocal = constant(1 / constant_of(inputs[1]).astype(np.float32))
-            return elementwise.apply("mul", {}, step.dtype, value(step.inputs[0]), reciprocal)
+            x, divisor = value(step.inputs[0]), constant_of(inputs[1]).astype(np.float32)
+            with np.errstate(divide="ignore", over="ignore"):
+                reciprocal = constant(1 / divisor)
+            if abs(np.frexp(divisor)[0]) == 0.5:  # A power of two's reciprocal is exact.
+                return elementwise.apply("mul", {}, step.dtype, x, reciprocal)
+            return elementwise.apply("div", {}, step.dtype, x, constant(divisor), reciprocal)
         return elementwise.apply(step.op, dict(step.value), step.dtype, *map(value, step.inputs))
 
     return value

@@ -10,7 +10,13 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._arch import WGMMA
-from cubek_jax._kernels.common import activations, indexing, lookups, mask_tracing, tile_ops
+from cubek_jax._kernels.common import (
+    activations,
+    indexing,
+    lookups,
+    mask_tracing,
+    tile_ops,
+)
 from cubek_jax._kernels.common.exponentials import LOG2_E
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
@@ -27,6 +33,17 @@ from cubek_jax._ops.attention.problem import DIAGONALS, ROLES
 
 # Multiplies by the logits' derivative by "product", which is `scale * s`, "bias" or a term.
 type Slope = Callable[[jax.Array, str], jax.Array]
+
+_HARMLESS_CAP = 128  # Up to here, a rough tanh errs less than the rounding of the weights.
+_SATURATED = 1 - 2.0**-21  # A weight of 1, with room for the rounding of `log_row_sum`.
+
+
+def unless_saturated(terms: jax.Array, p: jax.Array) -> jax.Array:
+    """Zero at a key that has all of its row's weight, since its logit cannot move the output.
+
+    There a derivative is the difference of two equal numbers, which were summed in other orders.
+    """
+    return tile_ops.mask(terms, p > _SATURATED, 0)
 
 
 class ScoreTile:
@@ -51,7 +68,8 @@ class ScoreTile:
         if not problem.scores_are_logits:  # The exponent's multiply then applies the scale.
             return s if problem.scale else s * lax.sign(self.scale), lambda x, _: x
         if cap := problem.soft_cap:
-            tanh = activations.tanh(s, self.scale * (1 / cap), magnified_by=cap)
+            factor, is_rough = self.scale * (1 / cap), cap <= _HARMLESS_CAP and problem.parts < 3
+            tanh = activations.rough_tanh(s, factor) if is_rough else activations.tanh(s * factor)
             s = tanh * cap
         else:
             s *= self.scale

@@ -26,12 +26,13 @@ def nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
 
 def _sums_rounded(consumer: Consumer) -> bool:
     """With dropout the weights that are multiplied would not sum to one in any case."""
-    return consumer.geometry.writes_remainder and not consumer.geometry.problem.dropout_rate
+    problem = consumer.geometry.problem
+    return problem.has_remainder and problem.weight_parts == 1 and not problem.dropout_rate
 
 
 def rounded(consumer: Consumer, update: Update) -> tuple[OnlineSoftmax, Parts]:
     (softmax, p, alpha), problem = update, consumer.geometry.problem
-    softmax, p = softmax.round(p, alpha, problem.dtype)
+    softmax, p = softmax.round(p, alpha, problem.weight_dtype)
     return softmax, split(p, problem)
 
 

@@ -18,7 +18,7 @@ from cubek_jax._kernels.common.online_softmax import TILE, lane_sums, no_lane_su
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, Tiles, split, transposed
 from cubek_jax._ops.attention.fused.scheduler import Block
-from cubek_jax._ops.attention.fused.scores import ScoreTile
+from cubek_jax._ops.attention.fused.scores import ScoreTile, unless_saturated
 
 
 def consume(consumer: Consumer) -> Index:
@@ -49,8 +49,9 @@ def _step(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:
     pairs, totals = [], dict(totals)
     if weighted is not None:
         totals["d_lse"] = lane_sums(totals["d_lse"], weighted)
+        weighted = unless_saturated(weighted, p)
         # With the very weights that multiply V, what the values have in common cancels.
-        as_multiplied = weighted.astype(problem.dtype).astype(jnp.float32)
+        as_multiplied = weighted.astype(problem.weight_dtype).astype(jnp.float32)
         totals["rounded_d_lse"] = lane_sums(totals["rounded_d_lse"], as_multiplied)
         pairs.append((split(tile.drop(weighted), problem), operands["value"]))
     if weights is not None:

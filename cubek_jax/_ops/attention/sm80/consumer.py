@@ -79,7 +79,8 @@ class Consumer(consumer.Consumer):
         return self.loader.buffers[role].smem
 
     def product(self, pairs: Pairs) -> jax.Array:
-        return self._added(fill(self.geometry.warpgroup_tile, 0, jnp.float32, TILE), pairs, 0)
+        zeros = fill(self.geometry.warpgroup_tile, 0, jnp.float32, TILE)
+        return self._added(zeros, pairs, of_keys=self.geometry.spec.holds_keys)
 
     def accumulate(
         self, totals: Tiles, factors: Mapping[str, Pairs], release: Callable[[], None]
@@ -116,7 +117,9 @@ class Consumer(consumer.Consumer):
     def _warps(self) -> Warps:
         return Warps((WARPGROUP_WARPS, 1), self.loader.threads.is_interpreted)
 
-    def _added(self, total: jax.Array, pairs: Pairs, first_column: int = 0) -> jax.Array:
+    def _added(
+        self, total: jax.Array, pairs: Pairs, first_column: int = 0, *, of_keys: bool = False
+    ) -> jax.Array:
         warps = self._warps
 
         def fragments(side: int, x: Any, k: int) -> jax.Array:
@@ -129,7 +132,7 @@ class Consumer(consumer.Consumer):
         for pair in pairs:
             for k in range(0, pair[1][0].shape[0], _DEPTH):
                 a, b = ([fragments(side, x, k) for x in pair[side]] for side in (0, 1))
-                for first, second in orders(len(a)):
+                for first, second in orders(len(a), len(b), is_transposed=of_keys):
                     total = warps.multiply(total, a[first], b[second])
         return total
 

@@ -58,7 +58,7 @@ def _forward(consumer: Consumer, block: Block, state: State) -> State:
     problem = consumer.geometry.problem
     s = consumer.product([(operands["query"], transposed(operands["key"]))])
     running, weights, alpha = softmax.update_softmax(consumer, block, running, s)
-    p = split(weights.astype(problem.dtype), problem)
+    p = split(weights.astype(problem.weight_dtype), problem)
     if (sums := running.rounded_row_sums) is not None:
         sums = consumer.add_row_sums(sums * along_rows(alpha, sums.shape), p)
         running = running._replace(rounded_row_sums=sums)

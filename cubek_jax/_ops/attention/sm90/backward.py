@@ -71,7 +71,7 @@ def _recompute(
     overlaps = dp_acc is not None and not (problem.soft_cap or geometry.has_long_score_mod)
     if not overlaps:
         consumer.release_after_wgmma(done, block.step)
-    in_flight = len(orders(problem.parts)) if overlaps else None
+    in_flight = len(orders(problem.parts, problem.parts)) if overlaps else None
     s, slope = tile.modify(plgpu.wgmma_accumulator_load(s_acc, wait_n=in_flight))
     p = tile.weights(s)
     if overlaps:
@@ -107,4 +107,4 @@ def _accumulate_all(
 
 def _multiply(spec: KernelSpec, product: Ref, of_queries: Parts, of_keys: Parts) -> None:
     rows, columns = (of_keys, of_queries) if spec.holds_keys else (of_queries, of_keys)
-    products.issue(product, rows, transposed(columns))
+    products.issue(product, rows, transposed(columns), is_transposed=spec.holds_keys)

@@ -32,7 +32,7 @@ class Geometry(TmaLayouts):
         problem, tile = self.problem, math.prod(self.warpgroup_tile) // WARPGROUP_THREADS
         fits = self.accumulator_registers + tile // 2 <= _OVERLAP_REGISTERS
         # A user's arithmetic may be of any length.
-        is_lean = not (problem.mask or self.has_long_score_mod) and problem.parts == 1
+        is_lean = not (problem.mask or self.has_long_score_mod) and problem.weight_parts == 1
         return fits and is_lean and self.blueprint.pipeline_depth > 1
 
     @property

@@ -19,9 +19,9 @@ from cubek_jax._ops.attention.fused.consumer import Pairs, Parts, orders
 _STRIP = 64
 
 
-def issue(acc: Ref, left: Parts, right: Parts) -> None:
+def issue(acc: Ref, left: Parts, right: Parts, *, is_transposed: bool = False) -> None:
     """`acc += left @ right`, smallest products first. Nothing waits for them."""
-    for first, second in orders(len(left)):
+    for first, second in orders(len(left), len(right), is_transposed=is_transposed):
         plgpu.wgmma(acc, left[first], right[second])
 
 

@@ -16,7 +16,7 @@ from cubek_jax._kernels.sm80 import unpacking as sm80
 from cubek_jax._kernels.sm90 import unpacking as sm90
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
-from cubek_jax._ops.matmul.quantised.reference import widened
+from cubek_jax._ops.matmul.quantised.reference import scaled
 from cubek_jax._ops.matmul.quantised.selector import PackedGeometry
 from cubek_jax._ops.matmul.tiled import kernel as matmul
 from cubek_jax._ops.matmul.tiled import parts
@@ -32,8 +32,8 @@ class _EveryProduct(Epilogue):
 def run(plan: KernelPlan[QuantisedProblem, MatmulBlueprint], *operands: jax.Array) -> jax.Array:
     problem, scale = plan.problem, operands[2]
     if not plan.blueprint.in_place:
-        dense: Any = replace(plan, problem=problem.widened)  # type: ignore[arg-type]
-        return matmul.run(dense, *widened(problem, *operands))
+        dense: Any = replace(plan, problem=problem.scaled)  # type: ignore[arg-type]
+        return matmul.run(dense, *scaled(problem, *operands))
     geometry, tokens = PackedGeometry.of(problem, plan.device, plan.blueprint), problem.token_count
     writer = replace(parts.epilogue(geometry, []), epilogue=_EveryProduct())
     outs = parts.gemm(

@@ -1,17 +1,24 @@
 """The problem of a matmul with a quantised weight."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from cubek_jax._core import FP8, HALVES, ArrayType, Problem, Signature, extent
+from cubek_jax._kernels.gemm.epilogue import Epilogue, Tile
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 GROUPS = "G"  # Those of the contracted axis, where the scale has any. "k" runs within one.
 BITS = {"int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
 WORD_BITS = 16
 _LEAST_SIDE, _LEAST_GROUP = 8, 16
+
+
+@dataclass(frozen=True)
+class Scaling(Epilogue):
+    def apply(self, total: Tile, *operands: Tile) -> Tile:
+        return total * operands[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +53,19 @@ class QuantisedProblem(Problem):
             signature=Signature(inputs, out),
             out_dtype=self.out_dtype,
             precision=self.precision,
+        )
+
+    @cached_property
+    def scaled(self) -> MatmulProblem:
+        """`widened`, with a factor for its sums. That takes what would round the weight."""
+        plain, out = self.widened, self.signature.output
+        axes = "".join(c for c in self.signature.inputs[2] if c in out and c != GROUPS)
+        dtype = "float64" if plain.operands[0].dtype == "float64" else "float32"
+        return replace(
+            plain,
+            operands=(*plain.operands, ArrayType(self.shape_of((*axes,)), dtype)),
+            signature=Signature((*plain.signature.inputs, axes), out),
+            epilogue=Scaling(),
         )
 
     @property

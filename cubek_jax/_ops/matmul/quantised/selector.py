@@ -7,7 +7,7 @@ import functools
 from dataclasses import replace
 
 from cubek_jax._arch import WARPGROUP_THREADS, WGMMA, Device, cost
-from cubek_jax._core import Choice, is_legal, ranked, require
+from cubek_jax._core import ArrayType, Choice, is_legal, ranked, require
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.quantised.problem import GROUPS, QuantisedProblem
 from cubek_jax._ops.matmul.tiled import estimates, variants
@@ -33,6 +33,10 @@ class PackedGeometry(variants.VariantGeometry):
     @property
     def results(self) -> int:
         return self.products
+
+    def buffers(self, depth: int) -> dict[str, ArrayType]:
+        found = super().buffers(depth)
+        return found | {"stages 0": replace(found["stages 0"], dtype="uint16")}
 
     @property
     def registers(self) -> int:
@@ -69,7 +73,7 @@ def always_unpacks(problem: QuantisedProblem) -> bool:
 
 
 def infer(problem: QuantisedProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
-    blueprints = [replace(matmul.infer(problem.widened, device, hints), in_place=False)]
+    blueprints = [replace(matmul.infer(problem.scaled, device, hints), in_place=False)]
     if not problem.why_not_packed:
         geometry = functools.partial(PackedGeometry.of, problem, device)
         blueprints.append(variants.infer(geometry, problem.packed, device, hints, in_place=True))
@@ -82,7 +86,7 @@ def infer(problem: QuantisedProblem, device: Device, hints: MatmulHints) -> Matm
 
 def validate(problem: QuantisedProblem, device: Device, blueprint: MatmulBlueprint) -> None:
     if not blueprint.in_place:
-        return matmul.validate(problem.widened, device, blueprint)
+        return matmul.validate(problem.scaled, device, blueprint)
     require(not problem.why_not_packed, "in_place", True, f"that kernel {problem.why_not_packed}")
     return PackedGeometry.of(problem, device, blueprint).validate()
 
@@ -92,4 +96,4 @@ def estimate(problem: QuantisedProblem, device: Device, blueprint: MatmulBluepri
         seconds = estimates.seconds(PackedGeometry.of(problem, device, blueprint))
         return seconds + cost.copy_seconds(device, 2 * problem.result.nbytes * blueprint.splits)
     widening = cost.copy_seconds(device, problem.widened.operands[1].nbytes * 3 // 4)
-    return matmul.estimate(problem.widened, device, blueprint) + widening
+    return matmul.estimate(problem.scaled, device, blueprint) + widening

@@ -7,7 +7,17 @@ from dataclasses import replace
 from functools import cached_property
 
 from cubek_jax._arch import VECTOR_BYTES, Device, cost, mosaic
-from cubek_jax._core import FLOATS, ITEMSIZE, MAX_EXTENT, Slice, View, ceil_div, require, round_up
+from cubek_jax._core import (
+    FLOATS,
+    ITEMSIZE,
+    MAX_EXTENT,
+    ArrayType,
+    Slice,
+    View,
+    ceil_div,
+    require,
+    round_up,
+)
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
@@ -38,9 +48,21 @@ class Geometry(abc.ABC):
     def validate(self) -> None:
         """Raises `InvalidBlueprintError` unless the kernel can be built."""
 
-    @abc.abstractmethod
+    def buffers(self, depth: int) -> dict[str, ArrayType]:
+        """A block's shared memory at this pipeline depth.
+
+        The kernel allocates only from this list, so validation counts all that it takes.
+        """
+        return {}
+
+    @property
+    def reduces(self) -> bool:
+        """Whether the kernel has a reduction. Mosaic sets room aside for any, even in a thread."""
+        return False
+
     def shared_memory_bytes(self, depth: int) -> int:
-        """What a block needs at this pipeline depth; never below what Mosaic allocates."""
+        sizes = [x.nbytes for x in self.buffers(depth).values()]
+        return mosaic.shared_memory_bytes(sizes + [mosaic.EXCHANGE_BYTES] * self.reduces)
 
     @property
     def step_k(self) -> int:
@@ -141,7 +163,7 @@ class Geometry(abc.ABC):
 
     @property
     def copied(self) -> list[Matrices]:
-        """The arrays that XLA pads, slices, transposes, converts, or applies the epilogue to."""
+        """The arrays that XLA pads, slices, transposes, converts, rounds or finishes."""
         return [x for x in self.arrays if self._is_changed(x) or self.padded_shape(x) != x.shape]
 
     def _is_changed(self, array: Matrices) -> bool:
@@ -149,7 +171,12 @@ class Geometry(abc.ABC):
             return array.reordered or not self.fuses_epilogue
         number, problem = self.number_of(array), self.problem
         is_cut = problem.slice_of(number) and not self.slice_of(array)
-        return bool(is_cut) or problem.operands[number].dtype != self.loaded_dtype(array)
+        is_cast = problem.operands[number].dtype != self.loaded_dtype(array)
+        return bool(is_cut) or is_cast or self.is_rounded_by_xla(array)
+
+    def is_rounded_by_xla(self, operand: Matrices) -> bool:
+        """Whether XLA rounds an f32 operand to TF32 before the kernel reads it."""
+        return False
 
     def _validate_grid(self, blocks: int, steps_in_a_row: int) -> None:
         block, splits = self.tiling.block, self.blueprint.splits
@@ -219,8 +246,21 @@ class PipelinedGeometry(Geometry):
 
     @property
     def stage_bytes(self) -> list[int]:
-        block, dtypes = self.tiling.block, [self.loaded_dtype(x) for x in (self.lhs, self.rhs)]
-        return [block[side] * self.step_k * ITEMSIZE[dtypes[side]] for side in self.sides]
+        return [self._stages(side, 1).nbytes for side in self.sides]
+
+    def stage_shape(self, operand: Matrices) -> tuple[int, int]:
+        """One step of an operand, with its contiguous side last."""
+        tile = self.factor_tile(operand is self.rhs)
+        return tile[::-1] if operand.transposed else tile
+
+    def factor_tile(self, side: int) -> tuple[int, int]:
+        """The rows and columns of one step of lhs (0) or rhs (1)."""
+        size = self.tiling.block[side]
+        return (self.step_k, size) if side else (size, self.step_k)
+
+    def _stages(self, side: int, depth: int) -> ArrayType:
+        operand = self.arrays[side]
+        return ArrayType((depth, *self.stage_shape(operand)), self.loaded_dtype(operand))
 
     @property
     def tiles_in_flight(self) -> int:
@@ -264,15 +304,18 @@ class PipelinedGeometry(Geometry):
         steps = self.steps // self.blueprint.splits
         return min(self.blueprint.tail_splits, self.resident_clusters // self.tail_tiles, steps)
 
-    def shared_memory_bytes(self, depth: int) -> int:
-        stages = [depth * nbytes for nbytes in self.stage_bytes]
-        own = [self.consumers * mosaic.STORE_STAGES * nbytes for nbytes in self._own_buffers()]
-        tickets = [mosaic.TICKET_BYTES] * (self.blueprint.tail_splits > 1)
-        return mosaic.shared_memory_bytes(stages + own + tickets)
+    def buffers(self, depth: int) -> dict[str, ArrayType]:
+        found = {f"stages {n}": self._stages(side, depth) for n, side in enumerate(self.sides)}
+        found["result"] = self._for_each_consumer(self.subtile, self.written_dtype)
+        if self.blueprint.tail_splits > 1:
+            found["arrivals"] = ArrayType((self.consumers,), "int32")
+        return found
 
-    def _own_buffers(self) -> list[int]:
-        """The bytes of what each consumer has two of."""
-        return [math.prod(self.subtile) * self.out_itemsize]
+    def buffer(self, name: str) -> ArrayType:
+        return self.buffers(self.blueprint.pipeline_depth)[name]
+
+    def _for_each_consumer(self, shape: Sequence[int], dtype: str) -> ArrayType:
+        return ArrayType((self.consumers, mosaic.STORE_STAGES, *shape), dtype)
 
     def padded_shape(self, array: Matrices) -> tuple[int, ...]:
         """Copies need rows that start on 16-byte boundaries, and TMA room where it cannot clip."""

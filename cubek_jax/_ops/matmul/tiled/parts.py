@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from cubek_jax._core import View
+from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.launch import Sliced
 from cubek_jax._kernels.common.views import from_view, pad_to, to_view
 from cubek_jax._kernels.gemm.layout import Matrices
@@ -25,7 +24,6 @@ from cubek_jax._ops.matmul import reference
 from cubek_jax._ops.matmul.tiled import sm80_parts, sm90_parts
 from cubek_jax._ops.matmul.tiled.geometry import SPLIT, Geometry, PipelinedGeometry
 from cubek_jax._ops.matmul.tiled.tensor_cores import TensorCoreGeometry
-from cubek_jax._ops.matmul.tiled.wgmma.geometry import WgmmaGeometry
 
 
 def scheduler_fields(geometry: PipelinedGeometry) -> dict[str, Any]:
@@ -58,27 +56,32 @@ def mainloop_fields(geometry: PipelinedGeometry, a: Any, b: Any) -> dict[str, An
     )
 
 
+def second_factor(geometry: PipelinedGeometry, x: Any) -> Any:
+    """The further operand of a main loop that makes two products."""
+    return _family(geometry).staged(geometry, 2, x)
+
+
 def mainloop(geometry: PipelinedGeometry, a: Any, b: Any) -> Any:
     return _family(geometry).mainloop(geometry, mainloop_fields(geometry, a, b))
 
 
 def epilogue(geometry: PipelinedGeometry, operands: Sequence[jax.Array]) -> Any:
-    out, views, problem = written(geometry), geometry.epilogue_views, geometry.problem
+    out, problem = written(geometry), geometry.problem
     whole = _family(geometry).epilogue(
         geometry,
         out,
         epilogue=geometry.epilogue,
-        operands=[_epilogue_operand(geometry, *x) for x in zip(operands, views, strict=True)],
+        operands=[_epilogue_operand(geometry, *x) for x in enumerate(operands)],
         dtype=problem.epilogue_dtype if geometry.fuses_epilogue else out.dtype.name,
         further=[out] * (geometry.results - 1),
     )
     return whole if geometry.tail_parts == 1 else sm90_parts.with_tail(geometry, whole)
 
 
-def _epilogue_operand(geometry: PipelinedGeometry, x: jax.Array, view: View) -> Broadcast | Source:
-    out = geometry.out
+def _epilogue_operand(geometry: PipelinedGeometry, number: int, x: jax.Array) -> Broadcast | Source:
+    out, view = geometry.out, geometry.epilogue_views[number]
     if isinstance(geometry, TensorCoreGeometry) and geometry.is_source(view):
-        return _family(geometry).source(geometry, x, replace(out, view=view, shape=x.shape))
+        return _family(geometry).source(geometry, number, x, replace(out, view=view, shape=x.shape))
     sides = {out.rows: 0, out.columns: 1}
     return Broadcast(gmem=x, view=view, side=sides.get(view[-1]) if view else None)
 
@@ -104,17 +107,14 @@ def laid_out(geometry: Geometry, array: Matrices, operands: Sequence[jax.Array])
         x = reference.as_given(problem, number, x).astype(dtype)
     elif part := problem.slice_of(number):
         x = x[part.box]
-    x = to_view(rounded_if_copied(geometry, array, x), problem.product.inputs[number], array.view)
+    x = to_view(rounded_for_wgmma(geometry, array, x), problem.product.inputs[number], array.view)
     return pad_to(x, geometry.padded_shape(array))
 
 
-def rounded_if_copied(geometry: Geometry, array: Matrices, x: jax.Array) -> jax.Array:
-    """To TF32, which a copy can do at no cost."""
-    is_tf32 = (
-        isinstance(geometry, WgmmaGeometry) and x.dtype == "float32" and geometry.itemsize == 4
-    )
-    is_rounded = is_tf32 and array in geometry.copied and not geometry.device.is_interpreted
-    return lax.reduce_precision(x, 8, 10) if is_rounded else x
+def rounded_for_wgmma(geometry: Geometry, array: Matrices, x: jax.Array) -> jax.Array:
+    """JAX's interpreter multiplies f32 exactly."""
+    is_rounded = geometry.is_rounded_by_xla(array) and not geometry.device.is_interpreted
+    return tile_ops.to_nearest_tf32(x) if is_rounded else x
 
 
 def lay_out_for_epilogue(geometry: Geometry, operands: Sequence[jax.Array]) -> list[jax.Array]:

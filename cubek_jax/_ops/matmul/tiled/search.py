@@ -30,7 +30,6 @@ _BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads
 _MIN_SPLIT_STEPS = 2
 _LARGE_TILE, _UNROLLED = 64 * 256, 4
 _MAX_TAIL = 4  # One block reads back every part of a tile.
-_WORTH_OF_ROUNDING = 1.02  # With the 3% within which times tie, rounding to TF32 may cost 5%.
 
 
 def geometry_of(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> Geometry:
@@ -144,9 +143,7 @@ class Search:
             0 if isinstance(geometry, MmaGeometry) else tiling.partition.m * tiling.partition.n,
             traffic,
         )
-        truncates = isinstance(geometry, WgmmaGeometry) and geometry.truncates
-        seconds = estimates.seconds(geometry) * (_WORTH_OF_ROUNDING if truncates else 1)
-        return Choice(blueprint, seconds, (truncates, *complexity))
+        return Choice(blueprint, estimates.seconds(geometry), complexity)
 
     def _with_pipeline(self, geometry: PipelinedGeometry) -> MatmulBlueprint:
         """Derives the depth, the cluster and the band."""

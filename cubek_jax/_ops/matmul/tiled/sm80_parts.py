@@ -1,14 +1,13 @@
 """Makes the parts of a matmul that `cp.async` feeds."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import jax
 
-from cubek_jax._arch import mosaic
-from cubek_jax._kernels.common.launch import Sliced
 from cubek_jax._kernels.gemm.layout import Matrices
-from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N
+from cubek_jax._kernels.gemm.mainloop import Mainloop
 from cubek_jax._kernels.sm80.epilogue import DirectSource, StagedEpilogue
 from cubek_jax._kernels.sm80.mainloop import (
     FmaMainloop,
@@ -29,8 +28,8 @@ from cubek_jax._ops.matmul.tiled.tensor_cores import TensorCoreGeometry
 def mainloop_fields(geometry: PipelinedGeometry, a: Any, b: Any) -> dict[str, Any]:
     is_interpreted = geometry.device.is_interpreted
     shared: dict[str, Any] = dict(
-        a=_staged(geometry, a, M),
-        b=_staged(geometry, b, N),
+        a=staged(geometry, 0, a),
+        b=staged(geometry, 1, b),
         threads=Threads.create(geometry.consumers, is_interpreted=is_interpreted),
         depth=geometry.blueprint.pipeline_depth,
     )
@@ -47,16 +46,13 @@ def mainloop(geometry: PipelinedGeometry, fields: dict[str, Any]) -> Mainloop:
     return (PromotingMainloop if geometry.is_fp8 else MmaMainloop)(**fields)
 
 
-def _staged(geometry: PipelinedGeometry, x: Any, side: int) -> Operand:
-    matrices, size = geometry.arrays[side], geometry.tiling.block[side]
-    tile = (geometry.step_k, size) if side == N else (size, geometry.step_k)
-    shape = geometry.blueprint.pipeline_depth, *(tile[::-1] if matrices.transposed else tile)
-    dtype, is_mma = (
-        (x.whole if isinstance(x, Sliced) else x).dtype,
-        isinstance(geometry, MmaGeometry),
-    )
-    stages = Stages.create(shape, dtype, geometry.swizzle(matrices), is_tiled=is_mma)
-    interleaves = is_mma and dtype.itemsize == 4 and matrices.transposed != side
+def staged(geometry: PipelinedGeometry, number: int, x: Any) -> Operand:
+    """The factor that the `number`th copy of each step loads."""
+    side, buffer = geometry.sides[number], geometry.buffer(f"stages {number}")
+    matrices, tile = geometry.arrays[side], geometry.factor_tile(side)
+    is_mma = isinstance(geometry, MmaGeometry)
+    stages = Stages.create(buffer.shape, buffer.dtype, geometry.swizzle(matrices), is_tiled=is_mma)
+    interleaves = is_mma and stages.itemsize == 4 and matrices.transposed != side
     return Operand(
         gmem=x,
         stages=replace(stages, interleaves=interleaves),
@@ -67,8 +63,9 @@ def _staged(geometry: PipelinedGeometry, x: Any, side: int) -> Operand:
 
 
 def epilogue(geometry: PipelinedGeometry, out: Any, **fields: Any) -> StagedEpilogue:
-    shape = geometry.consumers * mosaic.STORE_STAGES, *geometry.subtile
-    stages = Stages.create(shape, out.dtype, geometry.store_swizzle, is_tiled=False)
+    buffer = geometry.buffer("result")
+    shape = math.prod(buffer.shape[:2]), *buffer.shape[2:]
+    stages = Stages.create(shape, buffer.dtype, geometry.store_swizzle, is_tiled=False)
     is_interpreted, warps = geometry.device.is_interpreted, None
     if isinstance(geometry, MmaGeometry):
         warps = Warps(geometry.warps, is_interpreted)
@@ -81,7 +78,9 @@ def epilogue(geometry: PipelinedGeometry, out: Any, **fields: Any) -> StagedEpil
     )
 
 
-def source(geometry: TensorCoreGeometry, x: jax.Array, matrices: Matrices) -> DirectSource:
+def source(
+    geometry: TensorCoreGeometry, number: int, x: jax.Array, matrices: Matrices
+) -> DirectSource:
     operand = Windows(gmem=x, **_subtiles(geometry, matrices))
     return DirectSource(operand=operand, is_interpreted=geometry.device.is_interpreted)
 

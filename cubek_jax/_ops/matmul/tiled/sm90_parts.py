@@ -1,14 +1,14 @@
 """Makes the parts of a matmul that TMA feeds."""
 
 import math
+from dataclasses import astuple
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._arch import mosaic
-from cubek_jax._kernels.common.launch import Semaphores, Sliced
+from cubek_jax._kernels.common.launch import Semaphores
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._kernels.gemm.mainloop import Mainloop
 from cubek_jax._kernels.sm90 import tma
@@ -29,10 +29,10 @@ from cubek_jax._ops.matmul.tiled.wgmma.geometry import WgmmaGeometry
 
 
 def mainloop_fields(geometry: PipelinedGeometry, a: Any, b: Any) -> dict[str, Any]:
-    block, cluster = geometry.tiling.block, geometry.blueprint.cluster
+    cluster = geometry.blueprint.cluster
     shared: dict[str, Any] = dict(
-        a=staged(geometry, a, geometry.lhs, (block.m, geometry.step_k)),
-        b=staged(geometry, b, geometry.rhs, (geometry.step_k, block.n)),
+        a=staged(geometry, 0, a),
+        b=staged(geometry, 1, b),
         pipeline=Pipeline.create(
             stages=geometry.blueprint.pipeline_depth,
             copies=len(geometry.stage_bytes),
@@ -59,11 +59,10 @@ def mainloop(geometry: PipelinedGeometry, fields: dict[str, Any]) -> Mainloop:
     return (PromotingMainloop if geometry.is_fp8 else WgmmaMainloop)(**fields)
 
 
-def staged(
-    geometry: PipelinedGeometry, x: Any, matrices: Matrices, tile: tuple[int, int]
-) -> Operand:
-    shape = geometry.blueprint.pipeline_depth, *(tile[::-1] if matrices.transposed else tile)
-    dtype = (x.whole if isinstance(x, Sliced) else x).dtype
+def staged(geometry: PipelinedGeometry, number: int, x: Any) -> Operand:
+    """The factor that the `number`th copy of each step loads."""
+    side, (shape, dtype) = geometry.sides[number], astuple(geometry.buffer(f"stages {number}"))
+    matrices, tile = geometry.arrays[side], geometry.factor_tile(side)
     is_tiled = isinstance(geometry, WgmmaGeometry)
     if isinstance(geometry, WgmmaGeometry) and geometry.has_ragged_rows(matrices):
         smem = tma.any_rows_buffer(shape, dtype, geometry.swizzle(matrices))
@@ -75,18 +74,17 @@ def staged(
 def _conversion(geometry: WgmmaGeometry, side: int) -> Conversion | None:
     if not geometry.converts[side]:
         return None
-    multiplied, dtypes = geometry.multiplied[side], geometry.problem.numerics.operands
-    shape = geometry.consumers, 2, *geometry.part_shape(side, multiplied)
+    multiplied, buffer = geometry.multiplied[side], geometry.buffer(f"converted {side}")
     return Conversion(
-        smem=tma.buffer(shape, dtypes[geometry.numbers[side]], geometry.shared_swizzle, tiled=True),
+        smem=tma.buffer(buffer.shape, buffer.dtype, geometry.shared_swizzle, tiled=True),
         transposes=multiplied.transposed != geometry.arrays[side].transposed,
         rounds=geometry.itemsize == 4 and not geometry.device.is_interpreted,
     )
 
 
 def epilogue(geometry: PipelinedGeometry, out: Any, **fields: Any) -> TmaEpilogue:
-    shape = geometry.consumers, mosaic.STORE_STAGES, *geometry.subtile
-    smem = tma.buffer(shape, out.dtype, geometry.store_swizzle, tiled=False)
+    buffer = geometry.buffer("result")
+    smem = tma.buffer(buffer.shape, buffer.dtype, geometry.store_swizzle, tiled=False)
     is_unaligned = isinstance(geometry, WgmmaGeometry) and geometry.stores_unaligned
     staged = Operand(gmem=out, smem=smem, matrices=geometry.out, tile=geometry.subtile)
     return (UnalignedEpilogue if is_unaligned else TmaEpilogue)(out=staged, **fields)
@@ -96,17 +94,21 @@ def with_tail(geometry: PipelinedGeometry, whole: TmaEpilogue) -> TailEpilogue:
     (rows, columns), width = geometry.warpgroup_tile, geometry.subtile[1]
     slots = geometry.tail_tiles * math.prod([*geometry.blueprint.cluster, *geometry.warpgroups])
     shape = slots, geometry.tail_parts, columns // width, rows, width
+    arrivals = geometry.buffer("arrivals")
     return TailEpilogue(
         whole=whole,
         partials=jax.ShapeDtypeStruct(shape, geometry.problem.numerics.accumulator),
         counters=Semaphores(slots),
-        arrivals=plgpu.SMEM((geometry.consumers,), jnp.int32),
+        arrivals=plgpu.SMEM(arrivals.shape, jnp.dtype(arrivals.dtype)),
     )
 
 
-def source(geometry: TensorCoreGeometry, x: jax.Array, matrices: Matrices) -> TmaSource:
-    stages, swizzle = geometry.consumers * mosaic.STORE_STAGES, geometry.subtile_swizzle(x.itemsize)
-    smem = tma.buffer((stages, *geometry.subtile), x.dtype, swizzle, tiled=False)
+def source(
+    geometry: TensorCoreGeometry, number: int, x: jax.Array, matrices: Matrices
+) -> TmaSource:
+    buffer, swizzle = geometry.buffer(f"source {number}"), geometry.subtile_swizzle(x.itemsize)
+    stages = math.prod(buffer.shape[:2])
+    smem = tma.buffer((stages, *buffer.shape[2:]), buffer.dtype, swizzle, tiled=False)
     return TmaSource(
         operand=Operand(gmem=x, smem=smem, matrices=matrices, tile=geometry.subtile),
         full=plgpu.Barrier(num_barriers=stages),

@@ -43,9 +43,14 @@ class TensorCoreGeometry(PipelinedGeometry):
         return self.out.rows in view and self.out.columns in view
 
     @cached_property
+    def sources(self) -> dict[int, str]:
+        """The dtypes of those, by their numbers among the epilogue's operands."""
+        operands = enumerate(zip(self.problem.operands[2:], self.epilogue_views, strict=False))
+        return {number: x.dtype for number, (x, view) in operands if self.is_source(view)}
+
+    @property
     def source_itemsizes(self) -> list[int]:
-        operands = zip(self.problem.operands[2:], self.epilogue_views, strict=False)
-        return [ITEMSIZE[x.dtype] for x, view in operands if self.is_source(view)]
+        return [ITEMSIZE[dtype] for dtype in self.sources.values()]
 
     def _takes_epilogue(self) -> bool:
         return self.problem.epilogue.fuses_rows or super()._takes_epilogue()

@@ -44,11 +44,6 @@ class MmaGeometry(TensorCoreGeometry):
         widest = mosaic.SWIZZLE_BYTES[0] // self.out_itemsize
         return self.warps[0] * self.tiling.tile.m, math.gcd(self.warpgroup_tile[1], widest)
 
-    def stage_shape(self, operand: Matrices) -> tuple[int, int]:
-        side = int(operand is self.rhs)
-        shape = self.tiling.block[side], self.step_k
-        return shape[::-1] if operand.transposed != side else shape
-
     def swizzle(self, operand: Matrices) -> int | None:
         return mosaic.dividing_swizzle(self.stage_shape(operand)[1] * self.itemsize)
 

@@ -73,9 +73,9 @@ class StagedGeometry(PipelinedGeometry):
         fitting = (n for n in heights if n * columns * self.out_itemsize <= _SUBTILE_BYTES)
         return next(fitting, heights[-1]), columns
 
-    def shared_memory_bytes(self, depth: int) -> int:
-        """Mosaic sets room aside for any sum in a kernel, even one within a thread."""
-        return super().shared_memory_bytes(depth) + mosaic.EXCHANGE_BYTES
+    @property
+    def reduces(self) -> bool:
+        return True
 
     def swizzle(self, operand: Matrices) -> int | None:
         """Only rows along k need one. Its pattern repeats every 8 rows."""
@@ -170,8 +170,9 @@ class DirectGeometry(Geometry):
         tiling, own = self.tiling, thread_tile_size(self.tiling)
         return own.m * own.n * (tiling.tile.k if tiling.stage.k > 1 else 1)
 
-    def shared_memory_bytes(self, depth: int) -> int:
-        return mosaic.shared_memory_bytes([mosaic.EXCHANGE_BYTES])
+    @property
+    def reduces(self) -> bool:
+        return True
 
     def axes(self, view: tuple[str, ...]) -> list[int]:
         """Where the axes of `view` are among those of `threads`."""

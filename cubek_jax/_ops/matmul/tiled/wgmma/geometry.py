@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_THREADS, WGMMA, Device, mosaic
-from cubek_jax._core import FLOATS, FP8, ITEMSIZE, MAX_EXTENT, Slice, require, require_one_of
+from cubek_jax._core import (
+    FLOATS,
+    FP8,
+    ITEMSIZE,
+    MAX_EXTENT,
+    ArrayType,
+    Slice,
+    require,
+    require_one_of,
+)
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.problem import MatmulProblem
@@ -58,11 +67,9 @@ class WgmmaGeometry(TensorCoreGeometry):
     def stores_unaligned(self) -> bool:
         return self.blueprint.in_place and self.could_store_unaligned
 
-    @property
-    def truncates(self) -> bool:
-        """Whether tensor cores drop an f32's last bits. A copy or a conversion rounds it first."""
-        operands = zip((self.lhs, self.rhs), self.converts, strict=True)
-        return self.itemsize == 4 and any(not (y or x in self.copied) for x, y in operands)
+    def is_rounded_by_xla(self, operand: Matrices) -> bool:
+        """wgmma truncates f32 to TF32, so an operand is rounded first: on chip, or in a copy."""
+        return self.itemsize == 4 and not self.converts[operand is self.rhs]
 
     @property
     def warpgroups(self) -> tuple[int, int]:
@@ -73,14 +80,15 @@ class WgmmaGeometry(TensorCoreGeometry):
         widest = mosaic.SWIZZLE_BYTES[0] // max([self.out_itemsize, *self.source_itemsizes])
         return WGMMA.m, math.gcd(self.tiling.tile.n, widest)
 
-    def _own_buffers(self) -> list[int]:
-        sources = [math.prod(self.subtile) * itemsize for itemsize in self.source_itemsizes]
-        parts = (self.warpgroup_tile[side] for side in (0, 1) if self.converts[side])
-        return [
-            *super()._own_buffers(),
-            *sources,
-            *(x * self.step_k * self.itemsize for x in parts),
-        ]
+    def buffers(self, depth: int) -> dict[str, ArrayType]:
+        found = super().buffers(depth)
+        for number, dtype in self.sources.items():
+            found[f"source {number}"] = self._for_each_consumer(self.subtile, dtype)
+        for side in (x for x in (0, 1) if self.converts[x]):
+            shape = self.part_shape(side, self.multiplied[side])
+            dtype = self.problem.numerics.operands[self.numbers[side]]
+            found[f"converted {side}"] = self._for_each_consumer(shape, dtype)
+        return found
 
     def loaded_dtype(self, array: Matrices) -> str:
         if array is not self.out and self.converts[array is self.rhs]:
@@ -131,6 +139,8 @@ class WgmmaGeometry(TensorCoreGeometry):
         dtype, part = self.loaded_dtype(operand), problem.slice_of(number)
         part = part and part.in_view(problem.product.inputs[number], operand.view)
         if not part or self.device.is_interpreted or problem.operands[number].dtype != dtype:
+            return None
+        if self.is_rounded_by_xla(operand):
             return None
         k = operand.view.index(self.lhs.columns)
         is_readable = (
