@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,28 +20,45 @@ type Weights = dict[str, Any]
 type Cache = tuple[Array, Array]  # Each [layers, pages, page size, key heads, dim].
 
 
-def _rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
-    square = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
-    return (x * jax.lax.rsqrt(square + epsilon) * scale).astype(x.dtype)
+class Batch(NamedTuple):
+    """Documents that are packed into rows. Each array is `[batch, length]`."""
+
+    tokens: Any
+    labels: Any  # The next tokens, or -1.
+    segment_ids: Any
+    positions: Any  # Within each document.
 
 
-def _linear(x: Array, weight: Array, *, weight_scale: Array | None) -> Array:
-    return x @ (weight if weight_scale is None else weight * weight_scale).astype(x.dtype)
+def plain(matmul: Callable[..., Array] = jnp.matmul) -> Any:
+    """Our operations in plain JAX. Pass this, or `cubek_jax` itself, as `ops`."""
+
+    def rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
+        square = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
+        return (x * jax.lax.rsqrt(square + epsilon) * scale).astype(x.dtype)
+
+    def linear(x: Array, weight: Array, *, weight_scale: Array | None) -> Array:
+        return matmul(
+            x, (weight if weight_scale is None else weight * weight_scale).astype(x.dtype)
+        )
+
+    def attention(*heads: Array, segment_ids: Array, is_causal: bool) -> Array:
+        mask = segment_ids[:, None, :, None] == segment_ids[:, None, None]
+        return jax.nn.dot_product_attention(*heads, mask=mask, is_causal=is_causal)
+
+    def cross_entropy(x: Array, weight: Array, labels: Array) -> Array:
+        logs = jax.nn.log_softmax(matmul(x, weight, preferred_element_type="float32"))
+        return jnp.where(labels < 0, 0, -jnp.take_along_axis(logs, labels[..., None], -1)[..., 0])
+
+    return SimpleNamespace(
+        rms_norm=rms_norm,
+        linear=linear,
+        gated_linear=lambda x, gate, up: jax.nn.silu(matmul(x, gate)) * matmul(x, up),
+        dot_product_attention=attention,
+        linear_cross_entropy=cross_entropy,
+    )
 
 
-def _cross_entropy(x: Array, weight: Array, labels: Array) -> Array:
-    logs = jax.nn.log_softmax(jnp.matmul(x, weight, preferred_element_type="float32"))
-    return -jnp.take_along_axis(logs, labels[..., None], -1)[..., 0]
-
-
-# Pass this, or `cubek_jax` itself, as `ops`.
-PLAIN = SimpleNamespace(
-    rms_norm=_rms_norm,
-    linear=_linear,
-    gated_linear=lambda x, gate, up: jax.nn.silu(x @ gate) * (x @ up),
-    dot_product_attention=jax.nn.dot_product_attention,
-    linear_cross_entropy=_cross_entropy,
-)
+PLAIN = plain()
 
 
 def load(folder: Path, layers: int | None) -> tuple[dict[str, Any], Weights, Any]:
@@ -106,15 +123,16 @@ def layer(
     return x + project(ops.gated_linear(h, w["gate_proj"], w["up_proj"]), "down")
 
 
-def loss(ops: Any, config: dict[str, Any], weights: Weights, tokens: Array) -> Array:
-    """Of predicting each next token."""
-    attend = functools.partial(ops.dot_product_attention, is_causal=True)
-    run = functools.partial(layer, ops, config, attend, jnp.arange(tokens.shape[1] - 1))
+def losses(ops: Any, config: dict[str, Any], weights: Weights, batch: Batch) -> Array:
+    """Each token's, of predicting the next one of its document."""
+    masks = {"is_causal": True, "segment_ids": batch.segment_ids}
+    attend = functools.partial(ops.dot_product_attention, **masks)
+    run = functools.partial(layer, ops, config, attend, batch.positions)
     x, _ = jax.lax.scan(
-        lambda x, w: (run(x, w), None), weights["embed"][tokens[:, :-1]], weights["layers"]
+        lambda x, w: (run(x, w), None), weights["embed"][batch.tokens], weights["layers"]
     )
     x = ops.rms_norm(x, weights["norm"], epsilon=config["rms_norm_eps"])
-    return ops.linear_cross_entropy(x, head(weights).T, tokens[:, 1:]).mean()
+    return ops.linear_cross_entropy(x, head(weights).T, batch.labels)
 
 
 def empty_cache(config: dict[str, Any], pages: int, dtype: Any) -> Cache:
