@@ -1,0 +1,131 @@
+"""Every operation and derivative on inputs that are hard, against plain JAX in float64.
+
+Each result may err twice as far as plain JAX does at the same precision, and by one rounding more.
+"""
+
+import functools
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cubek_jax as ck
+from cubek_jax._ops.cross_entropy import reference, selector
+from properties.subjects import CHUNK, SUBJECTS, Draw
+from support import BF16, F16, F32, wide
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Inputs overflow on purpose.
+
+DTYPES = {"bf16": (BF16, None), "f16": (F16, None), "f32": (F32, None), "exact": (F32, "highest")}
+CASES = [
+    (name, dtype)
+    for name, subject in SUBJECTS.items()
+    for dtype in DTYPES
+    if subject.takes_precision or dtype != "exact"
+]
+# Draws of each kind of input. Plain JAX's error in a few numbers may be small by luck, so for such
+# a result it gets more.
+DRAWS, MORE_DRAWS, FEW = 2, 12, 128
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    for module in reference, selector:
+        monkeypatch.setattr(module, "CHUNK", CHUNK)
+
+
+def is_float(x):
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def with_derivatives(function):
+    """`(arguments, tangents, cotangents) -> results`, each under its name."""
+
+    def run(arguments, tangents, cotangents):
+        def moved(floats):
+            return jax.tree.leaves(function(*(floats.get(n, x) for n, x in enumerate(arguments))))
+
+        floats = {n: x for n, x in enumerate(arguments) if is_float(x)}
+        results, pullback = jax.vjp(moved, floats)
+        groups = {
+            "result": dict(enumerate(moved(floats))),
+            "differentiated result": dict(enumerate(results)),
+            "gradient": pullback(cotangents)[0],
+            "tangent": dict(enumerate(jax.jvp(moved, [floats], [tangents])[1])),
+        }
+        return {f"{name} {n}": x for name, group in groups.items() for n, x in group.items()}
+
+    return jax.jit(run)
+
+
+def errors(got, usual, want):
+    """Ours and plain JAX's, and one rounding. A result that overflows does not count."""
+    info, counts = jnp.finfo(got.dtype), np.isfinite(wide(usual)) & np.isfinite(want)
+    worst = (np.nan_to_num(abs(wide(x) - want), nan=np.inf) for x in (got, usual))
+    # XLA flushes subnormal f32 numbers to zero.
+    least = max(float(info.smallest_subnormal), float(np.finfo(F32).tiny))
+    largest = abs(want).max(where=np.isfinite(want), initial=0)
+    counts &= largest < float(info.max) * 0.99
+    return [*(x.max(where=counts, initial=0) for x in worst), largest * float(info.eps) / 2 + least]
+
+
+def shares_of_the_bound(name, dtype, seed=0):
+    """By the kind of input and the result."""
+    subject, (dtype, precision) = SUBJECTS[name], DTYPES[dtype]
+    options = {"precision": precision} if precision else {}
+    ours, theirs = (functools.partial(f, **options) for f in subject[:2])
+    run_ours, run_theirs = map(with_derivatives, (ours, theirs))
+    draw, found = Draw(dtype, np.random.default_rng([zlib.crc32(name.encode()), seed])), {}
+    for number in range(MORE_DRAWS):
+        for kind, arguments in subject.inputs(draw).items():
+            # A tangent is of the size of its argument's spread, as an optimiser's step would be.
+            tangents = {
+                n: draw(*x.shape, times=wide(x).std() / 4 or 1, dtype=x.dtype)
+                for n, x in enumerate(arguments)
+                if is_float(x)
+            }
+            types = jax.tree.leaves(jax.eval_shape(theirs, *arguments))
+            given = arguments, tangents, [draw(*x.shape, dtype=x.dtype) for x in types]
+            usual = run_theirs(*given)
+            got = (
+                run_ours(*given)
+                if number < DRAWS
+                else {k: x for k, x in usual.items() if x.size < FEW}
+            )
+            with jax.enable_x64(True):
+                widened = jax.tree.map(lambda x: wide(x) if is_float(x) else x, given)
+                want = jax.tree.map(np.asarray, run_theirs(*widened))
+            for result, x in got.items():
+                assert x.dtype == usual[result].dtype
+                error, *allowed = errors(x, usual[result], want[result])
+                own = [error if number < DRAWS else 0, *allowed]
+                found[kind, result] = np.maximum(found.get((kind, result), 0), own)
+        if not any(x.size < FEW for x in usual.values()) and number + 1 == DRAWS:
+            break
+    return {key: error / (2 * usual + one) for key, (error, usual, one) in found.items() if error}
+
+
+def assert_within_the_bound(name, dtype):
+    # Flash attention takes a row's mean term from its output, and plain JAX from the very terms.
+    # In exact f32 no coarser rounding hides that difference in the last two bits.
+    limit = 2 if name.startswith("attention") and dtype == "exact" else 1
+    shares = shares_of_the_bound(name, dtype)
+    assert not {key: f"{share:.3g}" for key, share in shares.items() if not share <= limit}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_xla(name, dtype):
+    with ck.implementation("xla"):
+        assert_within_the_bound(name, dtype)
+
+
+@pytest.mark.emulator
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["h100", "a100"])
+@pytest.mark.parametrize(("name", "dtype"), [x for x in CASES if x != ("ragged_dot", "exact")])
+def test_kernels(name, dtype, device):
+    with ck.implementation("emulate", device=device):
+        assert_within_the_bound(name, dtype)
