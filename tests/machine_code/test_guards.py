@@ -81,6 +81,7 @@ def test_kernels_select_only_through_the_guard():
     plain += (
         "|_recognition|score_mod/|gather|block_table|visits|attention/(unfused|logits|definitions)"
     )
+    plain += "|attention/(centring|whole_rows)|rounding"
     sources = {x.relative_to(package).as_posix(): x.read_text() for x in package.rglob("*.py")}
     for name, text in sources.items():
         assert not (re.search(plain, name) and re.search("plgpu|launch\\(", text)), name

@@ -147,6 +147,15 @@ def test_examples_that_share_their_keys_keep_sharing_them():
         assert plan.problem.axes("centre") == "bkd"
 
 
+def test_segment_ids_that_differ_only_past_32_bits():
+    zeros, ramp = np.zeros((1, 4, 1, 1), F32), np.arange(4, dtype=F32).reshape(1, -1, 1, 1)
+    with jax.enable_x64(True):
+        got = ck.dot_product_attention(
+            zeros, zeros, ramp, segment_ids=np.int64([[7, 7, 7 + 2**32, -3]])
+        )
+    np.testing.assert_array_equal(got.ravel(), [0.5, 0.5, 2, 3])
+
+
 @pytest.mark.parametrize("scale_shape", [(), (64,), (2, 64)])
 def test_a_quantised_weight_does_not_underflow(scale_shape, everywhere):
     x, weight = np.full((65, 64), 1024, F16), np.ones((64, 64), np.int8)

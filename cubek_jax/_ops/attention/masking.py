@@ -22,7 +22,7 @@ from cubek_jax._ops.attention.arguments import (
     squeezed,
 )
 from cubek_jax._ops.attention.band import CAUSAL, MAX_WINDOW, UNLIMITED, Window
-from cubek_jax._runtime.arguments import as_array
+from cubek_jax._runtime.arguments import as_array, on_auto_axes
 from cubek_jax._runtime.mask_arguments import as_keep
 
 
@@ -135,12 +135,23 @@ def _lengths(name: str, lengths: Any, sizes: Sizes) -> Operand:
 
 def _segments(ids: Any, sizes: Sizes) -> Iterator[tuple[str, Operand]]:
     pair = ids if isinstance(ids, tuple) and len(ids) == 2 else (ids, ids)
-    for name, side, x in zip(("query", "key"), "ts", pair, strict=True):
-        x = as_array(FUNCTION, "segment_ids", x)  # Two nested rows would pass for a pair.
-        x, shape = integers("segment_ids", x), (sizes["b"], sizes[side])
+    # Lists are refused, since two nested rows would pass for a pair.
+    arrays = [integers("segment_ids", as_array(FUNCTION, "segment_ids", x)) for x in pair]
+    if any(x.dtype.itemsize > 4 for x in arrays):
+        arrays = on_auto_axes(_numbered, *arrays)
+    for name, side, x in zip(("query", "key"), "ts", arrays, strict=True):
+        shape = sizes["b"], sizes[side]
         if x.shape not in (shape, (1, shape[1]), shape[1:]):
             raise ValueError(
                 f"segment_ids of shape {x.shape} must be [batch, length], {shape} for the "
                 f"{name}; pass a tuple of two if queries and keys differ"
             )
         yield f"{name}_segments", squeezed(x.astype(jnp.int32), f"b{side}"[-x.ndim :], keeping=side)
+
+
+def _numbered(*ids: jax.Array) -> list[jax.Array]:
+    """64-bit ids as their ranks. The kernels compare 32 bits, in which two ids may be equal."""
+    wide = [x.astype(jnp.int64) for x in ids]
+    every = jnp.sort(jnp.concatenate([x.ravel() for x in wide]))
+    ranks = jnp.cumsum(every != jnp.roll(every, 1), dtype=jnp.int32)
+    return [ranks[jnp.searchsorted(every, x)] for x in wide]
