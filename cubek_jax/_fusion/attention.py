@@ -1,4 +1,4 @@
-"""What attention and its gradients absorb: head-major arrays, slices, repeats and a scale."""
+"""What attention and its gradients absorb: head-major arrays, slices and repeats."""
 
 import collections
 import functools
@@ -11,9 +11,8 @@ from cubek_jax._core import Inferred, Signature
 from cubek_jax._fusion.calls import Call, Site
 from cubek_jax._fusion.graph import Atom, Equation, Graph, is_variable
 from cubek_jax._fusion.rules import Move, Rules, is_exact, reading
-from cubek_jax._fusion.views import Arrangement, constant, sources
+from cubek_jax._fusion.views import Arrangement, sources
 from cubek_jax._ops.attention import one_pass
-from cubek_jax._ops.attention.definitions import MIN_SCALE
 from cubek_jax._ops.attention.primitive import gradient_p
 from cubek_jax._ops.attention.problem import CENTRE
 
@@ -23,9 +22,8 @@ _OF_RESULTS = "signature", "wrt", "out_dtype", "further_dtypes"
 
 class AttentionRules(Rules):
     def moves(self) -> list[Move]:
-        scaled = (functools.partial(self._scaled, number) for number in (0, 1))
         results = (functools.partial(self._in_final_order, number) for number in range(3))
-        return [self._regrouped, self.in_place, *scaled, self.in_place, *results]
+        return [self._regrouped, self.in_place, self.in_place, *results]
 
     def with_source(self, call: Call, number: int, atom: Atom, how: Arrangement) -> Call | None:
         role, axes = call.problem.roles[number], call.signature.inputs[number]
@@ -62,19 +60,6 @@ class AttentionRules(Rules):
         return any(
             not x.view.strides[axis] for x in sources(self.graph, operand.atom, operand.shape)
         )
-
-    def _scaled(self, number: int, call: Call) -> Iterator[Call]:
-        """Not where a backward pass follows, which must get the very scores that this one did."""
-        problem, old = call.problem, call.operands[number]
-        is_final = "wrt" not in call.params and not any(map(self.graph.readers, call.results[2:]))
-        if not (is_final and problem.scale and not problem.slice_of(number)):
-            return
-        if (before := self.scaling_of(old)) and (value := constant(self.graph, before.factor)):
-            scale = problem.scale / value if before.divides else problem.scale * value
-            if MIN_SCALE <= scale <= 1 / MIN_SCALE:
-                unscaled = old._replace(atom=before.source)
-                call = call.with_operand(number, unscaled, call.signature.inputs[number])
-                yield call.changed(scale=scale, saving=self.saving(old.atom, before.source))
 
     def _in_final_order(self, number: int, call: Call) -> Iterator[Call]:
         outputs = call.signature.outputs

@@ -7,8 +7,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from cubek_jax._arch import cost
@@ -24,16 +22,10 @@ from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 class Operand(NamedTuple):
     atom: Atom
     shape: tuple[int, ...]  # What it is reshaped to.
-    is_inverted: bool = False  # The call then gets its reciprocal, in f32.
 
     @property
     def aval(self) -> jax.ShapeDtypeStruct:
-        dtype = jnp.float32 if self.is_inverted else self.atom.aval.dtype
-        return jax.ShapeDtypeStruct(self.shape, dtype)
-
-    def made_from(self, x: jax.Array) -> jax.Array:
-        x = lax.reshape(x, self.shape)
-        return lax.div(np.float32(1), x.astype(jnp.float32)) if self.is_inverted else x
+        return jax.ShapeDtypeStruct(self.shape, self.atom.aval.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +79,7 @@ class Call:
 
     def equations(self) -> list[Equation]:
         def function(*arrays: jax.Array) -> list[jax.Array]:
-            operands = map(Operand.made_from, self.operands, arrays)
+            operands = map(lax.reshape, arrays, (x.shape for x in self.operands))
             results = jax.tree.leaves(bind(self.equation.primitive, *operands, **self.params))
             return [
                 lax.reshape(x, y.aval.shape) for x, y in zip(results, self.results, strict=True)

@@ -9,7 +9,7 @@ from cubek_jax._core import FLOATS, HALVES
 from cubek_jax._fusion.calls import Call, Operand
 from cubek_jax._fusion.graph import Atom, Equation, body_of, is_fused, is_variable, nbytes
 from cubek_jax._fusion.rules import Rules, is_exact
-from cubek_jax._fusion.views import Source, constant, is_reshape, sources
+from cubek_jax._fusion.views import Source, constant, is_reshape, reciprocal, sources
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul.epilogues import SUM, BiasActivation, Elementwise, Step, operand, step
 from cubek_jax._ops.matmul.problem import MatmulProblem
@@ -24,20 +24,14 @@ class _UnfusableError(Exception):
 
 
 def steps_of(problem: MatmulProblem) -> tuple[Step, ...] | None:
-    """The epilogue that a matmul already has, or None if it is of an unknown kind."""
+    """The epilogue that a matmul already has, or None if steps in f32 cannot stand for it."""
     match problem.epilogue:
         case Elementwise(steps):
             return steps
-        case BiasActivation(activation):
+        case BiasActivation(activation) if problem.out_dtype in FLOATS:
             biased = (Step("add", (SUM, operand(0))),) if problem.epilogue_axes else ()
             return (*biased, Step(activation, (_last(biased),))) if activation else biased
     return () if problem.epilogue == Epilogue() else None
-
-
-def scaled_first(steps: Sequence[Step], factor: str) -> tuple[Step, ...]:
-    later = {SUM: step(0)} | {step(n): step(n + 1) for n in range(len(steps))}
-    moved = (Step(op, tuple(later.get(x, x) for x in arguments)) for op, arguments in steps)
-    return Step("mul", (SUM, factor)), *moved
 
 
 def extended(rules: Rules, call: Call, steps: Sequence[Step]) -> Iterator[Call]:
@@ -103,7 +97,9 @@ class _Recorder:
         if equation.invars[0].aval.dtype.name not in FLOATS:
             raise _UnfusableError
         if name == "div" and not isinstance(arguments[1], str):
-            return self._step("mul", arguments[0], self._named(arguments[1], result, inverted=True))
+            if not (factor := reciprocal(self.rules.graph, arguments[1])):
+                raise _UnfusableError
+            return self._step("mul", arguments[0], factor.hex())
         if name in _UNARY or name in _BINARY:
             return self._step(_BINARY.get(name, name), *(self._named(x, result) for x in arguments))
         power = {"square": 2, "integer_pow": equation.params.get("y")}.get(name)
@@ -129,28 +125,20 @@ class _Recorder:
         self.steps.append(Step(op, arguments))
         return _last(self.steps)
 
-    def _named(self, atom: Any, like: Atom, *, inverted: bool = False) -> str:
+    def _named(self, atom: Any, like: Atom) -> str:
         """`atom` broadcasts against `like`, which is a reshape of the matmul's result."""
         if isinstance(atom, str):
             return atom
         graph, call, shape = self.rules.graph, self.call, like.aval.shape
-        if (value := constant(graph, atom)) is not None and (value or not inverted):
-            return (1 / value if inverted else value).hex()
+        if (value := constant(graph, atom)) is not None:
+            return value.hex()
         for source, view in sources(graph, atom, atom.aval.shape):
             whole = view.broadcast(shape, range(len(view.shape))).reshaped(
                 call.problem.result.shape
             )
             how = whole and Source(source, whole).arranged(call.signature.output)
-            given = Operand(atom, atom.aval.shape)
-            if (
-                how
-                and not how.part
-                and is_exact(source, given)
-                and (source.aval.size == 1 or not inverted)
-            ):
-                added = call.with_operand(
-                    len(call.operands), Operand(source, how.whole, inverted), how.axes
-                )
+            if how and not how.part and is_exact(source, Operand(atom, atom.aval.shape)):
+                added = call.with_operand(len(call.operands), Operand(source, how.whole), how.axes)
                 traffic = self.rules.traffic
                 read = sum(traffic.leaves(source).values())
                 self.call = added.changed(saving=read - traffic.to_store(source))

@@ -1,29 +1,28 @@
-"""What a matmul absorbs: views and casts of its operands, their scales, and an epilogue."""
+"""What a matmul absorbs: views and casts of its operands, and an epilogue.
 
-import functools
+A scale stays on its operand, since it may be what keeps the operand or the sums in range.
+"""
+
 from collections.abc import Iterator
 
 from cubek_jax._arch import Device
 from cubek_jax._core import FLOATS, FP8, Plan
 from cubek_jax._fusion import epilogues
-from cubek_jax._fusion.calls import Call, Operand
+from cubek_jax._fusion.calls import Call
 from cubek_jax._fusion.graph import Atom, nbytes
 from cubek_jax._fusion.rules import Move, Rules, reading
 from cubek_jax._fusion.traffic import Traffic
-from cubek_jax._fusion.views import Arrangement, constant, sources
-from cubek_jax._ops.matmul.epilogues import Elementwise, operand
+from cubek_jax._fusion.views import Arrangement, sources
 from cubek_jax._ops.matmul.tiled.search import geometry_of
 
 _CAST_FROM = (*FLOATS, *FP8, "int8")
-_LARGEST_SCALE = 2.0**24  # One beyond it may be there to keep the sums within f32's range.
 _NEGLIGIBLE = 0.1  # Of a matmul's time. A copy that takes less is worth the tensor cores' speed.
 
 
 class MatmulRules(Rules):
     def moves(self) -> list[Move]:
-        scaled = (functools.partial(self._scaled, number) for number in (0, 1))
         after = self.in_final_order, self._followed, self.in_final_order
-        return [self.in_place, *scaled, self.in_place, *after]
+        return [self.in_place, self.in_place, *after]
 
     def with_source(self, call: Call, number: int, atom: Atom, how: Arrangement) -> Call | None:
         if number > 1:
@@ -61,40 +60,6 @@ class MatmulRules(Rules):
         if extra / device.memory_bytes_per_second <= _NEGLIGIBLE * (plan.estimated_seconds or 0):
             return None
         return call.problem.nbytes + extra, call.problem.nbytes - spared
-
-    def _scaled(self, number: int, call: Call) -> Iterator[Call]:
-        """Multiplies the sums in place of an operand."""
-        problem, old = call.problem, call.operands[number]
-        steps, before = epilogues.steps_of(problem), self.scaling_of(old)
-        if (
-            steps is None
-            or not before
-            or problem.slice_of(number)
-            or problem.out_dtype not in FLOATS
-        ):
-            return
-        # A scale before a narrowing cast is what keeps the values in the narrow dtype's range.
-        stored = problem.operands[number].dtype
-        if problem.casts and problem.casts[number] not in (stored, "float32"):
-            return
-        value = constant(self.graph, before.factor)
-        if value and not 1 / _LARGEST_SCALE <= abs(value) <= _LARGEST_SCALE:
-            return
-        if (saving := self.saving(old.atom, before.source)) <= 0:
-            return
-        call = call.with_operand(
-            number, old._replace(atom=before.source), call.signature.inputs[number]
-        )
-        if value:
-            factor = (1 / value if before.divides else value).hex()
-        else:
-            factor = operand(len(call.operands) - 2)
-            call = call.with_operand(
-                len(call.operands), Operand(before.factor, (), before.divides), ""
-            )
-        yield call.changed(
-            epilogue=Elementwise(epilogues.scaled_first(steps, factor)), saving=saving
-        )
 
     def _followed(self, call: Call) -> Iterator[Call]:
         problem = call.problem

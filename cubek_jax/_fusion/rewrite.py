@@ -113,7 +113,8 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     inline_views(graph)
     widen_after_barriers(graph)
     traffic = Traffic(graph, needs_memory=lambda equation: False)
-    for equation in graph.equations:
+    # Masked scales go last. A softmax that took one over would skip any cast that it had absorbed.
+    for equation in sorted(graph.equations, key=lambda x: x.primitive is scale_and_mask_p):
         if equation in graph and _runs_a_kernel(equation, hoped := site.if_tuned(equation)):
             rules = _RULES[equation.primitive](graph, traffic, not site.spread(equation).is_split)
             call = _absorbing(rules, Call.of(equation), hoped)

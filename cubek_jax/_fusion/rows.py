@@ -12,7 +12,7 @@ from cubek_jax._core import HALVES, Inferred, Plan
 from cubek_jax._fusion.calls import Call, Operand
 from cubek_jax._fusion.graph import Atom, Equation, Graph, nbytes, spliced
 from cubek_jax._fusion.rules import Move, Rules, is_exact, reading
-from cubek_jax._fusion.views import Arrangement, constant, is_same, scaling
+from cubek_jax._fusion.views import Arrangement, constant, is_same, scaling, unreshaped
 from cubek_jax._kernels.rows.geometry import Pass, Rows
 from cubek_jax._ops.reduce.primitive import STORED
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
@@ -88,12 +88,11 @@ class SoftmaxRules(RowRules):
 
     def _scaled(self, call: Call) -> Iterator[Call]:
         x, scale, *_ = call.operands
-        if constant(self.graph, scale.atom) == 1 and (before := self.scaling_of(x)):
-            scaled = self._from(call, before.source, Operand(before.factor, (), before.divides), "")
+        before = scaling(self.graph, self.graph.producer(unreshaped(self.graph, x.atom)))
+        if before and constant(self.graph, scale.atom) == 1:
+            scaled = self._from(call, before.source, Operand(before.factor, ()), "")
             after = scaling(self.graph, last := self.follower(call, call.results[0]))
-            is_undone = (
-                after and after.divides == before.divides and after.source is call.results[0]
-            )
+            is_undone = after and after.source is call.results[0]
             is_undone = after and is_undone and is_same(self.graph, after.factor, before.factor)
             yield _derivative_scaled(scaled, last if is_undone else None)
 

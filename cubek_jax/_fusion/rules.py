@@ -11,15 +11,7 @@ from cubek_jax._core import HALVES, Plan, Signature
 from cubek_jax._fusion.calls import Call, Operand
 from cubek_jax._fusion.graph import Atom, Equation, Graph, nbytes
 from cubek_jax._fusion.traffic import Traffic
-from cubek_jax._fusion.views import (
-    Arrangement,
-    Scaling,
-    Strided,
-    is_reshape,
-    scaling,
-    sources,
-    unreshaped,
-)
+from cubek_jax._fusion.views import Arrangement, Strided, is_reshape, sources
 
 type Move = Callable[[Call], Iterable[Call]]  # Gives the rewrites of a call to choose among.
 
@@ -95,16 +87,13 @@ class Rules:
             atom = reader.outvars[0]
         return chain
 
-    def scaling_of(self, operand: Operand) -> Scaling | None:
-        return scaling(self.graph, self.graph.producer(unreshaped(self.graph, operand.atom)))
-
     def saving(self, old: Atom, new: Atom) -> int:
         """XLA's traffic, if a call reads `new` in place of `old`."""
         return self.traffic.to_store(old) - self.traffic.to_store(new)
 
     def _from_source(self, call: Call, number: int) -> Call:
         operand, axes = call.operands[number], call.signature.inputs[number]
-        if call.problem.slice_of(number) or operand.is_inverted or not axes:
+        if call.problem.slice_of(number) or not axes:
             return call
         for source in sources(self.graph, operand.atom, operand.shape):
             how = source.arranged(axes)

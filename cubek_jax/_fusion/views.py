@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -12,6 +13,7 @@ from cubek_jax._core import FLOATS, Slice
 from cubek_jax._fusion.graph import VIEWS, Atom, Equation, Graph, is_fused
 
 _LONGEST_CHAIN = 12
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 class Strided(NamedTuple):
@@ -153,12 +155,17 @@ def constant(graph: Graph, atom: Atom) -> float | None:
     return float(np.asarray(source.val, aval.dtype).astype(atom.aval.dtype))
 
 
+def reciprocal(graph: Graph, atom: Atom) -> float | None:
+    """The factor that stands for a division by `atom`, if that is a constant and f32 holds it."""
+    value = constant(graph, atom)
+    return 1 / value if value and _TINY <= abs(value) <= 1 / _TINY else None
+
+
 class Scaling(NamedTuple):
-    """`source * factor`, or `source / factor`, for a scalar factor."""
+    """`source * factor`, for a scalar factor."""
 
     source: Atom
     factor: Atom
-    divides: bool
 
 
 def scaling(graph: Graph, equation: Equation | None) -> Scaling | None:
@@ -167,9 +174,14 @@ def scaling(graph: Graph, equation: Equation | None) -> Scaling | None:
     result = equation.outvars[0].aval
     for source, other in (equation.invars, equation.invars[::-1])[: 1 + (name == "mul")]:
         is_alike = (source.aval.shape, source.aval.dtype) == (result.shape, result.dtype)
-        if is_alike and result.dtype.name in FLOATS and (factor := scalar(graph, other)):
-            return Scaling(source, factor, divides=name == "div")
+        factor = scalar(graph, other) if name == "mul" else _literal(reciprocal(graph, other))
+        if is_alike and result.dtype.name in FLOATS and factor:
+            return Scaling(source, factor)
     return None
+
+
+def _literal(number: float | None) -> Atom | None:
+    return number and core.Literal(np.float32(number), jax.typeof(np.float32(number)))
 
 
 def is_same(graph: Graph, first: Atom, second: Atom) -> bool:

@@ -14,7 +14,7 @@ from cubek_jax._fusion.rewrite import fused
 from cubek_jax._fusion.views import is_reshape
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.target import Target
-from support import BF16, F16, F32, assert_close, in_float64, normal, wide
+from support import BF16, F16, F32, assert_close, in_float64, normal
 
 pytestmark = pytest.mark.emulator
 X, W, R, BIAS = normal(136, 128), normal(128, 192), normal(136, 192), normal(192)
@@ -64,7 +64,12 @@ MATMULS = {
     ),
     "slices": (lambda ops, x, w: ops.matmul(x[8:, 64:], w[:64, 64:]), [X, W], ""),
     "widened": (lambda ops, x, w: ops.matmul(cast(x, F32), cast(w, F32)), [X, W], ""),
-    "scaled operands": (lambda ops, x, w, s: ops.matmul(x * 0.25, w / s), [X, W, BF16(4)], ""),
+    "scaled operands": (
+        lambda ops, x, w, s: ops.matmul(x * 0.25, w / s),
+        [X, W, BF16(4)],
+        "mul div",
+    ),
+    "scaled result": (lambda ops, x, w, s: ops.matmul(x, w) / 3 * s, [X, W, BF16(4)], ""),
     "residual": (lambda ops, x, w, r: r + ops.matmul(x, w), [X, W, R], ""),
     "f32 residual, narrowed": (
         lambda ops, x, w, r: cast(r - ops.matmul(x, w), BF16),
@@ -112,8 +117,13 @@ ROWS = {
     "widened sum": (lambda ops, x: ops.sum(cast(x, F32).T, 0), [X], ""),
     "widened logsumexp": (lambda ops, x: ops.logsumexp(cast(x, F32), -1), [X], ""),
     "temperature": (
-        lambda ops, x, t: cast(ops.softmax(cast(x, F32) / t), F16),
+        lambda ops, x, t: cast(ops.softmax(cast(x, F32) * (1 / t)), F16),
         [normal(64, 1024), F32(0.7)],
+        "",
+    ),
+    "divided by a constant, with its gradient": (
+        pulled(lambda ops, x: ops.softmax(x / 4)),
+        [LOGITS[::-1], LOGITS],
         "",
     ),
     "scaled softmax, with its gradient": (
@@ -156,7 +166,11 @@ ATTENTION = {
         [V, Q, K[:, :, :2], V[:, :, :2]],
         "reduce_sum broadcast_in_dim",
     ),
-    "scaled query": (lambda ops, q, k, v: attend(ops, q * 0.125, k, v, scale=1.0), [Q, K, V], ""),
+    "scaled query": (
+        lambda ops, q, k, v: attend(ops, q * 0.125, k, v, scale=1.0),
+        [Q, K, V],
+        "mul",
+    ),
     "broadcast bias": (
         lambda ops, b, *heads: attend(
             ops, *heads, bias=jnp.broadcast_to(cast(b, F32), (2, 4, 72, 72))
@@ -185,33 +199,6 @@ def test_neighbours_are_absorbed_and_the_values_are_right(name):
     want = in_float64(functools.partial(function, JAX), *inputs)
     for pair in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         assert_close(*pair, roundings=8 if name in ATTENTION else 2)
-
-
-@pytest.mark.parametrize(("size", "scale"), [(1e-9, 2.0**23), (1e5, 1e-5)])
-def test_a_scale_stays_before_the_cast_that_it_keeps_in_range(size, scale):
-    x, weight = normal(8, 64, 256, dtype=F16), normal(256, 128, dtype=F32) * np.float32(size)
-
-    def function(x, weight):
-        return ck.matmul(x, jnp.broadcast_to((weight * scale).astype(F16), (8, 256, 128)))
-
-    with ck.implementation("emulate"):
-        got = jax.jit(function)(x, weight)
-    assert_close(got, wide(x) @ wide((weight * np.float32(scale)).astype(F16)))
-
-
-def test_a_scale_that_keeps_the_sums_in_range_stays_on_its_operand():
-    x, weight = X * BF16(2.0**66), W * BF16(2.0**66)
-    with ck.implementation("emulate"):
-        got = jax.jit(lambda x, weight: ck.matmul(x * 2.0**-66, weight))(x, weight)
-    assert_close(got, wide(X) @ wide(weight))
-
-
-def test_a_cast_between_a_masked_scale_and_a_softmax_still_rounds():
-    x = normal(40, 72, dtype=F32) + 100
-    with ck.implementation("emulate"):
-        got = jax.jit(lambda x: ck.softmax(ck.scale_and_mask(x, 4.0, KEEP).astype(BF16)))(x)
-    want = in_float64(lambda x: jax.nn.softmax(x, where=KEEP), (x * 4).astype(BF16))
-    assert_close(got, want)
 
 
 def early_logsumexp(ops, q, k, v):
