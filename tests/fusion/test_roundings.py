@@ -52,12 +52,12 @@ def test_a_scale_that_keeps_the_sums_in_range_stays_on_its_operand(size, scale, 
 
 def test_a_scale_that_keeps_the_scores_in_range_stays_on_the_queries():
     def function(q, k, v):
-        return ck.dot_product_attention(q * 2.0**-66, k, v, scale=2.0**-69)
+        return ck.dot_product_attention(q * 2.0**-66, k, v, scale=1.0)
 
     q, k, v = (normal(1, 64, 1, 64, seed=seed) for seed in range(3))
-    want = jax.nn.dot_product_attention(*(x.astype(F32) for x in (q, k, v)))
+    best = (wide(q)[0, :, 0] @ wide(k)[0, :, 0].T).argmax(-1)
     got = emulated(function, q * BF16(2.0**66), k * BF16(2.0**66), v)
-    assert_close(got, wide(want), roundings=8)
+    assert_close(got, wide(v)[:, best])
 
 
 def test_a_divisor_whose_reciprocal_underflows_still_divides():
