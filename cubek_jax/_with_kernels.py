@@ -28,6 +28,8 @@ _RAGGED_FORMS = {
     (2, 2, 1, 0, 0, 0): Signature(("mk", "mn"), "gkn"),
 }
 
+_ARRAY = object()  # It stands for a traced result, which must not outlive its trace.
+
 # So that a function that JAX traced once stays one function. None stands for "unchanged".
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Placement, Any]] = weakref.WeakKeyDictionary()
 
@@ -55,15 +57,16 @@ def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def _run(placement: Placement, thunk: Callable[[], Any]) -> Any:
-    traced: list[Any] = []
+    others: list[Any] = []  # The results' tree, and their leaves that are not arrays.
 
     def arrays() -> list[jax.Array]:
-        traced[:] = jax.tree.flatten(thunk())
-        return [leaf for leaf in traced[0] if isinstance(leaf, jax.Array)]
+        leaves, tree = jax.tree.flatten(thunk())
+        others[:] = tree, *(_ARRAY if isinstance(x, jax.Array) else x for x in leaves)
+        return [x for x in leaves if isinstance(x, jax.Array)]
 
     results = iter(core.jaxpr_as_fun(_rewrite(placement, jax.make_jaxpr(arrays)()))())
-    leaves, tree = traced
-    return tree.unflatten(next(results) if isinstance(x, jax.Array) else x for x in leaves)
+    tree, *leaves = others
+    return tree.unflatten(next(results) if x is _ARRAY else x for x in leaves)
 
 
 def _rewrite(placement: Placement, jaxpr: Any) -> Any:

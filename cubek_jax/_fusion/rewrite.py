@@ -18,6 +18,7 @@ from cubek_jax._fusion.matmul import MatmulRules
 from cubek_jax._fusion.rows import ReduceRules, RowRules, SoftmaxRules, widen_after_barriers
 from cubek_jax._fusion.rules import Rules
 from cubek_jax._fusion.traffic import Traffic
+from cubek_jax._fusion.transposable import opened
 from cubek_jax._fusion.weights import GradientRules, TransposeRules, join_gate_gradients
 from cubek_jax._ops.attention.primitive import attention_p, gradient_p
 from cubek_jax._ops.cross_entropy.primitive import cross_entropy_gradient_p, cross_entropy_p
@@ -58,7 +59,7 @@ def install() -> None:
 def fused(jaxpr: Any, site: Site) -> Any:
     known = _rewritten.setdefault(jaxpr, {})
     if site not in known:
-        equations = [_with_fused_bodies(x, site) for x in jaxpr.eqns]
+        equations = [_with_fused_bodies(x, site) for each in jaxpr.eqns for x in opened(each)]
         if any(_may_gain(x, site) for x in equations):
             with default_settings():
                 equations = _fused_equations(Graph(equations, jaxpr.outvars), site)

@@ -1,5 +1,7 @@
 """Takes a boolean array apart, into what attention can take without an entry for each logit."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,12 +12,14 @@ import numpy as np
 
 from cubek_jax import masks
 from cubek_jax._compat.tracing import bind_again
+from cubek_jax._fusion.graph import Equation
 from cubek_jax._ops.attention.band import MAX_WINDOW
-from cubek_jax._recognition.values import Trail, Value
+from cubek_jax._recognition.values import Trail, Value, fold, labelled
 
 _ARITHMETIC = "add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "select_n"
 _LOGIC = "and", "or", "xor", "not", "eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"
 _MAX_FORMULA = 200  # Terms, counting a shared one each time.
+_DEEPEST = 12  # How many steps back a mask is followed.
 
 
 class Condition(NamedTuple):
@@ -25,36 +29,68 @@ class Condition(NamedTuple):
     is_negated: bool = False
 
 
-def conjuncts(trail: Trail, value: Value, is_negated: bool = False) -> Iterator[Condition]:
+class TwoValued(NamedTuple):
+    """An array that is `on` where `flag` is 1, and `off` where it is 0."""
+
+    flag: Value
+    on: float
+    off: float
+
+
+def two_valued(trail: Trail, value: Value, room: int = _DEEPEST) -> TwoValued | None:
+    """Reads `where(keep, 0, -1e9)`, `(1 - keep) * -1e9` and the like, with their roundings."""
+    value = trail.source(value)
+    operands = trail.step(value)[1]
+    numbers = list(map(trail.constant, operands))
+    if room and numbers.count(None) == 1:
+        inner = two_valued(trail, operands[numbers.index(None)], room - 1)
+        on, off = (
+            inner and fold(trail.producer(value), [x if y is None else y for y in numbers])
+            for x in (inner[1:] if inner else (0, 0))
+        )
+        if inner and on is not None and off is not None:
+            return TwoValued(inner.flag, on, off)
+    return TwoValued(value, 1.0, 0.0) if _is_flag(trail, value) else None
+
+
+def conjuncts(
+    trail: Trail, value: Value, is_negated: bool = False, room: int = _DEEPEST
+) -> Iterator[Condition]:
     """Conditions that all hold exactly where the given one does."""
     value = trail.source(value)
     name, operands = trail.step(value)
-    numbers = list(map(trail.constant, operands))
     if (number := trail.constant(value)) is not None and bool(number) != is_negated:
         return
-    if name == "convert_element_type" and _is_flag(trail, operands[0]):
-        yield from conjuncts(trail, operands[0], is_negated)
-    elif name == "not" and value.dtype == bool:
-        yield from conjuncts(trail, operands[0], not is_negated)
+    found, parts = two_valued(trail, value), list[Condition]()
+    if found and found.flag != value and bool(found.on) != bool(found.off):
+        parts = [Condition(found.flag, is_negated != bool(found.off))]
     elif name in (("or",) if is_negated else ("and", "mul")) and _is_flag(trail, value):
-        for operand in operands:
-            yield from conjuncts(trail, operand, is_negated)
-    elif name in ("ne", "eq", "gt") and numbers[1] == 0 and _is_flag(trail, operands[0]):
-        yield from conjuncts(trail, operands[0], is_negated != (name == "eq"))
-    elif name == "select_n" and numbers[1:] in ([0, 1], [1, 0]):
-        yield from conjuncts(trail, operands[0], is_negated != bool(numbers[1]))
-    else:
+        parts = [Condition(x, is_negated) for x in dict.fromkeys(operands)]
+    elif name in ("ne", "eq") and trail.constant(operands[1]) == 0:
+        parts = [Condition(operands[0], is_negated != (name == "eq"))]
+    elif name == "convert_element_type" and value.dtype == bool:
+        parts = [Condition(operands[0], is_negated)]
+    if not (parts and room):
         yield Condition(value, is_negated)
+    for part in parts if room else ():
+        yield from conjuncts(trail, *part, room - 1)
 
 
-def _is_flag(trail: Trail, value: Value) -> bool:
+def _is_flag(trail: Trail, value: Value, room: int = _DEEPEST) -> bool:
     """Whether it holds only zeros and ones."""
     if value.dtype == bool or trail.constant(value) in (0, 1):
         return True
     name, operands = trail.step(value)
     operands = operands[1:] if name == "select_n" else operands
-    keeps_flags = name in ("convert_element_type", "mul", "and", "or", "select_n")
-    return keeps_flags and all(_is_flag(trail, x) for x in operands)
+    if name == "slice":
+        operands = [_sliced(trail, value)]
+    keeps_flags = name in ("convert_element_type", "mul", "and", "or", "select_n", "slice")
+    return keeps_flags and room > 0 and all(_is_flag(trail, x, room - 1) for x in set(operands))
+
+
+def _sliced(trail: Trail, value: Value) -> Value:
+    """The array that `value` is a slice of."""
+    return labelled(trail.producer(value).invars[0], trail.source(value).axes)
 
 
 class _Term(NamedTuple):
@@ -98,9 +134,21 @@ class _Formula(masks.Mask):
 
 def as_mask(trail: Trail, condition: Condition, sides: tuple[str, str]) -> masks.Mask | None:
     """If it is computed from the query's and the key's index alone, which have these letters."""
-    if not (term := _term(trail, condition.value, sides, _MAX_FORMULA)):
+    value, is_negated = condition
+    if trail.step(value)[0] == "slice" and _is_corner(trail.producer(value)):
+        whole = conjuncts(trail, _sliced(trail, value), is_negated)
+        parts: list[Any] = [as_mask(trail, x, sides) for x in whole]
+        return functools.reduce(operator.and_, parts) if parts and all(parts) else None
+    if not (term := _term(trail, value, sides, _MAX_FORMULA)):
         return None
-    return _as_window(term, condition.is_negated) or _Formula(term, condition.is_negated)
+    return _as_window(term, is_negated) or _Formula(term, is_negated)
+
+
+def _is_corner(equation: Equation) -> bool:
+    """Whether a slice keeps its elements' indices, as when a long mask is cut to the length."""
+    return not any(equation.params["start_indices"]) and set(equation.params["strides"] or ()) <= {
+        1
+    }
 
 
 def as_segments(trail: Trail, condition: Condition, sides: tuple[str, str]) -> list[Value] | None:
@@ -146,10 +194,12 @@ def _as_window(term: _Term, is_negated: bool) -> masks.Window | None:
     forms = [x.linear() for x in term.operands]
     if term.name not in ("lt", "le", "gt", "ge") or forms[0] is None or forms[1] is None:
         return None
+    if max(abs(forms[0][2]), abs(forms[1][2])) >= MAX_WINDOW // 4:  # A side might wrap in int32.
+        return None
     # As `on_row * row + on_column * column + slack >= 0`.
     form = (forms[0] - forms[1]) * (1 if term.name in ("gt", "ge") else -1)
     form -= np.array([0, 0, term.name in ("lt", "gt")])
     on_row, on_column, slack = map(int, -form - np.array([0, 0, 1]) if is_negated else form)
-    if {on_row, on_column} != {1, -1} or abs(slack) >= MAX_WINDOW // 2:
+    if {on_row, on_column} != {1, -1}:
         return None
     return masks.Window(MAX_WINDOW, slack) if on_row == 1 else masks.Window(slack, MAX_WINDOW)

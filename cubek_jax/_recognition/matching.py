@@ -1,6 +1,8 @@
 """Walks back from a matmul: through a softmax and what was done to its logits, to another."""
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,49 +10,34 @@ from cubek_jax._core import FLOATS, Signature
 from cubek_jax._fusion.graph import Atom, Equation, Graph, has_fixed_shape, is_variable
 from cubek_jax._ops.attention.problem import MAX_HEAD_DIM
 from cubek_jax._ops.matmul.api import signature_of
-from cubek_jax._recognition.conditions import Condition, conjuncts
+from cubek_jax._recognition.conditions import Condition, conjuncts, two_valued
+from cubek_jax._recognition.logits import (
+    CAST,
+    OPS,
+    Masked,
+    Node,
+    Op,
+    Scores,
+    Visible,
+    arrays_in,
+    masks_in,
+)
 from cubek_jax._recognition.values import Trail, Value, labelled
 
-_HIGHEST_FILL = -9_900  # -1e4 in bf16 is below this.
 _DIM = "D"
-_SEARCH_DEPTH, _MAX_STAGES = 4, 12  # After the softmax, and before it.
+_SEARCH_DEPTH, _MAX_STEPS = 4, 16  # After the softmax, and before it.
+_BIAS_DEPTH = 6  # How far back a mask is looked for in a bias.
 
 
 class NotFusedError(Exception):
     """There is a softmax between two matmuls, and this is why it stays as it is."""
 
 
-class Times(NamedTuple):
-    factor: float | Value
-    divides: bool = False
-
-
-class Tanh(NamedTuple):
-    pass
-
-
-class Plus(NamedTuple):
-    bias: Value
-    subtracts: bool = False
-
-
-class Hide(NamedTuple):
-    """Where the conditions fail, a logit becomes `fill`, or has it added."""
-
-    visible: tuple[Condition, ...]
-    fill: float
-    adds: Any = None  # The dtype of the sum.
-
-
-type Stage = Times | Tanh | Plus | Hide
-
-
 class Weights(NamedTuple):
     """What is done to them after the softmax."""
 
-    kept: tuple[Condition, ...] = ()
+    kept: Visible = ()
     factor: float = 1.0
-    summed: tuple[Condition, ...] = ()  # Where its denominator counts a term.
 
 
 @dataclass(frozen=True)
@@ -60,7 +47,7 @@ class Match:
     value: Value
     result: Value
     keys: str  # Their letter.
-    stages: tuple[Stage, ...]  # From the first matmul to the softmax.
+    logits: Node
     weights: Weights
     precisions: tuple[Any, Any]
     equations: tuple[Equation, ...]  # All that have a logit or a weight in them.
@@ -92,11 +79,11 @@ def _signature(equation: Equation) -> Signature:
 
 def _softmax_behind(
     trail: Trail, value: Value, keys: str, after: Weights, depth: int = _SEARCH_DEPTH
-) -> tuple[Value, Weights] | None:
-    """The logits, and what was done to their softmax."""
+) -> tuple[Value, Visible, Weights] | None:
+    """The logits, which of them their softmax sums, and what was done to it."""
     name, operands = trail.step(value, casts=True)
     if name == "div" and (softmax := _logits_of(trail, operands[0], operands[1], keys)):
-        return softmax[0], after._replace(summed=softmax[1])
+        return *softmax, after
     for at, operand in enumerate(operands if depth else ()):
         if operand.letters != value.letters or name == "dot_general":
             continue
@@ -117,22 +104,19 @@ def _weighing(trail: Trail, name: str, operands: list[Value], at: int) -> Weight
         return None
     if factor := trail.constant(other := operands[1 - at]):
         return Weights(factor=factor if name == "mul" else 1 / factor)
-    inner, parts = trail.step(other)
-    if name == "mul" and inner == "div" and (divisor := trail.constant(parts[1])):
-        kept = tuple(conjuncts(trail, parts[0]))
-        return Weights(kept, 1 / divisor) if all(x.value.dtype == bool for x in kept) else None
+    if name == "mul" and (found := two_valued(trail, other)) and bool(found.on) != bool(found.off):
+        return Weights(tuple(conjuncts(trail, found.flag, bool(found.off))), found.on + found.off)
     return None
 
 
-def _logits_of(
-    trail: Trail, top: Value, bottom: Value, keys: str
-) -> tuple[Value, tuple[Condition, ...]] | None:
+def _logits_of(trail: Trail, top: Value, bottom: Value, keys: str) -> tuple[Value, Visible] | None:
     """Those of `top / bottom`, if that is a softmax along the keys; and which of them it sums."""
     name, exponents = trail.step(top, casts=True)
     if name != "exp" or not (terms := _reduced(trail, bottom, "reduce_sum", keys)):
         return None
     (name, chosen), summed = trail.step(terms, casts=True), tuple[Condition, ...]()
-    if name == "select_n" and trail.constant(chosen[1]) == 0:  # As in `softmax(where=)`.
+    # `softmax(where=)` sums only some of the terms.
+    if name == "select_n" and len(chosen) == 3 and trail.constant(chosen[1]) == 0:
         terms, summed = chosen[2], tuple(conjuncts(trail, chosen[0]))
     if trail.source(terms, casts=True) != trail.source(top, casts=True):
         return None
@@ -144,7 +128,7 @@ def _logits_of(
 def _resembles_a_softmax(graph: Graph, atom: Atom) -> bool:
     """Whether a few steps, with an exponential and a reduction among them, lead to a matmul."""
     names, level = set(), {atom}
-    for _ in range(2 * _MAX_STAGES):
+    for _ in range(2 * _MAX_STEPS):
         equations = set(filter(None, map(graph.producer, level)))
         names |= {x.primitive.name for x in equations}
         level = {
@@ -169,61 +153,77 @@ def _reduced(trail: Trail, value: Value, reduction: str, keys: str) -> Value | N
     )
 
 
-def _scores_behind(
-    trail: Trail, value: Value, room: int = _MAX_STAGES
-) -> tuple[Value, tuple[Stage, ...]]:
-    name, operands = trail.step(value, casts=True)
-    if trail.source(value, casts=True).letters != value.letters or not name:
+def _scores_behind(trail: Trail, value: Value, room: int = _MAX_STEPS) -> tuple[Value, Node]:
+    """The first matmul's result, and `value` as an expression of it."""
+    source, (name, _) = trail.source(value), trail.step(value)
+    if source.letters != value.letters or not name:
         raise NotFusedError("its logits do not come from a matmul")
-    if name == "dot_general":
-        return trail.source(value, casts=True), ()
+    if name == "dot_general" and source.dtype.name in FLOATS:
+        return source, Scores(source.dtype)
     error = NotFusedError(f"its logits pass through {name}; score_mod takes any such function")
-    for at, stage in _readings(trail, name, operands) if room else ():
+    operands, build = _step(trail, source)
+    for operand in dict.fromkeys(operands[: 1 if name == "div" else 2] if room else ()):
         try:
-            scores, stages = _scores_behind(trail, operands[at], room - 1)
-            return scores, (*stages, stage)
+            scores, node = _scores_behind(trail, operand, room - 1)
         except NotFusedError as deeper:
-            error = deeper if operands[at].letters == value.letters else error
+            error = deeper if operand.letters == value.letters else error
+            continue
+        at = operands.index(operand)
+        return scores, build(
+            *(node if n == at else _term(trail, x) for n, x in enumerate(operands))
+        )
     raise error
 
 
-def _readings(trail: Trail, name: str, operands: list[Value]) -> Iterator[tuple[int, Stage]]:
-    """Each operand that could be the logits, and what the equation would then be doing to them."""
-    if name == "tanh":
-        yield 0, Tanh()
-    for at in {"add": (0, 1), "mul": (0, 1), "sub": (0,), "div": (0,)}.get(name, ()):
-        other = trail.source(operands[1 - at])
-        if name in ("add", "sub"):
-            yield at, (name == "add" and _added_mask(trail, other)) or Plus(other, name == "sub")
-        elif not other.letters:
-            yield at, Times(trail.constant(other) or other, name == "div")
+def _term(trail: Trail, value: Value, room: int = _BIAS_DEPTH) -> Node:
+    """A bias or a factor. It is taken apart only as far as its masks, which then need no array."""
+    value = trail.source(value)
+    if (number := trail.constant(value)) is not None:
+        return number
+    if not (value.letters and room):
+        return value
+    if found := two_valued(trail, value):
+        # Of 0 and -1e9, or of 1 and 0, the number nearer to 1 is for the keys that are visible.
+        is_negated = abs(found.off - 1) < abs(found.on - 1)
+        shown, fill = (found.off, found.on) if is_negated else (found.on, found.off)
+        return _masked(tuple(conjuncts(trail, found.flag, is_negated)), fill, shown)
+    operands, build = _step(trail, value)
+    node = build(*(_term(trail, x, room - 1) for x in operands))
+    is_cast = trail.step(value)[0] == CAST  # It may follow a broadcast.
+    return node if operands and (is_cast or masks_in(node)) else value
+
+
+def _step(trail: Trail, value: Value) -> tuple[list[Value], Callable[..., Node]]:
+    """The floats that `value` is made from, if an expression can say how; and what says it."""
+    name, operands = trail.step(value)
+    if name in OPS and all(x.dtype.name in FLOATS for x in (value, *operands)):
+        is_exact = name == CAST and value.dtype == "float32"
+        return operands, lambda *nodes: nodes[0] if is_exact else Op(name, nodes, value.dtype)
     for at in (1, 2) if name == "select_n" and len(operands) == 3 else ():
-        if (fill := trail.constant(operands[3 - at])) is not None and fill <= _HIGHEST_FILL:
-            yield at, Hide(tuple(conjuncts(trail, operands[0], at == 1)), fill)
+        if value.dtype.name in FLOATS and (fill := trail.constant(operands[3 - at])) is not None:
+            visible = tuple(conjuncts(trail, operands[0], at == 1))
+            return [operands[at]], functools.partial(_masked, visible, fill)
+    return [], lambda: value
 
 
-def _added_mask(trail: Trail, bias: Value) -> Hide | None:
-    name, operands = trail.step(bias)
-    if name == "convert_element_type" and operands[0].dtype.itemsize <= bias.dtype.itemsize:
-        narrow = _added_mask(trail, operands[0])
-        return narrow and narrow._replace(adds=bias.dtype.name)
-    numbers = list(map(trail.constant, operands[1:])) if name == "select_n" else []
-    if len(numbers) != 2 or None in numbers or 0 not in numbers:
-        return None
-    fill, visible = sum(filter(None, numbers)), conjuncts(trail, operands[0], numbers[0] == 0)
-    return Hide(tuple(visible), fill, adds=bias.dtype.name) if fill <= _HIGHEST_FILL else None
+def _masked(visible: Visible, fill: float, shown: Node) -> Node:
+    return Masked(shown, visible, fill) if visible else shown
 
 
 def _completed(
     trail: Trail,
     last: Equation,
     logits: Value,
+    summed: Visible,
     weights: Weights,
     value: Value,
     result: Value,
     keys: str,
 ) -> Match:
-    scores, stages = _scores_behind(trail, logits)
+    scores, node = _scores_behind(trail, logits)
+    if not set(summed) <= set(weights.kept):
+        raise NotFusedError("its softmax sums over other keys than its mask leaves")
+    node = _masked(summed, -math.inf, node)
     first, signature = trail.producer(scores), _signature(trail.producer(scores))
     letters = dict(zip(signature.output, scores.axes, strict=True))
     factors = (
@@ -233,7 +233,7 @@ def _completed(
     query, key = sorted(factors, key=lambda x: keys in x.letters)
     own = value.letters - scores.letters
     is_attention = (
-        keys not in query.letters
+        keys in key.letters - query.letters
         and query.axes.count(_DIM) <= 1
         and len(own) <= 1
         and key.letters - {_DIM} == value.letters - own
@@ -248,20 +248,14 @@ def _completed(
         dims = (n for c, n in zip(x.axes, x.atom.aval.shape, strict=True) if c in (_DIM, *own))
         if (dim := next(dims, 1)) > MAX_HEAD_DIM:
             raise NotFusedError(f"its head dim is {dim}, and the kernels take {MAX_HEAD_DIM}")
+    if result.dtype.name not in FLOATS:
+        raise NotFusedError(f"it gives {result.dtype}")
     precisions = first.params["precision"], last.params["precision"]
     between = _between(trail.graph, first, last)
-    if any(trail.graph.producer(x.atom) in between for x in (value, *_others(stages, weights))):
+    conditions = (x.value for each in (weights.kept, *masks_in(node)) for x in each)
+    if any(trail.graph.producer(x.atom) in between for x in (value, *arrays_in(node), *conditions)):
         raise NotFusedError("its logits are used elsewhere")
-    return Match(query, key, value, result, keys, stages, weights, precisions, between)
-
-
-def _others(stages: tuple[Stage, ...], weights: Weights) -> Iterator[Value]:
-    """The arrays that act on the logits and the weights."""
-    yield from (x.value for x in weights.kept)
-    for stage in stages:
-        if isinstance(stage, Hide):
-            yield from (x.value for x in stage.visible)
-        yield from (x for x in stage if isinstance(x, Value))
+    return Match(query, key, value, result, keys, node, weights, precisions, between)
 
 
 def _between(graph: Graph, first: Equation, last: Equation) -> tuple[Equation, ...]:

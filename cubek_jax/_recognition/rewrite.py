@@ -1,5 +1,6 @@
 """Replaces each attention in a jaxpr, and notes on any that stays why it does."""
 
+import functools
 import inspect
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -8,11 +9,13 @@ import jax
 from jax import lax
 
 from cubek_jax._fusion.graph import Equation, Graph, body_of, fuses, inlined, is_variable, spliced
+from cubek_jax._fusion.transposable import transposable
 from cubek_jax._recognition.matching import NotFusedError, match
 from cubek_jax._recognition.replacement import Replacement
 from cubek_jax._recognition.values import Trail
 from cubek_jax._runtime.notes import noted
 
+_RECOGNISED = "recognised by with_kernels"
 _JAX_SOFTMAX = "_softmax", inspect.getsourcefile(jax.nn.softmax)
 
 
@@ -34,14 +37,9 @@ def with_attention(jaxpr: Any) -> Any:
     for equation, outcome in _outcomes(
         trail, [x for x, y in outcomes.items() if isinstance(y, Replacement)]
     ):
-        outcomes[equation] = outcome
         if isinstance(outcome, Replacement):
-            like, place = (
-                _noting(equation, "recognised by with_kernels"),
-                trail.graph.place(equation),
-            )
-            equations = spliced(outcome, outcome.atoms, equation.outvars, like)
-            trail.graph.replace(outcome.match.equations, equations, lambda _, place=place: place)
+            outcome = _replace(trail.graph, equation, outcome)
+        outcomes[equation] = outcome
     reasons = {x: why for x, why in outcomes.items() if isinstance(why, NotFusedError)}
     return jaxpr.replace(
         eqns=[
@@ -49,6 +47,18 @@ def with_attention(jaxpr: Any) -> Any:
             for x in trail.graph.equations
         ]
     )
+
+
+def _replace(graph: Graph, last: Equation, replacement: Replacement) -> Replacement | NotFusedError:
+    """The function itself was traced, so whatever attention refuses is a reason to leave it."""
+    call, like = functools.partial(transposable, replacement), _noting(last, _RECOGNISED)
+    try:
+        equations = spliced(call, replacement.atoms, last.outvars, like)
+    except Exception as error:
+        return NotFusedError(f"attention raises {type(error).__name__} for its operands")
+    place = graph.place(last)
+    graph.replace(replacement.match.equations, equations, lambda _: place)
+    return replacement
 
 
 def _outcomes(

@@ -1,6 +1,7 @@
 """Follows a jaxpr's arrays back through views, with a letter for each axis."""
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,14 +17,21 @@ _VIEWS = "transpose", "broadcast_in_dim", "reshape", "squeeze"
 _SAME_VALUES = "copy", "name", "sharding_constraint", "pvary", "reshard"
 _FOLDED: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
-    **{"neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5},
+    **{"neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "log": np.log},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "not": lambda x: x == 0,
+    "select_n": lambda which, *cases: cases[int(np.clip(which, 0, len(cases) - 1))],
     **dict.fromkeys(["convert_element_type", "stop_gradient"], np.asarray),
 }
+_WHOLE = 2**31  # An integer under this size is folded, since a float then holds it exactly.
 
 
 class Value(NamedTuple):
     atom: Atom
     axes: str
+
+    def __hash__(self) -> int:
+        return hash((id(self.atom), self.axes))  # A literal has no hash.
 
     @property
     def letters(self) -> set[str]:
@@ -80,26 +88,46 @@ class Trail:
         if is_variable(atom) and atom in self._numbers:
             return self._numbers[atom]
         array = self._known(atom) if all(n == 1 for n in atom.aval.shape) else None
-        return None if array is None or jnp.iscomplexobj(array) else float(array.item())
+        return None if array is None else _as_number(array.item(), atom.aval.dtype)
 
     def _folded(self, equation: Equation) -> float | None:
         name = equation.primitive.name
         if name in (*_VIEWS, *_SAME_VALUES):
             return self._number(equation.invars[0])
-        if name not in _FOLDED or None in (numbers := list(map(self._number, equation.invars))):
-            return None
-        dtype = equation.outvars[0].aval.dtype
-        is_float = jnp.issubdtype(dtype, jnp.floating)
-        if jnp.issubdtype(dtype, jnp.complexfloating) or (name in ("div", "pow") and not is_float):
-            return None
-        with np.errstate(all="ignore"):
-            return float(np.asarray(_FOLDED[name](*np.array(numbers))).astype(dtype))
+        return fold(equation, list(map(self._number, equation.invars))) if name in _FOLDED else None
 
     def _known(self, atom: Atom) -> np.ndarray | None:
         array = self._constants.get(atom) if is_variable(atom) else atom.val
         if array is None or isinstance(array, jax.core.Tracer):
             return None
-        return None if jnp.issubdtype(atom.aval.dtype, jax.dtypes.extended) else np.asarray(array)
+        is_plain = jnp.issubdtype(atom.aval.dtype, np.number) or atom.aval.dtype == bool
+        is_here = getattr(array, "is_fully_addressable", True)
+        return np.asarray(jax.device_get(array)) if is_plain and is_here else None
+
+
+def fold(equation: Equation, numbers: Sequence[float | None]) -> float | None:
+    """The result of an elementwise equation on these numbers, if it is sure to be XLA's too."""
+    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+    if name not in _FOLDED or None in numbers:
+        return None
+    if name in ("div", "pow") and not jnp.issubdtype(dtype, jnp.floating):
+        return None
+    if name == "not" and dtype != np.bool_:
+        return None
+    with np.errstate(all="ignore"):
+        return _as_number(_FOLDED[name](*np.array(numbers)), dtype)
+
+
+def _as_number(x: Any, dtype: Any) -> float | None:
+    """Rounds `x` to `dtype`. It gives None for a complex number, or an integer that may wrap."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        if not max(limits.min, -_WHOLE) <= x <= min(limits.max, _WHOLE):
+            return None
+    elif not (jnp.issubdtype(dtype, jnp.floating) or dtype == np.bool_):
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.asarray(x).astype(dtype))
 
 
 def _broadcasts(shape: tuple[Any, ...], to: tuple[Any, ...]) -> bool:

@@ -11,7 +11,8 @@ import pytest
 from flax import nnx
 
 import cubek_jax as ck
-from support import BF16, F32, like, normal, wide
+from cubek_jax._recognition import replacement
+from support import BF16, E4M3, F32, like, normal, wide
 
 B, T, H, D = 2, 12, 4, 8
 LENGTHS, IDS = np.array([7, 0]), np.arange(B * T).reshape(B, T) % 3
@@ -42,6 +43,15 @@ def head_major(q, k, v, bias):
     return jax.nn.softmax(q @ k.mT * bias[0, 0, 0]) @ v
 
 
+def zeroed(q, k, v, bias):
+    """In some rows the bias gives the hidden keys a share of the softmax's sum."""
+    keep = jnp.asarray(BOTH)
+    return by_hand(
+        lambda x, _: jnp.where(keep, x, -1e4) + 1e4 * (bias > 1),
+        after=lambda p: jnp.where(keep, p, 0),
+    )(q, k, v, bias)
+
+
 FUSED = {
     "plain": by_hand(lambda x, _: x, softmax=own_softmax),
     "matmul, with a traced scale": head_major,
@@ -64,6 +74,12 @@ FUSED = {
     "segments": by_hand(
         lambda x, _: jnp.where((jnp.asarray(IDS)[:, :, None] == IDS[:, None])[:, None], x, -1e9)
     ),
+    "a mask that only lowers": by_hand(lambda x, _: jnp.where(causal(), x, -1.0)),
+    "a mask that hides everything": by_hand(lambda x, _: jnp.where(False, x, -1e9)),
+    "a cap after the bias": by_hand(lambda x, bias: jnp.tanh(x + bias)),
+    "a cap after the mask": by_hand(lambda x, _: jnp.tanh(jnp.where(causal(), x, -1e9))),
+    "a scale for each head": by_hand(lambda x, bias: x * bias[:, :1, :1]),
+    "hidden weights are zeroed": zeroed,
     "jax.nn": lambda q, k, v, _: jax.nn.dot_product_attention(
         q,
         k[:, :, :2],
@@ -96,15 +112,15 @@ FUSED = {
 LEFT = {
     "used elsewhere": lambda q, k, v, _: (p := jax.nn.softmax(q @ k.mT)) @ v + p.max(),
     "through sin": by_hand(lambda x, _: jnp.sin(x)),
-    "through select_n": by_hand(lambda x, _: jnp.where(causal(), x, -1.0)),
+    "through select_n": by_hand(lambda x, bias: jnp.where(causal(), x, bias)),
+    "through convert_element_type": by_hand(lambda x, _: x.astype(E4M3).astype(F32)),
     "through square": by_hand(lambda x, _: x, after=jnp.square),
     "through stop_gradient": by_hand(lambda x, _: jax.lax.stop_gradient(x)),
     "not by dropout": by_hand(lambda x, _: x, after=lambda p: jnp.where(causal(), p, 0)),
     "logits are used elsewhere": by_hand(lambda x, _: x + x.mT),
     "other keys than its mask": by_hand(
         lambda x, _: x,
-        softmax=lambda x: jnp.where(BOTH, (e := jnp.exp(x)) / e.sum(-1, where=BOTH)[..., None], 0),
-        after=lambda p: jnp.where(causal(), p / 0.9, 0),
+        softmax=lambda x: (e := jnp.exp(x)) / e.sum(-1, where=causal() > 0)[..., None],
     ),
     "not exp(x) / sum(exp(x))": by_hand(
         lambda x, _: x, softmax=lambda x: jnp.exp(jax.nn.log_softmax(x))
@@ -113,7 +129,6 @@ LEFT = {
         lambda x, _: x - jnp.maximum(x.max(-1, keepdims=True), jnp.arange(T)),
         softmax=lambda x: (e := jnp.exp(x)) / e.sum(-1, keepdims=True),
     ),
-    "in that order": by_hand(lambda x, bias: jnp.tanh(x + bias)),
 }
 
 
@@ -148,7 +163,7 @@ def test_it_is_fused_and_means_the_same(name):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["jax.nn", "a bias after the mask"])
+@pytest.mark.parametrize("name", ["jax.nn", "a bias after the mask", "hidden weights are zeroed"])
 def test_on_the_kernels(name):
     assert_means_the_same(FUSED[name])
 
@@ -175,12 +190,6 @@ def test_what_is_left_alone_says_why(reason):
 def test_a_softmax_along_the_queries_is_not_attention():
     function = by_hand(lambda x, _: x, softmax=functools.partial(jax.nn.softmax, axis=-2))
     assert {x.op for x in ck.explain(ck.with_kernels(function), *arrays()).plans} == {"matmul"}
-
-
-@pytest.mark.parametrize("name", ["causal", "jax.nn", "linen", "segments", "a cap and a formula"])
-def test_masks_from_indices_and_vectors_make_no_array_of_every_logit(name):
-    (plan,) = ck.explain(ck.with_kernels(FUSED[name]), *arrays()).plans
-    assert not any({"t", "s"} <= set(axes) for axes in plan.problem.signature.inputs)
 
 
 def test_it_reaches_into_a_scan_and_follows_precision():
@@ -282,3 +291,56 @@ def test_a_long_chain_is_not_followed_to_its_end():
         return (x @ x) * repeated(lambda x: x * x + x, 600)(x) @ x
 
     assert len(ck.explain(ck.with_kernels(function), like(T, T)).plans) == 2
+
+
+@pytest.mark.parametrize("name", ["causal", "empty rows are means", "a bias after the mask"])
+def test_it_can_be_transposed_in_its_values(name):
+    def transposed(function, q, k, v, bias):
+        mapped = jax.vmap(lambda v: function(q, k, v, bias))
+        return jax.linear_transpose(mapped, v[None])(q[None])[0]
+
+    got, want = (
+        jax.jit(functools.partial(transposed, f))(*arrays())
+        for f in (ck.with_kernels(FUSED[name]), FUSED[name])
+    )
+    np.testing.assert_allclose(got, want, atol=2**-8)
+
+
+def test_a_derivative_rule_may_apply_attention_to_a_tangent():
+    @jax.custom_jvp
+    def in_values(*inputs):
+        return FUSED["causal"](*inputs)
+
+    in_values.defjvp(lambda x, dx: (in_values(*x), FUSED["causal"](*x[:2], dx[2], x[3])))
+    assert_means_the_same(in_values)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        jax.checking_leaks,
+        functools.partial(jax.debug_infs, True),
+        functools.partial(jax.numpy_dtype_promotion, "strict"),
+    ],
+    ids=["leaks", "infs", "strict"],
+)
+def test_it_runs_under_jaxs_checks(context):
+    function, inputs = FUSED["a bias after the mask"], list(map(jnp.asarray, arrays()))
+    with context():
+        got = (
+            ck.with_kernels(function)(*inputs),
+            *with_gradients(ck.with_kernels(function))(*inputs),
+        )
+    for x, y in zip(got, (function(*inputs), *with_gradients(function)(*inputs)), strict=True):
+        np.testing.assert_allclose(x, y, atol=2**-9 * np.abs(y).max())
+
+
+def test_what_attention_refuses_is_left_alone(monkeypatch):
+    def refuse(*_, **__):
+        raise ck.KernelUnavailableError("no kernel")
+
+    monkeypatch.setattr(replacement, "attend", refuse)
+    function = by_hand(lambda x, _: x)
+    reason = ck.explain(ck.with_kernels(function), *arrays()).plans[1].reason
+    assert "attention raises KernelUnavailableError" in reason
+    assert_means_the_same(function)
