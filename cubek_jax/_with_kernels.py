@@ -41,7 +41,7 @@ def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     derivatives. Each matmul absorbs the casts and transposes before it, and the bias, activation,
     scale or residual after it. Other elementwise work and reductions stay with XLA.
 
-    Attention is a matmul, any scale, cap, bias and mask, a softmax, any dropout, and a matmul.
+    Attention is a matmul, any scales, caps, biases and masks, a softmax, any dropout and a matmul.
     `ck.explain` says which were fused, and why any was not.
 
     `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and

@@ -63,12 +63,13 @@ class Masked:
 type Node = Scores | Op | Masked | Value | float
 
 
-def nodes(node: Node) -> Iterator[Node]:
+def nodes(node: Node, failing: Visible = ()) -> Iterator[Node]:
+    """The parts of the expression that count wherever the mask `failing` does not hold."""
     yield node
     for inner in node.operands if isinstance(node, Op) else ():
-        yield from nodes(inner)
-    if isinstance(node, Masked):
-        yield from nodes(node.shown)
+        yield from nodes(inner, failing)
+    if isinstance(node, Masked) and node.visible != failing:
+        yield from nodes(node.shown, failing)
 
 
 def masks_in(node: Node) -> list[Visible]:

@@ -15,6 +15,8 @@ from cubek_jax._recognition.axes import Axes
 from cubek_jax._recognition.conditions import Condition, as_mask, as_segments
 from cubek_jax._recognition.values import Trail, Value
 
+_WORD = 32
+
 
 class Forms:
     """Which conditions are mask objects, and which one is segment ids. The others are arrays."""
@@ -53,8 +55,7 @@ class Operands:
 
     def element(self, x: Value, at: Sequence[jax.Array]) -> jax.Array:
         """Reads `x` at a score function's four indices."""
-        array = self.per_logit(x)
-        return array[tuple(i if n > 1 else 0 for i, n in zip(at, array.shape, strict=True))]
+        return _element(self.per_logit(x), at)
 
     def holds(self, conditions: Sequence[Condition], at: Sequence[jax.Array]) -> jax.Array:
         """Whether the conditions all hold at a score function's four indices."""
@@ -64,7 +65,7 @@ class Operands:
                 return ~self.forms.masks[x].should_mask(*at[2:])
             if x in self.forms.segments:
                 return jnp.equal(*(self.element(ids, at) for ids in self.forms.segments[x]))
-            return self.element(x.value, at).astype(bool) != x.is_negated
+            return _flag(self.as_array([x]), at)
 
         return functools.reduce(operator.and_, map(one, conditions))
 
@@ -96,3 +97,17 @@ class Operands:
             "keep": self.as_array(dense),
             "segment_ids": tuple(jnp.broadcast_to(x, (len(x), n)) for x, n in pairs) or None,
         }
+
+
+def _element(array: jax.Array, at: Sequence[jax.Array]) -> jax.Array:
+    return array[tuple(i if n > 1 else 0 for i, n in zip(at, array.shape, strict=True))]
+
+
+def _flag(flags: jax.Array, at: Sequence[jax.Array]) -> jax.Array:
+    """A score function stores 32 bits for each element, so a mask of every logit is packed."""
+    if 1 in flags.shape[2:]:
+        return _element(flags, at)
+    padded = jnp.pad(flags, [*[(0, 0)] * 3, (0, -flags.shape[3] % _WORD)])
+    bits = padded.reshape(*flags.shape[:3], -1, _WORD) << jnp.arange(_WORD, dtype=jnp.int32)
+    word = _element(bits.sum(-1, jnp.int32), (*at[:3], at[3] // _WORD))
+    return word & (jnp.int32(1) << at[3] % _WORD) != 0

@@ -79,7 +79,7 @@ class Replacement:
         if high == -math.inf:
             return out if has_a_key else self._as_softmax_does(given, out, lse)
         knows_empty_rows = has_a_key or (is_finite and set(self.zeroing) == set(self.visible))
-        if not knows_empty_rows and is_finite and low == high and not self.match.weights.kept:
+        if not knows_empty_rows and is_finite and low == high and self._weighs_only_fills:
             out, knows_empty_rows = jnp.where(is_empty, self._mean(heads[2]), out), True
         if knows_empty_rows and float(lowest) - float(high) > _NO_WEIGHT:
             return out
@@ -101,6 +101,12 @@ class Replacement:
             isinstance(x, masks.Window) and min(x.left, x.right) >= 0 and has_diagonal
             for x in map(self.forms.masks.get, self.visible)
         )
+
+    @property
+    def _weighs_only_fills(self) -> bool:
+        """Whether no score, bias or dropout reaches the weights of a row that sees nothing."""
+        parts = (x for mask in self.masks for x in logits.nodes(self.match.logits, mask))
+        return not (self.match.weights.kept or any(isinstance(x, Scores | Value) for x in parts))
 
     def _mean(self, value: jax.Array) -> jax.Array:
         mean = (value.astype(jnp.float32) / value.shape[1]).sum(1, keepdims=True)

@@ -142,6 +142,15 @@ def test_a_long_step_with_an_added_mask_is_linear_in_memory():
     assert ck.testing.compile_for(step, *inputs).temporary_bytes < 32 * 2**20
 
 
+@pytest.mark.compiles
+def test_a_mask_that_is_an_array_is_not_widened_for_the_second_call():
+    def attend(x, keep):
+        return jax.nn.softmax(jnp.where(keep, x @ x.mT, -1e9)) @ x
+
+    x, keep = like(8, 16384, 64), like(8, 16384, 16384, dtype=bool)
+    assert ck.testing.compile_for(ck.with_kernels(attend), x, keep).temporary_bytes < keep.size / 4
+
+
 def weights_of(change, scores, dtype=F32):
     """The softmax of `change` of a row of scores for each query, as fused attention gives it."""
 
@@ -186,6 +195,19 @@ class TestWeights:
     )
     def test_a_finite_fill_may_leave_a_key_its_weight(self, change, scores):
         np.testing.assert_allclose(weights_of(change, [scores, [0, 0]])[0], 0.5, atol=1e-6)
+
+    def test_the_second_call_reads_every_bit_of_a_mask(self):
+        keep = normal(4, 70, dtype=F32) > 0
+        got = weights_of(lambda x: jnp.where(keep, x, -1e4), np.full((4, 70), -2e4))
+        np.testing.assert_allclose(got, ~keep / (~keep).sum(1, keepdims=True), atol=1e-6)
+
+    def test_a_row_that_an_added_mask_empties_still_has_gradients(self):
+        def total(q, k):
+            return (jax.nn.softmax(jnp.tanh(q @ k.T) + jnp.where(False, 0, LOWEST)) @ k)[0, 0]
+
+        inputs = np.zeros((2, 2), F32), np.eye(2, dtype=F32)
+        got = jax.jit(jax.grad(ck.with_kernels(total)))(*inputs)
+        np.testing.assert_allclose(got, [[0.25, -0.25], [0, 0]], atol=1e-4)
 
     def test_scales_whose_product_overflows_stay_apart(self):
         got = weights_of(lambda x: jnp.tanh(x * 2.0**-100) * 2.0**-100, [[3, 0], [0, 0]])
