@@ -225,3 +225,14 @@ def test_a_mesh_does_not_cost_it_its_kernel():
     with jax.set_mesh(jax.make_mesh((2,), "x")):
         scaled = functools.partial(ck.dot_product_attention, score_mod=lambda s, b, h, q, kv: s * q)
         assert ck.explain(scaled, *[normal(1, 12, 1, 8)] * 3).plans[0].blueprint
+
+
+@pytest.mark.emulator
+def test_the_backward_pass_rounds_a_last_product_as_the_forward_one_did():
+    def total(v):
+        out = ck.dot_product_attention(q, q, v, score_mod=lambda s, *_: (s + 1e9) * 0.3)
+        return out.sum(dtype=F32)
+
+    q = np.zeros((1, 8, 1, 8), BF16)
+    with ck.implementation("emulate"):
+        np.testing.assert_array_equal(jax.jit(jax.grad(total))(q + 1), 1)

@@ -78,6 +78,8 @@ class ScoreTile:
         if program := problem.score_mod:
             value = score_function.evaluator(program, s, self.read, self._look_up)
             s = value(program.logit)
+            if program.steps[program.logit].op not in ("add", "sub", "select_n"):
+                s += 0.0  # This rounds a product, which would be fused into `s - row_max`.
 
         def slope(x: jax.Array, name: str) -> jax.Array:
             if program:
