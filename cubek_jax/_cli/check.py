@@ -127,7 +127,7 @@ def _check(
         with jax.enable_x64(True):
             truth = jax.device_get(exact(*wide))
         plain = jax.device_get(rounded(*arrays)) if rounded else None
-    return {"errors": check_accuracy.worst_errors(case, arrays, ours, truth, plain)}
+    return {"errors": check_accuracy.worst_errors(case, ours, truth, plain)}
 
 
 def _compile(function: Any, *arguments: Any) -> Any:

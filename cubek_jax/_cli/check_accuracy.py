@@ -1,7 +1,7 @@
 """The inputs that `check` draws, and how it measures an error."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,18 +23,16 @@ def draw_arrays(case: CheckCase, random: np.random.Generator) -> list[np.ndarray
     return [cotangent, *(case.adjusted(*inputs) if case.adjusted else inputs)]
 
 
-def worst_errors(
-    case: CheckCase, arrays: Arrays, ours: Arrays, truth: Arrays, plain: Arrays | None
-) -> list[float]:
+def worst_errors(case: CheckCase, ours: Arrays, truth: Arrays, plain: Arrays | None) -> list[float]:
     """The worst error of the result, and of any gradients, as shares of the tolerance.
 
-    `ours`, `truth` and `plain` each hold the result on `arrays`, then the gradients. `plain` is the
+    `ours`, `truth` and `plain` each hold the result, then the gradients. `plain` is the
     reference in the inputs' own dtypes, for a case that rounds on the way.
     """
     if plain is None:
         errors = [_error(got, want, case.tolerance) for got, want in zip(ours, truth, strict=True)]
     else:
-        slacks = _roundings(case.roundings, arrays) if case.roundings else [0.0] * len(ours)
+        slacks = map(_one_rounding, ours, truth) if case.one_rounding_more else [0.0] * len(ours)
         errors = [_error_beside(*each) for each in zip(ours, plain, truth, slacks, strict=True)]
     forward, *backward = errors
     return [forward, max(backward)] if backward else [forward]
@@ -60,9 +58,8 @@ def _error(got: Any, want: Any, tolerance: float | None) -> float:
     return math.inf if np.isnan(error) else float(error / tolerance)
 
 
-def _roundings(function: Callable[..., list[jax.Array]], arrays: Arrays) -> list[float]:
-    with jax.enable_x64(True):
-        return [float(x.max()) for x in jax.jit(function)(*(x.astype(np.float64) for x in arrays))]
+def _one_rounding(got: Any, want: Any) -> float:
+    return float(np.abs(want).max()) * float(jnp.finfo(got.dtype).eps) / 2
 
 
 def _error_beside(got: Any, plain: Any, want: Any, slack: float) -> float:

@@ -42,8 +42,7 @@ class CheckCase:
     tolerance: float | None = None  # In place of that of each array's dtype.
     rounds_on_the_way: bool = False  # It may then err twice as far as `reference` in its dtype.
     adjusted: Callable[..., list[Any]] | None = None  # Makes the inputs from the usual ones.
-    # What each result may then err by besides, from the cotangent and the inputs in float64.
-    roundings: Callable[..., list[jax.Array]] | None = None
+    one_rounding_more: bool = False  # For cases in which plain JAX may be exact by luck.
 
 
 class Adapter(NamedTuple):

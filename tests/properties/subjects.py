@@ -193,6 +193,7 @@ def _heads(draw, dim):
         "values share an offset": given(v={"plus": -100}),
         "both share an offset": given(k={"plus": -20}, v={"plus": 20}),
         "saturated": given(q={"times": 60}),
+        "saturated, with offsets": given(q={"times": 60}, k={"plus": -100}, v={"plus": 100}),
         "huge logits": given(q={"times": root / 64}, k={"times": root / 64}),
         "both ends": given(q={"times": draw.smallest * 16}, k={"times": 1 / draw.smallest / 16}),
         "largest values": given(v={"times": draw.largest / 2048}),

@@ -8,9 +8,9 @@ exact, and lowers all of a row's logits by one *shift*, which changes no weight.
 The output and the logsumexp mean what they did. `row_max` is that of the centred keys, and the
 derivatives' primitives hold the shift constant, so the JVP rule adds its tangent.
 
-A cap, or a score function that bends the score, would notice the shift. And a scale's gradient
-cancels each row's largest logit, which no centre removes. Those calls round their weights to two
-16-bit parts instead. f32 always does.
+A cap, or a score function that bends the score, would notice the shift, so those calls round their
+weights to two 16-bit parts instead. A scale's gradient needs both: it also cancels each row's
+largest logit, which no centre removes. The weights of f32 calls always have parts.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -95,9 +95,9 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     moves_query = "query" in wrt or "scaled_query" in wrt
     # A call with a remainder is a derivative's forward pass, whose residuals must stay as they are.
     needs_care = moves_query and not problem.has_remainder
-    if centres := needs_care and problem.is_shift_invariant and "query" in wrt:
+    if centres := needs_care and problem.is_shift_invariant:
         given[CENTRE] = centring.centre_of(given)
-    elif needs_care and problem.dtype in HALVES:
+    if needs_care and problem.dtype in HALVES and (not centres or "scaled_query" in wrt):
         params["splits_weights"] = True
     values, inputs = zip(*given.values(), strict=True)
     further = (axes, axes, axes, out_axes) if wrt or d_sinks else outputs[1:]

@@ -1,6 +1,6 @@
 """Attention's gradients where keys and values share an offset, and where rows are saturated.
 
-Each may err by twice as much as plain JAX's, plus one rounding of each of its terms.
+Each may err by twice as much as plain JAX's, plus one rounding.
 """
 
 import functools
@@ -41,35 +41,27 @@ def plain(keep, q, k, v, bias, scale):
     return weighed(jax.nn.softmax(scores(q, k, bias, scale), where=keep), v)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def roundings(epsilon, keep, q, k, v, bias, scale, cotangent):
-    """`cotangent . v` is summed in f32 before its row's mean is taken away."""
-    weights = jax.nn.softmax(scores(q, k, bias, scale), where=keep)
-    change = jax.vjp(weighed, weights, v)[1](cotangent)[0]
-    change -= (weights * change).sum(-1, keepdims=True)
-    out, pullback = jax.vjp(weighed, weights, abs(v))
-    uncancelled, dv = pullback(abs(cotangent))
-    terms = weights * (epsilon * abs(change) + 2**-21 * uncancelled)
-    dq, dk, dbias, dscale = jax.vjp(scores, abs(q), abs(k), bias, abs(scale))[1](terms)
-    return epsilon * out, dq, dk, epsilon * dv, dbias, dscale
-
-
 def assert_beside_plain(function, keep, arrays, kinds=KINDS):
     """`function` takes the queries, the keys, the values, a bias and a scale."""
     ours, theirs = with_gradients(function), with_gradients(functools.partial(plain, keep))
     q, k, v, *rest = arrays
-    cotangent = normal(*q.shape[:3], v.shape[3], dtype=q.dtype, seed=3)
-    allowances = functools.partial(roundings, float(jnp.finfo(q.dtype).eps) / 2)
+    # The scale's gradient is one number, in which plain JAX's error may be small by luck.
+    cotangents = [normal(*q.shape[:3], v.shape[3], dtype=q.dtype, seed=n) for n in range(3, 7)]
+
+    def stacked(run, *given):
+        each = (jax.tree.leaves(run(*given, x)) for x in cotangents)
+        return map(np.stack, zip(*each, strict=True))
+
     for kind in kinds:
         # Whole numbers make huge products exact. NumPy sums `q @ k.T` and `k @ q.T` differently.
         queries = q if kind[2] == 1 else np.round(wide(q) * kind[2])
-        moved = (x.astype(q.dtype) for x in (queries, k + kind[0], v + kind[1]))
-        given = *moved, *rest, cotangent
-        results = ours(*given), theirs(*given), in_float64(theirs, *given)
-        columns = *map(jax.tree.leaves, results), in_float64(allowances, keep, *given)
-        for name, got, usual, want, terms in zip(NAMES, *columns, strict=True):
+        moved = [x.astype(q.dtype) for x in (queries, k + kind[0], v + kind[1])]
+        runs = ours, theirs, functools.partial(in_float64, theirs)
+        results = (stacked(run, *moved, *rest) for run in runs)
+        for name, got, usual, want in zip(NAMES, *results, strict=True):
             error, usual_error = (np.abs(wide(x) - want).max() for x in (got, usual))
-            share = error / (2 * usual_error + terms.max())
+            rounding = abs(want).max() * float(jnp.finfo(got.dtype).eps) / 2
+            share = error / (2 * usual_error + rounding)
             assert share <= 1, f"{name} errs by {share:.2f} of what is allowed at {kind}"
 
 
@@ -165,17 +157,21 @@ def test_keys_on_two_devices_under_vmap():
 
 
 @pytest.mark.kernels
-def test_a_key_changes_nothing_for_the_queries_that_it_is_hidden_from():
+@pytest.mark.parametrize("offset", [0, 8])
+def test_a_key_changes_nothing_for_the_queries_that_it_is_hidden_from(offset):
+    """It has a say in the centre of keys that share an offset, and so in the last bit."""
     (q, k, v, *rest), keep, masks = draw(0)
     run, cotangent = with_gradients(attention(**masks)), normal(*q.shape)
     (key, *_) = np.flatnonzero(keep.any((0, 1, 2)) & ~keep.all((0, 1, 2)))[::-1]
     blind, results = ~keep[..., key].swapaxes(1, 2), []
     for size in 0, 1e4:
         k[:, key] = v[:, key] = size
-        out, (dq, *_) = run(q, k + BF16(8), v + BF16(8), *rest, cotangent)
+        out, (dq, *_) = run(q, k + BF16(offset), v + BF16(8), *rest, cotangent)
         results.append(wide([out, dq]))
-    np.testing.assert_array_equal(*(x[:, blind] for x in results))
-    assert (results[0] != results[1]).any()
+    for before, after in zip(*results, strict=True):
+        last_bit = abs(before).max() * 2**-7 if offset else 0
+        np.testing.assert_allclose(after[blind], before[blind], rtol=0, atol=last_bit)
+        assert abs(after - before).max() > last_bit
 
 
 @pytest.mark.kernels

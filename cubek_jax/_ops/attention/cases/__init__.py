@@ -108,13 +108,13 @@ def checks() -> Iterator[CheckCase]:
         case = CheckCase(x.name, x.ours, x.reference, x.inputs, needs_gpu, rounds_on_the_way=True)
         case = replace(case, needs_hopper=x.on_mma)
         is_usual = not x.offset and x.sharpness == 1
-        yield case if is_usual else replace(case, adjusted=x.adjusted, roundings=x.roundings)
+        yield case if is_usual else replace(case, adjusted=x.adjusted, one_rounding_more=True)
     hinted = (replace(x, shape=replace(x.shape, on_mma=True)) for x in FEATURES_CHECKED_ON_A_GPU)
     for each in *FEATURES_CHECKED, *FEATURES_CHECKED_ON_A_GPU, *hinted:
         needs = each not in FEATURES_CHECKED, each.shape.on_mma
         case = CheckCase(each.name, each.ours, each.reference, each.inputs, *needs)
         yield replace(
-            case, has_gradients=not each.is_paged, rounds_on_the_way=True, roundings=each.roundings
+            case, has_gradients=not each.is_paged, rounds_on_the_way=True, one_rounding_more=True
         )
     pair = tangent_of(_SMALL.ours), tangent_of(_SMALL.reference)
     case = CheckCase(f"{_SMALL.name}, jvp", *pair, _SMALL.inputs * 2)

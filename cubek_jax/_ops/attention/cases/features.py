@@ -108,12 +108,6 @@ class FeatureCase:
     def through_tokamax(self, *inputs: jax.Array) -> Any:
         return self._through(importlib.import_module("tokamax").dot_product_attention, *inputs)
 
-    def roundings(self, cotangent: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-        """One of each result, since plain JAX may round a few sinks' gradients luckily."""
-        out, pullback = jax.vjp(self.reference, *inputs)
-        epsilon, gradients = float(jnp.finfo(self.shape.dtype).eps) / 2, pullback(cotangent)
-        return [epsilon * abs(x) for x in (out, *(() if self.is_paged else gradients))]
-
     def _through(
         self, attend: Callable[..., Any], q: Any, k: Any, v: Any, *learned: Any, **options: Any
     ) -> Any:

@@ -12,8 +12,6 @@ import numpy as np
 import cubek_jax as ck
 from cubek_jax._ops.cases import MMA
 
-_F32_SUM = 2**-21  # The error of a short sum in f32, as a share of its terms.
-
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -123,21 +121,6 @@ class AttentionShape:
             q = np.round(q.astype(np.float32) * self.sharpness)
         moved = q, k + self.offset, v + self.offset
         return [*(x.astype(self.dtype) for x in moved), *bias]
-
-    def roundings(
-        self, cotangent: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array
-    ) -> list[jax.Array]:
-        """How far the result and each gradient move if each of their terms is rounded once."""
-        epsilon = float(jnp.finfo(self.dtype).eps) / 2
-        weights = self.weights(self.scores(q, k), *bias)
-        change = jax.vjp(self.weighed, weights, v)[1](cotangent)[0]
-        change -= (weights * change).sum(-1, keepdims=True)
-        out, pullback = jax.vjp(self.weighed, weights, abs(v))
-        uncancelled, dv = pullback(abs(cotangent))
-        terms = weights * (epsilon * abs(change) + _F32_SUM * uncancelled)
-        _, pullback = jax.vjp(lambda q, k, *x: sum(x, self.scores(q, k)), abs(q), abs(k), *bias)
-        dq, dk, *dbias = pullback(terms)
-        return [epsilon * out, dq, dk, epsilon * dv, *dbias]
 
     def scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
         wide, k = jnp.promote_types(q.dtype, jnp.float32), self._for_each_head(k)
