@@ -101,7 +101,7 @@ def test_a_split_vocabulary_exchanges_only_statistics_and_dx(axis_type):
     hlo = lowered.compile().as_text()
     assert collectives(hlo) == [("all-reduce", {"f32"})] * 2
     shapes = re.findall(r"= \W*f32\[([\d,]+)\].* all-reduce(?:-start)?\(", hlo)
-    assert sorted(math.prod(map(int, x.split(","))) for x in shapes) == [4 * 2 * 128, 128 * 64]
+    assert sorted(math.prod(map(int, x.split(","))) for x in shapes) == [4 * 3 * 128, 128 * 64]
 
 
 @axis_types
