@@ -19,6 +19,12 @@ def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return lax.reduce_precision(x.astype(wide), jnp.finfo(wide).nexp, jnp.finfo(dtype).nmant)
 
 
+def as_float16(x: jax.Array) -> jax.Array:
+    """An f32 array with f16's range as well as its digits. XLA would drop a cast there and back."""
+    subnormal = jnp.round(x * 2.0**24) * 2.0**-24
+    return jnp.where(abs(x) < 2.0**-14, subnormal, lax.reduce_precision(x, 5, 10))
+
+
 def shared_offset(x: jax.Array, axis: int, where: jax.Array | None = None) -> jax.Array:
     """A number near the mean along `axis`, which can be taken from each element exactly.
 

@@ -211,9 +211,20 @@ def test_what_a_kernel_leaves_unwritten_is_nan():
 
 
 def test_tf32_drops_its_low_bits():
-    a = np.full((64, 8), 1 + 2**-10 + 2**-11 + 2**-12, np.float32)
-    matmul = functools.partial(ck.matmul, strategy=ck.Inferred(ck.MatmulHints(tile=(64, 8, 8))))
-    got = ck.testing.emulate(matmul, a, np.eye(8, dtype=np.float32))
+    def body(a, b, out, a_smem, b_smem, barrier):
+        def multiply(accumulator):
+            plgpu.wgmma(accumulator, a_smem, b_smem.T)
+            return accumulator[...]
+
+        plgpu.copy_gmem_to_smem(a, a_smem, barrier)
+        plgpu.copy_gmem_to_smem(b, b_smem, barrier)
+        plgpu.barrier_wait(barrier)
+        pallas.store(out, pl.run_scoped(multiply, plgpu.ACC((64, 64), F32)))
+
+    tile = tma.buffer((64, 64), F32, 128, tiled=True)
+    call = kernel(body, like(64, 64, dtype=F32), tile, tile, plgpu.Barrier(num_arrivals=2))
+    a = np.full((64, 64), 1 + 2**-10 + 2**-11 + 2**-12, np.float32)
+    got = ck.testing.emulate(call, a, np.eye(64, dtype=np.float32))
     np.testing.assert_array_equal(got, 1 + 2**-10)
 
 

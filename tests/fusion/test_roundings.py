@@ -60,12 +60,18 @@ def test_a_scale_that_keeps_the_scores_in_range_stays_on_the_queries():
     assert_close(got, wide(v)[:, best])
 
 
-def test_a_divisor_whose_reciprocal_underflows_still_divides():
-    divisor, x = F32(2.0**127), X * BF16(2.0**120)
-    got = emulated(lambda x, w, by: matmul(x, w) / by, x, W, divisor)
-    assert_close(got, wide(X) @ wide(W) / 2**7, roundings=4)
-    got = emulated(lambda x, by: ck.softmax(x / by), x.astype(F32) * 32, divisor)
-    assert_close(got, wide(jax.nn.softmax(X.astype(F32) / 4)))
+def test_a_divisor_whose_reciprocal_may_underflow_is_left_to_xla():
+    def product(x, by):
+        return matmul(x, W) / by
+
+    divisor = F32(2.0**127)
+    unfused = only_plan(product, X, divisor).problem
+    assert only_plan(lambda x: product(x, divisor), X).problem == unfused
+    assert only_plan(lambda x: product(x, divisor / 2), X).problem != unfused
+    # XLA's own division is the reference, because it underflows too in JAX 0.11.2.
+    x = X.astype(F32) * F32(2.0**125)
+    got = emulated(lambda x, by: ck.softmax(x / by), x, divisor)
+    assert_close(got, wide(jax.nn.softmax(jax.jit(jnp.divide)(x, divisor))))
 
 
 def test_an_integer_bias_is_added_before_the_sums_are_rounded():

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from cubek_jax._core import HALVES
 from cubek_jax._kernels.common import activations
 from cubek_jax._kernels.gemm.epilogue import Epilogue
-from cubek_jax._runtime.rounding import rounded
+from cubek_jax._runtime.rounding import as_float16, rounded
 
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
@@ -63,18 +62,12 @@ def step(number: int) -> str:
     return f"step {number}"
 
 
-def _as_float16(x: jax.Array) -> jax.Array:
-    """With f16's range as well as its digits. XLA would drop a cast there and back."""
-    subnormal = jnp.round(x * 2.0**24) * 2.0**-24
-    return jnp.where(abs(x) < 2.0**-14, subnormal, lax.reduce_precision(x, 5, 10))
-
-
 _PLAIN: dict[str, Callable[..., jax.Array]] = {
     **{name: getattr(lax, name) for name in ("add", "sub", "mul", "neg", "max", "min")},
     **{name: getattr(lax, name) for name in ("tanh", "logistic")},
     **{name: function for name, function in ACTIVATIONS.items() if name},
     "bfloat16": functools.partial(rounded, dtype="bfloat16"),
-    "float16": _as_float16,
+    "float16": as_float16,
 }
 _IN_KERNELS = _PLAIN | {
     "tanh": activations.tanh,
