@@ -64,7 +64,7 @@ def test_a_divisor_whose_reciprocal_may_underflow_is_left_to_xla():
     def product(x, by):
         return matmul(x, W) / by
 
-    divisor = F32(2.0**127)
+    divisor = np.float32(2.0**127)
     unfused = only_plan(product, X, divisor).problem
     assert only_plan(lambda x: product(x, divisor), X).problem == unfused
     assert only_plan(lambda x: product(x, divisor / 2), X).problem != unfused
