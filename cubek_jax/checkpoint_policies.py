@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from cubek_jax._ops.attention import centring
+from cubek_jax._ops.attention import key_offsets
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.gated_linear.primitive import gated_linear_p
 from cubek_jax._ops.matmul.quantised.primitive import quantised_p
@@ -15,7 +15,7 @@ from cubek_jax._runtime.define import OPERATIONS
 
 __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
 
-_is_centre = jax.checkpoint_policies.save_only_these_names(centring.SAVED_NAME)
+_is_centre = jax.checkpoint_policies.save_only_these_names(key_offsets.SAVED_NAME)
 
 
 def attention_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:

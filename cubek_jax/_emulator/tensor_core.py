@@ -16,6 +16,14 @@ _IN_FLIGHT = "register in flight: a wgmma that has not been waited for may still
 type Registers = list[np.ndarray]
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b.T`, rounded once, so that swapping them changes no bit, as on tensor cores.
+
+    In f32, BLAS orders each sum by the CPU and by the element's place.
+    """
+    return (a.astype(np.float64) @ b.astype(np.float64).mT).astype(a.dtype)
+
+
 class Product(NamedTuple):
     """Its operands are fetched, as [64, k] and [n, k], only when it lands."""
 
@@ -136,7 +144,7 @@ def _land(accumulator: _Accumulator, last_group: int) -> None:
     del accumulator.products[: len(products)]
     sums, total = accumulator.sums, None
     for product in products:
-        term = product.a() @ product.b().T
+        term = dot(product.a(), product.b())
         if not product.adds:
             sums[:], total = 0, None
         total = term if total is None else np.add(total, term, out=total)

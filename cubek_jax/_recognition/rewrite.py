@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from cubek_jax._compat.tracing import has_constraints
 from cubek_jax._fusion.graph import Equation, Graph, body_of, fuses, inlined, is_variable, spliced
 from cubek_jax._fusion.transposable import transposable
 from cubek_jax._recognition.matching import NotFusedError, match
@@ -55,7 +56,7 @@ def _replace(graph: Graph, last: Equation, replacement: Replacement) -> Replacem
     try:
         equations = spliced(call, replacement.atoms, last.outvars, like)
     except Exception as error:
-        return NotFusedError(f"attention raises {type(error).__name__} for its operands")
+        return NotFusedError(f"attention raises {error!r}")
     place = graph.place(last)
     graph.replace(replacement.match.equations, equations, lambda _: place)
     return replacement
@@ -82,14 +83,21 @@ def _opened(jaxpr: Any, softmaxes: Collection[Equation]) -> Trail:
     """With those calls inlined, and the small ones that `jnp` makes."""
 
     def flattened(equation: Equation) -> list[Equation]:
-        is_small = equation.primitive.name == "jit" and fuses(equation)
-        if not (is_small or equation in softmaxes) or not _gives_new_arrays(body_of(equation)):
+        opens = _is_small(equation) or equation in softmaxes
+        if not opens or not _gives_new_arrays(body_of(equation)):
             return [equation]
         inner = inlined(body_of(equation), equation.invars, equation.outvars, equation)
         return [x for each in inner for x in flattened(each)]
 
     graph = Graph([x for each in jaxpr.eqns for x in flattened(each)], jaxpr.outvars)
     return Trail(graph, dict(zip(jaxpr.constvars, jaxpr.consts, strict=False)))
+
+
+def _is_small(equation: Equation) -> bool:
+    """On Explicit axes, `jnp.where` also reshards its operands to agree."""
+    if equation.primitive.name != "jit" or has_constraints(equation):
+        return False
+    return all(fuses(x) or x.primitive.name == "reshard" for x in body_of(equation).eqns)
 
 
 def _gives_new_arrays(body: Any) -> bool:

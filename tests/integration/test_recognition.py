@@ -240,6 +240,18 @@ def test_it_reaches_into_a_shard_map(name):
     np.testing.assert_allclose(got, want, atol=2**-9)
 
 
+def test_a_mask_that_is_resharded_on_explicit_axes():
+    def function(q, k, v, tokens):
+        return nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(tokens))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        heads = (normal(2, 16, 2, 8, dtype=F32, seed=seed) for seed in range(3))
+        inputs = jax.device_put([*heads, np.ones((2, 16))], jax.P("x"))
+        fused = ck.with_kernels(function)
+        assert [plan.op for plan in ck.explain(fused, *inputs).plans] == ["attention"]
+        np.testing.assert_allclose(fused(*inputs), function(*inputs), atol=1e-5)
+
+
 def test_axes_that_a_mesh_keeps_apart_are_not_merged():
     def function(x):
         return jax.nn.softmax(x @ x.mT) @ x

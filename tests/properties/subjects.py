@@ -222,6 +222,20 @@ def _attention(*, dim=16, learned=(), keep=True, with_lse=False, **options):
     return Subject(ours, theirs, inputs)
 
 
+def _packed():
+    """Two documents, each with its own offset, and then zeros."""
+    ids = np.int32(np.arange(_QUERIES) // 10)[None], np.int32(np.arange(_KEYS) // 30)[None]
+    subject = _attention(segment_ids=ids, keep=ids[1] == ids[0].T)
+
+    def inputs(draw):
+        found = subject.inputs(draw)
+        q, k, v = found["keys share an offset"]
+        factors = np.array([1, -0.5, 0], k.dtype)[ids[1]][..., None, None]
+        return found | {"each document has an offset": (q, k * factors, v)}
+
+    return subject._replace(inputs=inputs)
+
+
 _CAUSAL = np.tri(_QUERIES, _KEYS, dtype=bool)
 
 SUBJECTS = {
@@ -273,6 +287,8 @@ SUBJECTS = {
     ),
     "attention, sinks": _attention(learned=["sinks"], with_lse=True),
     "attention, a bias and a scale": _attention(learned=["bias", "scale"]),
+    "attention, packed documents": _packed(),
+    "attention, a bias": _attention(learned=["bias"]),
     "attention, capped": _attention(logits_soft_cap=200.0),
     "attention, ALiBi": _attention(score_mod=lambda s, b, h, q, kv: s + (kv - q) / (8 + h)),
     "attention, a bent score": _attention(score_mod=lambda s, b, h, q, kv: s + s * s / 4096),

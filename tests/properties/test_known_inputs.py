@@ -124,16 +124,61 @@ def test_a_sinks_gradient_comes_from_the_unrounded_output(everywhere):
     )
 
 
-@pytest.mark.parametrize("hiding", ["nothing", "lengths", "mask"])
-def test_keys_that_share_an_offset(hiding, everywhere):
-    q, k, v = heads(1, 16, 72, 1, 1, 64)
-    k, keep = (wide(k) + 100).astype(BF16), np.arange(72) < (72 if hiding == "nothing" else 64)
-    k[:, ~keep] = 0
-    options = {"lengths": {"key_value_seq_lengths": np.int32([64])}, "mask": {"mask": keep}}
-    ours = functools.partial(ck.dot_product_attention, **options.get(hiding, {}))
-    given = q, k, v, normal(*q.shape, seed=3)
+_IDS = np.int32(np.arange(72) // 32)
+_LIVE, _SAME = _IDS < 2, _IDS[:, None] == _IDS
+# The options, the keys that they leave visible, and the offsets of three runs of keys. Keys with an
+# offset of None are zeros.
+OFFSETS = {
+    "all": ({}, True, (100, 100, 100)),
+    "lengths": ({"key_value_seq_lengths": np.int32([64])}, _LIVE, (100, 100, 0)),
+    "a padding mask": ({"mask": _LIVE}, _LIVE, (100, 100, 0)),
+    "a padding bias": ({"bias": F32(np.where(_LIVE, 0, -np.inf))}, _LIVE, (100, 100, 0)),
+    "zeros at the end": ({"is_causal": True}, np.tri(72, dtype=bool), (100, 100, None)),
+    "segment ids": ({"segment_ids": _IDS[None]}, _SAME, (100, -100, None)),
+    "documents in a mask": ({"mask": _SAME}, _SAME, (100, -100, 20)),
+    "documents in a score function": (
+        {"score_mod": lambda s, b, h, q, kv: jnp.where(q // 32 == kv // 32, s, -jnp.inf)},
+        _SAME,
+        (100, -100, 20),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OFFSETS)
+def test_keys_that_share_an_offset(name, everywhere):
+    (q, k, v), (options, keep, offsets) = heads(1, 72, 72, 1, 1, 64), OFFSETS[name]
+    k = np.nan_to_num(wide(k) + np.array(offsets, float)[_IDS, None, None]).astype(BF16)
+    ours = functools.partial(ck.dot_product_attention, **options)
+    given = q, k, v, normal(*q.shape, seed=3) * _LIVE[:, None, None]
     want = in_float64(with_gradients(lambda *xs: plain.attention(*xs, keep=keep)[0]), *given)
     assert relative_error(with_gradients(ours)(*given)[1][0], want[1][0]) < 0.003
+
+
+def test_a_huge_query_past_its_length_leaves_the_sinks_gradient_alone(everywhere):
+    q, k, v = heads(1, 16, 16, 2, 2, 64)
+
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1))
+    def gradients(q, sinks):
+        lengths = {"query_seq_lengths": np.int32([12]), "return_residual": True}
+        out, lse = ck.dot_product_attention(q, k + BF16(10), v, sinks=sinks, **lengths)
+        return out.sum(dtype=F32) + lse[:, :12].sum()
+
+    want = gradients(q, F32([0.5, 1]))
+    huge = np.where(np.arange(16)[:, None, None] < 12, q, jnp.finfo(BF16).min)
+    for x, y in zip(gradients(huge, F32([0.5, 1])), want, strict=True):
+        assert np.isfinite(wide(y)).all()
+        np.testing.assert_array_equal(wide(x), wide(y))
+
+
+def test_a_derivative_leaves_a_row_that_a_bias_covers_as_it_was(everywhere):
+    q, k, v = heads(1, 16, 16, 1, 1, 64)
+    bias = F32(np.where(np.arange(16)[:, None] < 8, np.zeros(16), -1e9))
+
+    def attend(q):
+        return ck.dot_product_attention(q, k + BF16(20), v, bias)
+
+    assert relative_error(jax.vjp(attend, q)[0], wide(attend(q))) < 2**-7
 
 
 def test_examples_that_share_their_keys_keep_sharing_them():

@@ -13,7 +13,7 @@ from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.registers import TYPES, U32, Type
 from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.tensor_core import Registers
+from cubek_jax._emulator.tensor_core import Registers, dot
 
 _M, _N = 16, 8
 _WARPS = WARPGROUP // WARP
@@ -39,7 +39,7 @@ def _multiply(op: Decoder) -> Effect:
         require(lanes.count == WARP * len(lanes.warps), "divergence: mma needs a whole warp")
         registers = group.registers
         left, right = _factor(registers, a, _M, widen_a), _factor(registers, b, _N, widen_b)
-        total = left @ right.swapaxes(1, 2)
+        total = dot(left, right)
         # Thread 32w + 4g + q holds rows g + 8h and columns 2q + c, in the order h, c.
         order = (1, 0, 2, 3, 4) if len(slots) == 2 else (1, 4, 0, 2, 3)
         total = total.reshape(_WARPS, 2, 8, 4, 2).transpose(order).reshape(len(slots), -1)

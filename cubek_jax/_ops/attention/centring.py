@@ -1,26 +1,16 @@
-"""Takes out of the keys what they all share, so that the queries' gradient stays accurate.
+"""Runs attention on keys less their *centre*, an operand that `key_offsets.py` chooses.
 
-A row of the logits' gradient sums to zero, so an offset in the keys cancels in `dQ = dS K`. The
-rounding errors of dS do not cancel, and the offset multiplies them. So a call whose queries are
-differentiated gets a further operand, the keys' *centre*, and both passes subtract it. That is
-exact, and lowers all of a row's logits by one *shift*, which changes no weight.
-
-The output and the logsumexp mean what they did. `row_max` is that of the centred keys, and the
-derivatives' primitives hold the shift constant, so the JVP rule adds its tangent.
-
-A cap, or a score function that bends the score, would notice the shift, so those calls round their
-weights to two 16-bit parts instead. A scale's gradient needs both: it also cancels each row's
-largest logit, which no centre removes. The weights of f32 calls always have parts.
+Both passes subtract it. That is exact, and lowers all of a row's logits by one *shift*, which
+changes no weight. The output and the logsumexp mean what they did. `row_max` is that of the centred
+keys, and the derivatives' primitives hold the shift constant, so the JVP rule adds its tangent.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 
 from cubek_jax._core import ArrayType
 from cubek_jax._ops.attention import definitions
@@ -32,55 +22,21 @@ from cubek_jax._ops.attention.problem import (
     DerivativeProblem,
 )
 from cubek_jax._runtime.arguments import broadcast
-from cubek_jax._runtime.rounding import rounded, shared_offset
+from cubek_jax._runtime.rounding import rounded
 
-# A checkpoint policy that saves `row_max` must save the centre that it belongs to.
-SAVED_NAME = "cubek_attention_centre"
 _COARSE_BITS = 4  # Terms with so few digits add up exactly, and what they leave is small.
 
 type Operands = Mapping[str, Operand]
 type Run = Callable[..., list[jax.Array]]  # (problem, *operands)
 
 
-def centre_of(given: Operands) -> Operand:
-    """Keys that a length or a mask array hides from every query have no say."""
-    key, axes = given["key"]
-    order = axes.replace("s", "").replace("d", "") + "sd"
-    key = lax.stop_gradient(key).transpose([axes.index(c) for c in order])
-    seen = jnp.ones(key.shape[:-1], bool)
-
-    def along_keys(x: jax.Array, own: str) -> jax.Array:
-        x = x.any([at for at, c in enumerate(own) if c not in order])
-        return broadcast(x, "".join(c for c in own if c in order), order[:-1], seen.shape)
-
-    if lengths := given.get("key_lengths"):
-        place = lax.broadcasted_iota(
-            jnp.int32, (*lengths.value.shape, key.shape[-2]), len(lengths.axes)
-        )
-        seen &= along_keys(place < lengths.value[..., None], lengths.axes + "s")
-    if keep := given.get("keep"):
-        seen &= along_keys(*keep)
-    return Operand(checkpoint_name(_centre(key, seen), SAVED_NAME), order.replace("s", ""))
-
-
-@jax.custom_batching.custom_vmap
-def _centre(key: jax.Array, seen: jax.Array) -> jax.Array:
-    return shared_offset(key, -2, seen[..., None])
-
-
-@_centre.def_vmap
-def _mapped_centre(size: int, is_mapped: Sequence[bool], key: Any, seen: Any) -> tuple[Any, bool]:
-    """Examples that share their keys share a centre, or each would need a copy of them."""
-    if not is_mapped[0]:
-        return _centre(key, seen.any(0)), False
-    return _centre(key, jnp.broadcast_to(seen, key.shape[:-1])), True
-
-
 def shift(problem: AttentionProblem, given: Operands) -> Operand:
     """`scale * query . centre`. Its rounding would move all of a row's keys against the sink."""
     terms, axes = _terms(problem, given[CENTRE], given["query"])
     coarse = lax.reduce_precision(terms, 8, _COARSE_BITS)
-    return _scaled(problem, given, Operand(coarse.sum(-1) + (terms - coarse).sum(-1), axes))
+    total = Operand(coarse.sum(-1) + (terms - coarse).sum(-1), axes)
+    value, axes = _scaled(problem, given, total)
+    return Operand(jnp.nan_to_num(value), axes)  # A query past its length may be huge.
 
 
 def shift_tangent(problem: AttentionProblem, given: Operands, tangents: Operands) -> Operand:
@@ -121,7 +77,8 @@ def lowered_sinks(problem: AttentionProblem, given: Operands) -> Operand:
 def uncentred_row_max(problem: AttentionProblem, given: Operands) -> jax.Array:
     (row_max, axes), arrays = given["row_max"], {role: x.value for role, x in given.items()}
     raised_by = broadcast(*shift(problem, given), axes, row_max.shape)
-    return row_max + raised_by / definitions.softmax_scale_per_query(problem, arrays, axes)
+    raised = row_max + raised_by / definitions.softmax_scale_per_query(problem, arrays, axes)
+    return jnp.where(row_max == -jnp.inf, row_max, raised)
 
 
 def on_centred_keys(run: Run, problem: AttentionProblem, *operands: jax.Array) -> list[jax.Array]:

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core import HALVES, Signature, inherited
+from cubek_jax._core import Signature, inherited
 from cubek_jax._ops.attention import (
     centring,
+    key_offsets,
     reference,
     selector,
     shards,
@@ -92,12 +93,10 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     is_shift = "bias" in wrt and "s" not in wrt["bias"].axes
     shifts = [wrt.pop("bias")] if is_shift and not (problem.score_mod or "sinks" in given) else []
     d_sinks = wrt.pop("sinks", None)
-    moves_query = "query" in wrt or "scaled_query" in wrt
-    # A call with a remainder is a derivative's forward pass, whose residuals must stay as they are.
-    needs_care = moves_query and not problem.has_remainder
-    if centres := needs_care and problem.is_shift_invariant:
-        given[CENTRE] = centring.centre_of(given)
-    if needs_care and problem.dtype in HALVES and (not centres or "scaled_query" in wrt):
+    remedies = key_offsets.remedies(problem, wrt)
+    if remedies.centres:
+        given[CENTRE] = key_offsets.centre_of(given)
+    if remedies.splits_weights:
         params["splits_weights"] = True
     values, inputs = zip(*given.values(), strict=True)
     further = (axes, axes, axes, out_axes) if wrt or d_sinks else outputs[1:]
@@ -111,12 +110,12 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
         linear = {f"d_{name}": tangent for name, tangent in wrt.items()}
         types = [(out_axes, out.dtype), (axes, lse.dtype)]
         terms.append(_derivative(tangent_p, given | linear, list(wrt), types, params))
-    if moves_query and CENTRE in given:
+    if CENTRE in given and ("query" in wrt or "scaled_query" in wrt):
         shifts.append(centring.shift_tangent(problem, given, wrt))
     if shifts or d_sinks:
         terms.append(whole_rows.tangents(problem, given, lse, shifts, d_sinks))
     results = results[: len(outputs)]
-    if centres:
+    if remedies.centres:
         results[2] = centring.uncentred_row_max(problem, given)
     changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     for at, each in enumerate(zip(*terms, strict=True)):

@@ -64,7 +64,7 @@ class AttentionProblem(Problem):
     score_mod: ScoreProgram | None = None
     dropout_rate: float = 0.0  # Either the seeds or "kept" say which weights go.
     parts: int = 1  # How many bf16 numbers stand for each f32 one, on tensor cores.
-    # Whether 16-bit weights take two parts, where `centring.py` cannot keep a derivative accurate.
+    # Whether 16-bit weights take two parts, to keep a derivative accurate: see `key_offsets.py`.
     splits_weights: bool = False
 
     def __str__(self) -> str:
@@ -139,7 +139,7 @@ class AttentionProblem(Problem):
 
     @property
     def is_shift_invariant(self) -> bool:
-        """Whether adding one number to all of a row's products leaves its weights as they are."""
+        """Whether adding one number to all of a row's products is sure to change no weight."""
         return not self.soft_cap and (not self.score_mod or self.score_mod.only_adds)
 
     @property

@@ -53,7 +53,7 @@ def assert_beside_plain(function, keep, arrays, kinds=KINDS):
         return map(np.stack, zip(*each, strict=True))
 
     for kind in kinds:
-        # Whole numbers make huge products exact. NumPy sums `q @ k.T` and `k @ q.T` differently.
+        # Whole numbers make huge products exact. The interpreter's sums differ between passes.
         queries = q if kind[2] == 1 else np.round(wide(q) * kind[2])
         moved = [x.astype(q.dtype) for x in (queries, k + kind[0], v + kind[1])]
         runs = ours, theirs, functools.partial(in_float64, theirs)
@@ -151,7 +151,7 @@ def test_keys_on_two_devices_under_vmap():
         each = jax.vmap(lambda q: constant_scale()(q[:, None], k, v, *rest)[:, 0], 1, 1)
         return each(q)
 
-    arrays = *heads(1, 2, 16, 1, 1, 16), F32(0), F32(0.25)
+    arrays = *heads(1, 16, 16, 1, 1, 16), F32(0), F32(0.25)
     with ck.implementation("interpret"):
         assert_beside_plain(attend, np.True_, arrays, KINDS[3::2])
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 # What is read at an index that only a kernel can compute lies in one flat table of each kind.
 TABLES = {"floats": "Z", "integers": "Y"}
 
@@ -53,7 +51,7 @@ class ScoreProgram:
 
     @property
     def only_adds(self) -> bool:
-        """Whether the logit is the score plus something that ignores it, or else is -inf."""
+        """Whether the logit is the score plus something that ignores it."""
         reading, adding = set(), set()  # The steps that depend on the score, and those that add.
         for number, step in enumerate(self.steps[: self.logit + 1]):
             moving = [x for x in step.inputs if x in reading]
@@ -61,10 +59,6 @@ class ScoreProgram:
                 is_sum = True
             elif not moving:
                 continue
-            elif step.op == "select_n":
-                is_sum = step.inputs[0] not in reading and all(
-                    x in adding or self._hides(x) for x in step.inputs[1:]
-                )
             else:
                 is_added = step.op == "add" or (step.op == "sub" and moving[0] == step.inputs[0])
                 is_sum = is_added and len(moving) == 1 and moving[0] in adding
@@ -72,10 +66,6 @@ class ScoreProgram:
             if is_sum:
                 adding.add(number)
         return self.logit in adding
-
-    def _hides(self, number: int) -> bool:
-        step = self.steps[number]
-        return step.op == "constant" and step.value == np.array(-np.inf, step.dtype).tobytes()
 
     def has_constant_slope(self, name: str) -> bool:
         return self.steps[self.slope(name)].op == "constant"
