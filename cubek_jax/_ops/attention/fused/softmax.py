@@ -57,7 +57,7 @@ def store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Arr
     geometry, problem = consumer.geometry, consumer.geometry.problem
     scale = definitions.softmax_scale_of(problem, definitions.scale_of(problem, work.scalars))
     uses_fma = not problem.scores_are_logits
-    reciprocal, log_row_sum = softmax.finish(scale, problem.dtype, uses_fma=uses_fma)
+    reciprocal, log_row_sum = softmax.finish(scale, problem.weight_dtype, uses_fma=uses_fma)
     factor = _share_of_keys(consumer, work, softmax.row_max, scale, log_row_sum) / (
         1 - problem.dropout_rate
     )
