@@ -1,13 +1,17 @@
 """Each operation as a user would write it in plain JAX, rounding as a GPU would.
 
-A CPU multiplies f32 exactly, so a matmul here rounds its own operands, in derivatives too.
+A CPU multiplies f32 exactly, so a matmul here rounds its own operands, in derivatives too. It also
+keeps several partial sums, as many as suit that CPU, so an exact matmul here adds in order.
 """
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
 
 
 def widened(x):
@@ -21,10 +25,45 @@ def tf32(x):
 def einsum(subscripts, a, b, precision=None):
     """The sums are not rounded. f32 operands are TF32, unless the precision is the highest."""
     exact = functools.partial(jnp.einsum, subscripts, precision="highest")
-    if precision or a.dtype != jnp.float32:
+    if a.dtype != jnp.float32:
         return exact(widened(a), widened(b))
+    if precision:
+        return _in_order_p.bind(a, widened(b), subscripts=subscripts)
     # The derivative of a rounding rounds too. The last one here acts on the cotangent alone.
     return _with_rounded_cotangent(exact(tf32(a), tf32(b)))
+
+
+def _in_order(a, b, subscripts):
+    """One multiply-add after another, as a thread of a GPU does."""
+    left, right, out = re.split(",|->", subscripts)
+    summed = "".join(c for c in left if c not in out)
+
+    def terms(x, axes):
+        kept = "".join(c for c in axes if c not in summed)
+        return lax.collapse(jnp.einsum(f"{axes}->{summed}{kept}", x), 0, len(summed)), kept
+
+    (a, left), (b, right) = terms(a, left), terms(b, right)
+    product = functools.partial(jnp.einsum, f"{left},{right}->{out}")
+    zeros = jnp.zeros_like(product(a[0], b[0]))
+    return lax.scan(lambda total, pair: (total + product(*pair), None), zeros, (a, b))[0]
+
+
+def _transposed(template, other):
+    def rule(cotangent, *operands, subscripts):
+        subscripts = template.format(*re.split(",|->", subscripts))
+        return _in_order_p.bind(cotangent, operands[other], subscripts=subscripts)
+
+    return rule
+
+
+_in_order_p = Primitive("einsum_in_order")
+_in_order_p.def_abstract_eval(
+    lambda *avals, **params: jax.make_jaxpr(functools.partial(_in_order, **params))(
+        *avals
+    ).out_avals[0]
+)
+ad.defbilinear(_in_order_p, _transposed("{2},{1}->{0}", 1), _transposed("{2},{0}->{1}", 0))
+mlir.register_lowering(_in_order_p, mlir.lower_fun(_in_order, multiple_results=False))
 
 
 @jax.custom_jvp
@@ -38,7 +77,7 @@ def _(primals, tangents):
 
 
 def matmul(a, b, precision=None):
-    return einsum("...k,kn->...n", a, b, precision).astype(a.dtype)
+    return einsum("tk,kn->tn", a, b, precision).astype(a.dtype)
 
 
 def linear(x, weight, bias, activation, precision=None):

@@ -25,6 +25,7 @@ CASES = [
     for dtype in DTYPES
     if subject.takes_precision or dtype != "exact"
 ]
+UNCENTRED = "attention, capped", "attention, a bent score"
 # Draws of each kind of input. Plain JAX's error in a few numbers may be small by luck, so for such
 # a result it gets more.
 DRAWS, MORE_DRAWS, FEW = 2, 12, 128
@@ -110,7 +111,9 @@ def shares_of_the_bound(name, dtype, seed=0):
 def assert_within_the_bound(name, dtype):
     # Flash attention takes a row's mean term from its output, and plain JAX from the very terms.
     # In exact f32 no coarser rounding hides that difference in the last two bits.
-    limit = 2 if name.startswith("attention") and dtype == "exact" else 1
+    # Where the keys cannot be centred, their offset magnifies it.
+    is_exact_attention = name.startswith("attention") and dtype == "exact"
+    limit = (8 if name in UNCENTRED else 2) if is_exact_attention else 1
     shares = shares_of_the_bound(name, dtype)
     assert not {key: f"{share:.3g}" for key, share in shares.items() if not share <= limit}
 

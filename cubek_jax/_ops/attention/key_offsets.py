@@ -34,8 +34,9 @@ def remedies(problem: AttentionProblem, wrt: Collection[str]) -> Remedies:
     # A call with a remainder is a derivative's forward pass, whose residuals must stay as they are.
     if problem.has_remainder or not (moves_scale or "query" in wrt):
         return Remedies()
-    # A scale's gradient needs both: it also cancels each row's largest logit.
-    centres = problem.is_shift_invariant and (moves_scale or not _may_group_keys(problem))
+    # A scale's gradient also cancels each row's largest logit, and exact f32 has no bits to spare.
+    needs_both = moves_scale or problem.parts == 3
+    centres = problem.is_shift_invariant and (needs_both or not _may_group_keys(problem))
     return Remedies(centres, problem.dtype in HALVES and (moves_scale or not centres))
 
 
