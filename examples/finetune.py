@@ -1,12 +1,14 @@
 """Fine-tunes SmolLM2 on packed documents with our kernels, in bf16 and in f32.
 
 The first step's losses and gradients are held against plain JAX in exact f32. Each may err twice as
-far as plain JAX does at the same precision, and by one rounding more.
+far as plain JAX does at the same precision, and by one rounding more. Plain JAX's error is its
+worst on these weights and on a few that are nearly the same.
 """
 
 import argparse
 import functools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,8 @@ DOCUMENTS = (
     "Its captain keeps a list of every lighthouse that has ever winked at her, and reads it aloud.",
 )
 LENGTH = 64
+# A few channels dominate a norm's gradient, so luck moves plain JAX's error there fivefold.
+TRIALS = 6
 OPTIMIZER = optax.adam(3e-5)
 
 
@@ -66,16 +70,29 @@ def differentiated(loss: Any) -> Any:
     return jax.jit(jax.value_and_grad(loss, has_aux=True))
 
 
-def is_accurate(dtype: str, *first_steps: Any) -> bool:
-    """Takes ours, plain JAX's and the exact one."""
-    ours, plain, exact = (
+def errors(step: Any, exact: Any) -> dict[str, float]:
+    """The worst in the losses and in each gradient, as a share of its largest element."""
+    got, want = (
         {"losses": losses} | {path[-1].key: x for path, x in jax.tree.leaves_with_path(gradients)}
-        for (_, losses), gradients in first_steps
+        for (_, losses), gradients in (step, exact)
     )
+    return {name: float(abs(got[name] - x).max() / abs(x).max()) for name, x in want.items()}
+
+
+def nearby(weights: Any) -> Iterator[Any]:
+    """These weights, and others that are about one rounding of bf16 away."""
+    yield weights
+    for key in jax.random.split(jax.random.key(0), TRIALS - 1):
+        noise = optax.tree.random_like(key, weights)
+        moved = jax.tree.map(lambda x, by: x + x * by / 256, weights, noise)
+        yield optax.tree.cast(optax.tree.cast(moved, "bfloat16"), "float32")
+
+
+def is_accurate(dtype: str, ours: dict[str, float], plain: list[dict[str, float]]) -> bool:
     print(f"  {'Worst error in':26}{'ours':>10}{'plain JAX':>11}{'allowed':>10}")
     verdicts = []
-    for name, truth in exact.items():
-        error, usual = (abs(x[name] - truth).max() / abs(truth).max() for x in (ours, plain))
+    for name, error in ours.items():
+        usual = max(trial[name] for trial in plain)
         allowed = 2 * usual + float(jnp.finfo("float32" if name == "losses" else dtype).eps) / 2
         verdicts.append(error <= allowed)
         verdict = "" if verdicts[-1] else "  FAILED"
@@ -94,11 +111,12 @@ def train(dtype: str, config: dict[str, Any], weights: Any, batch: llama.Batch, 
             ("float32", llama.PLAIN),
         )
     )
-    with jax.default_matmul_precision("highest"):
-        truth = differentiated(exact)(weights)
-    step, state = differentiated(loss), OPTIMIZER.init(weights)
+    step, plain_step, exact_step = map(differentiated, (loss, plain, exact))
+    exact_step = jax.default_matmul_precision("highest")(exact_step)
     (first, _), _ = result = step(weights)
-    passes = is_accurate(dtype, result, differentiated(plain)(weights), truth)
+    usual = [errors(plain_step(x), exact_step(x)) for x in nearby(weights)]
+    passes = is_accurate(dtype, errors(result, exact_step(weights)), usual)
+    state = OPTIMIZER.init(weights)
     for number in range(steps):
         (value, _), gradients = step(weights) if number else result
         print(f"  Step {number}: loss {value:.4f}", flush=True)
