@@ -73,6 +73,12 @@ def test_a_boolean_mask_is_not_copied():
 
 
 @pytest.mark.compiles
+def test_an_f32_matmul_rounds_each_operand_in_one_pass():
+    square = jax.ShapeDtypeStruct((4096, 4096), "float32")
+    moved = traffic(compiled(ck.matmul, square, square).hlo).nbytes
+    assert moved / (4 * square.size) == pytest.approx(2 + 2 + 3, rel=0.01)
+
+
 def test_the_count_of_bytes_sees_a_copy():
     def moved(function):
         return traffic(compiled(function, X).hlo).nbytes / (2 * X.size)

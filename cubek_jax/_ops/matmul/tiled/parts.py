@@ -114,7 +114,8 @@ def laid_out(geometry: Geometry, array: Matrices, operands: Sequence[jax.Array])
 def rounded_for_wgmma(geometry: Geometry, array: Matrices, x: jax.Array) -> jax.Array:
     """JAX's interpreter multiplies f32 exactly."""
     is_rounded = geometry.is_rounded_by_xla(array) and not geometry.device.is_interpreted
-    return tile_ops.to_nearest_tf32(x) if is_rounded else x
+    # A flat array has one layout. Else XLA transposes each branch of the rounding in its own pass.
+    return tile_ops.to_nearest_tf32(x.ravel()).reshape(x.shape) if is_rounded else x
 
 
 def lay_out_for_epilogue(geometry: Geometry, operands: Sequence[jax.Array]) -> list[jax.Array]:
