@@ -13,6 +13,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
+ADDS_IN_ORDER = True
+
 
 def widened(x):
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
@@ -25,7 +27,7 @@ def tf32(x):
 def einsum(subscripts, a, b, precision=None):
     """The sums are not rounded. f32 operands are TF32, unless the precision is the highest."""
     exact = functools.partial(jnp.einsum, subscripts, precision="highest")
-    if a.dtype != jnp.float32:
+    if a.dtype != jnp.float32 or (precision and not ADDS_IN_ORDER):
         return exact(widened(a), widened(b))
     if precision:
         return _in_order_p.bind(a, widened(b), subscripts=subscripts)
@@ -103,6 +105,8 @@ def gated_linear(x, gate, up, activation, precision=None):
 
 def ragged_dot(lhs, rhs, group_sizes, precision=None):
     group = jnp.repeat(jnp.arange(len(rhs)), group_sizes, total_repeat_length=len(lhs))
+    if precision and not ADDS_IN_ORDER:
+        return lax.ragged_dot(lhs, rhs, group_sizes, precision=precision)
     every = einsum("tk,gkn->gtn", lhs, rhs, precision)
     return every[group, jnp.arange(len(lhs))].astype(lhs.dtype)
 

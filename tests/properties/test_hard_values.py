@@ -13,6 +13,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._ops.cross_entropy import reference, selector
+from properties import plain
 from properties.subjects import CHUNK, SUBJECTS, Draw
 from support import BF16, F16, F32, wide
 
@@ -25,7 +26,10 @@ CASES = [
     for dtype in DTYPES
     if subject.takes_precision or dtype != "exact"
 ]
-UNCENTRED = "attention, capped", "attention, a bent score"
+EXPOSED = [
+    f"attention, {name}"
+    for name in ("capped", "a bent score", "sinks", "lengths and the logsumexp")
+]
 # Draws of each kind of input. Plain JAX's error in a few numbers may be small by luck, so for such
 # a result it gets more.
 DRAWS, MORE_DRAWS, FEW = 2, 12, 128
@@ -108,19 +112,25 @@ def shares_of_the_bound(name, dtype, seed=0):
     return {key: error / (2 * usual + one) for key, (error, usual, one) in found.items() if error}
 
 
+def limit(name, dtype, kind, result):
+    """The exceptions that the manual lists. In each, a row's mean term comes from its output."""
+    if name.startswith("attention") and dtype == "exact":
+        # No coarser rounding hides the last bits, and an offset or the logsumexp may expose more.
+        return 8 if name in EXPOSED else 2
+    # The output's 16 stored bits meet the product of both offsets.
+    corner = "attention, a bent score", "bf16", "saturated, with offsets", "tangent 0"
+    return 2 if (name, dtype, kind, result) == corner else 1
+
+
 def assert_within_the_bound(name, dtype):
-    # Flash attention takes a row's mean term from its output, and plain JAX from the very terms.
-    # In exact f32 no coarser rounding hides that difference in the last two bits.
-    # Where the keys cannot be centred, their offset magnifies it.
-    is_exact_attention = name.startswith("attention") and dtype == "exact"
-    limit = (8 if name in UNCENTRED else 2) if is_exact_attention else 1
-    shares = shares_of_the_bound(name, dtype)
-    assert not {key: f"{share:.3g}" for key, share in shares.items() if not share <= limit}
+    shares = shares_of_the_bound(name, dtype).items()
+    assert not {key: f"{x:.3g}" for key, x in shares if not x <= limit(name, dtype, *key)}
 
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_xla(name, dtype):
+def test_xla(name, dtype, monkeypatch):
+    monkeypatch.setattr(plain, "ADDS_IN_ORDER", False)  # Both sides use this CPU's matmul.
     with ck.implementation("xla"):
         assert_within_the_bound(name, dtype)
 

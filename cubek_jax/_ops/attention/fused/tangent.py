@@ -49,11 +49,11 @@ def _step(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:
     pairs, totals = [], dict(totals)
     if weighted is not None:
         totals["d_lse"] = lane_sums(totals["d_lse"], weighted)
-        weighted = unless_saturated(weighted, p)
+        parts = split(unless_saturated(weighted, p), problem)
         # With the very weights that multiply V, what the values have in common cancels.
-        as_multiplied = weighted.astype(problem.weight_dtype).astype(jnp.float32)
+        as_multiplied = functools.reduce(lax.add, (x.astype(jnp.float32) for x in parts))
         totals["rounded_d_lse"] = lane_sums(totals["rounded_d_lse"], as_multiplied)
-        pairs.append((split(tile.drop(weighted), problem), operands["value"]))
+        pairs.append((list(map(tile.drop, parts)), operands["value"]))
     if weights is not None:
         pairs.append((split(tile.drop(weights), problem), operands["d_value"]))
     tile.release()
