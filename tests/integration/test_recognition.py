@@ -336,6 +336,7 @@ def test_a_derivative_rule_may_apply_attention_to_a_tangent():
     ],
     ids=["leaks", "infs", "strict"],
 )
+@pytest.mark.slow
 def test_it_runs_under_jaxs_checks(context):
     function, inputs = FUSED["a bias after the mask"], list(map(jnp.asarray, arrays()))
     with context():
