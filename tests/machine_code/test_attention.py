@@ -58,8 +58,8 @@ def test_a_causal_step(dim):
     x = like(1, 16384, 2048 // dim, dim)
     report, plans = compiled(step(causal), *[x] * 4), ck.explain(step(causal), *[x] * 4).plans
     assert len(report.kernels) == len(plans) == (4 if dim == 256 else 2)
-    f32_dq = 4 * x.size * (dim < 256)
-    assert report.temporary_bytes < 16 * 2**20 + f32_dq
+    f32_dq, centred_keys = 4 * x.size * (dim < 256), 2 * x.size
+    assert report.temporary_bytes < 16 * 2**20 + max(f32_dq, centred_keys)
     assert not copies(report)
     planned = sorted(Geometry(p.problem, p.blueprint, H100).shared_memory_bytes for p in plans)
     used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
