@@ -36,7 +36,7 @@ class AttentionRules(Rules):
             is_taken &= dropped <= (set("bg") if role in ("key", "value") else set())
             # Examples that hide different keys have different centres, so each needs its own keys.
             if role == "key" and call.problem.has(CENTRE):
-                hiding = filter(call.problem.has, ("key_lengths", "keep"))
+                hiding = filter(call.problem.has, ("key_lengths", "keep", "bias"))
                 is_taken &= not any(dropped & set(call.problem.axes(x)) for x in hiding)
         else:
             is_taken = role in ("bias", "keep") and not how.part and is_exact(atom, operand)

@@ -14,7 +14,7 @@ from cubek_jax._fusion.rewrite import fused
 from cubek_jax._fusion.views import is_reshape
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.target import Target
-from support import BF16, F16, F32, assert_close, in_float64, normal
+from support import BF16, F16, F32, assert_close, in_float64, normal, wide
 
 pytestmark = pytest.mark.emulator
 X, W, R, BIAS = normal(136, 128), normal(128, 192), normal(136, 192), normal(192)
@@ -143,12 +143,13 @@ ROWS = {
     ),
 }
 HEAD_MAJOR = [x.swapaxes(1, 2).copy() for x in (Q, K, V)]
+CENTRE = "transpose ne reduce_or custom_vmap_call"  # What finds the keys' centre.
 ATTENTION = {
     "head-major": (head_major, HEAD_MAJOR, ""),
     "head-major, with gradients": (
         pulled(head_major),
         [HEAD_MAJOR[1], *HEAD_MAJOR],
-        "transpose broadcast_in_dim",
+        f"transpose broadcast_in_dim {CENTRE}",
     ),
     "fused projection": (
         lambda ops, x: attend(ops, *jnp.split(x, 3, 2)),
@@ -164,7 +165,7 @@ ATTENTION = {
     "repeated heads, with gradients": (
         pulled(repeated),
         [V, Q, K[:, :, :2], V[:, :, :2]],
-        "reduce_sum broadcast_in_dim",
+        f"reduce_sum broadcast_in_dim {CENTRE}",
     ),
     "scaled query": (
         lambda ops, q, k, v: attend(ops, q * 0.125, k, v, scale=1.0),
@@ -199,6 +200,23 @@ def test_neighbours_are_absorbed_and_the_values_are_right(name):
     want = in_float64(functools.partial(function, JAX), *inputs)
     for pair in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         assert_close(*pair, roundings=8 if name in ATTENTION else 2)
+
+
+def test_examples_whose_biases_hide_different_keys_keep_their_own_centres():
+    q, k, v = (normal(batch, 16, 1, 16, seed=seed) for seed, batch in enumerate((2, 1, 1)))
+    is_first = np.arange(16) < 8
+    k = (wide(k) + np.where(is_first, 100, -100)[:, None, None]).astype(k.dtype)
+    bias = np.float32(np.where([is_first, ~is_first], 0, -np.inf))[:, None, None]
+
+    def logsumexp(q, k, v):
+        k, v = (jnp.broadcast_to(x, q.shape) for x in (k, v))
+        attend = functools.partial(ck.dot_product_attention, bias=bias, return_residual=True)
+        return jax.vjp(lambda q: attend(q, k, v)[1], q)[0]
+
+    with ck.implementation("emulate"):
+        got = jax.jit(logsumexp)(q, k, v)
+    logits = wide(q)[:, :, 0] @ wide(k)[0, :, 0].T / 4 + bias[:, 0]
+    np.testing.assert_allclose(wide(got)[..., 0], np.logaddexp.reduce(logits, -1), atol=1e-3)
 
 
 def early_logsumexp(ops, q, k, v):
