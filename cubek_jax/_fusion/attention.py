@@ -13,6 +13,7 @@ from cubek_jax._fusion.graph import Atom, Equation, Graph, is_variable
 from cubek_jax._fusion.rules import Move, Rules, is_exact, reading
 from cubek_jax._fusion.views import Arrangement, sources
 from cubek_jax._ops.attention import one_pass
+from cubek_jax._ops.attention.key_offsets import HIDING_ROLES
 from cubek_jax._ops.attention.primitive import gradient_p
 from cubek_jax._ops.attention.problem import CENTRE
 
@@ -36,7 +37,7 @@ class AttentionRules(Rules):
             is_taken &= dropped <= (set("bg") if role in ("key", "value") else set())
             # Examples that hide different keys have different centres, so each needs its own keys.
             if role == "key" and call.problem.has(CENTRE):
-                hiding = filter(call.problem.has, ("key_lengths", "keep", "bias"))
+                hiding = filter(call.problem.has, HIDING_ROLES)
                 is_taken &= not any(dropped & set(call.problem.axes(x)) for x in hiding)
         else:
             is_taken = role in ("bias", "keep") and not how.part and is_exact(atom, operand)

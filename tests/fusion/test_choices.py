@@ -79,6 +79,7 @@ def test_an_f32_matmul_rounds_each_operand_in_one_pass():
     assert moved / (4 * square.size) == pytest.approx(2 + 2 + 3, rel=0.01)
 
 
+@pytest.mark.compiles
 def test_the_count_of_bytes_sees_a_copy():
     def moved(function):
         return traffic(compiled(function, X).hlo).nbytes / (2 * X.size)

@@ -22,6 +22,7 @@ from cubek_jax._runtime.rounding import shared_offset
 
 # A checkpoint policy that saves `row_max` must save the centre that it belongs to.
 SAVED_NAME = "cubek_attention_centre"
+HIDING_ROLES = "key_lengths", "keep", "bias"  # Only these operands can sway the centre.
 
 
 class Remedies(NamedTuple):
@@ -58,14 +59,15 @@ def centre_of(given: Mapping[str, Operand]) -> Operand:
         x = x.any([at for at, c in enumerate(own) if c not in order])
         return broadcast(x, "".join(c for c in own if c in order), order[:-1], seen.shape)
 
-    if lengths := given.get("key_lengths"):
+    lengths, keep, bias = map(given.get, HIDING_ROLES)
+    if lengths:
         place = lax.broadcasted_iota(
             jnp.int32, (*lengths.value.shape, key.shape[-2]), len(lengths.axes)
         )
         seen &= along_keys(place < lengths.value[..., None], lengths.axes + "s")
-    if keep := given.get("keep"):
+    if keep:
         seen &= along_keys(*keep)
-    if bias := given.get("bias"):
+    if bias:
         seen &= along_keys(bias.value > -jnp.inf, bias.axes)
     return Operand(checkpoint_name(_centre(key, seen), SAVED_NAME), order.replace("s", ""))
 
