@@ -20,7 +20,6 @@ from cubek_jax._core.tiling import (
     find_instruction_size,
 )
 from cubek_jax._explain import explain
-from cubek_jax._fusion import rewrite as _rewrite
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints, reduce_strategies
 from cubek_jax._ops.attention.api import dot_product_attention
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
@@ -47,6 +46,7 @@ from cubek_jax._ops.reduce.api import (
 from cubek_jax._ops.scale_and_mask.api import scale_and_mask
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
 from cubek_jax._ops.softmax.api import log_softmax, softmax
+from cubek_jax._rewrite.absorb import rewrite as _rewrite
 from cubek_jax._runtime.implementation import implementation
 from cubek_jax._tuning.api import Tuning, autotune
 from cubek_jax._with_kernels import with_kernels

@@ -11,13 +11,14 @@ from jax.extend import core
 
 from cubek_jax._arch import device_named
 from cubek_jax._core import BlueprintStrategy, Inferred, Plan
-from cubek_jax._fusion.calls import Site
-from cubek_jax._fusion.rewrite import fused
 from cubek_jax._ops.attention import unfused
-from cubek_jax._runtime import implementation, partitioning
+from cubek_jax._rewrite.absorb.calls import Site
+from cubek_jax._rewrite.absorb.rewrite import fused
+from cubek_jax._runtime import implementation
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.notes import notes_on
 from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.sharding import partitioning
 from cubek_jax._runtime.target import Target, target_of
 
 _COLUMN_WIDTH = 38

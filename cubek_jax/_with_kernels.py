@@ -13,12 +13,12 @@ from jax.extend import core, linear_util
 
 from cubek_jax._compat.tracing import CONTAINERS, RULES_THAT_GIVE_A_JAXPR
 from cubek_jax._core import Signature
-from cubek_jax._fusion.graph import spliced
 from cubek_jax._ops.matmul import api
 from cubek_jax._ops.ragged_dot.api import grouped
-from cubek_jax._recognition.rewrite import with_attention
+from cubek_jax._rewrite.graph import spliced
+from cubek_jax._rewrite.recognise.rewrite import with_attention
 from cubek_jax._runtime import implementation
-from cubek_jax._runtime.arguments import conform, spec_of
+from cubek_jax._runtime.frontend.arguments import conform, spec_of
 from cubek_jax._runtime.placement import Placement
 
 # By the operands' ranks, the two summed axes, the ragged one and any of the groups.

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from cubek_jax._ops.attention import key_offsets
+from cubek_jax._ops.attention.derivatives import key_offsets
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.gated_linear.primitive import gated_linear_p
 from cubek_jax._ops.matmul.quantised.primitive import quantised_p

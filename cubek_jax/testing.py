@@ -17,7 +17,7 @@ from cubek_jax._runtime.compiler.absent_gpu import (
     CompilerUnavailableError as CompilerUnavailableError,
 )
 from cubek_jax._runtime.compiler.one_architecture import KERNEL_TARGET
-from cubek_jax._runtime.executors import Emulate
+from cubek_jax._runtime.execution.executors import Emulate
 
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for", "emulate"]
 
@@ -106,7 +106,7 @@ def emulate(
     _require_count("seed", seed, least=0)
     if max_instructions is not None:
         _require_count("max_instructions", max_instructions, least=1)
-    from cubek_jax._runtime import emulation
+    from cubek_jax._runtime.execution import emulation
 
     gpu = _device(device)
     emulator = Emulate(seed=int(seed), max_instructions=max_instructions and int(max_instructions))

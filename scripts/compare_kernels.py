@@ -22,9 +22,9 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._cli.catalog import bench_cases, check_cases
+from cubek_jax._cli.cases.case import OURS
+from cubek_jax._cli.cases.catalog import bench_cases, check_cases
 from cubek_jax._cli.check import forward_and_backward
-from cubek_jax._ops.cases import OURS
 
 # What marks a consumer's main loop, a producer's, a unit tile's and a row kernel's.
 MARKS = "HGMMA", "QGMMA", "IGMMA", "UTMALDG", "FFMA", "LDG"

@@ -16,10 +16,10 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
+from cubek_jax._cli.cases.attention import two_backward_kernels
+from cubek_jax._cli.cases.case import with_gradients
 from cubek_jax._compat.peers import hopper_attention_peer, hopper_matmul_peer
 from cubek_jax._emulator.counts import Counts, counting
-from cubek_jax._ops.attention.cases import two_backward_kernels
-from cubek_jax._ops.cases import with_gradients
 from cubek_jax._runtime import implementation
 
 SMS, LENGTH, HEADS, DIM = 4, 2048, 1, 128

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib import pyplot, rc_context
 
 import cubek_jax as ck
-from cubek_jax._cli.language_model import Model, plain_jax
+from cubek_jax._cli.cases.models.language_model import Model, plain_jax
 
 LENGTHS = 2048, 4096, 8192, 16384, 32768
 H100_GIB = 80 * 10**9 / 2**30

@@ -16,7 +16,7 @@ import cubek_jax as ck
 from cubek_jax import _versions
 from cubek_jax._arch import described, device_named
 from cubek_jax._cli.main import use_cpu_without_a_driver
-from cubek_jax._runtime import interpreter
+from cubek_jax._runtime.execution import interpreter
 from cubek_jax._runtime.target import local_gpu
 
 use_cpu_without_a_driver()

@@ -10,7 +10,7 @@ from compare_kernels import shortest_loop
 from cubek_jax._arch import H100
 from cubek_jax._ops.matmul.tiled.search import geometry_of
 from cubek_jax._runtime import implementation
-from cubek_jax._runtime.executors import Emulate
+from cubek_jax._runtime.execution.executors import Emulate
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2

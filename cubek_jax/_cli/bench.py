@@ -12,11 +12,15 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax._arch import H100, Device
-from cubek_jax._cli import bench_compile, bench_report, ordering, output, runs, timing, worker
-from cubek_jax._cli.catalog import Cases, case_named, cases_and_ceilings, cases_for
-from cubek_jax._cli.isolation import CallFailedError
-from cubek_jax._cli.journal import Row, saving
-from cubek_jax._ops.cases import OURS, PEERS, XLA, has_mosaic_peer
+from cubek_jax._cli import output
+from cubek_jax._cli.cases.case import OURS, PEERS, XLA, has_mosaic_peer
+from cubek_jax._cli.cases.catalog import Cases, case_named, cases_and_ceilings, cases_for
+from cubek_jax._cli.pool import ordering, runs, worker
+from cubek_jax._cli.pool.isolation import CallFailedError
+from cubek_jax._cli.pool.journal import Row, saving
+from cubek_jax._cli.timed import counts as bench_compile
+from cubek_jax._cli.timed import report as bench_report
+from cubek_jax._cli.timed import timing
 from cubek_jax._runtime.target import local_gpu, require_gpu
 from cubek_jax._tuning.memory import TooLargeError
 

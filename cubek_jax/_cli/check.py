@@ -12,12 +12,13 @@ import numpy as np
 import cubek_jax as ck
 from cubek_jax import _versions
 from cubek_jax._arch import H100, Device, described, device_named
-from cubek_jax._cli import check_accuracy, ordering, output, runs, worker
-from cubek_jax._cli.catalog import check_cases
-from cubek_jax._cli.isolation import CallFailedError
-from cubek_jax._cli.journal import Row
-from cubek_jax._ops.cases import CheckCase
-from cubek_jax._runtime.executors import Emulate
+from cubek_jax._cli import check_accuracy, output
+from cubek_jax._cli.cases.case import CheckCase
+from cubek_jax._cli.cases.catalog import check_cases
+from cubek_jax._cli.pool import ordering, runs, worker
+from cubek_jax._cli.pool.isolation import CallFailedError
+from cubek_jax._cli.pool.journal import Row
+from cubek_jax._runtime.execution.executors import Emulate
 from cubek_jax._runtime.target import require_gpu
 from cubek_jax._tuning import memory
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cubek_jax._ops.cases import CheckCase
+from cubek_jax._cli.cases.case import CheckCase
 
 # Rounding to 16 bits once errs by half an eps. f32 has room for the order of summation.
 _TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-17, "int32": 2**-40}

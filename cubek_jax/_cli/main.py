@@ -11,8 +11,9 @@ from pathlib import Path
 import jax
 
 from cubek_jax._arch import device_named
-from cubek_jax._cli import bench, check, output, plan, runs, tune
-from cubek_jax._cli.journal import CannotSaveError
+from cubek_jax._cli import bench, check, output, plan, tune
+from cubek_jax._cli.pool import runs
+from cubek_jax._cli.pool.journal import CannotSaveError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from cubek_jax._arch import DEVICES, Device, device_named
 from cubek_jax._cli import output
 from cubek_jax._core import ITEMSIZE
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
-from cubek_jax._runtime.executors import EXECUTORS
+from cubek_jax._runtime.execution.executors import EXECUTORS
 from cubek_jax._runtime.placement import Placement
 from cubek_jax._runtime.target import Target
 from cubek_jax._tuning.candidates import candidates

@@ -11,10 +11,11 @@ from pathlib import Path
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import DEVICES, H100
-from cubek_jax._cli import ordering, output, runs, worker
-from cubek_jax._cli.catalog import Cases, bench_cases, case_named, cases_for
-from cubek_jax._cli.isolation import CallFailedError, Pool
-from cubek_jax._ops.cases import OURS, BenchCase
+from cubek_jax._cli import output
+from cubek_jax._cli.cases.case import OURS, BenchCase
+from cubek_jax._cli.cases.catalog import Cases, bench_cases, case_named, cases_for
+from cubek_jax._cli.pool import ordering, runs, worker
+from cubek_jax._cli.pool.isolation import CallFailedError, Pool
 from cubek_jax._runtime.target import Target, require_gpu
 from cubek_jax._runtime.tuning_keys import Key, key_of
 from cubek_jax._tuning import api

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import Blocked, Effect, Jump, Polled, Pure
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
+from cubek_jax._emulator.language.decoding import Blocked, Effect, Jump, Polled, Pure
+from cubek_jax._emulator.language.program import Program, Step
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.program import Program, Step
 from cubek_jax._emulator.settings import WARP
 
 _TURN = 20_000  # Instructions, after which another warpgroup runs.

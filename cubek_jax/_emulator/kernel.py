@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from cubek_jax._emulator import addresses, counts, ptx, targets
-from cubek_jax._emulator.buffers import allocate, as_array
+from cubek_jax._emulator import counts
 from cubek_jax._emulator.faults import KernelFaultError, RuleError, require
+from cubek_jax._emulator.language import ptx, targets
+from cubek_jax._emulator.language.program import Program
 from cubek_jax._emulator.launch import Launch
 from cubek_jax._emulator.machine import Grid
-from cubek_jax._emulator.memory import Memory, unwritten
-from cubek_jax._emulator.program import Program
 from cubek_jax._emulator.scheduler import Scheduler
 from cubek_jax._emulator.settings import (
     RESERVED_SHARED_BYTES,
@@ -21,7 +20,10 @@ from cubek_jax._emulator.settings import (
     SM_REGISTERS,
     Settings,
 )
-from cubek_jax._emulator.tensor_map import TensorMap
+from cubek_jax._emulator.storage import addresses
+from cubek_jax._emulator.storage.buffers import allocate, as_array
+from cubek_jax._emulator.storage.memory import Memory, unwritten
+from cubek_jax._emulator.storage.tensor_map import TensorMap
 
 _INSTRUCTIONS = 2_000_000  # What a warpgroup may run, with one more for each 8 bytes of arrays.
 _SPARE_AGENTS = 96  # For a block's wgmmas and stores, and barriers that a loop initialises.

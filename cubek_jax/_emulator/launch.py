@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from cubek_jax._emulator import addresses
 from cubek_jax._emulator.faults import UnknownInstructionError
-from cubek_jax._emulator.tensor_map import TensorMap
+from cubek_jax._emulator.storage import addresses
+from cubek_jax._emulator.storage.tensor_map import TensorMap
 
 _ARITHMETIC = {
     "add": operator.add,

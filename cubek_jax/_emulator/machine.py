@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from cubek_jax._emulator import addresses
-from cubek_jax._emulator.async_groups import AsyncGroups
-from cubek_jax._emulator.bulk_groups import BulkGroups
-from cubek_jax._emulator.clocks import GROUP_AGENTS, Accessor, Clocks, Knowledge, Scope
 from cubek_jax._emulator.counts import Counts
 from cubek_jax._emulator.faults import RuleError
-from cubek_jax._emulator.fences import Fences
 from cubek_jax._emulator.lanes import Lanes, lanes_of
 from cubek_jax._emulator.launch import Dim3, Launch
-from cubek_jax._emulator.mbarrier import Mbarrier
-from cubek_jax._emulator.memory import Memory, unwritten
-from cubek_jax._emulator.races import SharedShadow
 from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES, WARP, WARPGROUP
-from cubek_jax._emulator.tensor_core import TensorCore
-from cubek_jax._emulator.tensor_map import CHUNK, TensorMap
-from cubek_jax._emulator.thread_barrier import ThreadBarrier
-from cubek_jax._emulator.thread_clocks import ThreadClocks
+from cubek_jax._emulator.storage import addresses
+from cubek_jax._emulator.storage.memory import Memory, unwritten
+from cubek_jax._emulator.storage.races import SharedShadow
+from cubek_jax._emulator.storage.tensor_map import CHUNK, TensorMap
+from cubek_jax._emulator.sync.async_groups import AsyncGroups
+from cubek_jax._emulator.sync.bulk_groups import BulkGroups
+from cubek_jax._emulator.sync.clocks import GROUP_AGENTS, Accessor, Clocks, Knowledge, Scope
+from cubek_jax._emulator.sync.fences import Fences
+from cubek_jax._emulator.sync.mbarrier import Mbarrier
+from cubek_jax._emulator.sync.tensor_core import TensorCore
+from cubek_jax._emulator.sync.thread_barrier import ThreadBarrier
+from cubek_jax._emulator.sync.thread_clocks import ThreadClocks
 
 
 @dataclass(kw_only=True)

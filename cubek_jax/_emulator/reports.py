@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from cubek_jax._emulator.decoding import Polled
 from cubek_jax._emulator.execution import Execution, Path, StepError
+from cubek_jax._emulator.language.decoding import Polled
+from cubek_jax._emulator.language.program import Step
 from cubek_jax._emulator.machine import Block
-from cubek_jax._emulator.program import Step
-from cubek_jax._emulator.races import RaceError
 from cubek_jax._emulator.settings import WARP
+from cubek_jax._emulator.storage.races import RaceError
 
 _MAX_LISTED = 12
 _ADVICE = "give ck.testing.emulate a higher max_instructions"

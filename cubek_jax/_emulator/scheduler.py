@@ -7,12 +7,12 @@ import threading
 import numpy as np
 
 from cubek_jax._emulator import reports
-from cubek_jax._emulator.clocks import STEP_MASK
 from cubek_jax._emulator.execution import Execution, StepError
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.lanes import EVERY_LANE
+from cubek_jax._emulator.language.program import Program
 from cubek_jax._emulator.machine import Block, Cluster, Grid
-from cubek_jax._emulator.program import Program
+from cubek_jax._emulator.sync.clocks import STEP_MASK
 
 _LONG_POLL = 100  # A cluster that polls so often may be waiting for one that has not started.
 _POLL_INSTRUCTIONS = 100  # What a poll counts for while nothing else happens. They are slow.

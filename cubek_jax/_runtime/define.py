@@ -14,7 +14,8 @@ from jax.interpreters import ad, batching, mlir, xla
 from cubek_jax._compat.lowering import after_lowering_for_cuda, show_devices_to_lowering
 from cubek_jax._compat.sharding import mapped_mesh_axes, vary_alike
 from cubek_jax._core import BlueprintStrategy, Signature
-from cubek_jax._runtime import alignment, booleans, implementation, lowering
+from cubek_jax._runtime import implementation, lowering
+from cubek_jax._runtime.hlo import alignment, booleans
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, choose_split, constraints, scattered
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from cubek_jax._arch import H100, Device, device_named
-from cubek_jax._runtime.executors import EXECUTORS, Emulate, Executor
+from cubek_jax._runtime.execution.executors import EXECUTORS, Emulate, Executor
 from cubek_jax._runtime.placement import Placement
 from cubek_jax._runtime.tuning_keys import Table
 

@@ -13,10 +13,10 @@ from cubek_jax._compat.lowering import device_count, devices_of, is_export, plat
 from cubek_jax._compat.sharding import outside_any_vmap, without_varying_axes
 from cubek_jax._core import BlueprintStrategy, Inferred
 from cubek_jax._kernels.common import fences
-from cubek_jax._runtime import partitioning
-from cubek_jax._runtime.executors import emit
+from cubek_jax._runtime.execution.executors import emit
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
+from cubek_jax._runtime.sharding import partitioning
 from cubek_jax._runtime.target import KernelPlan, cuda_target, without_kernels
 from cubek_jax.errors import FallbackWarning
 

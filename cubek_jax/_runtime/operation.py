@@ -19,7 +19,7 @@ from cubek_jax._core import (
     is_legal,
     require,
 )
-from cubek_jax._runtime.executors import Xla
+from cubek_jax._runtime.execution.executors import Xla
 from cubek_jax._runtime.placement import Placement
 from cubek_jax._runtime.target import KernelPlan, Target, local_gpu, target_of
 from cubek_jax._runtime.tuning_keys import Entry, Table, tile_kind

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from cubek_jax._arch import H100, Device
 from cubek_jax._core import Signature
-from cubek_jax._runtime.executors import Executor
+from cubek_jax._runtime.execution.executors import Executor
 from cubek_jax._runtime.tuning_keys import Table
 
 type MeshAxes = tuple[Any, ...]

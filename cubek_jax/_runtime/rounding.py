@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from cubek_jax._runtime.arguments import accumulator_dtype
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 
 
 def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:

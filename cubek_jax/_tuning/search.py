@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from cubek_jax._arch import Device
 from cubek_jax._core import AutotuneLevel, Forced, Problem
 from cubek_jax._explain import Call
-from cubek_jax._runtime.settings import default_settings
+from cubek_jax._runtime.execution.settings import default_settings
 from cubek_jax._runtime.target import KernelPlan
 from cubek_jax._runtime.tuning_keys import Entry, Key, Timing, key_of
 from cubek_jax._tuning import memory, timers

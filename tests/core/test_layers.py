@@ -12,7 +12,7 @@ import cubek_jax as ck
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
     "_versions errors _core _arch _compat _emulator masks _kernels _runtime _ops "
-    "_fusion _recognition checkpoint_policies flax _with_kernels _explain _tuning testing "
+    "_rewrite checkpoint_policies flax _with_kernels _explain _tuning testing "
     "__init__ _cli __main__"
 )
 MODULES = {
@@ -36,9 +36,8 @@ def imports(module):
 
 
 def layer(module):
-    """An operation's cases call the public functions, so they rank with the commands."""
     _, *parts = module.split(".")
-    return "_cli" if "cases" in parts else (parts or ["__init__"])[0]
+    return (parts or ["__init__"])[0]
 
 
 def operation(module):

@@ -5,10 +5,10 @@ import threading
 import jax
 import numpy as np
 
-from cubek_jax._emulator import addresses
 from cubek_jax._emulator.kernel import Kernel
 from cubek_jax._emulator.launch import Launch
 from cubek_jax._emulator.settings import Settings
+from cubek_jax._emulator.storage import addresses
 
 X, OUT = addresses.of_buffer(0), addresses.of_buffer(1)
 

@@ -13,11 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import cubek_jax as ck
 from cubek_jax._arch import H100
 from cubek_jax._compat import pallas
-from cubek_jax._emulator import ptx
 from cubek_jax._emulator.kernel import Kernel
+from cubek_jax._emulator.language import ptx
 from cubek_jax._kernels.sm90 import tma
-from cubek_jax._runtime import emulation
-from cubek_jax._runtime.executors import Emulate
+from cubek_jax._runtime.execution import emulation
+from cubek_jax._runtime.execution.executors import Emulate
 from emulator.test_pallas_kernels import kernel
 from support import F16, F32, assert_close, like, normal, wide
 

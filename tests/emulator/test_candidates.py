@@ -10,7 +10,7 @@ import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import H100
 from cubek_jax._cli import check
-from cubek_jax._cli.catalog import check_cases
+from cubek_jax._cli.cases.catalog import check_cases
 from cubek_jax._runtime.target import Target
 from cubek_jax._runtime.tuning_keys import Entry, Timing, key_of
 from cubek_jax._tuning.candidates import candidates

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cubek_jax._emulator.faults import KernelFaultError, UnknownInstructionError
-from cubek_jax._emulator.tensor_map import TensorMap
+from cubek_jax._emulator.storage.tensor_map import TensorMap
 from emulator.ptx_support import OUT, X, run
 
 ONE, MINUS_ZERO, NAN, INF = "0f3F800000", "0f80000000", "0f7FFFFFFF", "0f7F800000"

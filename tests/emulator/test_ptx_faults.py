@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cubek_jax._emulator.faults import KernelFaultError
-from cubek_jax._emulator.tensor_map import TensorMap
+from cubek_jax._emulator.storage.tensor_map import TensorMap
 from emulator.ptx_support import OUT, X, run
 
 ROWS = TensorMap.encode(X, 3, [64, 16], [16, 1], [8, 16], 16)

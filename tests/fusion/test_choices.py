@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli.traffic import traffic
+from cubek_jax._cli.timed.traffic import traffic
 from support import F32, compiled, like, only_plan
 from tools.tuning_support import prefers_splits, tuned
 

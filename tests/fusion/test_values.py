@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli.snippets import JAX
-from cubek_jax._fusion.calls import Site
-from cubek_jax._fusion.rewrite import fused
-from cubek_jax._fusion.views import is_reshape
+from cubek_jax._cli.cases.models.snippets import JAX
+from cubek_jax._rewrite.absorb.calls import Site
+from cubek_jax._rewrite.absorb.rewrite import fused
+from cubek_jax._rewrite.views import is_reshape
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.target import Target
 from support import BF16, F16, F32, assert_close, in_float64, normal, wide

@@ -12,7 +12,7 @@ from jax import P
 from jax.extend import core
 
 import cubek_jax as ck
-from cubek_jax._recognition.replacement import Replacement
+from cubek_jax._rewrite.recognise.replacement import Replacement
 from support import BF16, F16, F32, assert_close, like, normal, wide
 
 LOWEST = float(jnp.finfo(BF16).min)

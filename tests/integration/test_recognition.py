@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 import cubek_jax as ck
-from cubek_jax._recognition import replacement
+from cubek_jax._rewrite.recognise import replacement
 from support import BF16, E4M3, F32, like, normal, wide
 
 B, T, H, D = 2, 12, 4, 8

@@ -11,9 +11,9 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
+from cubek_jax._cli.cases.attention import two_backward_kernels
 from cubek_jax._compat.peers import hopper_attention_peer
 from cubek_jax._kernels.sm90 import pipeline
-from cubek_jax._ops.attention.cases import two_backward_kernels
 from cubek_jax._ops.attention.sm90.geometry import Geometry
 from ops.attention.oracle import Prefix
 from support import F16, F32, compiled, like, main_loop, xla_copies

@@ -15,7 +15,7 @@ from cubek_jax._arch.thread_tile import ThreadTile, ThreadTileBuilder, tile_span
 from cubek_jax._kernels.common import launch, tile_ops
 from cubek_jax._kernels.common.registers import Registers, fill
 from cubek_jax._kernels.sm90 import tma
-from cubek_jax._runtime.interpreter import interpret
+from cubek_jax._runtime.execution.interpreter import interpret
 from support import (
     F32,
     REGISTER,

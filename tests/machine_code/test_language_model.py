@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli.language_model import Model
+from cubek_jax._cli.cases.models.language_model import Model
 from support import WIDE_LOAD, compiled, like, main_loop, with_gradients, xla_copies
 
 pytestmark = pytest.mark.compiles

@@ -8,8 +8,9 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import DEVICES
-from cubek_jax._cli import check, ordering
-from cubek_jax._cli.catalog import check_cases
+from cubek_jax._cli import check
+from cubek_jax._cli.cases.catalog import check_cases
+from cubek_jax._cli.pool import ordering
 from cubek_jax._emulator.counts import counting
 from ops.attention import test_options, test_values
 from ops.attention.oracle import heads

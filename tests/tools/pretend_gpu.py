@@ -8,8 +8,8 @@ from unittest import mock
 
 import jax
 
-from cubek_jax._cli import worker
-from cubek_jax._cli.worker import Message, serve
+from cubek_jax._cli.pool import worker
+from cubek_jax._cli.pool.worker import Message, serve
 from cubek_jax._runtime import lowering
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.target import Target

@@ -10,7 +10,7 @@ import pytest
 from jax import P
 
 import cubek_jax as ck
-from cubek_jax._runtime import interpreter
+from cubek_jax._runtime.execution import interpreter
 from cubek_jax._runtime.tuning_keys import bucket
 from cubek_jax._tuning import api
 from integration.sharding_cases import EXPLICIT, mesh_of

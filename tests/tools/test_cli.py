@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli import bench, check, ordering, timing
-from cubek_jax._cli.catalog import check_cases
-from cubek_jax._cli.journal import CannotSaveError
+from cubek_jax._cli import bench, check
+from cubek_jax._cli.cases.case import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA, CheckCase
+from cubek_jax._cli.cases.catalog import check_cases
 from cubek_jax._cli.main import main
-from cubek_jax._cli.runs import Options
-from cubek_jax._ops.cases import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA, CheckCase
+from cubek_jax._cli.pool import ordering
+from cubek_jax._cli.pool.journal import CannotSaveError
+from cubek_jax._cli.pool.runs import Options
+from cubek_jax._cli.timed import timing
 from cubek_jax._runtime import implementation
 from support import F32, assert_healthy, like, normal
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli import timing
-from cubek_jax._ops.cases import OURS, XLA, BenchCase
+from cubek_jax._cli.cases.case import OURS, XLA, BenchCase
+from cubek_jax._cli.timed import timing
 from support import BF16, F32, assert_close, like, normal, wide
 
 pytestmark = pytest.mark.gpu

@@ -15,9 +15,8 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli import bench, check, runs, timing, tune, worker
-from cubek_jax._cli.runs import Options
-from cubek_jax._ops.cases import (
+from cubek_jax._cli import bench, check, tune
+from cubek_jax._cli.cases.case import (
     CUDNN,
     MOSAIC,
     OURS,
@@ -28,6 +27,9 @@ from cubek_jax._ops.cases import (
     BenchCase,
     CheckCase,
 )
+from cubek_jax._cli.pool import runs, worker
+from cubek_jax._cli.pool.runs import Options
+from cubek_jax._cli.timed import timing
 from cubek_jax._tuning import timers
 from support import F32, like, only_plan
 from tools import pretend_gpu

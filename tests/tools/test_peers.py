@@ -4,11 +4,11 @@ import jax
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli import agreement, timing
-from cubek_jax._ops.attention import cases
-from cubek_jax._ops.attention.cases.features import FeatureCase
-from cubek_jax._ops.attention.cases.shapes import AttentionShape
-from cubek_jax._ops.cases import CUDNN, MOSAIC, OURS, XLA
+from cubek_jax._cli.cases import attention as cases
+from cubek_jax._cli.cases.attention.features import FeatureCase
+from cubek_jax._cli.cases.attention.shapes import AttentionShape
+from cubek_jax._cli.cases.case import CUDNN, MOSAIC, OURS, XLA
+from cubek_jax._cli.timed import agreement, timing
 
 _ROUNDING = 0.05
 

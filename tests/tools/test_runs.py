@@ -15,13 +15,14 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._cli import check, isolation, journal, ordering, runs, worker
-from cubek_jax._cli.catalog import bench_cases, check_cases
-from cubek_jax._cli.isolation import Pool
-from cubek_jax._cli.journal import CannotSaveError, Journal
+from cubek_jax._cli import check
+from cubek_jax._cli.cases.case import OURS
+from cubek_jax._cli.cases.catalog import bench_cases, check_cases
 from cubek_jax._cli.main import main
+from cubek_jax._cli.pool import isolation, journal, ordering, runs, worker
+from cubek_jax._cli.pool.isolation import Pool
+from cubek_jax._cli.pool.journal import CannotSaveError, Journal
 from cubek_jax._kernels.rows.geometry import Pass
-from cubek_jax._ops.cases import OURS
 from cubek_jax._ops.matmul.tiled.search import geometry_of
 from cubek_jax._ops.softmax.selector import holds_rows
 from cubek_jax._runtime.define import OPERATIONS

@@ -9,10 +9,10 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._cli import tune
-from cubek_jax._cli.catalog import bench_cases
-from cubek_jax._cli.isolation import CallFailedError
+from cubek_jax._cli.cases.case import OURS
+from cubek_jax._cli.cases.catalog import bench_cases
 from cubek_jax._cli.main import main
-from cubek_jax._ops.cases import OURS
+from cubek_jax._cli.pool.isolation import CallFailedError
 from support import F16, F32, like
 from tools.tuning_support import prefers_splits, tuned
 

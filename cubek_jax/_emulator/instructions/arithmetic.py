@@ -6,11 +6,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import Decoder, Pure, means
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.rounding import Function
-from cubek_jax._emulator.registers import CARRY, PRED, TYPES, UNSIGNED, Type
-from cubek_jax._emulator.tensor_core import Registers
+from cubek_jax._emulator.language.decoding import Decoder, Pure, means
+from cubek_jax._emulator.language.registers import CARRY, PRED, TYPES, UNSIGNED, Type
+from cubek_jax._emulator.sync.tensor_core import Registers
 
 _SUMS: dict[str, Function] = {"add": np.add, "sub": np.subtract}
 _EXACT_SUMS: dict[str, Function] = {

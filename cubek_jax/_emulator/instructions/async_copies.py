@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import Decoder, Effect, Reader, means
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.instructions import loads, spaces
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Decoder, Effect, Reader, means
+from cubek_jax._emulator.language.registers import PRED, U32
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.registers import PRED, U32
-from cubek_jax._emulator.tensor_map import CHUNK
+from cubek_jax._emulator.storage.tensor_map import CHUNK
 
 
 @means("cp.async")

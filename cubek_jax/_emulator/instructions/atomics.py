@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import PROXY_SPACES, Scope, merged
-from cubek_jax._emulator.decoding import Decoder, Effect, Polled, means
 from cubek_jax._emulator.instructions import spaces
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Decoder, Effect, Polled, means
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.memory import Memory
+from cubek_jax._emulator.storage.memory import Memory
+from cubek_jax._emulator.sync.clocks import PROXY_SPACES, Scope, merged
 
 _SPIN = 64  # A load that comes round again within so many instructions is waiting.
 # There is one GPU, so the whole system reaches no further. `membar` calls the GPU "gl".

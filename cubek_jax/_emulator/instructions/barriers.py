@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import Scope
-from cubek_jax._emulator.decoding import Blocked, Decoder, Effect, Polled, means
 from cubek_jax._emulator.faults import require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
+from cubek_jax._emulator.language.decoding import Blocked, Decoder, Effect, Polled, means
+from cubek_jax._emulator.language.registers import PRED, U32, U64
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.mbarrier import Mbarrier
-from cubek_jax._emulator.registers import PRED, U32, U64
 from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.thread_barrier import Round, ThreadBarrier
+from cubek_jax._emulator.sync.clocks import Scope
+from cubek_jax._emulator.sync.mbarrier import Mbarrier
+from cubek_jax._emulator.sync.thread_barrier import Round, ThreadBarrier
 
 _NAMED_BARRIERS = 16
 _MBARRIER_BYTES = 8

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import Decoder, Pure, means
-from cubek_jax._emulator.registers import TYPES, U32, UNSIGNED, Type
-from cubek_jax._emulator.tensor_core import Registers
+from cubek_jax._emulator.language.decoding import Decoder, Pure, means
+from cubek_jax._emulator.language.registers import TYPES, U32, UNSIGNED, Type
+from cubek_jax._emulator.sync.tensor_core import Registers
 
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _NIBBLES = np.arange(0, 16, 4, dtype=np.uint32)

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cubek_jax._emulator.bulk_groups import BulkGroups
-from cubek_jax._emulator.clocks import GROUP_AGENTS, Accessor, Scope, stamp
-from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
+from cubek_jax._emulator.language.decoding import Decoder, Effect, means
+from cubek_jax._emulator.language.registers import TYPES, U32
 from cubek_jax._emulator.machine import Block, Warpgroup
-from cubek_jax._emulator.memory import Memory, Span
-from cubek_jax._emulator.registers import TYPES, U32
 from cubek_jax._emulator.settings import WARPGROUP
-from cubek_jax._emulator.tensor_map import CHUNK, Window, swizzled
+from cubek_jax._emulator.storage.memory import Memory, Span
+from cubek_jax._emulator.storage.tensor_map import CHUNK, Window, swizzled
+from cubek_jax._emulator.sync.bulk_groups import BulkGroups
+from cubek_jax._emulator.sync.clocks import GROUP_AGENTS, Accessor, Scope, stamp
 
 _BOX_ALIGNMENT = 128
 _COMPLETION = "mbarrier::complete_tx::bytes"

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import Decoder, Pure, means
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.rounding import Function
-from cubek_jax._emulator.registers import PRED, TYPES, Type
-from cubek_jax._emulator.tensor_core import Registers
+from cubek_jax._emulator.language.decoding import Decoder, Pure, means
+from cubek_jax._emulator.language.registers import PRED, TYPES, Type
+from cubek_jax._emulator.sync.tensor_core import Registers
 
 _RELATIONS: dict[str, Function] = {
     "eq": np.equal,

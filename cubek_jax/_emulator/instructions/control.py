@@ -1,10 +1,10 @@
 """Branches, exits, register budgets, and hints that change nothing."""
 
-from cubek_jax._emulator.decoding import Blocked, Decoder, Effect, Jump, Pure, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Blocked, Decoder, Effect, Jump, Pure, means
+from cubek_jax._emulator.language.registers import U32
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.registers import U32
 from cubek_jax._emulator.settings import WARPGROUP
 
 

@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 
-from cubek_jax._emulator.decoding import Decoder, Pure, means
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.rounding import Function
-from cubek_jax._emulator.registers import Type
+from cubek_jax._emulator.language.decoding import Decoder, Pure, means
+from cubek_jax._emulator.language.registers import Type
 
 _TO_WHOLE: dict[str, Function] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _TF32_DROPPED_BITS = 13

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.registers import Type
+from cubek_jax._emulator.language.registers import Type
 
 _TF32_BITS = 0xFFFFE000
 

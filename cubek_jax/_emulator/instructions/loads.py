@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cubek_jax._emulator import addresses
-from cubek_jax._emulator.clocks import Scope, stamp
-from cubek_jax._emulator.decoding import Decoder, Effect, Polled, Pure, Reader, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Decoder, Effect, Polled, Pure, Reader, means
+from cubek_jax._emulator.language.registers import U32, UNSIGNED, Type
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.memory import Memory
-from cubek_jax._emulator.registers import U32, UNSIGNED, Type
 from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.tensor_map import CHUNK
+from cubek_jax._emulator.storage import addresses
+from cubek_jax._emulator.storage.memory import Memory
+from cubek_jax._emulator.storage.tensor_map import CHUNK
+from cubek_jax._emulator.sync.clocks import Scope, stamp
 
 _MATRIX_ROWS = 8
 _WIDEST = 2 * CHUNK  # Blackwell's. Memory is tracked in chunks, so such an access goes in parts.

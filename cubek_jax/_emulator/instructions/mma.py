@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import Decoder, Effect, Reader, means
 from cubek_jax._emulator.faults import require
 from cubek_jax._emulator.instructions.factors import Widen, widening
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Decoder, Effect, Reader, means
+from cubek_jax._emulator.language.registers import TYPES, U32, Type
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.registers import TYPES, U32, Type
 from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.tensor_core import Registers, dot
+from cubek_jax._emulator.sync.tensor_core import Registers, dot
 
 _M, _N = 16, 8
 _WARPS = WARPGROUP // WARP

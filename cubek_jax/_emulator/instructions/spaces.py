@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from cubek_jax._emulator import addresses
-from cubek_jax._emulator.decoding import Decoder
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Decoder
 from cubek_jax._emulator.machine import Block, Warpgroup
-from cubek_jax._emulator.memory import Memory
+from cubek_jax._emulator.storage import addresses
+from cubek_jax._emulator.storage.memory import Memory
 
 WINDOWS = {"shared": addresses.SHARED, "param": addresses.PARAM, "local": addresses.LOCAL}
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Decoder, Effect, means
+from cubek_jax._emulator.language.registers import PRED, S32, U32
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.registers import PRED, S32, U32
 from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.tensor_core import Registers
+from cubek_jax._emulator.sync.tensor_core import Registers
 
 _LANE = np.arange(WARPGROUP) % WARP
 _WARP_START = np.arange(WARPGROUP) - _LANE

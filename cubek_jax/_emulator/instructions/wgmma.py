@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.clocks import Accessor
-from cubek_jax._emulator.decoding import Decoder, Effect, means
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions.factors import Widen, widening
 from cubek_jax._emulator.lanes import Lanes
+from cubek_jax._emulator.language.decoding import Decoder, Effect, means
+from cubek_jax._emulator.language.registers import PRED, U32, U64
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.memory import Memory, Span
-from cubek_jax._emulator.registers import PRED, U32, U64
 from cubek_jax._emulator.settings import WARPGROUP
-from cubek_jax._emulator.tensor_core import Product
-from cubek_jax._emulator.tensor_map import CHUNK, swizzled
+from cubek_jax._emulator.storage.memory import Memory, Span
+from cubek_jax._emulator.storage.tensor_map import CHUNK, swizzled
+from cubek_jax._emulator.sync.clocks import Accessor
+from cubek_jax._emulator.sync.tensor_core import Product
 
 _M, _K_BYTES, _CORE_ROWS = 64, 32, 8
 _SWIZZLES = 16, 128, 64, 32  # By a descriptor's top two bits.

@@ -9,16 +9,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from cubek_jax._core import BlueprintStrategy, Signature
-from cubek_jax._ops.attention import arguments, cache, dropout, unfused
+from cubek_jax._ops.attention import arguments, unfused
 from cubek_jax._ops.attention.arguments import Operand
-from cubek_jax._ops.attention.masking import Masking
+from cubek_jax._ops.attention.options import cache, dropout
+from cubek_jax._ops.attention.options.masking import Masking
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES
 from cubek_jax._ops.attention.score_mod import hoisting
 from cubek_jax._runtime import implementation
-from cubek_jax._runtime.arguments import accumulator_dtype, as_array, parse_soft_cap
 from cubek_jax._runtime.define import OPERATIONS, bind
-from cubek_jax._runtime.dispatch import jitted
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, as_array, parse_soft_cap
+from cubek_jax._runtime.frontend.dispatch import jitted
 from cubek_jax.masks import Mask
 
 type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]

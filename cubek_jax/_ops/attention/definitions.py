@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._ops.attention.band import MAX_WINDOW, Band, Window
+from cubek_jax._ops.attention.options.band import MAX_WINDOW, Band, Window
 from cubek_jax._ops.attention.problem import AttentionProblem
-from cubek_jax._runtime.arguments import broadcast
+from cubek_jax._runtime.frontend.arguments import broadcast
 
 MIN_SCALE = 1e-30  # Far from where a GPU flushes to zero.
 

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._ops.attention import centring, selector
+from cubek_jax._ops.attention import selector
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
+from cubek_jax._ops.attention.derivatives import centring
 from cubek_jax._ops.attention.fused import finishing, inputs
 from cubek_jax._ops.attention.fused.geometry import Geometry
 from cubek_jax._ops.attention.problem import AttentionProblem

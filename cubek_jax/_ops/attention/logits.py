@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._kernels.common import mask_tracing
-from cubek_jax._ops.attention import definitions, dropout
-from cubek_jax._ops.attention.band import UNLIMITED
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.options import dropout
+from cubek_jax._ops.attention.options.band import UNLIMITED
 from cubek_jax._ops.attention.problem import (
     BAND,
     DIAGONALS,

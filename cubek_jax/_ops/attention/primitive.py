@@ -16,19 +16,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._core import Signature, inherited
-from cubek_jax._ops.attention import (
-    centring,
-    key_offsets,
-    reference,
-    selector,
-    shards,
-    whole_rows,
-)
+from cubek_jax._ops.attention import reference, selector, shards
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
+from cubek_jax._ops.attention.derivatives import centring, key_offsets, whole_rows
 from cubek_jax._ops.attention.problem import CENTRE, RESIDUALS, AttentionProblem, DerivativeProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import OPERATIONS, bind, define
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation, XlaRoutine
 
 _SHARED_PARAMETERS = (

@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from cubek_jax._core import FLOATS, ArrayType, MaskProgram, Problem, Signature
-from cubek_jax._ops.attention.band import CAUSAL, MAX_LENGTH, UNLIMITED, Window
+from cubek_jax._ops.attention.options.band import CAUSAL, MAX_LENGTH, UNLIMITED, Window
 from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram
 
 DIAGONALS = "R"  # Numbered `key - query + queries - 1`.

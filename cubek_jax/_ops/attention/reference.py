@@ -10,8 +10,10 @@ from jax import lax
 
 from cubek_jax._core import extent
 from cubek_jax._kernels.common import exponentials
-from cubek_jax._ops.attention import cache, definitions, remainder
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.logits import Logits, Named
+from cubek_jax._ops.attention.options import cache
 from cubek_jax._ops.attention.problem import (
     LETTERS,
     LOGITS,
@@ -20,7 +22,7 @@ from cubek_jax._ops.attention.problem import (
     AttentionProblem,
     DerivativeProblem,
 )
-from cubek_jax._runtime.arguments import accumulator_dtype
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.rounding import rounded
 
 SCORING, WEIGHING = f"btkgd,bskd->{LOGITS}", f"{LOGITS},bske->{OUT}"

@@ -10,18 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._kernels.common import exponentials
-from cubek_jax._ops.attention import centring, definitions, one_pass, remainder
+from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.arguments import Operand
-from cubek_jax._ops.attention.band import MAX_OFFSET, UNLIMITED
+from cubek_jax._ops.attention.derivatives import centring, one_pass, remainder
+from cubek_jax._ops.attention.options.band import MAX_OFFSET, UNLIMITED
 from cubek_jax._ops.attention.problem import (
     ALL_THREE,
     DIAGONALS,
     AttentionProblem,
     DerivativeProblem,
 )
-from cubek_jax._runtime.arguments import broadcast
 from cubek_jax._runtime.define import OPERATIONS
-from cubek_jax._runtime.shard import Shard, from_every_shard
+from cubek_jax._runtime.frontend.arguments import broadcast
+from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
 from cubek_jax._runtime.target import Target
 
 

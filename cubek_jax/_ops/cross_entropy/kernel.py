@@ -30,7 +30,7 @@ from cubek_jax._ops.matmul.problem import MatmulProblem
 from cubek_jax._ops.matmul.tiled import kernel as matmul
 from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._ops.matmul.tiled import selector as matmul_selector
-from cubek_jax._runtime.arguments import broadcast
+from cubek_jax._runtime.frontend.arguments import broadcast
 from cubek_jax._runtime.target import KernelPlan
 
 type Plan = KernelPlan[CrossEntropyProblem, MatmulBlueprint]

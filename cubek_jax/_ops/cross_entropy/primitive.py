@@ -16,7 +16,7 @@ from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import Derivatives
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.shard import Shard, from_every_shard, summed_over_shards
+from cubek_jax._runtime.sharding.shard import Shard, from_every_shard, summed_over_shards
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:

@@ -19,7 +19,7 @@ from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.cross_entropy.problem import CHUNK, FEATURES, VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.matmul import epilogues
 from cubek_jax._ops.matmul import reference as matmul
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
 from cubek_jax._runtime.rounding import rounded, shared_offset
 
 type Multiply = Callable[..., Any]  # (MatmulProblem, *operands)

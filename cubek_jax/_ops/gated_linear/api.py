@@ -12,9 +12,9 @@ from cubek_jax._core import BlueprintStrategy, Signature, TileMatmulKind, letter
 from cubek_jax._ops.gated_linear.primitive import gated_linear_p
 from cubek_jax._ops.matmul import numerics
 from cubek_jax._ops.matmul.api import checked_activation, matmul, promoted
-from cubek_jax._runtime.arguments import accumulator_dtype, conform, result_of, spec_of
 from cubek_jax._runtime.define import OPERATIONS, call
-from cubek_jax._runtime.dispatch import jitted
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, conform, result_of, spec_of
+from cubek_jax._runtime.frontend.dispatch import jitted
 
 
 @jitted

@@ -15,11 +15,11 @@ from cubek_jax._ops.gated_linear import reference, selector
 from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.primitive import matmul_p
-from cubek_jax._runtime.arguments import broadcast
 from cubek_jax._runtime.define import OPERATIONS, bind, define, product_rule
 from cubek_jax._runtime.derivatives import Derivatives
+from cubek_jax._runtime.frontend.arguments import broadcast
 from cubek_jax._runtime.operation import Operation, XlaRoutine
-from cubek_jax._runtime.shard import Shard
+from cubek_jax._runtime.sharding.shard import Shard
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:

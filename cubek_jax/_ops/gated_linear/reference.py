@@ -11,7 +11,7 @@ from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
 from cubek_jax._ops.matmul import reference as matmul
 from cubek_jax._ops.matmul.epilogues import ACTIVATIONS
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
 from cubek_jax._ops.matmul.quantised import api as quantised
 from cubek_jax._ops.matmul.reference import holding_dtype
-from cubek_jax._runtime.arguments import (
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     as_floats,
@@ -24,8 +25,7 @@ from cubek_jax._runtime.arguments import (
     result_of,
     spec_of,
 )
-from cubek_jax._runtime.define import call
-from cubek_jax._runtime.dispatch import jitted
+from cubek_jax._runtime.frontend.dispatch import jitted
 
 
 @jitted

@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 from cubek_jax._core import BlueprintStrategy, Signature
 from cubek_jax._ops.matmul.api import contract
 from cubek_jax._ops.matmul.primitive import matmul_p
-from cubek_jax._runtime.arguments import as_array, conform, drop_broadcast_axes, spec_of
 from cubek_jax._runtime.define import OPERATIONS
-from cubek_jax._runtime.dispatch import jitted
+from cubek_jax._runtime.frontend.arguments import as_array, conform, drop_broadcast_axes, spec_of
+from cubek_jax._runtime.frontend.dispatch import jitted
 
 _SYMBOLIC_SIZE = 8  # Stands in for an unknown size while the order of contractions is chosen.
 

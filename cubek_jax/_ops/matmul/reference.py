@@ -8,7 +8,7 @@ from jax import lax
 
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul.problem import MatmulProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 
 
 def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:

@@ -8,8 +8,8 @@ from jax import lax
 
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul import reference
-from cubek_jax._runtime.arguments import accumulator_dtype
-from cubek_jax._runtime.shard import Shard
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype
+from cubek_jax._runtime.sharding.shard import Shard
 
 
 def per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:

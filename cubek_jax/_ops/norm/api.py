@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from cubek_jax._core import FLOATS, BlueprintStrategy, Signature, letters
 from cubek_jax._ops.norm.primitive import norm_p
 from cubek_jax._ops.norm.problem import FEATURES
-from cubek_jax._runtime.arguments import accumulator_dtype, as_floats
 from cubek_jax._runtime.define import call
-from cubek_jax._runtime.dispatch import jitted
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, as_floats
+from cubek_jax._runtime.frontend.dispatch import jitted
 
 
 @jitted

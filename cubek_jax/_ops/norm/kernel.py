@@ -26,7 +26,7 @@ from cubek_jax._kernels.rows.iterator import RowIterator, RowTile
 from cubek_jax._ops.norm.geometry import Geometry
 from cubek_jax._ops.norm.problem import FEATURES, NormProblem
 from cubek_jax._ops.norm.reference import reference
-from cubek_jax._runtime.arguments import broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import broadcast, summed_to
 from cubek_jax._runtime.target import KernelPlan
 
 type Named = Mapping[str, jax.Array]

@@ -13,7 +13,7 @@ from cubek_jax._ops.norm.reference import reference
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import Derivatives
 from cubek_jax._runtime.operation import Operation, XlaRoutine
-from cubek_jax._runtime.shard import summed_over_shards
+from cubek_jax._runtime.sharding.shard import summed_over_shards
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[jax.Array]]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._ops.norm.problem import FEATURES, NormProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
 
 
 def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:

@@ -11,7 +11,8 @@ from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import BlueprintStrategy, Signature
 from cubek_jax._ops.matmul.api import alike
 from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
-from cubek_jax._runtime.arguments import (
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.frontend.arguments import (
     as_array,
     conform,
     on_auto_axes,
@@ -19,8 +20,7 @@ from cubek_jax._runtime.arguments import (
     saturated_int32,
     spec_of,
 )
-from cubek_jax._runtime.define import call
-from cubek_jax._runtime.dispatch import jitted
+from cubek_jax._runtime.frontend.dispatch import jitted
 
 
 @jitted

@@ -14,7 +14,7 @@ from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
 from cubek_jax._ops.ragged_dot.reference import reference
 from cubek_jax._runtime.define import bilinear_jvp, bind, define
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.shard import Shard, summed_over_shards
+from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:

@@ -9,7 +9,7 @@ from jax import lax
 
 from cubek_jax._ops.matmul.reference import holding_dtype
 from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
-from cubek_jax._runtime.arguments import broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import broadcast, summed_to
 
 
 def reference(problem: RaggedProblem, *operands: jax.Array) -> jax.Array:

@@ -11,15 +11,15 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from cubek_jax._core import MAX_EXTENT, BlueprintStrategy, Signature, letters
 from cubek_jax._ops.reduce.primitive import reduce_p
-from cubek_jax._runtime.arguments import (
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     conform,
     drop_broadcast_axes,
     result_of,
 )
-from cubek_jax._runtime.define import call
-from cubek_jax._runtime.dispatch import jitted
+from cubek_jax._runtime.frontend.dispatch import jitted
 
 type Axis = int | Sequence[int] | None
 

@@ -13,8 +13,8 @@ from cubek_jax._ops.reduce import reference, selector, shards
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import ReduceProblem
 from cubek_jax._ops.reduce.reference import Elements
-from cubek_jax._runtime.arguments import accumulator_dtype
 from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
 

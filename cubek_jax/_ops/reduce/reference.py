@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import POSITIONS, ReduceProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from jax import lax
 from cubek_jax._core import Signature
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import POSITIONS, ReduceProblem
-from cubek_jax._runtime.shard import Shard, from_every_shard
+from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
 
 
 def per_shard(shard: Shard[ReduceProblem], *operands: jax.Array) -> jax.Array:

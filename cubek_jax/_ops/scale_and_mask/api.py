@@ -9,16 +9,16 @@ from jax.typing import ArrayLike
 
 from cubek_jax._core import BlueprintStrategy, Signature, letters
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
-from cubek_jax._runtime.arguments import (
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     as_scale,
     conform,
     drop_broadcast_axes,
 )
-from cubek_jax._runtime.define import call
-from cubek_jax._runtime.dispatch import jitted
-from cubek_jax._runtime.mask_arguments import masked_shape, resolve_mask
+from cubek_jax._runtime.frontend.dispatch import jitted
+from cubek_jax._runtime.frontend.masks import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
 
 

@@ -12,10 +12,10 @@ from cubek_jax._ops.reduce.primitive import sum_to
 from cubek_jax._ops.scale_and_mask import reference, selector
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._runtime.arguments import accumulator_dtype
 from cubek_jax._runtime.define import bind, define, product_rule
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.shard import Shard
+from cubek_jax._runtime.sharding.shard import Shard
 
 _ZERO = (0.0).hex()
 

@@ -6,7 +6,7 @@ from jax import lax
 
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 
 
 def reference(problem: ScaleAndMaskProblem, *operands: jax.Array) -> jax.Array:

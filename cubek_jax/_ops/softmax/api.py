@@ -14,16 +14,16 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from cubek_jax._core import BlueprintStrategy, MaskProgram, Signature, letters
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.softmax.primitive import softmax_p
-from cubek_jax._runtime.arguments import (
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     as_scale,
     conform,
     drop_broadcast_axes,
 )
-from cubek_jax._runtime.define import call
-from cubek_jax._runtime.dispatch import jitted
-from cubek_jax._runtime.mask_arguments import masked_shape, resolve_mask
+from cubek_jax._runtime.frontend.dispatch import jitted
+from cubek_jax._runtime.frontend.masks import masked_shape, resolve_mask
 from cubek_jax.masks import Mask
 
 type Axis = int | Sequence[int] | None

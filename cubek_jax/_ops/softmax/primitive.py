@@ -14,8 +14,8 @@ from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce.primitive import sum_to
 from cubek_jax._ops.softmax import reference, selector, shards
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 
 

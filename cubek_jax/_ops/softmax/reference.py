@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.rounding import rounded
 
 

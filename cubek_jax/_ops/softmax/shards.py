@@ -12,8 +12,8 @@ from cubek_jax._core import ArrayType, Signature
 from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.softmax import reference
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
-from cubek_jax._runtime.arguments import broadcast
-from cubek_jax._runtime.shard import Shard, from_every_shard
+from cubek_jax._runtime.frontend.arguments import broadcast
+from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
 
 
 def per_shard(shard: Shard[SoftmaxProblem], *operands: jax.Array) -> jax.Array:

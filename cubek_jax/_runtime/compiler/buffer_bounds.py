@@ -13,7 +13,7 @@ from typing import Any
 from jax.experimental.mosaic.gpu import utils
 from jax.extend.mlir import ir
 
-from cubek_jax._emulator.ptx import bounds_file
+from cubek_jax._emulator.language.ptx import bounds_file
 
 _BARRIER_TYPE = "i64"  # A copy names its barrier too, which the emulator checks as a barrier.
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from cubek_jax._ops.attention import cases
+from cubek_jax._cli.cases import attention as cases
 
 
 @pytest.mark.parametrize("shape", [x for x in cases.TIMED if x.window or x.is_causal])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._ops.attention import band
+from cubek_jax._ops.attention.options import band
 from cubek_jax._ops.attention.sm90 import selector
 from ops.attention.oracle import blocks, dense_mask
 from support import F16, F32, like, only_plan

@@ -9,8 +9,8 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._ops.attention import one_pass
-from cubek_jax._ops.attention.cases import two_backward_kernels
+from cubek_jax._cli.cases.attention import two_backward_kernels
+from cubek_jax._ops.attention.derivatives import one_pass
 from cubek_jax._ops.attention.problem import ALL_THREE
 from cubek_jax._ops.attention.sm90 import kernel
 from cubek_jax._runtime import implementation

@@ -10,7 +10,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._ops.matmul.cases.shapes import MODEL_SHAPES
+from cubek_jax._cli.cases.matmul.shapes import MODEL_SHAPES
 from cubek_jax._ops.matmul.tiled.geometry import PipelinedGeometry
 from cubek_jax._ops.matmul.tiled.search import geometry_of
 from support import REGISTER, WGMMA, assert_stores_are_clipped, compiled, forced, like, only_plan

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from cubek_jax._arch import cost
 from cubek_jax._core import ITEMSIZE, ceil_div
-from cubek_jax._ops.attention.band import Band
 from cubek_jax._ops.attention.fused.geometry import Geometry
+from cubek_jax._ops.attention.options.band import Band
 from cubek_jax._ops.attention.problem import AttentionProblem
 
 _INTEGERS = SimpleNamespace(minimum=min, maximum=max)

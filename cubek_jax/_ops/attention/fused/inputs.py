@@ -11,13 +11,14 @@ from cubek_jax._core import FP8
 from cubek_jax._kernels.common import exponentials, tile_ops
 from cubek_jax._kernels.common.launch import Sliced
 from cubek_jax._kernels.common.views import pad_to, to_view
-from cubek_jax._ops.attention import definitions, remainder
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused import block_table
 from cubek_jax._ops.attention.fused.arrays import FIELD, PART
 from cubek_jax._ops.attention.fused.geometry import Geometry
 from cubek_jax._ops.attention.logits import Named
 from cubek_jax._ops.attention.problem import DIAGONALS
-from cubek_jax._runtime.arguments import broadcast
+from cubek_jax._runtime.frontend.arguments import broadcast
 from cubek_jax._runtime.rounding import rounded
 
 

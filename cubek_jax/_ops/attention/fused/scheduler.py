@@ -19,13 +19,13 @@ from cubek_jax._kernels.common import indexing
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.band import Band, Blocks, overlap
 from cubek_jax._ops.attention.definitions import Extremes
 from cubek_jax._ops.attention.fused.arrays import SCALARS, SPLIT
 from cubek_jax._ops.attention.fused.block_table import FULL, PARTIAL
 from cubek_jax._ops.attention.fused.geometry import Geometry
 from cubek_jax._ops.attention.fused.layouts import TABLE_HEADER
 from cubek_jax._ops.attention.fused.specs import DBIAS_PER_DIAGONAL
+from cubek_jax._ops.attention.options.band import Band, Blocks, overlap
 
 type Vectors = Mapping[str, jax.Array]
 

@@ -23,12 +23,13 @@ from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.online_softmax import PER_COLUMN, TILE, along_rows
 from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._kernels.common.shared_memory import operand_part
-from cubek_jax._ops.attention import definitions, dropout
+from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.fused import score_function
 from cubek_jax._ops.attention.fused.consumer import Consumer, field_of
 from cubek_jax._ops.attention.fused.layouts import STATISTICS
 from cubek_jax._ops.attention.fused.scheduler import Block
 from cubek_jax._ops.attention.fused.specs import FORWARD
+from cubek_jax._ops.attention.options import dropout
 from cubek_jax._ops.attention.problem import DIAGONALS, ROLES
 
 # Multiplies by the logits' derivative by "product", which is `scale * s`, "bias" or a term.

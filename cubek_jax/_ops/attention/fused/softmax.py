@@ -9,7 +9,8 @@ from jax import lax
 from cubek_jax._kernels.common import activations, tile_ops
 from cubek_jax._kernels.common.online_softmax import TILE, OnlineSoftmax, along_rows
 from cubek_jax._kernels.common.registers import fill
-from cubek_jax._ops.attention import definitions, remainder
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, split
 from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
 from cubek_jax._ops.attention.fused.scores import ScoreTile

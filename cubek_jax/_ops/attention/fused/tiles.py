@@ -6,10 +6,10 @@ from functools import cached_property
 
 from cubek_jax._arch import WGMMA, Device
 from cubek_jax._core import ceil_div
-from cubek_jax._ops.attention.band import UNLIMITED, Band, Blocks, Integers
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.fused.arrays import Arrays
 from cubek_jax._ops.attention.fused.specs import DBIAS, DBIAS_PER_DIAGONAL
+from cubek_jax._ops.attention.options.band import UNLIMITED, Band, Blocks, Integers
 from cubek_jax._ops.attention.problem import PAGED
 
 _FEW_BLOCKS = 2  # So short a walk repays neither a second loop nor a table.

@@ -23,7 +23,7 @@ from cubek_jax._ops.attention.score_mod import derivatives
 from cubek_jax._ops.attention.score_mod.evaluation import evaluator
 from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram, Step, table_for
 from cubek_jax._ops.attention.score_mod.recording import Recorder, constant_of
-from cubek_jax._runtime.arguments import on_auto_axes
+from cubek_jax._runtime.frontend.arguments import on_auto_axes
 
 _ARGUMENTS = "score", "batch", "head", "q", "kv"
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from cubek_jax._ops.attention.score_mod.program import Step
-from cubek_jax._runtime.arguments import saturated_int32
+from cubek_jax._runtime.frontend.arguments import saturated_int32
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
 _CUSTOM_CALLS = dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr")

@@ -10,8 +10,8 @@ from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import Signature, letters
 from cubek_jax._ops.matmul.quantised.primitive import quantised_p
 from cubek_jax._ops.matmul.quantised.problem import BITS, GROUPS
-from cubek_jax._runtime.arguments import as_floats, spec_of
 from cubek_jax._runtime.define import call
+from cubek_jax._runtime.frontend.arguments import as_floats, spec_of
 from cubek_jax._runtime.placement import constraints
 
 

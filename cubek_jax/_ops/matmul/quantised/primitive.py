@@ -13,10 +13,10 @@ from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._ops.matmul.quantised import reference, selector
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.shard import summed_over_shards
+from cubek_jax._runtime.sharding.shard import summed_over_shards
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:

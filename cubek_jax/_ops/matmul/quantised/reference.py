@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from cubek_jax._ops.matmul import reference as matmul
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
-from cubek_jax._runtime.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
 
 
 def reference(problem: QuantisedProblem, *operands: jax.Array) -> jax.Array:

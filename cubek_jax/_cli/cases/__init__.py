@@ -1,0 +1,1 @@
+"""The cases that `check`, `bench` and `tune` run."""

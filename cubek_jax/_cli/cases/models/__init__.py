@@ -1,0 +1,1 @@
+"""Cases that hold several operations, as a model does."""

@@ -1,0 +1,186 @@
+"""A call among its neighbours, as a model has it. Each is written once, for our names and JAX's."""
+
+import functools
+import math
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import cubek_jax as ck
+from cubek_jax._cli.cases.case import (
+    BF16,
+    F32,
+    OURS,
+    XLA,
+    BenchCase,
+    Function,
+    array,
+    with_gradients,
+)
+
+PREFIX = "snippet: "
+MOST_TRAFFIC = 1.1
+_FP8, _INT8 = "float8_e4m3fn", "int8"
+_TOKENS, _WIDTH, _HIDDEN = 8192, 4096, 14336
+
+JAX = SimpleNamespace(
+    **{name: getattr(jnp, name) for name in ("sum", "mean", "max", "any", "matmul", "einsum")},
+    **{name: getattr(jax.nn, name) for name in ("softmax", "log_softmax", "logsumexp")},
+    dot_product_attention=jax.nn.dot_product_attention,
+    scale_and_mask=lambda x, scale, keep: jnp.where(keep, x * scale, -jnp.inf),
+    with_kernels=lambda function: function,
+)
+
+
+def under_auto(function: Function, *inputs: jax.Array) -> Any:
+    """As a user gets it: `bench` otherwise insists on the kernels."""
+    with ck.implementation("auto"):
+        return function(*inputs)
+
+
+def benchmarks() -> Iterator[BenchCase]:
+    for name, (snippet, *inputs) in (_ROWS | _MATMULS | _ATTENTION).items():
+        ours = functools.partial(under_auto, functools.partial(snippet, ck))
+        contenders = {OURS: [ours], XLA: [functools.partial(snippet, JAX)]}
+        most = math.inf if name in _COMPUTE_BOUND else MOST_TRAFFIC
+        yield BenchCase(PREFIX + name, tuple(inputs), contenders, most_traffic=most)
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(F32)
+
+
+def _rms_norm(ops: Any, x: jax.Array, gain: jax.Array) -> jax.Array:
+    power = ops.mean(jnp.square(_wide(x)), -1, keepdims=True)
+    return gain * (_wide(x) * lax.rsqrt(power + 1e-6)).astype(x.dtype)
+
+
+def _layer_norm(ops: Any, x: jax.Array) -> jax.Array:
+    deviation = _wide(x) - ops.mean(_wide(x), -1, keepdims=True)
+    variance = ops.mean(jnp.square(deviation), -1, keepdims=True)
+    return (deviation * lax.rsqrt(variance + 1e-6)).astype(x.dtype)
+
+
+def _masked_softmax(ops: Any, x: jax.Array, keep: jax.Array) -> jax.Array:
+    return ops.softmax(ops.scale_and_mask(x, 0.125, keep))
+
+
+def _cross_entropy(ops: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
+    picked = jnp.take_along_axis(x, labels[:, None], -1)[:, 0]
+    return (ops.logsumexp(_wide(x), -1) - picked).mean()
+
+
+def _scaled_fp8(x: jax.Array, weight: jax.Array, scale: jax.Array) -> jax.Array:
+    return (scale * jnp.einsum("mk,nk->mn", x, weight, preferred_element_type=F32)).astype(BF16)
+
+
+def _pullback(function: Function, cotangent: jax.Array, *inputs: jax.Array) -> Any:
+    return with_gradients(function, cotangent, *inputs)[1]
+
+
+def _decode(ops: Any, query: jax.Array, *caches: jax.Array) -> jax.Array:
+    """From `[batch, heads, length, dim]`."""
+    return ops.dot_product_attention(query, *(x.swapaxes(1, 2) for x in caches))
+
+
+_X, _LOGITS, _KEEP = array(_TOKENS, _WIDTH), array(16, 2048, 2048), array(2048, 2048, dtype="bool")
+_VOCABULARY, _LABELS = array(2048, 128256), array(2048, dtype="int32")
+_ROWS: dict[str, tuple[Any, ...]] = {
+    "RMS norm": (_rms_norm, _X, array(_WIDTH)),
+    "layer norm": (_layer_norm, _X),
+    "squared error": (lambda ops, x, y: ops.mean(jnp.square(_wide(x) - y)), _X, _X),
+    "column sum": (lambda ops, x: ops.sum(x, 0), _X),
+    "any of a mask": (lambda ops, keep: ops.any(keep, -1), array(_TOKENS, _WIDTH, dtype="bool")),
+    "softmax with a bias": (
+        lambda ops, x, bias: ops.softmax(bias + _wide(x)).astype(x.dtype),
+        *(_LOGITS, array(2048, 2048, dtype=F32)),
+    ),
+    "softmax with a temperature": (
+        lambda ops, x, temperature: ops.softmax(_wide(x) / temperature).astype(x.dtype),
+        *(_VOCABULARY, array(dtype=F32)),
+    ),
+    "masked scale, then softmax": (_masked_softmax, _LOGITS, _KEEP),
+    "masked scale, then softmax, with its gradient": (
+        lambda ops, ct, x, keep: with_gradients(lambda x: _masked_softmax(ops, x, keep), ct, x),
+        *(_LOGITS, _LOGITS, _KEEP),
+    ),
+    "logsumexp of widened logits": (lambda ops, x: ops.logsumexp(_wide(x), -1), _VOCABULARY),
+    "cross-entropy, with its gradient": (
+        lambda ops, *xs: jax.value_and_grad(functools.partial(_cross_entropy, ops))(*xs),
+        *(_VOCABULARY, _LABELS),
+    ),
+}
+
+_FEW, _UP, _SQUARE = array(8, _WIDTH), array(_WIDTH, _HIDDEN), array(_WIDTH, _WIDTH)
+_MATMULS: dict[str, tuple[Any, ...]] = {
+    "decoding through w.T": (lambda ops, x, w: ops.matmul(x, w.T), array(8, _HIDDEN), _UP),
+    "gradient through w.T": (
+        lambda ops, *xs: _pullback(lambda x, w: ops.matmul(x, w.T), *xs),
+        *(_X, _X, _SQUARE),
+    ),
+    "f32 master weights": (
+        lambda ops, x, w: ops.matmul(x, w.astype(x.dtype)),
+        *(_FEW, array(_WIDTH, _HIDDEN, dtype=F32)),
+    ),
+    "int8 weights": (
+        lambda ops, x, w, scale: scale * ops.matmul(x, w.astype(x.dtype)),
+        *(_FEW, array(_WIDTH, _HIDDEN, dtype=_INT8), array(_HIDDEN)),
+    ),
+    "int8 weights, scaled first": (
+        lambda ops, x, w, scale: ops.matmul(x, scale * w.astype(x.dtype)),
+        *(_FEW, array(_WIDTH, _HIDDEN, dtype=_INT8), array(_HIDDEN)),
+    ),
+    "fp8 decoding": (
+        lambda ops, x, w: ops.matmul(x, w, preferred_element_type=F32),
+        *(array(32, _WIDTH, dtype=_FP8), array(_WIDTH, _HIDDEN, dtype=_FP8)),
+    ),
+    "fp8 with a scale": (
+        lambda ops, *xs: ops.with_kernels(_scaled_fp8)(*xs),
+        *(array(_TOKENS, _WIDTH, dtype=_FP8), array(_HIDDEN, _WIDTH, dtype=_FP8), array(dtype=F32)),
+    ),
+    "f32 decoding": (
+        lambda ops, x, w: ops.matmul(x, w),
+        *(array(32, _WIDTH, dtype=F32), array(_WIDTH, _HIDDEN, dtype=F32)),
+    ),
+    "f32 matmul": (lambda ops, x, w: ops.matmul(x, w), *[array(_WIDTH, _WIDTH, dtype=F32)] * 2),
+    "gradient of an f32 result": (
+        lambda ops, *xs: _pullback(functools.partial(ops.matmul, preferred_element_type=F32), *xs),
+        *(array(_TOKENS, _WIDTH, dtype=F32), _X, _SQUARE),
+    ),
+    "GPT-2 logits": (
+        lambda ops, x, embedding: ops.matmul(x, embedding.T),
+        *(array(_TOKENS, 768), array(50257, 768)),
+    ),
+    "residual after a matmul": (
+        lambda ops, *xs: ops.with_kernels(lambda x, w, residual: x @ w + residual)(*xs),
+        *(_X, _SQUARE, _X),
+    ),
+    "bias and gelu after a matmul": (
+        lambda ops, *xs: ops.with_kernels(lambda x, w, bias: jax.nn.gelu(x @ w + bias))(*xs),
+        *(array(_TOKENS, 768), array(768, 3072), array(3072)),
+    ),
+    "half of a fused weight": (lambda ops, x, w: ops.matmul(x, jnp.split(w, 2, 1)[1]), _FEW, _UP),
+}
+# A copy of an operand is estimated to beat converting each of its tiles many times over.
+_COMPUTE_BOUND = "f32 matmul", "gradient of an f32 result"
+
+_QUERY = array(32, 1, 32, 128)
+_ATTENTION: dict[str, tuple[Any, ...]] = {
+    "head-major cache": (_decode, _QUERY, *[array(32, 8, 8192, 128)] * 2),
+    "layer of a stacked cache": (
+        lambda ops, query, cache: _decode(ops, query, cache[1, 0], cache[1, 1]),
+        *(_QUERY, array(2, 2, 32, 8, 4096, 128)),
+    ),
+    "repeated key heads": (
+        lambda ops, q, *kv: ops.dot_product_attention(q, *(jnp.repeat(x, 4, 2) for x in kv)),
+        *(_QUERY, *[array(32, 8192, 8, 128)] * 2),
+    ),
+    "ViT's fused projection": (
+        lambda ops, x: ops.dot_product_attention(*jnp.split(x.reshape(256, 197, 36, 64), 3, 2)),
+        array(256, 197, 2304),
+    ),
+}

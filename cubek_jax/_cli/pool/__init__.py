@@ -1,0 +1,1 @@
+"""Runs cases in worker processes, within a time budget, and saves each result."""

@@ -1,0 +1,1 @@
+"""Times, counts and reports the benchmark's cases."""

@@ -1,0 +1,1 @@
+"""Reads PTX into steps that the emulator can run."""

@@ -1,0 +1,107 @@
+"""PTX's types, and the slots in which a warpgroup keeps its registers."""
+
+import re
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from cubek_jax._emulator.faults import UnknownInstructionError
+from cubek_jax._emulator.language.ptx import Scope
+from cubek_jax._emulator.language.special_registers import SPECIAL_REGISTERS
+from cubek_jax._emulator.settings import WARPGROUP
+from cubek_jax._emulator.sync.tensor_core import Registers
+
+
+class Type(NamedTuple):
+    name: str
+    dtype: np.dtype  # Of one element. A packed type has two in a register.
+    nbytes: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind not in "iub"
+
+
+def _types() -> dict[str, Type]:
+    dtypes: dict[str, Any] = {
+        "pred": bool,
+        "f32": np.float32,
+        "f64": np.float64,
+        "tf32": np.float32,
+    }
+    for bits in 8, 16, 32, 64:
+        dtypes |= {f"b{bits}": f"uint{bits}", f"u{bits}": f"uint{bits}", f"s{bits}": f"int{bits}"}
+    dtypes |= {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+    dtypes |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+    types = [Type(name, np.dtype(x), np.dtype(x).itemsize) for name, x in dtypes.items()]
+    packed = (x for x in types if x.name in ("f32", "f16", "bf16", "e4m3", "e5m2", "s16", "u16"))
+    types += [Type(f"{x.name}x2", x.dtype, 2 * x.nbytes) for x in packed]
+    return {x.name: x for x in types}
+
+
+TYPES = _types()
+PRED, U32, S32, U64 = (TYPES[name] for name in ("pred", "u32", "s32", "u64"))
+CARRY = "CC.CF"  # The one register that no instruction names.
+UNSIGNED = {nbytes: np.dtype(f"u{nbytes}") for nbytes in (1, 2, 4, 8)}
+
+
+class RegisterFile:
+    """Gives a slot to each register, and to each constant, so that all operands are read alike."""
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        self.symbols = symbols
+        self.initial: Registers = []
+        self.names: list[str] = []
+        self.special: dict[str, int] = {}
+        self._slots: dict[Any, int] = {}
+        self._unwritten = {n: np.full(WARPGROUP, 256**n - 1, x) for n, x in UNSIGNED.items()}
+
+    def register(self, name: str, scope: Scope) -> int | None:
+        if name in SPECIAL_REGISTERS:
+            self.special[name] = self._slot(name, name, self._unwritten[4])
+            return self.special[name]
+        if name == CARRY:
+            return self._slot(name, name, np.ones(WARPGROUP, bool))
+        prefix = name.rstrip("0123456789") + "<"
+        for each in scope.outwards():
+            if kind := each.registers.get(name) or each.registers.get(prefix):
+                value = np.ones(WARPGROUP, bool) if kind == "pred" else None
+                value = self._unwritten[TYPES[kind].nbytes] if value is None else value
+                return self._slot((id(each), name), name, value)
+        return None
+
+    def constant(self, text: str, kind: Type) -> int:
+        if (text, kind.name) not in self._slots:
+            bits = np.full(WARPGROUP, self._bits(text, kind) % 256**kind.nbytes, f"u{kind.nbytes}")
+            value = bits != 0 if kind is PRED else bits
+            is_plain = kind.dtype.itemsize == kind.nbytes
+            self._slot((text, kind.name), text, value.view(kind.dtype) if is_plain else value)
+        return self._slots[text, kind.name]
+
+    def sink(self, kind: Type) -> int:
+        value = np.ones(WARPGROUP, bool) if kind is PRED else self._unwritten[kind.nbytes]
+        return self._slot(("_", kind.name), "_", value)
+
+    def _slot(self, key: Any, name: str, value: np.ndarray) -> int:
+        if key not in self._slots:
+            self._slots[key] = len(self.initial)
+            self.initial.append(value)
+            self.names.append(name)
+        return self._slots[key]
+
+    def _bits(self, text: str, kind: Type) -> int:
+        if text in self.symbols:
+            return self.symbols[text]
+        if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text):
+            if len(text) == 2 + 2 * kind.nbytes:
+                return int(text[2:], 16)
+            text = repr(struct.unpack(f">{text[1].lower()}", bytes.fromhex(text[2:]))[0])
+        is_integer = re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|0[bB][01]+|[1-9]\d*|0)U?", text)
+        if is_integer and (not kind.is_float or "x" in text.lower()):
+            return int(text.rstrip("U"), 0)
+        if kind.is_float and re.fullmatch(r"-?\d+\.?\d*(e[-+]?\d+)?", text):
+            return int.from_bytes(np.array(float(text), kind.dtype).tobytes(), "little")
+        raise UnknownInstructionError(f"the operand {text}")

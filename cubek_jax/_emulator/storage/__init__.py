@@ -1,0 +1,1 @@
+"""Global and shared memory, with checks of bounds, alignment and races."""

@@ -1,0 +1,219 @@
+"""Shadow memory: the last accesses to each byte, which the next one must be ordered after."""
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.storage.tensor_map import CHUNK
+from cubek_jax._emulator.sync.clocks import AGENT_SHIFT, STEP_MASK, Accessor, Scope, warp_of
+
+_READ, _WROTE, _ALSO_WROTE = "read", "wrote", "also wrote"
+_UPDATED = "made a .cta update to", "made a .cluster update to", "updated"  # By their `Scope`.
+_WARPGROUP_WARPS = 4
+_MAX_LAYERS = 8  # With more unordered readers of a global byte, some are forgotten.
+
+# For each address, whether a store leaves it as it is. Threads that hold the same value may all
+# store it, as replicated layouts do.
+type Unchanged = Callable[[], np.ndarray] | None
+type _Entries = tuple[
+    str, np.ndarray, Any, np.ndarray
+]  # Their kind, stamps, clusters, and which race.
+
+
+class RaceError(RuleError):
+    """With the access that stands in the shadow. The scheduler knows how to name that one."""
+
+    def __init__(self, at: int, stamp: int, cluster: int, did: str, *, lacks_fence: bool) -> None:
+        super().__init__("race", at)
+        self.agent, self.step = stamp >> AGENT_SHIFT, stamp & STEP_MASK
+        self.cluster, self.did, self.lacks_fence = cluster, did, lacks_fence
+
+
+class Shadow(abc.ABC):
+    """One entry for each `granule` bytes, which shrinks to the narrowest access so far.
+
+    An access names `pieces` of the memory, counted in its `size`. The kinds of entry are named as a
+    report says them.
+    """
+
+    def __init__(self, nbytes: int, granule: int = CHUNK) -> None:
+        self.nbytes, self.granule = nbytes, granule
+        self._tables: dict[Any, np.ndarray] = {}
+
+    def read(self, pieces: np.ndarray, size: int, who: Accessor) -> None:
+        self._require_ordered((_WROTE, *_UPDATED), pieces, size, who)
+        self._add(_READ, pieces, size, who)
+
+    def update(self, pieces: np.ndarray, size: int, who: Accessor, scope: Scope) -> None:
+        self._require_ordered((_READ,), pieces, size, who)
+        self.poll(pieces, size, who, scope)
+        self._add(_UPDATED[scope], pieces, size, who)
+
+    def poll(self, pieces: np.ndarray, size: int, who: Accessor, scope: Scope) -> None:
+        """Two strong accesses need no order, if the scope of each holds the other's thread."""
+        self._require_ordered((_WROTE,), pieces, size, who)
+        for theirs in Scope:
+            if (reach := min(scope, theirs)) < Scope.GPU:
+                self._require_ordered((_UPDATED[theirs],), pieces, size, who, reach=reach)
+
+    def write(self, pieces: np.ndarray, size: int, who: Accessor, unchanged: Unchanged) -> None:
+        after_reads = who if who.finished_reads is None else who._replace(known=who.finished_reads)
+        is_repeat = self._require_ordered((_WROTE, _ALSO_WROTE), pieces, size, who, unchanged)
+        self._require_ordered(_UPDATED, pieces, size, who)
+        self._require_ordered((_READ,), pieces, size, after_reads)
+        self._overwrite(pieces, size, who, keeps_last=is_repeat)
+
+    def _require_ordered(
+        self,
+        kinds: tuple[str, ...],
+        pieces: np.ndarray,
+        size: int,
+        who: Accessor,
+        unchanged: Unchanged = None,
+        reach: Scope | None = None,
+    ) -> bool:
+        """Returns whether `unchanged` excused any entry."""
+        self._refine(size)
+        is_excused = False
+        for did, stamps, clusters, racing in self._unordered(kinds, pieces, size, who):
+            is_ordered, is_near = who.has_done(stamps), clusters == who.clocks.number
+            if reach is not None:
+                is_ordered = is_ordered | who.is_within(reach, stamps)
+            racing &= ~np.logical_and(is_ordered, is_near)
+            if not np.count_nonzero(racing):
+                continue
+            if did == _READ:  # A load that is over cannot see a later store, at any scope.
+                racing &= ~np.logical_and(who.knows_over(stamps), is_near)
+            if unchanged:
+                racing &= ~unchanged()[:, None] | (stamps >> AGENT_SHIFT >= who.clocks.threads)
+                is_excused = True
+            for first in map(tuple, np.argwhere(racing)[:1]):
+                stamp, cluster = (
+                    int(stamps[first]),
+                    int(np.broadcast_to(clusters, stamps.shape)[first]),
+                )
+                if who.unfenced is None:
+                    raise RaceError(int(first[-2]), stamp, cluster, did, lacks_fence=False)
+                known = who.clocks.over(who.clocks.of_cluster(cluster, who.unfenced))
+                lacks_fence = stamp <= known.take(stamp >> AGENT_SHIFT, mode="clip")
+                raise RaceError(0, stamp, cluster, did, lacks_fence=bool(lacks_fence))
+        return is_excused
+
+    @abc.abstractmethod
+    def _unordered(
+        self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
+    ) -> Iterator[_Entries]: ...
+
+    @abc.abstractmethod
+    def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None: ...
+
+    @abc.abstractmethod
+    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
+        """If the last write stored the same values, a later change must be ordered after both."""
+
+    def _refine(self, size: int) -> None:
+        if size < self.granule:
+            finer = self.granule // size
+            self._tables = {key: x.repeat(finer, -1) for key, x in self._tables.items()}
+            self.granule = size
+
+    def _table(self, key: Any, size: int, *leading: int) -> np.ndarray:
+        """Shaped [*leading, the memory's pieces of `size`, the entries of one]."""
+        if key not in self._tables:
+            self._tables[key] = np.zeros((*leading, self.nbytes // self.granule), np.int64)
+        return self._tables[key].reshape(*leading, -1, size // self.granule)
+
+
+class SharedShadow(Shadow):
+    """Only one cluster's agents reach it, so there is room for a reader of every warp."""
+
+    def _unordered(
+        self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
+    ) -> Iterator[_Entries]:
+        for (did, _), table in self._tables.items():
+            if did not in kinds:
+                continue
+            stamps = table.reshape(len(table), -1, size // self.granule).take(pieces, 1)
+            if np.count_nonzero(stamps):
+                agents, known = stamps >> AGENT_SHIFT, who.known
+                racing = stamps > (
+                    known[who.rows, agents] if len(known) > 1 else known.take(agents)
+                )
+                if np.count_nonzero(racing):
+                    yield did, stamps, who.clocks.number, racing
+
+    def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
+        agent, rows = who.readers
+        count = _WARPGROUP_WARPS if agent < who.clocks.threads else 1
+        self._table((did, agent), size, count)[rows, pieces] = who.stamps
+
+    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
+        (writes,) = self._table((_WROTE, 0), size, 1)
+        if keeps_last:
+            self._table((_ALSO_WROTE, 0), size, 1)[0, pieces] = writes[pieces]
+        writes[pieces] = who.stamps
+
+
+class GlobalShadow(Shadow):
+    """Any block reaches it, so a stamp comes with its cluster, and readers go into a few layers."""
+
+    def _unordered(
+        self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
+    ) -> Iterator[_Entries]:
+        for did, layer, column in self._tables:
+            if did in kinds and column == "stamps":
+                every_stamp, every_cluster = self._layer(did, layer, size)
+                if np.count_nonzero(stamps := every_stamp.take(pieces, 0)):
+                    clusters = every_cluster.take(pieces, 0)
+                    if (racing := _is_unknown(stamps, clusters, who)).any():
+                        yield did, stamps, clusters, racing
+
+    def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
+        """Each goes over the first entry that it is ordered after, or that its own warp made."""
+        left = np.ones(len(pieces), bool)
+        own = np.broadcast_to(who.stamps, (len(pieces), 1))
+        for layer in range(_MAX_LAYERS):
+            stamps, clusters = self._layer(did, layer, size)
+            found, owners = stamps[pieces], clusters[pieces]
+            taken = (_is_unknown(found, owners, who) & ~_of_own_warp(found, owners, who)).any(1)
+            here = left if layer == _MAX_LAYERS - 1 else left & ~taken
+            stamps[pieces[here]], clusters[pieces[here]] = own[here], who.clocks.number
+            # Another warp's may have won.
+            left &= ~_of_own_warp(stamps[pieces, :1], clusters[pieces, :1], who)[:, 0] | taken
+            if not left.any():
+                return
+
+    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
+        stamps, clusters = self._layer(_WROTE, 0, size)
+        if keeps_last:
+            for kept, last in zip(
+                self._layer(_ALSO_WROTE, 0, size), (stamps, clusters), strict=True
+            ):
+                kept[pieces] = last[pieces]
+        stamps[pieces], clusters[pieces] = who.stamps, who.clocks.number
+
+    def _layer(self, did: str, layer: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._table((did, layer, "stamps"), size), self._table(
+            (did, layer, "clusters"), size
+        )
+
+
+def _of_own_warp(stamps: np.ndarray, clusters: np.ndarray, who: Accessor) -> np.ndarray:
+    theirs, own = stamps >> AGENT_SHIFT, who.stamps >> AGENT_SHIFT
+    is_same = warp_of(theirs) == warp_of(own) if who.own else theirs == own
+    return is_same & (clusters == who.clocks.number)
+
+
+def _is_unknown(stamps: np.ndarray, clusters: np.ndarray, who: Accessor) -> np.ndarray:
+    unknown, agents = stamps != 0, stamps >> AGENT_SHIFT
+    for cluster in np.unique(clusters[unknown]).tolist():
+        for row in np.unique(who.rows).tolist():
+            known = who.clocks.of_cluster(cluster, who.known[row])
+            if who.unfenced is not None:  # The writer may have made the fence, or the reader.
+                theirs = who.clocks.of_cluster(cluster, who.unfenced)
+                known = np.maximum(known, who.clocks.through_proxy(theirs, "global"))
+            unknown &= ~((clusters == cluster) & (who.rows == row) & (stamps <= known[agents]))
+    return unknown

@@ -1,0 +1,1 @@
+"""What attention's derivatives do around the kernels."""

@@ -1,0 +1,1 @@
+"""Rewrites jaxprs: it recognises attention, and fuses each call with its neighbours."""

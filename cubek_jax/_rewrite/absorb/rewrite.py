@@ -1,0 +1,166 @@
+"""Walks a program, and gives each of our calls the neighbours that it is estimated to gain by."""
+
+import math
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from jax.extend import core
+from jax.extend.core import Primitive
+
+from cubek_jax._compat.lowering import ModuleFacts, before_lowering
+from cubek_jax._compat.tracing import CONTAINERS
+from cubek_jax._core import Inferred
+from cubek_jax._ops.attention.primitive import attention_p, gradient_p
+from cubek_jax._ops.cross_entropy.primitive import cross_entropy_gradient_p, cross_entropy_p
+from cubek_jax._ops.gated_linear.primitive import gated_linear_p
+from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
+from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
+from cubek_jax._ops.reduce.primitive import reduce_p
+from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
+from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
+from cubek_jax._rewrite.absorb.attention import AttentionRules, join_gradients
+from cubek_jax._rewrite.absorb.calls import Call, Site
+from cubek_jax._rewrite.absorb.matmul import MatmulRules
+from cubek_jax._rewrite.absorb.rows import ReduceRules, RowRules, SoftmaxRules, widen_after_barriers
+from cubek_jax._rewrite.absorb.rules import Rules
+from cubek_jax._rewrite.absorb.traffic import Traffic
+from cubek_jax._rewrite.absorb.weights import GradientRules, TransposeRules, join_gate_gradients
+from cubek_jax._rewrite.graph import Equation, Graph, inline_views
+from cubek_jax._rewrite.recognise.transposable import opened
+from cubek_jax._runtime.execution.executors import Xla
+from cubek_jax._runtime.execution.settings import default_settings
+from cubek_jax._runtime.target import Target, target_of, without_kernels
+
+_RULES: dict[Primitive, type[Rules]] = {
+    matmul_p: MatmulRules,
+    linear_p: MatmulRules,
+    reduce_p: ReduceRules,
+    scale_and_mask_p: RowRules,
+    softmax_p: SoftmaxRules,
+    derivative_p: SoftmaxRules,
+    attention_p: AttentionRules,
+    gradient_p: AttentionRules,
+    gated_linear_p: TransposeRules,
+    cross_entropy_p: TransposeRules,
+    cross_entropy_gradient_p: GradientRules,
+    ragged_dot_p: GradientRules,
+}
+_MARGIN = 1.05  # The most bytes that `"auto"` lets a kernel move, as a multiple of XLA's.
+
+# So that a function that JAX traced once stays one function. None stands for "unchanged".
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Site, Any]] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    before_lowering(_for_module)
+
+
+def fused(jaxpr: Any, site: Site) -> Any:
+    known = _rewritten.setdefault(jaxpr, {})
+    if site not in known:
+        equations = [_with_fused_bodies(x, site) for each in jaxpr.eqns for x in opened(each)]
+        if any(_may_gain(x, site) for x in equations):
+            with default_settings():
+                equations = _fused_equations(Graph(equations, jaxpr.outvars), site)
+        known[site] = None if equations == list(jaxpr.eqns) else jaxpr.replace(eqns=equations)
+    return jaxpr if known[site] is None else known[site]
+
+
+def _for_module(jaxpr: Any, module: ModuleFacts) -> Any:
+    if len(module.platforms) > 1:  # Another platform would get the rewritten calls too.
+        return jaxpr
+    target: Target | None = without_kernels(module.platforms[0])
+    if module.platforms[0] in ("cuda", "gpu"):
+        gpus = (x for x in module.devices if x.platform in ("gpu", "cuda"))
+        target = next(map(target_of, gpus), None)
+    return fused(jaxpr, Site(target, module.device_count, module.is_export))
+
+
+def _with_fused_bodies(equation: Equation, site: Site) -> Equation:
+    if equation.primitive.name not in CONTAINERS:
+        return equation
+
+    def rewritten(value: Any) -> Any:
+        if isinstance(value, core.Jaxpr):
+            return fused(value, site)
+        is_branches = type(value) is tuple and value and isinstance(value[0], core.Jaxpr)
+        branches = tuple(map(rewritten, value)) if is_branches else value
+        return branches if is_branches and branches != value else value
+
+    params = {name: rewritten(value) for name, value in equation.params.items()}
+    is_same = all(params[name] is value for name, value in equation.params.items())
+    return equation if is_same else equation.replace(params=params)
+
+
+def _may_gain(equation: Equation, site: Site) -> bool:
+    """A reduction's barrier is worth moving even on a GPU where `"auto"` leaves it to XLA."""
+    if equation.primitive is reduce_p and site.target:
+        site = replace(site, target=replace(site.target, assumes_tuning=True))
+    return equation.primitive is gradient_p or _runs_a_kernel(equation, site.if_tuned(equation))
+
+
+def _runs_a_kernel(equation: Equation, site: Site) -> bool:
+    """On Explicit axes a call is bound between two reshards, which hide its neighbours."""
+    if equation.primitive not in _RULES or equation.params["placement"].explicit_axes:
+        return False
+    if equation.params["placement"].executor.why_no_kernel or site.target_of(equation).obstacle:
+        return False
+    return site.seconds(Call.of(equation)) < math.inf
+
+
+def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
+    join_gradients(graph, site)
+    inline_views(graph)
+    widen_after_barriers(graph)
+    traffic = Traffic(graph, needs_memory=lambda equation: False)
+    # Masked scales go last. A softmax that took one over would skip any cast that it had absorbed.
+    for equation in sorted(graph.equations, key=lambda x: x.primitive is scale_and_mask_p):
+        if equation in graph and _runs_a_kernel(equation, hoped := site.if_tuned(equation)):
+            rules = _RULES[equation.primitive](graph, traffic, not site.spread(equation).is_split)
+            call = _absorbing(rules, Call.of(equation), hoped)
+            if call and site.seconds(call) < math.inf:
+                # An epilogue may need later arrays. Other results may have earlier readers.
+                where = min if len(call.results) > 1 else max
+                graph.replace([equation, *call.followers], call.equations(), where)
+    traffic = Traffic(graph, needs_memory=_needs_memory)
+    for equation in graph.equations:
+        if equation in graph and _runs_a_kernel(equation, site) and _may_use_xla(equation):
+            _leave_to_xla(
+                _RULES[equation.primitive](graph, traffic, False), Call.of(equation), site
+            )
+    join_gate_gradients(graph, site)
+    assert graph.is_in_order
+    return graph.equations
+
+
+def _absorbing(rules: Rules, original: Call, site: Site) -> Call | None:
+    call = original
+    for move in rules.moves():
+        call = min([call, *move(call)], key=site.seconds)
+    # What was timed stays as it was timed.
+    is_timed = site.is_tuned(original) and not site.is_tuned(call)
+    return None if call is original or is_timed else call
+
+
+def _may_use_xla(equation: Equation) -> bool:
+    params = equation.params
+    return params["placement"].executor.falls_back and params["strategy"] == Inferred()
+
+
+def _needs_memory(equation: Equation) -> bool:
+    """Whether a call wants its operands in memory, whatever they cost."""
+    is_memory_bound = issubclass(_RULES.get(equation.primitive, Rules), RowRules)
+    return not (is_memory_bound and _may_use_xla(equation))
+
+
+def _leave_to_xla(rules: Rules, call: Call, site: Site) -> None:
+    counts = rules.bytes_moved(call, site.plan(call), site.target_of(call.equation).device)
+    if counts and counts[0] > counts[1] * _MARGIN and not site.is_tuned(call):
+        ours, theirs = (f"{count:,} bytes" for count in counts)
+        reason = (
+            f"it fuses the call's neighbours and moves {theirs}, where the kernel would move {ours}"
+        )
+        placement = replace(call.params["placement"], executor=Xla(reason))
+        params = {**call.params, "placement": placement}
+        rules.graph.replace([call.equation], [call.equation.replace(params=params)])

@@ -1,0 +1,205 @@
+"""Takes a boolean array apart, into what attention can take without an entry for each logit."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cubek_jax import masks
+from cubek_jax._compat.tracing import bind_again
+from cubek_jax._ops.attention.options.band import MAX_WINDOW
+from cubek_jax._rewrite.graph import Equation
+from cubek_jax._rewrite.recognise.values import Trail, Value, fold, labelled
+
+_ARITHMETIC = "add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "select_n"
+_LOGIC = "and", "or", "xor", "not", "eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"
+_MAX_FORMULA = 200  # Terms, counting a shared one each time.
+_DEEPEST = 12  # How many steps back a mask is followed.
+
+
+class Condition(NamedTuple):
+    """Holds where `value` is not zero, or with `is_negated` where it is."""
+
+    value: Value
+    is_negated: bool = False
+
+
+class TwoValued(NamedTuple):
+    """An array that is `on` where `flag` is 1, and `off` where it is 0."""
+
+    flag: Value
+    on: float
+    off: float
+
+
+def two_valued(trail: Trail, value: Value, room: int = _DEEPEST) -> TwoValued | None:
+    """Reads `where(keep, 0, -1e9)`, `(1 - keep) * -1e9` and the like, with their roundings."""
+    value = trail.source(value)
+    operands = trail.step(value)[1]
+    numbers = list(map(trail.constant, operands))
+    if room and numbers.count(None) == 1:
+        inner = two_valued(trail, operands[numbers.index(None)], room - 1)
+        on, off = (
+            inner and fold(trail.producer(value), [x if y is None else y for y in numbers])
+            for x in (inner[1:] if inner else (0, 0))
+        )
+        if inner and on is not None and off is not None:
+            return TwoValued(inner.flag, on, off)
+    return TwoValued(value, 1.0, 0.0) if _is_flag(trail, value) else None
+
+
+def conjuncts(
+    trail: Trail, value: Value, is_negated: bool = False, room: int = _DEEPEST
+) -> Iterator[Condition]:
+    """Conditions that all hold exactly where the given one does."""
+    value = trail.source(value)
+    name, operands = trail.step(value)
+    if (number := trail.constant(value)) is not None and bool(number) != is_negated:
+        return
+    found, parts = two_valued(trail, value), list[Condition]()
+    if found and found.flag != value and bool(found.on) != bool(found.off):
+        parts = [Condition(found.flag, is_negated != bool(found.off))]
+    elif name in (("or",) if is_negated else ("and", "mul")) and _is_flag(trail, value):
+        parts = [Condition(x, is_negated) for x in dict.fromkeys(operands)]
+    elif name in ("ne", "eq") and trail.constant(operands[1]) == 0:
+        parts = [Condition(operands[0], is_negated != (name == "eq"))]
+    elif name == "convert_element_type" and value.dtype == bool:
+        parts = [Condition(operands[0], is_negated)]
+    if not (parts and room):
+        yield Condition(value, is_negated)
+    for part in parts if room else ():
+        yield from conjuncts(trail, *part, room - 1)
+
+
+def _is_flag(trail: Trail, value: Value, room: int = _DEEPEST) -> bool:
+    """Whether it holds only zeros and ones."""
+    if value.dtype == bool or trail.constant(value) in (0, 1):
+        return True
+    name, operands = trail.step(value)
+    operands = operands[1:] if name == "select_n" else operands
+    if name == "slice":
+        operands = [_sliced(trail, value)]
+    keeps_flags = name in ("convert_element_type", "mul", "and", "or", "select_n", "slice")
+    return keeps_flags and room > 0 and all(_is_flag(trail, x, room - 1) for x in set(operands))
+
+
+def _sliced(trail: Trail, value: Value) -> Value:
+    """The array that `value` is a slice of."""
+    return labelled(trail.producer(value).invars[0], trail.source(value).axes)
+
+
+class _Term(NamedTuple):
+    """`name` is "row", "column", "constant" or a primitive's."""
+
+    name: str
+    operands: tuple["_Term", ...] = ()
+    detail: Any = None  # A constant, or a primitive and its parameters.
+    size: int = 1
+
+    def at(self, row: jax.Array, column: jax.Array) -> jax.Array:
+        if self.name in ("row", "column"):
+            return row if self.name == "row" else column
+        if self.name == "constant":
+            return jnp.full(row.shape, self.detail)
+        primitive, params = self.detail
+        return bind_again(primitive, [x.at(row, column) for x in self.operands], dict(params))
+
+    def linear(self) -> np.ndarray | None:
+        """Its coefficients on the row, on the column and on 1."""
+        if not self.operands:
+            own = self.name == "row", self.name == "column", self.detail or 0
+            return np.array(own, np.int64)
+        forms = [x.linear() for x in self.operands]
+        if self.name not in ("add", "sub") or forms[0] is None or forms[1] is None:
+            return None
+        return forms[0] + forms[1] if self.name == "add" else forms[0] - forms[1]
+
+
+@dataclass(frozen=True, repr=False)
+class _Formula(masks.Mask):
+    term: _Term
+    is_negated: bool
+
+    def __repr__(self) -> str:
+        return "a mask from indices"
+
+    def should_mask(self, row: jax.Array, col: jax.Array) -> jax.Array:
+        return self.term.at(row, col).astype(bool) == self.is_negated
+
+
+def as_mask(trail: Trail, condition: Condition, sides: tuple[str, str]) -> masks.Mask | None:
+    """If it is computed from the query's and the key's index alone, which have these letters."""
+    value, is_negated = condition
+    if trail.step(value)[0] == "slice" and _is_corner(trail.producer(value)):
+        whole = conjuncts(trail, _sliced(trail, value), is_negated)
+        parts: list[Any] = [as_mask(trail, x, sides) for x in whole]
+        return functools.reduce(operator.and_, parts) if parts and all(parts) else None
+    if not (term := _term(trail, value, sides, _MAX_FORMULA)):
+        return None
+    return _as_window(term, is_negated) or _Formula(term, is_negated)
+
+
+def _is_corner(equation: Equation) -> bool:
+    """Whether a slice keeps its elements' indices, as when a long mask is cut to the length."""
+    return not any(equation.params["start_indices"]) and set(equation.params["strides"] or ()) <= {
+        1
+    }
+
+
+def as_segments(trail: Trail, condition: Condition, sides: tuple[str, str]) -> list[Value] | None:
+    """The queries' ids and the keys', if the condition is that they are equal."""
+    name, operands = trail.step(condition.value)
+    if name != ("ne" if condition.is_negated else "eq") or operands[0].dtype != np.int32:
+        return None
+    ids = sorted(map(trail.source, operands), key=lambda x: sides[1] in x.letters)
+    is_pair = all(x.letters & {*sides} == {side} for x, side in zip(ids, sides, strict=True))
+    return ids if is_pair else None
+
+
+def _term(trail: Trail, value: Value, sides: tuple[str, str], room: int) -> _Term | None:
+    value = trail.source(value)
+    if value.dtype not in (np.int32, np.bool_) or room <= 0:
+        return None
+    if (number := trail.constant(value)) is not None:
+        return _Term("constant", detail=value.dtype.type(number))
+    name, operands = trail.step(value)
+    if (letter := _counted_along(trail, value, name)) in sides:
+        return _Term("row" if letter == sides[0] else "column")
+    if name not in (*_ARITHMETIC, *_LOGIC):
+        return None
+    terms, size = [], 1
+    for operand in operands:
+        if not (term := _term(trail, operand, sides, room - size)):
+            return None
+        terms.append(term)
+        size += term.size
+    equation = trail.producer(value)
+    return _Term(name, tuple(terms), (equation.primitive, tuple(equation.params.items())), size)
+
+
+def _counted_along(trail: Trail, value: Value, name: str) -> str | None:
+    if name == "iota":
+        return value.axes[trail.producer(value).params["dimension"]]
+    array = trail.known(value) if len(value.axes) == 1 else None
+    return value.axes if array is not None and (array == np.arange(len(array))).all() else None
+
+
+def _as_window(term: _Term, is_negated: bool) -> masks.Window | None:
+    """A comparison of `column - row` with a constant."""
+    forms = [x.linear() for x in term.operands]
+    if term.name not in ("lt", "le", "gt", "ge") or forms[0] is None or forms[1] is None:
+        return None
+    if max(abs(forms[0][2]), abs(forms[1][2])) >= MAX_WINDOW // 4:  # A side might wrap in int32.
+        return None
+    # As `on_row * row + on_column * column + slack >= 0`.
+    form = (forms[0] - forms[1]) * (1 if term.name in ("gt", "ge") else -1)
+    form -= np.array([0, 0, term.name in ("lt", "gt")])
+    on_row, on_column, slack = map(int, -form - np.array([0, 0, 1]) if is_negated else form)
+    if {on_row, on_column} != {1, -1}:
+        return None
+    return masks.Window(MAX_WINDOW, slack) if on_row == 1 else masks.Window(slack, MAX_WINDOW)

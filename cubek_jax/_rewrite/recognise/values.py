@@ -1,0 +1,152 @@
+"""Follows a jaxpr's arrays back through views, with a letter for each axis."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cubek_jax._core import FLOATS
+from cubek_jax._rewrite.graph import Atom, Equation, Graph, is_variable
+
+UNIT = "."  # Stands for an axis of size 1.
+
+_VIEWS = "transpose", "broadcast_in_dim", "reshape", "squeeze"
+_SAME_VALUES = "copy", "name", "sharding_constraint", "pvary", "reshard"
+_FOLDED: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
+    **{"neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "log": np.log},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "not": lambda x: x == 0,
+    "select_n": lambda which, *cases: cases[int(np.clip(which, 0, len(cases) - 1))],
+    **dict.fromkeys(["convert_element_type", "stop_gradient"], np.asarray),
+}
+_WHOLE = 2**31  # An integer under this size is folded, since a float then holds it exactly.
+
+
+class Value(NamedTuple):
+    atom: Atom
+    axes: str
+
+    def __hash__(self) -> int:
+        return hash((id(self.atom), self.axes))  # A literal has no hash.
+
+    @property
+    def letters(self) -> set[str]:
+        return set(self.axes) - {UNIT}
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.atom.aval.dtype
+
+
+def labelled(atom: Atom, axes: str) -> Value:
+    """`axes` are those of a result that `atom` broadcasts to."""
+    pairs = zip(axes, atom.aval.shape, strict=False)
+    return Value(atom, "".join(UNIT if size == 1 else c for c, size in pairs))
+
+
+class Trail:
+    def __init__(self, graph: Graph, constants: Mapping[Any, Any]) -> None:
+        self.graph, self._constants = graph, constants
+        self._numbers: dict[Atom, float] = {}  # Folded in order, so that no search goes deep.
+        for equation in graph.equations:
+            if (number := self._folded(equation)) is not None:
+                self._numbers[equation.outvars[0]] = number
+
+    def source(self, value: Value, *, casts: bool = False) -> Value:
+        """What `value` is a view of. With `casts`, it may also have had another float dtype."""
+        while equation := self.graph.producer(value.atom):
+            if (axes := _axes_before(equation, value.axes, casts)) is None:
+                break
+            value = labelled(equation.invars[0], axes)
+        return value
+
+    def step(self, value: Value, *, casts: bool = False) -> tuple[str, list[Value]]:
+        """The primitive that made `value`, and its operands if they all broadcast to it."""
+        value = self.source(value, casts=casts)
+        if not (equation := self.graph.producer(value.atom)):
+            return "", []
+        fits = all(_broadcasts(x.aval.shape, value.atom.aval.shape) for x in equation.invars)
+        operands = [labelled(x, value.axes) for x in equation.invars] if fits else []
+        return equation.primitive.name, operands
+
+    def producer(self, value: Value, *, casts: bool = False) -> Equation:
+        return self.graph.producer(self.source(value, casts=casts).atom)
+
+    def known(self, value: Value) -> np.ndarray | None:
+        """The array itself, if the function closed over it and it is not traced."""
+        return self._known(value.atom)
+
+    def constant(self, value: Value) -> float | None:
+        """The one number that fills `value`, if that is known."""
+        return self._number(value.atom)
+
+    def _number(self, atom: Atom) -> float | None:
+        if is_variable(atom) and atom in self._numbers:
+            return self._numbers[atom]
+        array = self._known(atom) if all(n == 1 for n in atom.aval.shape) else None
+        return None if array is None else _as_number(array.item(), atom.aval.dtype)
+
+    def _folded(self, equation: Equation) -> float | None:
+        name = equation.primitive.name
+        if name in (*_VIEWS, *_SAME_VALUES):
+            return self._number(equation.invars[0])
+        return fold(equation, list(map(self._number, equation.invars))) if name in _FOLDED else None
+
+    def _known(self, atom: Atom) -> np.ndarray | None:
+        array = self._constants.get(atom) if is_variable(atom) else atom.val
+        if array is None or isinstance(array, jax.core.Tracer):
+            return None
+        is_plain = jnp.issubdtype(atom.aval.dtype, np.number) or atom.aval.dtype == bool
+        is_here = getattr(array, "is_fully_addressable", True)
+        return np.asarray(jax.device_get(array)) if is_plain and is_here else None
+
+
+def fold(equation: Equation, numbers: Sequence[float | None]) -> float | None:
+    """The result of an elementwise equation on these numbers, if it is sure to be XLA's too."""
+    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+    if name not in _FOLDED or None in numbers:
+        return None
+    if name in ("div", "pow") and not jnp.issubdtype(dtype, jnp.floating):
+        return None
+    if name == "not" and dtype != np.bool_:
+        return None
+    with np.errstate(all="ignore"):
+        return _as_number(_FOLDED[name](*np.array(numbers)), dtype)
+
+
+def _as_number(x: Any, dtype: Any) -> float | None:
+    """Rounds `x` to `dtype`. It gives None for a complex number, or an integer that may wrap."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        if not max(limits.min, -_WHOLE) <= x <= min(limits.max, _WHOLE):
+            return None
+    elif not (jnp.issubdtype(dtype, jnp.floating) or dtype == np.bool_):
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.asarray(x).astype(dtype))
+
+
+def _broadcasts(shape: tuple[Any, ...], to: tuple[Any, ...]) -> bool:
+    return len(shape) in (0, len(to)) and all(n in (1, m) for n, m in zip(shape, to, strict=False))
+
+
+def _axes_before(equation: Equation, axes: str, casts: bool) -> str | None:
+    """The letters of a view's operand; None for any other equation."""
+    name, params = equation.primitive.name, equation.params
+    if name == "transpose":
+        return "".join(axes[params["permutation"].index(at)] for at in range(len(axes)))
+    if name == "broadcast_in_dim":
+        return "".join(axes[at] for at in params["broadcast_dimensions"])
+    if name in ("reshape", "squeeze") and (name == "squeeze" or params["dimensions"] is None):
+        before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
+        letters = iter(axes.replace(UNIT, ""))
+        is_view = [n for n in before if n != 1] == [n for n in after if n != 1]
+        return "".join(UNIT if n == 1 else next(letters) for n in before) if is_view else None
+    if name == "convert_element_type":
+        dtypes = {x.aval.dtype.name for x in (*equation.invars, *equation.outvars)}
+        return axes if len(dtypes) == 1 or (casts and dtypes <= set(FLOATS)) else None
+    return axes if name in _SAME_VALUES else None

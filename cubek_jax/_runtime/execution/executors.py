@@ -1,0 +1,148 @@
+"""The ways to run a call: one executor for each name that `ck.implementation` takes.
+
+Each imports its machinery when it is first used, so that one that breaks spoils no other.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+from jax.interpreters import mlir
+
+from cubek_jax import _versions
+from cubek_jax._arch import Device
+from cubek_jax._compat.callbacks import CallbackRelay, call_back
+from cubek_jax._runtime.compiler import one_architecture
+from cubek_jax._runtime.execution.settings import default_settings
+from cubek_jax._runtime.target import KernelPlan, Target
+from cubek_jax.errors import KernelUnavailableError
+
+type Kernel = Callable[..., Any]  # (KernelPlan, *operands)
+
+
+@dataclass(frozen=True)
+class Executor:
+    """Runs the kernel on the GPU. The other executors say how they differ from that."""
+
+    name: ClassVar[str] = "kernel"
+    falls_back: ClassVar[bool] = False  # To plain XLA, where there is no kernel.
+    runs_on_host: ClassVar[bool] = False  # In a callback, whatever the platform.
+
+    @property
+    def why_no_kernel(self) -> str | None:
+        """For one that never runs a kernel."""
+        return None
+
+    def require(self, device: Device) -> None:
+        """Raises `KernelUnavailableError` if this machine lacks something that it needs."""
+
+    def target(self, found: Target | None, planned: Device) -> Target:
+        """`found` is where the program will run, or None for an export to an unnamed GPU."""
+        return found or Target(planned)
+
+    def limited(self, device: Device) -> Device:
+        """The device, as far as this executor can stand in for it."""
+        return device
+
+    def for_shards(self, module: Any = None) -> "Executor":
+        """Shards never fall back, since a kernel's partial results and XLA's may differ.
+
+        `module` is the whole program's, if XLA will ask for the shards while it compiles.
+        """
+        if module:
+            one_architecture.guard_shards(module.module)
+        return Executor()
+
+    def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
+        from cubek_jax._compat.architecture import building_for
+
+        if not self.runs_on_host:
+            one_architecture.guard()
+        with default_settings(), building_for(plan.device.arch.version):
+            return emit(ctx, values, functools.partial(kernel, plan))
+
+
+class Auto(Executor):
+    name, falls_back = "auto", True
+
+    def target(self, found: Target | None, planned: Device) -> Target:
+        unknown = 'the GPU is not known; "kernel" builds for `device=` without one'
+        return found or Target(obstacle=unknown)
+
+
+@dataclass(frozen=True)
+class Xla(Auto):
+    name = "xla"
+
+    reason: str = 'the implementation is "xla"'
+
+    @property
+    def why_no_kernel(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class _OnHost(Executor):
+    runs_on_host = True
+    relay: CallbackRelay | None = None
+
+    def target(self, found: Target | None, planned: Device) -> Target:
+        return Target(planned)
+
+    def for_shards(self, module: Any = None) -> Executor:
+        return replace(self, relay=module and CallbackRelay(module))
+
+
+class Interpret(_OnHost):
+    name = "interpret"
+
+    def require(self, device: Device) -> None:
+        if not _versions.HAS_INTERPRETER:
+            raise KernelUnavailableError(
+                f'"interpret" needs JAX 0.12 or later, and this is {jax.__version__}. '
+                'Run `pip install -U jax`, or use "emulate", "auto" or "xla".'
+            )
+
+    def limited(self, device: Device) -> Device:
+        return replace(device, is_interpreted=True)
+
+    def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
+        from cubek_jax._runtime.execution import interpreter
+
+        # A callback hides the interpreter's ordered effects, which remat and vmap would refuse.
+        return call_back(ctx, values, interpreter.callback(kernel, plan), self.relay)
+
+
+@dataclass(frozen=True)
+class Emulate(_OnHost):
+    name = "emulate"
+    seed: int = 0
+    max_instructions: int | None = None
+
+    def require(self, device: Device) -> None:
+        from cubek_jax._runtime.execution import emulation
+
+        emulation.require_emulator(device)
+
+    def emulating(
+        self, device: Device, *, is_strict: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        from cubek_jax._runtime.execution import emulation
+
+        settings = {"seed": self.seed, "max_instructions": self.max_instructions}
+        return emulation.emulating(device, self.relay, is_strict=is_strict, **settings)
+
+    def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
+        with self.emulating(plan.device, is_strict=True):
+            return super().lower(ctx, values, kernel, plan)
+
+
+EXECUTORS = {each.name: each for each in (Auto(), Executor(), Emulate(), Interpret(), Xla())}
+
+
+def emit(ctx: Any, values: Any, function: Callable[..., Any]) -> Any:
+    """Lowers `function(*values)`, which gives one array or a list of them."""
+    return mlir.lower_fun(lambda *xs: jax.tree.leaves(function(*xs)))(ctx, *values)

@@ -1,0 +1,1 @@
+"""What the public functions do before they bind a primitive."""

@@ -1,0 +1,1 @@
+"""Passes over a lowered module that take out needless copies around kernels."""

@@ -1,0 +1,1 @@
+"""Runs a call on each device of a mesh."""
