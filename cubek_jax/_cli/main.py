@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 
 from cubek_jax._arch import device_named
-from cubek_jax._cli import bench, check, output, plan, tune
+from cubek_jax._cli import bench, check, output, plan, plan_calls, tune
+from cubek_jax._cli.arguments import add_device, positive_integer
 from cubek_jax._cli.pool import runs
 from cubek_jax._cli.pool.journal import CannotSaveError
 
@@ -94,11 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     either.add_argument(
         "--compile-only", action="store_true", help="only build every case; needs no GPU"
     )
-    plan.add_device_argument(checking, "emulate this GPU, even if there is one")
-    plan.add_device_argument(timing, "the GPU to build for (default: h100)")
+    add_device(checking, "emulate this GPU, even if there is one")
+    add_device(timing, "the GPU to build for (default: h100)")
     timing.add_argument("--report", type=Path, metavar="FILE", help="write Markdown with plots")
     summary = "show the blueprint for a shape, the runners-up and the refusals; needs no GPU"
-    plan.add_arguments(commands.add_parser("plan", help=summary, description=summary))
+    plan_calls.add_operations(commands.add_parser("plan", help=summary, description=summary))
     tuning = command("tune", "tune the benchmark's shapes on the GPU, into a tuning file")
     tuning.add_argument(
         "file",
@@ -142,7 +143,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--jobs",
-        type=plan.positive_integer,
+        type=positive_integer,
         metavar="N",
         help="worker processes (default: from the cores)",
     )

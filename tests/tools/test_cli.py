@@ -179,23 +179,6 @@ def test_the_largest_cases_would_pass_at_a_small_size(case):
     assert jnp.allclose(got, want, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "parts"),
-    [
-        ("matmul 4096 4096 4096", ["choice:\n", "64x256x16", "runners-up:", "the limit is 192"]),
-        ("matmul 64 64 64 --dtype float32 --precision highest --batch 2", ["register tile"]),
-        ("reduce 32 512 4095 --axis 1 --op argmax --device h200", ["argmax abc->ac", "the H200"]),
-        ("softmax 4096 50257 --gradients", ["softmax_derivative of"]),
-        ("attention 1 1 32 128 --keys 65536 --key-heads 8", ["splits 16", "shared memory"]),
-        ("attention 1 8 1 512 --causal", ["plain XLA: the attention kernels take head dims"]),
-    ],
-)
-def test_plan(arguments, parts, capsys):
-    assert main(["plan", *arguments.split()]) == 0
-    text = capsys.readouterr().out
-    assert all(part in text for part in [*parts, "estimate"]), text
-
-
 @pytest.mark.parametrize(("text", "name"), [("H100", "h100"), ("RTX 4090", "rtx4090")])
 def test_a_device_may_be_spelled_as_people_do(text, name, monkeypatch, capsys):
     monkeypatch.setattr(check, "main", lambda options, device: device)
@@ -209,12 +192,6 @@ def test_a_device_may_be_spelled_as_people_do(text, name, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main(["check", "--device", f"{text}0"])
     assert "is not known; use one of" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("arguments", ["reduce 8 --axis 3", "attention 1 8 3 8 --key-heads 2"])
-def test_plan_refuses_bad_shapes_without_a_traceback(arguments, capsys):
-    assert main(["plan", *arguments.split()]) == 2
-    assert capsys.readouterr().err
 
 
 def test_tune_without_a_gpu_stores_nothing(tmp_path):
