@@ -4,10 +4,12 @@
     python scripts/compare_kernels.py record after.json
     python scripts/compare_kernels.py compare before.json after.json
 
+`record --device a100` compiles for another GPU than the H100. Neither command needs a GPU.
 `compare` fails if a main loop is longer, a kernel spills more, or a case has other kernels.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import multiprocessing
@@ -21,19 +23,20 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch import H100
+from cubek_jax._arch import DEVICES, Device, device_named
 from cubek_jax._cli.cases.case import OURS
-from cubek_jax._cli.cases.catalog import bench_cases, check_cases
+from cubek_jax._cli.cases.catalog import bench_cases, cases_for, check_cases
 from cubek_jax._cli.check import forward_and_backward
+from cubek_jax._cli.pool.runs import cores
 
-# What marks a consumer's main loop, a producer's, a unit tile's and a row kernel's.
-MARKS = "HGMMA", "QGMMA", "IGMMA", "UTMALDG", "FFMA", "LDG"
+# A main loop is found by an instruction in it: wgmma, mma.sync, a TMA copy, an FMA or a load.
+MARKS = "HGMMA", "QGMMA", "IGMMA", "HMMA", "QMMA", "IMMA", "UTMALDG", "FFMA", "LDG"
 
 type Record = dict[str, list[dict[str, Any]]]
 
 
 def shortest_loop(machine_code: str, holding: str = "HGMMA") -> list[str]:
-    """The instructions of the shortest loop that holds this one; none if no loop does."""
+    """Returns the instructions of the shortest loop that contains `holding`, or an empty list."""
     lines = machine_code.splitlines()
     labels = {line.rstrip(":"): at for at, line in enumerate(lines) if line.startswith(".L_")}
     jumps = [(at, re.search(r"BRA.*\((\.L_\w+)\)", line)) for at, line in enumerate(lines)]
@@ -46,19 +49,22 @@ def _instructions(listing: str) -> list[str]:
     return re.findall(r"/\*\w+\*/\s+(.*\S)", listing)
 
 
-def cases() -> dict[str, tuple[Callable[..., Any], Sequence[Any]]]:
-    found = {x.name: (x.contenders[OURS][0], x.inputs) for x in bench_cases(H100.sm_count)}
+@functools.cache
+def cases(device: Device) -> dict[str, tuple[Callable[..., Any], Sequence[Any]]]:
+    found = {x.name: (x.contenders[OURS][0], x.inputs) for x in cases_for(bench_cases, device)}
     for x in check_cases():
-        inputs = jax.eval_shape(x.ours, *x.inputs), *x.inputs
-        found[f"check {x.name}"] = forward_and_backward(x.ours, x.has_gradients), inputs
+        if device.arch.has_wgmma or not x.needs_hopper:
+            inputs = jax.eval_shape(x.ours, *x.inputs), *x.inputs
+            found[f"check {x.name}"] = forward_and_backward(x.ours, x.has_gradients), inputs
     return found
 
 
-def kernels_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[dict[str, Any]]:
-    with ck.implementation("kernel"):
+def kernels_of(case: str, device: str) -> list[dict[str, Any]]:
+    function, inputs = cases(device_named(device))[case]
+    with ck.implementation("kernel", device=device):
         module = jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).compiler_ir()
     reports = (
-        ck.testing._report(x, "h100") for x in ck.testing._set_kernels_aside(module).values()
+        ck.testing._report(x, device) for x in ck.testing._set_kernels_aside(module).values()
     )
     return [
         {
@@ -71,16 +77,13 @@ def kernels_of(function: Callable[..., Any], inputs: Sequence[Any]) -> list[dict
     ]
 
 
-def _record_some(names: Sequence[str]) -> Record:
-    every = cases()
-    return {name: kernels_of(*every[name]) for name in names}
-
-
-def record(only: str) -> Record:
-    names, jobs = [name for name in cases() if only in name], multiprocessing.cpu_count()
+def record(only: str, device: str, jobs: int) -> Record:
+    names = [name for name in cases(device_named(device)) if only in name]
+    if not names:
+        sys.exit(f"No case for the {device} has {only!r} in its name.")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        parts = pool.map(_record_some, [names[first::jobs] for first in range(jobs)])
-        return {name: kernels for part in parts for name, kernels in part.items()}
+        kernels = pool.map(functools.partial(kernels_of, device=device), names)
+        return dict(zip(names, kernels, strict=True))
 
 
 def compare(before: Record, after: Record) -> int:
@@ -92,8 +95,8 @@ def compare(before: Record, after: Record) -> int:
             worse += 1
             continue
         for old, new in zip(before[case], kernels, strict=True):
-            same, total = same + (old == new), total + 1
-            for figure in (x for x in new if x != "digest" and old[x] != new[x]):
+            same, total = same + (old["digest"] == new["digest"]), total + 1
+            for figure in (x for x in old if x != "digest" and old[x] != new[x]):
                 worse += (is_worse := new[figure] > old[figure])
                 change = f"{new['name']}: {figure} {old[figure]} -> {new[figure]}"
                 print(f"{'WORSE' if is_worse else 'better':6} {case}, {change}")
@@ -103,13 +106,18 @@ def compare(before: Record, after: Record) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("action", choices=("record", "compare"))
-    parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--only", default="", help="record the cases whose names contain this")
+    actions = parser.add_subparsers(dest="action", required=True)
+    recording = actions.add_parser("record")
+    recording.add_argument("file", type=Path)
+    recording.add_argument("--only", default="", help="record the cases whose names contain this")
+    recording.add_argument("--device", default="h100", choices=DEVICES, help="default: h100")
+    recording.add_argument("--jobs", type=int, default=cores(), help="default: one for each core")
+    actions.add_parser("compare").add_argument("files", type=Path, nargs=2)
     options = parser.parse_args()
     if options.action == "compare":
         return int(bool(compare(*(json.loads(x.read_text()) for x in options.files))))
-    options.files[0].write_text(json.dumps(record(options.only), indent=1))
+    kernels = record(options.only, options.device, options.jobs)
+    options.file.write_text(json.dumps(kernels, indent=1))
     return 0
 
 
