@@ -1,7 +1,7 @@
 # Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
 RUN := sh scripts/run.sh
 
-.PHONY: demo test test-all lint distilgpt2 finetune generate t5 train custom_mask score_mods check bench tune
+.PHONY: demo test test-all lint docs distilgpt2 finetune generate t5 train custom_mask score_mods check bench tune
 
 demo:
 	@$(RUN) base examples/demo.py
@@ -16,6 +16,10 @@ lint:
 	@$(RUN) lint -m ruff check .
 	@$(RUN) lint -m ruff format --check .
 	@$(RUN) lint -m mypy
+
+docs:
+	@$(RUN) docs -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir docs . build/manual
+	@echo "Open build/manual/docs/index.html"
 
 distilgpt2 finetune generate t5 train:
 	@$(RUN) examples examples/$@.py $(ARGS)

@@ -19,15 +19,42 @@ PAGES = {
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
-def test_the_code_in_the_manual_runs_and_calls_our_operations(page, tmp_path, monkeypatch):
-    bound, check = [], Operation.check
-    monkeypatch.setattr(Operation, "check", lambda *a: bound.append(a[0]) or check(*a))
-    jax.clear_caches()
-    blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    runpy.run_path(str(tmp_path / "page.py"))
-    assert bound
+def test_the_tutorial_prints_what_it_shows(run_page, capsys):
+    run_page("docs/tutorial.md")
+    shown = re.findall(r"```text\n(.*?)```", PAGES["docs/tutorial.md"], re.DOTALL)
+    assert capsys.readouterr().out == "".join(shown)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    "page", [page for page, text in PAGES.items() if "```python" in text and "tutorial" not in page]
+)
+def test_the_code_in_the_manual_runs_and_calls_our_operations(page, run_page):
+    run_page(page)
+
+
+@pytest.fixture
+def run_page(tmp_path, monkeypatch):
+    def run(page):
+        bound, check = [], Operation.check
+        monkeypatch.setattr(Operation, "check", lambda *a: bound.append(a[0]) or check(*a))
+        jax.clear_caches()
+        blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+        (tmp_path / "page.py").write_text("\n".join(blocks))
+        runpy.run_path(str(tmp_path / "page.py"))
+        assert bound
+
+    return run
+
+
+def test_the_api_reference_lists_every_public_name():
+    text = (ROOT / "docs/api.rst").read_text()
+    listed = re.findall(r"\.\. auto(?:function|class|exception):: (\w+)", text)
+    modules = re.findall(r"\.\. automodule:: cubek_jax\.(\w+)\n +:members:", text)
+    assert sorted(listed + modules) == sorted([*ck.__all__, "flax"])
+    # Sphinx silently leaves out a module's members that have no docstring.
+    members = [getattr(m, name) for m in map(vars(ck).get, modules) for name in m.__all__]
+    assert [x for x in (*map(vars(ck).get, listed), *members) if not x.__doc__] == []
 
 
 def anchors(text):
