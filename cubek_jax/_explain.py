@@ -14,7 +14,7 @@ from cubek_jax._core import BlueprintStrategy, Inferred, Plan
 from cubek_jax._ops.attention import unfused
 from cubek_jax._rewrite.absorb.calls import Site
 from cubek_jax._rewrite.absorb.rewrite import fused
-from cubek_jax._runtime import implementation
+from cubek_jax._runtime import hook, implementation
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.notes import notes_on
 from cubek_jax._runtime.operation import Operation
@@ -84,7 +84,7 @@ def calls_of(fn: Callable[..., Any], args: Any, target: Target) -> list[Call]:
     site = Site(target, devices)
     with implementation.planning_for(target.device):
         jaxpr = jax.make_jaxpr(fn)(*args)
-    return list(_calls(fused(jaxpr, site), site))
+    return hook.as_lowered(jaxpr, lambda x: fused(x, site), lambda x: list(_calls(x, site)))
 
 
 def _calls(jaxpr: Any, site: Site) -> Iterator[Call]:

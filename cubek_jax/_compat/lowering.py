@@ -1,27 +1,29 @@
-"""What a lowering rule can learn of the devices, and a hook on the finished module."""
+"""Reads what JAX knows about a program while it lowers the program to StableHLO."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax._src import config, core, dispatch
-from jax._src.interpreters import mlir
+from cubek_jax._compat import private
 
 
 def show_devices_to_lowering(primitive: Any) -> None:
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    """Asks JAX to tell the primitive's lowering rule which devices the program will run on."""
+    private("jax._src.dispatch:prim_requires_devices_during_lowering").add(primitive)
 
 
 def devices_of(ctx: Any) -> Sequence[Any]:
-    """Those that the module is for. An export for an unnamed GPU has none."""
-    module = ctx.module_context
-    assigned = getattr(module.axis_context, "device_assignment", None)
-    return assigned or (module.backend.devices() if module.backend else ())
+    """Returns the devices that the program will run on. An export for an unnamed GPU has none."""
+    return _devices(ctx.module_context.axis_context, ctx.module_context.backend)
+
+
+def _devices(axis_context: Any, backend: Any) -> Sequence[Any]:
+    assigned = getattr(axis_context, "device_assignment", None)
+    return assigned or (backend.devices() if backend else ())
 
 
 def device_count(ctx: Any) -> int | None:
-    """None where each device has a program of its own, whatever mesh is in force."""
+    """Counts the devices that share the program, or returns None if each has its own program."""
     context = ctx.module_context.axis_context
     is_manual = hasattr(context, "manual_axes") and context.manual_axes == set(
         context.mesh.axis_names
@@ -39,49 +41,34 @@ def is_export(ctx: Any) -> bool:
 
 
 class ModuleFacts(NamedTuple):
+    """These facts say where a whole program will run."""
+
     platforms: Sequence[str]
     devices: Sequence[Any]
     device_count: int
     is_export: bool
 
 
-def before_lowering(rewrite: Callable[[Any, ModuleFacts], Any]) -> None:
-    """Has each program's jaxpr pass through `rewrite`. JAX has no such hook."""
-    usual = mlir.lower_jaxpr_to_module
-
-    @functools.wraps(usual)
-    def lower(name: str, jaxpr: Any, **options: Any) -> Any:
-        context, backend = options["axis_context"], options["backend"]
-        facts = ModuleFacts(
-            options["platforms"],
-            getattr(context, "device_assignment", None) or (backend.devices() if backend else ()),
-            getattr(context, "num_devices", 1),
-            options["lowering_parameters"].for_export,
-        )
-        rewritten = rewrite(jaxpr, facts)
-        if rewritten is jaxpr:
-            return usual(name, jaxpr, **options)
-        # Constants may be passed as arguments, in the order of their first use.
-        before, after = ([id(x) for x, _ in core.jaxpr_const_args(y)] for y in (jaxpr, rewritten))
-        return usual(name, rewritten if before == after else jaxpr, **options)
-
-    mlir.lower_jaxpr_to_module = lower  # type: ignore[assignment]
+def module_facts(keywords: Mapping[str, Any]) -> ModuleFacts:
+    """Reads the keyword arguments of JAX's `lower_jaxpr_to_module`."""
+    context = keywords["axis_context"]
+    return ModuleFacts(
+        keywords["platforms"],
+        _devices(context, keywords["backend"]),
+        getattr(context, "num_devices", 1),
+        keywords["lowering_parameters"].for_export,
+    )
 
 
-def after_lowering_for_cuda(rewrite: Callable[..., None]) -> None:
-    """Has `rewrite(module, is_export=...)` edit each finished module. JAX has no such hook."""
-    usual = mlir.lower_jaxpr_to_module
+def lowering_module() -> Any:
+    """Returns the module in which `jit` looks `lower_jaxpr_to_module` up on every call."""
+    return private("jax._src.interpreters.mlir")
 
-    @functools.wraps(usual)
-    def lower(*arguments: Any, **options: Any) -> Any:
-        lowered = usual(*arguments, **options)
-        if {"cuda", "gpu"} & set(options["platforms"]):
-            with lowered.module.context:
-                rewrite(lowered.module, is_export=options["lowering_parameters"].for_export)
-        return lowered
 
-    mlir.lower_jaxpr_to_module = lower
+def hoisted_constants(jaxpr: Any) -> list[int]:
+    """Identifies the constants that JAX passes to the program as arguments, in their order."""
+    return [id(x) for x, _ in private("jax._src.core:jaxpr_const_args")(jaxpr)]
 
 
 def without_compilation_cache() -> contextlib.AbstractContextManager[None]:
-    return config.enable_compilation_cache(False)
+    return private("jax._src.config:enable_compilation_cache")(False)

@@ -11,18 +11,14 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from cubek_jax._compat.lowering import after_lowering_for_cuda, show_devices_to_lowering
+from cubek_jax._compat.lowering import show_devices_to_lowering
 from cubek_jax._compat.sharding import mapped_mesh_axes, vary_alike
 from cubek_jax._core import BlueprintStrategy, Signature
-from cubek_jax._runtime import implementation, lowering
-from cubek_jax._runtime.hlo import alignment, booleans
+from cubek_jax._runtime import hook, implementation, lowering
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, choose_split, constraints, scattered
 
 OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
-
-after_lowering_for_cuda(booleans.pass_uncopied)
-after_lowering_for_cuda(alignment.admit_aligned_slices)
 
 
 def define(
@@ -35,7 +31,7 @@ def define(
     primitive = Primitive(f"cubek_{operation.name}")
     primitive.multiple_results = operation.multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
+    primitive.def_abstract_eval(functools.partial(_abstract_eval, primitive))
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     if jvp:
         ad.primitive_jvps[primitive] = jvp
@@ -45,7 +41,6 @@ def define(
     # Not inline, so that equal calls share one function and the module holds each kernel once.
     mlir.register_lowering(primitive, functools.partial(lower, False), inline=False)
     mlir.register_lowering(primitive, functools.partial(lower, True), "cuda", inline=False)
-    show_devices_to_lowering(primitive)
     OPERATIONS[primitive] = operation
     return primitive
 
@@ -136,12 +131,16 @@ def _without_deferred_sums(x: jax.Array) -> jax.Array:
 
 
 def _abstract_eval(
-    operation: Operation[Any, Any, Any],
+    primitive: Primitive,
     *avals: Any,
     strategy: BlueprintStrategy,
     placement: Placement,
     **params: Any,
 ) -> Any:
+    # Every call is traced before it is lowered, even an eager one, so this is early enough.
+    hook.install()
+    show_devices_to_lowering(primitive)
+    operation = OPERATIONS[primitive]
     problem = operation.problem(avals, **params)
     operation.check(problem, strategy, placement)
     mesh = max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))

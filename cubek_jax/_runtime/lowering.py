@@ -13,6 +13,7 @@ from cubek_jax._compat.lowering import device_count, devices_of, is_export, plat
 from cubek_jax._compat.sharding import outside_any_vmap, without_varying_axes
 from cubek_jax._core import BlueprintStrategy, Inferred
 from cubek_jax._kernels.common import fences
+from cubek_jax._runtime import hook
 from cubek_jax._runtime.execution.executors import emit
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
@@ -33,6 +34,7 @@ def lower(
     placement: Placement,
     **params: Any,
 ) -> Any:
+    hook.notice_bypass()
     ctx = without_varying_axes(ctx)
     problem, executor = operation.problem(ctx.avals_in, **params), placement.executor
     mesh, spread = ctx.avals_out[0].sharding.mesh, partitioning.Spread()

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend import core
 from jax.extend.core import Primitive
 
-from cubek_jax._compat.lowering import ModuleFacts, before_lowering
+from cubek_jax._compat.lowering import ModuleFacts
 from cubek_jax._compat.tracing import CONTAINERS
 from cubek_jax._core import Inferred
 from cubek_jax._ops.attention.primitive import attention_p, gradient_p
@@ -52,10 +52,6 @@ _MARGIN = 1.05  # The most bytes that `"auto"` lets a kernel move, as a multiple
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Site, Any]] = weakref.WeakKeyDictionary()
 
 
-def install() -> None:
-    before_lowering(_for_module)
-
-
 def fused(jaxpr: Any, site: Site) -> Any:
     known = _rewritten.setdefault(jaxpr, {})
     if site not in known:
@@ -67,7 +63,7 @@ def fused(jaxpr: Any, site: Site) -> Any:
     return jaxpr if known[site] is None else known[site]
 
 
-def _for_module(jaxpr: Any, module: ModuleFacts) -> Any:
+def for_module(jaxpr: Any, module: ModuleFacts) -> Any:
     if len(module.platforms) > 1:  # Another platform would get the rewritten calls too.
         return jaxpr
     target: Target | None = without_kernels(module.platforms[0])

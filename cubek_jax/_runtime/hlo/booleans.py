@@ -6,13 +6,13 @@ kernel gets only pointers, so its call may as well take the array from before th
 
 from typing import Any
 
-from jaxlib.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import stablehlo
 
 from cubek_jax._kernels.common import fences
 from cubek_jax._runtime.hlo.alignment import find, role_of
 
 
-def pass_uncopied(module: Any, **_: Any) -> None:
+def pass_uncopied(module: Any) -> None:
     for fence in find(module, stablehlo.OptimizationBarrierOp):
         if role_of(fence) == fences.OPERAND and fence.results[0].type.element_type.width == 1:
             for cast in [use.owner for use in fence.results[0].uses]:
