@@ -1,4 +1,4 @@
-"""Problems, signatures, strategies, plans and validation. It imports no JAX."""
+"""This package defines problems, signatures, strategies and plans. It imports no JAX."""
 
 from cubek_jax._core.arithmetic import MAX_EXTENT, ceil_div, round_up, up_to
 from cubek_jax._core.dtypes import FLOATS, FP8, HALVES, INTEGERS, ITEMSIZE

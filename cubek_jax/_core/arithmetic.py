@@ -1,4 +1,4 @@
-"""Integer helpers."""
+"""These helpers round and limit integer sizes."""
 
 from collections.abc import Sequence
 
@@ -15,5 +15,5 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def up_to(sizes: Sequence[int], needed: float) -> Sequence[int]:
-    """Stops at the first size that covers `needed`, since a larger one adds only padding."""
+    """Cuts `sizes` after the first that covers `needed`, since larger ones only add padding."""
     return sizes[: 1 + sum(size < needed for size in sizes)]

@@ -1,4 +1,4 @@
-"""The element types that kernels read and write, by their NumPy names."""
+"""Kernels read and write these dtypes, which go by their NumPy names."""
 
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")

@@ -1,4 +1,4 @@
-"""What every operation's problem has: a signature and its operands' types. And its plan."""
+"""A problem describes one call of a primitive, and a plan says how that call runs."""
 
 import math
 from dataclasses import dataclass, field, fields, replace
@@ -27,12 +27,13 @@ class ArrayType:
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """One call of a primitive. Every field but `operands` is a parameter of that primitive."""
+    """A problem describes one call. Every field but `operands` is a parameter of the primitive."""
 
     operands: tuple[ArrayType, ...]
     signature: Signature
     out_dtype: str
-    slices: tuple[Slice | None, ...] = ()  # For the first operands, whose types are the slices'.
+    # If operand i is read from a larger array, `slices[i]` says where. Its type is the slice's.
+    slices: tuple[Slice | None, ...] = ()
 
     def __str__(self) -> str:
         return f"{', '.join(map(str, self.operands))} -> {self.result}"
@@ -43,27 +44,27 @@ class Problem:
 
     @property
     def variant(self) -> str:
-        """For a tuning key: the parameters that bear on speed. Its spelling must not change."""
+        """Spells the parameters that affect speed. Stored tuning keys depend on this spelling."""
         return ""
 
     @property
     def tuned_as(self) -> Self:
-        """The problem whose tuning key, and so whose blueprint, this one shares."""
+        """Returns the problem whose tuning key, and so whose blueprint, this one shares."""
         return self
 
     @property
     def typical_values(self) -> dict[int, Any]:
-        """For timing: by their places, the operands for which random values would not do."""
+        """Maps an operand's position to the value to time it with, where random will not do."""
         return {}
 
     @property
     def typical_scales(self) -> dict[int, float]:
-        """For timing: by their places, the sizes of random operands that must not be about 1."""
+        """Maps an operand's position to the magnitude of the random values to time it with."""
         return {}
 
     @property
     def whole(self) -> str:
-        """The letters that cannot be split over devices."""
+        """Returns the letters of the axes that cannot be sharded."""
         return ""
 
     @cached_property
@@ -99,7 +100,7 @@ class Problem:
 
     @property
     def nbytes(self) -> int:
-        """The least traffic to device memory: each array once."""
+        """Returns the least possible memory traffic, which is every array moved once."""
         return sum(array.nbytes for array in (*self.operands, *self.results))
 
     def slice_of(self, operand: int) -> Slice | None:
@@ -109,7 +110,7 @@ class Problem:
         return tuple(extent(axis, self.sizes) for axis in view)
 
     def why_no_kernel(self) -> str | None:
-        """Why no kernel can serve this problem and what would work, or None if one can."""
+        """Explains why no kernel supports this problem, or returns None if one does."""
         if not all(isinstance(size, int) for size in self.sizes.values()):
             return "kernels are built for fixed shapes, and these are symbolic"
         if (longest := max(self.sizes.values(), default=1)) > MAX_EXTENT:
@@ -122,10 +123,10 @@ class Problem:
 
 @dataclass(frozen=True, kw_only=True)
 class DifferentiableProblem(Problem):
-    """An operation, its tangent, or the gradient that is that tangent's transpose.
+    """This describes an operation, its tangent (JVP), or its gradient (the tangent's transpose).
 
-    A derivative is linear in all but its first `fixed` operands. It maps changes in the operands
-    that `wrt` numbers to changes in the operation's results, or as a gradient the other way.
+    A derivative is linear in all but its first `fixed` operands. A tangent maps changes in the
+    operands at positions `wrt` to changes in the results, and a gradient maps the other way.
     """
 
     further_dtypes: tuple[str, ...] = ()
@@ -144,7 +145,7 @@ class DifferentiableProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """How one primitive runs.
+    """A plan says how one call runs: in which kernel, or why in XLA.
 
     Attributes:
         op: The operation's name.
@@ -159,4 +160,4 @@ class Plan:
     blueprint: Any = None
     reason: str
     estimated_seconds: float | None = None
-    _is_fallback: bool = field(default=False, repr=False)  # From what was asked for, to this.
+    _is_fallback: bool = field(default=False, repr=False)  # The call could not run as asked.

@@ -1,4 +1,4 @@
-"""Ranks a selector's candidates, and lets tuning listen to what it scores and refuses."""
+"""This module ranks a selector's candidates, and records them for the autotuner."""
 
 import contextlib
 import contextvars
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-_TIE = 1.03  # The model cannot tell times this close apart.
+_TIE = 1.03  # The cost model cannot tell times this close apart.
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Choice[Blueprint]:
 
 
 def ranked[B](choices: Iterable[Choice[B]]) -> list[Choice[B]]:
-    """Best first. Among those that tie with the fastest, the least complex is best."""
+    """Sorts the fastest first, but prefers the simplest of those that tie with the fastest."""
     by_time = sorted(choices, key=lambda choice: choice.seconds)
     survey().scored.extend(choice.blueprint for choice in by_time)
     tied = [choice for choice in by_time if choice.seconds <= by_time[0].seconds * _TIE]
@@ -35,6 +35,7 @@ _current: contextvars.ContextVar[Survey | None] = contextvars.ContextVar("survey
 
 @contextlib.contextmanager
 def listening() -> Iterator[Survey]:
+    """Records the blueprints that selectors score, and the errors that validation raises."""
     token = _current.set(heard := Survey())
     try:
         yield heard
@@ -43,5 +44,5 @@ def listening() -> Iterator[Survey]:
 
 
 def survey() -> Survey:
-    """One that nobody reads, unless somebody is listening."""
+    """Returns the survey that `listening` opened, or a throwaway one if none is open."""
     return _current.get() or Survey()

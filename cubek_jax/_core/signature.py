@@ -1,4 +1,4 @@
-"""Einsum-like signatures, which tie the axes of a primitive's operands to those of its result."""
+"""A signature ties the axes of a primitive's operands to those of its results, as in einsum."""
 
 import itertools
 import math
@@ -8,19 +8,20 @@ from dataclasses import dataclass
 
 from cubek_jax._core.arithmetic import MAX_EXTENT
 
-# How a kernel sees an array. Each entry is one axis, named by the letters folded into it.
+# A view is an array as a kernel sees it. Each entry is one axis, and holds the letters merged into
+# it.
 type View = tuple[str, ...]
 
 
 def letters(count: int, *, avoid: str = "") -> str:
-    """`count` axis names that are not in `avoid`."""
+    """Returns `count` axis names that are not in `avoid`."""
     supply: Iterator[str] = itertools.chain(string.ascii_letters, map(chr, itertools.count(0x100)))
     return "".join(itertools.islice((c for c in supply if c not in avoid), count))
 
 
 @dataclass(frozen=True)
 class Signature:
-    """One letter for each axis. An operand that lacks a letter is shared along that axis."""
+    """Each axis has a letter. An operand that lacks a letter is broadcast along that axis."""
 
     inputs: tuple[str, ...]
     output: str
@@ -38,7 +39,7 @@ class Signature:
         return (*self.inputs, *self.outputs)
 
     def batched(self, positions: Sequence[int | None]) -> "Signature":
-        """With a new axis at `positions` in the operands, and first in the results."""
+        """Adds vmap's axis, at `positions` in the operands and first in the results."""
         new = letters(1, avoid="".join(self.arrays))
         inputs = tuple(
             axes if at is None else axes[:at] + new + axes[at:]
@@ -54,10 +55,10 @@ def extent(axes: str, sizes: Mapping[str, int]) -> int:
 def fold_axes(
     arrays: Sequence[str], sizes: Mapping[str, int], *, apart: str = ""
 ) -> tuple[View, ...]:
-    """The views with the fewest axes that reshaping alone gives.
+    """Returns, for each array, the view with the fewest axes that a reshape can give.
 
-    Axes of size 1 go. Two axes fold into one when they are neighbours in every array that has
-    either, unless the second is in `apart` or the product would not fit an int32 index.
+    Axes of size 1 are dropped. Two axes merge when they are neighbours in every array that has
+    either, unless the second is in `apart` or their product would not fit an int32 index.
     """
     views = [[c for c in axes if sizes[c] != 1] for axes in arrays]
 

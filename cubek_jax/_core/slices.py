@@ -1,4 +1,4 @@
-"""An operand that is part of a larger array."""
+"""A kernel can read a slice of a larger array in place, with no copy."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from cubek_jax._core.signature import View
 
 @dataclass(frozen=True)
 class Slice:
-    """A box of `shape` at `starts`. The primitive is given the `whole` array in its place."""
+    """The slice has `shape` and begins at `starts`, in an array whose shape is `whole`."""
 
     starts: tuple[int, ...]
     shape: tuple[int, ...]
@@ -18,7 +18,7 @@ class Slice:
         return tuple(slice(at, at + size) for at, size in zip(self.starts, self.shape, strict=True))
 
     def in_view(self, axes: str, view: View) -> "Slice | None":
-        """None if the view reorders the axes, or folds them so that this is no longer a box."""
+        """Reshapes the slice to `view`, or returns None if it would no longer be a plain slice."""
         sides = dict(zip(axes, zip(self.starts, self.shape, self.whole, strict=True), strict=True))
         sides = {c: side for c, side in sides.items() if side[2] > 1}
         if list(sides) != [c for c in "".join(view) if c in sides]:

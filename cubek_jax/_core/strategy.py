@@ -1,4 +1,4 @@
-"""How a call gets its blueprint: forced by the caller, or inferred from hints."""
+"""A strategy says how a call gets its blueprint: forced by the caller, or inferred from hints."""
 
 import dataclasses
 import enum
@@ -9,19 +9,19 @@ from cubek_jax._core.tiling import TileMatmulKind
 
 
 class BlueprintStrategy:
-    """The base of `Forced` and `Inferred`. Both have `.blueprint` and `.hints`; one is None."""
+    """This is the base of `Forced` and `Inferred`. One of `.blueprint` and `.hints` is None."""
 
     blueprint: Any
     hints: Any
 
     @staticmethod
     def maybe_forced_default(blueprint: Any) -> "BlueprintStrategy":
-        """`Forced(blueprint)`, or `Inferred()` when `blueprint` is None."""
+        """Returns `Forced(blueprint)`, or `Inferred()` when `blueprint` is None."""
         return BlueprintStrategy.maybe_forced_or(blueprint, None)
 
     @staticmethod
     def maybe_forced_or(blueprint: Any, hints: Any) -> "BlueprintStrategy":
-        """`Forced(blueprint)`, or `Inferred(hints)` when `blueprint` is None."""
+        """Returns `Forced(blueprint)`, or `Inferred(hints)` when `blueprint` is None."""
         return Inferred(hints) if blueprint is None else Forced(blueprint)
 
 
@@ -49,17 +49,17 @@ class Inferred(BlueprintStrategy):
 
 @dataclass(frozen=True)
 class Inherited(Inferred):
-    """A derivative's. It obeys these hints where it can, and no error comes of them."""
+    """A derivative follows these hints where it can, and ignores them where it cannot."""
 
 
 def inherited(strategy: BlueprintStrategy, hints_type: type) -> Inferred:
-    """For a call's derivatives, which infer their own blueprints but keep to `MMA` tiles."""
+    """Returns the strategy of a call's derivatives, which inherit only a choice of `MMA` tiles."""
     kind = getattr(strategy.blueprint or strategy.hints, "tile_matmul", None)
     return Inherited(hints_type(tile_matmul=kind)) if kind is TileMatmulKind.MMA else Inferred()
 
 
 class CatalogEntry(NamedTuple):
-    """A strategy with a short `id` for programs and a `label` for people."""
+    """An entry names a strategy, with a short `id` for programs and a `label` for people."""
 
     id: str
     label: str
@@ -67,7 +67,7 @@ class CatalogEntry(NamedTuple):
 
 
 class AutotuneLevel(enum.Enum):
-    """How coarsely sizes are bucketed in a tuning key.
+    """The level sets how coarsely a tuning key rounds sizes, and so which calls share a tuning.
 
     `FULL` is exact. `MINIMAL`, `BALANCED` and `EXTENSIVE` round up to a power of 2.5, 2 and 1.5.
     """
@@ -82,18 +82,18 @@ class AutotuneLevel(enum.Enum):
 
 
 class Hints:
-    """The base of every operation's hints: a dataclass in which None means "infer it"."""
+    """Every operation's hints derive from this dataclass base. A field left at None is inferred."""
 
     def constraints(self) -> dict[str, Any]:
-        """The fields that are set."""
+        """Returns the fields that are set."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def wishes(self) -> dict[str, Any]:
-        """Another name for `constraints`."""
+        """Returns the same as `constraints`."""
         return self.constraints()
 
     def _allow(self, blueprint: Any) -> bool:
-        """Whether `blueprint` meets every constraint."""
+        """Returns whether `blueprint` meets every constraint."""
         every = vars(getattr(blueprint, "tiling", blueprint)) | vars(blueprint)
         fields = {name: value for name, value in every.items() if value is not None}
 
@@ -107,7 +107,7 @@ class Hints:
         )
 
     def __str__(self) -> str:
-        """A suffix for a kernel's name, such as `_tile_64xAx16`, where A leaves an axis open."""
+        """Returns a suffix for a kernel's name, such as `_tile_64xAx16`. "A" means inferred."""
         return "".join(f"_{name}_{_spell(value)}" for name, value in self.constraints().items())
 
 

@@ -1,4 +1,4 @@
-"""Tiles, partitions and stages, and the choice of one instruction's size."""
+"""These types say how a matmul is divided among blocks, workers and instructions."""
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from cubek_jax._core.validation import counts
 
 
 class TileSize(NamedTuple):
-    """A size along the rows, the columns and the contracted axis of a matmul."""
+    """This is a size along a matmul's rows (m), columns (n) and contracted axis (k)."""
 
     m: int
     n: int
@@ -21,11 +21,11 @@ class TileSize(NamedTuple):
 
 
 class TileMatmulKind(enum.Enum):
-    """What multiplies one tile.
+    """This names the instruction that multiplies one tile, and so the worker that issues it.
 
-    `WGMMA` is Hopper's tensor-core instruction, and its worker is a warpgroup. `MMA` is that of
-    every GPU since Ampere, `mma.sync`, and its worker is a warp. `REGISTER` is CubeK's unit tile,
-    whose worker is one thread doing FMAs, which round nothing to TF32.
+    `WGMMA` is Hopper's tensor-core instruction, and its worker is a warpgroup. `MMA` is `mma.sync`,
+    which every GPU since Ampere has, and its worker is a warp. `REGISTER` uses no tensor cores: its
+    worker is one thread doing FMAs, so f32 is not rounded to TF32.
     """
 
     WGMMA = "wgmma"
@@ -38,7 +38,7 @@ class TileMatmulKind(enum.Enum):
 
 @dataclass(frozen=True, init=False)
 class TilingScheme:
-    """How a matmul is cut up. Each level is `(m, n, k)`.
+    """A tiling scheme divides a matmul at three levels, each given as `(m, n, k)`.
 
     Attributes:
         tile: The elements of one instruction.
@@ -58,17 +58,17 @@ class TilingScheme:
 
     @cached_property
     def block(self) -> TileSize:
-        """The elements that one block covers in one step of its main loop."""
+        """The size, in elements, that one block covers in one step of its main loop."""
         levels = zip(self.tile, self.partition, self.stage, strict=True)
         return TileSize(*(tile * tiles * workers for tile, tiles, workers in levels))
 
 
 @runtime_checkable
 class TilingArgs(Protocol):
-    """Hints that carry a tile kind, so that a caller can set it without knowing their fields."""
+    """Hints with this protocol let a caller set the tile kind without knowing their fields."""
 
     def with_tile_matmul(self, kind: TileMatmulKind) -> Self:
-        """A copy that asks for `kind`."""
+        """Returns a copy that asks for `kind`."""
         ...
 
 

@@ -1,4 +1,4 @@
-"""Checks on the fields of blueprints and hints. Each error names the field, value and limit."""
+"""These functions check blueprints and hints. Each error names the field, value and limit."""
 
 import operator
 from collections.abc import Callable, Collection
@@ -46,7 +46,7 @@ def set_count(owner: object, field: str, *, optional: bool = False) -> None:
 
 
 def counts(field: str, value: Any, axes: str, *, optional: bool = False) -> tuple[Any, ...]:
-    """`value` as a tuple with one positive int (or None, if `optional`) for each of `axes`."""
+    """Checks that `value` has one positive int (or None, if `optional`) for each of `axes`."""
     if isinstance(value, tuple | list) and len(value) == len(axes):
         parts = [
             part and operator.index(part)

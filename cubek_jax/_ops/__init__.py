@@ -1,1 +1,1 @@
-"""One folder for each operation, with the same file names in each."""
+"""Each operation has a folder here, and the folders use the same file names."""

@@ -1,1 +1,1 @@
-"""Parts of the memory-bound kernels that fold or normalise rows."""
+"""The reduction, softmax and norm kernels share this code for walking along rows."""

@@ -1,4 +1,4 @@
-"""What the kernels of reductions and softmax share: blocks, their rows, and a fold along them."""
+"""This module launches blocks over an array's rows, and folds (reduces) along each row."""
 
 import functools
 import math
@@ -22,9 +22,9 @@ from cubek_jax._kernels.rows.iterator import FlatRowIterator, RowIterator, RowTi
 
 @dataclass(frozen=True)
 class Fold:
-    """`identity` has a constant for each array of the state that `read` gives for a tile."""
+    """A fold reduces a row to a state, which is a list of arrays."""
 
-    identity: Sequence[tuple[Any, Any]]  # A value and a dtype.
+    identity: Sequence[tuple[Any, Any]]  # Each array of the state starts at a (value, dtype).
     read: Callable[[RowTile], State]
     combine: Callable[[State, State], State]
     along: Callable[..., State]
@@ -45,7 +45,7 @@ class RowBlocks:
         outs: Sequence[jax.ShapeDtypeStruct],
         name: str,
     ) -> Sequence[jax.Array]:
-        """Calls `visit(iterator, split, *operands, *outs)` on every block's rows."""
+        """Launches a kernel whose blocks call `visit(iterator, split, *operands, *outs)`."""
 
         def body(*gmems: Ref) -> None:
             split, *numbers = indexing.unravel(lax.axis_index(launch.BLOCK), self.each.grid)
@@ -59,13 +59,13 @@ class RowBlocks:
         return arrays[len(operands) :]
 
     def shape(self, axes: Sequence[int]) -> tuple[int, ...]:
-        """The shape in which a kernel takes an array that has these axes."""
+        """Returns the shape in which the kernel takes an array that has these axes."""
         shape = tuple(self.each.rows.extents[axis] for axis in axes)
         is_flat = self.each.reads_flat_rows and self.each.rows.axis in axes
         return (math.prod(shape),) if is_flat else shape
 
     def arrange(self, x: jax.Array, operand: int) -> jax.Array:
-        """An operand as the kernel takes it."""
+        """Reshapes an operand for the kernel, and repeats it if `FlatRowIterator` needs that."""
         each, axes = self.each, self.each.rows.axes_of(operand)
         x = x.reshape(self.shape(axes))
         if each.reads_flat_rows and axes == [each.rows.axis]:
@@ -73,7 +73,7 @@ class RowBlocks:
         return x
 
     def fold(self, fold: Fold, iterator: RowIterator, split: Index) -> State:
-        """One state for each row, of this split's share of it. Threads exchange only at the end."""
+        """Reduces this split's share of each row. Threads exchange values only at the end."""
         first, count, has_ends = iterator.split_range(self.each.blueprint.splits, split)
 
         def step(number: Index, state: State) -> State:
@@ -106,7 +106,7 @@ class RowBlocks:
         self.registers.store(gmem.at[split], iterator.starts, self.each.rows.kept, value)
 
     def _parts(self, state: State) -> list[State]:
-        """A state of several arrays is kept for one load's worth of a row, to spare registers."""
+        """Cuts a state of several arrays into pieces one load wide, which saves registers."""
         tile, axis = self.each.tile, self.each.rows.axis
         if len(state) == 1 or tile.repeats[axis] == 1:
             return [state]

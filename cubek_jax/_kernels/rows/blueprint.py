@@ -1,4 +1,4 @@
-"""The hints, the blueprint and the catalog of strategies that reductions and softmax take."""
+"""Reductions, softmax and the norms share these hints, this blueprint and these strategies."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,7 +16,7 @@ _PARALLEL = "parallel_output_vectorization"
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceHints(Hints):
-    """Constraints on a `ReduceBlueprint`.
+    """These hints constrain the `ReduceBlueprint` that is inferred.
 
     Attributes:
         routine: Who owns one output; see `ReduceBlueprint`.
@@ -42,7 +42,7 @@ class ReduceHints(Hints):
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceBlueprint:
-    """Every choice that shapes the pass that reads a reduction's input. Later ones are inferred.
+    """This fixes the kernel that reads a reduction's input. Any later passes are inferred.
 
     Attributes:
         routine: Who owns one output. `"unit"`: one thread, with no exchange. `"plane"`: the lanes
@@ -72,7 +72,7 @@ class ReduceBlueprint:
 
 
 def reduce_strategies() -> list[CatalogEntry]:
-    """CubeK's six strategies for a reduction: each routine, serial and then parallel."""
+    """Returns CubeK's six strategies for a reduction: each routine, serial and then parallel."""
     return [
         CatalogEntry(
             f"{routine}_{name}",

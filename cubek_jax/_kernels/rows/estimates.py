@@ -1,7 +1,7 @@
-"""The candidates for a pass over rows, and their estimated registers and times.
+"""This module lists the candidates for a pass over rows, and estimates their registers and time.
 
-The registers are fitted to ptxas's counts. They are low for a short sum, which the compiler may
-unroll whole. That kernel then has more loads in flight too, which makes up for its fewer blocks.
+The register counts are fitted to ptxas's. They are too low for a short sum, which the compiler may
+unroll fully, but that kernel has more loads in flight to make up for its fewer resident blocks.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from cubek_jax._core import ITEMSIZE, ceil_div
 from cubek_jax._kernels.rows.blueprint import ROUTINES, ReduceBlueprint, ReduceHints
 from cubek_jax._kernels.rows.geometry import MAX_SPLITS, Pass, Rows
 
-_MAX_PARTIAL_SHARE = 0.015  # Of a large input's bytes, for the partial results of its splits.
+_MAX_PARTIAL_SHARE = 0.015  # Partial results may take this share of a large input's bytes.
 _SMALL_BYTES = 2**16
 _MOST_REGISTERS = 255
 
@@ -23,7 +23,7 @@ _MOST_REGISTERS = 255
 def candidates(
     rows: Rows, device: Device, hints: ReduceHints, *, partials: int, inputs: int = 1
 ) -> Iterator[Pass]:
-    """A pass reads `inputs` arrays, and a split writes `partials` values for each row."""
+    """Yields passes that read `inputs` arrays, and write `partials` values per row and split."""
     wanted = hints.parallel_output_vectorization
     flags = [wanted] if wanted is not None else [False, True][: 1 + rows.is_contiguous]
     nbytes = math.prod(rows.extents) * rows.itemsize
@@ -35,7 +35,7 @@ def candidates(
         whole = Pass(rows, replace(draft, loads=loads))
         yield whole
         resident = cost.resident_blocks(device, fold_registers(whole, inputs))
-        # One wave of blocks, or enough that a last, partial wave matters little.
+        # Try one wave of blocks, and enough waves that a last, partial one matters little.
         for waves in 1, 4:
             filling = waves * resident // math.prod(whole.grid)
             if (splits := min(filling, whole.tiles // 2, affordable, MAX_SPLITS)) > 1:
@@ -43,7 +43,7 @@ def candidates(
 
 
 def fold_registers(each: Pass, inputs: int = 1) -> int:
-    """For a loop over tiles. A misaligned row's two ends are read apart, which takes more."""
+    """Estimates the registers of a loop over tiles. A misaligned row's two ends take more."""
     elements, ends = each.tile.thread_elements * inputs, 1.5 if each.reads_flat_rows else 1
     return min(_MOST_REGISTERS, round((28 + elements) * ends))
 
@@ -56,7 +56,7 @@ def seconds(
     waits: int | None = None,
     registers: int | None = None,
 ) -> float:
-    """A pass that moves the array `sweeps` times, and whose blocks each wait for `waits` loads."""
+    """Estimates a pass that moves the array `sweeps` times, with `waits` loads in sequence."""
     tile, rows = each.tile, each.rows
     waits = waits or ceil_div(each.tiles, each.blueprint.splits)
     # The last block of a ragged kept axis does two tiles, one after the other.
@@ -78,7 +78,7 @@ def seconds(
 
 
 def combining_seconds(each: Pass, device: Device) -> float:
-    """A second pass, with the gap before it and a few steps of its own (guessed)."""
+    """Estimates the second pass that combines splits. Its four latencies are a guess."""
     if each.blueprint.splits == 1:
         return 0.0
     waiting = device.launch_seconds + 4 * device.memory_latency_seconds
@@ -86,10 +86,10 @@ def combining_seconds(each: Pass, device: Device) -> float:
 
 
 def registers_to_map(elements: int) -> int:
-    """For a tile that is read, changed and written."""
+    """Estimates the registers of a kernel that reads, changes and writes one tile."""
     return min(_MOST_REGISTERS, 14 + elements)
 
 
 def registers_to_hold(elements: float) -> int:
-    """For rows that stay in registers, most of them beside their exponentials."""
+    """Estimates the registers that keep whole rows on chip, beside their exponentials."""
     return min(_MOST_REGISTERS, round(20 + 1.75 * elements))

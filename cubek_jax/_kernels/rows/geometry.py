@@ -1,4 +1,4 @@
-"""Arrays seen as rows along one axis, and the tile and the grid that follow from a blueprint."""
+"""This module views arrays as rows along one axis, and derives a blueprint's tile and grid."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,27 +15,27 @@ from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
 MAX_SPLITS = 8192
 _LINE_LANES = 8  # Eight 16-byte loads side by side fill a cache line.
 _PARALLEL_ROWS = 4  # Their f32 results make one 16-byte store.
-_MAX_THREAD_ELEMENTS = 32  # With several rows a worker. Each may keep two registers of state.
+_MAX_THREAD_ELEMENTS = 32  # This applies with several rows per worker, whose state takes room.
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A row runs along `view[axis]`, which is never the first. An operand may lack any axis."""
+    """Each row runs along `view[axis]`, which is never the first. An operand may lack any axis."""
 
     view: View
     extents: tuple[int, ...]
     axis: int
     operands: tuple[View, ...]
-    itemsize: int  # The widest among the arrays that are read or written row by row.
+    itemsize: int  # This is the widest of the arrays that are read or written row by row.
 
     @classmethod
     def along(
         cls, row: str, axes: str, inputs: Sequence[str], sizes: Mapping[str, int], itemsize: int
     ) -> Self:
-        """`axes` holds the letters of all `inputs`, and those of `row` side by side."""
+        """Makes rows along the letters `row`, which are adjacent in `axes`."""
         ordered = ["".join(c for c in axes if c in own) for own in inputs]
         view, folded, *operands = fold_axes([axes, row, *ordered], sizes)
-        # An axis of size 1 stands in for a row, or for what comes before it, where there is none.
+        # If there is no row axis, or no axis before it, an axis of size 1 is added.
         view = view if folded else (*view, "")
         axis = view.index(folded[0]) if folded else len(view) - 1
         view, axis = (view, axis) if axis else (("", *view), 1)
@@ -61,7 +61,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Pass:
-    """One kernel launch over `rows`."""
+    """A pass is one kernel launch over `rows`."""
 
     rows: Rows
     blueprint: ReduceBlueprint
@@ -72,17 +72,17 @@ class Pass:
 
     @property
     def partial_shape(self) -> tuple[int, ...]:
-        """One value for each split of each row."""
+        """The result holds one value for each split of each row."""
         return self.blueprint.splits, *(self.rows.extents[axis] for axis in self.rows.kept)
 
     @property
     def tiles(self) -> int:
-        """How many cover a row."""
+        """This many tiles cover one row."""
         return ceil_div(self.rows.length, self.tile.shape[self.rows.axis])
 
     @cached_property
     def reads_flat_rows(self) -> bool:
-        """Whether each block takes one long, misaligned row, and reads its aligned middle."""
+        """A long, misaligned row gets its own block, which reads the aligned middle in vectors."""
         rows, nbytes = self.rows, self.rows.length * self.rows.itemsize
         return (
             self.blueprint.routine == "cube"

@@ -1,4 +1,4 @@
-"""A block's iterator along its rows, tile by tile, with direct loads and stores."""
+"""These iterators walk a block along its rows, tile by tile, loading straight into registers."""
 
 import functools
 import itertools
@@ -19,20 +19,20 @@ from cubek_jax._kernels.common.registers import Registers, Starts
 
 @dataclass(frozen=True)
 class RowTile:
-    """A tile of the rows. Where it is `repeated`, another tile counts the same elements."""
+    """This is one tile of the rows. `repeated` marks the elements that another tile counts."""
 
     registers: Registers
     axis: int
     starts: Starts
     repeated: jax.Array | None
-    origin: Index | None = None  # Where the row starts in arrays that are passed flat.
-    period_origin: Index = 0  # Where an array that all rows share starts over.
+    origin: Index | None = None  # In arrays that are passed flattened, the row starts here.
+    period_origin: Index = 0  # An array that all rows share starts over here.
 
     def load(self, gmem: Ref, axes: Sequence[int], dtype: Any = None) -> jax.Array:
         return self.registers.load(gmem, *self._addressed(axes), dtype)
 
     def store(self, gmem: Ref, value: jax.Array) -> None:
-        """Overlapping tiles may round an element differently, so a barrier settles which stays."""
+        """Stores `value`. Overlapping tiles may round differently, so a barrier orders them."""
         tile = self.registers.tile
         axes = range(len(tile.extents))
         is_ragged = (tile.whole_tiles[a] < tile.covering_tiles[a] for a in axes if a != self.axis)
@@ -53,7 +53,7 @@ class RowTile:
 
 @dataclass(frozen=True)
 class RowIterator:
-    """The rows at `starts`, in tiles along `axis`. The last tile is moved back to fit."""
+    """This walks the rows at `starts` along `axis`. The last tile is moved back to fit."""
 
     registers: Registers
     axis: int
@@ -72,11 +72,11 @@ class RowIterator:
         )
 
     def ends(self) -> list[RowTile]:
-        """What comes before the first tile and after the last, if anything does."""
+        """Returns the short tiles before the first full one and after the last, if any."""
         return []
 
     def split_range(self, splits: int, split: Index) -> tuple[Index, Index, list[Any]]:
-        """A split's first tile, its count of them, and whether it has each of the two ends.
+        """Returns a split's first tile, its number of tiles, and whether it owns each of `ends`.
 
         The last two tiles may overlap, so one split takes both, and no element has two writers.
         """
@@ -89,10 +89,10 @@ class RowIterator:
 
 @dataclass(frozen=True)
 class FlatRowIterator(RowIterator):
-    """One row of flattened arrays, starting anywhere: an aligned middle and two short ends.
+    """This walks one misaligned row of a flattened array: an aligned middle and two short ends.
 
-    `registers` is one row tall, and no longer than the middle. Rows' alignments recur with a period
-    of one vector, so an array that all rows share is passed repeated that many times.
+    `registers` is one row tall, and no longer than the middle. Alignment repeats every `vector`
+    rows, so an array that all rows share is passed repeated that many times.
     """
 
     length: int
@@ -144,7 +144,7 @@ def reduce_tiles(
     combine: Callable[[jax.Array, jax.Array], jax.Array],
     along: Callable[..., jax.Array],
 ) -> jax.Array:
-    """One value for each row. Tiles of one shape are combined before threads exchange."""
+    """Reduces each row. Tiles of one shape are combined first, so threads exchange less often."""
     groups = itertools.groupby(zip(tiles, values, strict=True), lambda pair: pair[0].registers)
     totals = (
         registers.reduce(along, functools.reduce(combine, (x for _, x in group)), tiles[0].axis)

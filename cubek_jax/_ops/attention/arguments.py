@@ -1,4 +1,4 @@
-"""Checks attention's arrays and numbers, and turns them into its primitive's operands."""
+"""This module checks attention's arguments, and turns them into its primitive's operands."""
 
 import numbers
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from cubek_jax._runtime.frontend.arguments import (
 FUNCTION = "dot_product_attention"
 _COARSE_ALGORITHMS = "DEFAULT", "TF32_TF32_F32", "F16_F16_F32", "BF16_BF16_F32", "BF16_BF16_F32_X3"
 
-type Sizes = Mapping[str, int]  # By the letters of `LOGITS`.
+type Sizes = Mapping[str, int]  # The keys are the letters of `LOGITS`.
 
 
 class Operand(NamedTuple):
@@ -106,12 +106,12 @@ def integers(name: str, value: Any) -> jax.Array:
 
 
 def as_int32(name: str, value: Any) -> jax.Array:
-    """What is out of range saturates."""
+    """Values that are out of range saturate."""
     return saturated_int32(integers(name, value))
 
 
 def parse_parts(precision: Any, dtype: Any) -> int:
-    """Two bf16 parts hold more of an f32 number than TF32 does, and three hold all of it."""
+    """Counts the bf16 terms that stand for an f32: two are finer than TF32, and three exact."""
     precision = resolve_precision(precision)
     if dtype != jnp.float32:
         return 1
@@ -131,7 +131,7 @@ def parse_sinks(sinks: Any, dtype: Any, sizes: Sizes) -> Operand:
 
 
 def indices_of(sizes: Sizes, offset: jax.Array | None) -> list[jax.Array]:
-    """A score function's four, each along its own axis of the logits."""
+    """Returns a score function's batch, head, query and key indices, each along its own axis."""
     shape = sizes["b"], sizes["k"] * sizes["g"], sizes["t"], sizes["s"]
     batch, head, q, kv = (
         lax.broadcasted_iota(jnp.int32, [n if x == axis else 1 for x, n in enumerate(shape)], axis)
@@ -173,12 +173,12 @@ def per_logit(name: str, x: jax.Array, sizes: Sizes) -> Operand:
 
 
 def by_head(x: jax.Array, sizes: Sizes, sides: str = "ts") -> Operand:
-    """From `[batch, heads, *sides]`, of which any may be 1."""
+    """Splits the heads of `[batch, heads, *sides]` by key head, and drops axes of size 1."""
     grouped = (1, 1) if x.shape[1] == 1 else (sizes["k"], sizes["g"])
     return squeezed(x.reshape(x.shape[0], *grouped, *x.shape[2:]), f"bkg{sides}")
 
 
 def squeezed(x: jax.Array, axes: str, *, keeping: str = "") -> Operand:
-    """Without its axes of size 1."""
+    """Drops the axes of size 1, except those in `keeping`."""
     units = [i for i, c in enumerate(axes) if x.shape[i] == 1 and c not in keeping]
     return Operand(lax.squeeze(x, units), "".join(c for i, c in enumerate(axes) if i not in units))

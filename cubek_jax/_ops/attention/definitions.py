@@ -1,4 +1,4 @@
-"""Arithmetic that the kernels and plain JAX share."""
+"""Attention's kernels and its plain JAX version share this arithmetic."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from cubek_jax._ops.attention.options.band import MAX_WINDOW, Band, Window
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._runtime.frontend.arguments import broadcast
 
-MIN_SCALE = 1e-30  # Far from where a GPU flushes to zero.
+MIN_SCALE = 1e-30  # This is far above where a GPU flushes to zero.
 
 
 def scale_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> jax.Array | float:
@@ -19,7 +19,7 @@ def scale_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> ja
 
 
 def softmax_scale_of(problem: AttentionProblem, scale: jax.Array | float) -> jax.Array | float:
-    """The positive factor from a score to a logit. It costs nothing inside an exponential."""
+    """Returns the positive factor from a score to a logit, which an exponential applies free."""
     if problem.scores_are_logits:
         return 1.0
     return problem.scale or lax.max(lax.abs(scale), jnp.asarray(MIN_SCALE, jnp.result_type(scale)))
@@ -28,7 +28,7 @@ def softmax_scale_of(problem: AttentionProblem, scale: jax.Array | float) -> jax
 def softmax_scale_per_query(
     problem: AttentionProblem, operands: Mapping[str, jax.Array], axes: str
 ) -> jax.Array | float:
-    """Outside a kernel, where a mapped scale has some of these `axes`."""
+    """Returns `softmax_scale_of` outside a kernel, with a vmapped scale broadcast to `axes`."""
     return softmax_scale_of(problem, problem.scale or _along(problem, operands, "scale", axes))
 
 
@@ -39,7 +39,7 @@ def logsumexp(
     log_row_sum: jax.Array,
     shift: jax.Array | float = 0.0,
 ) -> jax.Array:
-    """With any sink, and with the keys' logits raised by `shift`."""
+    """Returns each row's logsumexp, including any sink, with the keys' logits raised by `shift`."""
     axes = problem.signature.outputs[1]
     largest = row_max * softmax_scale_per_query(problem, operands, axes)
     of_keys = jnp.where(row_max == -jnp.inf, row_max, largest + log_row_sum + shift)
@@ -55,7 +55,7 @@ def sink_gap(
     axes: str,
     sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """How far a row's sink lies above its largest logit. `sinks` may stand in for the operand."""
+    """Returns how far a row's sink lies above its largest logit. `sinks` overrides the operand."""
     sinks = _along(problem, operands, "sinks", axes) if sinks is None else sinks
     gap = sinks - row_max * softmax_scale_per_query(problem, operands, axes)
     return jnp.where(sinks == -jnp.inf, sinks, gap)
@@ -67,7 +67,7 @@ def share_of_keys(
     row_max: jax.Array,
     log_row_sum: jax.Array,
 ) -> jax.Array:
-    """The fraction of each row's softmax that falls on real keys, and not on the sink."""
+    """Returns the fraction of each row's softmax that falls on real keys, and not on the sink."""
     if "sinks" not in operands:
         return jnp.ones_like(row_max)
     gap = sink_gap(problem, operands, row_max, problem.signature.outputs[1])
@@ -98,7 +98,7 @@ def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Ban
 
 
 class Extremes:
-    """`jnp.minimum` and `jnp.maximum`, but ints stay ints, which a kernel need not compute."""
+    """These act as `jnp.minimum` and `jnp.maximum` do, but keep Python ints static."""
 
     @staticmethod
     def minimum(a: jax.Array | int, b: jax.Array | int) -> jax.Array | int:

@@ -1,4 +1,4 @@
-"""What attention's options do to the logits and the weights of some queries, in plain JAX."""
+"""This module applies attention's options to the logits and the weights, in plain JAX."""
 
 import functools
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ type Named = Mapping[str, jax.Array]
 
 @dataclass(frozen=True)
 class Logits:
-    """Those of `count` queries from the `first`. The operands have no axis that `vmap` added."""
+    """This covers `count` queries, starting at `first`. No operand has an axis from `vmap`."""
 
     problem: AttentionProblem
     given: Named
@@ -37,7 +37,7 @@ class Logits:
     count: int
 
     def of(self, role: str, like: str | None = None) -> jax.Array:
-        """An operand's part for these queries."""
+        """Slices an operand down to these queries. `like` names an operand with the same axes."""
         x, axes = self.given[role], self._axes(like or role)
         queries, keys = self.problem.sizes["t"], self.problem.sizes["s"]
         if self.count == queries:
@@ -50,7 +50,7 @@ class Logits:
         return x
 
     def aligned(self, role: str) -> jax.Array:
-        """With an axis for each of the logits'."""
+        """Returns an operand with the logits' five axes, ready to broadcast against them."""
         x, axes = self.of(role), self._axes(role)
         if DIAGONALS in axes:
             x, axes = _toeplitz(x, self.count, self.problem.sizes["s"]), axes[:-1] + "ts"
@@ -58,7 +58,7 @@ class Logits:
 
     @cached_property
     def visible(self) -> jax.Array | None:
-        """True where a logit is visible. It broadcasts to their shape, and is None if all are."""
+        """This mask broadcasts to the logits' shape. It is None if every logit is visible."""
         problem = self.problem
         row = lax.broadcasted_iota(jnp.int32, (1, 1, 1, self.count, 1), 3) + self.first
         column = lax.broadcasted_iota(jnp.int32, (1, 1, 1, 1, problem.sizes["s"]), 4)
@@ -75,7 +75,7 @@ class Logits:
         return functools.reduce(jnp.logical_and, keeps) if keeps else None
 
     def modified(self, logits: jax.Array) -> jax.Array:
-        """After the cap, the bias and the score function."""
+        """Applies the soft cap, the bias and the score function, in that order."""
         problem = self.problem
         if cap := problem.soft_cap:
             logits = cap * jnp.tanh(logits / cap)
@@ -90,7 +90,7 @@ class Logits:
         return jnp.broadcast_to(evaluator(steps, inputs, len(LOGITS))(len(steps) - 1), logits.shape)
 
     def with_sinks(self, logits: jax.Array) -> jax.Array:
-        """As one more key."""
+        """Appends any sink's logit as one more key."""
         if not self.problem.has("sinks"):
             return logits
         sinks = jnp.broadcast_to(self.aligned("sinks"), (*logits.shape[:-1], 1))
@@ -105,7 +105,7 @@ class Logits:
         return jnp.where(drops, 0, weights / (1 - rate))
 
     def _guarded(self, x: jax.Array) -> jax.Array:
-        """A hidden logit's derivative may be NaN, and must not reach `x`'s."""
+        """Stops the gradient at masked logits, where the score function's may be NaN."""
         return x if self.visible is None else jnp.where(self.visible, x, lax.stop_gradient(x))
 
     def _axes(self, role: str) -> str:
@@ -113,7 +113,7 @@ class Logits:
 
 
 def _toeplitz(diagonals: jax.Array, rows: int, columns: int) -> jax.Array:
-    """Cuts rows one shorter than it laid them out, since a gather's gradient has no order."""
+    """Expands diagonals to a matrix by reshaping, as a gather's gradient is not deterministic."""
     *outer, count = diagonals.shape
     padded = jnp.pad(diagonals, [(0, 0)] * len(outer) + [(0, 1)])
     flat = jnp.tile(padded, rows)[..., rows - 1 : rows - 1 + rows * count]

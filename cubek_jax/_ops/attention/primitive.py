@@ -1,7 +1,7 @@
-"""Attention's primitives.
+"""This module defines attention's three primitives: forward, tangent and gradient.
 
-The forward one's JVP binds a linear tangent, whose transpose is the fused gradients, and the
-reverse. So `grad` and `jvp` hold only kernels, while higher orders still work, through XLA.
+The forward one's JVP binds the tangent, and the tangent and the gradient are each other's
+transposes. So `grad` and `jvp` run only kernels, while higher derivatives fall back to XLA.
 """
 
 import dataclasses
@@ -59,7 +59,7 @@ def _derivative(
     params: Mapping[str, Any],
     **others: Any,
 ) -> list[jax.Array]:
-    """`results` gives the axes and the dtype of each."""
+    """Binds the tangent or the gradient primitive. `results` holds each result's (axes, dtype)."""
     values, inputs = zip(*operands.values(), strict=True)
     (axes, *further_axes), dtypes = zip(*results, strict=True)
     dtype, *further_dtypes = (jnp.dtype(x).name for x in dtypes)
@@ -99,7 +99,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     residuals = map(Operand, (out, row_max, *others), (out_axes, *further[1:]))
     given |= zip(RESIDUALS, residuals, strict=False)
 
-    terms: list[Sequence[jax.Array | None]] = []  # Of the output's and the logsumexp's tangents.
+    terms: list[Sequence[jax.Array | None]] = []  # Each adds to (d_out, d_lse).
     if wrt:
         linear = {f"d_{name}": tangent for name, tangent in wrt.items()}
         types = [(out_axes, out.dtype), (axes, lse.dtype)]
@@ -172,7 +172,7 @@ def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[j
 
 
 def _kernel_groups(problem: AttentionProblem, wanted: Collection[str]) -> list[list[str]]:
-    """The gradients that each kernel computes."""
+    """Groups the wanted gradients by the kernel that computes them."""
     pair = ["key", "value"]
     if set(pair) <= set(wanted) and selector.sums_keys_and_values_together(problem):
         return [pair, *([name] for name in wanted if name not in pair)]
@@ -195,7 +195,7 @@ def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[
 
 
 def _in_xla(function: Any) -> dict[str, Any]:
-    """An operation's reference, and the same a few queries at a time."""
+    """Returns an `Operation`'s two XLA versions: all queries at once, and a chunk at a time."""
     whole, in_chunks = (
         functools.partial(centring.on_centred_keys, functools.partial(function, in_chunks=x))
         for x in (False, True)

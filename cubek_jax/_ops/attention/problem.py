@@ -1,4 +1,4 @@
-"""The problems of attention and of its derivatives.
+"""This module describes a call of attention, or of one of its derivatives.
 
 Axes have fixed letters: `b` the batch, `k` the key heads, `g` the query heads that share one, `t`
 the queries, `s` the keys, `d` the head dim and `e` the value dim. A few operands have capitals of
@@ -18,23 +18,23 @@ from cubek_jax._core import FLOATS, ArrayType, MaskProgram, Problem, Signature
 from cubek_jax._ops.attention.options.band import CAUSAL, MAX_LENGTH, UNLIMITED, Window
 from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram
 
-DIAGONALS = "R"  # Numbered `key - query + queries - 1`.
-PAGED, PAGE_TABLE = "PW", "bJ"  # The pages and the keys of one; the pages of an example.
+DIAGONALS = "R"  # Diagonals are numbered `key - query + queries - 1`.
+PAGED, PAGE_TABLE = "PW", "bJ"  # P counts pages, W a page's keys, and J a sequence's pages.
 _UNSPLIT = DIAGONALS + PAGED + PAGE_TABLE[1:] + "".join(TABLES.values())
 LETTERS = "bkgtsde" + _UNSPLIT
 LOGITS = "bkgts"
 OUT, PER_QUERY = "btkge", "bkgt"
 MAX_HEAD_DIM = 256
-PAGE_GRANULE = 8  # The rows of a swizzled tile, which is the least that TMA can copy of a page.
+PAGE_GRANULE = 8  # TMA copies at least one swizzled tile of a page, which has this many rows.
 
-# What the backward kernels keep from the forward one. A logit's score is the logit itself if
-# `scores_are_logits`, and else the logit over |scale|. `row_max` is a row's largest score, and
-# `log_row_sum` its logsumexp less its largest logit. Their sum would lose `log_row_sum` to rounding
-# in a row of large logits, such as one that a bias of -1e9 covers. A sink counts in neither.
-# The remainder is in `remainder.py`.
+# The backward kernels read these from the forward one. A score is the logit itself if
+# `scores_are_logits`, and otherwise the logit over |scale|. `row_max` is a row's largest score, and
+# `log_row_sum` its logsumexp less its largest logit. They are kept apart because their sum would
+# round `log_row_sum` away among large logits, as under a bias of -1e9. Neither counts a sink.
+# `remainder.py` explains the remainder.
 RESIDUALS = ("out", "row_max", "log_row_sum", "remainder")
 
-# The `wrt` of a backward pass that is one kernel.
+# A backward pass that runs as one kernel has this `wrt`.
 ALL_THREE: tuple[str, ...] = ("key", "value", "query")
 
 # Stored tuning keys list the operands, so their order and these spellings must not change.
@@ -44,7 +44,8 @@ ROLES = (
     *("left", "right", "sinks", "query_seeds", "key_seeds", "kept", "page_table", *TABLES),
 )
 CENTRE = "centre"  # Only a call that is differentiated has this operand: see `centring.py`.
-BAND = "offset", "query_lengths", "key_lengths", "left", "right"  # With the window, they give it.
+# These and the window make a `Band`.
+BAND = "offset", "query_lengths", "key_lengths", "left", "right"
 TERM = "term"  # A score function's terms are numbered, and follow `ROLES`.
 _PER_LOGIT = (
     *("bias", "keep", "query_segments", "key_segments", "query_seeds", "key_seeds", "kept", TERM),
@@ -56,15 +57,15 @@ _IN_TUNING_KEYS = {"row_max": "top", "log_row_sum": "log_total"}
 class AttentionProblem(Problem):
     """The results are the output, the logsumexp, `row_max`, `log_row_sum` and any remainder."""
 
-    roles: tuple[str, ...]  # A name for each operand.
-    scale: float | None  # Positive. Any other scale is an operand.
+    roles: tuple[str, ...]  # Each operand has a name from `ROLES`.
+    scale: float | None  # This is positive. A traced, negative or extreme scale is an operand.
     soft_cap: float | None
     window: Window  # `is_causal` makes its right side 0. "left" and "right" may narrow it.
     mask: MaskProgram | None
     score_mod: ScoreProgram | None = None
-    dropout_rate: float = 0.0  # Either the seeds or "kept" say which weights go.
-    parts: int = 1  # How many bf16 numbers stand for each f32 one, on tensor cores.
-    # Whether 16-bit weights take two parts, to keep a derivative accurate: see `key_offsets.py`.
+    dropout_rate: float = 0.0  # Either the seeds or "kept" say which weights are dropped.
+    parts: int = 1  # On tensor cores, each f32 number is a sum of this many bf16 terms.
+    # If set, each weight is a sum of two 16-bit terms, for accuracy: see `key_offsets.py`.
     splits_weights: bool = False
 
     def __str__(self) -> str:
@@ -85,7 +86,7 @@ class AttentionProblem(Problem):
 
     @property
     def has_remainder(self) -> bool:
-        """Only a call that is differentiated pays for one."""
+        """Only a call that is differentiated computes the remainder."""
         return len(self.signature.outputs) == 5
 
     @property
@@ -106,7 +107,7 @@ class AttentionProblem(Problem):
 
     @property
     def whole(self) -> str:
-        counts_keys = self.mask or self.has("page_table")  # From zero.
+        counts_keys = self.mask or self.has("page_table")  # Both count keys from zero.
         return _UNSPLIT + ("des" if counts_keys else "de")
 
     @cached_property
@@ -118,7 +119,7 @@ class AttentionProblem(Problem):
 
     @property
     def nbytes(self) -> int:
-        """Of a paged cache, only the pages that the table could name."""
+        """A paged KV cache counts only as many pages as the table can name."""
         if not self.has("page_table"):
             return super().nbytes
         named = self.sizes["b"] * self.sizes[PAGE_TABLE[1]] / self.sizes[PAGED[0]]
@@ -139,22 +140,22 @@ class AttentionProblem(Problem):
 
     @property
     def is_shift_invariant(self) -> bool:
-        """Whether adding one number to all of a row's products is sure to change no weight."""
+        """If true, adding one number to all of a row's `query . key` products changes no weight."""
         return not self.soft_cap and (not self.score_mod or self.score_mod.only_adds)
 
     @property
     def weight_parts(self) -> int:
-        """How many 16-bit numbers stand for each weight, or its derivative, on tensor cores."""
+        """On tensor cores, each weight or its derivative is a sum of this many 16-bit terms."""
         return 2 if self.splits_weights else self.parts
 
     @property
     def weight_dtype(self) -> str:
-        """What they are rounded to before they are split into those."""
+        """Weights are rounded to this dtype before they are split into `weight_parts` terms."""
         return "float32" if self.weight_parts > 1 else self.dtype
 
     @property
     def per_logit(self) -> tuple[str, ...]:
-        """The operands that act on the logits or the weights one by one, and their tangents."""
+        """These operands, and tangents, act on the logits or the weights element by element."""
         return tuple(x for x in self.roles if x.removeprefix("d_").rstrip(digits) in _PER_LOGIT)
 
     @property
@@ -175,7 +176,7 @@ class AttentionProblem(Problem):
             "scale": self.sizes["d"] ** -0.5,
             "log_row_sum": math.log(keys),
         }
-        if self.has("page_table"):  # Each page once, or they would all come from L2.
+        if self.has("page_table"):  # Repeated pages would all come from L2.
             shape = self.operand("page_table").shape
             every["page_table"] = np.arange(math.prod(shape)).reshape(shape) % self.sizes[PAGED[0]]
         return {at: every[role] for at, role in enumerate(self.roles) if role in every}
@@ -209,21 +210,21 @@ _OPTIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class DerivativeProblem(AttentionProblem):
-    """A linear map between changes in `wrt` and changes in the output and the logsumexp.
+    """This maps changes in `wrt` to changes in the output and the logsumexp, or the reverse.
 
-    The operands are attention's own, then `RESIDUALS`, then what is mapped. Besides operands,
-    `wrt` may name "scaled_query", through which a change in the scale acts.
+    The operands are attention's own, then `RESIDUALS`, then the tangents or cotangents. Besides
+    operands, `wrt` may name "scaled_query", through which a change in the scale acts.
     """
 
     wrt: tuple[str, ...]
     further_dtypes: tuple[str, ...]
-    lse_is_unused: bool = False  # Whether its cotangent is known to be zero.
+    lse_is_unused: bool = False  # If set, the logsumexp's cotangent is known to be zero.
 
     def __str__(self) -> str:
         return f"{' and '.join(self.wrt)} of {super().__str__()}"
 
     def giving(self, wrt: tuple[str, ...], outputs: Sequence[str], dtypes: Sequence[str]) -> Self:
-        """Other gradients, from the same operands."""
+        """Returns the problem that computes other gradients from the same operands."""
         signature = Signature(self.signature.inputs, outputs[0], tuple(outputs[1:]))
         changes: Any = {"out_dtype": dtypes[0], "further_dtypes": tuple(dtypes[1:])}
         return replace(self, wrt=wrt, signature=signature, **changes)

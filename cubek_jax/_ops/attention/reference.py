@@ -1,4 +1,4 @@
-"""Attention and its derivatives in plain JAX."""
+"""This module computes attention and its derivatives in plain JAX."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ def reference(
 def tangent_reference(
     problem: DerivativeProblem, *operands: jax.Array, in_chunks: bool = False
 ) -> list[jax.Array]:
-    """Like the gradients, it reads no residual, so it can be differentiated again."""
+    """Like `gradient_reference`, this reads no residual, so it can be differentiated again."""
 
     def push(given: Named) -> Sequence[jax.Array]:
         function, primals = _function_of(problem, given, in_chunks)
@@ -63,7 +63,7 @@ def gradient_reference(
 
 
 def keys_and_values(given: Named) -> list[jax.Array]:
-    """In order, in the query's dtype, and with zeros past their lengths."""
+    """Returns them out of any pages, in the query's dtype, and zeroed past their lengths."""
     both = [given["key"], given["value"]]
     if "page_table" in given:
         both = [cache.in_order(x, given["page_table"]) for x in both]
@@ -90,7 +90,7 @@ def _attend_in_chunks(problem: AttentionProblem, given: Named) -> list[jax.Array
         return _attend_rows(Logits(problem, given, first, count), key, value)
 
     def joined(chunks: jax.Array, axes: str) -> jax.Array:
-        """The last chunk was moved back to fit."""
+        """Joins the chunks, of which the last was moved back to fit and overlaps its neighbour."""
         at = axes.index("t") + 1
         rows = lax.collapse(jnp.moveaxis(chunks, at, 1), 0, 2)
         whole = len(rows) - count
@@ -115,7 +115,7 @@ def _attend_rows(rows: Logits, key: jax.Array, value: jax.Array) -> list[jax.Arr
     top = lax.stop_gradient(logits.max(-1, initial=-jnp.inf)) if problem.has("sinks") else row_max
     is_empty = top == -jnp.inf
     gaps = logits - jnp.where(is_empty, 0, top)[..., None]
-    # Zero at the maximum even if XLA fuses the scale in, and with a derivative all the same.
+    # The gap must be zero at the maximum even if XLA fuses the scale in, yet keep its derivative.
     gaps -= lax.stop_gradient(jnp.where((logits == top[..., None]) & ~is_empty[..., None], gaps, 0))
     weights = jnp.exp(gaps)
     total = jnp.where(is_empty, 1, weights.sum(-1))
@@ -138,7 +138,7 @@ def _attend_rows(rows: Logits, key: jax.Array, value: jax.Array) -> list[jax.Arr
 
 
 def _einsum(dtype: Any, parts: int, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """In `b`'s dtype. XLA's CPU backend has no bf16 matmul for some layouts, so there it widens."""
+    """Multiplies in `b`'s dtype, but widens on a CPU, where XLA lacks some bf16 layouts."""
     precision = {2: lax.Precision.DEFAULT, 3: lax.Precision.HIGHEST}.get(parts)
     product = functools.partial(
         jnp.einsum, subscripts, preferred_element_type=dtype, precision=precision
@@ -154,7 +154,7 @@ def _einsum(dtype: Any, parts: int, subscripts: str, a: jax.Array, b: jax.Array)
 def _function_of(
     problem: DerivativeProblem, given: Named, in_chunks: bool
 ) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
-    """The output and the logsumexp as a function of what moves, and where that is now."""
+    """Returns (output, logsumexp) as a function of the operands in `wrt`, and their values."""
     attend = _attend_in_chunks if in_chunks else _attend
 
     def function(*moved: jax.Array) -> list[jax.Array]:

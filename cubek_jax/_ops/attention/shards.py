@@ -1,4 +1,4 @@
-"""Attention, and its derivatives, on one shard."""
+"""This module computes attention and its derivatives on one shard."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ from cubek_jax._runtime.target import Target
 
 
 def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
-    """Shards of the keys each attend alone, and their results are then weighed."""
+    """If the keys are sharded, each shard attends alone, and their outputs are then weighted."""
     if shard.mesh_axes("s"):
         return centring.on_centred_keys(
             functools.partial(_over_split_keys, shard), shard.problem, *operands
@@ -83,7 +83,7 @@ def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) 
 
 
 def _counted_locally(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict[str, Operand]:
-    """With positions, lengths and diagonals from the shard's first query and key."""
+    """Makes positions, lengths and diagonals relative to the shard's first query and key."""
     problem = shard.problem
     given = dict(zip(problem.roles, map(Operand, operands, problem.signature.inputs), strict=True))
     for role, side in ("query_lengths", "t"), ("key_lengths", "s"):
@@ -112,7 +112,7 @@ def _first_diagonal(shard: Shard[Any]) -> jax.Array | int:
 def _as_arguments(
     problem: AttentionProblem, given: Mapping[str, Operand]
 ) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
-    """The operands, and the parameters that change with them."""
+    """Returns the operands, and the primitive's parameters that describe them."""
     arrays, inputs = zip(*given.values(), strict=True)
     signature = dataclasses.replace(problem.signature, inputs=inputs)
     return arrays, {"roles": tuple(given), "signature": signature}

@@ -1,4 +1,4 @@
-"""Attention from our matmul and softmax, for who needs the weights. It stores every logit."""
+"""This attention stores every logit, for callers who need the weights or `REGISTER` tiles."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from cubek_jax._ops.reduce.api import logsumexp
 from cubek_jax._ops.softmax.api import softmax
 from cubek_jax.errors import InvalidBlueprintError
 
-SCOPE = "cubek_unfused_attention"  # How a profile, and `explain`, know its parts.
+SCOPE = "cubek_unfused_attention"  # This scope labels its calls in a profile and in `explain`.
 
 
 def serves(strategy: BlueprintStrategy) -> bool:

@@ -1,4 +1,4 @@
-"""The primitives of cross-entropy."""
+"""This module defines the primitives of the fused cross-entropy and of its derivatives."""
 
 import dataclasses
 from typing import Any
@@ -29,7 +29,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
 
 
 def _per_shard(shard: Shard[CrossEntropyProblem], *operands: jax.Array) -> list[jax.Array]:
-    """Shards of the vocabulary exchange each token's three numbers, and in a gradient dx."""
+    """With a sharded vocabulary, shards exchange three numbers per token, and dx in a gradient."""
     x, weight, labels, *others = operands
     labels = jnp.maximum(labels, -1) - shard.start(VOCABULARY)
     if shard.problem.wrt or not (axes := shard.mesh_axes(VOCABULARY)):

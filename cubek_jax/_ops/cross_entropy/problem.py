@@ -1,4 +1,4 @@
-"""The problem of a cross-entropy, and of its derivatives."""
+"""This module describes a call of the fused cross-entropy, or of one of its derivatives."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +9,12 @@ from cubek_jax._core import HALVES, ArrayType, DifferentiableProblem, Signature
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 FEATURES, VOCABULARY = "d", "v"
-CHUNK = 4096  # The logits of a token that are in memory at once, where any are.
+CHUNK = 4096  # Where logits are stored at all, this many per token are in memory at once.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropyProblem(DifferentiableProblem):
-    """From x, the weight and the labels, to each token's `row_sum`, `chosen` and `row_max`.
+    """This maps x, the weight and the labels to each token's `row_sum`, `chosen` and `row_max`.
 
     `row_max` is the largest logit, and counts as a constant. `row_sum` is the sum of
     `exp(z - row_max)`. One logsumexp in their place would round that sum away among large logits.
@@ -32,7 +32,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @property
     def typical_scales(self) -> dict[int, float]:
-        """Under a unit weight, nearly every exponential of a gradient would be 0 or 1."""
+        """With weights near 1, nearly every exponential in a gradient would be 0 or 1."""
         return {1: self.sizes[FEATURES] ** -0.5}
 
     @property
@@ -45,7 +45,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @property
     def tuned_as(self) -> Self:
-        """A key lists one statistic among a derivative's operands, and two among the results."""
+        """Stored tuning keys leave `row_max` out of both the operands and the results."""
         inputs, (output, *further) = self.signature.inputs, self.signature.outputs
         return replace(
             self,
@@ -60,7 +60,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @cached_property
     def tokens(self) -> str:
-        """Their letters, with any that `vmap` added."""
+        """These are the letters of the token axes, including any that `vmap` added."""
         every = self.signature.inputs[-1] if self.is_gradient else self.signature.output
         return "".join(c for c in self.sizes if c not in every + FEATURES + VOCABULARY) + every
 
@@ -71,7 +71,7 @@ class CrossEntropyProblem(DifferentiableProblem):
     def matmul(
         self, columns: int, inputs: Sequence[tuple[str, str]], output: tuple[str, str]
     ) -> MatmulProblem:
-        """One on so many `columns` of the vocabulary. Each array is its axes and its dtype."""
+        """Describes a matmul over `columns` of the vocabulary. Each array is (axes, dtype)."""
         sizes = self.sizes | {VOCABULARY: columns}
         return MatmulProblem(
             operands=tuple(ArrayType(tuple(map(sizes.__getitem__, x)), y) for x, y in inputs),
@@ -87,7 +87,7 @@ class CrossEntropyProblem(DifferentiableProblem):
         dtype: str | None = None,
         numbers: tuple[int, int] = (0, 1),
     ) -> MatmulProblem:
-        """The product of two operands. `others` are the axes of an epilogue's."""
+        """Describes the product of the operands at `numbers`. An epilogue reads `others` axes."""
         wide = "float64" if self.dtype == "float64" else "float32"
         x, weight = (self.signature.inputs[at] for at in numbers)
         inputs = [(x, self.dtype), (weight, self.dtype), *((axes, wide) for axes in others)]
@@ -95,7 +95,7 @@ class CrossEntropyProblem(DifferentiableProblem):
         return self.matmul(columns, inputs, (tokens + VOCABULARY, dtype or wide))
 
     def first_matmul(self, columns: int) -> MatmulProblem:
-        """The one of a chunk that the blueprint is for. A gradient's gives the logits' gradient."""
+        """Describes the matmul that the blueprint is for. It gives logits, or their gradient."""
         if not self.is_gradient:
             return self.logits(columns)
         product = self.logits(columns, *[self.tokens] * 4, VOCABULARY, dtype=self.dtype)
@@ -104,7 +104,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @property
     def keeps_rounding_errors(self) -> bool:
-        """Whether dx is corrected for the rounding of the logits' gradient to 16 bits."""
+        """If true, dx is corrected for the rounding of the logits' gradient to 16 bits."""
         return self.is_gradient and 0 in self.wrt and self.dtype in HALVES
 
     def why_no_kernel(self) -> str | None:

@@ -1,6 +1,6 @@
-"""Cross-entropy and its derivatives, a chunk of the vocabulary at a time.
+"""This module computes cross-entropy and its derivatives, a chunk of the vocabulary at a time.
 
-They are written over `multiply`, which is plain JAX's matmul here, and ours in a kernel's place.
+Every matmul goes through `multiply`: plain JAX by default, and our kernel when `kernel.py` calls.
 """
 
 import math
@@ -29,13 +29,13 @@ _ADD, _TIMES = (
     for op in ("add", "mul")
 )
 _F16_EXPONENT = 14
-_SAMPLE = 64  # So many of the weight's columns show what they all share.
-_LOST = 2  # Beside dx and dw, the key of each row's rounding error.
+_SAMPLE = 64  # This many of the weight's columns are sampled to find their common offset.
+_LOST = 2  # The loop's totals hold dx at 0, dw at 1, and each row's rounding error here.
 
 
 @dataclass(frozen=True)
 class LogitsGradient(Epilogue):
-    """`exp(z - row_max) * d_sum`, or `at_label` in the label's column, through any cap."""
+    """This computes `exp(z - row_max) * d_sum`, or `at_label` at the label, times a cap's slope."""
 
     soft_cap: float | None
     rounds_to: str | None  # With a dtype, a second result is what rounding to it loses.
@@ -65,12 +65,12 @@ def _through_softmax(exp: Any, gap: jax.Array, tanh: Any, *operands: jax.Array) 
 
 
 def _not_positive(gap: jax.Array) -> jax.Array:
-    """A logit that is computed again may pass its row's maximum. It keeps its derivative."""
+    """Clamps a recomputed logit that exceeds its row's maximum, but keeps its derivative."""
     return gap - lax.stop_gradient(jnp.maximum(gap, 0))
 
 
 def merged(row_sums: jax.Array, chosen: jax.Array, row_maxes: jax.Array) -> list[jax.Array]:
-    """The statistics of the whole vocabulary, from those of its parts along axis 0."""
+    """Combines the statistics of the vocabulary's chunks, which lie along axis 0."""
     row_max = row_maxes.max(0)
     gaps = exponentials.gap(row_maxes, jnp.broadcast_to(row_max, row_maxes.shape))
     return [(row_sums * jnp.exp(gaps)).sum(0), chosen.sum(0), row_max]
@@ -118,13 +118,13 @@ class _Chunks:
         wanted = dict(zip(problem.wrt, problem.signature.outputs, strict=True))
         chosen, row_max, *changes = map(self._for_tokens, range(3, 7))
         pairs = (problem.signature.inputs[1 - at] + axes for at, axes in wanted.items())
-        # So many may be summed before they are rounded again.
+        # At most this many entries of the logits' gradient are summed before the next rounding.
         terms = max(
             math.prod(problem.sizes[c] for c in problem.tokens if c not in x) for x in pairs
         )
         scale = _lifting(changes, terms) if problem.dtype == "float16" else None
         d_sum, d_chosen = changes if scale is None else [each * scale for each in changes]
-        # Its two terms cancel where a label is confident, so both come from the forward pass.
+        # These two terms cancel for a confident label, so both come from the forward pass.
         at_label = jnp.exp(_not_positive(chosen - row_max)) * d_sum + d_chosen
         vectors, wide = (row_max, d_sum, at_label), row_max.dtype
         rounds_to = problem.dtype if problem.keeps_rounding_errors else None
@@ -133,7 +133,7 @@ class _Chunks:
         def step(start: Any, size: int, totals: dict[int, jax.Array]) -> dict[int, jax.Array]:
             weight, totals = self._columns(1, start, size), dict(totals)
             label = jnp.clip(self._labels(start), -1, size).astype(wide)
-            if 0 in wanted:  # Or XLA may hold two chunks' gradients at once.
+            if 0 in wanted:  # Without this barrier, XLA may hold two chunks' gradients at once.
                 label, totals = lax.optimization_barrier((label, totals))
             first = replace(problem.first_matmul(size), epilogue=epilogue)
             dz = self.multiply(first, x, weight, *vectors, label, lax.iota(wide, size))
@@ -161,9 +161,10 @@ class _Chunks:
         return [y if at or scale is None else y / scale for at, y in totals.items()]
 
     def _times_centre(self, lost: jax.Array, axes: str) -> jax.Array:
-        """What dx lacks, if each row of the logits' gradient has `lost` so much to rounding.
+        """Returns the correction to dx, given what each row of the logits' gradient `lost`.
 
-        A row sums to zero, so what the weight's columns share cancels. Its rounding errors do not.
+        A row sums to zero, so an offset common to the weight's columns cancels. The row's rounding
+        errors do not sum to zero, and the offset multiplies them.
         """
         problem, own = self.problem, self.problem.signature.inputs[1]
         sample = self._columns(1, 0, min_dim(problem.sizes[VOCABULARY], _SAMPLE))
@@ -178,7 +179,7 @@ class _Chunks:
     def _fold[T](self, step: Callable[[Any, int, T], T], totals: T) -> T:
         size = self.problem.sizes[VOCABULARY]
         whole, rest = divmod(size, CHUNK) if isinstance(size, int) else (0, None)
-        if whole:  # In pairs, so that two buffers can take turns to hold a total.
+        if whole:  # Unrolling by two lets two buffers take turns to hold a total.
             totals = lax.fori_loop(
                 0, whole, lambda n, x: step(n * CHUNK, CHUNK, x), totals, unroll=2
             )
@@ -192,7 +193,7 @@ class _Chunks:
         return [summed_to(x, problem.tokens, axes) for x, axes in pairs]
 
     def _logits(self, start: Any, size: int, numbers: tuple[int, int] = (0, 1)) -> jax.Array:
-        """The product of two operands, as `[*tokens, size]`."""
+        """Multiplies the operands at `numbers`, giving `[*tokens, size]`."""
         problem = self.problem
         product = problem.logits(size, numbers=numbers)
         z = self.multiply(
@@ -204,7 +205,7 @@ class _Chunks:
     def _times(
         self, dz: jax.Array, number: int, other: jax.Array, axes: str, dtype: Any, extra: Any
     ) -> jax.Array:
-        """`dz` times operand `number`, plus an `extra` that is an array, or times a scalar one."""
+        """Multiplies `dz` by operand `number`. An array `extra` is added, and a scalar scales."""
         problem, every = self.problem, self.problem.tokens + VOCABULARY
         own = problem.signature.inputs[number]
         kept = "".join(c for c in every if c in own + axes)
@@ -247,6 +248,6 @@ class _Chunks:
 
 
 def _lifting(changes: Sequence[jax.Array], terms: int) -> jax.Array:
-    """A power of two that lifts the logits' gradient into f16's range."""
+    """Returns a power of two that lifts the logits' gradient into f16's range."""
     largest = lax.stop_gradient(sum(map(jnp.abs, changes), jnp.float32(0))).max(initial=0) * terms
     return jnp.ldexp(jnp.float32(1), jnp.clip(_F16_EXPONENT - jnp.frexp(largest)[1], -100, 100))

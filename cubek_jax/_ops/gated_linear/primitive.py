@@ -1,4 +1,4 @@
-"""The primitives of `gated_linear`. Its derivative is two matmuls' and the gate's."""
+"""This module defines `gated_linear`, whose derivative chains those of the matmuls and the gate."""
 
 import dataclasses
 import functools
@@ -47,7 +47,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
 
 
 def _per_shard(shard: Shard[GatedProblem], *operands: jax.Array) -> list[jax.Array]:
-    """A split contraction is summed before the gate."""
+    """If the contracted axis is sharded, both products are summed before the gate is applied."""
     problem = shard.problem
     if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
         return shard.run(*operands)
@@ -82,7 +82,7 @@ _TANGENT = dataclasses.replace(
 _GATE = Derivatives(tangent=_TANGENT, gradient=dataclasses.replace(_TANGENT, name="gate_gradient"))
 gate_gradient_p = _GATE.gradient_p
 
-# What the fusion pass makes of a matmul and the gate's gradient after it, so it needs no rules.
+# Fusion makes this from a matmul and the gate's gradient, after autodiff, so it needs no rules.
 matmul_and_gate_gradient_p = define(
     dataclasses.replace(OPERATIONS[matmul_p], name="matmul_gate_gradient", multiple_results=True),
     jvp=None,

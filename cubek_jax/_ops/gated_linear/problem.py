@@ -1,4 +1,4 @@
-"""The problems of a gated linear unit, and of its gate's derivatives."""
+"""This module describes a call of `gated_linear`, or of its gate's derivatives."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from cubek_jax._ops.matmul.problem import MatmulProblem
 
 @dataclass(frozen=True, kw_only=True)
 class GatedProblem(Problem):
-    """From x and the two weights, to the result and perhaps the two products."""
+    """The operands are x and the two weights. The two products may follow the result."""
 
     precision: Any
     activation: str | None
@@ -25,7 +25,7 @@ class GatedProblem(Problem):
 
     @cached_property
     def matmul(self) -> MatmulProblem:
-        """Either product. The weights are given the same axes."""
+        """This describes either product, once both weights are broadcast to the same axes."""
         (x, gate, up), signature = self.signature.inputs, self.signature
         weight = "".join(c for c in up if c not in gate) + gate
         return MatmulProblem(
@@ -44,6 +44,6 @@ class GatedProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class GateProblem(DifferentiableProblem):
-    """The derivative of `activation(gate) * up`, which is elementwise."""
+    """This describes a derivative of `activation(gate) * up`, which is elementwise."""
 
     activation: str | None

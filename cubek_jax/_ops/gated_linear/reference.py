@@ -1,4 +1,4 @@
-"""The gated linear unit's elementwise work, for kernels and in plain JAX."""
+"""This module holds the elementwise work of `gated_linear`, for kernels and for plain JAX."""
 
 from dataclasses import dataclass, replace
 
@@ -31,7 +31,7 @@ class Gate(Epilogue):
 
 @dataclass(frozen=True)
 class GateGradient(Epilogue):
-    """From the result's gradient, which a matmul has just made, to those of the two products."""
+    """This turns the result's gradient, fresh from a matmul, into the two products' gradients."""
 
     activation: str | None
 
@@ -49,7 +49,7 @@ class GateGradient(Epilogue):
 
 
 def aligned(problem: GatedProblem, x: jax.Array, *weights: jax.Array) -> list[jax.Array]:
-    """With both weights as `problem.matmul` has its one."""
+    """Returns x and the two weights, each broadcast to the weight's shape in `problem.matmul`."""
     axes, shape = problem.matmul.signature.inputs[1], problem.matmul.operands[1].shape
     pairs = zip(weights, problem.signature.inputs[1:], strict=True)
     return [x, *(broadcast(*pair, axes, shape) for pair in pairs)]

@@ -1,4 +1,4 @@
-"""What a kernel multiplies, and on which units, for given dtypes and a precision."""
+"""This module decides which dtypes a kernel multiplies, and whether tensor cores may do it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ _ALGORITHMS = (*_ROUNDING_ALGORITHMS, "TF32_TF32_F32", "F32_F32_F32")
 
 @dataclass(frozen=True)
 class Numerics:
-    """XLA converts an operand that does not have its dtype in `operands`."""
+    """The kernel multiplies the dtypes in `operands`. XLA first converts an array of any other."""
 
     operands: tuple[str, str]
     allows_tensor_cores: bool
@@ -56,20 +56,20 @@ def choose(a: str, b: str, out: str, precision: Any, terms: int) -> Numerics:
 
 def _for_integers(dtype: str, out: str, terms: int) -> Numerics:
     """An integer result wraps, as int32 arithmetic does. A float result must not."""
-    dtype = dtype if dtype in INTEGERS else "int8"  # Booleans, and integers under 8 bits.
+    dtype = dtype if dtype in INTEGERS else "int8"  # Booleans and int4 widen to int8.
     if _is_float(out) and (dtype != "int8" or terms > _MAX_INT8_TERMS):
         dtype = "bfloat16" if dtype.endswith("8") else "float32"
     return Numerics((dtype, dtype), allows_tensor_cores=dtype in ("int8", "bfloat16"))
 
 
 def _holding(a: str, b: str) -> str:
-    """The narrowest of `FLOATS` that holds every value of two float dtypes."""
+    """Returns the narrowest of `FLOATS` that holds every value of two float dtypes."""
     wide = {dtype if dtype in FLOATS else "bfloat16" for dtype in (a, b) if dtype not in FP8}
     return "float32" if len(wide) > 1 else min(wide, default="bfloat16")
 
 
 def _algorithm(precision: Any) -> str | None:
-    """None for a pair of `lax.Precision`s. A custom `lax.DotAlgorithm` has no name."""
+    """Returns the dot algorithm's name (a custom one's repr), or None for `lax.Precision`s."""
     name = "DEFAULT" if type(precision) is tuple else getattr(precision, "name", repr(precision))
     return None if name == "DEFAULT" else name
 

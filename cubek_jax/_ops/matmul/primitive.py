@@ -1,4 +1,4 @@
-"""The primitives of `matmul` and `linear`. A matmul's transposes are matmuls of the same arrays."""
+"""This module defines `matmul` and `linear`. A matmul's transposes are again matmuls."""
 
 import dataclasses
 import functools
@@ -65,7 +65,7 @@ def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
     )
     activate = ACTIVATIONS[activation]
 
-    # Recomputed in the backward pass, so that `z` is the only residual.
+    # The slope is recomputed in the backward pass, so that `z` is the only residual.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def slope_times(z: jax.Array, dz: jax.Array) -> jax.Array:
         return jax.jvp(activate, [z.astype(wide)], [dz])[1]

@@ -1,4 +1,4 @@
-"""A matmul's problem."""
+"""This module describes a call of a matmul."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,14 +14,14 @@ from cubek_jax._ops.matmul.numerics import Numerics
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulProblem(Problem):
-    """A and B, then the epilogue's operands.
+    """The operands are A and B, then those of the epilogue.
 
     Each letter of A or B is in the other or in the result, and stays so under vmap and grad.
     """
 
-    precision: Any  # A pair of `lax.Precision`s, or a dot algorithm.
+    precision: Any  # This is a pair of `lax.Precision`s, or a dot algorithm.
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
-    casts: tuple[str, ...] = ()  # What A and B are cast to, if that is part of the call.
+    casts: tuple[str, ...] = ()  # If casts of A and B were fused in, these are their dtypes.
 
     def __str__(self) -> str:
         then = f", {self.epilogue.name}" if self.epilogue.name else ""
@@ -46,7 +46,7 @@ class MatmulProblem(Problem):
 
     @property
     def epilogue_dtype(self) -> str:
-        """What a kernel's epilogue computes in."""
+        """A kernel's epilogue computes in this dtype."""
         is_plain = self.epilogue == Epilogue()
         return "float32" if self.out_dtype in FLOATS and not is_plain else self.numerics.accumulator
 
@@ -74,6 +74,6 @@ class LinearProblem(MatmulProblem):
 
 
 def product_signature(signature: Signature) -> Signature:
-    """Without the epilogue's operands, and without the axes that only they have."""
+    """Drops the epilogue's operands, and the axes that only they have."""
     a, b = signature.inputs[:2]
     return Signature((a, b), "".join(c for c in signature.output if c in a + b))

@@ -1,4 +1,4 @@
-"""Matmul and its epilogue in plain JAX."""
+"""This module computes a matmul and its epilogue in plain JAX."""
 
 from typing import Any
 
@@ -38,13 +38,13 @@ def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.A
 
 
 def as_given(problem: MatmulProblem, number: int, x: jax.Array) -> jax.Array:
-    """A or B, after the slice and the cast that the call has absorbed."""
+    """Applies to A or B the slice and the cast that were fused into the call."""
     x = x[part.box] if (part := problem.slice_of(number)) else x
     return x.astype(problem.casts[number]) if problem.casts else x
 
 
 def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Array) -> Any:
-    """To a product that has not been rounded. This rounds the result."""
+    """Applies the epilogue to an unrounded product, and rounds to the result's dtype."""
     epilogue = problem.epilogue
     if jnp.issubdtype(problem.out_dtype, jnp.floating) and product.dtype == jnp.int32:
         product = product.astype(jnp.float32)
@@ -60,7 +60,7 @@ def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Arra
 
 
 def holding_dtype(*dtypes: Any) -> Any:
-    """JAX's promotion, extended to the floats and integers that are too narrow to take part."""
+    """Promotes as JAX does, but also accepts 8-bit floats and integers under 8 bits."""
 
     def promotable(dtype: Any) -> Any:
         if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:

@@ -1,4 +1,4 @@
-"""A matmul on one shard."""
+"""This module computes a matmul on one shard."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from cubek_jax._runtime.sharding.shard import Shard
 
 
 def per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
-    """A split contraction is summed before its epilogue, and before it is rounded."""
+    """If the contracted axis is sharded, the products are summed before epilogue and rounding."""
     problem = shard.problem
     if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
         return shard.run(a, b, *others)

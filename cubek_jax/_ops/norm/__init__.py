@@ -1,1 +1,1 @@
-"""`rms_norm` and `layer_norm`."""
+"""This package implements `rms_norm` and `layer_norm`."""

@@ -1,4 +1,4 @@
-"""What a blueprint implies for a norm."""
+"""This module derives a norm kernel's tile, grid and register use from its blueprint."""
 
 import math
 from dataclasses import dataclass, replace
@@ -38,22 +38,22 @@ class Geometry:
 
     @property
     def thread_elements(self) -> int:
-        """Of a whole row."""
+        """Each thread handles this many elements of a whole row."""
         return self.each.tiles * self.tile.thread_elements
 
     @property
     def held_registers(self) -> float:
-        """If the rows stay on chip."""
+        """A thread needs this many registers to keep its rows and the weights' sums on chip."""
         return self._row_registers + self.thread_elements * len(self.summed)
 
     @property
     def holds_rows(self) -> bool:
-        """Whether each row is read only once."""
+        """Rows that fit in registers are read only once."""
         return self._row_registers <= self._room
 
     @cached_property
     def summed(self) -> list[str]:
-        """The weights whose gradients the kernel has room to sum. XLA sums any other."""
+        """The kernel has room to sum these weights' gradients. XLA sums the others."""
         count = int(max(self._room - self._row_registers, 0) // self.thread_elements)
         return [role for role in self.problem.moving if role != "x"][:count]
 
@@ -69,7 +69,7 @@ class Geometry:
 
     @property
     def _row_registers(self) -> float:
-        """Where registers are short, ptxas keeps a gradient's rows as they were loaded."""
+        """When registers are short, ptxas keeps a gradient's 16-bit rows packed, as loaded."""
         problem = self.problem
         is_packed = problem.is_gradient and self.tile.vector > 1
         share = ITEMSIZE[problem.operands[0].dtype] / 4 if is_packed else 1
@@ -77,6 +77,6 @@ class Geometry:
 
     @property
     def _room(self) -> int:
-        """Narrow loads take more registers, for addresses."""
+        """This many registers are left for data. Narrow loads use more for addresses."""
         is_wide = self.tile.vector * self.problem.rows.itemsize == VECTOR_BYTES
         return _MAX_HELD_REGISTERS if is_wide else _MAX_HELD_REGISTERS // 2

@@ -1,4 +1,4 @@
-"""The kernel of a norm and of its gradient. Rows that fit in registers are read once.
+"""This kernel computes a norm or its gradient. Rows that fit in registers are read once.
 
 shift = mean(x)                                     only if it centres
 c = x - shift,  g = dy * scale                      and the sums of c, c^2, g and g c
@@ -100,7 +100,7 @@ def _body(geometry: Geometry, arrays: Mapping[str, Ref], outs: Mapping[str, Ref]
 
 @dataclass(frozen=True)
 class _Rows:
-    """Those of one tile. Each sweep along them reads registers, or else memory again."""
+    """These are one tile's rows. Each sweep reads them from registers, or else from memory."""
 
     geometry: Geometry
     arrays: Mapping[str, Ref]
@@ -117,7 +117,8 @@ class _Rows:
             return results
 
         if not self.geometry.holds_rows:
-            tiles = self.iterator.tiles  # Backwards, since the last are the likeliest in the cache.
+            # This goes backwards, since what was read last is the likeliest to be in the cache.
+            tiles = self.iterator.tiles
 
             @pl.loop(0, tiles)
             def _(done: Index) -> None:
@@ -144,7 +145,7 @@ class _Rows:
 
         means = dict(self._means(terms))
         if shift:
-            square = jnp.minimum(means["c"] * means["c"], _LARGEST)  # Or two infinities give NaN.
+            square = jnp.minimum(means["c"] * means["c"], _LARGEST)  # Avoid inf - inf below.
             means["cc"] = jnp.maximum(means["cc"] - square, 0.0)
         rstd = lax.rsqrt(means.pop("cc") + problem.epsilon)
         if "gc" in means:

@@ -1,4 +1,4 @@
-"""The primitives of the norms."""
+"""This module defines the primitives of the norms and of their derivatives."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""The problem of a norm, and of its derivatives."""
+"""This module describes a call of a norm, or of one of its derivatives."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +11,9 @@ FEATURES = "n"
 
 @dataclass(frozen=True, kw_only=True)
 class NormProblem(DifferentiableProblem):
-    """A derivative computes the statistics again, and so needs no residual but x."""
+    """A derivative recomputes the mean and variance, so it needs no residual but x."""
 
-    roles: tuple[str, ...]  # "x", then any of "scale" and "bias".
+    roles: tuple[str, ...]  # These name the operands: "x", then any of "scale" and "bias".
     centres: bool
     epsilon: float
 
@@ -35,11 +35,12 @@ class NormProblem(DifferentiableProblem):
 
     @property
     def moving(self) -> tuple[str, ...]:
+        """These are the roles of the operands that are being differentiated."""
         return tuple(self.roles[at] for at in self.wrt)
 
     @cached_property
     def outer(self) -> str:
-        """The letters that `vmap` has given a weight or its gradient. No block spans them."""
+        """These are the axes that `vmap` gave a weight or its gradient. No block spans them."""
         pairs = zip(self.moving * self.is_gradient, self.signature.outputs, strict=False)
         weights = *self.signature.inputs[1 : len(self.roles)], *(x for r, x in pairs if r != "x")
         return "".join(c for c in self.sizes if c != FEATURES and c in "".join(weights))
@@ -50,7 +51,7 @@ class NormProblem(DifferentiableProblem):
 
     @cached_property
     def rows(self) -> Rows:
-        """Those of one place along `outer`."""
+        """These are the rows at one index of the `outer` axes."""
         view = self.inner, FEATURES
         streamed = self.operands[0].dtype, self.out_dtype
         itemsize = max(ITEMSIZE[x] for x in streamed[: 1 + ("x" in self.moving or not self.wrt)])

@@ -1,4 +1,4 @@
-"""The norms and their derivatives in plain JAX."""
+"""This module computes the norms and their derivatives in plain JAX."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:
     scale, linear = given.get("scale", 1), arrays[len(given) :]
 
     def through_x(change: jax.Array) -> jax.Array:
-        """The Jacobian of `normal` is symmetric."""
+        """Applies the Jacobian of `normal`, which is symmetric and so serves both directions."""
         centred = change - _mean(change) if problem.centres else change
         return (centred - normal * (_mean(change * x) * rstd)) * rstd
 
@@ -50,13 +50,13 @@ def _widened(problem: NormProblem, operands: Sequence[jax.Array]) -> list[jax.Ar
 
 
 def _centred(problem: NormProblem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """x less any mean, and the factor that normalises it."""
-    # A weight's gradient is a sum down the columns. XLA would make one fusion of all the work
-    # along the rows, and store its f32 result for that sum, unless the statistics stand apart.
+    """Returns x (less its mean, for a layer norm) and its reciprocal standard deviation."""
+    # A weight's gradient is a sum down the columns. Without a barrier after the statistics, XLA
+    # would fuse all the work along the rows, and store its f32 result for that sum.
     apart = lax.optimization_barrier if problem.is_gradient and "scale" in problem.moving else _same
     if problem.centres:
         x -= lax.stop_gradient(apart(_mean(x)))
-        x -= apart(_mean(x))  # What the first mean's rounding left.
+        x -= apart(_mean(x))  # This removes what the first mean's rounding left.
     return x, apart(lax.rsqrt(_mean(x * x) + problem.epsilon))
 
 

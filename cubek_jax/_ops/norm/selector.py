@@ -1,4 +1,4 @@
-"""Picks a norm's blueprint: above all, one that holds a row on chip."""
+"""This selector picks a norm's blueprint, and prefers one that keeps a row in registers."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from cubek_jax._ops.norm.geometry import Geometry
 from cubek_jax._ops.norm.problem import NormProblem
 
 _LOADS = 4, 2, 1
-_BYTES_IN_FLIGHT = 48 * 1024  # guessed: what keeps an SM's share of the memory busy
+_BYTES_IN_FLIGHT = 48 * 1024  # This is a guess at what keeps an SM's share of the memory busy.
 _LIGHT_ELEMENTS = 32
 
 
@@ -72,7 +72,7 @@ def registers(geometry: Geometry) -> int:
 
 
 def _with_splits(geometry: Geometry, device: Device) -> Geometry:
-    """One wave of blocks, and no more than keep the memory busy, since each writes its sums."""
+    """Uses at most one wave of blocks, and only enough to keep memory busy: each writes sums."""
     if not geometry.summed:
         return geometry
     rows = geometry.problem.rows

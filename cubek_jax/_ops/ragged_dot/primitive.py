@@ -1,4 +1,4 @@
-"""The primitive of `ragged_dot`. Its transposes are itself, with other signatures."""
+"""This module defines `ragged_dot`. Its transposes are the same primitive with other signatures."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def _transpose(cotangent: Any, *operands: Any, **params: Any) -> list[jax.Array 
 
 
 def _per_shard(shard: Shard[RaggedProblem], a: jax.Array, b: jax.Array, *bounds: jax.Array) -> Any:
-    """A shard of the groups gives zeros for the others' rows."""
+    """If the groups are sharded, each shard gives zeros for the rows of the others' groups."""
     local = (jnp.clip(x - shard.start(ROWS), 0, shard.problem.sizes[ROWS]) for x in bounds)
     return summed_over_shards(shard, a, b, *local)
 

@@ -1,4 +1,4 @@
-"""The problem of a grouped matmul, and of its two gradients."""
+"""This module describes a call of the grouped matmul, or of one of its two gradients."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,10 +15,10 @@ _GRANULE = 16
 
 @dataclass(frozen=True, kw_only=True)
 class RaggedProblem(Problem):
-    """A and B, then each group's first row and the one after its last.
+    """The operands are A and B, then the first row and the end row (exclusive) of each group.
 
-    The groups are in order, with no gaps between them. Either B has `GROUPS`, or the result does,
-    and is then summed over each group's rows. Letters that `vmap` adds are taken one at a time.
+    The groups are in order, with no gaps. Either B has the `GROUPS` axis, or the result has it and
+    is summed over each group's rows. Axes that `vmap` adds are looped over, one example at a time.
     """
 
     precision: Any
@@ -37,19 +37,19 @@ class RaggedProblem(Problem):
 
     @cached_property
     def axes(self) -> list[str]:
-        """Those of one example's A, B and result."""
+        """These are the axes of A, B and the result, without those that `vmap` added."""
         arrays = *self.signature.inputs[:2], self.signature.output
         return ["".join(c for c in axes if c in OWN) for axes in arrays]
 
     @property
     def written_dtype(self) -> str:
-        """Of one example's result, which may have to be summed with the others."""
+        """Each example's result has this dtype, which is f32 if the examples are then summed."""
         is_summed = not set(self.mapped) <= set(self.signature.output)
         return "float32" if is_summed and self.out_dtype in FLOATS else self.out_dtype
 
     @cached_property
     def matmul(self) -> MatmulProblem:
-        """That of one group with every row. Its sides are long enough to keep their places."""
+        """This describes one group with every row. Sizes are padded so that no axis is dropped."""
         sizes = {c: n if c == ROWS else round_up(n, _GRANULE) for c, n in self.sizes.items()}
         sizes[ROWS] = max(sizes[ROWS], _GRANULE)
         *inputs, output = (axes.replace(GROUPS, "") for axes in self.axes)

@@ -1,4 +1,4 @@
-"""The grouped matmul in plain JAX."""
+"""This module computes the grouped matmul in plain JAX."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -42,11 +42,11 @@ def for_each_example(
 def _one(
     problem: RaggedProblem, a: jax.Array, b: jax.Array, starts: jax.Array, stops: jax.Array
 ) -> jax.Array:
-    """Only a shard's groups can start after the first row, and no shard comes here."""
+    """Groups start at row 0 here: only sharded groups start later, and they run the kernel."""
     lhs, rhs, out = problem.axes
     (summed,) = set(lhs) & set(rhs)
     order = GROUPS * problem.sums_rows + "".join(c for c in lhs + rhs if c not in summed + GROUPS)
-    # In the orders that JAX's own rules know.
+    # JAX's own rules for `ragged_dot_general` support only these orders of axes.
     own_lhs = ROWS + lhs.replace(ROWS, "")
     own_rhs = GROUPS * (not problem.sums_rows) + summed + order[-1]
     dtype = holding_dtype(a.dtype, b.dtype) if a.dtype != b.dtype else a.dtype

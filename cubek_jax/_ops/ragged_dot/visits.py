@@ -1,13 +1,13 @@
-"""The list that a `VisitScheduler` reads, which XLA makes from the groups' bounds."""
+"""A visit is one group's rows in one tile. XLA lists them here, for a `VisitScheduler` to read."""
 
 import jax
 import jax.numpy as jnp
 
 
 def listed(starts: jax.Array, stops: jax.Array, rows: int, height: int, count: int) -> jax.Array:
-    """`count` visits to tiles of `height` rows. Those that are left over have no rows.
+    """Lists `count` visits as (tile, group, start, stop). Those left over have no rows.
 
-    The rows before and after the groups are visited too, with no group, so that they get zeros.
+    The rows before and after the groups are visited too, as group -1, so that they get zeros.
     """
     bounds = jnp.concatenate(
         [jnp.zeros(1, jnp.int32), starts[:1], stops, jnp.full(1, rows, jnp.int32)]

@@ -1,1 +1,1 @@
-"""Reductions."""
+"""This package implements the reductions, from `sum` to `logsumexp`."""

@@ -1,4 +1,4 @@
-"""What each reduction is: an identity, a way to combine, and a way to finish."""
+"""Each reduction is defined here by an identity, a way to combine and a way to finish."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,16 +31,16 @@ def highest(dtype: Any) -> float:
 
 @dataclass(frozen=True)
 class Reduction:
-    """One whose state is one value. `plain` is its definition in JAX."""
+    """This base class serves reductions whose state is one value. `plain` computes one in JAX."""
 
-    identity: Callable[[Any], float]  # The element that changes nothing, given its dtype.
+    identity: Callable[[Any], float]  # It maps a dtype to the element that changes nothing.
     op: Callable[[jax.Array, jax.Array], jax.Array]
     op_along: Callable[..., jax.Array]
     plain: Callable[..., jax.Array]
     prepare: Callable[[jax.Array, Any], jax.Array] = lambda x, dtype: x.astype(dtype)
     finish: Callable[[jax.Array, Any], jax.Array] = lambda total, count: total
 
-    extras: ClassVar[tuple[str, ...]] = ()  # The dtypes of any further state, which starts at 0.
+    extras: ClassVar[tuple[str, ...]] = ()  # Any further state has these dtypes, and starts at 0.
 
     def start(self, x: jax.Array, index: Callable[[], jax.Array]) -> State:
         return [x]
@@ -49,16 +49,16 @@ class Reduction:
         return [self.op(earlier[0], later[0])]
 
     def along(self, state: State, reduce: Reduce, broadcast: Broadcast) -> State:
-        """`combine` along an axis."""
+        """Applies `combine` along an axis."""
         return [reduce(self.op_along, state[0])]
 
     def partial(self, state: State) -> State:
-        """What a pass writes. The next one takes it as elements, and the last one finishes it."""
+        """Returns what a pass writes, which the next pass reads as its elements."""
         return state
 
 
 class _Position(Reduction):
-    """The extreme and where it is. The first NaN wins, and else the first extreme.
+    """The state is the extreme and its index. The first NaN wins, or else the first extreme.
 
     If nothing beats the identity, every element equals it, and position 0 is right.
     """
@@ -97,7 +97,7 @@ class _LogSumExp(Reduction):
 
 
 def _reaches(x: jax.Array, extreme: jax.Array) -> jax.Array:
-    """A NaN makes the extreme NaN, and then only a NaN reaches it."""
+    """Marks where `x` equals the extreme, counting NaN as equal to NaN."""
     is_equal = x == extreme
     return is_equal | (x != x) if jnp.issubdtype(x.dtype, jnp.floating) else is_equal
 

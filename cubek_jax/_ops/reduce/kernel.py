@@ -1,4 +1,4 @@
-"""The reduction kernel: threads accumulate on their own, and exchange once at the end."""
+"""In the reduction kernel, threads accumulate on their own and exchange values once at the end."""
 
 import functools
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class _Kernel:
 
     @property
     def identity(self) -> float:
-        """It must survive narrowing to the result's dtype, where nothing is visible."""
+        """A fully masked row gives this, so it must survive the cast to the result's dtype."""
         return self.reduction.identity(jnp.dtype(self.problem.value_dtype))
 
     def visit(self, iterator: RowIterator, split: Index, *gmems: Ref) -> None:

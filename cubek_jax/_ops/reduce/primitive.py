@@ -1,4 +1,4 @@
-"""The reductions' primitive, and their derivatives."""
+"""This module defines the reductions' primitive and its derivatives."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
 
-STORED = "cubek_stored"  # Marks the barrier in a derivative, which `_fusion` may move.
+STORED = "cubek_stored"  # This scope marks a derivative's barrier, which fusion may move.
 
 
 def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement) -> jax.Array:
-    """The sum over the letters that `kept` lacks, for use in derivative rules."""
+    """Sums over the letters that `kept` lacks, with our kernel. Derivative rules use this."""
     if len(kept) == len(axes):
         return x.transpose([axes.index(c) for c in kept]).astype(dtype)
     return bind(
@@ -66,7 +66,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
 def _among_ties(
     elements: Elements, x: jax.Array, dx: jax.Array, result: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The terms of an extreme's tangent, and their count. That of a NaN is NaN, as in JAX."""
+    """Returns the terms of a max's or min's tangent, and the number of ties (NaN for a NaN)."""
     wins = elements.select(x == elements.from_result(result.astype(x.dtype)), False)
     is_nan = jnp.isnan(result)
     counts = wins | elements.from_result(is_nan)
@@ -77,7 +77,7 @@ def _among_ties(
 def _softly(
     elements: Elements, x: jax.Array, dx: jax.Array, result: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The terms of a logsumexp's tangent, and their weights' sum, which undoes any shift."""
+    """Returns the terms of a logsumexp's tangent, and the sum of their weights."""
     shift = lax.stop_gradient(jnp.where(result == -jnp.inf, 0, result))
     weights = jnp.exp(x - elements.from_result(shift))
     return weights * dx, elements.reduce(lax.reduce_sum, weights)

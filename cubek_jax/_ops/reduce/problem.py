@@ -1,4 +1,4 @@
-"""A reduction's problem, and the passes that it takes."""
+"""This module describes a call of a reduction, and what is left to reduce after each pass."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _DTYPES = ("bool", *INTEGERS, *FLOATS)
 
 @dataclass(frozen=True)
 class Remainder:
-    """Arrays on their way to being reduced to `kept`. One pass takes the longest other axis."""
+    """These arrays must still be reduced to the `kept` axes. A pass takes the longest other."""
 
     axes: str
     inputs: tuple[str, ...]
@@ -40,7 +40,7 @@ class Remainder:
         return Rows.along(row, self.axes, self.inputs, self.sizes, self.itemsize)
 
     def after_pass(self, splits: int, arrays: int) -> "Remainder | None":
-        """What is left, with the splits as a new first axis; None once nothing is."""
+        """Returns what is left, with the splits as a new first axis, or None if nothing is."""
         row, name = self.rows.view[self.rows.axis], letters(1, avoid="".join(self.sizes))
         axes = name + "".join(c for c in self.axes if c not in row)
         sizes = {**self.sizes, name: splits}
@@ -51,7 +51,7 @@ class Remainder:
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceProblem(Problem):
-    """The operands are x and perhaps a boolean array. The letters that the result lacks go."""
+    """The operands are x and perhaps a boolean mask. Axes that the result lacks are reduced."""
 
     reduction: str
 
@@ -60,28 +60,28 @@ class ReduceProblem(Problem):
 
     @property
     def axes(self) -> str:
-        """x's letters, after any that only the mask has."""
+        """These are x's letters, preceded by any that only the mask has."""
         own = self.signature.inputs[0]
         return "".join(c for c in self.sizes if c not in own) + own
 
     @property
     def kept(self) -> str:
-        """The result's letters, in the order of `axes`."""
+        """These are the result's letters, in the order of `axes`."""
         return "".join(c for c in self.axes if c in self.signature.output)
 
     @property
     def count(self) -> int:
-        """How many elements go into each of the result's."""
+        """This many elements go into each element of the result."""
         return math.prod(size for c, size in self.sizes.items() if c not in self.signature.output)
 
     @property
     def value_dtype(self) -> str:
-        """Of the value that is accumulated, before it is widened."""
+        """The accumulated value has this dtype before it is widened."""
         return self.operands[0].dtype if self.reduction in POSITIONS else self.out_dtype
 
     @property
     def partial_dtypes(self) -> tuple[str, ...]:
-        """Of what one pass hands to the next. The first is that of the elements in registers."""
+        """One pass hands these dtypes to the next. Registers hold elements in the first."""
         dtype = self.value_dtype
         wide = "float32" if dtype in FLOATS else "uint32" if dtype.startswith("u") else "int32"
         return (wide, "int32") if self.reduction in POSITIONS else (wide,)

@@ -1,4 +1,4 @@
-"""Reductions in plain JAX."""
+"""This module computes the reductions in plain JAX."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 
 @dataclass(frozen=True)
 class Elements:
-    """The elements of one call, as XLA sees them. It fuses these steps into whatever reads them."""
+    """This broadcasts, masks and reduces one call's arrays, in steps that XLA can fuse."""
 
     problem: ReduceProblem
     masks: tuple[jax.Array, ...]

@@ -1,4 +1,4 @@
-"""Picks a reduction's routine and splits, for each of its passes."""
+"""This selector picks the routine and the splits for each pass of a reduction."""
 
 from cubek_jax._arch import Device
 from cubek_jax._core import Choice, ranked
@@ -21,9 +21,9 @@ def estimate(problem: ReduceProblem, device: Device, blueprint: ReduceBlueprint)
 
 
 def passes(problem: ReduceProblem, device: Device, blueprint: ReduceBlueprint) -> list[Pass]:
-    """The first pass follows `blueprint`. The others read only its much smaller result.
+    """Lists the passes. The first follows `blueprint`, and the others read its smaller result.
 
-    Their threads exchange no more widely than its do, so `"unit"` means no shuffle at all.
+    Later passes use no wider routine than the first, so `"unit"` means no shuffle at all.
     """
     narrower = ROUTINES[: ROUTINES.index(blueprint.routine) + 1]
     allowed = [ReduceHints(routine=routine) for routine in narrower]

@@ -1,4 +1,4 @@
-"""A reduction on one shard."""
+"""This module reduces one shard, and combines the results if a reduced axis is sharded."""
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ def per_shard(shard: Shard[ReduceProblem], *operands: jax.Array) -> jax.Array:
         total = lax.psum(shard.run(*operands, reduction="sum", out_dtype=wide), axes)
         total = reduction.finish(total, problem.count * lax.axis_size(axes))
     else:
-        # An extreme is exact in its own dtype, whose limits stand for "nothing visible".
+        # An extreme is exact in its own dtype, whose limits stand for "everything is masked".
         own = wide if name in ("prod", "logsumexp") else problem.out_dtype
         parts = from_every_shard(shard.run(*operands, out_dtype=own).astype(wide), axes)
         total = reduction.plain(parts, (0,))

@@ -1,1 +1,1 @@
-"""Masked scale."""
+"""This package implements `scale_and_mask`."""

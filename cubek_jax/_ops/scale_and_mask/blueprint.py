@@ -1,4 +1,4 @@
-"""A masked scale's hints and blueprint."""
+"""`scale_and_mask` takes these hints and this blueprint."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from cubek_jax._core import Hints, set_count
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleAndMaskHints(Hints):
-    """Constraints on a `ScaleAndMaskBlueprint`, whose fields these are."""
+    """These hints constrain a `ScaleAndMaskBlueprint`, and have the same fields."""
 
     loads: int | None = None
 
@@ -18,7 +18,7 @@ class ScaleAndMaskHints(Hints):
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleAndMaskBlueprint:
-    """Every choice that shapes a masked scale's kernel.
+    """This fixes every choice in the kernel of `scale_and_mask`.
 
     Attributes:
         loads: The most loads of x that a thread has in flight, from 1 to 8.

@@ -1,4 +1,4 @@
-"""The masked scale's kernel: each block reads one tile, and writes it."""
+"""In the kernel of `scale_and_mask`, each block reads one tile and writes it."""
 
 import functools
 import math

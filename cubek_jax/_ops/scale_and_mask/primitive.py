@@ -1,4 +1,4 @@
-"""The masked scale's primitive. Where visible it is bilinear in x and the scale."""
+"""This module defines `scale_and_mask`, which is bilinear in x and the scale where not masked."""
 
 import functools
 from typing import Any

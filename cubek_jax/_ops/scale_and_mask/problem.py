@@ -1,4 +1,4 @@
-"""A masked scale's problem."""
+"""This module describes a call of `scale_and_mask`."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,8 +17,8 @@ class ScaleAndMaskProblem(Problem):
     """
 
     mask: MaskProgram | None
-    mask_axes: str  # The letters of the mask object's row and column.
-    fill: str  # As `float.hex` gives it, so that NaN equals NaN and -0.0 differs from 0.0.
+    mask_axes: str  # These are the letters of the mask object's row and column.
+    fill: str  # This is a `float.hex` string, so that NaN equals NaN and -0.0 differs from 0.0.
 
     def __str__(self) -> str:
         return super().__str__() + (f" under {self.mask}" if self.mask else "")
@@ -38,7 +38,7 @@ class ScaleAndMaskProblem(Problem):
 
     @property
     def itemsizes(self) -> list[int]:
-        """Of the arrays that are read or written along the kernel's last axis."""
+        """Lists the item sizes of the arrays that have the kernel's last axis."""
         arrays = zip((*self.operands, self.result), self.views, strict=True)
         return [ITEMSIZE[x.dtype] for x, view in arrays if view[-1:] == self.views[-1][-1:]]
 
@@ -48,7 +48,7 @@ class ScaleAndMaskProblem(Problem):
 
     @cached_property
     def views(self) -> tuple[View, ...]:
-        """The operands' views, then the result's. All follow the order of the fullest operand."""
+        """Lists the operands' views, then the result's, in the highest-rank operand's order."""
         fullest = max(self.signature.inputs, key=len)
         order = "".join(c for c in self.signature.output if c not in fullest) + fullest
         arrays = ["".join(c for c in order if c in axes) for axes in self.signature.arrays]

@@ -1,4 +1,4 @@
-"""The masked scale in plain JAX."""
+"""This module computes `scale_and_mask` in plain JAX."""
 
 import jax
 import jax.numpy as jnp

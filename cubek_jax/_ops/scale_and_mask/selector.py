@@ -1,4 +1,4 @@
-"""Picks a masked scale's blueprint, and the tile that follows from it."""
+"""This selector picks the blueprint of `scale_and_mask`, and derives its tile."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""Softmax and log-softmax."""
+"""This package implements `softmax` and `log_softmax`."""

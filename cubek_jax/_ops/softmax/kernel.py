@@ -1,4 +1,4 @@
-"""The kernel of softmax and of its derivatives: gather each row's sums, then write the row.
+"""This kernel computes softmax or a derivative. It gathers each row's sums, then writes the row.
 
 A row that fits in registers is read once. A longer one is read twice, by one block or, where
 it is split, by two kernels.
@@ -55,7 +55,7 @@ class _Loaded(NamedTuple):
     logits: jax.Array
     scale: jax.Array
     hidden: jax.Array | None
-    tangents: list[jax.Array]  # One for a derivative, and zero where the logit is -inf.
+    tangents: list[jax.Array]  # A derivative has one, which is zero where the logit is -inf.
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class _Kernel:
 
     @property
     def _weighted(self) -> int:
-        """How much of the state is relative to the largest logit."""
+        """This many arrays of the state are the largest logit, or are scaled relative to it."""
         return 3 if self._is_weighted else 2
 
     def _gather(self, iterator: RowIterator, split: Index, gmems: Sequence[Ref]) -> State:
@@ -136,7 +136,7 @@ class _Kernel:
         def write(tile: RowTile) -> None:
             tile.store(gmems[-1], self._result(self._load(gmems, tile), state))
 
-        # Backwards, since what was read last is the likeliest to be still in the cache.
+        # This goes backwards, since what was read last is the likeliest to be in the cache.
         pl.loop(0, count)(lambda done: write(iterator.tile(first + count - 1 - done)))
         for end, is_own in zip(iterator.ends(), has_ends, strict=False):
             pl.when(is_own)(functools.partial(write, end))
@@ -157,7 +157,7 @@ class _Kernel:
         return _Loaded(tile, logits, scale, hidden, tangents)
 
     def _finished(self, state: State) -> State:
-        """Does once for each row what its elements would each have to."""
+        """Takes each row's reciprocal or logarithm once, so that its elements need not."""
         row_max, row_sum, *sums = state
         row_sum = exponentials.divisor(row_max, row_sum)
         if self.problem.is_log and not sums:

@@ -1,4 +1,4 @@
-"""The primitives of softmax and of its derivatives. The second is linear in its third operand."""
+"""This module defines softmax and its derivative, which is linear in its third operand."""
 
 import dataclasses
 import functools
@@ -41,7 +41,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
 
 
 def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
-    """Differentiates the formula, with its probabilities from the softmax primitive."""
+    """Differentiates the plain formula, taking the probabilities from the softmax primitive."""
     problem, keep = _TANGENT.problem(primals, **params), primals[3:]
     inputs, out = problem.signature.inputs, problem.signature.output
     forward = {name: params[name] for name in ("axis", "mask", "mask_axes", "placement")}

@@ -1,4 +1,4 @@
-"""The problems of a softmax, and of its derivatives."""
+"""This module describes a call of softmax, or of one of its derivatives."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +11,10 @@ from cubek_jax._kernels.rows.geometry import Rows
 class SoftmaxProblem(Problem):
     """The operands are x, the scale, any tangent, and perhaps a boolean array."""
 
-    axis: str  # The letter that rows run along.
+    axis: str  # Rows run along the axis with this letter.
     is_log: bool
     mask: MaskProgram | None
-    mask_axes: str  # The letters of the mask object's row and column.
+    mask_axes: str  # These are the letters of the mask object's row and column.
 
     def __str__(self) -> str:
         kind = "log_softmax" if self.is_log else "softmax"
@@ -23,12 +23,12 @@ class SoftmaxProblem(Problem):
 
     @property
     def float_operands(self) -> int:
-        """How many of the operands are not a mask."""
+        """This many operands come before any boolean mask."""
         return 2
 
     @cached_property
     def axes(self) -> str:
-        """x's letters, after any that it lacks."""
+        """These are x's letters, preceded by any that only the result has."""
         own = self.signature.inputs[0]
         return "".join(c for c in self.signature.output if c not in own) + own
 
@@ -56,13 +56,13 @@ class SoftmaxProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxTangentProblem(SoftmaxProblem):
-    """The Jacobian with respect to the logits, or its transpose, applied to the third operand.
+    """This applies the Jacobian in the logits, or its transpose, to the third operand.
 
-    The probabilities are computed again from x, so that they are not rounded to its dtype.
+    The probabilities are recomputed from x, so that they are not rounded to its dtype.
     """
 
     is_transposed: bool
-    is_scaled: bool  # Whether the result is multiplied by the scale.
+    is_scaled: bool  # If set, the result is multiplied by the scale.
 
     @property
     def float_operands(self) -> int:
@@ -70,5 +70,5 @@ class SoftmaxTangentProblem(SoftmaxProblem):
 
     @property
     def weighs_tangent(self) -> bool:
-        """Whether a row's sum of the tangent is weighted by the probabilities."""
+        """If true, a row's sum of the tangent is weighted by the probabilities."""
         return not (self.is_log and self.is_transposed)

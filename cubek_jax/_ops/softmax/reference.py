@@ -1,4 +1,4 @@
-"""Softmax and its derivatives in plain JAX."""
+"""This module computes softmax and its derivatives in plain JAX."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def apply_jacobian(
     operands: Sequence[jax.Array],
     total: jax.Array | None = None,
 ) -> jax.Array:
-    """`total` is each row's sum, where this array holds only part of the row."""
+    """If rows are sharded, the caller passes `total`, the sum over each whole row."""
     _, scale, tangent = widened(problem, operands)
     is_live = live(problem, operands)
     tangent = jnp.where(is_live, tangent, 0)
@@ -43,7 +43,7 @@ def apply_jacobian(
 
 
 def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The operands other than a mask, in the result's shape and at least in f32."""
+    """Broadcasts the float operands to the result's shape, in f32 or wider."""
     wide = jnp.result_type(
         *(accumulator_dtype(x.dtype) for x in operands[: problem.float_operands])
     )
@@ -61,16 +61,16 @@ def visible(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array
 
 
 def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
-    """Where a derivative may be other than zero. A logit of -inf counts as hidden."""
+    """Marks where a derivative can be nonzero. A logit of -inf counts as masked."""
     x, scale, *_ = widened(problem, operands)
     return visible(problem, operands) & (x * scale != -jnp.inf)
 
 
 def _normalised(problem: SoftmaxProblem, logits: jax.Array, *, is_log: bool) -> jax.Array:
-    """In a form that XLA makes one fusion of. An empty row gives zeros, and one with +inf NaN."""
+    """XLA makes one fusion of this form. An empty row gives zeros, and a row with +inf NaN."""
     axis, lowest = _axis(problem), jnp.finfo(logits.dtype).min
     if isinstance(problem, SoftmaxTangentProblem):
-        # Were it spelt as the softmax's is, XLA might store one set of f32 exponentials for both.
+        # If this were written as below, XLA might share and store the f32 exponentials.
         row_max = -(-logits).min(axis, keepdims=True, initial=-lowest)
     else:
         row_max = logits.max(axis, keepdims=True, initial=lowest)

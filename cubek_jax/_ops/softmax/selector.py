@@ -1,4 +1,4 @@
-"""Picks a softmax's blueprint, which is a reduction's: above all, one that holds a row on chip."""
+"""This selector picks a softmax's blueprint, and prefers one that keeps a row in registers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,12 +16,12 @@ from cubek_jax._kernels.rows.estimates import (
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._ops.softmax.problem import SoftmaxProblem
 
-_MAX_HELD_ELEMENTS = 128  # In one thread, over all the arrays that it reads.
+_MAX_HELD_ELEMENTS = 128  # One thread holds at most this many, over all the arrays that it reads.
 _LIGHT_ELEMENTS = 32  # With more, fewer blocks share an SM.
 
 
 def holds_rows(problem: SoftmaxProblem, each: Pass) -> bool:
-    """Whether a block keeps its rows in registers, and so reads them only once."""
+    """Returns whether a block keeps its rows in registers, and so reads them only once."""
     # Strided or narrow loads take more registers, for addresses and for each row's sums.
     rows = each.rows
     is_plain = rows.is_contiguous and each.tile.vector * rows.itemsize == VECTOR_BYTES
@@ -48,7 +48,7 @@ def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> Reduce
 
 
 def _with_fewer_loads(problem: SoftmaxProblem, each: Pass) -> Iterator[Pass]:
-    """Loads that a row cannot use go to further rows, which may then not all fit."""
+    """Also tries one load, since a short row's spare loads go to more rows, which may not fit."""
     yield each
     if each.blueprint.splits == 1 and _held(problem, each) > _LIGHT_ELEMENTS:
         lighter = Pass(each.rows, replace(each.blueprint, loads=1))
@@ -77,6 +77,6 @@ def registers(problem: SoftmaxProblem, each: Pass) -> int:
 
 
 def _held(problem: SoftmaxProblem, each: Pass) -> float:
-    """The registers that a thread's elements take. A mask array takes a byte for each."""
+    """Counts the registers that a thread's elements take. A mask array takes a byte for each."""
     masks = len(problem.operands) - problem.float_operands
     return each.tiles * each.tile.thread_elements * (problem.float_operands - 1 + masks / 4)

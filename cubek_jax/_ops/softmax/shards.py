@@ -1,4 +1,4 @@
-"""A softmax, and its derivative, on one shard."""
+"""This module computes softmax and its derivative on one shard, where rows may be sharded."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ def _across_shards(
     *,
     is_weighted: bool = False,
 ) -> tuple[jax.Array, Any]:
-    """The log-probabilities within whole rows, and each row's sum of `terms`, in one exchange."""
+    """Returns whole rows' log-probabilities and their sums of `terms`, with one collective."""
     problem, axes = shard.problem, shard.mesh_axes(shard.problem.axis)
     row: Any = {"axis": problem.signature.output.index(problem.axis), "keepdims": True}
     logs = shard.run(*operands, is_log=True, out_dtype="float32")

@@ -1,1 +1,1 @@
-"""What attention's derivatives do around the kernels."""
+"""This package holds the work that attention's derivatives do outside the kernels."""

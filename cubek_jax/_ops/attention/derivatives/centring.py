@@ -1,4 +1,4 @@
-"""Runs attention on keys less their *centre*, an operand that `key_offsets.py` chooses.
+"""This module subtracts the keys' common offset, their *centre*, which `key_offsets.py` chooses.
 
 Both passes subtract it. That is exact, and lowers all of a row's logits by one *shift*, which
 changes no weight. The output and the logsumexp mean what they did. `row_max` is that of the centred
@@ -31,7 +31,7 @@ type Run = Callable[..., list[jax.Array]]  # (problem, *operands)
 
 
 def shift(problem: AttentionProblem, given: Operands) -> Operand:
-    """`scale * query . centre`. Its rounding would move all of a row's keys against the sink."""
+    """Sums `scale * query . centre` carefully, as an error would move the keys against a sink."""
     terms, axes = _terms(problem, given[CENTRE], given["query"])
     coarse = lax.reduce_precision(terms, 8, _COARSE_BITS)
     total = Operand(coarse.sum(-1) + (terms - coarse).sum(-1), axes)
@@ -40,14 +40,14 @@ def shift(problem: AttentionProblem, given: Operands) -> Operand:
 
 
 def shift_tangent(problem: AttentionProblem, given: Operands, tangents: Operands) -> Operand:
-    """`tangents` has that of the query, or that of the query times the scale."""
+    """`tangents` holds the tangent of either the query or the query times the scale."""
     terms, axes = _terms(problem, given[CENTRE], tangents.get("query") or tangents["scaled_query"])
     product = Operand(terms.sum(-1), axes)
     return _scaled(problem, given, product) if "query" in tangents else product
 
 
 def _terms(problem: AttentionProblem, *factors: Operand) -> tuple[jax.Array, str]:
-    """Their products in f32, and the axes that those have before the head dim."""
+    """Returns the two factors' elementwise product in f32, and its axes before the head dim."""
     axes = _per_query(*factors)
     shape = problem.shape_of((*axes, "d"))
     a, b = (broadcast(rounded(x, x.dtype), own, axes + "d", shape) for x, own in factors)
@@ -68,7 +68,7 @@ def _combined(
 
 
 def lowered_sinks(problem: AttentionProblem, given: Operands) -> Operand:
-    """The sinks as logits beside those of the centred keys."""
+    """Lowers the sinks by the shift, so that they compare with the centred keys' logits."""
     if CENTRE not in given:
         return given["sinks"]
     return _combined(problem, lax.sub, given["sinks"], shift(problem, given))
@@ -82,7 +82,7 @@ def uncentred_row_max(problem: AttentionProblem, given: Operands) -> jax.Array:
 
 
 def on_centred_keys(run: Run, problem: AttentionProblem, *operands: jax.Array) -> list[jax.Array]:
-    """`run(problem, *operands)`, for a `run` that knows nothing of a centre."""
+    """Calls `run(problem, *operands)` with the keys centred and the centre operand removed."""
     if not problem.has(CENTRE):
         return run(problem, *operands)
     wholes = dict(zip(problem.roles, map(Operand, operands, problem.signature.inputs), strict=True))
@@ -111,7 +111,7 @@ def on_centred_keys(run: Run, problem: AttentionProblem, *operands: jax.Array) -
 
 
 def _centred(key: Operand, centre: Operand) -> Operand:
-    """If the key was repeated along an axis that it no longer has, so is the centre."""
+    """Subtracts the centre, which is constant along any axis that the key lacks."""
     first = centre.value[tuple(slice(None) if c in key.axes else 0 for c in centre.axes)]
     axes, x = "".join(c for c in centre.axes if c in key.axes), key.value
     wide = rounded(x, x.dtype)
@@ -122,6 +122,6 @@ def _centred(key: Operand, centre: Operand) -> Operand:
 
 
 def _per_query(*operands: Operand) -> str:
-    """The letters that `vmap` gave any of them, and then a query's own."""
+    """Returns the letters that `vmap` gave any of the operands, followed by `PER_QUERY`."""
     letters = dict.fromkeys("".join(x.axes for x in operands))
     return "".join(c for c in letters if c not in PER_QUERY + "d") + PER_QUERY

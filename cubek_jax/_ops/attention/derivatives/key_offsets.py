@@ -22,7 +22,7 @@ from cubek_jax._runtime.rounding import shared_offset
 
 # A checkpoint policy that saves `row_max` must save the centre that it belongs to.
 SAVED_NAME = "cubek_attention_centre"
-HIDING_ROLES = "key_lengths", "keep", "bias"  # Only these operands can sway the centre.
+HIDING_ROLES = "key_lengths", "keep", "bias"  # Only these operands affect the centre.
 
 
 class Remedies(NamedTuple):
@@ -42,14 +42,14 @@ def remedies(problem: AttentionProblem, wrt: Collection[str]) -> Remedies:
 
 
 def _may_group_keys(problem: AttentionProblem) -> bool:
-    """Whether queries may see separate sets of keys, such as documents, with different offsets."""
+    """Returns whether queries may see separate sets of keys, such as packed documents."""
     arrays = (problem.axes(role) for role in ("bias", "keep") if problem.has(role))
     is_per_logit = any({"t", "s"} <= set(axes) for axes in arrays)
     return is_per_logit or problem.has("key_segments") or problem.mask is not None
 
 
 def centre_of(given: Mapping[str, Operand]) -> Operand:
-    """Padding has no say: keys that are all zeros, or that an operand hides from every query."""
+    """Finds the keys' offset, ignoring padding: keys that are zero or masked for every query."""
     key, axes = given["key"]
     order = axes.replace("s", "").replace("d", "") + "sd"
     key = lax.stop_gradient(key).transpose([axes.index(c) for c in order])

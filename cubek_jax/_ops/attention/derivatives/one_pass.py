@@ -1,7 +1,7 @@
-"""Chooses between one backward kernel of five matmuls, and two kernels of seven between them.
+"""This module chooses between one backward kernel of five matmuls, and two of seven in all.
 
-A transpose binds the two, which stored tunings are keyed by. They are joined only at lowering,
-when the shapes are final.
+The transpose rule always binds the two, since stored tunings are keyed by them. They are joined
+only at lowering, when the shapes are final.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ def is_better(
     placement: Placement,
     target: Target,
 ) -> bool:
-    """Than the two kernels of `parted(problem)`. Whichever routine was timed stays."""
+    """Returns whether one kernel beats the two of `parted(problem)`. A tuned choice always wins."""
     problems = problem, *parted(problem)
     try:
         one, *two = (operation.plan(x, Inferred(), placement, target) for x in problems)

@@ -1,4 +1,4 @@
-"""What the output lacks, for the backward pass's sake.
+"""The forward pass saves its output's rounding error, so that the backward pass is accurate.
 
 A row of the logits' gradient is `weights * (cotangent . v - delta)`, where `delta` is
 `cotangent . out`. Any error in `delta` keeps that row from summing to zero, and what the keys have
@@ -14,8 +14,8 @@ from jax import lax
 
 from cubek_jax._runtime.rounding import rounded
 
-_MAGNIFIED = 2.0**8  # Out of f16's subnormal range, and still no larger than the output.
-_TRUSTED_BITS = 20  # Of f32's 23. Without the rest, a row with one weight has exactly its value.
+_MAGNIFIED = 2.0**8  # This lifts it out of f16's subnormal range, yet keeps it below the output.
+_TRUSTED_BITS = 20  # Dropping f32's last 3 bits lets a row with one weight equal its value exactly.
 
 
 def between(out: jax.Array, precise: jax.Array) -> jax.Array:
@@ -29,7 +29,7 @@ def precise_output(out: jax.Array, remainder: jax.Array) -> jax.Array:
 def merged(
     parts: Sequence[jax.Array], mean: Callable[[jax.Array], jax.Array], dtype: str
 ) -> list[jax.Array]:
-    """The output, and any remainder, from the f32 ones of several sets of keys."""
+    """Returns the output, and any remainder, from the f32 ones of several sets of keys."""
     out, *remainders = map(mean, parts)
     stored = rounded(out, dtype)
     return [x.astype(dtype) for x in (stored, *(x + between(stored, out) for x in remainders))]

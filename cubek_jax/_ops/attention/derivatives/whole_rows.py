@@ -1,4 +1,4 @@
-"""The tangents that need no kernel: those of a sink, and of a shift of all a row's keys.
+"""Two tangents need no kernel: that of a sink, and that of a shift of all a row's logits.
 
 Neither changes the keys' weights among themselves. They only move weight to or from the sink.
 """
@@ -26,7 +26,7 @@ def tangents(
     shifts: Sequence[Operand],
     d_sinks: Operand | None,
 ) -> tuple[jax.Array | None, jax.Array]:
-    """Those of the output, if it moves, and of the logsumexp. `given` has the residuals too."""
+    """Returns the tangents of the output (None if zero) and logsumexp. `given` has residuals."""
     row_max, axes = given["row_max"]
 
     def per_query(x: Operand) -> jax.Array:
@@ -35,7 +35,7 @@ def tangents(
     if "sinks" not in given:
         return None, jnp.where(row_max == -jnp.inf, 0, _sum(map(per_query, shifts)))
     of_sink, of_keys = _shares(problem, given, lse)
-    # For each change: how it grows the output, as a fraction, and how it raises the logsumexp.
+    # Each change grows the output by a fraction, and raises the logsumexp by an amount.
     effects = [(of_sink * x, of_keys * x) for x in map(per_query, shifts)]
     if d_sinks:
         rise = of_sink * per_query(d_sinks)
@@ -54,13 +54,13 @@ def _sum(terms: Iterable[jax.Array]) -> jax.Array:
 def _shares(
     problem: AttentionProblem, given: Mapping[str, Operand], lse: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The fractions of each row's softmax that fall on the sink, and on the keys."""
+    """Returns the fractions of each row's softmax that fall on the sink and on the keys."""
     (row_max, axes), arrays = given["row_max"], {role: x.value for role, x in given.items()}
     sinks = broadcast(*centring.lowered_sinks(problem, given), axes, lse.shape)
     gap = definitions.sink_gap(problem, arrays, row_max, axes, sinks)
     log_odds = lax.stop_gradient(gap - arrays["log_row_sum"])
     of_sink, of_keys = jax.nn.sigmoid(log_odds), jax.nn.sigmoid(-log_odds)
-    # The residuals have no derivatives. This is zero, and gives a second derivative the shares'.
+    # The residuals have no derivatives. `change` is zero, but gives the shares their derivative.
     log_share = broadcast(*given["sinks"], axes, lse.shape) - lse
     log_share = jnp.where(jnp.isfinite(log_share), log_share, 0)
     change = of_sink * jnp.expm1(log_share - lax.stop_gradient(log_share))

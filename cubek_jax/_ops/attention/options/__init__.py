@@ -1,1 +1,1 @@
-"""What masks, windows, dropout and KV caches mean, in kernels and in plain JAX alike."""
+"""This package defines masks, windows, dropout and KV caches, for kernels and plain JAX alike."""

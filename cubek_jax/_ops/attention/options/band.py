@@ -1,4 +1,4 @@
-"""What causality, a window and lengths leave visible: by the element, and by the block.
+"""Causality, a window and lengths leave a diagonal band of the logits visible.
 
 It is plain arithmetic, so it serves the selector's ints, a kernel's registers and XLA's arrays.
 """
@@ -15,7 +15,7 @@ type Integers = Any
 
 
 class Window(NamedTuple):
-    """How many keys a query sees on each side of its own position. None is no limit."""
+    """A query sees this many keys on each side of its own position. None means no limit."""
 
     left: int | None
     right: int | None
@@ -49,13 +49,13 @@ class Band:
     high: Integers | None
     rows: Integers
     columns: Integers
-    xp: Any  # A namespace with `minimum` and `maximum`.
+    xp: Any  # This namespace provides `minimum` and `maximum`.
 
     @classmethod
     def of_queries(
         cls, window: Window, *, offset: Integers, queries: Integers, keys: Integers, xp: Any
     ) -> Self:
-        """Its rows are queries, of which the first is at position `offset`."""
+        """Makes the band whose rows are queries, of which the first is at position `offset`."""
         left, right = window
         offset = xp.minimum(xp.maximum(offset, -MAX_OFFSET), MAX_OFFSET)
         return cls(
@@ -71,13 +71,13 @@ class Band:
         return replace(self, low=low, high=high, rows=self.columns, columns=self.rows)
 
     def hides(self, row: Integers, column: Integers, *, clips_rows: bool) -> Any:
-        """Without `clips_rows`, the answer for a row past the last is of no account."""
+        """Marks the masked elements. Without `clips_rows`, rows past the last may go unmasked."""
         stop = self._stop(row)
         hidden = column >= (stop * (row < self.rows) if clips_rows else stop)
         return hidden if self.low is None else hidden | (column < row + self.low)
 
     def blocks(self, first: Integers, last: Integers, width: int, *, clips_rows: bool) -> Blocks:
-        """The blocks of `width` columns, a power of two, that rows `first` to `last` see."""
+        """Finds the blocks of `width` columns, a power of two, that rows `first` to `last` see."""
         shift, final = width.bit_length() - 1, self.xp.minimum(last, self.rows - 1)
         start, stop = self._start(first), self._stop(final)
         stop = (stop + width - 1) * ((first <= final) & (start < stop))
@@ -99,7 +99,7 @@ class Band:
 
 
 def overlap(first: Blocks, second: Blocks, xp: Any) -> Blocks:
-    """The blocks of two masks that both apply."""
+    """Returns the blocks that are visible when two masks both apply."""
     start = xp.maximum(first.start, second.start)
     return Blocks(
         start,

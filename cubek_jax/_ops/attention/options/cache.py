@@ -1,4 +1,4 @@
-"""Keys and values as a server holds them: in pages, or in fp8.
+"""This module handles KV caches that are paged, or stored in fp8.
 
 The forward kernel reads those in place. Derivatives get a plain copy.
 """
@@ -20,13 +20,13 @@ type Operands = Mapping[str, Operand]
 
 
 def in_order(cache: jax.Array, page_table: jax.Array) -> jax.Array:
-    """`[batch, keys, heads, dim]`, from a cache in pages."""
+    """Gathers a paged cache into `[batch, keys, heads, dim]`."""
     (batch, count), (pages, size, *heads) = page_table.shape, cache.shape
     return take(cache, jnp.clip(page_table, 0, pages - 1)).reshape(batch, count * size, *heads)
 
 
 def plain(operands: Operands) -> dict[str, Operand]:
-    """With keys and values in order, and in the query's dtype."""
+    """Takes the keys and values out of any pages, and casts them to the query's dtype."""
     result = dict(operands)
     table = result.pop("page_table", None)
     for role in "key", "value":
@@ -40,7 +40,7 @@ def plain(operands: Operands) -> dict[str, Operand]:
 
 
 def attend(function: Callable[[Operands], Any], operands: Operands) -> Any:
-    """`function(operands)`, which gets them `plain` unless the forward kernel alone will run."""
+    """Calls `function(operands)`, making them `plain` unless only the forward kernel will run."""
     if not _is_read_in_place(operands):
         return function(plain(operands))
 

@@ -1,4 +1,4 @@
-"""Which weights dropout keeps.
+"""This module decides which attention weights dropout keeps.
 
 XLA draws an odd random word for each query of each head, and one for each key, with threefry. A
 weight's random number is the product of its two words, which takes a kernel one instruction. That
@@ -48,7 +48,7 @@ def drops(query_seeds: jax.Array, key_seeds: jax.Array, rate: float) -> jax.Arra
 
 
 def _drawn(words: jax.Array, *indices: jax.Array) -> jax.Array:
-    """It depends on the indices, and not on their arrays' shapes."""
+    """Draws an odd word that depends only on the indices' values, so sharding cannot change it."""
 
     def one(*at: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")

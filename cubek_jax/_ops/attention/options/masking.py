@@ -1,4 +1,4 @@
-"""Turns every argument that hides keys into a window, a mask program and arrays."""
+"""This module turns every argument that masks keys into a window, a mask program and arrays."""
 
 import functools
 import operator
@@ -27,7 +27,7 @@ from cubek_jax._runtime.frontend.masks import as_keep
 
 
 class Masking(NamedTuple):
-    window: Window  # Kernels skip the blocks outside it: see `fused/scheduler.py`.
+    window: Window  # Kernels skip the blocks outside the window.
     program: MaskProgram | None
     operands: dict[str, Operand]
 
@@ -78,7 +78,7 @@ class Masking(NamedTuple):
 
 
 def _window(size: Any) -> tuple[Window, dict[str, Operand]]:
-    """The sides that are known now, and those that are traced."""
+    """Returns the window's static sides, and operands for its traced ones."""
     try:
         sides = dict(
             zip(
@@ -150,7 +150,7 @@ def _segments(ids: Any, sizes: Sizes) -> Iterator[tuple[str, Operand]]:
 
 
 def _numbered(*ids: jax.Array) -> list[jax.Array]:
-    """64-bit ids as their ranks. The kernels compare 32 bits, in which two ids may be equal."""
+    """Replaces 64-bit ids by their ranks, since the kernels compare only 32 bits."""
     wide = [x.astype(jnp.int64) for x in ids]
     every = jnp.sort(jnp.concatenate([x.ravel() for x in wide]))
     ranks = jnp.cumsum(every != jnp.roll(every, 1), dtype=jnp.int32)

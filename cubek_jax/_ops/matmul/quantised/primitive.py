@@ -1,4 +1,4 @@
-"""The primitive of a matmul with a quantised weight. It is linear in x."""
+"""This module defines the matmul with a quantised weight, which is linear in x."""
 
 import functools
 from typing import Any
@@ -27,10 +27,10 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     wide = accumulator_dtype(x.dtype)
     shared = params | {"strategy": inherited(params["strategy"], MatmulHints)}
 
-    # Computed again in the backward pass, so that the only residuals are the operands.
+    # These are recomputed in the backward pass, so that the only residuals are the operands.
     @jax.checkpoint
     def through_weight(x: jax.Array, *factors: jax.Array) -> jax.Array:
-        """In f32 for f16, whose range the weight's whole gradient may pass."""
+        """An f16 x is widened, since the dequantised weight's gradient may overflow f16."""
         x = x.astype(wide) if x.dtype == jnp.float16 else x
         dense = shared | {"signature": problem.widened.signature}
         return bind(matmul_p, *reference.widened(problem, x, *factors), **dense)
@@ -58,7 +58,7 @@ def _transpose(cotangent: Any, x: Any, *others: jax.Array, **params: Any) -> lis
     (own, *inputs, out), dtype = params["signature"].arrays, x.aval.dtype
     params |= {"signature": Signature((out, *inputs), own), "out_dtype": dtype.name}
     params["strategy"] = inherited(params["strategy"], MatmulHints)
-    # Or XLA could keep the forward pass's wide copy of the weight for this one.
+    # Without this barrier, XLA could keep the forward pass's dequantised weight in memory.
     operands = jax.lax.optimization_barrier((cotangent.astype(dtype), *others))
     return [bind(quantised_p, *operands, **params), None, None]
 

@@ -1,4 +1,4 @@
-"""The problem of a matmul with a quantised weight."""
+"""This module describes a call of a matmul with a quantised weight."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from cubek_jax._core import FP8, HALVES, ArrayType, Problem, Signature, extent
 from cubek_jax._kernels.gemm.epilogue import Epilogue, Tile
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
-GROUPS = "G"  # Those of the contracted axis, where the scale has any. "k" runs within one.
+GROUPS = "G"  # This axis counts the groups that each have a scale, and "k" runs within one.
 BITS = {"int8": 8, "int4": 4} | dict.fromkeys(FP8, 8)
 WORD_BITS = 16
 _LEAST_SIDE, _LEAST_GROUP = 8, 16
@@ -23,7 +23,7 @@ class Scaling(Epilogue):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantisedProblem(Problem):
-    """x, the weight and its scale. For x's gradient, the first is the cotangent."""
+    """The operands are x, the weight and its scale. In x's gradient the cotangent replaces x."""
 
     precision: Any
 
@@ -44,7 +44,7 @@ class QuantisedProblem(Problem):
 
     @cached_property
     def widened(self) -> MatmulProblem:
-        """With the weight scaled, in x's dtype. x is summed over letters that it alone has."""
+        """This is the matmul with the weight dequantised. Axes that only x has are summed first."""
         (x, weight, scale), out = self.signature.inputs, self.signature.output
         weight = "".join(c for c in scale if c not in weight) + weight
         inputs = "".join(c for c in x if c in weight + out), weight
@@ -57,7 +57,7 @@ class QuantisedProblem(Problem):
 
     @cached_property
     def scaled(self) -> MatmulProblem:
-        """`widened`, with a factor for its sums. That takes what would round the weight."""
+        """This is `widened` with the scale moved to an epilogue, where it rounds no weight."""
         plain, out = self.widened, self.signature.output
         axes = "".join(c for c in self.signature.inputs[2] if c in out and c != GROUPS)
         dtype = "float64" if plain.operands[0].dtype == "float64" else "float32"
@@ -70,7 +70,7 @@ class QuantisedProblem(Problem):
 
     @property
     def planes(self) -> int:
-        """The weights in a word, which are neighbours along n."""
+        """Each 16-bit word packs this many weights, which are neighbours along n."""
         return WORD_BITS // BITS[self.operands[1].dtype]
 
     @property
@@ -87,7 +87,7 @@ class QuantisedProblem(Problem):
 
     @cached_property
     def why_not_packed(self) -> str | None:
-        """What keeps a kernel from reading the weight as words."""
+        """Explains why the kernel cannot read the weight as packed words, or returns None."""
         (x, weight, scale), dtype = self.signature.inputs, self.operands[0].dtype
         if Problem.why_no_kernel(self):
             return "needs fixed shapes under 2^31"
@@ -104,7 +104,7 @@ class QuantisedProblem(Problem):
 
     @cached_property
     def packed(self) -> MatmulProblem:
-        """The words, as if they were floats, times the tokens. The weight is the left operand."""
+        """This matmul treats the packed words as floats. The weight is its left operand."""
         depth, dtype = extent(self.summed, self.sizes), self.operands[0].dtype
         tokens = max(self.token_count, _LEAST_SIDE)
         shapes = (depth, self.sizes["n"] // self.planes), (tokens, depth)

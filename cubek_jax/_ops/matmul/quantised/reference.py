@@ -1,4 +1,4 @@
-"""A quantised weight, widened by XLA."""
+"""This module dequantises the weight and multiplies by it, in plain JAX."""
 
 import math
 from typing import Any
@@ -18,10 +18,10 @@ def reference(problem: QuantisedProblem, *operands: jax.Array) -> jax.Array:
 def scaled(
     problem: QuantisedProblem, x: jax.Array, weight: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """The operands of `problem.scaled`.
+    """Returns the operands of `problem.scaled`.
 
-    Where a sum has one scale, the weight takes only a power of two, and so is not rounded. Where it
-    has several, a power of two keeps the largest of them within the range of x's dtype.
+    With one scale per column, the weight is multiplied only by a power of two, and so is not
+    rounded. With several, a power of two keeps the largest of them within the range of x's dtype.
     """
     own, kept = problem.signature.inputs[2], problem.scaled.signature.inputs[2]
     scale = scale.astype(accumulator_dtype(x.dtype))
@@ -37,7 +37,7 @@ def scaled(
 
 
 def _f16_headroom(dtype: Any) -> float:
-    """The largest power of two by which twice any such weight can be multiplied in f16."""
+    """Returns the largest power of two by which twice any weight can be multiplied in f16."""
     info = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
     return 2.0 ** math.floor(math.log2(float(jnp.finfo(jnp.float16).max) / -float(info.min) / 2))
 
@@ -45,7 +45,7 @@ def _f16_headroom(dtype: Any) -> float:
 def widened(
     problem: QuantisedProblem, x: jax.Array, weight: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The operands of `problem.widened`."""
+    """Returns the operands of `problem.widened`."""
     (own, *others), (lhs, rhs) = problem.signature.inputs, problem.widened.signature.inputs
     wide, shape = accumulator_dtype(x.dtype), problem.widened.operands[1].shape
     weight, scale = (
