@@ -1,1 +1,1 @@
-"""Runs PTX on the CPU, more strictly than a GPU does. It knows nothing of our operations."""
+"""The emulator runs any PTX kernel on the CPU, and checks it more strictly than a GPU does."""

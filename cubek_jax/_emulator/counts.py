@@ -1,4 +1,4 @@
-"""Counts what kernels do as they run. A count is never a time."""
+"""This module counts instructions, FLOPs and bank conflicts as kernels run. It measures no time."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,19 +11,20 @@ _BANKS, _WORD = 32, 4
 
 @dataclass
 class Counts:
-    """Of one launch."""
+    """These are the totals of one kernel launch."""
 
     kernel: str
-    # By a warpgroup's number, summed over the blocks. Its warps run in step, so each runs these.
+    # The key is a warpgroup's number within its block, and the value is summed over the blocks.
     instructions: dict[int, int] = field(default_factory=dict)
     tensor_flops: int = 0
-    shared_passes: int = 0  # Those that threads' accesses to shared memory would take at best.
-    bank_conflicts: int = 0  # The passes that they take besides.
+    shared_passes: int = 0  # Shared memory accesses would take this many passes with no conflict.
+    bank_conflicts: int = 0  # Conflicts add this many passes.
 
     def add_shared_access(self, threads: np.ndarray, addresses: np.ndarray, size: int) -> None:
-        """A pass serves neighbouring lanes that want up to 128 bytes, and one word of each bank.
+        """Counts the passes that shared memory needs to give `size` bytes to each of `threads`.
 
-        Each of `threads` takes `size` bytes. Lanes that want the same word share it.
+        One pass serves neighbouring lanes that want up to 128 bytes, and one word from each bank.
+        Lanes that want the same word share it.
         """
         words = addresses.astype(np.int64)[:, None] // _WORD + np.arange(max(size // _WORD, 1))
         passes = np.broadcast_to((threads // (_BANKS // words.shape[1]))[:, None], words.shape)
@@ -34,12 +35,12 @@ class Counts:
         self.bank_conflicts += int(depths.max(1).sum()) - least
 
 
-_launches: list[list[Counts]] = []  # Not a context variable: kernels run on a thread of their own.
+_launches: list[list[Counts]] = []  # Kernels run on another thread, so this is no context variable.
 
 
 @contextlib.contextmanager
 def counting() -> Iterator[list[Counts]]:
-    """The list gains an entry for each kernel that runs in the meantime."""
+    """Yields a list that gains an entry for each kernel that runs inside the `with` block."""
     launches: list[Counts] = []
     _launches.append(launches)
     try:
@@ -49,7 +50,7 @@ def counting() -> Iterator[list[Counts]]:
 
 
 def start(kernel: str) -> Counts | None:
-    """None unless somebody is counting."""
+    """Returns the counts for a new launch, or None outside `counting`."""
     if not _launches:
         return None
     _launches[-1].append(counts := Counts(kernel))

@@ -1,4 +1,4 @@
-"""Runs a warpgroup. Its threads go in step, and part into paths where they must."""
+"""This module runs one warpgroup. Its threads go in lockstep until they diverge into paths."""
 
 import random
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from cubek_jax._emulator.language.program import Program, Step
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.settings import WARP
 
-_TURN = 20_000  # Instructions, after which another warpgroup runs.
+_TURN = 20_000  # After this many instructions, another warpgroup runs.
 _SHUFFLED_TURN = 300
-_DRIFT = 0.3  # The chance that a shuffled turn parts the warps.
+_DRIFT = 0.3  # A shuffled turn lets one warp drift from the others with this probability.
 
 
 @dataclass(eq=False)
 class Path:
-    """Threads that are at the same step."""
+    """A path is a set of threads that are at the same step of the program."""
 
     at: int
     lanes: Lanes
-    waiting: object = None  # It prints as what they wait for.
+    waiting: object = None  # If they are waiting, this says what for.
 
 
 class StepError(Exception):
@@ -38,7 +38,7 @@ class Execution:
         group.registers = program.registers(group)
 
     def take_turn(self) -> bool:
-        """Runs until every path waits, or the turn is over. Returns whether any got anywhere."""
+        """Runs until every path waits or the turn ends, and returns whether any progressed."""
         group, shuffle = self.group, self._shuffle
         end = group.executed + (shuffle.randint(1, _SHUFFLED_TURN) if shuffle else _TURN)
         changes, progressed = group.grid.signals, set[Path]()
@@ -67,7 +67,7 @@ class Execution:
         self.paths.append(Path(at, lanes))
 
     def _run(self, path: Path, end: int) -> None:
-        """Until the path waits, parts or ends; or, if there are others, jumps or meets one."""
+        """Runs a path until it waits, diverges or ends. If there are others, a jump stops it."""
         group, program = self.group, self.program
         registers, busy = group.registers, group.tensor_core.busy
         others = {other.at: other for other in self.paths if other is not path}
@@ -132,7 +132,7 @@ class Execution:
             path.at += 1
 
     def _has_gathered(self, path: Path, lanes: Lanes, together: int) -> bool:
-        """Whether the threads that an aligned instruction needs are all here."""
+        """Returns whether all the threads that an aligned instruction needs have reached it."""
         if together == 1 or lanes.is_all or not lanes.count:
             return True
         live = self.group.live
@@ -149,7 +149,7 @@ class Execution:
         return False
 
     def _absorb(self, path: Path, missing: Lanes) -> bool:
-        """Takes in the paths at this step that have missing threads."""
+        """Merges into `path` the paths at the same step that hold `missing` threads."""
         here = [x for x in self.paths if x.at == path.at and x.lanes.where(missing.mask).count]
         for other in here:
             path.lanes |= other.lanes

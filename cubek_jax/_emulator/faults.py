@@ -1,8 +1,8 @@
-"""How the emulator says that it cannot go on."""
+"""The emulator raises these errors when it cannot go on."""
 
 
 class KernelFaultError(RuntimeError):
-    """The message names the kernel, the instruction, the thread and the rule that was broken."""
+    """A kernel broke a rule. The message names the kernel, instruction, thread and rule."""
 
 
 class UnknownInstructionError(NotImplementedError):
@@ -10,7 +10,7 @@ class UnknownInstructionError(NotImplementedError):
 
 
 class RuleError(Exception):
-    """A broken rule, before it is known where. `at` counts among the threads or addresses."""
+    """A rule was broken by the thread or address at index `at`. Callers add the location."""
 
     def __init__(self, rule: str, at: int = 0) -> None:
         super().__init__(rule)

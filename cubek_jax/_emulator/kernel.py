@@ -1,4 +1,4 @@
-"""A compiled kernel, which runs on NumPy arrays."""
+"""This module launches a compiled kernel on NumPy arrays."""
 
 import math
 import threading
@@ -25,14 +25,14 @@ from cubek_jax._emulator.storage.buffers import allocate, as_array
 from cubek_jax._emulator.storage.memory import Memory, unwritten
 from cubek_jax._emulator.storage.tensor_map import TensorMap
 
-_INSTRUCTIONS = 2_000_000  # What a warpgroup may run, with one more for each 8 bytes of arrays.
-_SPARE_AGENTS = 96  # For a block's wgmmas and stores, and barriers that a loop initialises.
-_ALIGNMENT = 128  # Of each variable.
+_INSTRUCTIONS = 2_000_000  # A warpgroup may run this many, plus one per 8 bytes of arrays.
+_SPARE_AGENTS = 96  # These cover a block's wgmmas, stores, and barriers that a loop initialises.
+_ALIGNMENT = 128
 _MAX_GRID, _MAX_CLUSTER, _MAX_THREADS = (2**31 - 1, 65_535, 65_535), 16, 1024
 
 
 class Kernel:
-    """`registers` is what ptxas starts a thread with."""
+    """`registers` is the number that ptxas gives each thread at the start."""
 
     def __init__(self, text: str, launch: Launch, registers: int, obeys_setmaxnreg: bool) -> None:
         module = ptx.parse(text)
@@ -154,7 +154,7 @@ class Kernel:
 
 
 def _lay_out(variables: Sequence[ptx.Variable]) -> tuple[dict[str, int], dict[str, int]]:
-    """Each variable's address, and the size of each space. Dynamic shared memory comes last."""
+    """Returns each variable's address and each space's size. Dynamic shared memory is last."""
     starts = {"shared": RESERVED_SHARED_BYTES, "global": addresses.of_window(addresses.CONSTANTS)}
     symbols, sizes = {}, dict.fromkeys(("param", "shared", "local", "global"), 0)
     for variable in sorted(variables, key=_is_dynamic):

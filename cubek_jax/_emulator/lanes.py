@@ -1,4 +1,4 @@
-"""Sets of a warpgroup's threads, which run an instruction together."""
+"""A `Lanes` is the set of a warpgroup's threads that run an instruction together."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from cubek_jax._emulator.settings import WARP, WARPGROUP
 
 
 class Lanes:
-    """Made by `lanes_of`, so that what follows from a mask is worked out once."""
+    """Make these with `lanes_of`, which caches them by their mask."""
 
     def __init__(self, mask: np.ndarray) -> None:
         self.mask, self.threads = mask, np.flatnonzero(mask)
@@ -18,7 +18,7 @@ class Lanes:
         self.is_all = self.count == WARPGROUP
         warps, firsts = np.unique(self.threads // WARP, return_index=True)
         self.warps: list[int] = warps.tolist()
-        self.leaders = self.threads[firsts]  # The first of these threads in each of those warps.
+        self.leaders = self.threads[firsts]  # Each warp's first active thread leads it.
 
     @functools.cached_property
     def by_warp(self) -> list["Lanes"]:
@@ -37,10 +37,11 @@ class Lanes:
         return self.where(np.isin(np.arange(WARPGROUP) // WARP, warps))
 
     def of(self, register: np.ndarray) -> np.ndarray:
+        """Picks these threads' values out of a register."""
         return register if self.is_all else register[self.threads]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """The reverse of `of`, along the first axis."""
+        """Undoes `of` along the first axis, with zeros for the other threads."""
         if self.is_all:
             return values
         whole = np.zeros((WARPGROUP, *values.shape[1:]), values.dtype)
@@ -48,12 +49,12 @@ class Lanes:
         return whole
 
     def by_value(self, register: np.ndarray) -> list["Lanes"]:
-        """These threads, parted by what they hold."""
+        """Groups these threads by the value that they hold in `register`."""
         alike = self.where(register == register[self.first])
         return [self] if alike.count == self.count else [alike, *(self - alike).by_value(register)]
 
     def uniform(self, register: np.ndarray) -> int:
-        """The value that all these threads hold. If they differ, they run the instruction apart."""
+        """Returns the value that all these threads hold, or raises `DivergenceError`."""
         value = register[self.first]
         if self.count > 1 and self.of(register).tobytes() != value.tobytes() * self.count:
             raise DivergenceError(self.where(register == value))
@@ -61,7 +62,7 @@ class Lanes:
 
 
 class DivergenceError(Exception):
-    """Raised before an instruction has had any effect: these threads must run it on their own."""
+    """`lanes` must run the instruction on their own. It is raised before any side effect."""
 
     def __init__(self, lanes: Lanes) -> None:
         self.lanes = lanes

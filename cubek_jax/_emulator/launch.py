@@ -1,4 +1,4 @@
-"""Runs a Mosaic module's host function, for the launch and the TMA descriptors that it builds.
+"""This module runs a Mosaic module's host function, to learn its launch and TMA descriptors.
 
 That function is straight-line LLVM IR, which fills arrays on its stack and calls Mosaic's runtime.
 """
@@ -19,7 +19,7 @@ _ARITHMETIC = {
     "shl": operator.lshift,
 }
 _CASTS = "inttoptr", "ptrtoint", "trunc", "zext", "sext", "bitcast"
-_LAUNCHES = "mosaic_gpu_launch_kernel", "mosaic_gpu_build_kernel_spec"  # In JAX 0.11 and 0.12.
+_LAUNCHES = "mosaic_gpu_launch_kernel", "mosaic_gpu_build_kernel_spec"  # JAX 0.11, then 0.12.
 _FLAGS = re.compile(r"\b(inbounds|nuw|nsw|nusw) |, align \d+|, !.*")
 _PART = re.compile(r"(?:\{[^}]*\}|[^,])+")
 _FRAME = 1 << 24  # Each allocation gets this much of the host's addresses.
@@ -30,11 +30,11 @@ type Dim3 = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Launch:
-    grid: Dim3  # In blocks.
+    grid: Dim3  # This counts blocks, not clusters.
     cluster: Dim3
     block: Dim3
     shared_memory_bytes: int
-    parameters: list[dict[int, int | TensorMap]]  # What each holds, by its offset.
+    parameters: list[dict[int, int | TensorMap]]  # Each maps a byte offset to the value there.
 
 
 def run_host(llvm_ir: str) -> Launch:
@@ -109,7 +109,7 @@ class _Host:
     def _value(self, typed: str) -> Any:
         word = typed.split()[-1]
         if word.startswith("%"):
-            return self._values.get(word)  # None for the stream, and other things we do without.
+            return self._values.get(word)  # Values that we do not need, like the stream, are None.
         return {} if word in ("undef", "poison") else 0 if word == "null" else int(word)
 
     def _load(self, address: int) -> Any:

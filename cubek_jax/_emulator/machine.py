@@ -1,4 +1,4 @@
-"""The state of a running grid: its clusters, their blocks, and their warpgroups."""
+"""These classes hold the state of a running grid: its clusters, blocks and warpgroups."""
 
 import functools
 import math
@@ -30,18 +30,19 @@ from cubek_jax._emulator.sync.thread_clocks import ThreadClocks
 @dataclass(kw_only=True)
 class Grid:
     launch: Launch
-    windows: dict[int, Memory]  # Global memory and the parameters, by `addresses`' numbers.
-    tensor_maps: dict[int, TensorMap]  # By their generic addresses.
-    registers: int | None  # A thread's at the start, unless ptxas dropped `setmaxnreg`.
+    windows: dict[int, Memory]  # The keys are the window numbers in `addresses.py`.
+    tensor_maps: dict[int, TensorMap]  # The keys are generic addresses.
+    registers: int | None  # Each thread starts with this many. None if ptxas dropped `setmaxnreg`.
     shared_bytes: int
     local_bytes: int
-    other_agents: int  # The most that a block may have beside its threads.
+    # A block may have this many agents besides its threads: see `sync/clocks.py`.
+    other_agents: int
     is_strict: bool
     counts: Counts | None = None
-    shared_granule: int = CHUNK  # What earlier blocks' shadows came down to.
-    signals: int = 0  # Arrivals, and changes by atomics. Whoever polls waits for one.
+    shared_granule: int = CHUNK  # New blocks start at the finest granule that others needed.
+    signals: int = 0  # This counts arrivals and atomic changes, which are what a poll waits for.
     polls: int = 0
-    # By the place of an atomic, and each of `Block.domains` that its scope holds.
+    # This holds what was released at each atomic's address, for each of `Block.domains` in scope.
     released: dict[Any, Knowledge] = field(default_factory=dict)
     unfinished_stores: list[BulkGroups] = field(default_factory=list)
 
@@ -94,12 +95,13 @@ class Block:
         grid = cluster.grid
         self.cluster, self.rank = cluster, rank
         self.index = grid.block_index(cluster.number, rank)
-        self.domains = (cluster.number, rank), (cluster.number,), ()  # Its own, by their `Scope`.
+        self.domains = (cluster.number, rank), (cluster.number,), ()  # A `Scope` indexes these.
         self.warpgroups = [Warpgroup(self, n) for n in range(grid.block_warpgroups)]
         self.mbarriers: dict[int, Mbarrier] = {}
         self.named_barriers: dict[int, ThreadBarrier] = {}
-        self.free_registers = 0  # For each thread of a warpgroup.
-        self.visits: dict[int, int] = {}  # The last stamp of each other block's warp to reach in.
+        self.free_registers = 0  # `setmaxnreg` has freed this many for each thread of a warpgroup.
+        # This maps each warp of another block that accessed this one to its latest stamp.
+        self.visits: dict[int, int] = {}
         self.has_exited = False
 
     def __str__(self) -> str:
@@ -143,10 +145,11 @@ class Warpgroup:
         self.registers: list[np.ndarray] = []
         self.register_count = self.grid.registers or 0
         self.tensor_core = TensorCore(self.clocks.new_agent())
-        self.bulk_groups: dict[int, BulkGroups] = {}  # By the thread.
-        self.step = 0  # The one that is running, where that has an effect.
+        self.bulk_groups: dict[int, BulkGroups] = {}  # The keys are threads.
+        self.step = 0  # This is the latest step with an effect beyond registers.
         self.executed = 0
-        self.polls: dict[int, tuple[int, int]] = {}  # By the step: the changes, and `executed`.
+        # This maps a polling step to `Grid.signals` and `executed` when it last ran.
+        self.polls: dict[int, tuple[int, int]] = {}
 
     @functools.cached_property
     def local(self) -> Memory:
@@ -158,21 +161,25 @@ class Warpgroup:
         return AsyncGroups(self.known)
 
     def warps(self, lanes: Lanes) -> Sequence[int]:
-        """Numbered within the cluster."""
+        """Returns the numbers of these lanes' warps within the cluster."""
         return [self.first_warp + warp for warp in lanes.warps]
 
     def accessor(self, lanes: Lanes) -> Accessor:
         return self.known.accessor(lanes.threads, self.step)
 
     def pass_on(self, barrier: Mbarrier, clock: np.ndarray, scope: Scope) -> None:
-        """Mosaic's `ClusterBarrier` has `.cta` scope, and other people's kernels count on more."""
+        """Releases `clock` through an mbarrier.
+
+        Only strict mode holds a release to its scope, because Mosaic's `ClusterBarrier` has `.cta`
+        scope and other people's kernels rely on it across blocks.
+        """
         if self.block.owns(barrier) or not self.grid.is_strict:
             barrier.gather(clock)
         else:
             barrier.gather_remotely(clock, scope)
 
     def owner(self, address: int, lanes: Lanes) -> tuple[Block, int]:
-        """The block that a `shared::cluster` address lies in, and the address there."""
+        """Returns the block that a `shared::cluster` address lies in, and the address there."""
         rank, within = divmod(address, 1 << addresses.RANK_BITS)
         block = self.peer(rank - 1) if rank else self.block
         if block is not self.block:

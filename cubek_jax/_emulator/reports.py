@@ -1,4 +1,4 @@
-"""Puts a fault into words: the rule, the instruction, and the threads."""
+"""This module words the error for a fault: the rule, the instruction and the threads."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Starts a grid's clusters as the device has room, and gives their warpgroups turns."""
+"""The scheduler starts clusters as the device has room, and gives their warpgroups turns."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from cubek_jax._emulator.machine import Block, Cluster, Grid
 from cubek_jax._emulator.sync.clocks import STEP_MASK
 
 _LONG_POLL = 100  # A cluster that polls so often may be waiting for one that has not started.
-_POLL_INSTRUCTIONS = 100  # What a poll counts for while nothing else happens. They are slow.
+_POLL_INSTRUCTIONS = 100  # Polls are slow, so an idle one counts as this many instructions.
 
 
 class Scheduler:
@@ -40,7 +40,7 @@ class Scheduler:
         if self._shuffle:
             self._shuffle.shuffle(unstarted)
         running: list[list[Execution]] = []
-        idle_since = 0  # The count of polls when anything last got anywhere.
+        idle_since = 0  # This was the count of polls when anything last progressed.
         while running or unstarted:
             polls = grid.polls
             has_progressed = any([self._run_cluster(cluster) for cluster in running])  # noqa: C419
@@ -64,7 +64,7 @@ class Scheduler:
         return [Execution(self._program, group, self._shuffle) for group in groups]
 
     def _run_cluster(self, executions: list[Execution]) -> bool:
-        """Takes out those that end, and returns whether any got anywhere."""
+        """Removes the warpgroups that finish, and returns whether any progressed."""
         rounds, polls = 0, self._grid.polls
         while executions and self._grid.polls - polls <= _LONG_POLL:
             if self._shuffle:
@@ -91,7 +91,7 @@ class Scheduler:
         return has_progressed
 
     def _retire(self, block: Block) -> None:
-        """Its shared memory goes to another block, so nothing may still be using it."""
+        """Checks that nothing still uses a finished block's shared memory, and frees it."""
         grid, clocks = self._grid, block.cluster.clocks
         for barrier in block.mbarriers.values():
             if barrier.copies:

@@ -1,4 +1,4 @@
-"""The meanings of instructions, after the PTX manual. Importing a module registers its own."""
+"""These modules define instructions as the PTX manual does. Importing one registers them."""
 
 from cubek_jax._emulator.instructions import (  # noqa: F401
     arithmetic,

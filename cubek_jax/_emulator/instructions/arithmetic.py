@@ -1,4 +1,4 @@
-"""Arithmetic on integers and floats. An approximate instruction gives the rounded true value."""
+"""This module defines arithmetic. An approximate instruction gives the rounded true value."""
 
 import functools
 from collections.abc import Callable
@@ -89,7 +89,7 @@ def _fused(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 
 def _fused_double(a: float, b: float, c: float) -> float:
-    if a * b == 0 or not abs(a * b) + abs(c) < 1e308:  # No fraction is a NaN, or a signed zero.
+    if a * b == 0 or not abs(a * b) + abs(c) < 1e308:  # A Fraction cannot hold NaN, inf or -0.
         return a * b + c
     return float(Fraction(a) * Fraction(b) + Fraction(c))
 

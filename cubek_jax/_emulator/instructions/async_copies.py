@@ -1,4 +1,4 @@
-"""`cp.async`: each thread copies up to 16 bytes to shared memory, and waits for its own."""
+"""With `cp.async`, each thread copies up to 16 bytes to shared memory, and waits for its own."""
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def _copy(op: Decoder) -> Effect:
 
 
 def _bytes_read(op: Decoder, size: int) -> Reader:
-    """The fourth operand counts them, or is a predicate that says to read none."""
+    """The fourth operand is a count of bytes to read, or a predicate that says to read none."""
     if not op.is_predicate(3):
         return op.reader(3, U32)
     ignores = op.reader(3, PRED)
@@ -52,7 +52,7 @@ def _bytes_read(op: Decoder, size: int) -> Reader:
 def _read(
     group: Warpgroup, lanes: Lanes, address: np.ndarray, counts: np.ndarray, size: int
 ) -> np.ndarray:
-    """Every thread's bytes, with zeros for those that it does not read."""
+    """Returns every thread's bytes, with zeros for those that it does not read."""
     data = np.zeros((len(address), size), np.uint8)
     for count in np.unique(lanes.of(counts)).tolist():
         if not count:

@@ -1,4 +1,4 @@
-"""Atomics and fences, and the order that they make between threads."""
+"""This module defines atomics and fences, and how they order different threads' accesses."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,14 +32,14 @@ UPDATES: dict[str, Callable[..., np.ndarray]] = {
 
 
 class Order(NamedTuple):
-    """How an access synchronises. `kind` is the empty string for a weak one."""
+    """This says how an access synchronises. `kind` is "" for a weak (plain) access."""
 
     kind: str
     scope: Scope
 
 
 def take_order(op: Decoder, kind: str = "", scope: Scope = Scope.GPU) -> Order:
-    """The arguments are the instruction's defaults."""
+    """Consumes the memory order and scope modifiers. `kind` and `scope` are the defaults."""
     given = op.choice("volatile", "relaxed", "acquire", "release", "acq_rel")
     return Order(given or kind, _SCOPES.get(op.choice(*_SCOPES), scope))
 
@@ -97,7 +97,7 @@ def _apply(
 
 
 def _places(lanes: Lanes, memory: Memory, places: np.ndarray) -> dict[int, Any]:
-    """A key for each address that these threads name. An operand and its result are one place."""
+    """Returns a key for each address. An operand and a result that aliases it share keys."""
     return {at: (id(memory.data), at - memory.start) for at in lanes.of(places).tolist()}
 
 
@@ -109,7 +109,7 @@ def _domains(group: Warpgroup, order: Order) -> list[tuple[Scope, Any]]:
 def publish(
     group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, order: Order
 ) -> None:
-    """A write passes on what its thread knows if it is a release, or else knew at its fences."""
+    """A release write publishes what its thread knows now, and others what it knew at a fence."""
     released, is_release = group.grid.released, order.kind in ("release", "acq_rel")
     if not is_release and group.fences.passed_on(lanes, Scope.CTA) is None:
         return
@@ -126,7 +126,7 @@ def publish(
 def observe(
     group: Warpgroup, lanes: Lanes, memory: Memory, places: np.ndarray, order: Order
 ) -> None:
-    """A read learns what was released there if it is an acquire, or else at its next fence."""
+    """An acquire read learns what was released there at once, and others at the next fence."""
     for address, place in _places(lanes, memory, places).items():
         for scope, domain in _domains(group, order):
             if knowledge := group.grid.released.get((place, domain)):
@@ -138,7 +138,7 @@ def observe(
 
 
 def is_spinning(group: Warpgroup) -> bool:
-    """Whether the step that is running did so a moment ago, and there has been no signal since."""
+    """Returns whether this step also ran a moment ago, with no signal in between."""
     group.grid.polls += 1
     changes, then = group.polls.get(group.step, (-1, 0))
     group.polls[group.step] = group.grid.signals, group.executed

@@ -1,4 +1,4 @@
-"""Named barriers, the cluster's barrier, and mbarriers."""
+"""This module defines the instructions of named barriers, the cluster's barrier and mbarriers."""
 
 import itertools
 from collections.abc import Callable
@@ -81,7 +81,7 @@ def _ended_round(group: Warpgroup, lanes: Lanes, barrier: ThreadBarrier) -> Roun
 
 
 def _released(group: Warpgroup, lanes: Lanes, kind: str, scope: Scope) -> np.ndarray:
-    """What an arrival passes on. A relaxed one needs an earlier fence of this scope."""
+    """Returns the clock that an arrival releases. A relaxed one needs an earlier fence."""
     if kind != "relaxed":
         return group.known.release(lanes)
     fenced = group.fences.passed_on(lanes, scope, is_arrival=True)
@@ -97,7 +97,7 @@ def _arrive_in_cluster(op: Decoder) -> Effect:
         cluster, warps = group.block.cluster, group.warps(lanes)
         cluster.barrier.arrive(warps, None, _released(group, lanes, kind, Scope.CLUSTER))
         for block, warp in itertools.product(cluster.blocks, warps):
-            block.visits.pop(warp, None)  # Even a relaxed arrival shows that it is past them.
+            block.visits.pop(warp, None)  # Even a relaxed arrival shows that its accesses ended.
 
     return Effect(run, together=WARP)
 

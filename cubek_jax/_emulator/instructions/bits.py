@@ -1,4 +1,4 @@
-"""Moves, logic, shifts and bit fields."""
+"""This module defines moves, logic, shifts and bit fields."""
 
 import functools
 
@@ -22,7 +22,7 @@ def _move(op: Decoder) -> Pure:
         write = op.writer(0, kind)
         return Pure(lambda r: write(r, np.array([read(r) for read in readers]).T.ravel()))
     source, target = op.slot(1, kind), op.target(0, kind)
-    if op.width(source) != op.width(target):  # A special register, read as 16 or 64 bits.
+    if op.width(source) != op.width(target):  # A special register may be read as 16 or 64 bits.
         return op.compute(lambda x: x, kind, kind)
 
     def move(registers: Registers) -> None:

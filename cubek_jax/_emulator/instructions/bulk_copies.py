@@ -1,4 +1,4 @@
-"""TMA: copies of boxes and of flat runs between global and shared memory."""
+"""This module defines TMA, which copies boxes and flat ranges between global and shared memory."""
 
 import functools
 import math
@@ -28,15 +28,15 @@ class _GlobalSide(NamedTuple):
     window: Window
     dtype: np.dtype
     swizzle: int
-    alignment: int  # What it asks of the shared side.
-    buffer: range | None  # What the shared side must lie in.
+    alignment: int  # The shared address must be a multiple of this.
+    buffer: range | None  # The shared addresses must lie in this.
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.window.box)
 
     def chunks(self, block: Block, address: int) -> np.ndarray:
-        """Where each 16 bytes of the box lie in shared memory."""
+        """Returns where each 16 bytes of the box lie in shared memory."""
         if address % self.alignment:
             raise RuleError(
                 f"misaligned access: a copy's shared side is at byte {address - block.shared.start}"
@@ -150,7 +150,7 @@ def _start_load(
         return Accessor.asynchronous(group.clocks, clock, space, barrier.agent, time, group.step)
 
     def land() -> None:
-        box = np.zeros(side.window.box, np.uint8)  # What lies outside the array.
+        box = np.zeros(side.window.box, np.uint8)  # What lies outside the array reads as zero.
         box[side.window.within_box] = source
         shared.scatter(chunks, box.reshape(-1, CHUNK))
 
@@ -166,10 +166,11 @@ def _start_load(
 
 
 def _finished_reads(group: Warpgroup, writer: Accessor) -> np.ndarray:
-    """Two kinds of read that the manual leaves in flight, and JAX's own kernels take to be over.
+    """Counts as finished two kinds of read that the PTX manual leaves in flight.
 
-    Its pipelines with `delay_release` refill a slot once their own warpgroup has issued a later
-    group of wgmmas, with no wait. And its consumers release a slot with no proxy fence.
+    JAX's own kernels rely on both. Its pipelines with `delay_release` refill a slot once their
+    warpgroup has issued a later group of wgmmas, with no wait, and its consumers release a slot
+    with no proxy fence.
     """
     known, core = writer.known.copy(), group.tensor_core
     known[0, core.agent] = max(known[0, core.agent], stamp(core.agent, core.land(1)))

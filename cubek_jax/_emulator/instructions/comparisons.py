@@ -1,4 +1,4 @@
-"""Comparisons and selection."""
+"""This module defines comparisons and selection."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _RELATIONS: dict[str, Function] = {
     **dict.fromkeys(("gt", "hi"), np.greater),
     **dict.fromkeys(("ge", "hs"), np.greater_equal),
 }
-# Those that end in "u" are true of a NaN, and the others false.
+# Relations that end in "u" (unordered) are true if either side is NaN.
 _FLOAT_RELATIONS: dict[str, Function] = _RELATIONS | {
     "ne": lambda a, b: (a < b) | (a > b),
     "neu": np.not_equal,
@@ -51,7 +51,7 @@ def _set_predicate(op: Decoder) -> Pure:
 
 
 def _set_two(op: Decoder, kind: Type, relation: Function, logic: Function | None) -> Pure:
-    """The results of a packed type's two halves; or else the result and its negation."""
+    """Sets two predicates: one for each half of a packed type, or a result and its negation."""
     a, b, c = op.reader(1, kind), op.reader(2, kind), op.reader(3, PRED) if logic else None
     slots, is_packed = [op.target(x, PRED) for x in op.parts(0)], kind.nbytes > kind.dtype.itemsize
 

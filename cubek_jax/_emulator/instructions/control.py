@@ -1,4 +1,4 @@
-"""Branches, exits, register budgets, and hints that change nothing."""
+"""This module defines branches, exits, register budgets, and hints that change nothing."""
 
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.lanes import Lanes

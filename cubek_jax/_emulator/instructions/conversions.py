@@ -1,4 +1,4 @@
-"""`cvt`: between integers, floats and pairs of narrow floats."""
+"""This module defines `cvt`, which converts between integers, floats and packed narrow floats."""
 
 import ml_dtypes
 import numpy as np
@@ -73,7 +73,7 @@ def _to_float(op: Decoder, result: Type, source: Type) -> Function:
 
 
 def _widening(op: Decoder, source: Type) -> Function:
-    """To a float that NumPy has, and that holds the source exactly up to 2^53."""
+    """Converts to a native NumPy float, which is exact except for integers above 2^53."""
     if op.flag("ftz") and source.name == "f32":
         return rounding.flusher(source.dtype)
     is_narrow = source.is_float and source.dtype.itemsize <= 4

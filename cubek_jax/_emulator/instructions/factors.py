@@ -1,4 +1,4 @@
-"""The values that tensor cores read from their operands' bytes."""
+"""This module turns the bytes of a tensor core's operands into the values that it multiplies."""
 
 import functools
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from cubek_jax._emulator.language.registers import Type
 
 _TF32_BITS = 0xFFFFE000
 
-type Widen = Callable[[np.ndarray], np.ndarray]  # From bytes, along the last axis.
+type Widen = Callable[[np.ndarray], np.ndarray]  # It takes bytes along the last axis.
 
 
 def widening(kind: Type, sign: int) -> Widen:
-    """To a float in which the products are exact. TF32 drops its low bits, with no rounding."""
+    """Converts to a float in which products are exact. TF32 drops its low bits, unrounded."""
     if kind.name == "tf32":
         return lambda x: (x.view(np.uint32) & _TF32_BITS).view(np.float32) * np.float32(sign)
     if kind.name == "bf16" and sign > 0:

@@ -1,4 +1,4 @@
-"""Loads and stores by threads, and the addresses that they take."""
+"""This module defines threads' loads and stores, and the conversions of their addresses."""
 
 import functools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from cubek_jax._emulator.storage.tensor_map import CHUNK
 from cubek_jax._emulator.sync.clocks import Scope, stamp
 
 _MATRIX_ROWS = 8
-_WIDEST = 2 * CHUNK  # Blackwell's. Memory is tracked in chunks, so such an access goes in parts.
+_WIDEST = 2 * CHUNK  # Blackwell moves 32 bytes at once, which we track as two chunks.
 
 
 @means("cvta")
@@ -46,7 +46,7 @@ def _ignore_cache_hints(op: Decoder) -> None:
 
 
 def _halves(pieces: np.ndarray, size: int, used: int | None) -> list[np.ndarray]:
-    """The first stands in for a second that is not used, and so may be out of bounds."""
+    """Splits a 32-byte access. An unused second half may be out of bounds, so is not read."""
     return [pieces] if size <= CHUNK else [2 * pieces, 2 * pieces + ((used or size) > CHUNK)]
 
 
@@ -115,7 +115,7 @@ def _store(op: Decoder) -> Effect:
 
 
 def _store_in_parts(op: Decoder, space: str, kind: Type) -> Effect:
-    """A store of 32 bytes, element by element, since it skips those that are `_`."""
+    """Stores 32 bytes element by element, since the elements named `_` are skipped."""
     address, names = op.address(0), op.parts(1)
     readers = {at: op.reader(name, kind) for at, name in enumerate(names) if name != "_"}
     size, used = kind.nbytes * len(names), kind.nbytes * (max(readers) + 1)
@@ -132,7 +132,7 @@ def _store_in_parts(op: Decoder, space: str, kind: Type) -> Effect:
 
 @means("st.async")
 def _store_remotely(op: Decoder) -> Effect:
-    """Into a block of the cluster, where it counts on an mbarrier as a copy does."""
+    """Stores into a block of the cluster, and counts the bytes on an mbarrier as a copy does."""
     op.ignore("weak", "cluster", "v2", "v4")
     op.one_of("mbarrier::complete_tx::bytes")
     space, kind, address, barrier_at = (
@@ -169,7 +169,7 @@ def count_conflicts(
 
 
 def _stored(group: Warpgroup, lanes: Lanes, readers: Sequence[Reader]) -> np.ndarray:
-    """Each thread's bytes."""
+    """Returns the bytes that each thread stores."""
     values = lanes.of(np.array([read(group.registers) for read in readers]).T)
     return np.ascontiguousarray(values).view(np.uint8)
 

@@ -1,4 +1,4 @@
-"""`mma.sync`: a warp multiplies 16 rows by 8 columns, all of them in registers."""
+"""With `mma.sync`, a warp computes a tile of 16 rows by 8 columns, all in registers."""
 
 import functools
 import re
@@ -59,9 +59,9 @@ def _in_registers(kind: Type) -> Type:
 
 
 def _factor(registers: Registers, readers: Sequence[Reader], rows: int, widen: Widen) -> np.ndarray:
-    """As [warp, rows, k]. Of h groups of 8 rows, thread 4g + q holds word q of rows g + 8h.
+    """Returns an operand as [warp, rows, k]. Thread 4g + q holds word q of rows g + 8h.
 
-    Its registers go through the groups, and then on to the next four words.
+    Its registers go through the groups h of 8 rows, and then on to the next four words.
     """
     words = np.array([read(registers) for read in readers]).reshape(-1, rows // 8, _WARPS, 8, 4)
     return widen(words.transpose(2, 1, 3, 0, 4).reshape(_WARPS, rows, -1).copy().view(np.uint8))

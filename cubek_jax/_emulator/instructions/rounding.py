@@ -1,4 +1,4 @@
-"""Rounding, flushing and saturation of floats."""
+"""These functions round, flush and saturate floats."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ type Function = Callable[..., np.ndarray]
 
 
 def rounded(exact: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
-    """`exact` is a float of a wider type."""
+    """Rounds `exact`, a float of a wider type, to `dtype` in one of `MODES`."""
     nearest = exact.astype(dtype)
     if mode in ("", "rn"):
         return nearest
@@ -23,7 +23,7 @@ def rounded(exact: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
 
 
 def sticky_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A float64 sum whose last bit is set if it is inexact, so that it can be rounded again."""
+    """Adds in float64, and sets the last bit if inexact, so that a second rounding is right."""
     total = a + b
     part = total - a
     error = (a - (total - part)) + (b - part)
@@ -32,7 +32,7 @@ def sticky_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def flusher(dtype: np.dtype) -> Function:
-    """Subnormals become zeros of their sign."""
+    """Returns a function that turns subnormals into zeros of the same sign."""
     tiny: Any = ml_dtypes.finfo(dtype).tiny
     return lambda x: x * (abs(x) >= tiny)
 

@@ -1,4 +1,4 @@
-"""State spaces, and which memory an address names."""
+"""This module finds the memory that an address names, in each of PTX's state spaces."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _WITHIN_WINDOW = (1 << addresses.WINDOW_BITS) - 1
 
 
 def take_space(op: Decoder) -> str:
-    """The empty string is the generic space."""
+    """Consumes a state space modifier. It returns "" for the generic space."""
     space = op.choice(*_SPACES, _REMOTE)
     return space if space == _REMOTE else space.partition("::")[0].replace("const", "global")
 
@@ -25,7 +25,7 @@ def take_space(op: Decoder) -> str:
 def resolve(
     group: Warpgroup, lanes: Lanes, space: str, address: np.ndarray
 ) -> tuple[Memory, np.ndarray]:
-    """The memory that these threads reach, and every thread's address in it."""
+    """Returns the memory that these threads access, and every thread's address in it."""
     if space == "shared":
         return group.block.shared, address
     if space in WINDOWS:
@@ -48,7 +48,7 @@ def resolve(
 def shared_place(
     group: Warpgroup, lanes: Lanes, space: str, address: np.ndarray
 ) -> tuple[Block, int]:
-    """The block and the address there, of one place in shared memory that these threads share."""
+    """Returns the block and local address of a shared address that all these threads name."""
     place = lanes.uniform(address)
     if not space and place >> addresses.WINDOW_BITS == addresses.SHARED:
         return group.owner(place & _WITHIN_WINDOW, lanes)

@@ -1,4 +1,4 @@
-"""Exchanges between the lanes of a warp."""
+"""This module defines the exchanges between the lanes of a warp."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,7 @@ _REDUCTIONS = {
     "xor": np.bitwise_xor,
 }
 
-type _Exchange = Callable[[Registers, np.ndarray], None]  # With [thread, lane]: who takes part.
+type _Exchange = Callable[[Registers, np.ndarray], None]  # The mask is [thread, member lane].
 
 
 def _among_members(op: Decoder, exchange: _Exchange) -> Effect:
@@ -70,7 +70,7 @@ def _shuffle(op: Decoder) -> Effect:
 
 
 def _shuffled(mode: str, offset: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The thread that each one reads, and whether that was inside its segment."""
+    """Returns the thread that each one reads, and whether that was inside its segment."""
     segment = limits >> 8 & 31
     first = _LANE & segment
     last = first | limits & 31 & ~segment
@@ -129,7 +129,7 @@ def _reduce(op: Decoder) -> Effect:
 
 
 def _reduce_floats(op: Decoder, name: str) -> Effect:
-    """They are ranked as integers, which puts -0 below +0."""
+    """Compares the floats by their bits, which puts -0 below +0."""
     keeps_nan, kept_bits = op.flag("NaN"), 0x7FFFFFFF if op.flag("abs") else -1
     slot, values = op.target(0, U32), op.reader(1, S32)
     neutral = _NAN if name == "min" else ~_NAN
@@ -150,7 +150,7 @@ def _reduce_floats(op: Decoder, name: str) -> Effect:
 
 @means("bar.warp")
 def _converge(op: Decoder) -> Effect:
-    """Of a warp's instructions only this orders memory. A shuffle or a vote does not."""
+    """This is the only warp instruction that orders memory. A shuffle or a vote does not."""
     meet, members = _among_members(op, lambda registers, members: None), op.reader(0, U32)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
@@ -174,5 +174,5 @@ def _active_mask(op: Decoder) -> Effect:
 
 
 def _of_warp(register: np.ndarray) -> np.ndarray:
-    """For each thread, the values of its warp's lanes."""
+    """Returns, for each thread, the values of all its warp's lanes."""
     return register.reshape(-1, WARP).repeat(WARP, 0)

@@ -1,4 +1,4 @@
-"""wgmma: its operands' layouts in shared memory and in registers."""
+"""This module defines wgmma, with its operands' layouts in shared memory and in registers."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from cubek_jax._emulator.sync.clocks import Accessor
 from cubek_jax._emulator.sync.tensor_core import Product
 
 _M, _K_BYTES, _CORE_ROWS = 64, 32, 8
-_SWIZZLES = 16, 128, 64, 32  # By a descriptor's top two bits.
+_SWIZZLES = 16, 128, 64, 32  # A descriptor's top two bits index these.
 
 
 @means("wgmma.mma_async")
@@ -96,7 +96,7 @@ def _from_shared(
 
 @functools.lru_cache(maxsize=4096)
 def _span(descriptor: int, rows: int, is_transposed: bool) -> Span:
-    """The operand's 16-byte chunks, row by row; or if it is transposed, k by k."""
+    """Lists the operand's 16-byte chunks, row by row, or k by k if it is transposed."""
     start, leading, stride = ((descriptor >> at & 0x3FFF) * CHUNK for at in (0, 16, 32))
     require(descriptor >> 49 & 7 == 0, "the emulator does not know a descriptor's base offset")
     swizzle = _SWIZZLES[descriptor >> 62]
@@ -111,7 +111,7 @@ def _span(descriptor: int, rows: int, is_transposed: bool) -> Span:
 
 @means("wgmma.fence")
 def _fence(op: Decoder) -> Effect:
-    """ptxas adds one wherever it is missing."""
+    """This does nothing here, since ptxas adds a fence wherever one is missing."""
     op.ignore("sync", "aligned")
     return Effect(lambda group, lanes: None, together=WARPGROUP)
 

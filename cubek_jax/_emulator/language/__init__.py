@@ -1,1 +1,1 @@
-"""Reads PTX into steps that the emulator can run."""
+"""This package reads PTX into steps that the emulator can run."""

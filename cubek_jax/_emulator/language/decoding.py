@@ -1,7 +1,8 @@
-"""What an instruction's meaning is written with: its modifiers, its operands, and the registers.
+"""Instructions are defined with these tools, which read their modifiers and operands.
 
-A meaning is a function of a `Decoder`. It runs once for each instruction of a kernel, takes every
-modifier that it understands, and returns what runs each time. A modifier left over is an error.
+A *meaning* is a function of a `Decoder`. It runs once for each instruction of a kernel, consumes
+every modifier that it understands, and returns the action to run each time the instruction is
+reached. A modifier that is left over is an error.
 """
 
 import re
@@ -29,14 +30,14 @@ class Blocked(NamedTuple):
 
 
 class Polled(NamedTuple):
-    """The instruction is done, but others should run: it only saw what it saw a moment ago."""
+    """The instruction is done, but is spinning on an unchanged value, so others should run."""
 
     on: object
 
 
 @dataclass(frozen=True)
 class Pure:
-    """Changes only registers, and may compute them for threads that are masked off."""
+    """This action changes only registers, so it may also be computed for inactive threads."""
 
     compute: Callable[[Registers], None]
     is_move: bool = False
@@ -45,14 +46,14 @@ class Pure:
 @dataclass(frozen=True)
 class Effect:
     run: Callable[[Warpgroup, Lanes], Blocked | Polled | None]
-    together: int = 1  # The threads that must reach it as one: 1, a warp or a warpgroup.
-    checks_registers: bool = False  # It knows for itself which may be in flight.
+    together: int = 1  # This many threads must reach it together: 1, a warp or a warpgroup.
+    checks_registers: bool = False  # If set, it does its own checks of registers in flight.
 
 
 @dataclass(frozen=True)
 class Jump:
-    target: int | None  # An instruction's number. None ends the thread.
-    when: Reader | None = None  # A condition, beside the instruction's guard.
+    target: int | None  # This is an instruction's number, or None to end the thread.
+    when: Reader | None = None  # This condition applies as well as the instruction's guard.
 
 
 type Action = Pure | Effect | Jump
@@ -62,7 +63,7 @@ MEANINGS: dict[str, Meaning] = {}
 
 
 def means(*opcodes: str) -> Callable[[Meaning], Meaning]:
-    """Gives their meaning to the instructions that start with these words. The longest wins."""
+    """Registers a meaning for the instructions that start with these words. The longest wins."""
 
     def register(meaning: Meaning) -> Meaning:
         MEANINGS.update(dict.fromkeys(opcodes, meaning))
@@ -72,7 +73,7 @@ def means(*opcodes: str) -> Callable[[Meaning], Meaning]:
 
 
 class Decoder:
-    """One instruction. An operand is given by its position, or as a part of one."""
+    """This decodes one instruction. Methods take an operand's position, or a name in it."""
 
     def __init__(self, instruction: Instruction, opcode: str, file: RegisterFile) -> None:
         self.instruction, self.opcode, self.operands = instruction, opcode, instruction.operands
@@ -85,7 +86,7 @@ class Decoder:
         return bool(self.choice(name))
 
     def choice(self, *names: str) -> str:
-        """Takes the first modifier that is one of these, or gives the empty string."""
+        """Consumes and returns the first modifier that is one of these, or returns ""."""
         found = next((each for each in self.modifiers if each in names), "")
         if found:
             self.modifiers.remove(found)
@@ -95,7 +96,7 @@ class Decoder:
         return self.choice(*names) or self.refuse(f"it has none of {', '.join(names)}")
 
     def ignore(self, *names: str) -> None:
-        """For modifiers that cannot change a value."""
+        """Consumes modifiers that cannot change a value."""
         self.modifiers = [each for each in self.modifiers if each not in names]
 
     def type(self) -> Type:
@@ -105,7 +106,7 @@ class Decoder:
         raise UnknownInstructionError(what)
 
     def parts(self, at: int) -> tuple[str, ...]:
-        """Those of a vector or a pair. A scalar is its own."""
+        """Returns the names in a vector or pair operand, or a scalar's one name."""
         operand = self.operands[at]
         return (operand,) if isinstance(operand, str) else operand  # type: ignore[return-value]
 
@@ -122,7 +123,7 @@ class Decoder:
         return next(x.labels[name] for x in self.instruction.scope.outwards() if name in x.labels)
 
     def slot(self, operand: int | str, kind: Type) -> int:
-        """Of a source."""
+        """Returns the register slot of a source operand, and notes that it is read."""
         name = self._name(operand)
         slot = self._file.register(name, self.instruction.scope)
         self.reads.append(self._file.constant(name, kind) if slot is None else slot)
@@ -176,7 +177,7 @@ class Decoder:
         return write
 
     def address(self, at: int) -> Reader:
-        """As int64. A 32-bit register's sum wraps at 32 bits."""
+        """Reads an address as int64. A 32-bit register plus its offset wraps at 32 bits."""
         operand = self._address(at)
         slot, offset = self.slot(operand.base, U64), operand.offset
         if self.width(slot) == 4:
@@ -185,7 +186,7 @@ class Decoder:
         return lambda registers: registers[slot].view(np.int64) + offset
 
     def buffer(self, number: int = 0, count: int = 1) -> range | None:
-        """The addresses that one of its `count` operands in shared memory may reach, if known."""
+        """Returns the bounds of operand `number` of `count` in shared memory, if they are known."""
         if len(buffers := self.instruction.buffers) != count:
             return None
         (start,) = (at for x, at in self._file.symbols.items() if x.startswith(DYNAMIC_SHARED))
@@ -195,7 +196,7 @@ class Decoder:
         return [self.reader(name, S32) for name in self._address(at).coordinates]
 
     def compute(self, function: Callable[..., np.ndarray], result: Type, *kinds: Type) -> Pure:
-        """The first operand becomes `function` of the others, which have these types."""
+        """Sets the first operand to `function` of the others, which have the types `kinds`."""
         if len(self.operands) != len(kinds) + 1:
             self.refuse(f"it has {len(self.operands)} operands")
         readers = [self.reader(at, kind) for at, kind in enumerate(kinds, 1)]
@@ -217,7 +218,7 @@ class Decoder:
 
 
 def _canonical(value: np.ndarray) -> np.ndarray:
-    """A GPU computes only one NaN, where a CPU keeps signs and payloads.
+    """Gives every NaN the one bit pattern that a GPU computes, where a CPU keeps payloads.
 
     Loads and selections give unsigned arrays, so an array of floats has been computed.
     """
@@ -230,7 +231,7 @@ def _canonical(value: np.ndarray) -> np.ndarray:
 def _computing(
     function: Callable[..., np.ndarray], slot: int, readers: Sequence[Reader]
 ) -> Callable[[Registers], None]:
-    """Spelled out for two operands, as most instructions have: it is the emulator's inner loop."""
+    """This is the emulator's inner loop, so the usual two operands get a faster path."""
     first, last = readers[0], readers[-1]
 
     def of_two(registers: Registers) -> None:

@@ -1,4 +1,4 @@
-"""A kernel's instructions, decoded into steps that can run."""
+"""A program is a kernel's instructions, decoded into steps that can run."""
 
 import functools
 import itertools
@@ -32,7 +32,7 @@ class Step:
 
 
 class Stretch(NamedTuple):
-    """Unguarded steps in a row that change only registers. They run with no check between."""
+    """A stretch is a run of unguarded steps that change only registers, and need no checks."""
 
     computes: Sequence[Callable[[Registers], None]]
     touches: frozenset[int]
@@ -93,7 +93,7 @@ def _relocated(step: Step, starts: Sequence[int]) -> Step:
 
 
 def _unless_dead(step: Step, read: set[int]) -> Step:
-    """Mosaic loads what each store replaces. ptxas drops a load that nothing reads, as do we."""
+    """Drops a load that nothing reads, as ptxas does. Mosaic emits one before each store."""
     opcode, *modifiers = step.instruction.opcode.split(".")
     is_plain_load = opcode in ("ld", "ldmatrix") and _STRONG.isdisjoint(modifiers)
     if is_plain_load and read.isdisjoint(step.writes):

@@ -1,4 +1,4 @@
-"""Parses the text of a PTX module with one kernel. It gives no instruction a meaning."""
+"""This module parses the text of a PTX module with one kernel. It interprets no instruction."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,13 +18,14 @@ _EXPRESSION = re.compile(r"(?=.*[&^(])(?:0x[0-9a-fA-F]++|\d++|[\s()&|^~])+")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 _BOUNDS_FILE = re.compile(r'\.file\s+(\d+)\s+"(?:[^"]*/)?shared bytes ([\d: ]+)"')
 
-DYNAMIC_SHARED = "__dynamic_shmem"  # How the name of that variable starts.
+DYNAMIC_SHARED = "__dynamic_shmem"  # Dynamic shared memory's name starts with this.
 
 
 def bounds_file(buffers: Sequence[range]) -> str:
-    """A source file's name, which holds the instructions of that file to these buffers.
+    """Encodes buffers' bounds as a source file name, which survives compilation to PTX.
 
-    There is one for each operand in shared memory. Bytes count from the dynamic part's start.
+    The instructions located in that file must stay inside these buffers, one for each operand in
+    shared memory. Bytes count from the start of dynamic shared memory.
     """
     return " ".join(["shared bytes", *(f"{x.start}:{x.stop}" for x in buffers)])
 
@@ -32,10 +33,10 @@ def bounds_file(buffers: Sequence[range]) -> str:
 class Address(NamedTuple):
     base: str
     offset: int
-    coordinates: tuple[str, ...]  # Into a tensor map.
+    coordinates: tuple[str, ...]  # Only an address of a tensor map has these.
 
 
-# A register, a number or a symbol; a vector or a pair of them; or an address.
+# An operand is a register, number or symbol, a vector or pair of those, or an address.
 type Operand = str | tuple[str, ...] | Address
 
 
@@ -44,9 +45,10 @@ class Scope:
     """Inline assembly declares its registers and labels between braces of its own."""
 
     parent: "Scope | None" = None
-    registers: dict[str, str] = field(default_factory=dict)  # The type of a name or of a prefix.
-    labels: dict[str, int] = field(default_factory=dict)  # The number of the next instruction.
-    tables: dict[str, list[str]] = field(default_factory=dict)  # The labels of a branch table.
+    # This maps a name or prefix to its type.
+    registers: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, int] = field(default_factory=dict)  # Each is the next instruction's number.
+    tables: dict[str, list[str]] = field(default_factory=dict)  # A branch table lists labels.
 
     def outwards(self) -> Iterator["Scope"]:
         yield self
@@ -61,8 +63,8 @@ class Instruction(NamedTuple):
     scope: Scope
     line: int
     text: str
-    used_bytes: int | None  # Of a load that the compiler made wider than it needs.
-    buffers: tuple[range, ...]  # From its source location, if that is in a `bounds_file`.
+    used_bytes: int | None  # This is set if the compiler made a load wider than it needs.
+    buffers: tuple[range, ...]  # These come from its source location: see `bounds_file`.
 
     def __str__(self) -> str:
         brief = re.sub(r"\{(%\w+),[^}]{40,}\}", r"{\1, ...}", " ".join(self.text.split()))
@@ -135,7 +137,8 @@ def _variables(text: str) -> Iterator[Variable]:
 
 
 def _operand(text: str) -> Operand:
-    if _EXPRESSION.fullmatch(text):  # Of numbers alone, and C's operators are Python's too.
+    # It holds only numbers, and operators that Python shares with C.
+    if _EXPRESSION.fullmatch(text):
         return str(eval(text))
     names = tuple(re.findall(r"[^\s,|{}\[\]]+", text))
     if text.startswith("["):

@@ -1,4 +1,4 @@
-"""PTX's types, and the slots in which a warpgroup keeps its registers."""
+"""This module defines PTX's types, and the slots in which a warpgroup keeps its registers."""
 
 import re
 import struct
@@ -17,7 +17,7 @@ from cubek_jax._emulator.sync.tensor_core import Registers
 
 class Type(NamedTuple):
     name: str
-    dtype: np.dtype  # Of one element. A packed type has two in a register.
+    dtype: np.dtype  # This is one element's. A packed type has two elements in a register.
     nbytes: int
 
     @property
@@ -44,7 +44,7 @@ def _types() -> dict[str, Type]:
 
 TYPES = _types()
 PRED, U32, S32, U64 = (TYPES[name] for name in ("pred", "u32", "s32", "u64"))
-CARRY = "CC.CF"  # The one register that no instruction names.
+CARRY = "CC.CF"  # Instructions use the carry flag without naming it.
 UNSIGNED = {nbytes: np.dtype(f"u{nbytes}") for nbytes in (1, 2, 4, 8)}
 
 

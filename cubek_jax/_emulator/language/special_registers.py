@@ -1,4 +1,4 @@
-"""What a thread reads in `%tid.x` and its like."""
+"""This module gives the values of the special registers, such as `%tid.x`."""
 
 import functools
 import math

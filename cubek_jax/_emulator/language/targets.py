@@ -1,10 +1,10 @@
-"""Which GPUs have an instruction, after the PTX manual's notes on targets."""
+"""This module says which GPUs have an instruction, following the PTX manual's target notes."""
 
 import re
 
-type Version = tuple[int, ...]  # A compute capability.
+type Version = tuple[int, ...]  # This is a compute capability.
 
-# A pattern that an opcode holds, the first version that has it, and the first that lacks it again.
+# Each entry is an opcode's pattern, the first version with it, and the first without it again.
 _RANGES: list[tuple[str, Version, Version | None]] = [
     (r"^wgmma\.", (9, 0), (10, 0)),
     (r"^redux\..*f32", (10, 0), (11, 0)),

@@ -1,1 +1,1 @@
-"""Global and shared memory, with checks of bounds, alignment and races."""
+"""This package models global and shared memory, and checks bounds, alignment and races."""

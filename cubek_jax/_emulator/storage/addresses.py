@@ -1,13 +1,13 @@
-"""The emulated address space. Each array has a window far from the others, so no overrun hides."""
+"""Each array has a window of addresses far from the others, so no overrun goes unnoticed."""
 
 WINDOW_BITS = 40
-PARAM, SHARED, LOCAL, CONSTANTS, FIRST_BUFFER = range(1, 6)  # The windows' numbers.
+PARAM, SHARED, LOCAL, CONSTANTS, FIRST_BUFFER = range(1, 6)  # These number the windows.
 
-# Room below an array, so that a negative index is still blamed on it. Mosaic promises the compiler
-# a multiple of 256, and an odd one makes sure that nothing counts on more.
+# There is room below each array, so that a negative index is still blamed on it. Mosaic promises
+# the compiler a multiple of 256, and an odd multiple makes sure that nothing relies on more.
 BUFFER_START = 2**39 + 256
 
-# A shared address above this names a block of the cluster; one below it, the thread's own block.
+# The bits of a shared address from here up name a block of the cluster. Zero is the thread's own.
 RANK_BITS = 24
 
 

@@ -1,4 +1,4 @@
-"""A kernel's operands and results, as global memory."""
+"""This module puts a kernel's operands and results in emulated global memory."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Ranges of bytes that check every access for alignment, bounds and races."""
+"""A `Memory` is a range of bytes that checks every access for alignment, bounds and races."""
 
 import functools
 from typing import Any
@@ -25,7 +25,7 @@ def unwritten(nbytes: int) -> np.ndarray:
 
 
 class Span:
-    """Aligned addresses in shared memory."""
+    """A span lists 16-byte chunks of shared memory, with their lowest and highest address."""
 
     def __init__(self, addresses: np.ndarray) -> None:
         self.chunks = (addresses - RESERVED_SHARED_BYTES) // CHUNK
@@ -50,7 +50,7 @@ class Memory:
     def pieces(
         self, addresses: np.ndarray, size: int, used: int | None = None, buffer: range | None = None
     ) -> np.ndarray:
-        """The addresses as counts of `size` bytes. Only the first `used` need be in bounds."""
+        """Checks addresses, and divides them by `size`. Only `used` bytes need be in bounds."""
         offsets, bounds = addresses - self.start, self._bounds(buffer)
         if np.count_nonzero(misaligned := addresses & (size - 1)):
             at = int(misaligned.argmax())
@@ -63,7 +63,7 @@ class Memory:
         return offsets >> (size.bit_length() - 1)
 
     def chunks(self, span: Span, buffer: range | None) -> np.ndarray:
-        """`pieces` of 16 bytes, for asynchronous work, which names the same ones repeatedly."""
+        """Does as `pieces` for 16 bytes, faster, since async work repeats the same spans."""
         bounds = self._bounds(buffer)
         if span.lowest < bounds.start or span.highest + CHUNK > bounds.stop:
             address = span.lowest if span.lowest < bounds.start else span.highest
@@ -71,7 +71,7 @@ class Memory:
         return span.chunks
 
     def gather(self, pieces: np.ndarray, size: int) -> np.ndarray:
-        """As [pieces, size] bytes."""
+        """Returns the bytes as [pieces, size]."""
         return self.data.view(_PIECES[size]).take(pieces).view(np.uint8).reshape(-1, size)
 
     def scatter(self, pieces: np.ndarray, values: np.ndarray) -> None:
@@ -80,7 +80,7 @@ class Memory:
         self.data.view(piece)[pieces] = values.view(piece)[:, 0]
 
     def store(self, pieces: np.ndarray, values: np.ndarray, who: Accessor) -> None:
-        """By threads. `values` is [pieces, size] bytes."""
+        """Stores `values`, which are [pieces, size] bytes, on behalf of threads."""
         holds = functools.partial(self._holds, pieces, values)
         if self.shadow:
             self.shadow.write(pieces, values.shape[1], who, holds)

@@ -1,4 +1,4 @@
-"""Shadow memory: the last accesses to each byte, which the next one must be ordered after."""
+"""Shadow memory records each byte's last accesses. The next must be ordered after them."""
 
 import abc
 from collections.abc import Callable, Iterator
@@ -11,12 +11,13 @@ from cubek_jax._emulator.storage.tensor_map import CHUNK
 from cubek_jax._emulator.sync.clocks import AGENT_SHIFT, STEP_MASK, Accessor, Scope, warp_of
 
 _READ, _WROTE, _ALSO_WROTE = "read", "wrote", "also wrote"
-_UPDATED = "made a .cta update to", "made a .cluster update to", "updated"  # By their `Scope`.
+# A `Scope` indexes these.
+_UPDATED = "made a .cta update to", "made a .cluster update to", "updated"
 _WARPGROUP_WARPS = 4
 _MAX_LAYERS = 8  # With more unordered readers of a global byte, some are forgotten.
 
-# For each address, whether a store leaves it as it is. Threads that hold the same value may all
-# store it, as replicated layouts do.
+# This says, for each address, whether a store leaves it unchanged. Threads that hold the same value
+# may all store it, as replicated layouts do.
 type Unchanged = Callable[[], np.ndarray] | None
 type _Entries = tuple[
     str, np.ndarray, Any, np.ndarray
@@ -24,7 +25,7 @@ type _Entries = tuple[
 
 
 class RaceError(RuleError):
-    """With the access that stands in the shadow. The scheduler knows how to name that one."""
+    """This describes the earlier of two racing accesses. `reports.py` puts it into words."""
 
     def __init__(self, at: int, stamp: int, cluster: int, did: str, *, lacks_fence: bool) -> None:
         super().__init__("race", at)
@@ -33,10 +34,10 @@ class RaceError(RuleError):
 
 
 class Shadow(abc.ABC):
-    """One entry for each `granule` bytes, which shrinks to the narrowest access so far.
+    """A shadow has an entry per `granule` bytes, which shrinks to the narrowest access so far.
 
-    An access names `pieces` of the memory, counted in its `size`. The kinds of entry are named as a
-    report says them.
+    An access names `pieces` of the memory, each of `size` bytes. Each kind of entry is named by the
+    verb that a report uses for it.
     """
 
     def __init__(self, nbytes: int, granule: int = CHUNK) -> None:
@@ -128,7 +129,7 @@ class Shadow(abc.ABC):
 
 
 class SharedShadow(Shadow):
-    """Only one cluster's agents reach it, so there is room for a reader of every warp."""
+    """Only one cluster accesses shared memory, so there is room to record every warp's read."""
 
     def _unordered(
         self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
@@ -158,7 +159,7 @@ class SharedShadow(Shadow):
 
 
 class GlobalShadow(Shadow):
-    """Any block reaches it, so a stamp comes with its cluster, and readers go into a few layers."""
+    """Any block may access global memory, so stamps carry a cluster, and reads share layers."""
 
     def _unordered(
         self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
@@ -172,7 +173,7 @@ class GlobalShadow(Shadow):
                         yield did, stamps, clusters, racing
 
     def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
-        """Each goes over the first entry that it is ordered after, or that its own warp made."""
+        """Each access replaces the first entry that it is ordered after, or that its warp made."""
         left = np.ones(len(pieces), bool)
         own = np.broadcast_to(who.stamps, (len(pieces), 1))
         for layer in range(_MAX_LAYERS):
@@ -181,7 +182,7 @@ class GlobalShadow(Shadow):
             taken = (_is_unknown(found, owners, who) & ~_of_own_warp(found, owners, who)).any(1)
             here = left if layer == _MAX_LAYERS - 1 else left & ~taken
             stamps[pieces[here]], clusters[pieces[here]] = own[here], who.clocks.number
-            # Another warp's may have won.
+            # If several warps wrote one entry, those that lost try the next layer.
             left &= ~_of_own_warp(stamps[pieces, :1], clusters[pieces, :1], who)[:, 0] | taken
             if not left.any():
                 return

@@ -1,4 +1,4 @@
-"""TMA descriptors: which are legal, which bytes a box names, and how a swizzle moves them."""
+"""This module models TMA descriptors: which are legal, and which bytes a box and swizzle name."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import numpy as np
 
 from cubek_jax._emulator.faults import require
 
-CHUNK = 16  # The bytes that a swizzle keeps together, and the alignment of every bulk copy.
+CHUNK = 16  # A swizzle keeps this many bytes together, and bulk copies are aligned to it.
 
-# By the number that Mosaic's runtime takes: the type, and how many elements it packs.
+# This maps Mosaic's number for an element type to a dtype, and how many elements that packs.
 _ELEMENTS: dict[int, tuple[Any, int]] = {
     0: (np.uint8, 2),
     1: (np.uint8, 1),
@@ -29,7 +29,7 @@ _ELEMENTS: dict[int, tuple[Any, int]] = {
 
 
 class Window(NamedTuple):
-    """The bytes of global memory that a copy moves, and their place in its box."""
+    """A window is the bytes of global memory that a copy moves, and their place in its box."""
 
     address: int
     shape: tuple[int, ...]  # The last side counts bytes.
@@ -50,7 +50,7 @@ class Window(NamedTuple):
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     def pieces(self, start: int) -> tuple[np.ndarray, int]:
-        """The offsets of equal aligned pieces that cover it, and their size."""
+        """Returns the offsets of equal aligned pieces that cover the window, and their size."""
         size, offsets = math.gcd(self.shape[-1], CHUNK), np.array(start)
         for count, step in zip(self.shape[:-1], self.strides, strict=False):
             offsets = offsets[..., None] + np.arange(count) * step
@@ -66,7 +66,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
-    swizzle: int  # 16 is none.
+    swizzle: int  # A swizzle of 16 bytes means no swizzle.
 
     @classmethod
     def encode(
@@ -78,14 +78,14 @@ class TensorMap:
         box: Sequence[int],
         swizzle: int,
     ) -> Self:
-        """From the arguments of Mosaic's runtime, whose strides count elements."""
+        """Takes the arguments of Mosaic's runtime call, whose strides count elements."""
         dtype, packing = np.dtype(_ELEMENTS[element][0]), _ELEMENTS[element][1]
         outer = (x * dtype.itemsize // packing for x in strides[:-1])
         sizes, box = ((*x[:-1], x[-1] // packing) for x in (sizes, box))
         return cls(address, dtype, sizes, (*outer, strides[-1] * dtype.itemsize), box, swizzle)
 
     def validate(self) -> None:
-        """What `cuTensorMapEncodeTiled` demands."""
+        """Checks what `cuTensorMapEncodeTiled` demands."""
         row, outer = self.box[-1] * self.dtype.itemsize, self.strides[:-1]
         for holds, rule in [
             (1 <= len(self.sizes) <= 5, f"it has {len(self.sizes)} axes, and may have 1 to 5"),
@@ -107,7 +107,7 @@ class TensorMap:
             require(holds, f"illegal TMA descriptor: {rule}")
 
     def window(self, corner: Sequence[int], *, is_store: bool) -> Window:
-        """The part of the box at `corner` that lies inside the array."""
+        """Returns the part of the box at `corner` that lies inside the array."""
         item, wrong = self.dtype.itemsize, f"illegal TMA coordinate {tuple(corner)}"
         require(len(corner) == len(self.box), f"{wrong}: the descriptor has {len(self.box)} axes")
         require(corner[-1] * item % CHUNK == 0, f"{wrong}: a row must start at 16 bytes' multiple")

@@ -1,1 +1,1 @@
-"""What orders threads and asynchronous work: barriers, fences, waits and the clocks behind them."""
+"""This package tracks how barriers, fences and waits order threads and asynchronous work."""

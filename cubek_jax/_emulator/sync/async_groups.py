@@ -1,4 +1,4 @@
-"""A warpgroup's `cp.async` copies, from their issue until each thread has waited for its own."""
+"""This module tracks a warpgroup's `cp.async` copies, until each thread has waited for its own."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,8 @@ from cubek_jax._emulator.sync.thread_clocks import ThreadClocks
 class _Copy:
     number: int
     step: int
-    groups: np.ndarray  # Each thread's.
-    in_flight: np.ndarray  # For each thread.
+    groups: np.ndarray  # This holds the commit group that each thread put the copy in.
+    in_flight: np.ndarray  # This marks the threads that have not yet waited for it.
 
 
 class AsyncGroups:
@@ -38,7 +38,7 @@ class AsyncGroups:
         self._open_groups = self._open_groups + lanes.mask
 
     def wait(self, lanes: Lanes, left: int) -> None:
-        """Until only the last `left` groups of these threads are in flight."""
+        """Waits until only the last `left` groups of these threads are in flight."""
         done, first_left = np.full(WARPGROUP, self._issued), self._open_groups - left
         for copy in reversed(self._copies):
             copy.in_flight = copy.in_flight & ~(lanes.mask & (copy.groups < first_left))

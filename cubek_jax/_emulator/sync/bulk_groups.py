@@ -1,4 +1,4 @@
-"""One thread's bulk stores, from their issue until it has waited for them."""
+"""This module tracks one thread's TMA stores, from their issue until it has waited for them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class _Store:
 
 
 class BulkGroups:
-    """Its reads of shared memory and its writes are two agents, whose time counts groups."""
+    """The stores' reads and their writes are two agents, whose time counts commit groups."""
 
     def __init__(self, known: ThreadClocks, thread: Lanes) -> None:
         self.reader, self.writer = known.clocks.new_agent(), known.clocks.new_agent()
@@ -36,7 +36,7 @@ class BulkGroups:
         self._stores.append(_Store(self.open_group, read, write))
 
     def wait(self, left: int, *, reads_only: bool) -> None:
-        """Until only the last `left` groups are in flight."""
+        """Waits until only the last `left` groups are in flight."""
         done = max(self.open_group - 1 - left, 0)
         for store in reversed(self._stores):
             if store.data is not None:

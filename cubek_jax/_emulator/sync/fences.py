@@ -1,4 +1,4 @@
-"""A warpgroup's memory fences, which make its relaxed writes releases and its reads acquires."""
+"""A memory fence turns later relaxed writes into releases, and earlier reads into acquires."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.sync.clocks import Knowledge, Scope, merged
 from cubek_jax._emulator.sync.thread_clocks import ThreadClocks
 
-type _Fence = tuple[Lanes, Scope, bool]  # The last says that it is only for `mbarrier.init`.
+type _Fence = tuple[Lanes, Scope, bool]  # The flag marks a fence that is only for `mbarrier.init`.
 
 
 class Fences:
@@ -14,8 +14,8 @@ class Fences:
 
     def __init__(self, known: ThreadClocks) -> None:
         self._known = known
-        self._released: dict[_Fence, ThreadClocks] = {}  # What was known at the last of each.
-        self._seen: dict[tuple[Lanes, Scope], Knowledge] = {}  # What an acquire fence would bring.
+        self._released: dict[_Fence, ThreadClocks] = {}  # Each is a snapshot at the latest fence.
+        self._seen: dict[tuple[Lanes, Scope], Knowledge] = {}  # The next fence acquires these.
 
     def release(self, lanes: Lanes, scope: Scope, *, is_for_inits: bool) -> None:
         self._released[lanes, scope, is_for_inits] = self._known.snapshot()
@@ -24,7 +24,7 @@ class Fences:
     def passed_on(
         self, lanes: Lanes, scope: Scope, *, is_arrival: bool = False
     ) -> np.ndarray | None:
-        """What a relaxed write or arrival by these threads releases as far as `scope`."""
+        """Returns the clock that these threads' relaxed write or arrival releases to `scope`."""
         clocks = [
             then.of_any(both)
             for (fenced, reach, is_for_inits), then in self._released.items()
@@ -34,7 +34,7 @@ class Fences:
         return np.max(clocks, 0) if clocks else None
 
     def see(self, lanes: Lanes, scope: Scope, knowledge: Knowledge) -> None:
-        """A relaxed read has found a release from within `scope`."""
+        """Notes that a relaxed read has found a release from within `scope`."""
         self._seen[lanes, scope] = merged([self._seen.get((lanes, scope), {}), knowledge])
 
     def acquire(self, lanes: Lanes, scope: Scope) -> None:

@@ -1,4 +1,4 @@
-"""Barriers in shared memory, which count arrivals and bytes, phase by phase."""
+"""An mbarrier lies in shared memory, and counts arrivals and bytes, phase by phase."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,29 +10,29 @@ from cubek_jax._emulator.settings import WARP
 from cubek_jax._emulator.sync.clocks import AGENT_SHIFT, Clocks, Scope, stamp
 from cubek_jax._emulator.sync.thread_clocks import ThreadClocks
 
-_LIMIT = 2**20 - 1  # Of its arrivals, and of its bytes.
+_LIMIT = 2**20 - 1  # This limits both the arrivals and the bytes of a phase.
 
 
 class Mbarrier:
-    """It is the agent of the copies that complete on it, and its time counts its phases."""
+    """An mbarrier is the agent of the copies that complete on it. Its time counts phases."""
 
     def __init__(
         self, name: str, rank: int, clocks: Clocks, arrivals: int, initialised: int
     ) -> None:
         require(1 <= arrivals <= _LIMIT, f"wrong count: {name} cannot expect {arrivals} arrivals")
         self.name, self.agent, self.phase = name, clocks.new_agent(), 0
-        self.rank = rank  # Of the block that it lies in.
-        self.copies: list[tuple[int, Callable[[], None]]] = []  # In flight, with their bytes.
-        self.last_copy = 0  # Its step.
+        self.rank = rank  # This is the rank of the block that holds it.
+        self.copies: list[tuple[int, Callable[[], None]]] = []  # Each is (bytes, how to land it).
+        self.last_copy = 0  # This is the step that issued the latest copy.
         self._clocks, self._initialised = clocks, initialised
         self._arrivals = self._pending = arrivals
         self._expected_bytes = self._landed_bytes = 0
         self._gathered = self._completed = clocks.nothing
-        # What other blocks have released besides. Only a wait at cluster scope acquires it.
+        # Other blocks' releases are kept apart, since only a wait at cluster scope acquires them.
         self._gathered_remotely = self._completed_remotely = clocks.nothing
-        self._arrived: list[int] = []  # The stamps of this phase's arrivals.
-        self._ended_by: list[int] = []  # The last one's, if it had no bytes to wait for.
-        self._waits: dict[int, int] = {}  # The last wait of each warp that saw the last phase end.
+        self._arrived: list[int] = []  # These stamp this phase's arrivals.
+        self._ended_by: list[int] = []  # These stamp the last phase's, if it awaited no bytes.
+        self._waits: dict[int, int] = {}  # These stamp each warp's wait for the last phase.
 
     def __str__(self) -> str:
         brought = self._landed_bytes + sum(nbytes for nbytes, _ in self.copies)
@@ -42,7 +42,7 @@ class Mbarrier:
         return f"phase {self.phase} of {self.name}, which {' and '.join(lacks)}"
 
     def join_phase(self, clock: np.ndarray) -> None:
-        """For whoever is about to arrive, or to send bytes. `clock` is what all of them know."""
+        """Checks that threads who all know `clock` may arrive, or send bytes, in this phase."""
         self._require_initialised(clock)
         if not self._pending:
             self._land()
@@ -65,7 +65,7 @@ class Mbarrier:
         self._gathered = np.maximum(self._gathered, clock)
 
     def gather_remotely(self, clock: np.ndarray, scope: Scope) -> None:
-        """The same for another block's release, whose writes need cluster scope on both sides."""
+        """Gathers another block's release. Its writes need cluster scope on both sides."""
         self.gather(self._clocks.out_of_scope(clock))
         if scope >= Scope.CLUSTER:
             self._gathered_remotely = np.maximum(self._gathered_remotely, clock)
@@ -88,7 +88,7 @@ class Mbarrier:
     def has_passed(
         self, parity: int, known: ThreadClocks, lanes: Lanes, scope: Scope, step: int
     ) -> bool:
-        """Whether the phase of this parity is over. If so the threads learn what it gathered."""
+        """Returns whether this parity's phase is over. If so, the threads acquire its clock."""
         self._require_initialised(known.of_all(lanes))
         if parity == self.phase & 1 and not self._pending:
             self._land()

@@ -1,4 +1,4 @@
-"""One warpgroup's wgmmas, from their issue until it has waited for them."""
+"""This module tracks one warpgroup's wgmmas, from their issue until it has waited for them."""
 
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +17,7 @@ type Registers = list[np.ndarray]
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a @ b.T`, rounded once, so that swapping them changes no bit, as on tensor cores.
+    """Computes `a @ b.T` rounded once, so that swapping them changes no bit, as on tensor cores.
 
     In f32, BLAS orders each sum by the CPU and by the element's place.
     """
@@ -25,7 +25,7 @@ def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Product(NamedTuple):
-    """Its operands are fetched, as [64, k] and [n, k], only when it lands."""
+    """A product is one wgmma. Its operands are read, as [64, k] and [n, k], when it completes."""
 
     group: int
     a: Callable[[], np.ndarray]
@@ -46,14 +46,14 @@ class _Accumulator:
 
 
 class TensorCore:
-    """It is an agent whose time counts groups. `busy` holds the registers that it is using."""
+    """This is an agent whose time counts commit groups. `busy` holds the registers in use."""
 
     def __init__(self, agent: int) -> None:
         self.agent, self.open_group = agent, 1
         self.busy: set[int] = set()
         self._accumulators: list[_Accumulator] = []
-        self._clocks: dict[int, np.ndarray] = {}  # Of each group in flight.
-        self._operands: dict[int, int] = {}  # The last group to read each register.
+        self._clocks: dict[int, np.ndarray] = {}  # Each group in flight has a clock.
+        self._operands: dict[int, int] = {}  # This maps a register to the last group to read it.
 
     def issue(
         self,
@@ -79,14 +79,14 @@ class TensorCore:
         self.open_group += 1
 
     def land(self, left: int) -> int:
-        """Computes all but the last `left` groups, and returns the last of those."""
+        """Computes all but the last `left` groups, and returns the number of the last computed."""
         done = max(self.open_group - 1 - left, 0)
         for accumulator in self._accumulators:
             _land(accumulator, done)
         return done
 
     def wait(self, left: int) -> np.ndarray | None:
-        """Ends all but the last `left` groups, and returns what there is to learn from that."""
+        """Completes all but the last `left` groups, and returns the clock to acquire."""
         done = self.land(left)
         clock = self._clocks.get(done)
         self._clocks = {group: x for group, x in self._clocks.items() if group > done}

@@ -1,4 +1,4 @@
-"""Barriers that count warps: a block's sixteen named ones, and a cluster's own."""
+"""A block's sixteen named barriers, and a cluster's own barrier, count arriving warps."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,10 +9,10 @@ from cubek_jax._emulator.settings import WARP
 
 
 class Round:
-    """The arrivals that meet at one completion."""
+    """A round is the set of arrivals that complete a barrier once."""
 
     def __init__(self, clock: np.ndarray, threads: int | None) -> None:
-        self.clock, self.threads = clock, threads  # None is every thread that has not exited.
+        self.clock, self.threads = clock, threads  # None means every thread that has not exited.
         self.warps: set[int] = set()
         self.votes: list[np.ndarray] = []
         self.is_over = False
@@ -22,7 +22,7 @@ class ThreadBarrier:
     def __init__(self, name: str, live_warps: Callable[[], set[int]]) -> None:
         self.name, self._live_warps = name, live_warps
         self._open: Round | None = None
-        self._rounds: dict[int, Round] = {}  # The last that each warp arrived in.
+        self._rounds: dict[int, Round] = {}  # This maps each warp to the last round it arrived in.
 
     def __str__(self) -> str:
         assert self._open
@@ -44,7 +44,7 @@ class ThreadBarrier:
         return current
 
     def room(self, threads: int | None) -> int | None:
-        """How many more warps the present round takes."""
+        """Returns how many more warps the current round takes."""
         return threads and threads // WARP - len(self._open.warps if self._open else ())
 
     def round_of(self, warp: int) -> Round:

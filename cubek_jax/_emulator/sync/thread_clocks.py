@@ -1,4 +1,4 @@
-"""What each thread of a warpgroup knows to have happened."""
+"""This module tracks what each thread of a warpgroup knows to have happened."""
 
 import copy
 from typing import Self
@@ -36,7 +36,7 @@ class ThreadClocks:
         self._own = self._part(clocks.nothing).copy()
         self._own[ACCESSES] += TICK
         self._rows_with: dict[Lanes, list[int]] = {}
-        self._parted: set[Lanes] = set()  # They share no row with another thread.
+        self._parted: set[Lanes] = set()  # These sets of lanes share no row with another thread.
 
     def snapshot(self) -> Self:
         frozen = copy.copy(self)
@@ -51,14 +51,14 @@ class ThreadClocks:
         return self.stamps(lanes.leaders, step).tolist()
 
     def accessor(self, threads: np.ndarray, step: int) -> Accessor:
-        """`threads` has one for each address."""
+        """`threads` names the thread of each address."""
         rows = self._row_of.take(threads)[:, None] if len(self._rows) > 1 else 0
         readers = self.first_agent, _WARP_OF_THREAD.take(threads)
         stamps = self.stamps(threads, step)[:, None]
         return Accessor(self.clocks, self._rows, rows, stamps, readers, (self._own, threads))
 
     def of_any(self, lanes: Lanes) -> np.ndarray:
-        """What these threads know between them."""
+        """Returns what at least one of these threads knows."""
         first, *others = self._numbers(lanes)
         clock = self._rows[first].copy()
         for row in others:
@@ -68,14 +68,14 @@ class ThreadClocks:
         return clock
 
     def of_all(self, lanes: Lanes) -> np.ndarray:
-        """What every one of these threads knows. It may change with their next instruction."""
+        """Returns what all these threads know. Their next instruction may change the array."""
         if lanes.count == 1:
             return self.of_any(lanes)
         rows = self._numbers(lanes)
         return self._rows[rows[0]] if len(rows) == 1 else self._rows[rows].min(0)
 
     def release(self, lanes: Lanes) -> np.ndarray:
-        """`of_any`, of which what they do from now on is no part."""
+        """Returns `of_any`, and advances time so that it excludes these threads' later accesses."""
         clock = self.of_any(lanes)
         self.tick()
         return clock
@@ -99,11 +99,11 @@ class ThreadClocks:
             row[agent] = max(row[agent], stamp(agent, time))
 
     def copy_stamps(self, threads: np.ndarray, time: int, step: int) -> np.ndarray:
-        """Those of a `cp.async` by each of these threads."""
+        """Returns the stamp of a `cp.async` by each of these threads."""
         return stamp(COPIES * self.clocks.threads + self.first_agent + threads, time, step)
 
     def learn_copies(self, lanes: Lanes, times: np.ndarray) -> None:
-        """Each of these threads has waited for its own copies, up to its entry of `times`."""
+        """Notes that each thread has waited for its own copies, up to its entry of `times`."""
         done = self.copy_stamps(lanes.threads, 0, STEP_MASK) + TICK * lanes.of(times)
         self._own[COPIES, lanes.threads] = done
 
@@ -124,7 +124,7 @@ class ThreadClocks:
         return self._rows_with[lanes]
 
     def _rows_of(self, lanes: Lanes) -> list[np.ndarray]:
-        """Rows that may be changed for these threads, since no others have them."""
+        """Returns these threads' rows, first copying any that they share with other threads."""
         if lanes not in self._parted:
             self._parted.add(lanes)
             for number in self._numbers(lanes):
