@@ -111,6 +111,7 @@ def emulate(
     gpu = _device(device)
     emulator = Emulate(seed=int(seed), max_instructions=max_instructions and int(max_instructions))
     emulator.require(gpu)
+    emulation.PATCHES.hold()  # A `jit` around this call lowers the kernels after it has returned.
     with implementation.emulated(gpu, emulator), emulation.plain_faults():
         return jax.block_until_ready(fn(*args))
 

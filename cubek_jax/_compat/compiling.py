@@ -1,31 +1,36 @@
-"""What Mosaic assembles kernels with, and a hook on each program that is about to be compiled."""
+"""Asks Mosaic about its assembler, and lets a check see each program before XLA compiles it."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import compiler
-from jax._src.interpreters import mlir
+from cubek_jax._compat import private
 
 
 def newest_ptx() -> int | None:
-    """The newest PTX that Mosaic's own assembler takes, as 87 for 8.7. None if it has none."""
+    """Returns the newest PTX that Mosaic's assembler takes, as 87 for 8.7, or None without one."""
     try:
-        from jax._src.lib import mosaic_gpu
-
-        return mosaic_gpu._mosaic_gpu_ext._get_ptxas_isa_version()
+        return private("jax._src.lib:mosaic_gpu")._mosaic_gpu_ext._get_ptxas_isa_version()
     except (ImportError, RuntimeError):
         return None
 
 
 @functools.cache
-def before_compiling(check: Callable[[Any, Callable[[], bytes]], None]) -> None:
-    """From now on, calls `check(device, what gives the module's bytes)`. JAX has no such hook."""
-    usual = compiler.backend_compile_and_load
+def before_compiling(check: Callable[[Any, Any], None]) -> None:
+    """From now on, JAX calls `check(device, module)` before it compiles a program.
+
+    If JAX's function has changed, this call raises, and no other program is affected.
+    """
+    usual = private("jax._src.compiler:backend_compile_and_load")
+    signature = inspect.signature(usual)
+    if not {"module", "executable_devices"} <= set(signature.parameters):
+        raise ImportError(f"cubek_jax does not know JAX's backend_compile_and_load{signature}")
 
     @functools.wraps(usual)
-    def checked(backend: Any, module: Any, devices: Any, *others: Any, **options: Any) -> Any:
-        check(devices[0], functools.partial(mlir.module_to_bytecode, module))
-        return usual(backend, module, devices, *others, **options)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        given = signature.bind(*args, **keywords).arguments
+        check(given["executable_devices"][0], given["module"])
+        return usual(*args, **keywords)
 
-    compiler.backend_compile_and_load = checked
+    private("jax._src.compiler").backend_compile_and_load = checked

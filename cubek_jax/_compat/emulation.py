@@ -1,25 +1,29 @@
-"""Catches Mosaic GPU kernels, ours or anyone's, as JAX lowers them.
+"""Hands Mosaic GPU kernels, ours or anyone's, to the emulator as JAX lowers them.
 
-The hooks go in on first use, and act only on what was traced inside `marked`.
+The patches act only on kernels that were traced inside `marked`.
 """
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jax._src import lib
-from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd
 from jax.experimental import xla_metadata
 from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.extend import backend
+from jax.interpreters import mlir
+
+from cubek_jax._compat.patches import Patch
 
 _MARK = "cubek_emulate"
 _CUDA_VERSION = 13000
 
-# (mark, lowering context, operands, parameters, what emits the usual call) -> results
+# A handler takes the mark, the lowering context, the operands, the parameters and a function that
+# emits the custom call that a GPU would get. It returns the kernel's results.
 type Handler = Callable[[str, Any, Any, Any, Callable[[], Any]], Any]
 
 _real_module: contextvars.ContextVar[Any] = contextvars.ContextVar("module", default=None)
@@ -41,23 +45,25 @@ def pretending(gpu: Any) -> Iterator[None]:
         _stand_in.reset(token)
 
 
-@functools.cache
-def install(handler: Handler, gpu_of: Callable[[str], Any]) -> None:
-    """From now on `handler` lowers each marked kernel, which is built for `gpu_of(mark)`."""
-    emit = mosaic_core._mosaic_gpu_lowering_rule
-    mosaic_core._mosaic_gpu_lowering_rule = functools.partial(_emit, emit, handler)
-    pallas = functools.partial(_lower, gpu_of, mlir._lowerings[mpmd.mpmd_map_p].rule)
-    mlir.register_lowering(mpmd.mpmd_map_p, pallas)
-    direct = functools.partial(_lower, gpu_of, mosaic_core._mosaic_gpu_lowering_rule)
-    for platform in "cpu", "cuda":
-        mlir.register_lowering(mosaic_core.mosaic_gpu_p, direct, platform)
-
-    default_device = backend.get_default_device
-    backend.get_default_device = lambda: _stand_in.get() or default_device()
-    versions: Any = lib.cuda_versions
-    if versions:  # With no driver, asking for the version raises.
-        version = versions.cuda_runtime_get_version
-        versions.cuda_runtime_get_version = lambda: _CUDA_VERSION if _stand_in.get() else version()
+def patches(handler: Handler, gpu_of: Callable[[str], Any]) -> list[Patch]:
+    """With these patches `handler` lowers each marked kernel, which is built for `gpu_of(mark)`."""
+    emit = functools.partial(_emit, mosaic_core._mosaic_gpu_lowering_rule, handler)
+    by_platform, default_device = mlir._platform_specific_lowerings, backend.get_default_device
+    pallas, direct = mlir._lowerings[mpmd.mpmd_map_p], by_platform["cuda"][mosaic_core.mosaic_gpu_p]
+    pallas = dataclasses.replace(pallas, rule=functools.partial(_lower, gpu_of, pallas.rule))
+    direct = dataclasses.replace(direct, rule=functools.partial(_lower, gpu_of, emit))
+    found: list[Patch] = [
+        (vars(mosaic_core), "_mosaic_gpu_lowering_rule", emit),
+        (mlir._lowerings, mpmd.mpmd_map_p, pallas),
+        (by_platform["cpu"], mosaic_core.mosaic_gpu_p, direct),
+        (by_platform["cuda"], mosaic_core.mosaic_gpu_p, direct),
+        (vars(backend), "get_default_device", lambda: _stand_in.get() or default_device()),
+    ]
+    if lib.cuda_versions:  # With no driver, asking for the version raises.
+        versions, name = vars(lib.cuda_versions), "cuda_runtime_get_version"
+        version = versions[name]
+        found.append((versions, name, lambda: _CUDA_VERSION if _stand_in.get() else version()))
+    return found
 
 
 def _mark_of(ctx: Any) -> str | None:
@@ -80,9 +86,5 @@ def _lower(gpu_of: Callable[[str], Any], rule: Any, ctx: Any, *values: Any, **pa
 def _emit(emit: Any, handler: Handler, ctx: Any, *values: Any, **params: Any) -> Any:
     if not (mark := _mark_of(ctx)) or not _real_module.get():
         return emit(ctx, *values, **params)
-
-    def call() -> Any:
-        """The custom call that a GPU would get. The handler erases it."""
-        return emit(ctx, *values, **params)[0].owner
-
-    return handler(mark, ctx.replace(module_context=_real_module.get()), values, params, call)
+    real = ctx.replace(module_context=_real_module.get())
+    return handler(mark, real, values, params, lambda: emit(ctx, *values, **params)[0].owner)

@@ -1,17 +1,15 @@
-"""What kernels need of Pallas that is private, or differs between versions."""
+"""Wraps the parts of Pallas that are private, or that differ between JAX versions."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental.mosaic import gpu as mosaic_gpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
 def store(ref: Any, value: jax.Array) -> None:
-    """A store that need not be perfectly coalesced, or free of bank conflicts."""
+    """Stores `value`, even if the store is not coalesced or has bank conflicts."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:
@@ -29,21 +27,12 @@ def tiled_layout(
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
-# Before 0.12 Mosaic can multiply along an axis, but Pallas has no rule that asks it to.
-if jax.__version_info__ < (0, 12):
-    from jax._src.pallas.mosaic_gpu import lowering
-
-    _rule = functools.partial(lowering._reduce_lowering_rule, "prod")
-    lowering.register_lowering_rule(lax.reduce_prod_p, plgpu.LoweringSemantics.Lane)(_rule)
-    lowering._register_resource_estimator(lax.reduce_prod_p)(lowering._reduce_resource_estimator)
-
-
 def read_only_ref() -> Any:
-    """For an argument of `inline_mgpu`. From 0.12 on, an operand may only be passed as one."""
+    """Types a kernel's operand for `inline_mgpu`, which from 0.12 on may only read operands."""
     flags: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
     return plgpu.RefType(**flags)
 
 
 def ref_type(transforms: Sequence[Any]) -> Any:
-    """For an argument of `inline_mgpu` that was allocated with these."""
+    """Types a buffer that was allocated with `transforms`, for `inline_mgpu`."""
     return plgpu.RefType(transforms=tuple(transforms))

@@ -1,35 +1,36 @@
-"""What JAX keeps to itself about meshes."""
+"""Reaches the parts of JAX's meshes, `shard_map` and `vmap` that have no public interface."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, sharding_impls
+
+from cubek_jax._compat import private
 
 
 def spec_on(mesh: Any, sharding: Any, ndim: int) -> Any:
-    """One of XLA's shardings as a `PartitionSpec`. One that `mesh` cannot express is replicated."""
+    """Converts one of XLA's shardings to a `PartitionSpec`, replicated if `mesh` cannot say it."""
+    parse = private("jax._src.sharding_impls:parse_flatten_op_sharding")
     try:
-        hlo = sharding._to_xla_hlo_sharding(ndim)
-        return sharding_impls.parse_flatten_op_sharding(hlo, mesh)[0]
+        return parse(sharding._to_xla_hlo_sharding(ndim), mesh)[0]
     except (AssertionError, KeyError, ValueError):
         return jax.P()
 
 
 def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
     """Under `shard_map`, casts the operands to vary over the same mesh axes."""
-    return core.auto_insert_reshard(*operands)
+    return private("jax._src.core:auto_insert_reshard")(*operands)
 
 
 def without_varying_axes(ctx: Any) -> Any:
-    """A lowering's context, for a function that is traced in it.
+    """Returns a lowering rule's context with no array marked as varying over a mesh axis.
 
-    JAX has stopped tracking which arrays vary inside a `shard_map` by then. It would not cast a
-    loop's first carry to match the operands, and would then refuse the loop.
+    JAX has stopped tracking which arrays vary inside a `shard_map` by the time that it lowers. It
+    would not cast a loop's first carry to match the operands, and would then refuse the loop.
     """
     ins, outs = (
-        [x.update(manual_axis_type=core.empty_mat) for x in avals]
+        [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in avals]
         for avals in (ctx.avals_in, ctx.avals_out)
     )
     return ctx.replace(avals_in=ins, avals_out=outs)
@@ -38,28 +39,29 @@ def without_varying_axes(ctx: Any) -> Any:
 @contextlib.contextmanager
 def outside_any_vmap() -> Iterator[None]:
     """An eager call is lowered inside its vmap, whose mesh axes shard_map would refuse."""
-    outer = core.trace_ctx.axis_env
-    core.trace_ctx.set_axis_env(core.top_axis_env if outer.explicit_mesh_axis_names else outer)
+    tracing, top = private("jax._src.core:trace_ctx"), private("jax._src.core:top_axis_env")
+    outer = tracing.axis_env
+    tracing.set_axis_env(top if outer.explicit_mesh_axis_names else outer)
     try:
         yield
     finally:
-        core.trace_ctx.set_axis_env(outer)
+        tracing.set_axis_env(outer)
 
 
 def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
-    """The Explicit axes that split a mapped axis, even where they have since been made Auto."""
+    """Returns the Explicit mesh axes that shard a mapped axis, even if they are Auto by now."""
     return tuple(axis_data._ema or ())
 
 
 @contextlib.contextmanager
 def as_in_shard_map(avals: Sequence[Any]) -> Iterator[None]:
-    """If any of them varies over a mesh axis, JAX tracks that for what is traced in here."""
+    """If any of `avals` varies over a mesh axis, JAX tracks that for what this block traces."""
     if not (varying := [x for x in avals if x.mat.varying]):
         yield
         return
     mesh = varying[0].sharding.mesh
     with (
-        config._check_vma(True),
-        core.extend_axis_env_nd((x, mesh.shape[x]) for x in mesh.manual_axes),
+        private("jax._src.config:_check_vma")(True),
+        private("jax._src.core:extend_axis_env_nd")((x, mesh.shape[x]) for x in mesh.manual_axes),
     ):
         yield

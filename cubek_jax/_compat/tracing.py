@@ -1,12 +1,13 @@
-"""What JAX keeps to itself about types, precisions and the insides of jaxprs."""
+"""Reads the details of JAX's own primitives, which may differ between its releases."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src.lax import lax
+from jax import lax
 
-# Named one by one, since the inside of some others, such as a Pallas kernel, must stay as it is.
+# The jaxprs inside these primitives may be rewritten. Others, such as a Pallas kernel, must stay.
 CONTAINERS = {
     *("jit", "closed_call", "eval_jaxpr", "scan", "while", "cond", "remat2", "shard_map"),
     *("custom_jvp_call", "custom_vjp_call", "remat_opt"),
@@ -15,16 +16,20 @@ RULES_THAT_GIVE_A_JAXPR = "jvp_jaxpr_fun", "fwd_jaxpr_thunk"
 
 
 def resolve_precision(precision: Any) -> Any:
-    """A pair of `Precision`s or a dot algorithm, with `jax.default_matmul_precision` applied."""
-    return lax.canonicalize_precision(precision) or (lax.Precision.DEFAULT,) * 2
+    """Returns the pair of `Precision`s, or the algorithm, that `lax.dot` would use here."""
+    dot = functools.partial(lax.dot_general, dimension_numbers=(((), ()),) * 2, precision=precision)
+    traced = jax.make_jaxpr(dot)(0.0, 0.0)
+    return traced.eqns[-1].params["precision"] or (lax.Precision.DEFAULT,) * 2
 
 
 def make_weak(x: jax.Array) -> jax.Array:
-    return lax._convert_element_type(x, x.dtype, weak_type=True)
+    if jax.typeof(x).weak_type:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def has_constraints(call: Any) -> bool:
-    """Whether an inner `jit` asks for a sharding or a layout, so that it is more than its body."""
+    """Says whether an inner `jit` asks for a sharding or a layout, which inlining would lose."""
     shardings = (x for name in ("in", "out") for x in call.params.get(f"{name}_shardings", ()))
     layouts = (x for name in ("in", "out") for x in call.params.get(f"{name}_layouts", ()))
     return any(isinstance(x, jax.sharding.Sharding) for x in shardings) or any(layouts)
@@ -39,5 +44,5 @@ def may_inline(arrays: Sequence[Any]) -> bool:
 
 
 def bind_again(primitive: Any, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
-    """Binds with the parameters that an equation holds."""
+    """Binds a primitive with `params` in the form in which an equation holds them."""
     return primitive.bind(*inputs, **primitive.get_bind_params(params))

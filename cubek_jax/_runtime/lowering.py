@@ -14,6 +14,7 @@ from cubek_jax._compat.sharding import outside_any_vmap, without_varying_axes
 from cubek_jax._core import BlueprintStrategy, Inferred
 from cubek_jax._kernels.common import fences
 from cubek_jax._runtime import hook
+from cubek_jax._runtime.compiler import one_architecture
 from cubek_jax._runtime.execution.executors import emit
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
@@ -64,6 +65,8 @@ def lower(
     placement = replace(placement, device=target.device)
     call = partitioning.SplitCall(primitive, operation, problem, strategy, placement)
     if spread.is_auto:
+        if not executor.runs_on_host:
+            one_architecture.guard_shards(ctx.module_context.module, target.device)
         call = replace(call, executor=executor.for_shards(ctx.module_context))
         return emit(ctx, values, _over_auto_axes(call, devices_of(ctx), mesh))
     with outside_any_vmap():

@@ -1,14 +1,14 @@
-"""Refuses to compile kernels for a second architecture in this process.
+"""Refuses to compile kernels for a second GPU architecture in this process.
 
-Mosaic assembles every kernel for the GPU of its first, and says nothing. Only compiling has that
-effect, so this waits until then: a process may lower and export for any number of GPUs.
+Mosaic silently assembles every kernel for the GPU of the first one that it compiled. A process may
+still lower and export for any number of GPUs, so the check has to wait until JAX compiles.
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 from cubek_jax._arch import Device, described
 from cubek_jax._compat.compiling import before_compiling
@@ -22,25 +22,28 @@ _first: Device | None = None
 _lock = threading.Lock()
 
 
-def guard() -> None:
-    """It is called as a kernel is lowered, so a program that has none never gets the hook."""
-    before_compiling(_check)
+def guard(device: Device) -> None:
+    """Starts checking compiles, once a kernel is lowered for a GPU unlike this process's own."""
+    served = served_gpu()
+    if not (served and served.arch.version == device.arch.version):
+        with _lock:
+            before_compiling(_check)
 
 
-def guard_shards(module: Any) -> None:
-    """For a module whose kernels are lowered only while XLA compiles it."""
+def guard_shards(module: Any, device: Device) -> None:
+    """Guards a module whose kernels do not exist yet, because XLA asks for them as it compiles."""
     module.operation.attributes[_HAS_SHARDS] = ir.BoolAttr.get(True, module.context)
-    guard()
+    guard(device)
 
 
-def _check(gpu: Any, bytecode: Callable[[], bytes]) -> None:
+def _check(gpu: Any, module: Any) -> None:
     global _first
     if not (device := described(gpu)):
         return
     with _lock:
         # A local GPU has first claim, as another library's kernel may already have run on it.
         first = _first or served_gpu()
-        if (first and first.arch.version == device.arch.version) or not _has_kernels(bytecode()):
+        if (first and first.arch.version == device.arch.version) or not _has_kernels(module):
             return
         if first:
             raise KernelUnavailableError(
@@ -51,5 +54,6 @@ def _check(gpu: Any, bytecode: Callable[[], bytes]) -> None:
         _first = device
 
 
-def _has_kernels(bytecode: bytes) -> bool:
+def _has_kernels(module: Any) -> bool:
+    bytecode = mlir.module_to_bytecode(module)
     return any(name.encode() in bytecode for name in (KERNEL_TARGET, _HAS_SHARDS))

@@ -16,6 +16,7 @@ import numpy as np
 from cubek_jax._arch import Device, device_named
 from cubek_jax._compat import emulation as hooks
 from cubek_jax._compat.callbacks import call_back
+from cubek_jax._compat.patches import Patches
 from cubek_jax._emulator import kernel
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.launch import run_host
@@ -32,6 +33,7 @@ _lock = threading.Lock()
 _relay: contextvars.ContextVar[Any] = contextvars.ContextVar("relay", default=None)
 _cancels: set[threading.Event] = set()  # One for each kernel that has been called.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cubek_emulator")
+PATCHES = Patches(lambda: hooks.patches(_lower, _stand_in))
 
 
 class EmulatorUnavailableError(KernelUnavailableError, CompilerUnavailableError):
@@ -50,13 +52,12 @@ def require_emulator(device: Device) -> None:
 @contextlib.contextmanager
 def emulating(device: Device, relay: Any, **settings: Any) -> Iterator[None]:
     """Kernels traced in here, and their derivatives, are emulated with these `Settings`."""
-    hooks.install(_lower, _stand_in)
     # A new thread takes its parent's floating-point mode, and XLA's threads flush subnormals.
     _thread.submit(int)
     mark = json.dumps({"device": device.name, "sm_count": device.sm_count, **settings})
     token = _relay.set(relay)
     try:
-        with hooks.marked(mark), hooks.pretending(_stand_in(mark)):
+        with PATCHES.applied(), hooks.marked(mark), hooks.pretending(_stand_in(mark)):
             yield
     finally:
         _relay.reset(token)

@@ -52,15 +52,13 @@ class Executor:
 
         `module` is the whole program's, if XLA will ask for the shards while it compiles.
         """
-        if module:
-            one_architecture.guard_shards(module.module)
         return Executor()
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
         from cubek_jax._compat.architecture import building_for
 
         if not self.runs_on_host:
-            one_architecture.guard()
+            one_architecture.guard(plan.device)
         with default_settings(), building_for(plan.device.arch.version):
             return emit(ctx, values, functools.partial(kernel, plan))
 
