@@ -54,6 +54,8 @@ class Inherited(Inferred):
 
 def inherited(strategy: BlueprintStrategy, hints_type: type) -> Inferred:
     """Returns the strategy of a call's derivatives, which inherit only a choice of `MMA` tiles."""
+    if isinstance(strategy, Inherited) and isinstance(strategy.hints, hints_type):
+        return strategy
     kind = getattr(strategy.blueprint or strategy.hints, "tile_matmul", None)
     return Inherited(hints_type(tile_matmul=kind)) if kind is TileMatmulKind.MMA else Inferred()
 

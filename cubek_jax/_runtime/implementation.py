@@ -24,7 +24,6 @@ def _named(source: str, name: Any) -> Executor:
 _executor = jax.make_user_context(_named(_VARIABLE, os.environ.get(_VARIABLE) or "auto"))
 _device = jax.make_user_context(H100)
 _emulator = jax.make_user_context(None)
-_joins_gradients = jax.make_user_context(True)
 tuned = jax.make_user_context(Table())
 
 
@@ -73,16 +72,11 @@ def current() -> Placement:
     executor = _executor.value
     if _emulator.value and executor.name in ("auto", "kernel", "emulate"):
         executor = _emulator.value
-    return Placement(executor, tuned.value, _device.value, joins_gradients=_joins_gradients.value)
+    return Placement(executor, tuned.value, _device.value)
 
 
 @contextlib.contextmanager
 def restored(placement: Placement) -> Iterator[None]:
     """Puts what `current` gave in force again, for tracing that happens later or elsewhere."""
-    with (
-        _on(placement.device, placement.executor),
-        _emulator(None),
-        tuned(placement.tuning),
-        _joins_gradients(placement.joins_gradients),
-    ):
+    with _on(placement.device, placement.executor), _emulator(None), tuned(placement.tuning):
         yield

@@ -24,7 +24,6 @@ class Placement:
     explicit_axes: MeshAxes = ()  # The mesh axes that were Explicit at the call.
     split: tuple[tuple[str, MeshAxes], ...] = ()  # How those axes split its letters.
     wanted: tuple[tuple[str, MeshAxes], ...] = ()  # How the caller splits the result and operands.
-    joins_gradients: bool = True  # `bench` turns it off, to time attention's two backward kernels.
 
     def __repr__(self) -> str:
         tuning = [repr(self.tuning)] if self.tuning.entries else []

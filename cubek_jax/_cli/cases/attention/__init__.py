@@ -29,7 +29,8 @@ from cubek_jax._cli.cases.case import (
     with_gradients,
 )
 from cubek_jax._compat.peers import hopper_attention_peer
-from cubek_jax._runtime import implementation
+from cubek_jax._core import Inherited
+from cubek_jax._ops.attention.blueprint import AttentionHints
 
 CHECKED = (
     AttentionShape(1, 200, 2, 64, is_causal=True),
@@ -141,13 +142,8 @@ def _mosaic_adapter(dim: int, *, has_gradients: bool) -> Adapter:
 
 
 def two_backward_kernels(function: Function) -> Function:
-    """Its gradient keeps dQ apart, where the selector would take the kernel of five matmuls."""
-
-    def apart(*inputs: jax.Array) -> Any:
-        with implementation.restored(replace(implementation.current(), joins_gradients=False)):
-            return function(*inputs)
-
-    return apart
+    """Keeps dQ in a kernel of its own, as only gradients with the default strategy are joined."""
+    return functools.partial(function, strategy=Inherited(AttentionHints()))
 
 
 def benchmarks() -> Iterator[BenchCase]:

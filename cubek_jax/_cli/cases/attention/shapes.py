@@ -81,7 +81,9 @@ class AttentionShape:
         hints = ck.AttentionHints(tile_matmul=ck.TileMatmulKind.MMA)
         return ck.Inferred(hints) if self.on_mma else None
 
-    def ours(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> jax.Array:
+    def ours(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None, strategy: Any = None
+    ) -> jax.Array:
         return ck.dot_product_attention(
             q,
             k,
@@ -90,7 +92,7 @@ class AttentionShape:
             mask=self._padding() if self.has_bias else None,
             segment_ids=self._segment_ids() if self.documents else None,
             logits_soft_cap=self.soft_cap,
-            strategy=self.strategy,
+            strategy=strategy or self.strategy,
             **self.shared_options(),
         )
 

@@ -40,7 +40,7 @@ def is_better(
     except KernelUnavailableError:
         return False
     seconds = [x.estimated_seconds or 0.0 for x in two]
-    if not (one.estimated_seconds and all(seconds) and placement.joins_gradients):
+    if not (one.estimated_seconds and all(seconds)):
         return False
     if any(x.reason == "tuned" for x in two):
         return False
