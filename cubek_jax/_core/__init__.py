@@ -1,7 +1,7 @@
 """This package defines problems, signatures, strategies and plans. It imports no JAX."""
 
 from cubek_jax._core.arithmetic import MAX_EXTENT, ceil_div, round_up, up_to
-from cubek_jax._core.dtypes import FLOATS, FP8, HALVES, INTEGERS, ITEMSIZE
+from cubek_jax._core.dtypes import FLOATS, FP8, HALVES, INTEGERS, ITEMSIZE, why_unsupported
 from cubek_jax._core.mask_program import MaskProgram, MaskStep
 from cubek_jax._core.problem import ArrayType, DifferentiableProblem, Plan, Problem
 from cubek_jax._core.ranking import Choice, ranked

@@ -106,7 +106,8 @@ class Problem:
     def slice_of(self, operand: int) -> Slice | None:
         return self.slices[operand] if operand < len(self.slices) else None
 
-    def shape_of(self, view: View) -> tuple[int, ...]:
+    def shape_of(self, view: View | str) -> tuple[int, ...]:
+        """A string has one axis for each letter."""
         return tuple(extent(axis, self.sizes) for axis in view)
 
     def why_no_kernel(self) -> str | None:

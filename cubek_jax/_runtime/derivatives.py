@@ -1,10 +1,7 @@
-"""The pair of primitives for a `DifferentiableProblem`'s tangent and gradient.
-
-Each is the other's transpose. Their own derivatives come from their plain definitions.
-"""
+"""The operations' derivative rules share these parts."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +14,8 @@ from cubek_jax._runtime.operation import Operation
 
 
 class Derivatives:
+    """This defines a `DifferentiableProblem`'s tangent and gradient, each the other's transpose."""
+
     def __init__(
         self, *, tangent: Operation[Any, Any, Any], gradient: Operation[Any, Any, Any]
     ) -> None:
@@ -59,20 +58,40 @@ class Derivatives:
         return [*[None] * count, *(x if ad.is_undefined_primal(y) else None for x, y in pairs)]
 
     def _jvp(self, primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-        operation = OPERATIONS[primitive := self._primitive(params)]
-        plain = functools.partial(operation.reference, operation.problem(primals, **params))
-        wrt = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-
-        def moved(*arrays: jax.Array) -> list[jax.Array]:
-            operands = dict(enumerate(primals)) | dict(zip(wrt, arrays, strict=True))
-            with jax.numpy_dtype_promotion("standard"):
-                return plain(*operands.values())
-
-        changes = jax.jvp(moved, [primals[at] for at in wrt], [tangents[at] for at in wrt])[1]
-        return bind(primitive, *primals, **params), changes
+        return jvp_by_reference(self._primitive(params), primals, tangents, **params)
 
     def _primitive(self, params: Mapping[str, Any]) -> Primitive:
         return self.gradient_p if params.get("is_gradient") else self.tangent_p
+
+
+def jvp_by_reference(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+    """This JVP rule keeps the primitive for the result, and differentiates its plain version."""
+    operation = OPERATIONS[primitive]
+    plain = functools.partial(operation.reference, operation.problem(primals, **params))
+    changes = tangent_of(plain, primals, tangents)
+    return bind(primitive, *primals, **params), changes
+
+
+def tangent_of(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """Does as `jax.jvp`, but holds constant the primals whose tangents are `ad.Zero`."""
+    wrt = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def moved(*arrays: jax.Array) -> Any:
+        operands = dict(enumerate(primals)) | dict(zip(wrt, arrays, strict=True))
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*operands.values())
+
+    return jax.jvp(moved, [primals[at] for at in wrt], [tangents[at] for at in wrt])[1]
+
+
+def linear_in_one_operand(rule: Callable[..., jax.Array]) -> Callable[..., list[jax.Array | None]]:
+    """Makes a transpose rule from one that maps a nonzero cotangent to the linear operand's."""
+
+    def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
+        result = None if type(cotangent) is ad.Zero else rule(cotangent, *operands, **params)
+        return [result if ad.is_undefined_primal(x) else None for x in operands]
+
+    return transpose
 
 
 def _giving(inputs: Sequence[str], outputs: Sequence[str], like: Sequence[Any]) -> dict[str, Any]:

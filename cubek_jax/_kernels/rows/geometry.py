@@ -13,6 +13,8 @@ from cubek_jax._core import MAX_EXTENT, View, ceil_div, extent, fold_axes, requi
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
 
 MAX_SPLITS = 8192
+LIGHT_ELEMENTS = 32  # If a thread holds more, fewer blocks share an SM.
+_MAX_HELD_REGISTERS = 128
 _LINE_LANES = 8  # Eight 16-byte loads side by side fill a cache line.
 _PARALLEL_ROWS = 4  # Their f32 results make one 16-byte store.
 _MAX_THREAD_ELEMENTS = 32  # This applies with several rows per worker, whose state takes room.
@@ -115,6 +117,12 @@ class Pass:
         if routine == "cube":
             builder.warps(axis)
         return builder.lanes(*kept).warps(*kept).repeats(axis, *kept).build()
+
+    @property
+    def room(self) -> int:
+        """A thread has this many registers for rows. Strided or narrow loads leave fewer."""
+        is_plain = self.rows.is_contiguous and self.tile.vector * self.rows.itemsize == VECTOR_BYTES
+        return _MAX_HELD_REGISTERS if is_plain else _MAX_HELD_REGISTERS // 2
 
     def validate(self) -> None:
         splits = self.blueprint.splits

@@ -77,7 +77,7 @@ def share_of_keys(
 def _along(
     problem: AttentionProblem, operands: Mapping[str, jax.Array], role: str, axes: str
 ) -> jax.Array:
-    return broadcast(operands[role], problem.axes(role), axes, problem.shape_of((*axes,)))
+    return broadcast(operands[role], problem.axes(role), axes, problem.shape_of(axes))
 
 
 def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Band:

@@ -21,7 +21,8 @@ from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.derivatives import centring, key_offsets, whole_rows
 from cubek_jax._ops.attention.problem import CENTRE, RESIDUALS, AttentionProblem, DerivativeProblem
-from cubek_jax._runtime.define import OPERATIONS, bind, define
+from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.derivatives import jvp_by_reference
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation, XlaRoutine
 
@@ -135,26 +136,6 @@ def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, Operand
     return {"scaled_query": Operand(change, axes), **others}
 
 
-def _higher_jvp(
-    primitive: Primitive, primals: Any, tangents: Any, **params: Any
-) -> tuple[list[jax.Array], Any]:
-    operation, roles = OPERATIONS[primitive], params["roles"]
-    problem = operation.problem([jax.typeof(x) for x in primals], **params)
-    wrt = [
-        at
-        for at, (role, tangent) in enumerate(zip(roles, tangents, strict=True))
-        if type(tangent) is not ad.Zero and role not in RESIDUALS
-    ]
-
-    def plain(*moved: jax.Array) -> list[jax.Array]:
-        operands = dict(enumerate(primals)) | dict(zip(wrt, moved, strict=True))
-        with jax.numpy_dtype_promotion("standard"):
-            return operation.reference(problem, *operands.values())
-
-    changes = jax.jvp(plain, [primals[at] for at in wrt], [tangents[at] for at in wrt])[1]
-    return bind(primitive, *primals, **params), changes
-
-
 def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
     named = _named(operands, params)
     tangents = {name: named.pop(f"d_{name}") for name in params["wrt"]}
@@ -222,18 +203,16 @@ _GRADIENT = dataclasses.replace(
     **_in_xla(reference.gradient_reference),
 )
 _TANGENT = dataclasses.replace(
-    _GRADIENT,
-    name="attention_tangent",
-    **_in_xla(reference.tangent_reference),
+    _GRADIENT, name="attention_tangent", **_in_xla(reference.tangent_reference)
 )
 attention_p = define(_ATTENTION, jvp=_jvp)
 gradient_p: Primitive = define(
     _GRADIENT,
-    jvp=lambda *args, **params: _higher_jvp(gradient_p, *args, **params),
+    jvp=lambda *args, **params: jvp_by_reference(gradient_p, *args, **params),
     transpose=_gradient_transpose,
 )
 tangent_p: Primitive = define(
     _TANGENT,
-    jvp=lambda *args, **params: _higher_jvp(tangent_p, *args, **params),
+    jvp=lambda *args, **params: jvp_by_reference(tangent_p, *args, **params),
     transpose=_tangent_transpose,
 )

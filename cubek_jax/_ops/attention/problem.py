@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from cubek_jax._core import FLOATS, ArrayType, MaskProgram, Problem, Signature
+from cubek_jax._core import ArrayType, MaskProgram, Problem, Signature, why_unsupported
 from cubek_jax._ops.attention.options.band import CAUSAL, MAX_LENGTH, UNLIMITED, Window
 from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram
 
@@ -191,9 +191,7 @@ class AttentionProblem(Problem):
         return self.signature.inputs[self.roles.index(role)]
 
     def why_no_kernel(self) -> str | None:
-        if self.dtype not in FLOATS:
-            return f"there is no attention kernel for {self.dtype}; use one of {', '.join(FLOATS)}"
-        if reason := super().why_no_kernel():
+        if reason := why_unsupported("attention", [self.dtype]) or super().why_no_kernel():
             return reason
         if (dim := max(self.sizes["d"], self.sizes["e"])) > MAX_HEAD_DIM:
             return f"the attention kernels take head dims up to {MAX_HEAD_DIM}, and this is {dim}"

@@ -110,9 +110,11 @@ def _attend_rows(rows: Logits, key: jax.Array, value: jax.Array) -> list[jax.Arr
     logits = rows.modified(logits)
     if rows.visible is not None:
         logits = jnp.where(rows.visible, logits, -jnp.inf)
-    row_max = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
+    # `key_max` is the keys' largest logit, and `top` counts any sink too. The residual `row_max` is
+    # `key_max` as a score: see `RESIDUALS`.
+    key_max = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
     logits = rows.with_sinks(logits)
-    top = lax.stop_gradient(logits.max(-1, initial=-jnp.inf)) if problem.has("sinks") else row_max
+    top = lax.stop_gradient(logits.max(-1, initial=-jnp.inf)) if problem.has("sinks") else key_max
     is_empty = top == -jnp.inf
     gaps = logits - jnp.where(is_empty, 0, top)[..., None]
     # The gap must be zero at the maximum even if XLA fuses the scale in, yet keep its derivative.
@@ -126,10 +128,10 @@ def _attend_rows(rows: Logits, key: jax.Array, value: jax.Array) -> list[jax.Arr
     log_row_sum = jnp.log(total)
     if problem.has("sinks"):
         keys = logits[..., : key.shape[1]]
-        own = jnp.exp(exponentials.gap(keys, jnp.broadcast_to(row_max[..., None], keys.shape)))
-        log_row_sum = jnp.where(row_max == -jnp.inf, 0, jnp.log(own.sum(-1)))
-    score = row_max / definitions.softmax_scale_of(problem, scale)
-    results = [precise.astype(query.dtype), top + jnp.log(total), score, log_row_sum]
+        own = jnp.exp(exponentials.gap(keys, jnp.broadcast_to(key_max[..., None], keys.shape)))
+        log_row_sum = jnp.where(key_max == -jnp.inf, 0, jnp.log(own.sum(-1)))
+    row_max = key_max / definitions.softmax_scale_of(problem, scale)
+    results = [precise.astype(query.dtype), top + jnp.log(total), row_max, log_row_sum]
     if problem.has_remainder:
         results.append(
             remainder.between(rounded(precise, query.dtype), precise).astype(query.dtype)

@@ -32,7 +32,7 @@ def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.
         return centring.on_centred_keys(
             functools.partial(_over_split_keys, shard), shard.problem, *operands
         )
-    arrays, changes = _as_arguments(shard.problem, _counted_locally(shard, operands))
+    arrays, changes = _as_arguments(shard.problem, _relative_to_shard(shard, operands))
     return shard.run(*arrays, **changes)
 
 
@@ -40,14 +40,13 @@ def _over_split_keys(
     shard: Shard[AttentionProblem], problem: AttentionProblem, *operands: jax.Array
 ) -> list[jax.Array]:
     shard = dataclasses.replace(shard, problem=problem)
-    local, axes = _counted_locally(shard, operands), shard.mesh_axes("s")
+    local, axes = _relative_to_shard(shard, operands), shard.mesh_axes("s")
     arrays, changes = _as_arguments(problem, {k: x for k, x in local.items() if k != "sinks"})
     out, _, row_max, log_row_sum, *remainders = shard.run(*arrays, **changes, out_dtype="float32")
     given = {role: x.value for role, x in local.items()}
     out_axes, per_query, *_ = problem.signature.outputs
-    row_maxes, log_row_sums = from_every_shard(jnp.stack([row_max, log_row_sum]), axes).swapaxes(
-        0, 1
-    )
+    every = from_every_shard(jnp.stack([row_max, log_row_sum]), axes)
+    row_maxes, log_row_sums = every.swapaxes(0, 1)
     row_max, log_row_sum, log_shares = exponentials.merge_logs(
         row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given, per_query)
     )
@@ -64,7 +63,7 @@ def _over_split_keys(
 def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:
     """The residuals are those of whole rows, so each shard's results need only be summed."""
     problem = shard.problem
-    arrays, changes = _as_arguments(problem, _counted_locally(shard, operands))
+    arrays, changes = _as_arguments(problem, _relative_to_shard(shard, operands))
     summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
     pairs = list(zip(summed, problem.result_dtypes, strict=True))
     first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
@@ -82,7 +81,7 @@ def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) 
     return [lax.psum(x, axes).astype(dtype) for x, (axes, dtype) in zip(parts, pairs, strict=True)]
 
 
-def _counted_locally(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict[str, Operand]:
+def _relative_to_shard(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict[str, Operand]:
     """Makes positions, lengths and diagonals relative to the shard's first query and key."""
     problem = shard.problem
     given = dict(zip(problem.roles, map(Operand, operands, problem.signature.inputs), strict=True))

@@ -122,7 +122,7 @@ class _Chunks:
         terms = max(
             math.prod(problem.sizes[c] for c in problem.tokens if c not in x) for x in pairs
         )
-        scale = _lifting(changes, terms) if problem.dtype == "float16" else None
+        scale = _f16_scale(changes, terms) if problem.dtype == "float16" else None
         d_sum, d_chosen = changes if scale is None else [each * scale for each in changes]
         # These two terms cancel for a confident label, so both come from the forward pass.
         at_label = jnp.exp(_not_positive(chosen - row_max)) * d_sum + d_chosen
@@ -171,7 +171,7 @@ class _Chunks:
         centre = shared_offset(sample, own.index(VOCABULARY)).astype(lost.dtype)
         every = problem.tokens + FEATURES
         a, b = (
-            broadcast(*pair, every, problem.shape_of((*every,)))
+            broadcast(*pair, every, problem.shape_of(every))
             for pair in ((lost, problem.tokens), (centre, own.replace(VOCABULARY, "")))
         )
         return summed_to(a * b, every, axes)
@@ -187,7 +187,7 @@ class _Chunks:
 
     def _per_token(self, step: Any, *firsts: float) -> list[jax.Array]:
         problem, dtype = self.problem, accumulator_dtype(self.problem.dtype)
-        shape = problem.shape_of((*problem.tokens,))
+        shape = problem.shape_of(problem.tokens)
         totals = self._fold(step, [self._varying(jnp.full(shape, x, dtype)) for x in firsts])
         pairs = zip(totals, problem.signature.outputs, strict=True)
         return [summed_to(x, problem.tokens, axes) for x, axes in pairs]
@@ -199,7 +199,7 @@ class _Chunks:
         z = self.multiply(
             product, self.operands[numbers[0]], self._columns(numbers[1], start, size)
         )
-        shape = *problem.shape_of((*problem.tokens,)), size
+        shape = *problem.shape_of(problem.tokens), size
         return broadcast(z, product.signature.output, problem.tokens + VOCABULARY, shape)
 
     def _times(
@@ -239,7 +239,7 @@ class _Chunks:
 
     def _for_tokens(self, number: int) -> jax.Array:
         problem = self.problem
-        axes, shape = problem.signature.inputs[number], problem.shape_of((*problem.tokens,))
+        axes, shape = problem.signature.inputs[number], problem.shape_of(problem.tokens)
         return broadcast(self.operands[number], axes, problem.tokens, shape)
 
     def _varying(self, x: jax.Array) -> jax.Array:
@@ -247,7 +247,7 @@ class _Chunks:
         return vary_alike(x, *self.operands)[0]
 
 
-def _lifting(changes: Sequence[jax.Array], terms: int) -> jax.Array:
+def _f16_scale(changes: Sequence[jax.Array], terms: int) -> jax.Array:
     """Returns a power of two that lifts the logits' gradient into f16's range."""
     largest = lax.stop_gradient(sum(map(jnp.abs, changes), jnp.float32(0))).max(initial=0) * terms
     return jnp.ldexp(jnp.float32(1), jnp.clip(_F16_EXPONENT - jnp.frexp(largest)[1], -100, 100))

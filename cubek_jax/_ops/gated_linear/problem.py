@@ -31,7 +31,7 @@ class GatedProblem(Problem):
         return MatmulProblem(
             operands=(
                 self.operands[0],
-                ArrayType(self.shape_of((*weight,)), self.operands[1].dtype),
+                ArrayType(self.shape_of(weight), self.operands[1].dtype),
             ),
             signature=Signature((x, weight), signature.output, signature.further_outputs),
             out_dtype=self.out_dtype,

@@ -73,7 +73,7 @@ def gated(problem: GatedProblem, *products: jax.Array) -> list[jax.Array]:
 def derivative_reference(problem: GateProblem, *operands: jax.Array) -> list[jax.Array]:
     every, wide = "".join(problem.sizes), accumulator_dtype(operands[0].dtype)
     gate, up, *linear = (
-        broadcast(x.astype(wide), axes, every, problem.shape_of((*every,)))
+        broadcast(x.astype(wide), axes, every, problem.shape_of(every))
         for x, axes in zip(operands, problem.signature.inputs, strict=True)
     )
     slopes = GateGradient(problem.activation).plain(jnp.ones_like(gate), gate, up)

@@ -15,6 +15,7 @@ from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
 from cubek_jax._ops.matmul.tiled import selector
 from cubek_jax._runtime.define import bilinear_jvp, bind, define, product_rule
+from cubek_jax._runtime.derivatives import linear_in_one_operand
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 
@@ -23,24 +24,16 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     return bilinear_jvp(matmul_p, primals, tangents, **params)
 
 
-def _transpose(
-    cotangent: Any, a: Any, b: Any, *, signature: Signature, **params: Any
-) -> list[jax.Array | None]:
+@linear_in_one_operand
+def _transpose(cotangent: Any, a: Any, b: Any, *, signature: Signature, **params: Any) -> jax.Array:
     """Only the signature changes, so the kernel reads the other operand in place."""
-    if type(cotangent) is ad.Zero:
-        return [None, None]
     lhs, rhs, out = signature.arrays
-
-    def product(linear: Any, signature: Signature, *operands: jax.Array) -> jax.Array:
-        changed = {
-            "out_dtype": linear.aval.dtype.name,
-            "strategy": inherited(params["strategy"], MatmulHints),
-        }
-        return bind(matmul_p, *operands, signature=signature, **params | changed)
-
+    params["strategy"] = inherited(params["strategy"], MatmulHints)
     if ad.is_undefined_primal(a):
-        return [product(a, Signature((out, rhs), lhs), cotangent, b), None]
-    return [None, product(b, Signature((lhs, out), rhs), a, cotangent)]
+        params |= {"signature": Signature((out, rhs), lhs), "out_dtype": a.aval.dtype.name}
+        return bind(matmul_p, cotangent, b, **params)
+    params |= {"signature": Signature((lhs, out), rhs), "out_dtype": b.aval.dtype.name}
+    return bind(matmul_p, a, cotangent, **params)
 
 
 def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:

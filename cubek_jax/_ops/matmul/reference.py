@@ -12,10 +12,8 @@ from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 
 
 def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
-    (lhs, rhs, out), (a, b) = (
-        problem.product.arrays,
-        (as_given(problem, *x) for x in enumerate((a, b))),
-    )
+    lhs, rhs, out = problem.product.arrays
+    a, b = as_given(problem, 0, a), as_given(problem, 1, b)
     batch = [c for c in out if c in lhs and c in rhs]
     contracted = [c for c in lhs if c not in out]
     dtype = jnp.dtype(problem.out_dtype)

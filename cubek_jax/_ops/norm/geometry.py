@@ -4,13 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cubek_jax._arch import VECTOR_BYTES, ThreadTile
+from cubek_jax._arch import ThreadTile
 from cubek_jax._core import ITEMSIZE, extent
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._ops.norm.problem import NormProblem
-
-_MAX_HELD_REGISTERS = 128
 
 
 class _WholeRows(Pass):
@@ -49,12 +47,12 @@ class Geometry:
     @property
     def holds_rows(self) -> bool:
         """Rows that fit in registers are read only once."""
-        return self._row_registers <= self._room
+        return self._row_registers <= self.each.room
 
     @cached_property
     def summed(self) -> list[str]:
         """The kernel has room to sum these weights' gradients. XLA sums the others."""
-        count = int(max(self._room - self._row_registers, 0) // self.thread_elements)
+        count = int(max(self.each.room - self._row_registers, 0) // self.thread_elements)
         return [role for role in self.problem.moving if role != "x"][:count]
 
     @property
@@ -74,9 +72,3 @@ class Geometry:
         is_packed = problem.is_gradient and self.tile.vector > 1
         share = ITEMSIZE[problem.operands[0].dtype] / 4 if is_packed else 1
         return self.thread_elements * self.inputs * share
-
-    @property
-    def _room(self) -> int:
-        """This many registers are left for data. Narrow loads use more for addresses."""
-        is_wide = self.tile.vector * self.problem.rows.itemsize == VECTOR_BYTES
-        return _MAX_HELD_REGISTERS if is_wide else _MAX_HELD_REGISTERS // 2

@@ -68,7 +68,7 @@ def run(plan: KernelPlan[NormProblem, ReduceBlueprint], *operands: jax.Array) ->
 
 def _in_view(problem: NormProblem, x: jax.Array, axes: str, view: tuple[str, ...]) -> jax.Array:
     every = "".join(view)
-    return broadcast(x, axes, every, problem.shape_of((*every,))).reshape(problem.shape_of(view))
+    return broadcast(x, axes, every, problem.shape_of(every)).reshape(problem.shape_of(view))
 
 
 def _body(geometry: Geometry, arrays: Mapping[str, Ref], outs: Mapping[str, Ref]) -> None:

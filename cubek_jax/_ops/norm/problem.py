@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cubek_jax._core import FLOATS, ITEMSIZE, DifferentiableProblem, extent
+from cubek_jax._core import ITEMSIZE, DifferentiableProblem, extent, why_unsupported
 from cubek_jax._kernels.rows.geometry import Rows
 
 FEATURES = "n"
@@ -58,6 +58,5 @@ class NormProblem(DifferentiableProblem):
         return Rows(view, tuple(extent(x, self.sizes) for x in view), 1, (view,), itemsize)
 
     def why_no_kernel(self) -> str | None:
-        if (dtype := self.operands[0].dtype) not in FLOATS:
-            return f"there is no norm kernel for {dtype}; cast x to one of {', '.join(FLOATS)}"
-        return super().why_no_kernel()
+        dtypes = [self.operands[0].dtype]
+        return why_unsupported("norm", dtypes, "cast x to") or super().why_no_kernel()

@@ -46,22 +46,19 @@ def _axes(problem: NormProblem) -> str:
 def _widened(problem: NormProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
     axes, dtype = _axes(problem), accumulator_dtype(operands[0].dtype)
     pairs = zip(operands, problem.signature.inputs, strict=True)
-    return [broadcast(x.astype(dtype), own, axes, problem.shape_of((*axes,))) for x, own in pairs]
+    return [broadcast(x.astype(dtype), own, axes, problem.shape_of(axes)) for x, own in pairs]
 
 
 def _centred(problem: NormProblem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns x (less its mean, for a layer norm) and its reciprocal standard deviation."""
     # A weight's gradient is a sum down the columns. Without a barrier after the statistics, XLA
     # would fuse all the work along the rows, and store its f32 result for that sum.
-    apart = lax.optimization_barrier if problem.is_gradient and "scale" in problem.moving else _same
+    sums_columns = problem.is_gradient and "scale" in problem.moving
+    apart = lax.optimization_barrier if sums_columns else lambda x: x
     if problem.centres:
         x -= lax.stop_gradient(apart(_mean(x)))
         x -= apart(_mean(x))  # This removes what the first mean's rounding left.
     return x, apart(lax.rsqrt(_mean(x * x) + problem.epsilon))
-
-
-def _same(x: jax.Array) -> jax.Array:
-    return x
 
 
 def _mean(x: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """This selector picks a norm's blueprint, and prefers one that keeps a row in registers."""
 
-import itertools
 import math
 from dataclasses import replace
 
@@ -9,28 +8,27 @@ from cubek_jax._arch.thread_tile import require_launchable
 from cubek_jax._core import MAX_EXTENT, Choice, ceil_div, ranked, require
 from cubek_jax._kernels.rows.blueprint import ROUTINES, ReduceBlueprint, ReduceHints
 from cubek_jax._kernels.rows.estimates import fold_registers, registers_to_hold, seconds
+from cubek_jax._kernels.rows.geometry import LIGHT_ELEMENTS
 from cubek_jax._ops.norm.geometry import Geometry
 from cubek_jax._ops.norm.problem import NormProblem
 
 _LOADS = 4, 2, 1
 _BYTES_IN_FLIGHT = 48 * 1024  # This is a guess at what keeps an SM's share of the memory busy.
-_LIGHT_ELEMENTS = 32
 
 
 def infer(problem: NormProblem, device: Device, hints: ReduceHints) -> ReduceBlueprint:
     flag = bool(hints.parallel_output_vectorization)
     drafts = (
         ReduceBlueprint(routine=routine, loads=loads, parallel_output_vectorization=flag)
-        for routine, loads in itertools.product(
-            [hints.routine] if hints.routine else ROUTINES, _LOADS
-        )
+        for routine in ([hints.routine] if hints.routine else ROUTINES)
+        for loads in _LOADS
     )
     geometries = (_with_splits(Geometry(problem, x), device) for x in drafts)
     choices = (
         Choice(
             x.blueprint,
             estimate(problem, device, x.blueprint),
-            complexity=(not x.holds_rows, -len(x.summed), abs(x.thread_elements - _LIGHT_ELEMENTS)),
+            complexity=(not x.holds_rows, -len(x.summed), abs(x.thread_elements - LIGHT_ELEMENTS)),
         )
         for x in geometries
     )
@@ -51,18 +49,15 @@ def estimate(problem: NormProblem, device: Device, blueprint: ReduceBlueprint) -
     each, outer, taken = geometry.each, geometry.grid[0], registers(geometry)
     reads = 1 if geometry.holds_rows else 2 + problem.centres
     by_xla = len(set(problem.moving) - {"x", *geometry.summed})
-    sweeps, waits = (
-        (reads + by_xla) * geometry.inputs + 1,
-        1 if geometry.holds_rows else reads * each.tiles,
-    )
+    sweeps = (reads + by_xla) * geometry.inputs + 1
+    waits = 1 if geometry.holds_rows else reads * each.tiles
     total = seconds(each, device, sweeps=sweeps * outer, waits=waits, registers=taken)
     if not geometry.summed:
         return total
     turns = ceil_div(geometry.tile.covering_tiles[0], blueprint.splits)
     partial_bytes = 4 * math.prod(geometry.partial_shape) * len(geometry.summed)
-    return max(total, turns * device.memory_latency_seconds) + cost.copy_seconds(
-        device, partial_bytes
-    )
+    summing = cost.copy_seconds(device, partial_bytes)
+    return max(total, turns * device.memory_latency_seconds) + summing
 
 
 def registers(geometry: Geometry) -> int:

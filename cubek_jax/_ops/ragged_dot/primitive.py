@@ -13,6 +13,7 @@ from cubek_jax._ops.ragged_dot import selector
 from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
 from cubek_jax._ops.ragged_dot.reference import reference
 from cubek_jax._runtime.define import bilinear_jvp, bind, define
+from cubek_jax._runtime.derivatives import linear_in_one_operand
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 
@@ -21,20 +22,15 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     return bilinear_jvp(ragged_dot_p, primals, tangents, **params)
 
 
-def _transpose(cotangent: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
-    results: list[jax.Array | None] = [None] * len(operands)
-    if type(cotangent) is ad.Zero:
-        return results
+@linear_in_one_operand
+def _transpose(cotangent: Any, *operands: Any, **params: Any) -> jax.Array:
     (*inputs, out), linear = params["signature"].arrays, int(ad.is_undefined_primal(operands[1]))
     factors = [(operands[1 - linear], inputs[1 - linear]), (cotangent, out)]
     (a, lhs), (b, rhs) = sorted(factors, key=lambda factor: GROUPS in factor[1])
-    params |= {"signature": Signature((lhs, rhs, *inputs[2:]), inputs[linear])}
-    params |= {
-        "out_dtype": operands[linear].aval.dtype.name,
-        "strategy": inherited(params["strategy"], MatmulHints),
-    }
-    results[linear] = bind(ragged_dot_p, a, b, *operands[2:], **params)
-    return results
+    params["signature"] = Signature((lhs, rhs, *inputs[2:]), inputs[linear])
+    params["out_dtype"] = operands[linear].aval.dtype.name
+    params["strategy"] = inherited(params["strategy"], MatmulHints)
+    return bind(ragged_dot_p, a, b, *operands[2:], **params)
 
 
 def _per_shard(shard: Shard[RaggedProblem], a: jax.Array, b: jax.Array, *bounds: jax.Array) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cubek_jax._core import FLOATS, ArrayType, Problem, Signature, round_up
+from cubek_jax._core import FLOATS, ArrayType, Problem, Signature, round_up, why_unsupported
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 ROWS, GROUPS, OWN = "m", "g", "mgkn"
@@ -71,14 +71,9 @@ class RaggedProblem(Problem):
         return {} if self.mapped else {2: bounds[:-1], 3: bounds[1:]}
 
     def why_no_kernel(self) -> str | None:
-        for dtype in *(x.dtype for x in self.operands[:2]), self.out_dtype:
-            if dtype not in FLOATS:
-                return f"there is no grouped kernel for {dtype}; use one of {', '.join(FLOATS)}"
-        if reason := super().why_no_kernel() or self.matmul.why_no_kernel():
+        dtypes = self.operands[0].dtype, self.operands[1].dtype, self.out_dtype
+        reason = why_unsupported("grouped", dtypes) or super().why_no_kernel()
+        reason = reason or self.matmul.why_no_kernel()
+        if reason or self.matmul.numerics.allows_tensor_cores:
             return reason
-        is_exact = not self.matmul.numerics.allows_tensor_cores
-        return (
-            "there is no grouped kernel for exact f32; use the default precision"
-            if is_exact
-            else None
-        )
+        return "there is no grouped kernel for exact f32; use the default precision"

@@ -31,7 +31,7 @@ def for_each_example(
         pairs = zip(operands, inputs, strict=True)
         return function(*(x[tuple(at.get(c, slice(None)) for c in axes)] for x, axes in pairs))
 
-    shape = problem.shape_of((*mapped,))
+    shape = problem.shape_of(mapped)
     results = lax.map(example, jnp.arange(problem.shape_of((mapped,))[0]))
     results = results.reshape(*shape, *results.shape[1:])
     return summed_to(results, mapped + problem.axes[2], problem.signature.output).astype(
@@ -51,7 +51,7 @@ def _one(
     own_rhs = GROUPS * (not problem.sums_rows) + summed + order[-1]
     dtype = holding_dtype(a.dtype, b.dtype) if a.dtype != b.dtype else a.dtype
     a, b = (
-        broadcast(x.astype(dtype), axes, own, problem.shape_of((*own,)))
+        broadcast(x.astype(dtype), axes, own, problem.shape_of(own))
         for x, axes, own in ((a, lhs, own_lhs), (b, rhs, own_rhs))
     )
     numbers = lax.RaggedDotDimensionNumbers(

@@ -14,6 +14,7 @@ from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import ReduceProblem
 from cubek_jax._ops.reduce.reference import Elements
 from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.derivatives import linear_in_one_operand
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
@@ -58,7 +59,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     if name == "prod":  # JAX multiplies in a tree, which needs no division and so allows zeros.
         _, tangent = jax.jvp(lambda x: elements.reduce(lax.reduce_prod, x), [x], [dx])
     else:
-        terms, total = (_softly if name == "logsumexp" else _among_ties)(elements, x, dx, result)
+        rule = _softmax_weighted if name == "logsumexp" else _among_ties
+        terms, total = rule(elements, x, dx, result)
         tangent = elements.reduce(lax.reduce_sum, terms) / jnp.where(total == 0, 1, total)
     return result.astype(dtype), tangent.astype(dtype)
 
@@ -74,7 +76,7 @@ def _among_ties(
     return jnp.where(counts, dx, 0), jnp.where(is_nan, jnp.nan, ties)
 
 
-def _softly(
+def _softmax_weighted(
     elements: Elements, x: jax.Array, dx: jax.Array, result: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the terms of a logsumexp's tangent, and the sum of their weights."""
@@ -83,17 +85,14 @@ def _softly(
     return weights * dx, elements.reduce(lax.reduce_sum, weights)
 
 
-def _transpose(cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> list[jax.Array | None]:
-    unused = [None] * len(masks)
-    if type(cotangent) is ad.Zero:
-        return [None, *unused]
+@linear_in_one_operand
+def _transpose(cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> jax.Array:
     problem = _REDUCE.problem([x.aval, *masks], **params)
     elements, dtype = Elements(problem, masks), x.aval.dtype
     share = cotangent.astype(accumulator_dtype(cotangent.dtype))
     share = REDUCTIONS[problem.reduction].finish(share, problem.count)
     each = elements.select(elements.from_result(share), 0)
-    own = problem.signature.inputs[0]
-    return [sum_to(each, problem.axes, own, dtype, params["placement"]), *unused]
+    return sum_to(each, problem.axes, problem.signature.inputs[0], dtype, params["placement"])
 
 
 _REDUCE = Operation(

@@ -14,6 +14,7 @@ from cubek_jax._core import (
     extent,
     fold_axes,
     letters,
+    why_unsupported,
 )
 from cubek_jax._kernels.rows.geometry import Rows
 
@@ -96,10 +97,9 @@ class ReduceProblem(Problem):
         return self.reduction
 
     def why_no_kernel(self) -> str | None:
-        for dtype in self.operands[0].dtype, self.out_dtype:
-            if dtype not in _DTYPES:
-                return f"there is no reduction kernel for {dtype}; use one of {', '.join(_DTYPES)}"
-        if reason := super().why_no_kernel():
+        dtypes = self.operands[0].dtype, self.out_dtype
+        reason = why_unsupported("reduction", dtypes, supported=_DTYPES) or super().why_no_kernel()
+        if reason:
             return reason
         if (left := math.prod(self.sizes.values()) // self.start.rows.length) > MAX_EXTENT:
             return f"a pass would write {left} elements, over the {MAX_EXTENT} that it can index"

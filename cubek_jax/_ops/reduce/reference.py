@@ -19,9 +19,7 @@ class Elements:
     masks: tuple[jax.Array, ...]
 
     def broadcast(self, x: jax.Array, axes: str) -> jax.Array:
-        return broadcast(
-            x, axes, self.problem.axes, self.problem.shape_of(tuple(self.problem.axes))
-        )
+        return broadcast(x, axes, self.problem.axes, self.problem.shape_of(self.problem.axes))
 
     def from_result(self, result: jax.Array) -> jax.Array:
         return self.broadcast(result, self.problem.signature.output)

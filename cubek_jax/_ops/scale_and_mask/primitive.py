@@ -13,6 +13,7 @@ from cubek_jax._ops.scale_and_mask import reference, selector
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._runtime.define import bind, define, product_rule
+from cubek_jax._runtime.derivatives import linear_in_one_operand
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard
@@ -25,12 +26,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     return bind(scale_and_mask_p, *primals, **params), functools.reduce(jnp.add, terms)
 
 
-def _transpose(
-    cotangent: Any, *operands: Any, signature: Signature, **params: Any
-) -> list[jax.Array | None]:
-    results: list[jax.Array | None] = [None] * len(operands)
-    if type(cotangent) is ad.Zero:
-        return results
+@linear_in_one_operand
+def _transpose(cotangent: Any, *operands: Any, signature: Signature, **params: Any) -> jax.Array:
     linear = 0 if ad.is_undefined_primal(operands[0]) else 1
     others = [i for i in range(len(operands)) if i != linear]
     axes, dtype = signature.inputs[linear], operands[linear].aval.dtype
@@ -38,19 +35,11 @@ def _transpose(
     # Products that are still to be summed are partial results, and so at least f32.
     product_dtype = accumulator_dtype(cotangent.dtype) if is_shared else dtype
     product_axes = signature.output if is_shared else axes
-    product = bind(
-        scale_and_mask_p,
-        cotangent,
-        *(operands[i] for i in others),
-        signature=Signature(
-            (signature.output, *(signature.inputs[i] for i in others)), product_axes
-        ),
-        **params | {"out_dtype": product_dtype.name, "fill": _ZERO, "strategy": Inferred()},
-    )
-    if is_shared:
-        product = sum_to(product, product_axes, axes, dtype, params["placement"])
-    results[linear] = product
-    return results
+    inputs = signature.output, *(signature.inputs[i] for i in others)
+    params |= {"signature": Signature(inputs, product_axes), "out_dtype": product_dtype.name}
+    params |= {"fill": _ZERO, "strategy": Inferred()}
+    product = bind(scale_and_mask_p, cotangent, *(operands[i] for i in others), **params)
+    return sum_to(product, product_axes, axes, dtype, params["placement"])
 
 
 def _per_shard(shard: Shard[ScaleAndMaskProblem], *operands: jax.Array) -> jax.Array:

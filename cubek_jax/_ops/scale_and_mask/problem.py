@@ -5,7 +5,7 @@ from functools import cached_property
 
 from cubek_jax._arch import VECTOR_BYTES
 from cubek_jax._arch.thread_tile import widest_vector
-from cubek_jax._core import FLOATS, ITEMSIZE, MaskProgram, Problem, View, fold_axes
+from cubek_jax._core import ITEMSIZE, MaskProgram, Problem, View, fold_axes, why_unsupported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +28,9 @@ class ScaleAndMaskProblem(Problem):
         return f"mask {self.mask_axes}" if self.mask else ""
 
     def why_no_kernel(self) -> str | None:
-        for dtype in self.operands[0].dtype, self.operands[1].dtype, self.out_dtype:
-            if dtype not in FLOATS:
-                return (
-                    f"there is no scale_and_mask kernel for {dtype}; "
-                    f"cast x and scale to one of {', '.join(FLOATS)}"
-                )
-        return super().why_no_kernel()
+        dtypes = self.operands[0].dtype, self.operands[1].dtype, self.out_dtype
+        reason = why_unsupported("scale_and_mask", dtypes, "cast x and scale to")
+        return reason or super().why_no_kernel()
 
     @property
     def itemsizes(self) -> list[int]:

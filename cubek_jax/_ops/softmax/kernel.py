@@ -37,9 +37,8 @@ def run(plan: KernelPlan[SoftmaxProblem, ReduceBlueprint], *operands: jax.Array)
     arrays = [blocks.arrange(to_view(*view), i) for i, view in enumerate(views)]
     name = plan.name.replace("softmax", "log_softmax", 1) if problem.is_log else plan.name
     if plan.blueprint.splits > 1:
-        partials = [
-            jax.ShapeDtypeStruct(blocks.each.partial_shape, jnp.float32)
-        ] * problem.float_operands
+        partial = jax.ShapeDtypeStruct(blocks.each.partial_shape, jnp.float32)
+        partials = [partial] * problem.float_operands
         parts = blocks.launch(kernel.gather_split, arrays, partials, f"{name}_partials")
         arrays += kernel.merge_along(parts, lambda op, x: op(x, (0,)), lambda x: x[None])
         visit = kernel.write_split
@@ -119,13 +118,9 @@ class _Kernel:
             logits = tile_ops.mask(each.logits, tile.repeated, -jnp.inf)
             return [logits, tile.registers.full(1, jnp.float32), *tangents]
 
-        identity = [
-            (-jnp.inf, jnp.float32),
-            *[(0, jnp.float32)] * (self.problem.float_operands - 1),
-        ]
-        return self.blocks.fold(
-            Fold(identity, read, self._merge, self.merge_along), iterator, split
-        )
+        sums = [(0, jnp.float32)] * (self.problem.float_operands - 1)
+        fold = Fold([(-jnp.inf, jnp.float32), *sums], read, self._merge, self.merge_along)
+        return self.blocks.fold(fold, iterator, split)
 
     def _write(
         self, iterator: RowIterator, split: Index, gmems: Sequence[Ref], state: State

@@ -15,6 +15,7 @@ from cubek_jax._ops.reduce.primitive import sum_to
 from cubek_jax._ops.softmax import reference, selector, shards
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.derivatives import linear_in_one_operand, tangent_of
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 
@@ -43,33 +44,24 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
 def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     """Differentiates the plain formula, taking the probabilities from the softmax primitive."""
     problem, keep = _TANGENT.problem(primals, **params), primals[3:]
-    inputs, out = problem.signature.inputs, problem.signature.output
-    forward = {name: params[name] for name in ("axis", "mask", "mask_axes", "placement")}
-    wide = accumulator_dtype(jnp.dtype(problem.out_dtype))
-    forward |= {"is_log": False, "out_dtype": wide.name, "strategy": Inferred()}
-    forward["signature"] = Signature((out, inputs[1], *inputs[3:]), out)
-    wrt = [i for i in range(3) if type(tangents[i]) is not ad.Zero]
+    forward = problem.forward.parameters | {"placement": params["placement"], "is_log": False}
+    forward |= {"out_dtype": accumulator_dtype(problem.out_dtype).name, "strategy": Inferred()}
 
-    def unfused(*moved: jax.Array) -> jax.Array:
-        x, scale, tangent = (
-            dict(zip(wrt, moved, strict=True)).get(i, primals[i]) for i in range(3)
-        )
-        logits = broadcast(x, inputs[0], out, problem.result.shape)
+    def unfused(x: jax.Array, scale: jax.Array, tangent: jax.Array) -> jax.Array:
+        logits = reference.in_result_shape(problem, [x], 0)
         probabilities = bind(softmax_p, logits, scale, *keep, **forward)
         return reference.apply_jacobian(problem, probabilities, [x, scale, tangent, *keep])
 
     result = bind(derivative_p, *primals, **params)
-    if wrt == [2]:
+    if all(type(x) is ad.Zero for x in tangents[:2]):
         return result, bind(derivative_p, *primals[:2], tangents[2], *keep, **params)
-    return result, jax.jvp(unfused, [primals[i] for i in wrt], [tangents[i] for i in wrt])[1]
+    return result, tangent_of(unfused, primals[:3], tangents[:3])
 
 
+@linear_in_one_operand
 def _tangent_transpose(
     cotangent: Any, x: Any, scale: Any, tangent: Any, *keep: jax.Array, **params: Any
-) -> list[jax.Array | None]:
-    results: list[jax.Array | None] = [None] * (3 + len(keep))
-    if type(cotangent) is ad.Zero:
-        return results
+) -> jax.Array:
     axes, scale_axes, own, *keep_axes, out = params["signature"].arrays
     is_shared, dtype = len(own) < len(out), tangent.aval.dtype
     written = out if is_shared else own
@@ -79,8 +71,7 @@ def _tangent_transpose(
         "is_transposed": not params["is_transposed"],
     }
     product = bind(derivative_p, x, scale, cotangent, *keep, **params | changes)
-    results[2] = sum_to(product, written, own, dtype, params["placement"])
-    return results
+    return sum_to(product, written, own, dtype, params["placement"])
 
 
 _SOFTMAX: Operation[Any, ReduceHints, ReduceBlueprint] = Operation(

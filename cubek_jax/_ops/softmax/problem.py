@@ -1,9 +1,16 @@
 """This module describes a call of softmax, or of one of its derivatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
-from cubek_jax._core import FLOATS, ITEMSIZE, MaskProgram, Problem
+from cubek_jax._core import (
+    ITEMSIZE,
+    ArrayType,
+    MaskProgram,
+    Problem,
+    Signature,
+    why_unsupported,
+)
 from cubek_jax._kernels.rows.geometry import Rows
 
 
@@ -40,18 +47,12 @@ class SoftmaxProblem(Problem):
 
     @property
     def variant(self) -> str:
-        return f"{'log ' * self.is_log}along {self.axis}" + f" mask {self.mask_axes}" * bool(
-            self.mask
-        )
+        mask = f" mask {self.mask_axes}" if self.mask else ""
+        return f"{'log ' * self.is_log}along {self.axis}{mask}"
 
     def why_no_kernel(self) -> str | None:
-        for dtype in *(x.dtype for x in self.operands[: self.float_operands]), self.out_dtype:
-            if dtype not in FLOATS:
-                return (
-                    f"there is no softmax kernel for {dtype}; "
-                    f"cast x and scale to one of {', '.join(FLOATS)}"
-                )
-        return super().why_no_kernel()
+        dtypes = *(x.dtype for x in self.operands[: self.float_operands]), self.out_dtype
+        return why_unsupported("softmax", dtypes, "cast x and scale to") or super().why_no_kernel()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,3 +73,12 @@ class SoftmaxTangentProblem(SoftmaxProblem):
     def weighs_tangent(self) -> bool:
         """If true, a row's sum of the tangent is weighted by the probabilities."""
         return not (self.is_log and self.is_transposed)
+
+    @property
+    def forward(self) -> SoftmaxProblem:
+        """This is the softmax that is differentiated, with x broadcast to the result's shape."""
+        (x, scale, _, *keep), (*inputs, out) = self.operands, self.signature.arrays
+        own = {field.name: getattr(self, field.name) for field in fields(SoftmaxProblem)}
+        own["operands"] = ArrayType(self.result.shape, x.dtype), scale, *keep
+        own["signature"] = Signature((out, inputs[1], *inputs[3:]), out)
+        return SoftmaxProblem(**own)

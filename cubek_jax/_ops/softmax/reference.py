@@ -44,10 +44,9 @@ def apply_jacobian(
 
 def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Broadcasts the float operands to the result's shape, in f32 or wider."""
-    wide = jnp.result_type(
-        *(accumulator_dtype(x.dtype) for x in operands[: problem.float_operands])
-    )
-    x, *others = (_broadcast(problem, operands, i) for i in range(problem.float_operands))
+    floats = range(problem.float_operands)
+    wide = jnp.result_type(*(accumulator_dtype(operands[i].dtype) for i in floats))
+    x, *others = (in_result_shape(problem, operands, i) for i in floats)
     # Shards weigh a kernel's results by the row maximum, so it must be what the kernel saw.
     return [each.astype(wide) for each in (rounded(x, x.dtype), *others)]
 
@@ -57,7 +56,7 @@ def visible(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array
     if problem.mask:
         return mask_tracing.visible(problem.mask, shape, map(out.index, problem.mask_axes))
     is_masked = len(operands) > problem.float_operands
-    return _broadcast(problem, operands, -1) if is_masked else jnp.ones(shape, bool)
+    return in_result_shape(problem, operands, -1) if is_masked else jnp.ones(shape, bool)
 
 
 def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
@@ -79,11 +78,9 @@ def _normalised(problem: SoftmaxProblem, logits: jax.Array, *, is_log: bool) -> 
     return gaps - jnp.log(total) if is_log else jnp.exp(gaps) / total
 
 
-def _broadcast(problem: SoftmaxProblem, operands: Sequence[jax.Array], number: int) -> jax.Array:
+def in_result_shape(problem: SoftmaxProblem, operands: Sequence[jax.Array], at: int) -> jax.Array:
     signature = problem.signature
-    return broadcast(
-        operands[number], signature.inputs[number], signature.output, problem.result.shape
-    )
+    return broadcast(operands[at], signature.inputs[at], signature.output, problem.result.shape)
 
 
 def _axis(problem: SoftmaxProblem) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubek_jax._arch import VECTOR_BYTES, Device
+from cubek_jax._arch import Device
 from cubek_jax._core import Choice, ceil_div, ranked
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._kernels.rows.estimates import (
@@ -13,20 +13,13 @@ from cubek_jax._kernels.rows.estimates import (
     registers_to_hold,
     seconds,
 )
-from cubek_jax._kernels.rows.geometry import Pass
+from cubek_jax._kernels.rows.geometry import LIGHT_ELEMENTS, Pass
 from cubek_jax._ops.softmax.problem import SoftmaxProblem
-
-_MAX_HELD_ELEMENTS = 128  # One thread holds at most this many, over all the arrays that it reads.
-_LIGHT_ELEMENTS = 32  # With more, fewer blocks share an SM.
 
 
 def holds_rows(problem: SoftmaxProblem, each: Pass) -> bool:
     """Returns whether a block keeps its rows in registers, and so reads them only once."""
-    # Strided or narrow loads take more registers, for addresses and for each row's sums.
-    rows = each.rows
-    is_plain = rows.is_contiguous and each.tile.vector * rows.itemsize == VECTOR_BYTES
-    limit = _MAX_HELD_ELEMENTS if is_plain else _MAX_HELD_ELEMENTS // 2
-    return each.blueprint.splits == 1 and _held(problem, each) <= limit
+    return each.blueprint.splits == 1 and _held(problem, each) <= each.room
 
 
 def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> ReduceBlueprint:
@@ -38,7 +31,7 @@ def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> Reduce
             complexity=(
                 each.blueprint.splits,
                 each.blueprint.parallel_output_vectorization,
-                max(_held(problem, each), _LIGHT_ELEMENTS * inputs),
+                max(_held(problem, each), LIGHT_ELEMENTS * inputs),
             ),
         )
         for usual in candidates(problem.rows, device, hints, partials=inputs + 1, inputs=inputs)
@@ -50,7 +43,7 @@ def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> Reduce
 def _with_fewer_loads(problem: SoftmaxProblem, each: Pass) -> Iterator[Pass]:
     """Also tries one load, since a short row's spare loads go to more rows, which may not fit."""
     yield each
-    if each.blueprint.splits == 1 and _held(problem, each) > _LIGHT_ELEMENTS:
+    if each.blueprint.splits == 1 and _held(problem, each) > LIGHT_ELEMENTS:
         lighter = Pass(each.rows, replace(each.blueprint, loads=1))
         if holds_rows(problem, lighter):
             yield lighter

@@ -1,6 +1,5 @@
 """This module computes softmax and its derivative on one shard, where rows may be sharded."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from cubek_jax._core import ArrayType, Signature
 from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.softmax import reference
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
-from cubek_jax._runtime.frontend.arguments import broadcast
 from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
 
 
@@ -32,19 +29,10 @@ def tangent_per_shard(
     problem, (x, scale, _, *keep) = shard.problem, operands
     if not shard.mesh_axes(problem.axis):
         return shard.run(*operands)
-    inputs, out = problem.signature.inputs, problem.signature.output
-    arrays = broadcast(x, inputs[0], out, problem.result.shape), scale, *keep
-    shared = {
-        field.name: getattr(problem, field.name) for field in dataclasses.fields(SoftmaxProblem)
-    }
-    shared["operands"] = tuple(ArrayType(a.shape, a.dtype.name) for a in arrays)
-    shared["signature"] = Signature((out, inputs[1], *inputs[3:]), out)
-    forward = Shard(
-        softmax_p, SoftmaxProblem(**shared), shard.split, shard.strategy, shard.placement
-    )
-    tangent = jnp.where(
-        reference.live(problem, operands), reference.widened(problem, operands)[2], 0
-    )
+    arrays = reference.in_result_shape(problem, [x], 0), scale, *keep
+    forward = Shard(softmax_p, problem.forward, shard.split, shard.strategy, shard.placement)
+    is_live = reference.live(problem, operands)
+    tangent = jnp.where(is_live, reference.widened(problem, operands)[2], 0)
     logs, total = _across_shards(forward, arrays, tangent, is_weighted=problem.weighs_tangent)
     return reference.apply_jacobian(problem, jnp.exp(logs), operands, total)
 

@@ -64,7 +64,7 @@ def _combined(
     problem: AttentionProblem, function: Callable[..., jax.Array], *both: Operand
 ) -> Operand:
     axes = _per_query(*both)
-    return Operand(function(*(broadcast(*x, axes, problem.shape_of((*axes,))) for x in both)), axes)
+    return Operand(function(*(broadcast(*x, axes, problem.shape_of(axes)) for x in both)), axes)
 
 
 def lowered_sinks(problem: AttentionProblem, given: Operands) -> Operand:

@@ -52,7 +52,7 @@ class Masking(NamedTuple):
             known, traced = _window(local_window_size)
             window, operands = window & known, operands | traced
         if isinstance(mask, masks.Mask):
-            window, mask = _absorbing(window, mask)
+            window, mask = _merged_into_window(window, mask)
         if isinstance(mask, masks.Mask):
             offset = operands["offset"].value if "offset" in operands else None
             resolved = mask_tracing.resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
@@ -98,7 +98,7 @@ def _window(size: Any) -> tuple[Window, dict[str, Operand]]:
         ) from None
 
 
-def _absorbing(window: Window, mask: masks.Mask) -> tuple[Window, masks.Mask | None]:
+def _merged_into_window(window: Window, mask: masks.Mask) -> tuple[Window, masks.Mask | None]:
     """Moves the mask's `Causal` and `Window` parts into the window, and returns what is left."""
     rest = []
     for part in masks._conjuncts(mask):

@@ -14,6 +14,7 @@ from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._ops.matmul.quantised import reference, selector
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
 from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.derivatives import linear_in_one_operand
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import summed_over_shards
@@ -52,15 +53,14 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     return bind(quantised_p, *primals, **params), functools.reduce(jnp.add, terms)
 
 
-def _transpose(cotangent: Any, x: Any, *others: jax.Array, **params: Any) -> list[Any]:
-    if type(cotangent) is ad.Zero:
-        return [None] * 3
+@linear_in_one_operand
+def _transpose(cotangent: Any, x: Any, *others: jax.Array, **params: Any) -> jax.Array:
     (own, *inputs, out), dtype = params["signature"].arrays, x.aval.dtype
     params |= {"signature": Signature((out, *inputs), own), "out_dtype": dtype.name}
     params["strategy"] = inherited(params["strategy"], MatmulHints)
     # Without this barrier, XLA could keep the forward pass's dequantised weight in memory.
     operands = jax.lax.optimization_barrier((cotangent.astype(dtype), *others))
-    return [bind(quantised_p, *operands, **params), None, None]
+    return bind(quantised_p, *operands, **params)
 
 
 _QUANTISED = Operation(

@@ -49,7 +49,7 @@ class QuantisedProblem(Problem):
         weight = "".join(c for c in scale if c not in weight) + weight
         inputs = "".join(c for c in x if c in weight + out), weight
         return MatmulProblem(
-            operands=tuple(ArrayType(self.shape_of((*x,)), self.operands[0].dtype) for x in inputs),
+            operands=tuple(ArrayType(self.shape_of(x), self.operands[0].dtype) for x in inputs),
             signature=Signature(inputs, out),
             out_dtype=self.out_dtype,
             precision=self.precision,
@@ -63,7 +63,7 @@ class QuantisedProblem(Problem):
         dtype = "float64" if plain.operands[0].dtype == "float64" else "float32"
         return replace(
             plain,
-            operands=(*plain.operands, ArrayType(self.shape_of((*axes,)), dtype)),
+            operands=(*plain.operands, ArrayType(self.shape_of(axes), dtype)),
             signature=Signature((*plain.signature.inputs, axes), out),
             epilogue=Scaling(),
         )
