@@ -100,11 +100,8 @@ class Kernel:
         )
 
     def _parameters(self) -> tuple[Memory, dict[int, TensorMap]]:
-        data, start, maps = (
-            unwritten(self._sizes["param"]),
-            addresses.of_window(addresses.PARAM),
-            {},
-        )
+        data, start = unwritten(self._sizes["param"]), addresses.of_window(addresses.PARAM)
+        maps = {}
         declared = [x for x in self._variables if x.space == "param"]
         for variable, contents in zip(declared, self.launch.parameters, strict=True):
             for offset, value in contents.items():
@@ -121,10 +118,8 @@ class Kernel:
         data, start = unwritten(self._sizes["global"]), addresses.of_window(addresses.CONSTANTS)
         for variable in self._variables:
             if variable.space in ("global", "const"):
-                at = self._symbols[variable.name] - start
-                data[at : at + variable.nbytes] = list(
-                    variable.initial.ljust(variable.nbytes, b"\0")
-                )
+                at, size = self._symbols[variable.name] - start, variable.nbytes
+                data[at : at + size] = list(variable.initial.ljust(size, b"\0"))
         data.flags.writeable = False
         return Memory("the constants", start, len(data), data)
 

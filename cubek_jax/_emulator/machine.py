@@ -145,6 +145,7 @@ class Warpgroup:
         self.registers: list[np.ndarray] = []
         self.register_count = self.grid.registers or 0
         self.tensor_core = TensorCore(self.clocks.new_agent())
+        self.async_copies = AsyncGroups(self.known)
         self.bulk_groups: dict[int, BulkGroups] = {}  # The keys are threads.
         self.step = 0  # This is the latest step with an effect beyond registers.
         self.executed = 0
@@ -155,10 +156,6 @@ class Warpgroup:
     def local(self) -> Memory:
         nbytes = self.grid.local_bytes * WARPGROUP
         return Memory("local memory", 0, nbytes, unwritten(nbytes))
-
-    @functools.cached_property
-    def async_copies(self) -> AsyncGroups:
-        return AsyncGroups(self.known)
 
     def warps(self, lanes: Lanes) -> Sequence[int]:
         """Returns the numbers of these lanes' warps within the cluster."""

@@ -3,6 +3,7 @@
 import math
 import random
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -92,35 +93,30 @@ class Scheduler:
 
     def _retire(self, block: Block) -> None:
         """Checks that nothing still uses a finished block's shared memory, and frees it."""
-        grid, clocks = self._grid, block.cluster.clocks
-        for barrier in block.mbarriers.values():
-            if barrier.copies:
-                step = self._program.steps[barrier.last_copy]
-                raise KernelFaultError(
-                    reports.early_exit(block, step, "a load that nobody awaited")
-                )
-        for copies in filter(None, (vars(x).get("async_copies") for x in block.warpgroups)):
-            if copies.unawaited_step is not None:
-                step = self._program.steps[copies.unawaited_step]
-                raise KernelFaultError(
-                    reports.early_exit(block, step, "a load that nobody awaited")
-                )
-        for stores in (x for group in block.warpgroups for x in group.bulk_groups.values()):
-            if stores.is_reading:
-                step = self._program.steps[stores.last_copy]
-                raise KernelFaultError(reports.early_exit(block, step, "a store still reading it"))
-            grid.unfinished_stores.append(stores)
-        if block.visits:
-            known = np.max([group.known.of_any(EVERY_LANE) for group in block.warpgroups], 0)
-        for stamp in block.visits.values():
-            if not clocks.is_past(known, stamp):
-                step = self._program.steps[stamp & STEP_MASK]
-                raise KernelFaultError(reports.early_exit(block, step, "another block reaching in"))
+        grid = self._grid
+        for step, what in _still_in_use(block):
+            raise KernelFaultError(reports.early_exit(block, self._program.steps[step], what))
         block.has_exited = True
         for group in block.warpgroups:  # Blocks are in cycles, which are freed only much later.
             group.registers.clear()
+            grid.unfinished_stores += group.bulk_groups.values()
             if grid.counts:
                 totals = grid.counts.instructions
                 totals[group.number] = totals.get(group.number, 0) + group.executed
         if shared := vars(block).pop("shared", None):
             grid.shared_granule = shared.shadow.granule
+
+
+def _still_in_use(block: Block) -> Iterator[tuple[int, str]]:
+    """Yields the step and a description of each access to shared memory that may be unfinished."""
+    loads: list[int | None] = [x.last_copy for x in block.mbarriers.values() if x.copies]
+    loads += [group.async_copies.unawaited_step for group in block.warpgroups]
+    yield from ((step, "a load that nobody awaited") for step in loads if step is not None)
+    for stores in (x for group in block.warpgroups for x in group.bulk_groups.values()):
+        if stores.is_reading:
+            yield stores.last_copy, "a store still reading it"
+    if block.visits:
+        known = np.max([group.known.of_any(EVERY_LANE) for group in block.warpgroups], 0)
+    for stamp in block.visits.values():
+        if not block.cluster.clocks.is_past(known, stamp):
+            yield stamp & STEP_MASK, "another block reaching in"

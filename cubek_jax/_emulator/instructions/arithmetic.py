@@ -1,7 +1,6 @@
 """This module defines arithmetic. An approximate instruction gives the rounded true value."""
 
 import functools
-from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
@@ -186,9 +185,9 @@ def _widened(
     return rounding.rounded(function(*[x.astype(wide) for x in operands]), dtype, mode)
 
 
-def _then(outer: Function, inner: Function) -> Callable[..., np.ndarray]:
+def _then(outer: Function, inner: Function) -> Function:
     return lambda *operands: outer(inner(*operands))
 
 
-def _after(each: Function, function: Function) -> Callable[..., np.ndarray]:
+def _after(each: Function, function: Function) -> Function:
     return lambda *operands: function(*map(each, operands))

@@ -19,20 +19,19 @@ def _copy(op: Decoder) -> Effect:
     op.ignore("L2::64B", "L2::128B", "L2::256B")
     if (spaces.take_space(op), spaces.take_space(op)) != ("shared", "global"):
         op.refuse("a copy that is not from global to shared memory")
-    target, source, size = op.address(0), op.address(1), op.number(2)
+    source, size = op.address(1), op.number(2)
     if size not in sizes:
         op.refuse(f"a copy of {size} bytes")
     wanted = _bytes_read(op, size) if len(op.operands) - has_policy > 3 else None
-    buffer = op.buffer()
+    locate = spaces.locator(op, 0, "shared", size)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        registers, shared = group.registers, group.block.shared
+        registers = group.registers
         counts = wanted(registers) if wanted else np.full(len(lanes.mask), size)
         if (lanes.of(counts) > size).any():
             raise RuleError(f"out-of-bounds access: a copy of {size} bytes cannot read more")
         data = _read(group, lanes, source(registers), counts, size)
-        places = target(registers)
-        pieces = shared.pieces(lanes.of(places), size, buffer=buffer)
+        shared, places, pieces = locate(group, lanes)
         loads.count_conflicts(group, shared, lanes, places, size)
         landing = group.async_copies.issue(lanes, group.step)[:, None]
         who = group.accessor(lanes)._replace(stamps=landing)

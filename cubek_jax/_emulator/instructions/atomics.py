@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubek_jax._emulator.instructions import spaces
+from cubek_jax._emulator.instructions.bits import LOGIC
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, Polled, means
 from cubek_jax._emulator.machine import Warpgroup
@@ -21,9 +22,7 @@ UPDATES: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "min": np.fmin,
     "max": np.fmax,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **LOGIC,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
@@ -49,15 +48,15 @@ def _update(op: Decoder) -> Effect:
     op.ignore("noftz", "v2", "v4", "v8")
     space, order, kind = spaces.take_space(op), take_order(op, "relaxed"), op.type()
     update, at = UPDATES[op.one_of(*UPDATES)], int(op.opcode == "atom")
-    writers, address = [op.writer(name, kind) for name in op.parts(0)] if at else [], op.address(at)
+    writers = [op.writer(name, kind) for name in op.parts(0)] if at else []
     operands = [
         [op.reader(name, kind) for name in op.parts(n)] for n in range(at + 1, len(op.operands))
     ]
-    size, buffer = kind.nbytes * len(operands[0]), op.buffer()
+    size = kind.nbytes * len(operands[0])
+    locate = spaces.locator(op, at, space, size)
 
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
-        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        pieces = memory.pieces(lanes.of(places), size, buffer=buffer)
+        memory, places, pieces = locate(group, lanes)
         memory.require_writable()
         if memory.shadow:
             memory.shadow.update(pieces, size, group.accessor(lanes), order.scope)

@@ -33,10 +33,8 @@ def _named_barrier(op: Decoder) -> list[Effect]:
     tally = _TALLIES[op.one_of(*_TALLIES)] if mode == "red" else None
     kind, at = op.type() if tally else U32, int(mode == "red")
     result, votes = (op.target(0, kind), op.reader(len(op.operands) - 1, PRED)) if at else (0, None)
-    number, count = (
-        op.reader(at, U32),
-        op.reader(at + 1, U32) if op.operands[2 * at + 1 :] else None,
-    )
+    number = op.reader(at, U32)
+    count = op.reader(at + 1, U32) if op.operands[2 * at + 1 :] else None
 
     def named(group: Warpgroup, lanes: Lanes) -> ThreadBarrier:
         n, barriers = lanes.uniform(number(group.registers)), group.block.named_barriers

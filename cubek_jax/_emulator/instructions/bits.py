@@ -8,7 +8,7 @@ from cubek_jax._emulator.language.decoding import Decoder, Pure, means
 from cubek_jax._emulator.language.registers import TYPES, U32, UNSIGNED, Type
 from cubek_jax._emulator.sync.tensor_core import Registers
 
-_LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _NIBBLES = np.arange(0, 16, 4, dtype=np.uint32)
 
 
@@ -43,10 +43,10 @@ def _unpack(op: Decoder, kind: Type) -> Pure:
     return Pure(unpack)
 
 
-@means(*_LOGIC)
+@means(*LOGIC)
 def _logic(op: Decoder) -> Pure:
     kind = op.type()
-    return op.compute(_LOGIC[op.opcode], kind, kind, kind)
+    return op.compute(LOGIC[op.opcode], kind, kind, kind)
 
 
 @means("not")
@@ -79,20 +79,14 @@ def _shift(op: Decoder) -> Pure:
 
 @means("shf")
 def _funnel_shift(op: Decoder) -> Pure:
-    is_left, wraps, kind = (
-        op.one_of("l", "r") == "l",
-        op.one_of("wrap", "clamp") == "wrap",
-        op.type(),
-    )
+    is_left, wraps = op.one_of("l", "r") == "l", op.one_of("wrap", "clamp") == "wrap"
 
     def shift(low: np.ndarray, high: np.ndarray, count: np.ndarray) -> np.ndarray:
-        both, count = (
-            high.astype(np.uint64) << 32 | low,
-            count & 31 if wraps else np.minimum(count, 32),
-        )
+        both = high.astype(np.uint64) << 32 | low
+        count = count & 31 if wraps else np.minimum(count, 32)
         return (both << count >> 32 if is_left else both >> count).astype(np.uint32)
 
-    return op.compute(shift, kind, kind, kind, U32)
+    return op.compute(shift, op.type(), U32, U32, U32)
 
 
 @means("bfe")
@@ -104,10 +98,8 @@ def _extract(op: Decoder) -> Pure:
         # A field that runs past the top is cut there, and takes its sign from the top bit.
         start, length = start & 0xFF, length & 0xFF
         above = (bits - np.minimum(start + length, bits)).astype(unsigned)
-        field = (x.view(unsigned) << above).view(x.dtype) >> np.minimum(above + start, bits).astype(
-            x.dtype
-        )
-        return field * (length > 0)
+        below = np.minimum(above + start, bits).astype(x.dtype)
+        return ((x.view(unsigned) << above).view(x.dtype) >> below) * (length > 0)
 
     return op.compute(extract, kind, kind, U32, U32)
 

@@ -89,9 +89,8 @@ def _box(op: Decoder, at: int, *, is_store: bool) -> _Locate:
         registers, grid = group.registers, group.grid
         if not (tensor := grid.tensor_maps.get(lanes.uniform(descriptor(registers)))):
             raise RuleError("illegal TMA descriptor: the host built none at this address")
-        window = tensor.window(
-            [int(x(registers)[lanes.first]) for x in coordinates], is_store=is_store
-        )
+        corner = [int(x(registers)[lanes.first]) for x in coordinates]
+        window = tensor.window(corner, is_store=is_store)
         memory = grid.memory_at(tensor.address)
         return _GlobalSide(memory, window, tensor.dtype, tensor.swizzle, _BOX_ALIGNMENT, buffer)
 

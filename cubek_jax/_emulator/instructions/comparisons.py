@@ -3,6 +3,7 @@
 import numpy as np
 
 from cubek_jax._emulator.instructions import rounding
+from cubek_jax._emulator.instructions.bits import LOGIC
 from cubek_jax._emulator.instructions.rounding import Function
 from cubek_jax._emulator.language.decoding import Decoder, Pure, means
 from cubek_jax._emulator.language.registers import PRED, TYPES, Type
@@ -28,7 +29,6 @@ _FLOAT_RELATIONS: dict[str, Function] = _RELATIONS | {
     "num": lambda a, b: (a == a) & (b == b),
     "nan": lambda a, b: (a != a) | (b != b),
 }
-_LOGIC: dict[str, Function] = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
 _CLASSES: dict[str, Function] = {
     "finite": np.isfinite,
     "infinite": np.isinf,
@@ -40,7 +40,7 @@ _CLASSES: dict[str, Function] = {
 @means("setp")
 def _set_predicate(op: Decoder) -> Pure:
     kind = op.type()
-    relation, logic = _relation(op, kind), _LOGIC.get(op.choice(*_LOGIC))
+    relation, logic = _relation(op, kind), LOGIC.get(op.choice(*LOGIC))
     if len(op.parts(0)) == 2:
         return _set_two(op, kind, relation, logic)
     if kind.nbytes != kind.dtype.itemsize:

@@ -54,19 +54,15 @@ def _halves(pieces: np.ndarray, size: int, used: int | None) -> list[np.ndarray]
 def _load(op: Decoder) -> Effect:
     _ignore_cache_hints(op)
     space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
-    writers, address = [op.writer(name, kind) for name in op.parts(0)], op.address(1)
-    size, used, element = (
-        kind.nbytes * len(writers),
-        op.instruction.used_bytes,
-        UNSIGNED[kind.nbytes],
-    )
+    writers, element = [op.writer(name, kind) for name in op.parts(0)], UNSIGNED[kind.nbytes]
+    size, used = kind.nbytes * len(writers), op.instruction.used_bytes
     if size > _WIDEST:
         op.refuse(f"a load of {size} bytes")
-    width, buffer = min(size, CHUNK), op.buffer()
+    width, locate = min(size, CHUNK), spaces.locator(op, 1, space, size, used)
 
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
-        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        halves = _halves(memory.pieces(lanes.of(places), size, used, buffer), size, used)
+        memory, places, pieces = locate(group, lanes)
+        halves = _halves(pieces, size, used)
         count_conflicts(group, memory, lanes, places, size)
         if memory.shadow:
             who = group.accessor(lanes)
@@ -96,12 +92,11 @@ def _store(op: Decoder) -> Effect:
         op.refuse(f"a store of {size} bytes")
     if size > CHUNK:
         return _store_in_parts(op, space, kind)
-    address, readers = op.address(0), [op.reader(name, kind) for name in op.parts(1)]
-    buffer = op.buffer()
+    readers = [op.reader(name, kind) for name in op.parts(1)]
+    locate = spaces.locator(op, 0, space, size)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        pieces = memory.pieces(lanes.of(places), size, buffer=buffer)
+        memory, places, pieces = locate(group, lanes)
         count_conflicts(group, memory, lanes, places, size)
         data, who = _stored(group, lanes, readers), group.accessor(lanes)
         if not (order.kind and memory.shadow):
@@ -116,16 +111,14 @@ def _store(op: Decoder) -> Effect:
 
 def _store_in_parts(op: Decoder, space: str, kind: Type) -> Effect:
     """Stores 32 bytes element by element, since the elements named `_` are skipped."""
-    address, names = op.address(0), op.parts(1)
+    names = op.parts(1)
     readers = {at: op.reader(name, kind) for at, name in enumerate(names) if name != "_"}
-    size, used = kind.nbytes * len(names), kind.nbytes * (max(readers) + 1)
+    locate = spaces.locator(op, 0, space, _WIDEST, used=kind.nbytes * (max(readers) + 1))
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
-        first = memory.pieces(lanes.of(places), size, used) * len(names)
-        who = group.accessor(lanes)
+        (memory, _, pieces), who = locate(group, lanes), group.accessor(lanes)
         for at, read in readers.items():
-            memory.store(first + at, _stored(group, lanes, [read]), who)
+            memory.store(pieces * len(names) + at, _stored(group, lanes, [read]), who)
 
     return Effect(run)
 
@@ -135,20 +128,15 @@ def _store_remotely(op: Decoder) -> Effect:
     """Stores into a block of the cluster, and counts the bytes on an mbarrier as a copy does."""
     op.ignore("weak", "cluster", "v2", "v4")
     op.one_of("mbarrier::complete_tx::bytes")
-    space, kind, address, barrier_at = (
-        spaces.take_space(op),
-        op.type(),
-        op.address(0),
-        op.address(2),
-    )
-    readers, buffer = [op.reader(name, kind) for name in op.parts(1)], op.buffer()
+    space, kind, barrier_at = spaces.take_space(op), op.type(), op.address(2)
+    readers = [op.reader(name, kind) for name in op.parts(1)]
+    locate = spaces.locator(op, 0, space, kind.nbytes * len(readers))
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         block, place = spaces.shared_place(group, lanes, space, barrier_at(group.registers))
-        memory, places = spaces.resolve(group, lanes, space, address(group.registers))
+        memory, _, pieces = locate(group, lanes)
         require(memory is block.shared, "a store's mbarrier must be in the block that it writes to")
         data, barrier = _stored(group, lanes, readers), block.mbarrier(place)
-        pieces = memory.pieces(lanes.of(places), data.shape[1], buffer=buffer)
         barrier.join_phase(group.known.of_all(lanes))
         landing = stamp(barrier.agent, barrier.phase + 1, group.step)
         who = group.accessor(lanes)._replace(stamps=landing)
@@ -179,10 +167,11 @@ def _move_matrices(op: Decoder) -> Effect:
     """Lane 8i + r points at row r of matrix i. Lane 4r + q holds its elements 2q and 2q + 1."""
     op.ignore("sync", "aligned", "m8n8", "b16")
     is_load, space, transposes = op.opcode == "ldmatrix", spaces.take_space(op), op.flag("trans")
-    count, address = int(op.one_of("x1", "x2", "x4")[1:]), op.address(int(is_load))
+    count = int(op.one_of("x1", "x2", "x4")[1:])
     slots = [op.target(name, U32) for name in op.parts(0)] if is_load else []
     readers = [] if is_load else [op.reader(name, U32) for name in op.parts(1)]
-    points, buffer = np.arange(WARPGROUP) % WARP < count * _MATRIX_ROWS, op.buffer()
+    points = np.arange(WARPGROUP) % WARP < count * _MATRIX_ROWS
+    locate = spaces.locator(op, int(is_load), space, CHUNK)
     # A row counts as touched by one of the lanes that hold it, and not by the one that points.
     threads, row = np.arange(WARPGROUP), np.arange(WARPGROUP) % _MATRIX_ROWS
     lane = 4 * ((row + 1) % _MATRIX_ROWS) + row // 2 if transposes else 4 * row
@@ -194,11 +183,10 @@ def _move_matrices(op: Decoder) -> Effect:
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
         pointing, registers = lanes.where(points), group.registers
-        memory, places = spaces.resolve(group, pointing, space, address(registers))
         who = group.known.accessor(pointing.of(holders), group.step)
-        count_conflicts(group, memory, pointing, places, CHUNK)
         try:
-            pieces = memory.pieces(pointing.of(places), CHUNK, buffer=buffer)
+            memory, places, pieces = locate(group, pointing)
+            count_conflicts(group, memory, pointing, places, CHUNK)
             if not is_load:
                 held = lanes.of(np.array([read(registers) for read in readers]).T)
                 words = np.ascontiguousarray(held.reshape(-1, WARP, count).swapaxes(1, 2))

@@ -1,5 +1,7 @@
 """This module finds the memory that an address names, in each of PTX's state spaces."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError
@@ -15,11 +17,25 @@ _SPACES = "global", "const", "local", "param", "param::entry", "shared", "shared
 _REMOTE = "shared::cluster"
 _WITHIN_WINDOW = (1 << addresses.WINDOW_BITS) - 1
 
+# It returns the memory, every thread's address in it, and the pieces that the active ones name.
+type Locate = Callable[[Warpgroup, Lanes], tuple[Memory, np.ndarray, np.ndarray]]
+
 
 def take_space(op: Decoder) -> str:
     """Consumes a state space modifier. It returns "" for the generic space."""
     space = op.choice(*_SPACES, _REMOTE)
     return space if space == _REMOTE else space.partition("::")[0].replace("const", "global")
+
+
+def locator(op: Decoder, at: int, space: str, size: int, used: int | None = None) -> Locate:
+    """Decodes the address operand of an access of `size` bytes: see `Memory.pieces`."""
+    address, buffer = op.address(at), op.buffer()
+
+    def locate(group: Warpgroup, lanes: Lanes) -> tuple[Memory, np.ndarray, np.ndarray]:
+        memory, places = resolve(group, lanes, space, address(group.registers))
+        return memory, places, memory.pieces(lanes.of(places), size, used, buffer)
+
+    return locate
 
 
 def resolve(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.instructions.bits import LOGIC
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, means
 from cubek_jax._emulator.language.registers import PRED, S32, U32
@@ -15,14 +16,7 @@ from cubek_jax._emulator.sync.tensor_core import Registers
 _LANE = np.arange(WARPGROUP) % WARP
 _WARP_START = np.arange(WARPGROUP) - _LANE
 _NAN = 0x7FFFFFFF
-_REDUCTIONS = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum, **LOGIC}
 
 type _Exchange = Callable[[Registers, np.ndarray], None]  # The mask is [thread, member lane].
 

@@ -64,10 +64,8 @@ def _multiply(op: Decoder) -> Effect:
 def _same(register: np.ndarray) -> int:
     data = register.tobytes()
     if data != data[: register.itemsize] * len(register):
-        differs = register != register[0]
-        raise RuleError(
-            "divergence: threads give a wgmma different operands", int(differs.argmax())
-        )
+        at = int((register != register[0]).argmax())
+        raise RuleError("divergence: threads give a wgmma different operands", at)
     return int(register[0])
 
 

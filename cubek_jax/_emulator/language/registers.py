@@ -1,5 +1,6 @@
 """This module defines PTX's types, and the slots in which a warpgroup keeps its registers."""
 
+import functools
 import re
 import struct
 from collections.abc import Mapping
@@ -26,12 +27,7 @@ class Type(NamedTuple):
 
 
 def _types() -> dict[str, Type]:
-    dtypes: dict[str, Any] = {
-        "pred": bool,
-        "f32": np.float32,
-        "f64": np.float64,
-        "tf32": np.float32,
-    }
+    dtypes: dict[str, Any] = {"pred": bool, "f32": "f4", "tf32": "f4", "f64": "f8"}
     for bits in 8, 16, 32, 64:
         dtypes |= {f"b{bits}": f"uint{bits}", f"u{bits}": f"uint{bits}", f"s{bits}": f"int{bits}"}
     dtypes |= {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -48,6 +44,12 @@ CARRY = "CC.CF"  # Instructions use the carry flag without naming it.
 UNSIGNED = {nbytes: np.dtype(f"u{nbytes}") for nbytes in (1, 2, 4, 8)}
 
 
+@functools.cache
+def _unwritten(kind: Type) -> np.ndarray:
+    """Every bit of a register is set until it is first written."""
+    return ~np.zeros(WARPGROUP, bool if kind is PRED else UNSIGNED[kind.nbytes])
+
+
 class RegisterFile:
     """Gives a slot to each register, and to each constant, so that all operands are read alike."""
 
@@ -57,20 +59,17 @@ class RegisterFile:
         self.names: list[str] = []
         self.special: dict[str, int] = {}
         self._slots: dict[Any, int] = {}
-        self._unwritten = {n: np.full(WARPGROUP, 256**n - 1, x) for n, x in UNSIGNED.items()}
 
     def register(self, name: str, scope: Scope) -> int | None:
         if name in SPECIAL_REGISTERS:
-            self.special[name] = self._slot(name, name, self._unwritten[4])
+            self.special[name] = self._slot(name, name, _unwritten(U32))
             return self.special[name]
         if name == CARRY:
-            return self._slot(name, name, np.ones(WARPGROUP, bool))
+            return self._slot(name, name, _unwritten(PRED))
         prefix = name.rstrip("0123456789") + "<"
         for each in scope.outwards():
             if kind := each.registers.get(name) or each.registers.get(prefix):
-                value = np.ones(WARPGROUP, bool) if kind == "pred" else None
-                value = self._unwritten[TYPES[kind].nbytes] if value is None else value
-                return self._slot((id(each), name), name, value)
+                return self._slot((id(each), name), name, _unwritten(TYPES[kind]))
         return None
 
     def constant(self, text: str, kind: Type) -> int:
@@ -82,8 +81,7 @@ class RegisterFile:
         return self._slots[text, kind.name]
 
     def sink(self, kind: Type) -> int:
-        value = np.ones(WARPGROUP, bool) if kind is PRED else self._unwritten[kind.nbytes]
-        return self._slot(("_", kind.name), "_", value)
+        return self._slot(("_", kind.name), "_", _unwritten(kind))
 
     def _slot(self, key: Any, name: str, value: np.ndarray) -> int:
         if key not in self._slots:

@@ -35,9 +35,8 @@ SPECIAL_REGISTERS: dict[str, _Reading] = {
     "%cluster_ctarank": lambda group: group.block.rank,
     "%cluster_nctarank": lambda group: math.prod(group.grid.launch.cluster),
     "%dynamic_smem_size": lambda group: group.grid.launch.shared_memory_bytes,
-    **{
-        f"%{name}.{letter}": functools.partial(_component, vector, axis)
-        for name, vector in _VECTORS.items()
-        for axis, letter in enumerate("xyz")
-    },
+} | {
+    f"%{name}.{letter}": functools.partial(_component, vector, axis)
+    for name, vector in _VECTORS.items()
+    for axis, letter in enumerate("xyz")
 }

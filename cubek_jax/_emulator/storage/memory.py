@@ -1,6 +1,7 @@
 """A `Memory` is a range of bytes that checks every access for alignment, bounds and races."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,20 +33,18 @@ class Span:
         self.lowest, self.highest = int(addresses.min(initial=2**62)), int(addresses.max(initial=0))
 
 
+@dataclass(eq=False)
 class Memory:
     """`data` is padded to whole chunks. Memory that only one thread can write needs no shadow."""
 
-    def __init__(
-        self,
-        name: str,
-        start: int,
-        nbytes: int,
-        data: np.ndarray,
-        shadow: Shadow | None = None,
-    ) -> None:
-        self.name, self.start, self.nbytes = name, start, nbytes
-        self.data, self.shadow = data, shadow
-        self._whole = range(start, start + nbytes)
+    name: str
+    start: int
+    nbytes: int
+    data: np.ndarray
+    shadow: Shadow | None = None
+
+    def __post_init__(self) -> None:
+        self._whole = range(self.start, self.start + self.nbytes)
 
     def pieces(
         self, addresses: np.ndarray, size: int, used: int | None = None, buffer: range | None = None

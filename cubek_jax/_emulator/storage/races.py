@@ -19,9 +19,8 @@ _MAX_LAYERS = 8  # With more unordered readers of a global byte, some are forgot
 # This says, for each address, whether a store leaves it unchanged. Threads that hold the same value
 # may all store it, as replicated layouts do.
 type Unchanged = Callable[[], np.ndarray] | None
-type _Entries = tuple[
-    str, np.ndarray, Any, np.ndarray
-]  # Their kind, stamps, clusters, and which race.
+# This holds some entries' kind, stamps and clusters, and a mask of those that may race.
+type _Entries = tuple[str, np.ndarray, Any, np.ndarray]
 
 
 class RaceError(RuleError):
@@ -92,10 +91,8 @@ class Shadow(abc.ABC):
                 racing &= ~unchanged()[:, None] | (stamps >> AGENT_SHIFT >= who.clocks.threads)
                 is_excused = True
             for first in map(tuple, np.argwhere(racing)[:1]):
-                stamp, cluster = (
-                    int(stamps[first]),
-                    int(np.broadcast_to(clusters, stamps.shape)[first]),
-                )
+                stamp = int(stamps[first])
+                cluster = int(np.broadcast_to(clusters, stamps.shape)[first])
                 if who.unfenced is None:
                     raise RaceError(int(first[-2]), stamp, cluster, did, lacks_fence=False)
                 known = who.clocks.over(who.clocks.of_cluster(cluster, who.unfenced))
@@ -140,9 +137,8 @@ class SharedShadow(Shadow):
             stamps = table.reshape(len(table), -1, size // self.granule).take(pieces, 1)
             if np.count_nonzero(stamps):
                 agents, known = stamps >> AGENT_SHIFT, who.known
-                racing = stamps > (
-                    known[who.rows, agents] if len(known) > 1 else known.take(agents)
-                )
+                latest = known[who.rows, agents] if len(known) > 1 else known.take(agents)
+                racing = stamps > latest
                 if np.count_nonzero(racing):
                     yield did, stamps, who.clocks.number, racing
 
@@ -190,16 +186,13 @@ class GlobalShadow(Shadow):
     def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
         stamps, clusters = self._layer(_WROTE, 0, size)
         if keeps_last:
-            for kept, last in zip(
-                self._layer(_ALSO_WROTE, 0, size), (stamps, clusters), strict=True
-            ):
-                kept[pieces] = last[pieces]
+            kept_stamps, kept_clusters = self._layer(_ALSO_WROTE, 0, size)
+            kept_stamps[pieces], kept_clusters[pieces] = stamps[pieces], clusters[pieces]
         stamps[pieces], clusters[pieces] = who.stamps, who.clocks.number
 
     def _layer(self, did: str, layer: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._table((did, layer, "stamps"), size), self._table(
-            (did, layer, "clusters"), size
-        )
+        stamps, clusters = (self._table((did, layer, x), size) for x in ("stamps", "clusters"))
+        return stamps, clusters
 
 
 def _of_own_warp(stamps: np.ndarray, clusters: np.ndarray, who: Accessor) -> np.ndarray:

@@ -12,20 +12,9 @@ from cubek_jax._emulator.faults import require
 
 CHUNK = 16  # A swizzle keeps this many bytes together, and bulk copies are aligned to it.
 
-# This maps Mosaic's number for an element type to a dtype, and how many elements that packs.
-_ELEMENTS: dict[int, tuple[Any, int]] = {
-    0: (np.uint8, 2),
-    1: (np.uint8, 1),
-    2: (np.uint16, 1),
-    3: (np.uint32, 1),
-    4: (np.uint64, 1),
-    5: (np.float16, 1),
-    6: (np.float32, 1),
-    7: (ml_dtypes.bfloat16, 1),
-    8: (np.uint8, 4),
-    9: (np.int32, 1),
-    10: (np.int64, 1),
-}
+# Mosaic's runtime numbers the element types in this order. Types 0 and 8 are packed into bytes.
+_DTYPES: Any = ["u1", "u1", "u2", "u4", "u8", "f2", "f4", ml_dtypes.bfloat16, "u1", "i4", "i8"]
+_PACKING = {0: 2, 8: 4}
 
 
 class Window(NamedTuple):
@@ -79,7 +68,7 @@ class TensorMap:
         swizzle: int,
     ) -> Self:
         """Takes the arguments of Mosaic's runtime call, whose strides count elements."""
-        dtype, packing = np.dtype(_ELEMENTS[element][0]), _ELEMENTS[element][1]
+        dtype, packing = np.dtype(_DTYPES[element]), _PACKING.get(element, 1)
         outer = (x * dtype.itemsize // packing for x in strides[:-1])
         sizes, box = ((*x[:-1], x[-1] // packing) for x in (sizes, box))
         return cls(address, dtype, sizes, (*outer, strides[-1] * dtype.itemsize), box, swizzle)
