@@ -51,7 +51,7 @@ class Execution:
             path = shuffle.choice(ready) if shuffle else min(ready, key=lambda x: x.at)
             before = group.executed
             self._run(path, end)
-            if isinstance(path.waiting, Polled):  # It has only gone round its loop.
+            if isinstance(path.waiting, Polled):  # Spinning is not progress.
                 progressed.discard(path)
             elif group.executed > before:
                 progressed.add(path)

@@ -80,7 +80,7 @@ class Kernel:
         except KernelFaultError as error:
             raise KernelFaultError(f"kernel {self.name}: {error}") from None
         finally:
-            for memory in buffers:  # The blocks hold them, in cycles that are freed much later.
+            for memory in buffers:  # Reference cycles would keep these alive much longer.
                 memory.data, memory.shadow = memory.data[:0].copy(), None
 
     def _grid(self, buffers: Sequence[Memory], settings: Settings) -> Grid:

@@ -15,7 +15,7 @@ from cubek_jax._emulator.language.program import Program
 from cubek_jax._emulator.machine import Block, Cluster, Grid
 from cubek_jax._emulator.sync.clocks import STEP_MASK
 
-_LONG_POLL = 100  # A cluster that polls so often may be waiting for one that has not started.
+_LONG_POLL = 100  # A cluster that polls this often may be waiting for one that has not started.
 _POLL_INSTRUCTIONS = 100  # Polls are slow, so an idle one counts as this many instructions.
 
 
@@ -97,7 +97,7 @@ class Scheduler:
         for step, what in _still_in_use(block):
             raise KernelFaultError(reports.early_exit(block, self._program.steps[step], what))
         block.has_exited = True
-        for group in block.warpgroups:  # Blocks are in cycles, which are freed only much later.
+        for group in block.warpgroups:  # Reference cycles would keep the registers alive.
             group.registers.clear()
             grid.unfinished_stores += group.bulk_groups.values()
             if grid.counts:

@@ -110,8 +110,9 @@ def _divide(op: Decoder) -> Pure:
     if kind.is_float and op.opcode == "div":
         op.ignore("approx", "full")
         return _on_floats(op, kind, np.divide)
-    quotient: Function = lambda a, b: (a - np.fmod(a, b)) // b  # noqa: E731  Towards zero.
-    return op.compute(quotient if op.opcode == "div" else np.fmod, kind, kind, kind)
+    if op.opcode == "rem":
+        return op.compute(np.fmod, kind, kind, kind)
+    return op.compute(lambda a, b: (a - np.fmod(a, b)) // b, kind, kind, kind)  # It truncates.
 
 
 @means(*_FUNCTIONS)

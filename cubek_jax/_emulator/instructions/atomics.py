@@ -13,7 +13,7 @@ from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.storage.memory import Memory
 from cubek_jax._emulator.sync.clocks import PROXY_SPACES, Scope, merged
 
-_SPIN = 64  # A load that comes round again within so many instructions is waiting.
+_SPIN = 64  # A load that repeats within this many instructions is a spin-wait.
 # There is one GPU, so the whole system reaches no further. `membar` calls the GPU "gl".
 _SCOPES = {"cta": Scope.CTA, "cluster": Scope.CLUSTER}
 _SCOPES |= dict.fromkeys(("gpu", "gl", "sys"), Scope.GPU)
@@ -101,7 +101,7 @@ def _places(lanes: Lanes, memory: Memory, places: np.ndarray) -> dict[int, Any]:
 
 
 def _domains(group: Warpgroup, order: Order) -> list[tuple[Scope, Any]]:
-    """A release reaches an acquire only through a domain that both their scopes hold."""
+    """Lists the block, cluster and GPU in scope. A release and its acquire must share one."""
     return list(zip(Scope, group.block.domains[: order.scope + 1], strict=False))
 
 

@@ -61,9 +61,9 @@ def seconds(
     waits = waits or ceil_div(each.tiles, each.blueprint.splits)
     # The last block of a ragged kept axis does two tiles, one after the other.
     turns = 2 ** sum(tile.covering_tiles[axis] > tile.whole_tiles[axis] for axis in rows.kept)
-    # Each exchange between threads holds a block up about a tenth as long as a load (guessed).
+    # We guess that each exchange between threads takes a tenth as long as a load.
     exchanges = math.log2(tile.lanes[rows.axis]) + 4 * (tile.warps[rows.axis] > 1)
-    # Threads that hold copies load what another thread has loaded already.
+    # If the tile is too small for all threads, several load the same elements.
     copies = WARPGROUP_THREADS / (math.prod(tile.lanes) * math.prod(tile.warps))
     streaming = cost.streaming_seconds(
         device,

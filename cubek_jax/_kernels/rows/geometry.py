@@ -16,7 +16,7 @@ MAX_SPLITS = 8192
 LIGHT_ELEMENTS = 32  # If a thread holds more, fewer blocks share an SM.
 _MAX_HELD_REGISTERS = 128
 _LINE_LANES = 8  # Eight 16-byte loads side by side fill a cache line.
-_PARALLEL_ROWS = 4  # Their f32 results make one 16-byte store.
+_PARALLEL_ROWS = 4  # Four rows' f32 results make one 16-byte store.
 _MAX_THREAD_ELEMENTS = 32  # This applies with several rows per worker, whose state takes room.
 
 

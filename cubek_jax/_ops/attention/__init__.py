@@ -1,1 +1,1 @@
-"""Fused attention."""
+"""This package implements `dot_product_attention`."""

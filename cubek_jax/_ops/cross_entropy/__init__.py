@@ -1,1 +1,1 @@
-"""`linear_cross_entropy`."""
+"""This package implements `linear_cross_entropy`."""

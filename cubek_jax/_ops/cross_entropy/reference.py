@@ -22,7 +22,7 @@ from cubek_jax._ops.matmul import reference as matmul
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
 from cubek_jax._runtime.rounding import rounded, shared_offset
 
-type Multiply = Callable[..., Any]  # (MatmulProblem, *operands)
+type Multiply = Callable[..., Any]  # It takes (MatmulProblem, *operands).
 
 _ADD, _TIMES = (
     epilogues.Elementwise((epilogues.Step(op, (epilogues.SUM, epilogues.operand(0))),))
@@ -38,7 +38,7 @@ class LogitsGradient(Epilogue):
     """This computes `exp(z - row_max) * d_sum`, or `at_label` at the label, times a cap's slope."""
 
     soft_cap: float | None
-    rounds_to: str | None  # With a dtype, a second result is what rounding to it loses.
+    rounds_to: str | None  # If set, a second result holds the error of rounding to this dtype.
 
     def apply(self, total: jax.Array, *operands: jax.Array) -> Any:
         cap, (row_max, *others) = self.soft_cap, operands

@@ -1,1 +1,1 @@
-"""`gated_linear`."""
+"""This package implements `gated_linear`."""

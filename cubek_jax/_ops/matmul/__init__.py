@@ -1,1 +1,1 @@
-"""Matrix multiplication."""
+"""This package implements `matmul`, `linear`, `einsum` and their relatives."""

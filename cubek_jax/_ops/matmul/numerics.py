@@ -5,7 +5,7 @@ from typing import Any
 
 from cubek_jax._core import FLOATS, FP8, HALVES, INTEGERS
 
-_MAX_INT8_TERMS = 2**31 // 128**2 - 1  # More can overflow an int32.
+_MAX_INT8_TERMS = 2**31 // 128**2 - 1  # A sum of more products can overflow an int32.
 _ROUNDING_ALGORITHMS = {"BF16_BF16_F32": "bfloat16", "F16_F16_F32": "float16"}
 _FP8_ALGORITHMS = "ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_F32_FAST_ACCUM"
 _ALGORITHMS = (*_ROUNDING_ALGORITHMS, "TF32_TF32_F32", "F32_F32_F32")

@@ -1,1 +1,1 @@
-"""`ragged_dot`."""
+"""This package implements `ragged_dot`, the grouped matmul of a mixture of experts."""

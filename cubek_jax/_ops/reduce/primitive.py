@@ -43,8 +43,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
     # Rounded to 16 bits, a logsumexp could be too far from its row's maximum to be a shift.
     unrounded = {"out_dtype": accumulator_dtype(dtype).name} if name == "logsumexp" else {}
     if name in ("max", "min", "max_abs", "logsumexp"):
-        # Their derivatives compare `x` with the result. XLA would compute `x` again for that, and
-        # round it differently.
+        # These derivatives compare `x` with the result. Without a barrier, XLA could recompute `x`
+        # for that, and round it differently.
         with jax.named_scope(STORED):
             x = lax.optimization_barrier(x)
     result = bind(reduce_p, x, *masks, **params | unrounded)

@@ -47,7 +47,7 @@ def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.
     floats = range(problem.float_operands)
     wide = jnp.result_type(*(accumulator_dtype(operands[i].dtype) for i in floats))
     x, *others = (in_result_shape(problem, operands, i) for i in floats)
-    # Shards weigh a kernel's results by the row maximum, so it must be what the kernel saw.
+    # Shards weight a kernel's results by the row maximum, so x must be rounded as it saw it.
     return [each.astype(wide) for each in (rounded(x, x.dtype), *others)]
 
 

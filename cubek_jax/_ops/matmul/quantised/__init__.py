@@ -1,1 +1,1 @@
-"""`linear` with a `weight_scale`."""
+"""This package implements `linear` with a quantised weight and its `weight_scale`."""
