@@ -9,13 +9,12 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import callback, core
-from jax._src.lib import xla_client
+from jax._src import callback, lib
 from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-_INTERPRETER_THREADS = 8  # A cluster's six warpgroups, their launch, and one to work.
+_INTERPRETER_THREADS = 8  # A cluster's six warpgroups and their launch wait, and one works.
 
 
 @contextlib.contextmanager
@@ -41,7 +40,7 @@ def interpreting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _calling_back_with_numpy() -> Iterator[None]:
-    """JAX puts each argument of a callback on a device, in two thirds of the interpreter's time."""
+    """JAX would put each argument of a callback on a device, which dominates the run time."""
     usual = callback.io_callback_impl
 
     def call(*arrays: Any, **params: Any) -> Any:
@@ -53,7 +52,7 @@ def _calling_back_with_numpy() -> Iterator[None]:
         return [np.asarray(x) for x in params["callback"](*map(np.array, arrays))]
 
     def to_int(x: Any) -> Any:
-        return x if isinstance(x, core.Tracer) else int(x)
+        return x if isinstance(x, jax.core.Tracer) else int(x)
 
     with contextlib.ExitStack() as patches:
         if hasattr(shared_memory, "_to_int"):  # It only saves time, so other versions go without.
@@ -64,11 +63,11 @@ def _calling_back_with_numpy() -> Iterator[None]:
 
 @functools.cache
 def _interpreter_device() -> Any:
-    """A CPU with a thread pool of its own.
+    """Returns a CPU device with a thread pool of its own.
 
     A warpgroup that waits at a barrier may block one of XLA's threads, as may each call that
     waits for the interpreter. The usual pool has only one for each core, and would deadlock.
     """
     with mock.patch.dict(os.environ, PJRT_NPROC=str(_INTERPRETER_THREADS)):
-        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        client: Any = lib.xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.devices()[0]
