@@ -8,7 +8,7 @@ import numpy as np
 import cubek_jax as ck
 from compare_kernels import shortest_loop
 from cubek_jax._arch import H100
-from cubek_jax._ops.matmul.tiled.search import geometry_of
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.execution.executors import Emulate
 
@@ -117,9 +117,9 @@ def compiled(function, *args):
 def assert_stores_are_clipped(function, *args, machine_code):
     """UBLKCP is a flat copy, which TMA does not clip to a matrix. Then nothing may overhang."""
     plan = only_plan(function, *args, device="h100")
-    geometry = geometry_of(plan.problem, H100, plan.blueprint)
+    geometry = Geometry(plan.problem, H100, plan.blueprint)
     if "UBLKCP" in machine_code:
-        shape, block = geometry.padded_shape(geometry.out), plan.blueprint.tiling.block
+        shape, block = geometry.backend.padded_shape(geometry.out), plan.blueprint.tiling.block
         assert shape[geometry.out.strided_axis] % (block.m * plan.blueprint.cluster[0]) == 0
         assert shape[-1] % (block.n * plan.blueprint.cluster[1]) == 0
 

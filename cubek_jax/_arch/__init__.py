@@ -1,5 +1,6 @@
 """GPUs: their architectures, their limits and a cost model. It imports no JAX."""
 
+from cubek_jax._arch.buffer import Buffer, shared_memory_bytes
 from cubek_jax._arch.catalog import DEVICES, described, device_named
 from cubek_jax._arch.device import (
     VECTOR_BYTES,
@@ -7,6 +8,7 @@ from cubek_jax._arch.device import (
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
     Arch,
+    Capabilities,
     Device,
 )
 from cubek_jax._arch.sm90 import H100, WGMMA

@@ -12,6 +12,10 @@ from cubek_jax._arch.device import (
 from cubek_jax._arch.thread_tile import ThreadTile
 from cubek_jax._core import round_up
 
+ISSUE_RATE = {1: 0.65, 2: 0.9}  # guessed: a second warp on a scheduler hides the first one's waits
+STEP_CYCLES = 40  # guessed: a main loop's barriers and counters take this long in each step
+LINE_BYTES = 128  # datasheet: an SM reads so much of its cache or shared memory in a cycle
+
 _SATURATING_SHARE = 0.75  # guessed: the share of the SMs that it takes to keep memory busy
 _REGISTER_GRANULE = 8  # datasheet: a thread is given a multiple of this
 _LIGHT_REGISTERS = 64  # guessed: for a caller that allows for heavier kernels itself

@@ -1,9 +1,9 @@
 """What the planner knows about a GPU."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
-from cubek_jax._core import FLOATS, FP8, ITEMSIZE, TileSize
+from cubek_jax._core import FLOATS, FP8, ITEMSIZE, TileMatmulKind, TileSize
 
 WARP_THREADS = 32
 WARPGROUP_WARPS = 4
@@ -22,7 +22,13 @@ class Arch:
     sm_registers: int = 65_536
     has_fp8: bool = True  # Tensor cores that multiply it, and instructions that convert it.
     widens_fp8: bool = False  # ptxas makes its `mma.sync` of fp8 from conversions and those of f16.
-    has_wgmma: bool = False  # And so runs the kernels in which TMA feeds it.
+    tensor_cores: tuple[TileMatmulKind, ...] = (TileMatmulKind.MMA,)  # The best comes first.
+    has_tma: bool = False  # The FMA matmul then loads with TMA, and not with `cp.async`.
+    is_tuned: bool = False  # If not, `"auto"` leaves to XLA the calls that save no memory.
+
+    @property
+    def has_wgmma(self) -> bool:
+        return TileMatmulKind.WGMMA in self.tensor_cores
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -43,6 +49,19 @@ class Arch:
         return [TileSize(16, 8, x // ITEMSIZE[dtype]) for x in depths if is_offered]
 
 
+class Capabilities(NamedTuple):
+    """What a plan may count on. Every GPU has all of these, but an executor may lack some."""
+
+    use_semaphores: bool = True  # Blocks can order their work through counters in device memory.
+    slice_operands: bool = True  # A kernel can read an operand out of a larger array.
+    alias_buffers: bool = True  # Two buffers can be the same bytes of shared memory.
+    address_by_thread: bool = True  # Each thread can load and store at an address of its own.
+    set_accumulators: bool = True  # A wgmma's accumulator can be given a value after it is made.
+
+
+_EVERYTHING = Capabilities()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Device:
     """Its rates only rank legal blueprints, so an error in one costs only speed."""
@@ -60,8 +79,7 @@ class Device:
     cycles_per_second: float
     memory_latency_seconds: float = 0.7e-6  # guessed
     launch_seconds: float = 1.5e-6  # guessed
-    # JAX's interpreter runs no inline PTX, aliased buffers or semaphores. Kernels then do without.
-    is_interpreted: bool = False
+    can: Capabilities = _EVERYTHING
 
     def __str__(self) -> str:
         return f"the {self.name.upper()}"

@@ -3,8 +3,16 @@
 from dataclasses import replace
 
 from cubek_jax._arch.device import Arch, Device
+from cubek_jax._core import TileMatmulKind
 
-SM90 = Arch(compute_capability="9.0", shared_memory_bytes=232_448, sm_threads=2048, has_wgmma=True)
+SM90 = Arch(
+    compute_capability="9.0",
+    shared_memory_bytes=232_448,
+    sm_threads=2048,
+    tensor_cores=(TileMatmulKind.WGMMA, TileMatmulKind.MMA),
+    has_tma=True,
+    is_tuned=True,
+)
 
 
 class WGMMA:

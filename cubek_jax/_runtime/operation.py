@@ -155,7 +155,7 @@ class Operation[P: Problem, Hints, Blueprint]:
     ) -> str | None:
         """Why `"auto"` chooses XLA on a GPU for which no kernel has been shown to be faster."""
         executor, device = placement.executor, target.device
-        if device.arch.has_wgmma or self.saves_memory(problem) or target.assumes_tuning:
+        if device.arch.is_tuned or self.saves_memory(problem) or target.assumes_tuning:
             return None
         if not executor.falls_back or executor.why_no_kernel or _has_constraints(strategy):
             return None

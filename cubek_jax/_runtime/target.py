@@ -50,7 +50,7 @@ def target_of(gpu: Any) -> Target:
 def served_gpu() -> Device | None:
     """Mosaic assembles every kernel of a process for the GPU of its first. So one GPU decides."""
     gpus = filter(None, map(described, jax.local_devices()))
-    return max(gpus, key=lambda gpu: gpu.arch.has_wgmma, default=None)
+    return max(gpus, key=lambda gpu: gpu.arch.is_tuned, default=None)
 
 
 def cuda_target(ctx: Any) -> Target | None:

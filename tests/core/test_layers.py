@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import cubek_jax as ck
 
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
-    "_versions errors _core _arch _compat _emulator masks _kernels _runtime _ops "
+    "_versions errors _core _arch _compat _emulator masks _kernels _runtime _ops _backends "
     "_rewrite checkpoint_policies flax _with_kernels _explain _tuning testing "
     "__init__ _cli __main__"
 )
@@ -23,9 +24,11 @@ MODULES = {
 
 @functools.cache
 def imports(module):
-    """The full names of the modules that it imports, wherever in the file."""
+    """The full names of the modules that it imports, wherever in the file, at run time."""
     found = set()
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    tree = ast.parse(MODULES[module].read_text())
+    tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -41,7 +44,8 @@ def layer(module):
 
 
 def operation(module):
-    return module.split(".")[2] if layer(module) == "_ops" and module.count(".") > 1 else None
+    folders = MODULES[module].relative_to(PACKAGE).parts[:-1]
+    return folders[1] if len(folders) > 1 and folders[0] == "_ops" else None
 
 
 def test_imports_follow_the_layers():
@@ -64,9 +68,16 @@ def test_nothing_imports_in_a_circle():
 def test_planning_imports_no_jax():
     pending = [module for module in MODULES if module.endswith(".selector")]
     assert {operation(module) for module in pending} == set(map(operation, MODULES)) - {None}
+    pending += (x for x in MODULES if layer(x) == "_backends" and MODULES[x].stem == "__init__")
     for module in pending:
         assert not [x for x in imports(module) if x.split(".")[0] == "jax"], module
         pending += imports(module) & MODULES.keys() - set(pending)
+
+
+def test_no_kernel_names_the_interpreter():
+    kernels = (x for x in MODULES if layer(x) in ("_kernels", "_ops", "_backends"))
+    naming = {x for x in kernels if re.search(r"interpret(?!ers)", MODULES[x].read_text(), re.I)}
+    assert {x for x in naming if not x.endswith(".api")} == {"cubek_jax._backends.stand_ins"}
 
 
 def test_only_compat_imports_private_jax():

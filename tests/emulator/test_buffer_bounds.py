@@ -11,11 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import cubek_jax as ck
-from cubek_jax._arch import H100
+from cubek_jax._arch import H100, Buffer
+from cubek_jax._backends.sm90 import tma
 from cubek_jax._compat import pallas
 from cubek_jax._emulator.kernel import Kernel
 from cubek_jax._emulator.language import ptx
-from cubek_jax._kernels.sm90 import tma
 from cubek_jax._runtime.execution import emulation
 from cubek_jax._runtime.execution.executors import Emulate
 from emulator.test_pallas_kernels import kernel
@@ -47,7 +47,7 @@ def staged(stages, x, out, copy, first, second, barrier):
 
 @pytest.fixture(scope="module")
 def run():
-    buffers = (tma.buffer((*stages, 64, 64), F16, 128, tiled=True) for stages in ([2], []))
+    buffers = (tma.allocate(Buffer((*stages, 64, 64), "float16", 128)) for stages in ([2], []))
     results = like(64, 64, dtype=F32), like(64, 64, dtype=F16)
     call = jax.jit(kernel(staged, results, *buffers, plgpu.Barrier()))
 

@@ -11,14 +11,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import cubek_jax as ck
+from cubek_jax._arch import Buffer
+from cubek_jax._backends.sm90 import tma
 from cubek_jax._compat import pallas
-from cubek_jax._kernels.sm90 import tma
 from support import F16, F32, assert_close, like, normal, wide
 
 pytestmark = pytest.mark.emulator
 
 ROW = plgpu.SMEM((128,), F32)
-TILE = tma.buffer((64, 64), F16, 128, tiled=True)
+TILE = tma.allocate(Buffer((64, 64), "float16", 128))
 VECTOR = plgpu.Layout.WG_STRIDED((128,), 1)
 
 
@@ -221,7 +222,7 @@ def test_tf32_drops_its_low_bits():
         plgpu.barrier_wait(barrier)
         pallas.store(out, pl.run_scoped(multiply, plgpu.ACC((64, 64), F32)))
 
-    tile = tma.buffer((64, 64), F32, 128, tiled=True)
+    tile = tma.allocate(Buffer((64, 64), "float32", 128))
     call = kernel(body, like(64, 64, dtype=F32), tile, tile, plgpu.Barrier(num_arrivals=2))
     a = np.full((64, 64), 1 + 2**-10 + 2**-11 + 2**-12, np.float32)
     got = ck.testing.emulate(call, a, np.eye(64, dtype=np.float32))

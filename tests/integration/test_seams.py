@@ -11,12 +11,13 @@ import pytest
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import H100
+from cubek_jax._backends.sm90.matmul import kernel as sm90_parts
+from cubek_jax._backends.sm90.matmul.mainloop import WgmmaMainloop
 from cubek_jax._core import Signature
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler
-from cubek_jax._kernels.sm90.mainloop import WgmmaMainloop
 from cubek_jax._ops.matmul.primitive import linear_p
-from cubek_jax._ops.matmul.tiled import parts, sm90_parts
+from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.target import Target
 from support import BF16, REGISTER, WGMMA, assert_close, forced_matmul, like, normal, wide

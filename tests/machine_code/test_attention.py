@@ -11,10 +11,10 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
+from cubek_jax._backends.sm90 import pipeline
 from cubek_jax._cli.cases.attention import two_backward_kernels
 from cubek_jax._compat.peers import hopper_attention_peer
-from cubek_jax._kernels.sm90 import pipeline
-from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.planning.geometry import Geometry
 from ops.attention.oracle import Prefix
 from support import F16, F32, compiled, like, main_loop, xla_copies
 
@@ -61,7 +61,8 @@ def test_a_causal_step(dim):
     f32_dq, centred_keys = 4 * x.size * (dim < 256), 2 * x.size
     assert report.temporary_bytes < 16 * 2**20 + max(f32_dq, centred_keys)
     assert not copies(report)
-    planned = sorted(Geometry(p.problem, p.blueprint, H100).shared_memory_bytes for p in plans)
+    geometries = [Geometry(p.problem, H100, p.blueprint) for p in plans]
+    planned = sorted(x.shared_memory_bytes(x.backend.buffers) for x in geometries)
     used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
     assert all(0 <= a - b <= 4096 for a, b in zip(planned, used, strict=True))
     loader, math = pipeline.LEAN_REGISTERS[2]

@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import cubek_jax as ck
 from cubek_jax._arch.thread_tile import ThreadTile, ThreadTileBuilder, tile_span, widest_vector
+from cubek_jax._backends.sm90 import tma
 from cubek_jax._kernels.common import launch, tile_ops
 from cubek_jax._kernels.common.registers import Registers, fill
-from cubek_jax._kernels.sm90 import tma
 from cubek_jax._runtime.execution.interpreter import interpret
 from support import (
     F32,

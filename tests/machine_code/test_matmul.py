@@ -9,9 +9,9 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
+from cubek_jax._backends.sm90 import pipeline
 from cubek_jax._compat.peers import hopper_matmul_peer
-from cubek_jax._kernels.sm90 import pipeline
-from cubek_jax._ops.matmul.tiled.search import geometry_of
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from support import (
     F16,
     F32,
@@ -133,7 +133,7 @@ def test_blueprints_at_the_limits_fit_their_budgets(strategy, out_dtype):
     matmul = functools.partial(ck.matmul, strategy=strategy, preferred_element_type=out_dtype)
     x, blueprint = like(2048, 2048, dtype=F16), strategy.blueprint
     (kernel,) = compiled(matmul, x, x).kernels
-    geometry = geometry_of(only_plan(matmul, x, x).problem, H100, blueprint)
+    geometry = Geometry(only_plan(matmul, x, x).problem, H100, blueprint)
     assert (
         0
         <= geometry.shared_memory_bytes(blueprint.pipeline_depth) - kernel.shared_memory_bytes

@@ -66,9 +66,7 @@ def test_f32_cross_entropy_counts_the_buffers_that_convert(sizes):
         like(tokens, dtype="int32"),
     )
     plan = only_plan(ck.linear_cross_entropy, *arrays, device="h100")
-    geometry = selector.StatisticsGeometry.of(
-        selector.whole_product(plan.problem), H100, plan.blueprint
-    )
+    geometry = selector.geometry_of(plan.problem, H100, plan.blueprint)
     (kernel,) = compiled(ck.linear_cross_entropy, *arrays).kernels
     counted = geometry.shared_memory_bytes(plan.blueprint.pipeline_depth)
     assert counted - 4096 < kernel.shared_memory_bytes <= counted

@@ -23,7 +23,7 @@ from cubek_jax._cli.pool import isolation, journal, ordering, runs, worker
 from cubek_jax._cli.pool.isolation import Pool
 from cubek_jax._cli.pool.journal import CannotSaveError, Journal
 from cubek_jax._kernels.rows.geometry import Pass
-from cubek_jax._ops.matmul.tiled.search import geometry_of
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._ops.softmax.selector import holds_rows
 from cubek_jax._runtime.define import OPERATIONS
 from tools.pretend_gpu import DEVICE
@@ -191,7 +191,7 @@ def kernels_of(function, *inputs):
         ):
             continue
         if isinstance(blueprint, ck.MatmulBlueprint):
-            yield "matmul", type(geometry_of(problem, H100, blueprint)).__name__
+            yield "matmul", type(Geometry(problem, H100, blueprint).backend).__name__
             yield "matmul", "cluster" if blueprint.cluster != (1, 1) else "no cluster"
             yield "matmul", ("ping-pong", blueprint.ping_pong)
             yield "matmul", ("in place", blueprint.in_place)

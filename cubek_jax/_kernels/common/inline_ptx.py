@@ -1,4 +1,4 @@
-"""Instructions that Pallas has no function for. JAX's interpreter cannot run these."""
+"""Instructions that Pallas has no function for."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,7 @@ from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.replaceable import replaceable
 
 CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # By a register's bits.
 _AND_THEN_XOR = (0xF0 & 0xCC) ^ 0xAA  # A truth table for `lop3`.
@@ -101,6 +102,7 @@ def uniform(x: jax.Array) -> jax.Array:
     return from_first_lane(x)
 
 
+@replaceable
 def bit_field(words: jax.Array, shift: int, mask: int, flip: int, layout: Any) -> jax.Array:
     """`(words >> shift) & mask ^ flip` for uint16s, two to an instruction."""
 

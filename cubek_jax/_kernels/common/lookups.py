@@ -16,16 +16,16 @@ from jaxlib.mlir.dialects import llvm, vector
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.replaceable import replaceable
 
 _TILE = plgpu.Layout.WGMMA
 _TILE_ROWS = 64
 _CORE = 8  # A thread has two neighbours in one row of each square of this side.
 
 
-def gather(table: Ref, positions: jax.Array, *, is_interpreted: bool) -> jax.Array:
+@replaceable
+def gather(table: Ref, positions: jax.Array) -> jax.Array:
     """`table[positions]`, one load an element. Nothing checks the positions."""
-    if is_interpreted:
-        return table[...][positions]
 
     def loads(pointer: Any, element: Any, positions: np.ndarray) -> Callable[..., Any]:
         def load(at: tuple[int, ...], lane: int) -> Any:
@@ -37,17 +37,16 @@ def gather(table: Ref, positions: jax.Array, *, is_interpreted: bool) -> jax.Arr
     return _loaded(table, positions, loads)
 
 
-def toeplitz(
-    smem: Ref, corner: Index, sign: int, shape: tuple[int, int], *, is_interpreted: bool
-) -> jax.Array:
-    """`smem.ravel()[corner + sign * (column - row)]`.
-
-    A thread's two rows share all but two of their diagonals, so that takes half a load an element.
-    """
+def toeplitz(smem: Ref, corner: Index, sign: int, shape: tuple[int, int]) -> jax.Array:
+    """Loads `smem.ravel()[corner + sign * (column - row)]`."""
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, x, layout=_TILE) for x in (0, 1))
-    positions = corner + sign * (column - row)
-    if is_interpreted:
-        return smem[...].ravel()[positions]
+    return along_diagonals(smem, corner + sign * (column - row), sign)
+
+
+@replaceable
+def along_diagonals(smem: Ref, positions: jax.Array, sign: int) -> jax.Array:
+    """A thread's two rows share all but two diagonals, so an element takes half a load."""
+    shape = positions.shape
 
     def loads(pointer: Any, element: Any, positions: np.ndarray) -> Callable[..., Any]:
         first = utils.getelementptr(pointer, [vector.extract(positions.flat[0], [], [0])], element)

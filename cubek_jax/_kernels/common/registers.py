@@ -54,7 +54,7 @@ class Registers:
     tile: ThreadTile
 
     def __post_init__(self) -> None:
-        # A breach passes the interpreter and the compiler, and is wrong on a GPU.
+        # A breach passes the compiler, and is wrong on a GPU.
         tile = self.tile
         assert tile.extents[-1] % tile.vector == 0, f"misaligned vectors: {tile}"
 

@@ -1,6 +1,5 @@
 """Buffers in shared memory, and barriers between the threads that use them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._arch import mosaic
+from cubek_jax._arch import Buffer, mosaic
 from cubek_jax._compat import architecture
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import BLOCK, Ref
@@ -23,13 +22,14 @@ def transforms(dtype: Any, swizzle: int | None, *, tiled: bool) -> tuple[Any, ..
     return tuple(found)
 
 
-def buffer(shape: Sequence[int], dtype: Any, swizzle: int | None, *, tiled: bool) -> object:
-    """wgmma reads only a tiled buffer; an untiled one takes any count of rows."""
-    return plgpu.SMEM(shape, jnp.dtype(dtype), transforms=transforms(dtype, swizzle, tiled=tiled))
+def allocate(buffer: Buffer) -> object:
+    """Makes the scratch memory that `launch` turns into a reference."""
+    layout = transforms(buffer.dtype, buffer.swizzle, tiled=buffer.is_tiled)
+    return plgpu.SMEM(buffer.shape, jnp.dtype(buffer.dtype), transforms=layout)
 
 
 def warpgroup_barrier() -> None:
-    """`commit_smem` is one, and the interpreter knows it, but it aborts LLVM before Hopper."""
+    """`commit_smem` is such a barrier, but it aborts LLVM on GPUs before Hopper."""
     if architecture.version() >= (9, 0):
         plgpu.commit_smem()
     else:

@@ -5,7 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+
+from cubek_jax._kernels.common.replaceable import replaceable
 
 _TF32_LAST_PLACE = 2**13  # In an f32's bits.
 _LARGEST_TF32 = (2 - 2**-10) * 2.0**127
@@ -43,6 +46,7 @@ def scale_and_mask(
     return mask(tile.astype(jnp.float32) * scale.astype(jnp.float32), hidden, value)
 
 
+@replaceable
 def to_nearest_tf32(tile: jax.Array) -> jax.Array:
     """Adds half of TF32's last place, since tensor cores drop what is below that.
 
@@ -52,7 +56,14 @@ def to_nearest_tf32(tile: jax.Array) -> jax.Array:
     return select(lax.abs(tile) < _LARGEST_TF32, lax.bitcast_convert_type(bits, jnp.float32), tile)
 
 
+@replaceable
 def as_tf32(tile: jax.Array) -> jax.Array:
     """The very number that tensor cores multiply."""
     bits = lax.bitcast_convert_type(to_nearest_tf32(tile), jnp.int32) & -_TF32_LAST_PLACE
     return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def fp8_from_halves(halves: jax.Array, byte: int, narrow: Any, wide: Any) -> jax.Array:
+    """Widens the fp8 numbers in the low (0) or the high (1) `byte` of uint16s."""
+    bits = lax.shift_right_logical(halves, np.uint16(8 * byte)).astype(jnp.uint8)
+    return lax.bitcast_convert_type(bits, jnp.dtype(narrow)).astype(jnp.float32).astype(wide)

@@ -63,6 +63,12 @@ class MatmulLayout:
         return self.lhs, self.rhs, self.out
 
     @cached_property
+    def along_k(self) -> tuple[Matrices, Matrices]:
+        """lhs and rhs with the contracted axis last, which may need a transpose."""
+        k = self.lhs.columns
+        return self.lhs.contiguous_along(k), self.rhs.contiguous_along(k)
+
+    @cached_property
     def batch_count(self) -> int:
         return math.prod(size for _, size in self.batch)
 

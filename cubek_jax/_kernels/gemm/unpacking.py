@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._core import FP8
-from cubek_jax._kernels.common import inline_ptx
+from cubek_jax._kernels.common import inline_ptx, tile_ops
 from cubek_jax._kernels.common.indexing import Index, divide
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place
@@ -31,7 +31,6 @@ class Unpacking(Mainloop):
     planes: int
     scales: Ref  # [groups, words, planes], padded to whole tiles; or None.
     steps_a_group: int
-    is_interpreted: bool
 
     def add_scaled(self, totals: Planes, sums: Planes, scales: Planes) -> Planes:
         sums = list(sums)
@@ -53,22 +52,15 @@ class Unpacking(Mainloop):
 
     def unpacked(self, words: jax.Array, plane: int, dtype: Any) -> jax.Array:
         """An integer's bits become the low ones of a float, from which a subtraction leaves it."""
-        bits = 16 // self.planes
-
-        def field(mask: int, flip: int) -> jax.Array:
-            if self.is_interpreted:
-                return (words >> np.uint16(plane * bits)) & np.uint16(mask) ^ np.uint16(flip)
-            return inline_ptx.bit_field(words, plane * bits, mask, flip, self.layout)
-
         if self.weight_dtype in FP8:
-            narrow = lax.shift_right_logical(words, np.uint16(plane * bits)).astype(jnp.uint8)
-            narrow = lax.bitcast_convert_type(narrow, jnp.dtype(self.weight_dtype))
-            return narrow.astype(jnp.float32).astype(dtype)
+            return tile_ops.fp8_from_halves(words, plane, self.weight_dtype, dtype)
+        bits = 16 // self.planes
         sign, unit = 1 << bits - 1, 2 ** jnp.finfo(dtype).nmant  # The float whose last place is 1.
 
         def as_float(mask: int, flip: int = 0) -> jax.Array:
             pattern = int(np.array(unit, dtype).view(np.uint16)) | flip
-            return lax.bitcast_convert_type(field(mask, pattern), dtype)
+            field = inline_ptx.bit_field(words, plane * bits, mask, pattern, self.layout)
+            return lax.bitcast_convert_type(field, dtype)
 
         if sign < unit:
             return as_float(2 * sign - 1, sign) - float(unit + sign)

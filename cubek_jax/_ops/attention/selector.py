@@ -1,48 +1,43 @@
-"""Hands attention to the selector of its instruction: wgmma where there is one, else `mma.sync`."""
-
-from types import ModuleType
+"""Picks attention's blueprint from the candidates of the GPU's best tensor-core instruction."""
 
 from cubek_jax._arch import WARPGROUP_THREADS, WGMMA, Device
-from cubek_jax._core import FLOATS, Problem, TileMatmulKind
+from cubek_jax._core import FLOATS, Problem, ranked
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
-from cubek_jax._ops.attention.fused.arrays import head_width
-from cubek_jax._ops.attention.fused.geometry import Geometry
+from cubek_jax._ops.attention.planning.arrays import head_width
+from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.planning.search import Candidates, Search
 from cubek_jax._ops.attention.problem import MAX_HEAD_DIM, AttentionProblem, DerivativeProblem
 from cubek_jax._ops.attention.score_mod.program import TABLES
-from cubek_jax._ops.attention.sm80 import selector as sm80
-from cubek_jax._ops.attention.sm90 import selector as sm90
+from cubek_jax._ops.backends import backend_of, tensor_cores
+
+_NARROWEST_SCORES = 64  # Every backend has a block with so few columns.
 
 
 def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> AttentionBlueprint:
-    return _of_instruction(device, hints.tile_matmul).infer(problem, device, hints)
+    """Whether a remainder is written has no say, so the output's bits do not depend on it."""
+    search, candidates = Search(problem.tuned_as, device, hints), _candidates(device, hints)
+    choices = ranked(candidates.choices(search))
+    return choices[0].blueprint if choices else candidates.least_demanding(search)
 
 
 def validate(problem: AttentionProblem, device: Device, blueprint: AttentionBlueprint) -> None:
-    _of_instruction(device, blueprint.tile_matmul).validate(problem, device, blueprint)
+    Geometry(problem, device, blueprint).backend.validate()
 
 
 def estimate(problem: AttentionProblem, device: Device, blueprint: AttentionBlueprint) -> float:
-    return _of_instruction(device, blueprint.tile_matmul).estimate(problem, device, blueprint)
+    return Geometry(problem, device, blueprint).backend.seconds()
 
 
-def geometry_of(
-    problem: AttentionProblem, device: Device, blueprint: AttentionBlueprint
-) -> Geometry:
-    return _of_instruction(device, blueprint.tile_matmul).Geometry(problem, blueprint, device)
-
-
-def _of_instruction(device: Device, kind: TileMatmulKind | None) -> ModuleType:
-    return sm90 if (kind is TileMatmulKind.WGMMA if kind else device.arch.has_wgmma) else sm80
+def _candidates(device: Device, hints: AttentionHints) -> Candidates:
+    return backend_of(tensor_cores(device, hints.tile_matmul)).attention_candidates
 
 
 def sums_keys_and_values_together(problem: AttentionProblem) -> bool:
     """Whether dK and dV both fit in registers, beside the narrowest S and dP. On any GPU."""
     if problem.why_no_kernel():
         return True
-    columns = (
-        sum(head_width(problem.sizes[dim]) for dim in "de")
-        + (2 + (problem.parts > 2)) * sm90.COLUMNS[0]
-    )
+    columns = sum(head_width(problem.sizes[dim]) for dim in "de")
+    columns += (2 + (problem.parts > 2)) * _NARROWEST_SCORES
     return WGMMA.m * columns // WARPGROUP_THREADS <= WGMMA.max_accumulator_registers
 
 
@@ -60,10 +55,8 @@ def why_in_chunks(problem: AttentionProblem, device: Device) -> str | None:
     largest = problem
     if isinstance(problem, DerivativeProblem) and not problem.is_tangent:
         largest = problem.giving(("query",), [problem.axes("query")], ["float32"])
-    own = _of_instruction(device, None)
-    smallest = AttentionBlueprint(
-        block_queries=own.ROWS[0], block_keys=own.COLUMNS[0], pipeline_depth=1
-    )
-    if geometry_of(largest, device, smallest).shared_memory_bytes > device.arch.shared_memory_bytes:
+    search = Search(largest, device, AttentionHints())
+    smallest = search.geometry(_candidates(device, search.hints).least_demanding(search))
+    if smallest.shared_memory_bytes(smallest.backend.buffers) > device.arch.shared_memory_bytes:
         return f"a block of its operands does not fit in shared memory; {how}"
     return None

@@ -35,6 +35,7 @@ from cubek_jax._runtime.target import KernelPlan
 
 type Plan = KernelPlan[CrossEntropyProblem, MatmulBlueprint]
 
+_STRIP = 8  # One pair of each thread's registers covers so many of a warp's columns.
 _TF32 = Numerics(("float32", "float32"), allows_tensor_cores=True)
 
 
@@ -42,9 +43,7 @@ def run(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
     problem = plan.problem
     if not selector.is_fused(problem, plan.blueprint.tile_matmul):
         return reference(problem, *operands, multiply=functools.partial(_multiply, plan))
-    geometry = selector.StatisticsGeometry.of(
-        selector.whole_product(problem), plan.device, plan.blueprint
-    )
+    geometry = selector.geometry_of(problem, plan.device, plan.blueprint)
     a, b = (parts.laid_out(geometry, x, operands) for x in (geometry.lhs, geometry.rhs))
     out, (height, width), tokens = geometry.out, geometry.covered, problem.tokens
     view = *(axis for axis, _ in geometry.layout.batch), out.rows
@@ -60,12 +59,10 @@ def run(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
         logits=out,
         view=view,
         soft_cap=problem.soft_cap,
-        strip=geometry.strip,
+        strip=_STRIP * geometry.backend.warps[1],
         overhangs=width > out.shape[-1],
     )
-    partials = parts.gemm(
-        plan.name, parts.scheduler(geometry), parts.mainloop(geometry, a, b), epilogue
-    )
+    partials = parts.gemm(geometry, plan.name, parts.mainloop(geometry, a, b), epilogue)
     totals = merged(*partials)
     return [from_view(x[..., : shape[-1]], view, tokens, problem.sizes) for x in totals]
 
@@ -78,7 +75,7 @@ def _multiply(plan: Plan, product: MatmulProblem, *operands: jax.Array) -> Any:
         blueprint = plan.blueprint
     else:
         blueprint = _inferred(product, device, hints, makes_logits)
-    is_tf32 = product.numerics == _TF32 and not device.is_interpreted
+    is_tf32 = product.numerics == _TF32
     if makes_logits and is_tf32 and blueprint.tile_matmul is TileMatmulKind.REGISTER:
         # The other passes may run on tensor cores, and must get the same logits.
         operands = *map(tile_ops.as_tf32, operands[:2]), *operands[2:]

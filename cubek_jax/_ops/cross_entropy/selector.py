@@ -1,57 +1,33 @@
 """Picks a cross-entropy's blueprint, which is that of the matmul that makes its logits."""
 
-import functools
 from dataclasses import replace
 
 from cubek_jax._arch import Device, cost
-from cubek_jax._core import ArrayType, TileMatmulKind, require
+from cubek_jax._core import TileMatmulKind, require
 from cubek_jax._kernels.gemm.epilogue import Epilogue
-from cubek_jax._kernels.gemm.layout import Matrices
+from cubek_jax._ops.backends import tensor_cores
 from cubek_jax._ops.cross_entropy.problem import CHUNK, VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
-from cubek_jax._ops.matmul.tiled import estimates, variants
+from cubek_jax._ops.matmul.tiled import search
 from cubek_jax._ops.matmul.tiled import selector as matmul
+from cubek_jax._ops.matmul.tiled.geometry import Geometry, Variant
 
-_STRIP = 8
+
+def _validate_rows(geometry: Geometry) -> None:
+    is_taken = geometry.backend.warps[1] == 1 or geometry.consumers == 1
+    stage = tuple(geometry.tiling.stage)
+    require(is_taken, "stage", stage, "only in a block of 4 can warps share a row")
 
 
-class StatisticsGeometry(variants.VariantGeometry):
-    """The logits never leave the registers."""
+_VARIANT = Variant(name="linear_cross_entropy", stores_result=False, validate=_validate_rows)
 
-    name = "linear_cross_entropy"
 
-    def nbytes(self, array: Matrices) -> int:
-        return 0 if array is self.out else super().nbytes(array)
-
-    @property
-    def copied(self) -> list[Matrices]:
-        return [x for x in super().copied if x is not self.out]
-
-    @property
-    def out_itemsize(self) -> int:
-        return 1  # For the estimate: the exponentials take about as long as storing a byte.
-
-    @property
-    def strip(self) -> int:
-        """The columns that one pair of each thread's registers lies in."""
-        return _STRIP * (1 if self.uses_tma else self.warpgroup_tile[1] // self._warp_columns)
-
-    @property
-    def _warp_columns(self) -> int:
-        return self.tiling.tile.n * self.tiling.partition.n
-
-    @property
-    def reduces(self) -> bool:
-        return True
-
-    def buffers(self, depth: int) -> dict[str, ArrayType]:
-        return {name: x for name, x in super().buffers(depth).items() if name != "result"}
-
-    def validate(self) -> None:
-        super().validate()
-        is_taken, stage = self.strip == _STRIP or self.consumers == 1, tuple(self.tiling.stage)
-        require(is_taken, "stage", stage, "only in a block of 4 can warps share a row")
+def geometry_of(
+    problem: CrossEntropyProblem, device: Device, blueprint: MatmulBlueprint
+) -> Geometry:
+    """The geometry of the fused kernel, in which the logits never leave the registers."""
+    return Geometry(whole_product(problem), device, blueprint, _VARIANT)
 
 
 def whole_product(problem: CrossEntropyProblem) -> MatmulProblem:
@@ -77,10 +53,7 @@ def is_fused(problem: CrossEntropyProblem, kind: TileMatmulKind | None) -> bool:
 def infer(problem: CrossEntropyProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
     if not is_fused(problem, hints.tile_matmul):
         return infer_for_logits(first_matmul(problem), device, hints)
-    product = whole_product(problem)
-    return variants.infer(
-        functools.partial(StatisticsGeometry.of, product, device), product, device, hints
-    )
+    return matmul.infer_variant(search.Search(whole_product(problem), device, hints, _VARIANT))
 
 
 def infer_for_logits(product: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
@@ -92,21 +65,21 @@ def infer_for_logits(product: MatmulProblem, device: Device, hints: MatmulHints)
     if hints.tile_matmul is TileMatmulKind.REGISTER or not product.numerics.allows_tensor_cores:
         bare = replace(product, operands=product.operands[:2], signature=product.product)
         return matmul.infer(replace(bare, out_dtype="float32", epilogue=Epilogue()), device, hints)
-    best = TileMatmulKind.WGMMA if device.arch.has_wgmma else TileMatmulKind.MMA
-    whole = replace(hints, tile_matmul=hints.tile_matmul or best, splits=hints.splits or 1)
+    kind = tensor_cores(device, hints.tile_matmul)
+    whole = replace(hints, tile_matmul=kind, splits=hints.splits or 1)
     return matmul.infer(product, device, whole)
 
 
 def validate(problem: CrossEntropyProblem, device: Device, blueprint: MatmulBlueprint) -> None:
     if is_fused(problem, blueprint.tile_matmul):
-        StatisticsGeometry.of(whole_product(problem), device, blueprint).validate()
+        geometry_of(problem, device, blueprint).validate()
     else:
         matmul.validate(first_matmul(problem), device, blueprint)
 
 
 def estimate(problem: CrossEntropyProblem, device: Device, blueprint: MatmulBlueprint) -> float:
     if is_fused(problem, blueprint.tile_matmul):
-        return estimates.seconds(StatisticsGeometry.of(whole_product(problem), device, blueprint))
+        return search.estimate(geometry_of(problem, device, blueprint))
     first = first_matmul(problem)  # The others are taken to last as long.
     chunk = matmul.estimate(first, device, blueprint) * (1 + len(problem.wrt))
     chunk += cost.copy_seconds(device, first.operands[1].nbytes) * max(len(problem.wrt), 1)

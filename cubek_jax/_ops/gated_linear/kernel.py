@@ -4,26 +4,20 @@ from dataclasses import replace
 
 import jax
 
-from cubek_jax._kernels.sm80 import mainloop as sm80
-from cubek_jax._kernels.sm90 import mainloop as sm90
 from cubek_jax._ops.gated_linear.problem import GatedProblem
 from cubek_jax._ops.gated_linear.reference import Gate, aligned
-from cubek_jax._ops.gated_linear.selector import GatedGeometry
+from cubek_jax._ops.gated_linear.selector import geometry_of
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._runtime.target import KernelPlan
 
 
 def run(plan: KernelPlan[GatedProblem, MatmulBlueprint], *operands: jax.Array) -> list[jax.Array]:
-    problem, geometry = plan.problem, GatedGeometry.of(plan.problem, plan.device, plan.blueprint)
+    problem, geometry = plan.problem, geometry_of(plan.problem, plan.device, plan.blueprint)
     x, gate, up = aligned(problem, *operands)
     a, b = (parts.laid_out(geometry, each, [x, gate]) for each in (geometry.lhs, geometry.rhs))
-    fields, side = parts.mainloop_fields(geometry, a, b), int(geometry.weight is geometry.rhs)
-    second = parts.second_factor(geometry, parts.laid_out(geometry, geometry.weight, [x, up]))
-    mainloop = (sm90 if geometry.uses_tma else sm80).DualMainloop(
-        **fields, second=second, side=side
-    )
+    second = parts.laid_out(geometry, geometry.arrays[geometry.sides[2]], [x, up])
     epilogue = Gate(problem.activation, saves=len(problem.results) > 1)
-    writer = replace(parts.epilogue(geometry, []), epilogue=epilogue, dtype="float32")
-    outs = parts.gemm(plan.name, parts.scheduler(geometry), mainloop, writer)
+    writer = replace(parts.epilogue(geometry), epilogue=epilogue, dtype="float32")
+    outs = parts.gemm(geometry, plan.name, parts.mainloop(geometry, a, b, second), writer)
     return [parts.as_product(geometry, out) for out in outs]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from cubek_jax._arch import Device
 from cubek_jax._core import FLOATS, FP8, Plan
-from cubek_jax._ops.matmul.tiled.search import geometry_of
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._rewrite.absorb import epilogues
 from cubek_jax._rewrite.absorb.calls import Call
 from cubek_jax._rewrite.absorb.rules import Move, Rules, reading
@@ -43,7 +43,7 @@ class MatmulRules(Rules):
         """XLA's own matmuls read through casts, views and the scales of quantised weights."""
         atoms, geometry = (
             [x.atom for x in call.operands[:2]],
-            geometry_of(call.problem, device, plan.blueprint),
+            Geometry(call.problem, device, plan.blueprint),
         )
         traffic = Traffic(self.graph, needs_memory=lambda other: other is not call.equation)
         extra = spared = 0

@@ -13,7 +13,7 @@ import jax
 from jax.interpreters import mlir
 
 from cubek_jax import _versions
-from cubek_jax._arch import Device
+from cubek_jax._arch import Capabilities, Device
 from cubek_jax._compat.callbacks import CallbackRelay, call_back
 from cubek_jax._runtime.compiler import one_architecture
 from cubek_jax._runtime.execution.settings import default_settings
@@ -105,7 +105,7 @@ class Interpret(_OnHost):
             )
 
     def limited(self, device: Device) -> Device:
-        return replace(device, is_interpreted=True)
+        return replace(device, can=Capabilities._make(False for _ in Capabilities._fields))
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
         from cubek_jax._runtime.execution import interpreter

@@ -1,6 +1,7 @@
 """Runs kernels in JAX's CPU interpreter, with race detection."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from cubek_jax._compat.interpreter import interpreting
+from cubek_jax._kernels.common.replaceable import replacing
 from cubek_jax._runtime.execution.settings import default_settings
 from cubek_jax._runtime.target import KernelPlan
 
@@ -28,5 +30,7 @@ def callback(kernel: Callable[..., Any], plan: KernelPlan[Any, Any]) -> Callable
 
 
 def _run(kernel: Callable[..., Any], *operands: np.ndarray) -> Any:
-    with interpreting(), default_settings():
+    # The backends lie above this layer, so their stand-ins are loaded by name.
+    stand_ins = importlib.import_module("cubek_jax._backends.stand_ins").STAND_INS
+    with interpreting(), default_settings(), replacing(stand_ins):
         return [np.asarray(x) for x in jax.tree.leaves(kernel(*operands))]

@@ -14,7 +14,7 @@ import pytest
 import cubek_jax as ck
 from cubek_jax._arch import H100
 from cubek_jax._ops.attention.fused import inputs
-from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.planning.geometry import Geometry
 from ops.attention.oracle import dense_mask, heads
 from support import BF16, F16, F32, in_float64, normal, wide, with_gradients
 
@@ -194,7 +194,7 @@ def test_delta_is_made_from_the_cotangent_that_the_kernels_read():
     }
 
     def statistics(cotangent):
-        geometry = Geometry(problem, plan.blueprint, H100)
+        geometry = Geometry(problem, H100, plan.blueprint)
         return inputs._statistics(geometry, given | {"cotangent": cotangent})
 
     fused = jax.jit(lambda x: statistics(x / 0.7))(given["cotangent"])

@@ -11,7 +11,7 @@ import cubek_jax as ck
 from cubek_jax._arch import H100
 from cubek_jax._cli.cases.attention.features import Stripes
 from cubek_jax._ops.attention.fused import inputs
-from cubek_jax._ops.attention.sm90.geometry import Geometry
+from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._runtime.define import OPERATIONS
 from ops.attention.oracle import Prefix, assert_right, dense_mask, heads
 from support import F32, normal
@@ -50,7 +50,7 @@ def tables(options):
     for call in calls:
         operands = jax.extend.core.jaxpr_as_fun(jaxpr.replace(outvars=call.invars))(x, x, x)
         problem = OPERATIONS[call.primitive].problem(operands, **call.params)
-        geometry = Geometry(problem, ck.AttentionBlueprint(block_queries=128, block_keys=64), H100)
+        geometry = Geometry(problem, H100, ck.AttentionBlueprint(block_queries=128, block_keys=64))
         lay_out = jax.jit(functools.partial(inputs.laid_out, geometry))
         given = dict(zip(problem.roles, operands, strict=True))
         found.append((geometry, np.asarray(lay_out(given, given)["blocks"])))

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
+from cubek_jax._backends.sm90.attention import candidates as selector
 from cubek_jax._ops.attention.options import band
-from cubek_jax._ops.attention.sm90 import selector
 from ops.attention.oracle import blocks, dense_mask
 from support import F16, F32, like, only_plan
 

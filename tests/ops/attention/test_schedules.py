@@ -9,10 +9,10 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
+from cubek_jax._backends.sm90.attention import kernel
 from cubek_jax._cli.cases.attention import two_backward_kernels
 from cubek_jax._ops.attention.derivatives import one_pass
 from cubek_jax._ops.attention.problem import ALL_THREE
-from cubek_jax._ops.attention.sm90 import kernel
 from cubek_jax._runtime import implementation
 from ops.attention.oracle import Prefix, assert_right, blocks, heads
 from support import F16, emulated_on, like, normal, with_gradients

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._ops.matmul.tiled.wgmma import candidates as wgmma
+from cubek_jax._backends.sm90.matmul import candidates as wgmma
 from support import F32, REGISTER, WGMMA, forced, forced_matmul, like, only_plan
 
 

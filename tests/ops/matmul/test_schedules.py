@@ -10,7 +10,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._ops.matmul.tiled.search import geometry_of
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._runtime import implementation
 from support import (
     BF16,
@@ -174,7 +174,7 @@ def test_the_last_wave_is_shared_out_and_summed_in_a_fixed_order(m, stage, sms, 
     strategy = blueprint(64, (1, 1, 4), stage, tail_splits=3, **fields)
     function = functools.partial(ck.linear, preferred_element_type=F32, strategy=strategy)
     plan, device = only_plan(function, a, b, bias), H100.with_sms(sms)
-    assert geometry_of(plan.problem, device, plan.blueprint).tail_parts > 1
+    assert Geometry(plan.problem, device, plan.blueprint).tail_parts > 1
     first, *others = (emulated_on(device, function, a, b, bias, seed=x) for x in range(3))
     assert_close(first, wide(a) @ wide(b) + wide(bias))
     assert all((x == first).all() for x in others)

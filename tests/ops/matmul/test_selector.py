@@ -11,8 +11,7 @@ import pytest
 import cubek_jax as ck
 from cubek_jax._arch import H100
 from cubek_jax._cli.cases.matmul.shapes import MODEL_SHAPES
-from cubek_jax._ops.matmul.tiled.geometry import PipelinedGeometry
-from cubek_jax._ops.matmul.tiled.search import geometry_of
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from support import REGISTER, WGMMA, assert_stores_are_clipped, compiled, forced, like, only_plan
 
 TABLE = Path(__file__).with_name("plans.txt")
@@ -21,7 +20,7 @@ each_shape = pytest.mark.parametrize("shape", MODEL_SHAPES, ids=lambda shape: sh
 
 def geometry_for(function, *args):
     plan = only_plan(function, *args, device="h100")
-    return geometry_of(plan.problem, H100, plan.blueprint)
+    return Geometry(plan.problem, H100, plan.blueprint)
 
 
 def model_geometry(shape):
@@ -42,11 +41,9 @@ def test_the_table_of_blueprints_is_current(request):
 @each_shape
 def test_a_model_shape_fills_the_device(shape):
     geometry = model_geometry(shape)
-    if isinstance(geometry, PipelinedGeometry):
-        tiles = geometry.cluster_tiles((1, 1))
-    else:
-        tiles = math.prod(geometry.grid)
-        assert math.prod(geometry.threads.lanes + geometry.threads.warps) == 128
+    tiles, _ = geometry.backend.occupancy
+    if geometry.blueprint.pipeline_depth == 1:
+        assert math.prod(geometry.backend.threads.lanes + geometry.backend.threads.warps) == 128
     # Under a GFLOP, more blocks would only read the same operands more often.
     is_brief = shape.flops < 1e9 and not shape.is_memory_bound
     assert tiles >= (0.5 if is_brief else 0.7) * H100.sm_count

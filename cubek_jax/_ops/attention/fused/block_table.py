@@ -16,7 +16,7 @@ from cubek_jax._core import ceil_div
 from cubek_jax._kernels.common import mask_tracing
 from cubek_jax._kernels.common.views import pad_to
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.fused.geometry import Geometry
+from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._ops.attention.problem import BAND
 
 EMPTY, PARTIAL, FULL = range(3)

@@ -15,9 +15,8 @@ from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.online_softmax import PER_ROW
-from cubek_jax._ops.attention.fused.geometry import Geometry
-from cubek_jax._ops.attention.fused.layouts import STATISTICS
 from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler, Vectors, WorkTile
+from cubek_jax._ops.attention.planning.geometry import STATISTICS, Geometry
 from cubek_jax._ops.attention.problem import AttentionProblem
 
 # A factor is one 16-bit matrix or the bf16 parts of an f32 one, the largest first. Each is a tile
@@ -122,7 +121,7 @@ class Consumer(abc.ABC):
         """What varies along the rows alone stays in registers through the loop."""
         geometry, vectors = self.geometry, {}
         for role, array in geometry.operands.items():
-            if role not in (*geometry.buffers, "sinks") and geometry.sides(array.view):
+            if role not in (*geometry.stages, "sinks") and geometry.sides(array.view):
                 for name in STATISTICS if role == "statistics" else [role]:
                     vectors[name] = self.load_row_vector(work, name)
         return vectors

@@ -8,10 +8,10 @@ from cubek_jax._kernels.common.views import from_view
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused import inputs
-from cubek_jax._ops.attention.fused.arrays import SPLIT
-from cubek_jax._ops.attention.fused.geometry import Geometry
-from cubek_jax._ops.attention.fused.specs import DBIAS_PER_DIAGONAL, FORWARD
 from cubek_jax._ops.attention.logits import Named
+from cubek_jax._ops.attention.planning.arrays import SPLIT
+from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, FORWARD
 from cubek_jax._ops.attention.problem import DIAGONALS
 from cubek_jax._runtime.frontend.arguments import broadcast
 

@@ -14,9 +14,9 @@ from cubek_jax._kernels.common.views import pad_to, to_view
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused import block_table
-from cubek_jax._ops.attention.fused.arrays import FIELD, PART
-from cubek_jax._ops.attention.fused.geometry import Geometry
 from cubek_jax._ops.attention.logits import Named
+from cubek_jax._ops.attention.planning.arrays import FIELD, PART
+from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._ops.attention.problem import DIAGONALS
 from cubek_jax._runtime.frontend.arguments import broadcast
 from cubek_jax._runtime.rounding import rounded
@@ -49,7 +49,7 @@ def precise_output(geometry: Geometry, given: Named, axes: str) -> jax.Array:
 def _operand(geometry: Geometry, role: str, x: jax.Array, whole: jax.Array) -> Any:
     array, axes = geometry.operands[role], geometry.problem.axes(role)
     if role in geometry.moved_by_threads:
-        return x.reshape(geometry.flat_shape(axes))
+        return x.reshape(geometry.backend.flat_shape(axes))
     if part := geometry.slice_of(role):
         return Sliced(whole=whole.reshape(part.whole), box=part.box)
     if PART in array.view:

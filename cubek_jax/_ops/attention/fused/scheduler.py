@@ -20,12 +20,11 @@ from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.definitions import Extremes
-from cubek_jax._ops.attention.fused.arrays import SCALARS, SPLIT
 from cubek_jax._ops.attention.fused.block_table import FULL, PARTIAL
-from cubek_jax._ops.attention.fused.geometry import Geometry
-from cubek_jax._ops.attention.fused.layouts import TABLE_HEADER
-from cubek_jax._ops.attention.fused.specs import DBIAS_PER_DIAGONAL
 from cubek_jax._ops.attention.options.band import Band, Blocks, overlap
+from cubek_jax._ops.attention.planning.arrays import SCALARS, SPLIT
+from cubek_jax._ops.attention.planning.geometry import TABLE_HEADER, Geometry
+from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL
 
 type Vectors = Mapping[str, jax.Array]
 
@@ -124,7 +123,7 @@ class Scheduler(Part):
             return down(start, stop, True, state)
         full_stop = _clip(work.blocks.full_stop, start, stop) if after else stop
         full_start = _clip(work.blocks.full_start, start, full_stop) if before else start
-        if not ((before and after) or geometry.always_walks_twice):
+        if not ((before and after) or geometry.backend.always_walks_twice):
             state = down(full_stop, stop, True, state) if after else state
             state = down(full_start, full_stop, False, state)
             return down(start, full_start, True, state) if before else state

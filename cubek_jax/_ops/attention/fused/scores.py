@@ -26,10 +26,10 @@ from cubek_jax._kernels.common.shared_memory import operand_part
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.fused import score_function
 from cubek_jax._ops.attention.fused.consumer import Consumer, field_of
-from cubek_jax._ops.attention.fused.layouts import STATISTICS
 from cubek_jax._ops.attention.fused.scheduler import Block
-from cubek_jax._ops.attention.fused.specs import FORWARD
 from cubek_jax._ops.attention.options import dropout
+from cubek_jax._ops.attention.planning.geometry import STATISTICS
+from cubek_jax._ops.attention.planning.specs import FORWARD
 from cubek_jax._ops.attention.problem import DIAGONALS, ROLES
 
 # Multiplies by the logits' derivative by "product", which is `scale * s`, "bias" or a term.
@@ -145,18 +145,12 @@ class ScoreTile:
         """`smem[key - query + block_queries]`, with both counted within the block."""
         geometry, sign = self.geometry, -1 if self.geometry.spec.holds_keys else 1
         corner = geometry.block("t") - sign * self.consumer.warpgroup * geometry.consumer_rows
-        return lookups.toeplitz(
-            smem,
-            corner,
-            sign,
-            geometry.warpgroup_tile,
-            is_interpreted=geometry.device.is_interpreted,
-        )
+        return lookups.toeplitz(smem, corner, sign, geometry.warpgroup_tile)
 
     def _look_up(self, table: str, positions: jax.Array) -> jax.Array:
         scheduler, position = self.consumer.scheduler, self.block.work.position
         gmem = scheduler.operands[table].at[(*scheduler.stacked(table, position), slice(None))]
-        return lookups.gather(gmem, positions, is_interpreted=self.geometry.device.is_interpreted)
+        return lookups.gather(gmem, positions)
 
     def _hidden(self) -> Iterator[jax.Array]:
         geometry, problem, work = self.geometry, self.problem, self.block.work

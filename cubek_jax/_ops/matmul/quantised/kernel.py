@@ -12,14 +12,13 @@ from cubek_jax._core import FLOATS
 from cubek_jax._kernels.common.views import from_view, pad_to, to_view
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.unpacking import Unpacking
-from cubek_jax._kernels.sm80 import unpacking as sm80
-from cubek_jax._kernels.sm90 import unpacking as sm90
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
 from cubek_jax._ops.matmul.quantised.reference import scaled
-from cubek_jax._ops.matmul.quantised.selector import PackedGeometry
+from cubek_jax._ops.matmul.quantised.selector import geometry_of, group_size
 from cubek_jax._ops.matmul.tiled import kernel as matmul
 from cubek_jax._ops.matmul.tiled import parts
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._runtime.target import KernelPlan
 
 
@@ -34,37 +33,34 @@ def run(plan: KernelPlan[QuantisedProblem, MatmulBlueprint], *operands: jax.Arra
     if not plan.blueprint.in_place:
         dense: Any = replace(plan, problem=problem.scaled)  # type: ignore[arg-type]
         return matmul.run(dense, *scaled(problem, *operands))
-    geometry, tokens = PackedGeometry.of(problem, plan.device, plan.blueprint), problem.token_count
-    writer = replace(parts.epilogue(geometry, []), epilogue=_EveryProduct())
-    outs = parts.gemm(
-        plan.name, parts.scheduler(geometry), _mainloop(problem, geometry, *operands), writer
-    )
+    geometry, tokens = geometry_of(problem, plan.device, plan.blueprint), problem.token_count
+    writer = replace(parts.epilogue(geometry), epilogue=_EveryProduct())
+    outs = parts.gemm(geometry, plan.name, _mainloop(problem, geometry, *operands), writer)
     planes = [parts.as_product(geometry, each).T[:tokens] for each in outs]
     out = jnp.stack(planes, -1).reshape(tokens, -1)
-    if not geometry.group_size:
+    if not group_size(problem):
         out *= scale.astype(jnp.float32).reshape(1, -1)
     out = from_view(out, (problem.tokens, "n"), problem.signature.output, problem.sizes)
     return out.astype(problem.out_dtype)
 
 
-def _mainloop(
-    problem: QuantisedProblem, geometry: PackedGeometry, *operands: jax.Array
-) -> Unpacking:
+def _mainloop(problem: QuantisedProblem, geometry: Geometry, *operands: jax.Array) -> Unpacking:
     (x, weight, scale), (depth, count) = operands, problem.packed.operands[0].shape
     words = lax.bitcast_convert_type(weight.reshape(depth, count, -1), jnp.uint16)
     x = to_view(x, problem.signature.inputs[0], (problem.tokens, problem.summed))
-    height, width = geometry.padded_shape(geometry.rhs)
+    height, width = geometry.backend.padded_shape(geometry.rhs)
     x = pad_to(x, (len(x) if len(x) < mosaic.SWIZZLE_ROWS else height, width))
     scales = None
-    if geometry.group_size:
+    if group_size(problem):
         scale = scale if scale.dtype.name in FLOATS else scale.astype(jnp.float32)
         padded = len(scale), geometry.covered[0], problem.planes
         scales = pad_to(scale.reshape(len(scale), count, -1), padded)
-    return (sm90 if geometry.uses_tma else sm80).UnpackingMainloop(
-        **parts.mainloop_fields(geometry, pad_to(words, geometry.padded_shape(geometry.lhs)), x),
+    return parts.mainloop(
+        geometry,
+        pad_to(words, geometry.backend.padded_shape(geometry.lhs)),
+        x,
         weight_dtype=weight.dtype.name,
         planes=problem.planes,
-        is_interpreted=geometry.device.is_interpreted,
         scales=scales,
-        steps_a_group=(geometry.group_size or 0) // geometry.step_k,
+        steps_a_group=group_size(problem) // geometry.backend.step_k,
     )

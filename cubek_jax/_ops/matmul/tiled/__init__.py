@@ -1,1 +1,1 @@
-"""The matmul's selector and kernels, with a folder for each kind of tile."""
+"""The matmul's selector, and what its kernels have in common on every backend."""

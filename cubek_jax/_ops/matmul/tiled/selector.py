@@ -1,64 +1,67 @@
-"""Picks a matmul's blueprint: which kernels compete, and then the cheapest of their candidates."""
+"""Picks a matmul's blueprint: which backends compete, and then the cheapest of their candidates."""
 
 from dataclasses import replace
-from types import ModuleType
 
 from cubek_jax._arch import Device
-from cubek_jax._core import TileMatmulKind, TileSize, ranked
+from cubek_jax._core import TileMatmulKind, ranked
+from cubek_jax._ops.backends import backend_of, tensor_cores
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
-from cubek_jax._ops.matmul.tiled import estimates
-from cubek_jax._ops.matmul.tiled.mma import candidates as mma
-from cubek_jax._ops.matmul.tiled.register import candidates as register
-from cubek_jax._ops.matmul.tiled.register.geometry import MAX_TILE_SIDE
-from cubek_jax._ops.matmul.tiled.search import Search, geometry_of
-from cubek_jax._ops.matmul.tiled.wgmma import candidates as wgmma
-
-_THIN_SIDE = 16
-_SMALL_MATRIX = 32 * 32
+from cubek_jax._ops.matmul.tiled import search as searching
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
+from cubek_jax._ops.matmul.tiled.search import MAX_UNIT_SIDE, Candidates, Search
 
 
 def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
     search, kind = Search(problem, device, hints), hints.tile_matmul
-    # Sizes that suit tensor cores are taken to be meant for them.
-    is_sized = any((hints.tile, hints.partition, hints.stage))
-    is_open = _is_degenerate(problem.layout.size) and not is_sized
+    cores, fma = _candidates(tensor_cores(device, kind)), _candidates(TileMatmulKind.REGISTER)
     is_wanted = kind not in (None, TileMatmulKind.REGISTER)
     may_be_cores = is_wanted or (not kind and problem.numerics.allows_tensor_cores)
-    cores = tensor_cores(device, kind)
     # XLA multiplies an f32 vector exactly at any precision, and TF32 would not be faster.
     is_f32_vector = problem.numerics.operands[0] == "float32" and 1 in problem.layout.size
     choices = cores.choices(search) if may_be_cores else []
-    if not is_wanted and (is_open or is_f32_vector or not choices):
-        units = register.staged_choices(search)
-        if is_open or not units:
-            units += register.direct_choices(search)
+    if not is_wanted and (search.is_thin or is_f32_vector or not choices):
+        units = fma.choices(search)
         choices = units if units and is_f32_vector else choices + units
     if choices:
         return ranked(choices)[0].blueprint
     # Validating this names the limit that the hints pass.
-    has_unit_rows = bool(hints.tile and hints.tile[0] and hints.tile[0] <= MAX_TILE_SIDE)
-    has_unit_rows &= cores is wgmma
-    meant = cores if may_be_cores and (kind or not has_unit_rows) else register
+    meant = cores if may_be_cores and (kind or not _hints_a_unit_tile(search)) else fma
     return replace(meant.least_demanding(search), splits=hints.splits or 1)
 
 
-def tensor_cores(device: Device, kind: TileMatmulKind | None) -> ModuleType:
-    """The candidates of the instruction that is asked for, or else of the device's best."""
-    is_wgmma = kind is TileMatmulKind.WGMMA or (
-        kind is not TileMatmulKind.MMA and device.arch.has_wgmma
+def infer_variant(search: Search) -> MatmulBlueprint:
+    """`infer`, for an operation that runs a `Variant` of the tensor-core kernels."""
+    kind = search.hints.tile_matmul
+    cores, is_refused = (
+        _candidates(tensor_cores(search.device, kind)),
+        kind is TileMatmulKind.REGISTER,
     )
-    return wgmma if is_wgmma else mma
+    if not is_refused and (choices := cores.choices(search)):
+        return ranked(choices)[0].blueprint
+    draft = cores.least_demanding(search)
+    return replace(
+        draft,
+        splits=search.hints.splits or 1,
+        tile_matmul=kind or draft.tile_matmul,
+        in_place=search.in_place and not is_refused,
+    )
 
 
 def validate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> None:
-    geometry_of(problem, device, blueprint).validate()
+    Geometry(problem, device, blueprint).validate()
 
 
 def estimate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> float:
-    return estimates.seconds(geometry_of(problem, device, blueprint))
+    return searching.estimate(Geometry(problem, device, blueprint))
 
 
-def _is_degenerate(size: TileSize) -> bool:
-    """Whether most of a tensor-core tile would be padding."""
-    return min(size) <= _THIN_SIDE or size.m * size.n <= _SMALL_MATRIX
+def _candidates(kind: TileMatmulKind) -> Candidates:
+    return backend_of(kind).matmul_candidates
+
+
+def _hints_a_unit_tile(search: Search) -> bool:
+    """Whether the hinted tile has so few rows that it cannot be meant for the best tensor cores."""
+    rows = search.hints.tile and search.hints.tile[0]
+    is_tall = tensor_cores(search.device) is not TileMatmulKind.MMA
+    return bool(rows and rows <= MAX_UNIT_SIDE and is_tall)

@@ -1,0 +1,33 @@
+"""The limits and the arithmetic of one thread's tile, in either FMA kernel."""
+
+from cubek_jax._core import TileSize, TilingScheme, require
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
+from cubek_jax._ops.matmul.tiled.search import MAX_UNIT_SIDE
+
+DIRECT_DEPTH = 1  # A blueprint of this depth reads device memory with no stages between.
+MAX_DIRECT_FMAS = 256  # A step's operands are all in registers at once.
+_MAX_ACCUMULATORS = 128
+
+
+def thread_tile_size(tiling: TilingScheme) -> TileSize:
+    """The elements of one step that one thread multiplies."""
+    return TileSize(*(a * b for a, b in zip(tiling.tile, tiling.partition, strict=True)))
+
+
+def validate_thread(geometry: Geometry, accumulators: int, fmas: int, max_fmas: int) -> None:
+    tile, partition = tuple(geometry.tiling.tile), tuple(geometry.tiling.partition)
+    cluster = geometry.blueprint.cluster
+    require(cluster == (1, 1), "cluster", cluster, "register tiles take only (1, 1)")
+    limit = f"a register tile's sides go up to {MAX_UNIT_SIDE}"
+    require(max(tile) <= MAX_UNIT_SIDE, "tile", tile, limit)
+    limit = f"with tile={tile} it needs {accumulators} accumulator registers a thread"
+    is_held = accumulators <= _MAX_ACCUMULATORS
+    require(is_held, "partition", partition, f"{limit}, and the limit is {_MAX_ACCUMULATORS}")
+    limit = f"with tile={tile} a thread does {fmas} FMAs a step, and the limit is {max_fmas}"
+    require(fmas <= max_fmas, "partition", partition, limit)
+
+
+def arithmetic_cycles(geometry: Geometry, m: int, n: int, k: int) -> float:
+    """One warp's cycles. Integer multiplies run at half rate, and narrow operands are widened."""
+    rate = 0.5 if geometry.problem.numerics.accumulator == "int32" else 1
+    return k * (m * n / rate + (m + n if geometry.itemsize < 4 else 0))

@@ -1,0 +1,1 @@
+"""Attention on `mma.sync`, after FlashAttention-2."""

@@ -1,0 +1,178 @@
+"""Fills an attention kernel's stages. Every thread copies its share, some steps ahead."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from cubek_jax._backends.sm80 import copies, fp8
+from cubek_jax._backends.sm80.attention.backend import MmaAttention
+from cubek_jax._backends.sm80.stages import Stages
+from cubek_jax._backends.sm80.threads import Threads, load_by_thread
+from cubek_jax._backends.sm80.windows import Window
+from cubek_jax._kernels.common.indexing import Index, Position, divide
+from cubek_jax._kernels.common.launch import Part
+from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler, WorkTile
+from cubek_jax._ops.attention.planning.arrays import FIELD, PART, head_width
+from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.problem import DIAGONALS, PAGED
+
+
+class Loader(Part):
+    """A walk goes down from its last block, and the `n`th that it meets has stage `n % depth`."""
+
+    backend: MmaAttention
+    scheduler: Scheduler
+    threads: Threads
+    buffers: Mapping[str, Stages]
+    narrow: Mapping[str, Stages]
+
+    @classmethod
+    def create(cls, backend: MmaAttention, scheduler: Scheduler) -> Self:
+        return cls(
+            backend=backend,
+            scheduler=scheduler,
+            threads=Threads.create(backend.geometry.consumers),
+            buffers={x: Stages.create(backend.buffers[x]) for x in backend.geometry.stages},
+            narrow={x: Stages.create(backend.buffers[f"narrow {x}"]) for x in backend.widened},
+        )
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.backend.geometry
+
+    def place(self, role: str, stage: Index, part: int = 0, warpgroup: Index = 0) -> Index:
+        """Among the stages of the role's buffer."""
+        first = stage * self.geometry.parts(role) + part
+        return (
+            first * self.geometry.consumers + warpgroup
+            if role in self.geometry.spec.rows
+            else first
+        )
+
+    def stage(self, work: WorkTile, index: Index) -> Index:
+        depth = self.geometry.blueprint.pipeline_depth
+        return divide(work.blocks.stop - 1 - index, depth)[1] if depth > 1 else 0
+
+    def load_rows(self, position: Position) -> None:
+        """They join the first step's group."""
+        if not self.geometry.spec.streams_rows:
+            for role in self.geometry.spec.rows:
+                self._copy(role, position, 0, None)
+
+    def start(self, work: WorkTile) -> None:
+        """Before a walk."""
+        geometry, last = self.geometry, work.blocks.stop - 1
+        if geometry.repeats:
+            self.threads.sync()  # The last matrix's steps may still be reading.
+        if self.backend.staggers:
+            self._fetch(geometry.spec.columns[:1], work, last)
+        for ahead in range(geometry.blueprint.pipeline_depth - 1):
+            self._fetch(geometry.streamed, work, last - ahead)
+
+    def begin(self, block: Block) -> None:
+        """Waits for a step's first operands. That barrier also frees the last step's stage."""
+        geometry, depth = self.geometry, self.geometry.blueprint.pipeline_depth
+        if self.backend.staggers:
+            self.threads.wait(0)
+            later = [x for x in geometry.streamed if x != geometry.spec.columns[0]]
+            self._fetch(later, block.work, block.index, is_sure=True)
+        elif depth > 1:
+            self.threads.wait(depth - 2)
+            self._fetch(geometry.streamed, block.work, block.index - (depth - 1))
+        else:
+            self.threads.sync()
+            self._fetch(geometry.streamed, block.work, block.index, is_sure=True)
+            self.threads.wait(0)
+        for role, narrow in self.narrow.items():
+            stage = self.stage(block.work, block.index)
+            fp8.widen_stage(self.threads, narrow, stage, self.buffers[role])
+        if self.narrow:
+            self.threads.sync()
+
+    def after_scores(self, block: Block) -> None:
+        """Waits for the rest of a step's operands."""
+        if self.backend.staggers:
+            self.threads.wait(0)
+            self._fetch(self.geometry.spec.columns[:1], block.work, block.index - 1)
+
+    def finish(self) -> None:
+        """A block that saw nothing has not yet waited for its rows."""
+        self.threads.commit()
+        self.threads.wait(0)
+
+    def _fetch(
+        self, roles: Iterable[str], work: WorkTile, index: Index, *, is_sure: bool = False
+    ) -> None:
+        """Past the first block it commits an empty group, so that every wait counts alike."""
+
+        @pl.when(is_sure or index >= work.blocks.start)
+        def _() -> None:
+            number = work.listed(index) if work.listed else index
+            position = work.position | {self.geometry.columns: number}
+            for role in roles:
+                self._copy(role, position, self.stage(work, index), work)
+
+        self.threads.commit()
+
+    def _copy(self, role: str, position: Position, stage: Index, work: WorkTile | None) -> None:
+        geometry, stages = self.geometry, self.narrow.get(role) or self.buffers[role]
+        for part in range(geometry.parts(role)):
+            for share in range(geometry.consumers if role in geometry.spec.rows else 1):
+                window = self._window(role, position | {PART: part}, share * geometry.consumer_rows)
+                if work and role in geometry.spec.columns and not geometry.spec.holds_keys:
+                    window = self._of_keys(window, role, work)
+                copies.load(self.threads, window, stages, self.place(role, stage, part, share))
+
+    def _window(self, role: str, position: Position, first_row: Index) -> Window:
+        geometry, view = self.geometry, self.geometry.operands[role].view
+        if DIAGONALS in view:  # Those that cross the block, as `inputs.laid_out` aligns them.
+            below, before = geometry.tiles("t") - 1 - position["t"], position["s"]
+            runs = [geometry.block(side) // geometry.granule for side in "ts"]
+            position = position | {DIAGONALS: below * runs[0] + before * runs[1]}
+        return window_of(geometry, role, view, self.scheduler.operands[role], position, first_row)
+
+    def _of_keys(self, window: Window, role: str, work: WorkTile) -> Window:
+        """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
+        geometry, axis = self.geometry, window.row_axis
+        if not geometry.problem.has("page_table"):
+            is_cut = geometry.problem.has("key_lengths")
+            return window._replace(rows=(None, work.band.columns)) if is_cut else window
+        table, (pages, size) = self.scheduler.operands["page_table"], map(geometry.extent, PAGED)
+        example = self.scheduler.stacked("page_table", work.position)
+
+        def gather(key: Index) -> list[Index]:
+            entry, within = divide(key, size)
+            at = *example, jnp.minimum(entry, table.shape[-1] - 1)
+            row = jnp.clip(load_by_thread(table, at), 0, pages - 1) * size + within
+            return [row if n == axis else x for n, x in enumerate(window.corner[:-1])]
+
+        return window._replace(rows=(None, work.band.columns), gather=gather)
+
+
+def window_of(
+    geometry: Geometry, name: str, view: Any, gmem: Any, position: Position, first_row: Index
+) -> Window:
+    """An operand's or a result's tile at `position`, from so many rows into it."""
+    blocks = {
+        x: position["s" if x == PAGED else x] * geometry.block(x) for x in geometry.sides(view)
+    }
+    at = position | dict.fromkeys((FIELD, "d", "e"), 0) | blocks
+    inner = [n for n, axis in enumerate(view[:-1]) if axis in (*blocks, FIELD, DIAGONALS)]
+    corner = [at[axis] + first_row if n in inner else at[axis] for n, axis in enumerate(view)]
+    sizes = {x: geometry.block(x) for x in blocks} | {
+        x: head_width(geometry.extent(x)) for x in "de"
+    }
+    block = sizes.get(view[inner[0]], 1) if inner else 1, sizes.get(view[-1], 1)
+    if name not in geometry.moved_by_threads:
+        return Window(gmem, corner, inner[0] if inner else None, block)
+    problem = geometry.problem
+    axes = (problem.axes(name) if name == "query" else problem.signature.output)[:-1]
+
+    def gather(row: Index) -> list[Index]:
+        """A tile holds a few queries of several heads, as with FlashAttention-3's PackGQA."""
+        own = position | dict(zip("gt", divide(row, geometry.extent("t")), strict=True))
+        return [sum(own.get(c, 0) * geometry.extent(axes[n + 1 :]) for n, c in enumerate(axes))]
+
+    return Window(gmem, [corner[inner[0]], 0], 0, block, (None, geometry.extent("gt")), gather)

@@ -1,0 +1,185 @@
+"""Copies of a tile between device memory and shared memory, a piece to each thread.
+
+`cp.async` checks no bounds, so each piece that may lie outside its array has a predicate. Mosaic's
+own copy has none, and loses a window's stride. So these are inline PTX.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
+
+from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_THREADS, mosaic
+from cubek_jax._backends.sm80.stages import Stages
+from cubek_jax._backends.sm80.threads import (
+    SCALAR,
+    Threads,
+    int32,
+    listed,
+    run_giving,
+    thread_index,
+)
+from cubek_jax._backends.sm80.windows import Window, all_of
+from cubek_jax._compat import pallas
+from cubek_jax._kernels.common import indexing, inline_ptx
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.replaceable import replaceable
+from cubek_jax._kernels.common.words import Word
+
+_LINE_BYTES = 128
+_MAX_IMMEDIATE = 2**23  # An instruction holds a smaller offset itself.
+
+
+class _Piece(NamedTuple):
+    """One of a thread's, so far from its first."""
+
+    down: int
+    across: int
+    is_inside: Any  # Of the window; None if it always is.
+    exists: Any  # Likewise, of the tile.
+
+
+@replaceable
+def load(threads: Threads, window: Window, stages: Stages, stage: Index, when: Any = None) -> None:
+    """Starts a copy by the whole block, unless `when` is false."""
+    _move(_copy_in, window, stages, stage, threads.count, VECTOR_BYTES, when)
+
+
+@replaceable
+def store(stages: Stages, stage: Index, window: Window) -> None:
+    """One warpgroup copies a stage out, in the widest pieces that the array's rows allow."""
+    sides = window.gmem.shape[-1], stages.shape[1]
+    size = math.gcd(VECTOR_BYTES, *(x * stages.itemsize for x in sides))
+    _move(_copy_out, window, stages, stage, WARPGROUP_THREADS, size, None)
+
+
+def _move(
+    emit: Callable[..., None],
+    window: Window,
+    stages: Stages,
+    stage: Index,
+    threads: int,
+    size: int,
+    when: Any,
+) -> None:
+    """Neighbouring threads take pieces of `size` bytes along a row, and then the next rows."""
+    (rows, columns), width = stages.shape, size // stages.itemsize
+    assert window.gmem.shape[-1] % width == columns % width == 0, "rows would be misaligned"
+    across = math.gcd(columns // width, _LINE_BYTES // size, threads // mosaic.SWIZZLE_ROWS)
+    while columns // width % (2 * across) == 0 and threads // (2 * across) >= rows:
+        across *= 2
+    row, column = indexing.divide(thread_index() & (threads - 1), across)
+    column *= width
+    pieces = list(_pieces(window, stages.shape, (row, column), (threads // across, across * width)))
+    pieces = [x._replace(exists=all_of(x.exists, when)) for x in pieces]
+    # One pointer serves every row, unless they are gathered.
+    for first, group in itertools.groupby(pieces, lambda x: x.down if window.gather else 0):
+        indices = window.indices(row + first, column) if window.gather else window.corner
+        _emit(emit, window, stages, size, list(group), first, [stage, row, column, *indices])
+
+
+def _pieces(
+    window: Window, shape: tuple[int, int], own: tuple[Index, Index], steps: tuple[int, int]
+) -> Iterator[_Piece]:
+    """Each compares a constant with what is left for its thread."""
+    (row, column), (low, high, end) = own, window.bounds
+    low, high, end = (
+        x if x is None else x - y for x, y in ((low, row), (high, row), (end, column))
+    )
+    for down in range(0, shape[0], steps[0]):
+        has_row = all_of(low if low is None else low <= down, high if high is None else high > down)
+        exists = row < shape[0] - down if down + steps[0] > shape[0] else None
+        for across in range(0, shape[1], steps[1]):
+            yield _Piece(
+                down, across, all_of(has_row, end if end is None else end > across), exists
+            )
+
+
+def _emit(
+    emit: Callable[..., None],
+    window: Window,
+    stages: Stages,
+    size: int,
+    pieces: Sequence[_Piece],
+    first_row: int,
+    scalars: Sequence[Index],
+) -> None:
+    addressing, itemsize, row_axis = stages.addressing, stages.itemsize, window.row_axis
+    steps = [(x.down, x.across) for x in pieces]
+    arguments = [jnp.asarray(x, jnp.int32) for x in scalars], [x[2:] for x in pieces]
+    types = jax.tree.map(lambda _: SCALAR, arguments)
+    gmem_type = pallas.read_only_ref() if emit is _copy_in else plgpu.RefType()
+
+    @plgpu.inline_mgpu(arg_types=(gmem_type, stages.ref_type, *types))
+    def run(_: Any, gmem: Any, smem: Any, scalars: Any, conditions: Any) -> None:
+        stage, row, column, *indices = map(Word.of, scalars)
+        strides = [x * itemsize for x in ir.MemRefType(gmem.type).get_strides_and_offset()[0]]
+        pointer, start = _pointer(gmem, indices, strides), addressing.start(smem, stage)
+        if not window.gather:
+            pointer = _own(pointer, row, strides[row_axis or 0], column * itemsize, addressing.rows)
+        for (down, across), predicates in zip(steps, conditions, strict=True):
+            shared = addressing.address(start, (row, column * itemsize), (down, across * itemsize))
+            far = (down - first_row) * strides[row_axis or 0] + across * itemsize
+            base, far = (pointer, far) if far < _MAX_IMMEDIATE else (_plus(pointer, far), 0)
+            is_inside, exists = (_predicate(x) for x in predicates)
+            emit(size, shared, (base, far), is_inside, exists)
+
+    run(window.gmem, stages.smem, *arguments)
+
+
+def _pointer(gmem: Any, indices: Sequence[Word], strides: Sequence[int]) -> Any:
+    wide = ir.IntegerType.get_signless(64)
+    terms = (
+        arith.muli(arith.extui(wide, index.value), utils.c(stride, wide))
+        for index, stride in zip(indices, strides, strict=True)
+    )
+    return functools.reduce(arith.addi, terms, llvm.ptrtoint(wide, inline_ptx.global_pointer(gmem)))
+
+
+def _own(corner: Any, row: Word, stride: int, byte: Word, rows: int) -> Any:
+    """The corner is uniform, so a thread need hold only an offset. LLVM would hold their sum."""
+    if rows * stride < 2**32:
+        row, stride = row * stride + byte, 1
+    else:
+        corner = arith.addi(corner, arith.extui(corner.type, byte.value))
+    if stride >= 2**32:
+        return arith.addi(
+            corner, arith.muli(arith.extui(corner.type, row.value), utils.c(stride, corner.type))
+        )
+    code = f"mad.wide.u32 $0, $1, {stride}, $2;"
+    return inline_ptx.run(code, "=l,r,l", row.value, corner, result_bits=64)
+
+
+def _plus(pointer: Any, nbytes: int) -> Any:
+    return arith.addi(pointer, utils.c(nbytes, pointer.type))
+
+
+def _predicate(condition: Any) -> Any:
+    one = ir.IntegerType.get_signless(1)
+    return utils.c(1, one) if condition is None else condition.registers.item()
+
+
+def _copy_in(size: int, shared: Any, device: Any, is_inside: Any, exists: Any) -> None:
+    code = f"@$3 cp.async.cg.shared.global.L2::128B [$0+{shared[1]}], [$1+{device[1]}], {size}, $2;"
+    is_outside = arith.xori(is_inside, _predicate(None))
+    inline_ptx.run(code, "r,l,b,b", shared[0], device[0], is_outside, exists)
+
+
+def _copy_out(size: int, shared: Any, device: Any, is_inside: Any, exists: Any) -> None:
+    count, is_half = max(size // 4, 1), size < 4
+    kind = f"b{8 * size}" if size <= 4 else f"v{count}.b32"
+    letter, word = ("h", ir.IntegerType.get_signless(16)) if is_half else ("r", int32())
+    code = f"@${count + 1} ld.shared.{kind} {listed(0, count)}, [${count}+{shared[1]}];"
+    words = run_giving([word] * count, code, f"={letter}," * count + "r,b", shared[0], exists)
+    code = f"@$1 st.global.{kind} [$0+{device[1]}], {listed(2, count)};"
+    inline_ptx.run(
+        code, "l,b" + f",{letter}" * count, device[0], arith.andi(is_inside, exists), *words
+    )

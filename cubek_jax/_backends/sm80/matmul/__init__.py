@@ -1,0 +1,1 @@
+"""The matmuls on `mma.sync`."""

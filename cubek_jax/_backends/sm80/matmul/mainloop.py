@@ -1,0 +1,160 @@
+"""A matmul's main loops in the manner of CUTLASS's multistage one: every thread loads ahead."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from cubek_jax._backends.sm80 import copies
+from cubek_jax._backends.sm80.mma import Warps
+from cubek_jax._backends.sm80.stages import Stages
+from cubek_jax._backends.sm80.threads import Threads
+from cubek_jax._backends.sm80.windows import Window
+from cubek_jax._kernels.common import indexing, tile_ops
+from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.registers import fill
+from cubek_jax._kernels.gemm.groups import START, STOP
+from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place, TiledMatrices
+from cubek_jax._kernels.gemm.scheduler import WorkTile
+
+type Tiles = list[jax.Array]
+
+
+class Windows(TiledMatrices):
+    block: tuple[int, int]  # Its `tile`, or the thread block's that holds several.
+    is_grouped: bool = False  # Whether only the rows of the tile's group are to be moved.
+
+    def window(self, at: Position) -> Window:
+        corner = [at[axis] * self.sides.get(axis, 1) for axis in self.matrices.view]
+        rows = (at[START], at[STOP]) if self.is_grouped else (None, None)
+        block = self.block[::-1] if self.matrices.transposed else self.block
+        return Window(self.gmem, corner, self.matrices.strided_axis, block, rows)
+
+
+class Operand(Windows):
+    stages: Stages
+
+
+class MultistageMainloop(Mainloop):
+    """Step `s` uses stage `s % depth`. Its copies start `depth - 1` steps before it, as a group."""
+
+    a: Operand
+    b: Operand
+    threads: Threads
+    depth: int
+
+    @property
+    def operands(self) -> list[tuple[int, Operand]]:
+        """Each with its side: `M` for a left factor, and `N` for a right one."""
+        return [(M, self.a), (N, self.b)]
+
+    def start(self, tile: WorkTile) -> None:
+        for step in range(self.depth - 1):
+            self.fetch(tile, step, step)
+
+    def fetch(self, tile: WorkTile, step: Index, stage: Index) -> None:
+        """Past the last step it commits an empty group, so that every wait counts alike."""
+        at = tile.position | indexing.locate(tile.k_start + step, dict(self.k_grid))
+        if (is_wanted := step < tile.k_steps) is not False:
+            when = None if is_wanted is True else is_wanted
+            for _, operand in self.operands:
+                copies.load(self.threads, operand.window(at), operand.stages, stage, when)
+        self.threads.commit()
+
+    def following(self, stage: Index, by: int = 1) -> Index:
+        return tile_ops.select(stage + by < self.depth, stage + by, stage + (by - self.depth))
+
+
+class MmaMainloop(MultistageMainloop):
+    """Fragments are double-buffered: those of the next instruction load while these multiply.
+
+    So the one barrier of a step comes before its last instruction, whose fragments are already in
+    registers, and the next step's first loads have those multiplies to hide behind.
+    """
+
+    warps: Warps
+    instruction_k: int
+
+    @property
+    def layout(self) -> Any:
+        return self.warps.layout
+
+    @property
+    def products(self) -> int:
+        return len(self.operands) - 1
+
+    def multiply(self, tile: WorkTile, place: Place) -> Tiles:
+        self.start(tile)
+        self.threads.wait(self.depth - 2)
+        first = 0, self._fragments(0, 0, place), self.zeros()
+        return lax.fori_loop(0, tile.k_steps, functools.partial(self._step, tile, place), first)[2]
+
+    def zeros(self) -> Tiles:
+        return [fill(self.warpgroup_tile, 0, self.accumulator, self.layout)] * self.products
+
+    def summing(self, tile: WorkTile, place: Place, step: Index, totals: Tiles) -> "Summing":
+        """What a step's sums start from, and what then makes the new totals of them."""
+        return totals, lambda sums: sums
+
+    def factors(self, fragments: Tiles) -> Sequence[tuple[jax.Array, jax.Array]]:
+        """Those of each product."""
+        if fragments[0].dtype == "float32":
+            fragments = list(map(tile_ops.to_nearest_tf32, fragments))
+        lefts, rights = (
+            [x for (own, _), x in zip(self.operands, fragments, strict=True) if own == side]
+            for side in (M, N)
+        )
+        return [(a, b) for a in lefts for b in rights]
+
+    def _step(
+        self, tile: WorkTile, place: Place, step: Index, carry: tuple[Index, Tiles, Tiles]
+    ) -> tuple[Index, Tiles, Tiles]:
+        (stage, fragments, totals), count = carry, self.a.tile[1] // self.instruction_k
+        sums, finish = self.summing(tile, place, step, totals)
+        for number in range(count):
+            if number == 0:  # The last barrier came after every read of the stage before this.
+                self.fetch(tile, step + self.depth - 1, self.following(stage, self.depth - 1))
+            if number == count - 1:
+                self.threads.wait(self.depth - 2)
+                stage = self.following(stage)
+            ahead = self._fragments(stage, (number + 1) % count, place)
+            pairs = zip(sums, self.factors(fragments), strict=True)
+            sums, fragments = [self.warps.multiply(x, *pair) for x, pair in pairs], ahead
+        return stage, fragments, finish(sums)
+
+    def _fragments(self, stage: Index, number: int, place: Place) -> Tiles:
+        size, depth = self.warpgroup_tile, self.instruction_k
+        return [
+            self.warps.load(
+                side,
+                x.stages,
+                stage,
+                (place[side] * size[side], number * depth),
+                (size[side], depth),
+                is_transposed=x.matrices.transposed != side,
+            )
+            for side, x in self.operands
+        ]
+
+
+type Summing = tuple[Tiles, Callable[[Tiles], Tiles]]
+
+
+class DualMainloop(MmaMainloop):
+    """Two products that share one factor, as a gated linear unit has."""
+
+    second: Operand
+    side: int  # `M` if that stands in for A, and `N` if for B.
+
+    @property
+    def operands(self) -> list[tuple[int, Operand]]:
+        return [*super().operands, (self.side, self.second)]
+
+
+class PromotingMainloop(MmaMainloop):
+    """For fp8, which tensor cores sum coarsely: each step's sum is added up in f32."""
+
+    def summing(self, tile: WorkTile, place: Place, step: Index, totals: Tiles) -> Summing:
+        return self.zeros(), lambda sums: list(map(lax.add, totals, sums))

@@ -1,0 +1,236 @@
+"""`mma.sync`, and the `ldmatrix` loads that feed it.
+
+The layouts are those of the PTX manual. With four warps above one another, the sums' and the left
+operand's are wgmma's, so the softmax and the scores' code serve both instructions.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
+
+from cubek_jax._arch import VECTOR_BYTES, WARP_THREADS, WARPGROUP_WARPS
+from cubek_jax._backends.sm80.stages import Addressing, Stages
+from cubek_jax._backends.sm80.threads import SCALAR, int32, listed, run_giving
+from cubek_jax._compat import pallas
+from cubek_jax._kernels.common import inline_ptx
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.replaceable import replaceable
+from cubek_jax._kernels.common.words import Word
+
+_SIDES = 16, 8  # Of one instruction's result.
+_CORE = 8  # `ldmatrix` moves matrices of so many rows of 16 bytes, a register of each lane.
+_WORD = 4
+_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8", "int32": "s32"}
+_NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+
+type _Core = tuple[int, int]  # Its first row, and which 16 bytes of k it has.
+
+
+@dataclass(frozen=True)
+class Warps:
+    """A warpgroup's four, whose tiles interleave. `side` is 0 for A and 1 for B."""
+
+    counts: tuple[int, int]
+
+    @property
+    def layout(self) -> Any:
+        """That of the sums."""
+        tile = [count * side for count, side in zip(self.counts, _SIDES, strict=True)]
+        return pallas.tiled_layout([tile, _SIDES, (8, 8), (2,)], [-7, -6], [-3, -2])
+
+    def factor_layout(self, side: int, itemsize: int) -> Any:
+        """Both factors have k as their second axis."""
+        depth, rows = VECTOR_BYTES // itemsize, _SIDES[side]
+        tiles = [(self.counts[side] * rows, depth), (rows, depth), (8, depth), (_WORD // itemsize,)]
+        others = [plgpu.Replicated(x) for x in [self.counts[1 - side]] if x > 1]
+        return pallas.tiled_layout(tiles, [*others, -7] if side else [-7, *others], [-3, -2])
+
+    @replaceable
+    def load(
+        self,
+        side: int,
+        stages: Stages,
+        stage: Index,
+        corner: tuple[Index, int],
+        shape: tuple[int, int],
+        *,
+        is_transposed: bool,
+    ) -> jax.Array:
+        """Fragments of a factor. If it `is_transposed`, the stage has k as its rows."""
+        dtype, layout = stages.smem.dtype, self.factor_layout(side, stages.itemsize)
+        depth = VECTOR_BYTES // dtype.itemsize
+        loads = _Loads(
+            addressing=stages.addressing,
+            itemsize=dtype.itemsize,
+            is_transposed=is_transposed,
+            side=side,
+            counts=self.counts,
+            rows=shape[0],
+            chunks=range(corner[1] // depth, (corner[1] + shape[1]) // depth),
+        )
+
+        @plgpu.inline_mgpu(
+            arg_types=(stages.ref_type, SCALAR, SCALAR),
+            return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout),
+        )
+        def run(_: Any, smem: Any, stage: Any, first: Any) -> Any:
+            words = loads.words(loads.addressing.start(smem, stage), Word.of(first))
+            element = ir.MemRefType(smem.type).element_type
+            kind = ir.VectorType.get([_WORD // dtype.itemsize], element)
+            return _tile([_from_word(words[x], kind) for x in loads.cores], shape, dtype, layout)
+
+        return run(stages.smem, jnp.asarray(stage, jnp.int32), jnp.asarray(corner[0], jnp.int32))
+
+    @replaceable
+    def store(self, stages: Stages, stage: Index, sums: jax.Array) -> None:
+        """Fills a stage. Mosaic finds no store without bank conflicts for most such layouts."""
+        addressing, itemsize, bits = stages.addressing, stages.itemsize, 16 * stages.itemsize
+        tiles = (
+            range(0, n, x * y) for n, x, y in zip(sums.shape, self.counts, _SIDES, strict=True)
+        )
+        steps = [(x + half, y * itemsize) for x, y, half in itertools.product(*tiles, (0, _CORE))]
+
+        @plgpu.inline_mgpu(arg_types=(stages.ref_type, SCALAR, self.layout))
+        def run(_: Any, smem: Any, stage: Any, sums: Any) -> None:
+            (warp, lane), start = _warp_and_lane(), addressing.start(smem, stage)
+            row = warp // self.counts[1] * _SIDES[0] + lane // 4
+            own = row, (warp % self.counts[1] * _SIDES[1] + lane % 4 * 2) * itemsize
+            for step, pair in zip(steps, sums.registers.flat, strict=True):
+                near, rest = addressing.address(start, own, step)
+                value = utils.bitcast(pair, ir.IntegerType.get_signless(bits))
+                code = f"st.shared.b{bits} [$0+{rest}], $1;"
+                inline_ptx.run(code, f"r,{inline_ptx.CONSTRAINTS[bits]}", near, value)
+
+        run(stages.smem, jnp.asarray(stage, jnp.int32), sums)
+
+    @replaceable
+    def multiply(self, sums: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        """`sums + a @ b.T`, for factors as deep as one instruction."""
+        layout, itemsize, shape, dtype = self.layout, a.dtype.itemsize, sums.shape, sums.dtype
+        words, letter = a.shape[1] * itemsize // VECTOR_BYTES, "r" if dtype == jnp.int32 else "f"
+        total, factors = (
+            _NAMES[dtype.name].removeprefix("t"),
+            (_NAMES[x.dtype.name] for x in (a, b)),
+        )
+        code = (
+            f"mma.sync.aligned.m16n8k{a.shape[1]}.row.col.{total}.{'.'.join(factors)}.{total} "
+            f"{listed(0, 4)}, {listed(4, 2 * words)}, {listed(4 + 2 * words, words)}, "
+            f"{listed(4 + 3 * words, 4)};"
+        )
+        constraints = ",".join([f"={letter}"] * 4 + ["r"] * 3 * words + [letter] * 4)
+
+        @plgpu.inline_mgpu(
+            arg_types=(layout, *(self.factor_layout(side, itemsize) for side in (0, 1))),
+            return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout),
+        )
+        def run(_: Any, sums: Any, a: Any, b: Any) -> Any:
+            lefts, rights = _as_words(a).reshape(-1, 2 * words), _as_words(b).reshape(-1, words)
+            pairs = sums.registers.reshape(len(lefts), len(rights), 2).copy()
+            for down, across in _serpentine(len(lefts), len(rights)):
+                old = [vector.extract(x, [], [at]) for x in pairs[down, across] for at in (0, 1)]
+                operands = *lefts[down], *rights[across], *old
+                new = run_giving([x.type for x in old], code, constraints, *operands)
+                for half, pair in enumerate(itertools.batched(new, 2)):
+                    pairs[down, across, half] = vector.from_elements(pairs.flat[0].type, pair)
+            return _tile(list(pairs.flat), shape, dtype, layout)
+
+        return run(sums, a, b)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Loads:
+    addressing: Addressing
+    itemsize: int
+    is_transposed: bool
+    side: int
+    counts: tuple[int, int]
+    rows: int
+    chunks: range
+
+    @property
+    def cores(self) -> list[_Core]:
+        """A warp's, in the order of its registers, and counted from its own first row."""
+        tiles = range(0, self.rows, self.counts[self.side] * _SIDES[self.side])
+        halves = range(0, _SIDES[self.side], _CORE)
+        return [(tile + half, k) for tile in tiles for k in self.chunks for half in halves]
+
+    def words(self, start: Word, first: Word) -> dict[_Core, Any]:
+        warp, lane = _warp_and_lane()
+        place = warp % self.counts[1] if self.side else warp // self.counts[1]
+        load = self._by_words if self.is_transposed and self.itemsize > 2 else self._by_matrices
+        return dict(load(start, first + place * _SIDES[self.side], lane))
+
+    def _by_matrices(self, start: Word, first: Word, lane: Word) -> Iterator[tuple[_Core, Any]]:
+        """Four cores to an instruction, if they come in fours. Eight lanes point at each one."""
+        cores = self.cores
+        count = next(n for n in (4, 2, 1) if len(cores) % n == 0)
+        origin, row, chunk = cores[0], first, Word.of(0)
+        for bit in (x for x in (1, 2) if x < count):
+            is_set = lane // (_CORE * bit) % 2
+            row += is_set * (cores[bit][0] - origin[0])
+            chunk += is_set * (cores[bit][1] - origin[1])
+        own = self._stored(row, chunk)
+        own = own[0] + lane % _CORE, own[1]
+        kind = f"x{count}.trans" if self.is_transposed else f"x{count}"
+        # `first` is a multiple of `rows`.
+        is_apart = not (
+            self.is_transposed and self.rows * self.itemsize % (self.addressing.swizzle or 1)
+        )
+        address = self.addressing.flipped if is_apart else self.addressing.address
+        for group in itertools.batched(cores, count):
+            near, rest = address(start, own, self._stored(*group[0]))
+            code = f"ldmatrix.sync.aligned.m8n8.{kind}.shared.b16 {listed(0, count)}, "
+            code += f"[${count}+{rest}];"
+            words = run_giving([int32()] * count, code, "=r," * count + "r", near)
+            yield from zip(group, words, strict=True)
+
+    def _by_words(self, start: Word, first: Word, lane: Word) -> Iterator[tuple[_Core, Any]]:
+        """`ldmatrix` transposes only 16-bit elements."""
+        own = lane % 4, (first + lane // 4) * _WORD
+        for core in self.cores:
+            near, rest = self.addressing.address(start, own, self._stored(*core))
+            yield core, run_giving([int32()], f"ld.shared.b32 $0, [$1+{rest}];", "=r,r", near)[0]
+
+    def _stored(self, row: Any, chunk: Any) -> tuple[Any, Any]:
+        """As a row and a byte of the stage."""
+        if self.is_transposed:
+            return chunk * (VECTOR_BYTES // self.itemsize), row * self.itemsize
+        return row, chunk * VECTOR_BYTES
+
+
+def _warp_and_lane() -> tuple[Word, Word]:
+    thread = Word(utils.thread_idx())
+    return thread // WARP_THREADS % WARPGROUP_WARPS, thread % WARP_THREADS
+
+
+def _serpentine(rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    """Each instruction then shares an operand with the last, which the GPU keeps at hand."""
+    for across in range(columns):
+        yield from ((x, across) for x in range(rows)[:: -1 if across % 2 else 1])
+
+
+def _as_words(tile: Any) -> np.ndarray:
+    kind = ir.VectorType.get([1], int32())
+    words = (vector.extract(vector.bitcast(kind, x), [], [0]) for x in tile.registers.flat)
+    return np.fromiter(words, object)
+
+
+def _from_word(word: Any, kind: Any) -> Any:
+    return vector.bitcast(kind, vector.broadcast(ir.VectorType.get([1], int32()), word))
+
+
+def _tile(registers: list[Any], shape: tuple[int, ...], dtype: Any, layout: Any) -> Any:
+    own = layout.to_mgpu()
+    is_signed = dtype.kind == "i" if dtype.kind in "iu" else None
+    arranged = np.fromiter(registers, object).reshape(own.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=arranged, _layout=own, _is_signed=is_signed)

@@ -1,0 +1,1 @@
+"""Attention on wgmma, after FlashAttention-3."""

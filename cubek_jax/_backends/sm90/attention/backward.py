@@ -1,0 +1,110 @@
+"""The backward pass of FlashAttention-2 (its Algorithm 2), with every sum in a fixed order.
+
+    D = rowsum(dO * O) - dL                  before the kernels, in `inputs._statistics`
+    for each block that is not hidden:       `Scheduler.for_each_block`
+        S = Q K^T,  dP = dO V^T              `_recompute`
+        P = exp(S - L),  dS = P * (dP - D)
+        dV += P^T dO,  dQ += dS K,  dK += dS^T Q
+
+Each kernel in `specs.py` runs the lines that its results need. One that holds keys has the
+transposes of S, P, dP and dS, which are what dK and dV take. `DKVQ` runs every line, as the paper
+does, and `dq.py` orders its adds to dQ. Where it cannot serve, dQ has a kernel of its own.
+
+Four things differ from the paper. O includes its remainder, and dL is the logsumexp's cotangent.
+The mask acts on P and dS, after the exponential. A constant scale multiplies dQ and dK at the end.
+Dropout drops the same elements of dP and of the P that dV takes.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._backends.sm90.attention import wgmma
+from cubek_jax._backends.sm90.attention.consumer import Consumer
+from cubek_jax._backends.sm90.attention.dq import DqExchange
+from cubek_jax._backends.sm90.attention.dq_limits import DQ_PART
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._ops.attention.fused import gradients
+from cubek_jax._ops.attention.fused.consumer import Parts, Tiles, orders, transposed
+from cubek_jax._ops.attention.fused.scheduler import Block
+from cubek_jax._ops.attention.fused.scores import ScoreTile
+from cubek_jax._ops.attention.planning.specs import KernelSpec
+
+type Operands = dict[str, Parts]  # One step's, in shared memory.
+
+
+def consume(consumer: Consumer, exchange: DqExchange | None) -> Index:
+    """Computes one tile, and returns the count of steps so far."""
+    visit = functools.partial(_step, consumer, exchange)
+    steps, totals = consumer.walk(visit, gradients.zeros(consumer))
+    if exchange:
+        exchange.finish()
+    gradients.store(consumer, totals)
+    return steps
+
+
+def _step(consumer: Consumer, exchange: DqExchange | None, block: Block, totals: Tiles) -> Tiles:
+    geometry, operands = consumer.geometry, consumer.wait_for_operands(block)
+    s_and_dp = [plgpu.ACC(geometry.warpgroup_tile, jnp.float32)] * (1 + geometry.spec.needs_dp)
+    ds, p = pl.run_scoped(functools.partial(_recompute, consumer, block, operands), *s_and_dp)
+    if exchange:
+        accumulate = functools.partial(_accumulate_all, consumer, exchange, block, operands, p, ds)
+        return pl.run_state(accumulate)({name: plgpu.ACC.init(x) for name, x in totals.items()})
+    return gradients.accumulate(consumer, block, operands, totals, ds, p)
+
+
+def _recompute(
+    consumer: Consumer, block: Block, operands: Operands, s_acc: Ref, dp_acc: Ref = None
+) -> tuple[Any, Any]:
+    """dS and P, or None for one that the kernel does not need."""
+    geometry, problem, spec = consumer.geometry, consumer.geometry.problem, consumer.geometry.spec
+    _multiply(spec, s_acc, operands["query"], operands["key"])  # S = Q K^T
+    if dp_acc is not None:
+        _multiply(spec, dp_acc, operands["cotangent"], operands["value"])  # dP = dO V^T
+    tile = ScoreTile(consumer, block)
+    done = [role for role in spec.columns if role not in spec.reread]
+    # The exponentials run beside the second matmul, unless a slope would have to be kept.
+    overlaps = dp_acc is not None and not (problem.soft_cap or geometry.has_long_score_mod)
+    if not overlaps:
+        consumer.release_after_wgmma(done, block.step)
+    in_flight = len(orders(problem.parts, problem.parts)) if overlaps else None
+    s, slope = tile.modify(plgpu.wgmma_accumulator_load(s_acc, wait_n=in_flight))
+    p = tile.weights(s)
+    if overlaps:
+        consumer.release_after_wgmma(done, block.step)
+
+    dp = None if dp_acc is None else plgpu.wgmma_accumulator_load(dp_acc, wait_n=None)
+    return gradients.of_scores(tile, p, dp, slope)
+
+
+def _accumulate_all(
+    consumer: Consumer,
+    exchange: DqExchange,
+    block: Block,
+    operands: Operands,
+    p: Any,
+    ds: Any,
+    accs: Tiles,
+) -> None:
+    """dV's matmul runs while dS goes to the other consumer, and dK's while dQ leaves."""
+
+    def with_dq(dq_acc: Ref) -> None:
+        plgpu.wgmma(dq_acc, *pooled)  # dQ = dS K
+        wgmma.issue(accs["dk"], ds, operands["query"])  # dK += dS^T Q
+        consumer.release_after_wgmma(["cotangent"], block.step, in_flight=1)
+        exchange.send(consumer, block.step, plgpu.wgmma_accumulator_load(dq_acc, wait_n=None))
+        consumer.release_after_wgmma(["query"], block.step)
+
+    wgmma.issue(accs["dv"], p, operands["cotangent"])  # dV += P^T dO
+    exchange.share(consumer, block.step, *ds)
+    pooled = exchange.operands(consumer, block.step)
+    pl.run_scoped(with_dq, plgpu.ACC((DQ_PART, DQ_PART), jnp.float32))
+
+
+def _multiply(spec: KernelSpec, product: Ref, of_queries: Parts, of_keys: Parts) -> None:
+    rows, columns = (of_keys, of_queries) if spec.holds_keys else (of_queries, of_keys)
+    wgmma.issue(product, rows, transposed(columns), is_transposed=spec.holds_keys)

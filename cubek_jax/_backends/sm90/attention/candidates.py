@@ -1,0 +1,91 @@
+"""Attention's blueprints on wgmma: the best width of a block, for each count of consumers."""
+
+from dataclasses import replace
+
+from cubek_jax._arch import WGMMA
+from cubek_jax._backends.sm90.attention.backend import COLUMNS, ROWS
+from cubek_jax._core import Choice, TileSize, find_instruction_size, is_legal, ranked, up_to
+from cubek_jax._ops.attention.blueprint import AttentionBlueprint
+from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.planning.search import Search
+from cubek_jax._ops.attention.planning.specs import FORWARD
+
+# Dividing by 3 lengthens the main loop, which matters only where two warpgroups keep an SM busy.
+_DEPTHS = {64: (4, 3, 2, 1), 128: (4, 2, 1)}
+_USUAL_AREA = 128 * 128  # This is the best block in published timings, so it wins a tie.
+_WGMMA_K = 16
+_LARGE_TILE_REGISTERS = 128
+
+
+def choices(search: Search) -> list[Choice[AttentionBlueprint]]:
+    if not search.device.arch.has_wgmma:  # A draft names no instruction, so it would be MMA's.
+        return []
+    return [choice for rows in search.sizes(0, ROWS) if (choice := _best(search, rows))]
+
+
+def least_demanding(search: Search) -> AttentionBlueprint:
+    rows, columns = search.sizes(0, ROWS)[0], search.sizes(1, COLUMNS)[0]
+    return search.draft(rows, columns, search.hints.tile_matmul)
+
+
+def _best(search: Search, rows: int) -> Choice[AttentionBlueprint] | None:
+    legal = {n: choice for n in COLUMNS if (choice := _completed(search, rows, n))}
+
+    def ladder(size: TileSize) -> list[TileSize]:
+        useful = ranked(legal[n] for n in up_to(COLUMNS, size.n) if n in legal)
+        return [_tile(search.geometry(x.blueprint).warpgroup_tile[1]) for x in useful]
+
+    tile = find_instruction_size(
+        (search.extent(search.rows), search.extent(search.columns), search.extent("d")),
+        (None, search.hinted_sides[1], None),
+        lambda m, n, k: _has_spare_registers(search.geometry(legal[n].blueprint)),
+        lambda: map(_tile, legal),
+        ladder=ladder,
+    )
+    return legal[tile.n] if tile else None
+
+
+def _completed(search: Search, rows: int, columns: int) -> Choice[AttentionBlueprint] | None:
+    """The block with its best splits, and the deepest pipeline that is legal and of use."""
+    draft, completed = search.draft(rows, columns, None), []
+    for splits in search.useful_splits(search.geometry(draft), search.device.sm_count):
+        could_persist = _could_persist(search.geometry(replace(draft, splits=splits)))
+        for persistent in (False, True) if could_persist else (False,):
+            each = replace(draft, splits=splits, persistent=persistent)
+            deep = (replace(each, pipeline_depth=n) for n in _DEPTHS.get(rows, ()))
+            legal = (x.backend for x in map(search.geometry, deep) if is_legal(x.backend.validate))
+            if backend := next(legal, None):
+                is_shallow = backend.blueprint.pipeline_depth == 1
+                complexity = is_shallow, splits, abs(rows * columns - _USUAL_AREA), not persistent
+                completed.append(Choice(backend.blueprint, backend.seconds(), complexity))
+    return ranked(completed)[0] if completed else None
+
+
+def _tile(columns: int) -> TileSize:
+    return TileSize(WGMMA.m, columns, _WGMMA_K)
+
+
+def _could_persist(geometry: Geometry) -> bool:
+    """Beside a large forward tile, a table's counts would spill from tile to tile."""
+    is_large = geometry.backend.accumulator_registers >= _LARGE_TILE_REGISTERS
+    spills = geometry.spec is FORWARD and geometry.has_table and is_large
+    return geometry.work_tiles > geometry.device.sm_count and not spills
+
+
+def _has_spare_registers(geometry: Geometry) -> bool:
+    """A wide tile that fills the registers is legal, but spills if the logits need more."""
+    problem, registers = geometry.problem, geometry.backend.accumulator_registers
+    columns = geometry.warpgroup_tile[1]
+    if problem.parts > 2 and geometry.consumers > 1 and registers >= _LARGE_TILE_REGISTERS:
+        return False
+    if columns == COLUMNS[0]:
+        return True
+    # A user's arithmetic may be of any length, and f32's parts and tangents take registers too.
+    if geometry.has_long_score_mod or problem.parts > 1 or geometry.spec.is_tangent:
+        return False
+    if columns == COLUMNS[-1] and (problem.mask or problem.dropout_rate):
+        return False
+    is_short = geometry.spec is not FORWARD and geometry.tiles(geometry.columns) < 3
+    is_masked = geometry.is_irregular or (geometry.has_band and is_short)
+    has_work = problem.scores_are_logits or problem.has("scale") or problem.dropout_rate
+    return registers < WGMMA.max_accumulator_registers or not (has_work or is_masked)

@@ -1,0 +1,102 @@
+"""A warpgroup that multiplies with wgmma, while the producer loads."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._arch import WGMMA
+from cubek_jax._backends.sm90 import tma
+from cubek_jax._backends.sm90.attention import epilogue, wgmma
+from cubek_jax._backends.sm90.attention.shared import SharedStorage
+from cubek_jax._backends.sm90.pipeline import release_after_wgmma
+from cubek_jax._backends.sm90.tile_queue import Assignment
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.registers import varying_zero
+from cubek_jax._ops.attention.fused import consumer
+from cubek_jax._ops.attention.fused.consumer import Pairs, Parts, Tiles
+from cubek_jax._ops.attention.fused.scheduler import Block
+
+
+@dataclass(frozen=True)
+class Consumer(consumer.Consumer):
+    """It has 64 of its thread block's rows."""
+
+    shared: SharedStorage
+    assignment: Assignment
+
+    @property
+    def row_stage(self) -> Index:
+        """That of the row operands, which stay for the whole tile."""
+        return self.shared.pipelines[self.geometry.spec.rows].stage(self.assignment.wave)
+
+    def wait_for_rows(self) -> None:
+        if pipeline := self.shared.pipelines.get(self.geometry.spec.rows):
+            pipeline.consumer_wait(self.assignment.wave)
+
+    def release_rows(self) -> None:
+        """Results leave through their buffers, so this comes after the epilogue."""
+        if self.geometry.blocks < self.geometry.work_tiles:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            if "query" not in self.geometry.moved_by_threads:
+                pipeline = self.shared.pipelines[self.geometry.spec.rows]
+                pipeline.release_after_loads(self.assignment.wave)
+
+    def own_rows(self, role: str) -> Ref:
+        return tma.operand_part(
+            self.shared.stage(role, self.row_stage), 0, self.warpgroup, WGMMA.m, False
+        )
+
+    def own_parts(self, role: str, stage: Index = None) -> list[Ref]:
+        parts = self.shared.parts(role, self.row_stage if stage is None else stage)
+        return [tma.operand_part(x, 0, self.warpgroup, WGMMA.m, False) for x in parts]
+
+    def release_after_wgmma(self, roles: Iterable[str], step: Index, *, in_flight: int = 0) -> None:
+        pipelines = [self.shared.pipeline(role) for role in roles]
+        release_after_wgmma(pipelines, step, in_flight=in_flight)
+
+    def release(self, roles: Iterable[str], step: Index) -> None:
+        self.release_after_wgmma(roles, step)
+
+    def walk[C](self, visit: Callable[[Block, C], C], carry: C) -> tuple[Index, C]:
+        self.wait_for_rows()
+        state = self.assignment.steps_before, carry
+        return self.scheduler.for_each_block(self.position, visit, state, self.load_row_vectors)
+
+    def wait_for_operands(self, block: Block) -> dict[str, Parts]:
+        shared, spec, zero = self.shared, self.geometry.spec, varying_zero(block.step)
+        pipelines = (shared.pipeline(roles[0]) for roles in spec.column_groups)
+        stages = [x.consumer_wait(block.step) + (zero if x.stages == 1 else 0) for x in pipelines]
+        groups = zip(spec.column_groups, stages, strict=True)
+        operands: dict[str, Parts] = {
+            role: shared.parts(role, at) for roles, at in groups for role in roles
+        }
+        # Rows that do not stay on chip arrive with the columns.
+        row_stages = stages if spec.streams_rows else [self.row_stage + zero] * 2
+        return operands | {
+            x: self.own_parts(x, at) for x, at in zip(spec.rows, row_stages, strict=False)
+        }
+
+    def wait_for_auxiliary(self, block: Block) -> Index:
+        pipeline = self.shared.pipelines.get(self.geometry.auxiliary)
+        return pipeline.consumer_wait(block.step) if pipeline else None
+
+    def release_auxiliary(self, step: Index) -> None:
+        if pipeline := self.shared.pipelines.get(self.geometry.auxiliary):
+            pipeline.release_after_loads(step)
+
+    def buffer(self, role: str) -> Ref:
+        return tma.as_read(self.shared.buffers[role])
+
+    def product(self, pairs: Pairs) -> jax.Array:
+        return wgmma.product(self.geometry.warpgroup_tile, pairs)
+
+    def accumulate(
+        self, totals: Tiles, factors: Mapping[str, Pairs], release: Callable[[], None]
+    ) -> Tiles:
+        return wgmma.accumulate(totals, factors, release)
+
+    def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:
+        epilogue.store_matrix(self, name, matrix, after=after)

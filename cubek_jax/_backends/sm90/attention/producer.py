@@ -1,0 +1,140 @@
+"""The warpgroup that fills an attention kernel's pipelines."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._backends.sm90 import tma
+from cubek_jax._backends.sm90.attention.backend import WgmmaAttention
+from cubek_jax._backends.sm90.attention.shared import SharedStorage
+from cubek_jax._backends.sm90.tile_queue import Assignment
+from cubek_jax._kernels.common import tile_ops
+from cubek_jax._kernels.common.indexing import Index, Position, divide
+from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler
+from cubek_jax._ops.attention.planning.arrays import FIELD, PART
+from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.planning.specs import FORWARD
+from cubek_jax._ops.attention.problem import DIAGONALS, PAGED
+
+
+@dataclass(frozen=True)
+class Producer:
+    backend: WgmmaAttention
+    geometry: Geometry
+    scheduler: Scheduler
+    shared: SharedStorage
+
+    def load(self, assignment: Assignment) -> Index:
+        """Loads all that one tile needs, and returns the count of steps so far."""
+        position, rows = self.scheduler.locate(assignment.tile), self.geometry.spec.rows
+        resident = self.shared.pipelines.get(rows)
+        if resident and "query" not in self.geometry.moved_by_threads:
+            stage = resident.producer_acquire(assignment.wave)
+            for role in rows:
+                parts = self.shared.parts_to_copy(role, stage)
+                self._copy(role, position, parts, resident.full.at[stage])
+        return self.load_columns(position, assignment.steps_before)
+
+    def load_columns(self, position: Position, first: Index) -> Index:
+        return self.scheduler.for_each_block(position, self.step, (first, None))[0]
+
+    def step(self, block: Block, _: None) -> None:
+        geometry = self.geometry
+        for roles in (roles for roles in self.backend.pipelines if roles != geometry.spec.rows):
+            pipeline = self.shared.pipelines[roles]
+            stage = pipeline.producer_acquire(block.step)
+            for role in roles:
+                self.fill(role, block, stage, pipeline.full.at[stage])
+
+    def fill(self, role: str, block: Block, stage: Index, full: Ref) -> None:
+        geometry, parts = self.geometry, self.shared.parts_to_copy(role, stage)
+        copy = functools.partial(self.copy_block, role, block, parts)
+
+        def arrive() -> None:
+            for _ in range(self.backend.copies(role)):
+                plgpu.barrier_arrive(full)
+
+        def copy_and_zero() -> None:
+            copy(self.shared.tail_barrier)
+            plgpu.barrier_wait(self.shared.tail_barrier)
+            self.zero_tail(role, block, stage)
+            arrive()
+
+        skips_masks = geometry.has_table and not geometry.has_few_blocks
+        if role in self.backend.zeroed_tail:
+            lax.cond(self.filled(block) < geometry.block("s"), copy_and_zero, lambda: copy(full))
+        elif role == "keep" and skips_masks and len(geometry.stages[role].shape) == 2:
+            # Nobody reads a full block's mask. The forward pass takes its first block as partial.
+            blocks = block.work.blocks
+            is_full = block.index < jnp.minimum(
+                blocks.full_stop, blocks.stop - (geometry.spec is FORWARD)
+            )
+            lax.cond(is_full, arrive, lambda: copy(full))
+        else:
+            copy(full)
+
+    def filled(self, block: Block) -> Index:
+        """How many keys there are from the block's first on."""
+        return block.work.band.columns - block.number * self.geometry.block("s")
+
+    def zero_tail(self, role: str, block: Block, stage: Index) -> None:
+        """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
+        swizzle = self.geometry.swizzle(self.geometry.operands[role].view)
+        for smem in self.shared.parts(role, stage):
+            tma.zero_rows_from(smem, self.filled(block), swizzle)
+        plgpu.commit_smem()
+
+    def copy_block(self, role: str, block: Block, parts: Sequence[Ref], barrier: Ref) -> None:
+        view = self.geometry.operands[role].view
+        position = block.work.position | {self.geometry.columns: block.number}
+        if PAGED in view:
+            self._copy_pages(role, block, parts[0], barrier)
+        elif DIAGONALS in view:
+            self._copy_diagonals(role, position, parts[0], barrier)
+        else:
+            self._copy(role, position, parts, barrier)
+
+    def _copy(self, role: str, position: Position, parts: Sequence[Ref], barrier: Ref) -> None:
+        view, buffer = self.geometry.operands[role].view, self.geometry.stages[role]
+        inner = [axis for axis in view if axis not in (PART, *self.geometry.stack)]
+        sizes = dict(zip(inner, parts[0].shape, strict=True))
+        for number, smem in enumerate(parts):
+            at = position | dict.fromkeys((FIELD, "d", "e"), 0) | {PART: number}
+            box = [(at[axis], sizes.get(axis)) for axis in view]
+            gmem = tma.window(self.scheduler.operands[role], box, tiled=bool(buffer.swizzle))
+            tma.load(gmem, smem, barrier)
+
+    def _copy_pages(self, role: str, block: Block, smem: Ref, barrier: Ref) -> None:
+        """Past an example's last key it aims beyond the cache, where TMA reads nothing."""
+        geometry, run, position = self.geometry, self.backend.page_run, block.work.position
+        pages, runs_in_page = geometry.extent(PAGED[0]), geometry.extent(PAGED[1]) // run
+        table, example = (
+            self.scheduler.operands["page_table"],
+            self.scheduler.stacked("page_table", position),
+        )
+
+        @pl.loop(0, count := self.backend.copies(role))
+        def _(number: Index) -> None:
+            entry, within = divide(own := block.number * count + number, runs_in_page)
+            page = jnp.clip(
+                table[(*example, jnp.minimum(entry, table.shape[-1] - 1))], 0, pages - 1
+            )
+            page = tile_ops.mask(page, own * run >= block.work.band.columns, pages)
+            at = position | {PAGED: page * runs_in_page + within}
+            self._copy(role, at, [smem.at[tma.span(number, run)]], barrier)
+
+    def _copy_diagonals(self, role: str, position: Position, smem: Ref, barrier: Ref) -> None:
+        """Those that cross the block, as `inputs.laid_out` aligns them."""
+        geometry = self.geometry
+        below, before = geometry.tiles("t") - 1 - position["t"], position["s"]
+        first = below * (geometry.block("t") // geometry.granule) + before * (
+            geometry.block("s") // geometry.granule
+        )
+        at = *self.scheduler.stacked(role, position), pl.ds(first, smem.shape[0])
+        tma.load(self.scheduler.operands[role].at[at], smem, barrier)

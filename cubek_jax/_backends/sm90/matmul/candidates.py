@@ -1,0 +1,88 @@
+"""Tensor-core blueprints: a tile for each way of arranging warpgroups."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from cubek_jax._arch import WGMMA
+from cubek_jax._core import (
+    ITEMSIZE,
+    Choice,
+    TileMatmulKind,
+    TileSize,
+    find_instruction_size,
+    ranked,
+    up_to,
+)
+from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
+from cubek_jax._ops.matmul.tiled.search import OPEN, Search, obeying
+
+_TILE_WIDTHS = (16, 32, 64, 128, 192, 256)
+_K_TILES = (1, 2, 4)  # Four tiles along k make the 128-byte rows that TMA moves fastest.
+
+
+def choices(search: Search) -> list[Choice[MatmulBlueprint]]:
+    size, hints = search.problem.layout.size, search.hints
+    # A second warpgroup takes more rows if there are any, and otherwise more columns.
+    stages = obeying(hints.stage, [(1, 1, 1), (2, 1, 1) if size.m > WGMMA.m else (1, 2, 1)])
+    m_tiles = up_to((1, 2), size.m / (2 * WGMMA.m))
+    # Shorter steps are tried only if the hints leave no room for longer ones.
+    for k_tiles in reversed(up_to(_K_TILES, size.k / _tile(search, 0).k)):
+        partitions = obeying(hints.partition, [(count, 1, k_tiles) for count in m_tiles])
+        arrangements = (
+            _Arrangement(search, *each) for each in itertools.product(partitions, stages)
+        )
+        if found := [choice for each in arrangements if (choice := each.best())]:
+            return found
+    return []
+
+
+def least_demanding(search: Search) -> MatmulBlueprint:
+    return search.draft(TileMatmulKind.WGMMA, _tile(search, _TILE_WIDTHS[0]), (1, 1, 1), (1, 1, 1))
+
+
+@dataclass
+class _Arrangement:
+    """A partition and a stage, in search of their tile."""
+
+    search: Search
+    partition: TileSize
+    stage: TileSize
+    tried: dict[tuple[int, ...], Choice[MatmulBlueprint] | None] = field(default_factory=dict)
+
+    def best(self) -> Choice[MatmulBlueprint] | None:
+        wanted = self.search.hints.tile or OPEN
+        tile = find_instruction_size(
+            self.search.problem.layout.size,
+            wanted,
+            lambda m, n, k: self._choice(m, n, k) is not None,
+            lambda: self._every_legal_tile(wanted[1]),
+            ladder=self._ladder,
+        )
+        return self._choice(*tile) if tile else None
+
+    def _ladder(self, size: TileSize) -> list[TileSize]:
+        needed = size.n / (self.partition.n * self.stage.n)
+        # A narrow tile of an operand that is contiguous along n narrows both operands' rows.
+        widths = up_to(_TILE_WIDTHS, max(needed, WGMMA.m))
+        # Narrow tiles are slow, and serve only to give idle SMs something to do.
+        if size.m * size.n > _TILE_WIDTHS[-1] * WGMMA.m * self.search.device.sm_count:
+            widths = [n for n in widths if n >= WGMMA.m] or widths[-1:]
+        legal = filter(None, (self._choice(*_tile(self.search, n)) for n in widths))
+        return [choice.blueprint.tiling.tile for choice in ranked(legal)]
+
+    def _every_legal_tile(self, width: int | None) -> Iterator[TileSize]:
+        for n in [width] if width else range(WGMMA.n_step, WGMMA.max_n + 1, WGMMA.n_step):
+            if self._choice(*(tile := _tile(self.search, n))):
+                yield tile
+
+    def _choice(self, *tile: int) -> Choice[MatmulBlueprint] | None:
+        if tile not in self.tried:
+            draft = self.search.draft(TileMatmulKind.WGMMA, tile, self.partition, self.stage)
+            self.tried[tile] = self.search.complete(draft)
+        return self.tried[tile]
+
+
+def _tile(search: Search, n: int) -> TileSize:
+    itemsize = ITEMSIZE[search.problem.numerics.operands[0]]
+    return TileSize(WGMMA.m, n, WGMMA.k_bytes // itemsize)

@@ -1,0 +1,106 @@
+"""Makes the parts of a matmul that TMA feeds. It follows `parts.Parts`."""
+
+import math
+from typing import Any, cast
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._backends.sm90 import tma
+from cubek_jax._backends.sm90.matmul import conversion, gemm, grouped
+from cubek_jax._backends.sm90.matmul.backend import WgmmaMatmul
+from cubek_jax._backends.sm90.matmul.epilogue import TmaEpilogue, TmaSource, UnalignedEpilogue
+from cubek_jax._backends.sm90.matmul.mainloop import (
+    DualMainloop,
+    Operand,
+    PromotingMainloop,
+    WgmmaMainloop,
+)
+from cubek_jax._backends.sm90.matmul.tail import TailEpilogue
+from cubek_jax._backends.sm90.matmul.unpacking import UnpackingMainloop
+from cubek_jax._backends.sm90.pipeline import Pipeline
+from cubek_jax._kernels.common.launch import Semaphores
+from cubek_jax._kernels.gemm.layout import Matrices
+from cubek_jax._kernels.gemm.mainloop import Mainloop, Writer
+from cubek_jax._ops.matmul.tiled import parts
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
+
+matmul, launch = parts.matmul, gemm.launch_gemm
+
+
+def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
+    backend, variant = cast(WgmmaMatmul, geometry.backend), geometry.variant
+    fields |= loads(geometry, *factors) | {"instruction_n": geometry.tiling.tile.n}
+    if converts := any(backend.converts):
+        fields["conversions"] = [_conversion(backend, side) for side in (0, 1)]
+    if variant.is_gated:
+        return DualMainloop(**fields, side=geometry.sides[2])
+    if variant.planes:
+        return UnpackingMainloop(**fields)
+    if variant.summed_groups:
+        count = math.prod(backend.warpgroups)
+        fields["swizzles"] = tuple(x.swizzle for x in backend.stages)
+        fields["zeroed"] = plgpu.Barrier(num_arrivals=count) if count > 1 else None
+        return (grouped.ConvertingGroupSumMainloop if converts else grouped.GroupSumMainloop)(
+            **fields
+        )
+    if geometry.is_fp8:
+        return (conversion.ConvertingFp8Mainloop if converts else PromotingMainloop)(**fields)
+    return (conversion.ConvertingMainloop if converts else WgmmaMainloop)(**fields)
+
+
+def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:
+    """The fields with which a `TmaMainloop` fills its stages."""
+    cluster = geometry.blueprint.cluster
+    pipeline = Pipeline.create(
+        stages=geometry.blueprint.pipeline_depth,
+        copies=len(factors),
+        consumers=math.prod(geometry.backend.warpgroups),
+        clustered=cluster != (1, 1),
+        teams=geometry.teams,
+    )
+    fields: dict[str, Any] = {"pipeline": pipeline, "cluster": cluster, "teams": geometry.teams}
+    for number, (x, side) in enumerate(zip(factors, geometry.sides, strict=True)):
+        buffer = geometry.backend.buffer(f"stages {number}")
+        fields[("a", "b", "second")[number]] = Operand(
+            gmem=x,
+            smem=tma.allocate(buffer),
+            matrices=geometry.arrays[side],
+            tile=geometry.factor_tile(side),
+            is_tiled=buffer.is_tiled,
+        )
+    return fields
+
+
+def _conversion(backend: WgmmaMatmul, side: int) -> conversion.Conversion | None:
+    if not backend.converts[side]:
+        return None
+    smem = tma.allocate(backend.buffer(f"converted {side}"))
+    return conversion.Conversion(smem=smem, transposes=backend.transposes(side))
+
+
+def epilogue(geometry: Geometry, out: Any, **fields: Any) -> Writer:
+    backend, smem = geometry.backend, tma.allocate(geometry.backend.buffer("result"))
+    fields["out"] = Operand(gmem=out, smem=smem, matrices=geometry.out, tile=backend.subtile)
+    if geometry.variant.row_groups:
+        return grouped.GroupRowsEpilogue(**fields)
+    whole = (UnalignedEpilogue if backend.stores_unaligned else TmaEpilogue)(**fields)
+    if geometry.tail_parts == 1:
+        return whole
+    (rows, columns), width = geometry.warpgroup_tile, backend.subtile[1]
+    slots = geometry.tail_tiles * math.prod([*geometry.blueprint.cluster, *backend.warpgroups])
+    shape = slots, geometry.tail_parts, columns // width, rows, width
+    return TailEpilogue(
+        whole=whole,
+        partials=jax.ShapeDtypeStruct(shape, geometry.problem.numerics.accumulator),
+        counters=Semaphores(slots),
+        arrivals=tma.allocate(backend.buffer("arrivals")),
+    )
+
+
+def source(geometry: Geometry, number: int, x: jax.Array, matrices: Matrices) -> TmaSource:
+    buffer, tile = geometry.backend.buffer(f"source {number}").flat, geometry.backend.subtile
+    return TmaSource(
+        operand=Operand(gmem=x, smem=tma.allocate(buffer), matrices=matrices, tile=tile),
+        full=plgpu.Barrier(num_barriers=buffer.shape[0]),
+    )

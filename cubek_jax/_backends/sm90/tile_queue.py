@@ -1,0 +1,86 @@
+"""Hands a kernel's numbered tiles to its thread blocks."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._backends.sm90.limits import TICKETS
+from cubek_jax._backends.sm90.pipeline import Pipeline
+from cubek_jax._kernels.common import inline_ptx
+from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.launch import BLOCK, Part, Ref, Semaphores
+from cubek_jax._kernels.common.shared_memory import allocate
+
+
+class Assignment(NamedTuple):
+    tile: Index
+    wave: Index  # How many tiles this block has had before.
+    steps_before: Index  # The pipelines' steps for those.
+
+
+class TileQueue(Part):
+    """Block `b` takes tile `b`, and then every `blocks`th. That suits tiles of equal length."""
+
+    tiles: int
+    blocks: int
+
+    def for_each(self, visit: Callable[[Assignment], Index], *, is_producer: bool) -> None:
+        """`visit` returns the count of steps so far. Every warpgroup of a block must call this."""
+        number = self._numbers(is_producer)
+
+        def turn(assignment: Assignment) -> Assignment:
+            steps, wave = visit(assignment), assignment.wave + 1
+            # If ptxas can work the steps out, it counts them in every lane's registers.
+            return Assignment(number(wave), wave, lax.optimization_barrier(steps))
+
+        first = Assignment(number(jnp.int32(0)), jnp.int32(0), jnp.int32(0))
+        if self.tiles == self.blocks:
+            visit(first._replace(wave=0))
+        else:
+            lax.while_loop(lambda x: x.tile < self.tiles, turn, first)
+
+    def _numbers(self, is_producer: bool) -> Callable[[Index], Index]:
+        """Gives the tile of each wave."""
+        return lambda wave: lax.axis_index(BLOCK) + wave * self.blocks
+
+
+class TicketQueue(TileQueue):
+    """A block that is ready takes the lowest tile that is left, from a counter in device memory.
+
+    So tiles of unequal lengths fill each other's gaps. And a tile may wait for a lower one with no
+    risk of a hang: whatever order the blocks start in, a running block already has that one.
+    """
+
+    counter: Ref
+    tickets: Ref
+    pipeline: Pipeline
+
+    @classmethod
+    def create(cls, *, tiles: int, blocks: int, consumers: int) -> Self:
+        return cls(
+            tiles=tiles,
+            blocks=blocks,
+            counter=Semaphores(1),
+            tickets=allocate(TICKETS),
+            pipeline=Pipeline.create(stages=TICKETS.shape[0], copies=1, consumers=consumers),
+        )
+
+    def _numbers(self, is_producer: bool) -> Callable[[Index], Index]:
+        return self._draw if is_producer else self._receive
+
+    def _draw(self, wave: Index) -> Index:
+        stage = self.pipeline.producer_acquire(wave)
+        inline_ptx.draw_ticket(self.counter.at[0], self.tickets.at[stage])
+        plgpu.barrier_arrive(self.pipeline.full_at(stage))
+        return self._read(wave)
+
+    def _receive(self, wave: Index) -> Index:
+        ticket = self._read(wave)
+        self.pipeline.release_after_loads(wave)
+        return ticket
+
+    def _read(self, wave: Index) -> Index:
+        return inline_ptx.uniform(self.tickets[self.pipeline.consumer_wait(wave)])

@@ -1,0 +1,113 @@
+"""Plain Pallas for each function that JAX's interpreter cannot run, such as inline PTX.
+
+Copies are done at once here, by the first warpgroup, and f32 is multiplied exactly. What has no
+stand-in is left out of the interpreter's `Capabilities`, so that no plan uses it.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from cubek_jax._backends.sm80 import copies, fp8, threads
+from cubek_jax._backends.sm80.mma import Warps
+from cubek_jax._backends.sm80.stages import Stages
+from cubek_jax._backends.sm80.threads import Threads
+from cubek_jax._backends.sm80.windows import Window, all_of
+from cubek_jax._kernels.common import inline_ptx, lookups, tile_ops
+from cubek_jax._kernels.common.indexing import Index
+
+
+def _bit_field(words: jax.Array, shift: int, mask: int, flip: int, layout: Any) -> jax.Array:
+    return (words >> np.uint16(shift)) & np.uint16(mask) ^ np.uint16(flip)
+
+
+def _widen_stage(block: Threads, narrow: Stages, stage: Index, wide: Stages) -> None:
+    @pl.when(block.warpgroup == 0)
+    def _() -> None:
+        wide.smem[0] = narrow.smem[stage].astype(wide.smem.dtype)
+
+
+def _sync(block: Threads) -> None:
+    if block.barrier is not None:
+        plgpu.barrier_arrive(block.barrier)
+        plgpu.barrier_wait(block.barrier)
+
+
+def _fill(block: Threads, window: Window, stages: Stages, stage: Index, when: Any = None) -> None:
+    @pl.when(all_of(jnp.asarray(block.warpgroup == 0), when))
+    def _() -> None:
+        stages.smem[stage] = _load(window, stages.shape).reshape(stages.smem.shape[1:])
+
+
+def _fragments(
+    warps: Warps, side: int, stages: Stages, stage: Index, *box: Any, is_transposed: bool
+) -> jax.Array:
+    smem, (rows, columns) = stages.smem, map(pl.ds, *box)
+    return smem[stage, columns, rows].T if is_transposed else smem[stage, rows, columns]
+
+
+def _store_sums(warps: Warps, stages: Stages, stage: Index, sums: jax.Array) -> None:
+    stages.smem[stage] = sums
+
+
+def _multiply(warps: Warps, sums: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    return sums + jnp.matmul(a.astype(sums.dtype), b.astype(sums.dtype).T)
+
+
+def _load(window: Window, shape: tuple[int, int], layout: Any = None) -> jax.Array:
+    row, column = jnp.indices(shape, jnp.int32)
+    tile = window.gmem[...].at[tuple(window.indices(row, column))].get(mode="clip")
+    return tile_ops.mask(jnp.broadcast_to(tile, shape), ~window.has(row, column), 0)
+
+
+def _store(window: Window, tile: jax.Array, layout: Any = None) -> None:
+    """Stores one box, which is whole or is cut by the array's edge, along each side."""
+    (height, width), axis, whole = tile.shape, window.row_axis or 0, window.gmem.shape
+
+    def box(first: Index, rows: int, columns: int) -> None:
+        sizes, at = {axis: rows, len(whole) - 1: columns}, window.indices(first, 0)
+        where = (pl.ds(x, sizes[n]) if n in sizes else x for n, x in enumerate(at))
+        part = lax.dynamic_slice(tile, (first, 0), (rows, columns))
+        window.gmem[(*where,)] = part.astype(window.gmem.dtype)
+
+    def rows(count: int, columns: int) -> None:
+        if window.rows[0] is None:
+            return box(0, count, columns)
+        bounds: Any = window.bounds
+        first, stop = jnp.maximum(bounds[0], 0), jnp.minimum(bounds[1], count)
+        return pl.loop(first, stop)(lambda x: box(x, 1, columns))
+
+    sides = {axis: height, -1: width}.items()
+    left = [jnp.minimum(whole[n] - window.corner[n], size) for n, size in sides]
+    for sizes in itertools.product(*({min(whole[n], x), whole[n] % x or x} for n, x in sides)):
+        is_taken = (left[0] == sizes[0]) & (left[1] == sizes[1])
+        pl.when(is_taken)(functools.partial(rows, *sizes))
+
+
+STAND_INS = {
+    tile_ops.to_nearest_tf32: lambda tile: tile,
+    tile_ops.as_tf32: lambda tile: tile,
+    inline_ptx.bit_field: _bit_field,
+    lookups.gather: lambda table, positions: table[...][positions],
+    lookups.along_diagonals: lambda smem, positions, sign: smem[...].ravel()[positions],
+    fp8.from_halves: lambda *arguments, layout: tile_ops.fp8_from_halves(*arguments),
+    fp8.widen_stage: _widen_stage,
+    threads.block_barrier: lambda count: plgpu.Barrier(num_arrivals=count) if count > 1 else None,
+    threads.order_copies: lambda code: None,
+    threads.load_by_thread: lambda gmem, at: gmem[...][at],
+    Threads.sync: _sync,
+    copies.load: _fill,
+    copies.store: lambda stages, stage, window: _store(window, stages.smem[stage]),
+    Warps.load: _fragments,
+    Warps.store: _store_sums,
+    Warps.multiply: _multiply,
+    Window.load: _load,
+    Window.store: _store,
+}

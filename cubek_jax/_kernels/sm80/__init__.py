@@ -1,1 +1,0 @@
-"""Parts that need only `cp.async`, `ldmatrix` and `mma.sync`, which every GPU since Ampere has."""

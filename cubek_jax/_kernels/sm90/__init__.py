@@ -1,1 +1,0 @@
-"""Parts that need Hopper's TMA and wgmma."""

@@ -1,0 +1,1 @@
+"""What a blueprint implies for an attention kernel. It imports no JAX."""

@@ -1,0 +1,67 @@
+"""The work of an attention kernel, from which its time is estimated."""
+
+import math
+import statistics
+from types import SimpleNamespace
+
+from cubek_jax._arch import cost
+from cubek_jax._core import ITEMSIZE, ceil_div
+from cubek_jax._ops.attention.options.band import Band
+from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.problem import AttentionProblem
+
+_INTEGERS = SimpleNamespace(minimum=min, maximum=max)
+_SAMPLED_TILES = 16
+
+_CYCLES_PER_LOGIT = 10  # guessed: for a thread, whose exponential alone takes 8
+_DROPOUT_CYCLES = 3  # A multiply, a comparison and a select.
+
+
+def seconds(geometry: Geometry, tile: float, step: float, waiting: float = 0.0) -> float:
+    """The kernel's time, from the seconds of each tile's start and end, and of each step."""
+    device, splits, lengths = geometry.device, geometry.blueprint.splits, _loop_lengths(geometry)
+    share = math.prod(geometry.repeats.values()) / splits
+    typical, longest = (
+        tile + math.ceil(steps * share) * step
+        for steps in (statistics.fmean(lengths), max(lengths))
+    )
+    waves = geometry.work_tiles / device.sm_count
+    # Loops of unequal lengths fill each other's gaps.
+    busy = max(longest, typical * (math.ceil(waves) if len(set(lengths)) == 1 else waves))
+    memory = cost.memory_seconds(device, geometry.problem.nbytes, geometry.blocks)
+    partial = sum(math.prod(x.shape) * ITEMSIZE[x.dtype] for x in geometry.results.values())
+    merging = cost.copy_seconds(device, partial) if splits > 1 else 0.0
+    return max(device.launch_seconds + busy + waiting, memory) + merging
+
+
+def _loop_lengths(geometry: Geometry) -> list[float]:
+    """The steps of some tiles, if lengths are full and an offset aligns the last query and key."""
+    problem, height = geometry.problem, geometry.block(geometry.rows)
+    queries, keys = problem.sizes["t"], problem.sizes["s"]
+    offset = keys - queries if problem.has("offset") else 0
+    band = Band.of_queries(problem.window, offset=offset, queries=queries, keys=keys, xp=_INTEGERS)
+    band = band.transposed() if geometry.spec.holds_keys else band
+    tiles = ceil_div(band.rows, height)
+    sampled = range(tiles - 1, -1, -ceil_div(tiles, _SAMPLED_TILES))
+    lengths = (
+        band.blocks(
+            tile * height, (tile + 1) * height - 1, geometry.warpgroup_tile[1], clips_rows=False
+        )
+        for tile in sampled
+    )
+    return [(blocks.stop - blocks.start) / geometry.owners for blocks in lengths]
+
+
+def cycles_per_logit(problem: AttentionProblem) -> int:
+    steps = problem.score_mod.definition if problem.score_mod else ()
+    dropout = _DROPOUT_CYCLES if problem.dropout_rate else 0
+    return _CYCLES_PER_LOGIT + sum(x.op != "constant" for x in steps) + dropout
+
+
+def multiplied_depth(geometry: Geometry) -> int:
+    """The multiply-adds for each logit."""
+    multiplied = (*geometry.spec.rows, *(x for x in geometry.spec.columns if x.startswith("d_")))
+    depth = sum(geometry.stages[role].shape[-1] for role in multiplied)
+    depth += sum(geometry.result_width(x) for x in geometry.spec.results if x != "dbias")
+    depth += geometry.stages["key"].shape[-1] * geometry.spec.adds_dq
+    return depth * geometry.problem.parts * (geometry.problem.parts + 1) // 2

@@ -1,0 +1,209 @@
+"""What a blueprint implies for attention's arrays, in device memory and in shared memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cubek_jax._arch import WARPGROUP_THREADS, Buffer, mosaic, shared_memory_bytes
+from cubek_jax._core import MAX_EXTENT, Slice, View, round_up
+from cubek_jax._ops.attention.planning.arrays import FIELD, PART, SCALARS, SPLIT, TILE, Array
+from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, FORWARD
+from cubek_jax._ops.attention.planning.tiles import Tiles
+from cubek_jax._ops.attention.problem import BAND, DIAGONALS, PAGE_TABLE
+from cubek_jax._ops.attention.score_mod.program import TABLES
+
+STATISTICS = ("row_max", "log2_row_sum", "delta")  # What a derivative knows of each query.
+TABLE_HEADER = 2  # A tile's count of blocks, and of full ones.
+
+
+@dataclass(frozen=True)
+class Geometry(Tiles):
+    """The facts that hold for any instruction. It asks its `backend` for the rest."""
+
+    @cached_property
+    def operands(self) -> dict[str, Array]:
+        problem = self.problem
+        arrays = {role: self._heads(role) for role in self.spec.operands}
+        arrays |= {role: self._per_logit(role) for role in problem.per_logit}
+        if self.spec is FORWARD and problem.has("sinks") and self.blueprint.splits == 1:
+            arrays["sinks"] = self._per_logit("sinks")
+        for role in filter(problem.has, (*SCALARS, "page_table", *TABLES)):
+            own = TABLES.get(role) or PAGE_TABLE[1:] * (role == "page_table")
+            view = (*self.stacked(problem.axes(role)), *own)
+            arrays[role] = Array(view, tuple(map(self.extent, view)), problem.operand(role).dtype)
+        if self.spec is not FORWARD:
+            roles = filter(problem.has, ("cotangent", "lse_cotangent", "out", "row_max"))
+            axes = "".join(map(problem.axes, roles))
+            arrays["statistics"] = self._vectors((*self.stacked(axes), FIELD, "t"), "float32")
+        if self.has_table:
+            masks = filter(problem.has, ("keep", "query_segments", "key_segments", *BAND))
+            stack = self.stacked("".join(map(problem.axes, masks)))
+            entries = self.tiles(self.columns) + TABLE_HEADER * (not self.spec.streams_rows)
+            shape = *map(self.extent, stack), self.tiles(self.rows), entries
+            arrays["blocks"] = Array((*stack, TILE, FIELD), shape, "int32")
+        return arrays
+
+    @cached_property
+    def results(self) -> dict[str, Array]:
+        """A result that XLA has yet to sum or merge is f32, with those axes first."""
+        split, results = (SPLIT,) if self.blueprint.splits > 1 else (), {}
+        dtypes = self.problem.result_dtypes
+        for (name, axes), dtype in zip(self.accumulated.items(), dtypes, strict=False):
+            partial = (*split, *(c for c in self.grid_axes if c not in axes))
+            own = self.per_logit_view(axes) if name == "dbias" else self.heads_view(axes)
+            is_final = not (partial or self.spec.is_tangent)
+            results[name] = self._result(name, (*partial, *own), dtype if is_final else "float32")
+        per_query = self._vectors((*split, *self.stack, self.queries), "float32")
+        results |= dict.fromkeys(self.spec.per_query, per_query)
+        if self.writes_remainder:
+            results["remainder"] = results["out"]
+        if self.spec.adds_dq:
+            view = self.heads_view(self.problem.signature.outputs[2])
+            results["dq"] = self._clipped(view, "float32")
+        return results
+
+    @property
+    def writes_remainder(self) -> bool:
+        """An f32 output has none to speak of."""
+        return self.problem.has_remainder and self.problem.parts == 1
+
+    def result_width(self, name: str) -> int:
+        if name == "dbias":
+            return self.block(self.columns)
+        return self.width(self.heads_view(self.accumulated[name]))
+
+    def accumulator_shape(self, name: str) -> tuple[int, int]:
+        return self.consumer_rows, self.result_width(name)
+
+    def reused_operand(self, name: str, dtype: str) -> str | None:
+        """The row operand through whose buffer a result leaves, which saves shared memory."""
+        role = self.spec.rows[self.spec.results.index(name)]
+        width = self.width(self.heads_view(self.problem.axes(role)))
+        is_alike = dtype == self.problem.mma_dtype and width == self.result_width(name)
+        return role if is_alike and name != "dbias" else None
+
+    @cached_property
+    def moved_by_threads(self) -> tuple[str, ...]:
+        """Of the query and the output, those whose packed rows are not evenly spaced."""
+        problem, arrays = self.problem, {"query": self.problem.axes("query")}
+        is_packed = self.queries != "t" and problem.sizes["t"] > 1
+        if not is_packed or problem.parts > 1 or not self.device.can.address_by_thread:
+            return ()
+        if self.blueprint.splits == 1:  # Or the pass that merges the splits orders their rows.
+            arrays |= dict.fromkeys(["out", "remainder"], problem.signature.output)
+        return tuple(
+            name
+            for name, axes in arrays.items()
+            if "gt" not in axes
+            and axes[-1] in "de"
+            and self.extent(axes[-1]) % self.backend.moved_elements == 0
+            and self.extent(axes) <= MAX_EXTENT
+        )
+
+    def slice_of(self, role: str) -> Slice | None:
+        """In the operand's view, if the kernel reads it out of a larger array."""
+        problem, array = self.problem, self.operands[role]
+        part = problem.slice_of(problem.roles.index(role))
+        is_as_given = array.dtype == problem.operand(role).dtype == problem.mma_dtype
+        if not (part and is_as_given) or role in self.moved_by_threads:
+            return None
+        part = part.in_view(problem.axes(role), array.view)
+        if not (part and self.device.can.slice_operands) or part.shape != array.shape:
+            return None
+        return part if max(part.whole) <= MAX_EXTENT and self.backend.can_read(role, part) else None
+
+    @cached_property
+    def stages(self) -> dict[str, Buffer]:
+        """One stage of each operand that passes through shared memory. Threads load the rest."""
+        found = {}
+        for role, array in self.operands.items():
+            view, sides = array.view, self.sides(array.view)
+            blocks = tuple(map(self.block, sides))
+            if role in self.spec.operands:
+                shape = *blocks, self.width(view)
+                found[role] = Buffer(shape, self.problem.mma_dtype, self.swizzle(view))
+            elif DIAGONALS in view:
+                runs = (self.block("t") + self.block("s")) // self.granule
+                found[role] = Buffer((runs, self.granule), array.dtype)
+            elif len(sides) == 2:
+                found[role] = Buffer(blocks, array.dtype, self.backend.logit_swizzle(array.dtype))
+            elif sides == (self.columns,):
+                shape = (len(STATISTICS), *blocks) if FIELD in view else blocks
+                found[role] = Buffer(shape, array.dtype)
+        return found
+
+    def parts(self, role: str) -> int:
+        """How many of its `stages` an operand takes in a step. An f32 is a sum of bf16 parts."""
+        return self.problem.parts if role in self.spec.operands else 1
+
+    def stage_bytes(self, role: str) -> int:
+        return self.parts(role) * self.stages[role].nbytes
+
+    @cached_property
+    def streamed(self) -> tuple[str, ...]:
+        """The operands that each step loads."""
+        resident = () if self.spec.streams_rows else self.spec.rows
+        return tuple(role for role in self.stages if role not in resident)
+
+    @cached_property
+    def auxiliary(self) -> tuple[str, ...]:
+        """The masks, the bias, the terms and the statistics that change at each step."""
+        return tuple(role for role in self.stages if role not in self.spec.operands)
+
+    def shared_memory_bytes(self, buffers: Mapping[str, Buffer]) -> int:
+        reduces = bool(self.spec.per_query or self.spec.sums_columns)
+        return shared_memory_bytes(buffers.values(), reduces=reduces)
+
+    def accumulator_registers(self, rows: int) -> int:
+        """A thread's registers for S, dP and the results, if its warpgroup has so many rows."""
+        scores = self.block(self.columns) * (1 + self.spec.needs_dp)
+        return rows * (scores + sum(map(self.result_width, self.spec.results))) // WARPGROUP_THREADS
+
+    def size(self, axis: str) -> int:
+        own = {SPLIT: self.blueprint.splits, FIELD: len(STATISTICS)}
+        return own[axis] if axis in own else self.extent(axis)
+
+    def _heads(self, role: str) -> Array:
+        problem, view = self.problem, self.heads_view(self.problem.axes(role))
+        if role in self.backend.widened:
+            return self.backend.tiled(
+                view, problem.operand(role).dtype, mosaic.widest_swizzle(self.width(view))
+            )
+        array = self._like_heads(view, problem.mma_dtype)
+        if problem.parts == 1:
+            return array
+        return replace(array, view=(PART, *view), shape=(problem.parts, *array.shape))
+
+    def _per_logit(self, role: str) -> Array:
+        view, dtype = self.per_logit_view(self.problem.axes(role)), self.problem.operand(role).dtype
+        if len(self.sides(view)) == 2:
+            dtype = dtype.replace("bool", "int8")
+            return self.backend.tiled(view, dtype, self.backend.logit_swizzle(dtype))
+        dtype = "float32" if "float" in dtype else "int32"
+        if DIAGONALS not in view:
+            return self._vectors(view, dtype)
+        runs = sum(self.tiles(side) * self.block(side) for side in "ts") // self.granule
+        return Array((*view, FIELD), (*map(self.size, view[:-1]), runs, self.granule), dtype)
+
+    def _vectors(self, view: View, dtype: str) -> Array:
+        """Whole blocks, since threads load and store with no bounds check."""
+        *outer, side = view
+        return Array(view, (*map(self.size, outer), self.tiles(side) * self.block(side)), dtype)
+
+    def _result(self, name: str, view: View, dtype: str) -> Array:
+        if self.spec.sums_columns:
+            return self._vectors(view, "float32")
+        if self.spec is DBIAS_PER_DIAGONAL:  # The sum of each diagonal of blocks, side by side.
+            shape = *map(self.size, view[:-1]), self.block("t"), self.owners * self.block("s")
+            return Array((*view[:-1], "t", "s"), shape, "float32")
+        if self.reused_operand(name, dtype):
+            return self._like_heads(view, dtype)
+        return self._clipped(view, dtype)
+
+    def _like_heads(self, view: View, dtype: str) -> Array:
+        return self.backend.tiled(view, dtype, self.swizzle(view), is_heads=True)
+
+    def _clipped(self, view: View, dtype: str) -> Array:
+        """A result whose stores check their bounds, so that only its rows need padding."""
+        *outer, last = map(self.size, view)
+        return Array(view, (*outer, round_up(last, self.backend.stored_elements(dtype))), dtype)

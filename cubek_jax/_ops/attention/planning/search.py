@@ -1,0 +1,66 @@
+"""What every backend needs to list its candidate blueprints for attention."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from cubek_jax._arch import Device
+from cubek_jax._core import Choice, TileMatmulKind, ceil_div, up_to
+from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
+from cubek_jax._ops.attention.planning.arrays import Arrays
+from cubek_jax._ops.attention.planning.geometry import Geometry
+
+_FILL = 0.8  # Splits are tried if there are tiles for a smaller share of the SMs than this.
+_MAX_SPLITS = 128
+
+
+class Candidates(Protocol):
+    """A backend's module of the blueprints that are worth trying."""
+
+    def choices(self, search: "Search") -> list[Choice[AttentionBlueprint]]:
+        """Its legal blueprints."""
+
+    def least_demanding(self, search: "Search") -> AttentionBlueprint:
+        """A blueprint that obeys the hints. If none is legal, its error names the limit."""
+
+
+@dataclass(frozen=True)
+class Search(Arrays):
+    device: Device
+    hints: AttentionHints
+
+    @property
+    def hinted_sides(self) -> tuple[int | None, int | None]:
+        """The hints for a block's rows and for its columns."""
+        queries, keys = self.hints.block_queries, self.hints.block_keys
+        return (keys, queries) if self.spec.holds_keys else (queries, keys)
+
+    def sizes(self, side: int, legal: Sequence[int]) -> Sequence[int]:
+        """The sizes of a block's rows (0) or columns (1) that are worth trying."""
+        wanted = self.hinted_sides[side]
+        return [wanted] if wanted else up_to(legal, self.extent((self.rows, self.columns)[side]))
+
+    def draft(self, rows: int, columns: int, kind: TileMatmulKind | None) -> AttentionBlueprint:
+        queries, keys = (columns, rows) if self.spec.holds_keys else (rows, columns)
+        return AttentionBlueprint(
+            block_queries=queries,
+            block_keys=keys,
+            pipeline_depth=1,
+            splits=self.hints.splits or 1,
+            tile_matmul=kind,
+        )
+
+    def geometry(self, blueprint: AttentionBlueprint) -> Geometry:
+        return Geometry(self.problem, self.device, blueprint)
+
+    def useful_splits(self, geometry: Geometry, places: int) -> list[int]:
+        """`places` counts the blocks that the device runs at once."""
+        if self.hints.splits or geometry.blocks >= _FILL * places:
+            return [geometry.blueprint.splits]
+        steps = 1 if self.spec.streams_rows else geometry.tiles(self.columns)
+        most = min(max(steps, math.prod(geometry.repeats.values())), _MAX_SPLITS)
+        once, twice = places // geometry.blocks, 2 * places // geometry.blocks
+        return sorted(
+            {min(n, most) for n in (1, ceil_div(once, 4), ceil_div(once, 2), once, twice)}
+        )

@@ -1,0 +1,194 @@
+"""How a blueprint cuts attention's scores into tiles, and what the masks imply for each."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from cubek_jax._arch import WGMMA, Device
+from cubek_jax._core import ceil_div
+from cubek_jax._ops.attention.blueprint import AttentionBlueprint
+from cubek_jax._ops.attention.options.band import UNLIMITED, Band, Blocks, Integers
+from cubek_jax._ops.attention.planning.arrays import Arrays
+from cubek_jax._ops.attention.planning.specs import DBIAS, DBIAS_PER_DIAGONAL
+from cubek_jax._ops.attention.problem import PAGED
+from cubek_jax._ops.backends import backend_of, tensor_cores
+
+if TYPE_CHECKING:
+    from cubek_jax._ops.attention.planning.backend import AttentionBackend
+
+_FEW_BLOCKS = 2  # So short a walk repays neither a second loop nor a table.
+_L2_SHARE = 0.4  # guessed: what the column operands can count on
+
+
+@dataclass(frozen=True)
+class Tiles(Arrays):
+    device: Device
+    blueprint: AttentionBlueprint
+
+    @cached_property
+    def backend(self) -> "AttentionBackend":
+        return backend_of(tensor_cores(self.device, self.blueprint.tile_matmul)).attention(self)
+
+    def block(self, side: str) -> int:
+        return self.blueprint.block_keys if side in ("s", PAGED) else self.blueprint.block_queries
+
+    def tiles(self, side: str) -> int:
+        return ceil_div(self.extent(side), self.block(side))
+
+    @property
+    def consumers(self) -> int:
+        return self.block(self.rows) // self.consumer_rows
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.backend.consumer_rows
+
+    @property
+    def granule(self) -> int:
+        """The side of a square that divides every block."""
+        return min(WGMMA.m, self.blueprint.block_queries, self.blueprint.block_keys)
+
+    @property
+    def warpgroup_tile(self) -> tuple[int, int]:
+        """The scores that one consumer has in one step."""
+        return self.consumer_rows, self.block(self.columns)
+
+    @property
+    def blocks(self) -> int:
+        is_persistent = self.blueprint.persistent
+        return min(self.work_tiles, self.device.sm_count) if is_persistent else self.work_tiles
+
+    @property
+    def row_tiles(self) -> int:
+        """Those that go to different thread blocks."""
+        return 1 if self.spec is DBIAS_PER_DIAGONAL else self.tiles(self.rows)
+
+    @property
+    def owners(self) -> int:
+        """The thread blocks among which a row of blocks is dealt, one block to each."""
+        if self.spec is DBIAS_PER_DIAGONAL:
+            return self.tiles("s") + self.skew(0)
+        return self.tiles("s") if self.spec is DBIAS else 1
+
+    def skew(self, tile: Integers) -> Integers:
+        """A block's diagonal, less its column. The bottom left block is on diagonal 0."""
+        return (self.tiles("t") - 1 - tile) * (self.block("t") // self.block("s"))
+
+    @property
+    def work_tiles(self) -> int:
+        return self.extent(self.grid_axes) * self.row_tiles * self.owners * self.blueprint.splits
+
+    @cached_property
+    def heads_in_flight(self) -> int:
+        """How many matrices of logits the grid interleaves. It divides their count."""
+        if self.spec.streams_rows:
+            return 1
+        count = self.extent(self.grid_axes)
+        streamed = sum(self.problem.operand(role).nbytes for role in self.spec.columns)
+        streamed *= 2 if self.spec.adds_dq else 1  # dQ's sums are twice Q's size.
+        most = max(1, min(count, round(_L2_SHARE * self.device.l2_bytes) * count // streamed))
+        return max(n for n in range(1, most + 1) if count % n == 0)
+
+    @cached_property
+    def repeats(self) -> dict[str, int]:
+        """What one thread block goes through in turn, and how many there are of each."""
+        sizes = {c: self.extent(c) for c in self.repeated}
+        return sizes | {"t": self.tiles("t")} if self.spec is DBIAS_PER_DIAGONAL else sizes
+
+    @property
+    def splits_columns(self) -> bool:
+        """Splits take whole repeats where there are enough, and else parts of each loop."""
+        return self.blueprint.splits > math.prod(self.repeats.values())
+
+    @property
+    def clips_rows(self) -> bool:
+        """Rows past the array's end need no mask, unless they are summed with others."""
+        sums_rows = self.spec.adds_dq or self.spec is DBIAS_PER_DIAGONAL
+        if sums_rows and self.extent(self.rows) % self.block(self.rows):
+            return True
+        return self.problem.has("key_lengths" if self.spec.holds_keys else "query_lengths")
+
+    def seen_by(self, of_queries: Band, tile: Integers) -> tuple[Band, Blocks]:
+        """The band with the kernel's rows as its own, and the blocks that it leaves to a tile."""
+        band, height = (
+            of_queries.transposed() if self.spec.holds_keys else of_queries,
+            self.block(self.rows),
+        )
+        first, last = tile * height, (tile + 1) * height - 1
+        if self.queries != "t":  # Any query may be in a tile that heads share.
+            first, last = 0, self.problem.sizes["t"] - 1
+        return band, band.blocks(first, last, self.block(self.columns), clips_rows=self.clips_rows)
+
+    @property
+    def has_band(self) -> bool:
+        return self.problem.window != UNLIMITED or self._has_ends
+
+    @property
+    def is_irregular(self) -> bool:
+        """Whether a mask may hide what no band does."""
+        problem = self.problem
+        return bool(problem.mask) or problem.has("keep") or problem.has("key_segments")
+
+    @property
+    def has_few_blocks(self) -> bool:
+        return self.tiles(self.columns) <= _FEW_BLOCKS
+
+    @property
+    def has_table(self) -> bool:
+        """Whether XLA lists the blocks that each tile sees: see `block_table.py`."""
+        return self.is_irregular and self.tiles(self.columns) > 1
+
+    @property
+    def edges(self) -> tuple[bool, bool]:
+        """Whether partial blocks may lie before a tile's full ones, and whether after them."""
+        if self.is_irregular and not self.spec.streams_rows:  # A table lists them last.
+            return False, True
+        window = self.problem.window
+        before, after = (x is not None for x in (window[::-1] if self.spec.holds_keys else window))
+        return before, after or self._has_ends or self.is_irregular
+
+    @property
+    def has_one_block_after(self) -> bool:
+        """Whether no tile of queries has more than one partial block after its full ones."""
+        problem, blueprint = self.problem, self.blueprint
+        is_on_diagonal = problem.window.right == 0 and not self._may_move
+        is_on_diagonal &= blueprint.block_queries <= blueprint.block_keys
+        is_narrow = problem.window.right is None or is_on_diagonal
+        return is_narrow and not (self.clips_rows or self.is_irregular)
+
+    @property
+    def may_see_nothing(self) -> bool:
+        """Whether a tile of queries may have no block to visit."""
+        left, right = self.problem.window
+        is_cut = left is not None or (right or 0) < 0 or self.blueprint.splits > 1
+        return is_cut or self._may_move or self._has_lengths or self.has_table
+
+    @property
+    def has_equal_tiles(self) -> bool:
+        is_regular = self.problem.window == UNLIMITED or self.tiles(self.rows) == 1
+        return is_regular and not (self._has_lengths or self.has_table)
+
+    @property
+    def has_long_score_mod(self) -> bool:
+        """Whether the score function does more than add its terms to the score."""
+        program = self.problem.score_mod
+        return bool(
+            program
+            and any(x.op not in ("input", "constant", "add", "sub", "neg") for x in program.steps)
+        )
+
+    @property
+    def _may_move(self) -> bool:
+        """Whether the band's right edge is known only at run time."""
+        return self.problem.has("offset") or self.problem.has("right")
+
+    @property
+    def _has_lengths(self) -> bool:
+        return self.problem.has("query_lengths") or self.problem.has("key_lengths")
+
+    @property
+    def _has_ends(self) -> bool:
+        """Whether a length, or the end of an array, may cut through a tile."""
+        is_ragged = self.extent(self.columns) % self.block(self.columns) != 0
+        return is_ragged or self._has_lengths or self.clips_rows

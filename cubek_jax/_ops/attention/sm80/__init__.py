@@ -1,1 +1,0 @@
-"""Fused attention on `mma.sync`, in the manner of FlashAttention-2."""

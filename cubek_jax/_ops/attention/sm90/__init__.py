@@ -1,1 +1,0 @@
-"""Fused attention on Hopper."""

@@ -1,0 +1,38 @@
+"""Finds the backend of each instruction that multiplies tiles.
+
+A backend is a folder of `_backends/`. It implements the interfaces that the matmul and attention
+declare, so it lies above them, and they load it by name.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cubek_jax._arch import Device
+from cubek_jax._core import TileMatmulKind
+
+_FOLDERS = {
+    TileMatmulKind.WGMMA: "sm90",
+    TileMatmulKind.MMA: "sm80",
+    TileMatmulKind.REGISTER: "fma",
+}
+
+
+class Backend(NamedTuple):
+    """What a folder's `__init__.py` exports as `BACKEND`. None of it imports JAX."""
+
+    matmul: Callable[..., Any]  # It makes a geometry's `MatmulBackend`.
+    matmul_candidates: Any  # This is a module that follows `tiled.search.Candidates`.
+    attention: Any = None  # This is a subclass of `AttentionBackend`.
+    attention_candidates: Any = None  # This is a module that follows `planning.search.Candidates`.
+
+
+@functools.cache
+def backend_of(kind: TileMatmulKind) -> Backend:
+    return importlib.import_module(f"cubek_jax._backends.{_FOLDERS[kind]}").BACKEND
+
+
+def tensor_cores(device: Device, kind: TileMatmulKind | None = None) -> TileMatmulKind:
+    """The tensor-core instruction that is asked for, or else the best that the device has."""
+    return device.arch.tensor_cores[0] if kind in (None, TileMatmulKind.REGISTER) else kind

@@ -1,0 +1,136 @@
+"""What an instruction supplies to run the matmuls: its buffers, limits, costs and kernel parts."""
+
+import abc
+import importlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+from cubek_jax._arch import Buffer, mosaic
+from cubek_jax._core import Slice
+from cubek_jax._kernels.gemm.layout import Matrices
+from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
+from cubek_jax._ops.matmul.tiled import pipeline
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
+
+
+class MatmulBackend(abc.ABC):
+    """One instruction's side of a `Geometry`. The defaults suit a pipeline of shared memory."""
+
+    kernel_module: ClassVar[str] = "kernel"  # It lies beside the subclass, and follows `Parts`.
+    uses_tensor_cores: ClassVar[bool] = True
+    # With TMA, blocks persist and each has a producer. Otherwise every thread loads its share.
+    uses_tma: bool = False
+    clusters: Sequence[tuple[int, int]] = ((1, 1),)  # These are the legal shapes of a cluster.
+    splits_tails: ClassVar[bool] = False  # This says whether blocks can share a last wave's tiles.
+    converts: Sequence[bool] = False, False  # These say whether lhs and rhs are converted on chip.
+    stores_unaligned: bool = False  # If true, threads store the rows that TMA cannot address.
+    reaches_epilogue_operands: bool = True  # If not, XLA runs the epilogue.
+    warpgroups: tuple[int, int] = 1, 1  # A block's consumers are arranged so, along m and n.
+    warps: tuple[int, int] = 4, 1  # A warpgroup's four warps are arranged so, along m and n.
+    subtile: tuple[int, int] = 1, 1  # One copy stores so many rows and columns of the result.
+    registers: int = 0  # A consumer's thread needs so many for its tiles.
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self.variant, self.device = geometry, geometry.variant, geometry.device
+        self.blueprint, self.tiling = geometry.blueprint, geometry.tiling
+
+    @abc.abstractmethod
+    def validate(self) -> None:
+        """Raises `InvalidBlueprintError` unless the kernel can be built."""
+
+    @abc.abstractmethod
+    def seconds(self) -> float:
+        """The kernel's estimated time, without XLA's copies."""
+
+    @property
+    def kernel(self) -> Any:
+        """The module that loads, multiplies and stores. It needs Pallas, so it is imported late."""
+        package = type(self).__module__.rpartition(".")[0]
+        return importlib.import_module(f"{package}.{self.kernel_module}")
+
+    # What it reads from device memory.
+
+    @property
+    def factors(self) -> Sequence[Matrices]:
+        """lhs and rhs as the kernel is given them. XLA transposes one that lies otherwise."""
+        return self.geometry.layout.arrays[:2]
+
+    def padded_shape(self, array: Matrices) -> tuple[int, ...]:
+        """The shape in which the kernel sees lhs, rhs or the result."""
+        return pipeline.padded_shape(self.geometry, array)
+
+    def can_read(self, operand: Matrices, part: Slice) -> bool:
+        """Whether the copies can take an operand out of a larger array."""
+        return False
+
+    def is_rounded_by_xla(self, operand: Matrices) -> bool:
+        """Whether XLA rounds an f32 operand to TF32 before the kernel reads it."""
+        return False
+
+    # What it keeps in shared memory.
+
+    @property
+    def step_k(self) -> int:
+        return self.tiling.block.k
+
+    def stage(self, side: int, plain: Buffer) -> Buffer:
+        """One step of lhs (0) or rhs (1), with the layout that the instruction needs."""
+        return plain
+
+    def subtile_buffer(self, dtype: str) -> Buffer:
+        """One subtile of the result, or of an epilogue's operand."""
+        return Buffer(self.subtile, dtype, is_tiled=False)
+
+    @cached_property
+    def stages(self) -> list[Buffer]:
+        """One stage of each copy that a step makes."""
+        geometry, found = self.geometry, []
+        for side in geometry.sides:
+            operand, tile = geometry.arrays[side], geometry.factor_tile(side)
+            is_packed = self.variant.planes and side == 0
+            dtype = "uint16" if is_packed else geometry.loaded_dtype(operand)
+            found.append(
+                self.stage(side, Buffer(tile[::-1] if operand.transposed else tile, dtype))
+            )
+        return found
+
+    @property
+    def further_buffers(self) -> dict[str, Buffer]:
+        """The buffers that it needs beside the stages and the result's subtiles."""
+        return {}
+
+    def for_each_consumer(self, buffer: Buffer) -> Buffer:
+        return buffer.repeated(self.geometry.consumers, mosaic.STORE_STAGES)
+
+    def buffers(self, depth: int) -> dict[str, Buffer]:
+        """A block's shared memory. The kernel allocates these, and validation counts them."""
+        found = {f"stages {n}": x.repeated(depth) for n, x in enumerate(self.stages)}
+        if self.variant.stores_result:
+            subtile = self.subtile_buffer(self.geometry.written_dtype)
+            found["result"] = self.for_each_consumer(subtile)
+        return found | self.further_buffers
+
+    def buffer(self, name: str) -> Buffer:
+        return self.buffers(self.blueprint.pipeline_depth)[name]
+
+    # What the selector tries, and how it breaks ties.
+
+    def alternatives(self) -> list[MatmulBlueprint]:
+        """Other blueprints with this tiling that may be faster."""
+        return []
+
+    def scheduled(self) -> MatmulBlueprint:
+        """The blueprint with its best pipeline depth, cluster and band."""
+        return pipeline.scheduled(self.geometry)
+
+    @property
+    def occupancy(self) -> tuple[int, int]:
+        """How many blocks there are, and how many of them the device runs at once."""
+        return self.geometry.cluster_tiles(), self.device.sm_count
+
+    @property
+    def complexity(self) -> tuple[float, float]:
+        """A step's instructions, and the traffic on the chip. Of equal times, the least wins."""
+        partition = self.tiling.partition
+        return partition.m * partition.n, pipeline.traffic(self.geometry)

@@ -1,1 +1,0 @@
-"""Tiles of `mma.sync`, whose worker is a warp."""

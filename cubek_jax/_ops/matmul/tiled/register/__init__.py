@@ -1,1 +1,0 @@
-"""Tiles of FMAs in one thread."""

@@ -1,1 +1,0 @@
-"""Tiles on the tensor cores."""
