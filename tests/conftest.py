@@ -4,7 +4,6 @@ import functools
 import gc
 import itertools
 import os
-import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 os.environ.pop("CUBEK_JAX_IMPLEMENTATION", None)
@@ -13,6 +12,7 @@ import jax
 import pytest
 
 import cubek_jax as ck
+import turns
 from cubek_jax import _versions
 from cubek_jax._arch import described, device_named
 from cubek_jax._cli.main import use_cpu_without_a_driver
@@ -23,62 +23,74 @@ use_cpu_without_a_driver()
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000, 20, 100)
 
-SLOW = {"kernels", "cpu_kernels", "emulator", "interpreter", "compiles", "sampled"}
+# A test with one of these marks takes seconds, so `--quick` and `--share` run some of its cases.
+COSTLY = {"kernels", "emulator", "interpreter", "compiles", "sampled", "slow"}
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--no-skips", action="store_true", help="fail any test that lacks something but a GPU"
-    )
-    parser.addoption(
-        "--full-matrix", action="store_true", help="run every cell of the option matrices"
-    )
-    parser.addoption("--emulate", action="store_true", help="emulate kernels, and interpret none")
+    for flag, meaning in {
+        "--quick": "run one in sixty of the costly cases, chosen by the commit or by TURN",
+        "--share": "run the cases that CI runs on this JAX, chosen by the commit or by TURN",
+        "--interpret": "run the value tests in JAX's interpreter, and not in the emulator",
+        "--no-skips": "fail any test that lacks something other than a GPU",
+        "--full-matrix": "run every cell of the option matrices",
+        "--update-plans": "rewrite tests/ops/matmul/plans.txt",
+    }.items():
+        parser.addoption(flag, action="store_true", help=meaning)
     parser.addoption("--device", default="h100", help="the GPU that kernels are planned for")
-    parser.addoption("--quick", action="store_true", help="run a sample of the slower tests' cases")
     parser.addoption(
-        "--sixth", type=int, choices=range(6), help="run only this sixth of the slower tests' cases"
+        "--candidates",
+        type=int,
+        default=1,
+        help="how many of the blueprints that each selector did not choose to emulate",
     )
-    parser.addoption("--sweeps", action="store_true", help="run the long compile sweeps too")
-    parser.addoption(
-        "--candidates", type=int, default=1, help="how many of each selector's others to emulate"
-    )
-    parser.addoption(
-        "--update-plans", action="store_true", help="rewrite tests/ops/matmul/plans.txt"
-    )
+
+
+def pytest_configure(config):
+    try:
+        config.turn = turns.current()
+    except ValueError as error:
+        raise pytest.UsageError(error) from None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--quick") or config.getoption("--share"):
+        terminalreporter.line(f"Set TURN={config.turn} to run the same cases again.")
 
 
 def pytest_collection_modifyitems(config, items):
-    kept = [x for x in items if config.getoption("--sweeps") or not x.get_closest_marker("sweep")]
-    kept = list(sample(kept)) if config.getoption("--quick") else kept
-    kept = kept if (number := config.getoption("--sixth")) is None else list(sixth(kept, number))
-    config.hook.pytest_deselected(items=[*set(items) - set(kept)])
-    items[:] = kept
+    kept = set(items)
+    if config.getoption("--quick"):
+        kept &= quick_sample(items, config.turn)
+    if config.getoption("--share"):
+        kept &= share_of_this_jax(items, config.turn)
+    config.hook.pytest_deselected(items=[x for x in items if x not in kept])
+    items[:] = [x for x in items if x in kept]
     gc.freeze()  # Collecting what the imports made, again and again, takes a tenth of the time.
 
 
-def by_test(items):
-    """Each test's cases, with its name and the marks that say why it is slow."""
-    groups = collections.defaultdict(list)
+def marks_of(item):
+    return {mark.name for mark in item.iter_markers()}
+
+
+def quick_sample(items, turn):
+    cheap = {x for x in items if "always" in marks_of(x) or not marks_of(x) & COSTLY}
+    others = [x for x in items if x not in cheap and "slow" not in marks_of(x)]
+    return cheap | set(turns.sample(others, turn))
+
+
+def share_of_this_jax(items, turn):
+    """Both versions run the cheap tests, and they divide the turn's share of the costly ones."""
+    tests = collections.defaultdict(list)
     for item in items:
-        marks = {mark.name for mark in item.iter_markers()} & (SLOW | {"always"})
-        groups[item.nodeid.partition("[")[0], *sorted(marks)].append(item)
-    return groups.items()
-
-
-def sample(items):
-    """Of the cases that run or compile kernels, one in sixty."""
-    for (_, *marks), cases in by_test(x for x in items if not x.get_closest_marker("slow")):
-        is_whole = not marks or "always" in marks
-        yield from (x for x in cases if is_whole or random.Random(x.nodeid).random() < 1 / 60)
-
-
-def sixth(items, number):
-    """The six have every case between them, and each has at least one of every test."""
-    for (name, *marks), cases in by_test(items):
-        shuffled = random.Random(name).sample(cases, len(cases))
-        chosen = shuffled[number % len(cases) :: 6] if marks else cases
-        yield from (x for x in cases if x in chosen)
+        tests[item.nodeid.partition("[")[0], *sorted(marks_of(item) & COSTLY)].append(item)
+    kept = set()
+    for (name, *marks), cases in tests.items():
+        newer, older = turns.share(name, cases, turn) if marks else (cases, cases)
+        if "interpreter" in marks:
+            newer, older = newer + older, []
+        kept.update(newer if jax.__version_info__ >= (0, 12) else older)
+    return kept
 
 
 @pytest.hookimpl(wrapper=True)
@@ -118,24 +130,24 @@ def forget_compiled_code():
 @pytest.fixture(autouse=True)
 def requirements(request):
     """Skips a test whose marks this machine cannot meet, and picks where its kernels run."""
-    marks = {mark.name for mark in request.node.iter_markers()}
-    lacking = pytest.fail if request.config.getoption("--no-skips") else pytest.skip
+    marks, option = marks_of(request.node), request.config.getoption
+    lacking = pytest.fail if option("--no-skips") else pytest.skip
     if "gpu" in marks and not local_gpu():
         pytest.skip("needs a GPU")
-    name = "auto"
-    if marks & {"kernels", "gpu"} and local_gpu():
+    if marks & {"kernels", "gpu"} and local_gpu() and not option("--interpret"):
         name = "kernel"
-    elif marks & {"kernels", "cpu_kernels"}:
-        emulates = request.config.getoption("--emulate") or not _versions.HAS_INTERPRETER
-        name = "emulate" if emulates else "interpret"
+    elif marks & {"kernels", "emulator"}:
+        name = "interpret" if option("--interpret") else "emulate"
+    else:
+        name = "interpret" if "interpreter" in marks else "auto"
     if (name == "emulate" or marks & {"compiles", "emulator"}) and missing_compiler():
         lacking(missing_compiler())
-    if "interpreter" in marks and not _versions.HAS_INTERPRETER:
+    if name == "interpret" and not _versions.HAS_INTERPRETER:
         lacking(f"the interpreter needs JAX 0.12, and this is {jax.__version__}")
     # The programs are tiny, so compiling is most of their time. Some faults need an optimised one.
-    is_quick = request.config.getoption("--quick") and name != "kernel" and "compiles" not in marks
+    is_quick = option("--quick") and name != "kernel" and "compiles" not in marks
     jax.config.update("jax_disable_most_optimizations", is_quick)
-    with ck.implementation(name, device=request.config.getoption("--device")):
+    with ck.implementation(name, device=option("--device")):
         yield
 
 

@@ -21,7 +21,7 @@ from cubek_jax._runtime.execution.executors import Emulate
 from emulator.test_pallas_kernels import kernel
 from support import F16, F32, assert_close, like, normal, wide
 
-pytestmark = pytest.mark.emulator
+pytestmark = pytest.mark.compiles
 
 ACCESSES = "cp.async.bulk", "ld.shared|ldmatrix", "st.shared|stmatrix", "wgmma", "cp.async.bulk"
 

@@ -34,7 +34,7 @@ CASES = [
 
 
 @pytest.mark.emulator
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("prefix", CASES)
 def test_other_candidates_give_right_values(prefix, request):

@@ -17,7 +17,7 @@ from cubek_jax._emulator.kernel import Kernel
 from cubek_jax._runtime.compiler import ptx
 from support import F32, assert_close, in_float64, like, normal, wide
 
-pytestmark = pytest.mark.emulator
+pytestmark = pytest.mark.compiles
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from jax.experimental.pallas.ops.gpu import (
 import cubek_jax as ck
 from support import BF16, F16, assert_close, in_float64, normal, wide, with_gradients
 
-pytestmark = [pytest.mark.emulator, pytest.mark.parametrize("seed", [0, 1])]
+pytestmark = [pytest.mark.compiles, pytest.mark.parametrize("seed", [0, 1])]
 
 
 @pytest.mark.parametrize(("warpgroups", "cluster"), [("N", "M"), ("M", "N")])

@@ -11,7 +11,7 @@ import cubek_jax as ck
 from cubek_jax._compat import pallas
 from support import BF16, E4M3, E5M2, F16, F32, assert_close, like, normal, wide
 
-pytestmark = pytest.mark.emulator
+pytestmark = pytest.mark.compiles
 
 LANE = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)

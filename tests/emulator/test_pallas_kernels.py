@@ -16,7 +16,7 @@ from cubek_jax._backends.sm90 import tma
 from cubek_jax._compat import pallas
 from support import F16, F32, assert_close, like, normal, wide
 
-pytestmark = pytest.mark.emulator
+pytestmark = pytest.mark.compiles
 
 ROW = plgpu.SMEM((128,), F32)
 TILE = tma.allocate(Buffer((64, 64), "float16", 128))

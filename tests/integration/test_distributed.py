@@ -29,7 +29,7 @@ def gradient(einsum, attend):
 def worker(address, number, folder):
     jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
     mesh = jax.sharding.Mesh(jax.devices(), "data")
-    with jax.set_mesh(mesh), ck.implementation("interpret"):
+    with jax.set_mesh(mesh), ck.implementation("emulate"):
         rows = jax.NamedSharding(mesh, jax.P("data"))
         x = jax.make_array_from_process_local_data(rows, np.split(X, 2)[int(number)])
         dw = gradient(ck.einsum, ck.dot_product_attention)(W, x)
@@ -39,7 +39,7 @@ def worker(address, number, folder):
     np.save(Path(folder, number), dw.addressable_data(0))
 
 
-@pytest.mark.interpreter
+@pytest.mark.emulator
 def test_both_processes_get_the_whole_batchs_gradient_and_one_tuning(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -53,19 +53,19 @@ def test_a_problem_with_no_kernel_raises_while_tracing(name):
             jax.eval_shape(ck.sum, like(2**31))
 
 
-@pytest.mark.interpreter
+@pytest.mark.compiles
 def test_the_choice_is_in_jits_cache_key():
     matmul = jax.jit(ck.matmul)
     assert "callback" not in on_cpu(matmul, X, X)
-    with ck.implementation("interpret"):
+    with ck.implementation("emulate"):
         assert "callback" in on_cpu(matmul, X, X)
     assert "callback" not in on_cpu(matmul, X, X)
 
 
-@pytest.mark.interpreter
+@pytest.mark.compiles
 def test_a_gradient_keeps_the_choice_of_its_forward_pass():
     def loss(x):
-        with ck.implementation("interpret"):
+        with ck.implementation("emulate"):
             return ck.matmul(x, x).sum()
 
     with ck.implementation("xla"):

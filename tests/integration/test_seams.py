@@ -81,7 +81,7 @@ class Negating(WgmmaMainloop):
         return [-x for x in super().multiply(tile, place)]
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_the_scheduler_and_the_main_loop_are_replaceable(monkeypatch):
     monkeypatch.setattr(parts, "PersistentScheduler", FirstStepOnly)
     monkeypatch.setattr(sm90_parts, "WgmmaMainloop", Negating)

@@ -45,7 +45,7 @@ def assert_split_as(x, mesh, spec):
     assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), x.ndim)
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 @axis_types
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, axis_type):
@@ -116,7 +116,7 @@ def test_group_sizes_may_be_split_and_groups_of_a_scale_may_straddle_shards(axis
     assert_close(np.asarray(scaled), wide(x) @ (weight * wide(scale).repeat(4, 0)))
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 @axis_types
 def test_nan_ties_and_empty_shards(axis_type):
     x = np.array([[1, 7, 3, 7], [2, np.nan, 9, np.nan], [-np.inf] * 4, [-np.inf, 1e9, 0, 1e9]], F32)
@@ -131,7 +131,7 @@ def test_nan_ties_and_empty_shards(axis_type):
         )
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_shardings_that_no_spec_of_the_mesh_names():
     """Two key heads take half of the axis and their groups the other half; 6 rows do not divide."""
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
@@ -147,13 +147,13 @@ def test_shardings_that_no_spec_of_the_mesh_names():
     assert_close(got, wide(want), roundings=8)
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_shardings_that_only_jit_is_told():
     x, sharding = normal(8, 16), jax.NamedSharding(cpus(AUTO), P(None, BOTH))
     assert_close(jax.jit(lambda x: ck.sum(x, 1), in_shardings=sharding)(x), wide(x).sum(1))
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 @pytest.mark.parametrize("manual", [{"x", "y"}, {"x"}], ids=["all", "some"])
 def test_shard_map(manual):
     def layer(ops, x, w):
@@ -228,7 +228,7 @@ def test_explicit_results_are_split_as_jaxs_are(call):
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_scan_and_remat_under_explicit_axes():
     def loss(ops, nn, x, ws):
         def layer(x, w):
@@ -245,7 +245,7 @@ def test_scan_and_remat_under_explicit_axes():
     assert_close(got, want, roundings=32)
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_an_eager_vmap_over_an_explicit_axis():
     x = normal(4, 8, dtype=F32)
     with jax.set_mesh(cpus(EXPLICIT)):
@@ -280,14 +280,14 @@ def test_a_weight_whose_gradient_is_left_unreduced():
     assert_close(got, wide(x).T @ np.ones((8, 4)))
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_one_device_under_an_abstract_mesh():
     x = jnp.ones((4, 8))
     with jax.sharding.use_abstract_mesh(cpus(AUTO).abstract_mesh):
         assert jax.jit(lambda x: ck.sum(x + 0))(x) == 32
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("result", [P("x", None), P(None, BOTH)])
 def test_a_split_sum_of_a_split_result_is_a_reduce_scatter(axis_type, result):
@@ -305,7 +305,7 @@ def test_a_split_sum_of_a_split_result_is_a_reduce_scatter(axis_type, result):
     assert_close(compiled(*placed), np.maximum(x @ weight + bias, 0))
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_the_gradient_of_a_split_weight_is_a_reduce_scatter():
     mesh = mesh_of(jax.devices("cpu"), EXPLICIT)
     arrays = normal(256, 64), normal(64, 64), normal(256, 64, seed=1)

@@ -113,13 +113,13 @@ def two_cpus(axis_type):
     return jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
 
 
-@pytest.mark.interpreter
+@pytest.mark.emulator
 def test_shard_map_sums_a_replicated_weights_gradient_once():
     mesh = two_cpus(jax.sharding.AxisType.Auto)
     matmul = jax.shard_map(
         ck.matmul, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x")
     )
-    with ck.implementation("interpret"):
+    with ck.implementation("emulate"):
         dx, dw = jax.jit(jax.grad(lambda x, w: matmul(x, w).sum(), (0, 1)))(X, W)
     assert_close(dx, np.ones((4, 8)) @ wide(W).T)
     assert_close(dw, wide(X).T @ np.ones((4, 8)), roundings=3)

@@ -102,23 +102,23 @@ def test_a_second_eager_call_compiles_nothing(caplog):
     assert not [record for record in caplog.records if "Compiling" in record.message]
 
 
-@pytest.mark.interpreter
+@pytest.mark.emulator
 def test_each_implementation_gets_its_own_rewrite():
     function = ck.with_kernels(FUNCTIONS["custom_vjp"])
-    for name in "xla", "interpret":
+    for name in "xla", "emulate":
         with ck.implementation(name):
             _, pullback = jax.vjp(function, X, W)
         (plan,) = ck.explain(pullback, X).plans
         assert (plan.blueprint is None) == (name == "xla")
 
 
-@pytest.mark.interpreter
+@pytest.mark.emulator
 def test_explicit_axes_and_shard_map():
     def function(x, w):
         inner = jax.shard_map(jnp.matmul, in_specs=(P("x"), P()), out_specs=P("x"))
         return jnp.dot(inner(x, w).T, x, out_sharding=P("y"))
 
-    with jax.set_mesh(mesh_of(jax.devices("cpu"), EXPLICIT)), ck.implementation("interpret"):
+    with jax.set_mesh(mesh_of(jax.devices("cpu"), EXPLICIT)), ck.implementation("emulate"):
         arrays = jax.device_put(X, P("x")), jax.device_put(W, P())
         got, want = (jax.jit(f)(*arrays) for f in (ck.with_kernels(function), function))
         assert len(ck.explain(ck.with_kernels(function), *arrays).plans) == 2

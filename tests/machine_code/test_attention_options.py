@@ -10,7 +10,7 @@ import cubek_jax as ck
 from ops.attention.oracle import Prefix
 from support import F32, compiled, like
 
-pytestmark = [pytest.mark.compiles, pytest.mark.sweep]
+pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
 LENGTH, PER_EXAMPLE = 2048, like(4, dtype="int32")
 OPTIONS = {

@@ -226,7 +226,7 @@ def test_every_integer_in_a_kernel_has_its_dtypes_sign(monkeypatch):
     assert wrong <= {("convert_element_type", "uint32")}
 
 
-@pytest.mark.emulator
+@pytest.mark.compiles
 def test_lanes_that_share_a_total_store_the_same_bits():
     x, strategy = normal(90, 40, dtype=F32), ck.Inferred(ck.ReduceHints(routine="plane"))
     got = ck.testing.emulate(functools.partial(ck.logsumexp, axis=0, strategy=strategy), x)

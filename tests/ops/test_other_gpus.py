@@ -45,12 +45,6 @@ def test_every_kernel_on_every_architecture(name, device):
     assert max(check._check(check_cases, name, "emulate", device)["errors"]) <= 1
 
 
-@pytest.mark.interpreter
-@pytest.mark.parametrize("name", FIRST_PASS)
-def test_every_kernel_in_the_interpreter(name):
-    assert max(check._check(check_cases, name, "interpret", "l4")["errors"]) <= 1
-
-
 @pytest.mark.emulator
 @pytest.mark.parametrize("device", ["b200", "rtx5090"])
 def test_overlapping_tiles_that_round_differently(device):

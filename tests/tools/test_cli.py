@@ -69,7 +69,7 @@ def test_check_survives_and_names_every_kind_of_failure(capsys):
         assert line in text
 
 
-@pytest.mark.emulator
+@pytest.mark.compiles
 def test_check_says_where_it_ran():
     done = command("check", "--only", "max bf16[130,7]")
     assert done.returncode == 0, done.stderr
@@ -79,7 +79,7 @@ def test_check_says_where_it_ran():
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("case", [c for c in check_cases() if c.needs_gpu], ids=lambda c: c.name)
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_the_cases_that_only_a_gpu_runs_compile(case):
     cotangent = jax.eval_shape(case.ours, *case.inputs)
     with ck.implementation("kernel"):

@@ -26,7 +26,7 @@ def difference(case, peer):
     return agreement.difference(agreement.sample(results), agreement.sample(ours))
 
 
-@pytest.mark.emulator
+@pytest.mark.compiles
 @pytest.mark.slow
 def test_jaxs_attention_kernel_gets_real_numbers_and_a_scale():
     for case in cases.of_shapes([AttentionShape(1, 256, 1, 64)]):

@@ -141,7 +141,7 @@ def test_a_loop_of_several_steps_whole_and_split(dtype, splits):
     assert_beside_plain(constant_scale(strategy=strategy), np.True_, arrays, KINDS[3:])
 
 
-@pytest.mark.interpreter
+@pytest.mark.emulator
 @pytest.mark.slow
 def test_keys_on_two_devices_under_vmap():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",))
@@ -152,7 +152,7 @@ def test_keys_on_two_devices_under_vmap():
         return each(q)
 
     arrays = *heads(1, 16, 16, 1, 1, 16), F32(0), F32(0.25)
-    with ck.implementation("interpret"):
+    with ck.implementation("emulate"):
         assert_beside_plain(attend, np.True_, arrays, KINDS[3::2])
 
 

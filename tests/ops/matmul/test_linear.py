@@ -82,7 +82,7 @@ def test_every_kernel_has_the_epilogue(strategy, how):
         assert_matches(ours, theirs, *args)
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 def test_a_block_takes_each_tiles_own_bias():
     ours, _ = both("relu", strategy=forced_matmul(64))
     x, weight, bias = layer(130, k=64, n=320)

@@ -51,7 +51,7 @@ def test_a_model_shape_fills_the_device(shape):
 
 @pytest.mark.compiles
 @each_shape
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_model_shape_compiles_and_if_aligned_needs_only_its_partial_sums(shape):
     geometry, report = model_geometry(shape), compiled(shape.through(ck.einsum), *shape.inputs)
     assert len(report.kernels) == 1
@@ -140,7 +140,7 @@ def test_random_hints_are_obeyed_or_truly_unsatisfiable(seed):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_random_plans_compile_within_our_shared_memory_figure(seed):
     random, geometry = np.random.default_rng([1, seed]), None
     while not geometry:

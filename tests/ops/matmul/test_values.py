@@ -119,7 +119,7 @@ def test_preferred_element_type(dtype):
     check((70, 64), (64, 100), dtype=F16 if dtype == F16 else BF16, preferred_element_type=dtype)
 
 
-@pytest.mark.cpu_kernels
+@pytest.mark.emulator
 @pytest.mark.parametrize(
     ("sm_count", "k", "strategy"),
     [
