@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: run.sh GROUP ARG...
 # Runs `python ARG...` in an environment that has GROUP's packages, and makes one if need be.
-# GROUP is base, or an extra of pyproject.toml: test, lint or examples.
+# GROUP is base, or an extra of pyproject.toml: test, lint, docs or examples.
 set -eu
 cd "$(dirname "$0")/.."
 group=$1

@@ -52,7 +52,7 @@ def share(name, cases, turn):
 
 
 def sample(cases, turn):
-    """Takes one in sixty of the cases, evenly spaced, so that no run is much longer than another."""
+    """Takes one in sixty of the cases, evenly spaced, so that all runs take about as long."""
     return cases[turn % SAMPLES :: SAMPLES]
 
 

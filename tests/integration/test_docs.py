@@ -18,14 +18,14 @@ PAGES = {
 }
 
 
-@pytest.mark.emulator
+@pytest.mark.compiles
 def test_the_tutorial_prints_what_it_shows(run_page, capsys):
     run_page("docs/tutorial.md")
     shown = re.findall(r"```text\n(.*?)```", PAGES["docs/tutorial.md"], re.DOTALL)
     assert capsys.readouterr().out == "".join(shown)
 
 
-@pytest.mark.emulator
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     "page", [page for page, text in PAGES.items() if "```python" in text and "tutorial" not in page]
 )
