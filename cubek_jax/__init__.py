@@ -1,4 +1,12 @@
-"""NVIDIA GPU kernels for JAX, as primitives that compose with jit, vmap and grad."""
+"""Fused NVIDIA GPU kernels for JAX. Import the package with `import cubek_jax as ck`.
+
+Every operation works under `jit`, `vmap`, `grad`, `jvp` and sharding. One that is named after a JAX
+function gives the same shape, dtype and errors. A call that has no kernel, as on a CPU or in
+float64, falls back to plain XLA; `explain` shows what each call runs.
+
+Every operation also takes `strategy`, to choose its kernel's tile sizes. The default, None, leaves
+that to the library. Otherwise pass `Inferred(hints)` or `Forced(blueprint)`.
+"""
 
 from cubek_jax import _versions  # noqa: F401
 

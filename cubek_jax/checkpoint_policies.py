@@ -1,6 +1,7 @@
-"""Policies for `jax.checkpoint` that know our operations. JAX's own recompute them all.
+"""Policies for `jax.checkpoint` (remat) that can save the results of cubek_jax operations.
 
-Combine them with others through `jax.checkpoint_policies.save_from_both_policies`.
+JAX's own policies recompute them all. Pass one of these as `policy=`, or combine it with another
+through `jax.checkpoint_policies.save_from_both_policies`.
 """
 
 from typing import Any
@@ -24,13 +25,13 @@ def attention_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
 
 
 def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """JAX's `dots_saveable`, and the results of our matmuls, `linear` and fused attention."""
+    """Saves our matmuls, `linear` and attention, and what JAX's `dots_saveable` does."""
     is_ours = attention_saveable(primitive, *avals, **params) or _is_dot(primitive)
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
 
 
 def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """JAX's policy of this name, and those of our matmuls whose operands share no batch axis."""
+    """Saves the results of JAX's matmuls and ours, if their operands share no batch axis."""
     if _is_dot(primitive):
         signature = params["signature"]
         return not set(signature.output).intersection(*signature.inputs[:2])

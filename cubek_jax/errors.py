@@ -8,7 +8,7 @@ class InvalidBlueprintError(ValueError):
 
 
 class KernelUnavailableError(NotImplementedError):
-    """A kernel was demanded, and none can serve this problem on this device."""
+    """No kernel can run this call, and the chosen `ck.implementation` does not fall back."""
 
 
 class TuningFileError(ValueError):
@@ -16,4 +16,4 @@ class TuningFileError(ValueError):
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU runs as plain XLA because no kernel can serve it."""
+    """A call on a GPU fell back to plain XLA, because no kernel can run it."""

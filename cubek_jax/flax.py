@@ -38,14 +38,14 @@ def attention_fn(
     qk_attn_weights_einsum: None = None,
     attn_weights_value_einsum: None = None,
 ) -> jax.Array:
-    """`ck.dot_product_attention` as the `attention_fn` of Flax's multi-head attention.
+    """Runs `ck.dot_product_attention` as the `attention_fn` of Flax's multi-head attention.
 
     The arguments are those of Flax's own `dot_product_attention`, with any number of batch axes.
-    A mask keeps where it is not zero, and may also be a `ck.masks.Mask`. A query that sees nothing
-    gives zeros, where Flax gives the mean of the values.
+    A mask keeps where it is not zero, and may also be a `ck.masks.Mask`. A query whose keys are
+    all masked gives zeros, where Flax gives the mean of the values.
 
-    With the same key, dropout drops what Flax's would: XLA draws that mask, and the fused kernels
-    read it. `sow_weights` needs the weights, so it is unfused and takes memory for every logit.
+    With the same key, dropout drops what Flax's would: XLA draws that mask, at a byte for each
+    element. `sow_weights` needs the weights, so it is unfused and takes memory for every logit.
 
     `promote_dtype((query, key, value), dtype=dtype)` casts the inputs, as in NNX. The softmax is
     always in f32, and the result has the inputs' dtype. So `force_fp32_for_softmax` only makes the

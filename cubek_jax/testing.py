@@ -1,4 +1,4 @@
-"""Compiles for a GPU that is not there: reports what the compiler made, or runs it on the CPU."""
+"""Tools that compile a function for a GPU, or emulate its kernels, on a machine that has none."""
 
 import numbers
 import re
@@ -27,13 +27,13 @@ _STAND_IN_TARGET = "cu_lu_pivots_to_permutation"
 
 @dataclass(frozen=True, kw_only=True)
 class KernelReport:
-    """One compiled Mosaic GPU kernel.
+    """What the compiler made of one Mosaic GPU kernel.
 
     Attributes:
         name: Its name, as a profile shows it.
-        registers: The registers that a thread starts with.
-        spill_bytes: What a thread writes to local memory for lack of registers.
-        shared_memory_bytes: A block's buffers and barriers.
+        registers: How many registers a thread starts with.
+        spill_bytes: The bytes that a thread writes to local memory for lack of registers.
+        shared_memory_bytes: The shared memory of one thread block.
         machine_code: The SASS listing.
         compiler_log: What ptxas printed, warnings included.
     """
@@ -48,12 +48,12 @@ class KernelReport:
 
 @dataclass(frozen=True, kw_only=True)
 class CompileReport:
-    """A compiled function.
+    """What `compile_for` returns.
 
     Attributes:
         hlo: The optimised HLO, without the kernels' serialised bodies.
         temporary_bytes: The device memory that it needs beyond its arguments and results.
-        kernels: One entry for each distinct kernel, sorted by name.
+        kernels: A `KernelReport` for each distinct kernel, sorted by name.
     """
 
     hlo: str = field(repr=False)
@@ -62,16 +62,16 @@ class CompileReport:
 
 
 def compile_for(fn: Callable[..., Any], *args: Any, device: str | None = None) -> CompileReport:
-    """Compiles `fn` for a GPU. It needs none, and nothing runs.
+    """Compiles `fn` for a GPU without running it, and returns a `CompileReport`.
 
-    It does need Linux and the `compile` extra. On a machine with no GPU, set `JAX_PLATFORMS=cpu`.
+    It needs Linux and the `compile` extra. On a machine with no GPU, set `JAX_PLATFORMS=cpu`.
     Under `"emulate"` or `"interpret"` it compiles as under `"kernel"`.
 
     Args:
         fn: A function of arrays.
         *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
-        device: A name that `ck.implementation` takes. The default is the one in force there,
-            which is `"h100"` unless set.
+        device: A GPU's name, such as `"a100"`. The default is that of `ck.implementation`, which
+            is `"h100"` unless set.
 
     Raises:
         CompilerUnavailableError: If the CUDA compiler is missing.
@@ -88,15 +88,18 @@ def emulate(
 ) -> Any:
     """Returns `fn(*args)`, with every Mosaic GPU kernel in it compiled, and its PTX run on the CPU.
 
-    The kernels may be ours or anyone's. Like `compile_for`, it needs the `compile` extra.
+    The kernels may be your own. Calls inside that ask for `"auto"` or `"kernel"` are emulated too.
+    Like `compile_for`, it needs the `compile` extra.
 
     Args:
         fn: A function of arrays.
         *args: Its arguments.
-        device: As in `compile_for`.
-        seed: Any but 0 starts the blocks in a random order, and lets the warps drift apart.
-        max_instructions: A warpgroup that runs more is taken never to end. The default is two
-            million, and one more for each eight bytes of the kernel's arrays.
+        device: As in `compile_for`. A kernel that asks JAX about its GPU is told of this one.
+        seed: With 0, blocks start in order and a warpgroup's warps run in step. Any other seed
+            shuffles the blocks and lets the warps drift apart, which takes longer.
+        max_instructions: A warpgroup that runs more instructions, or only polls for a hundredth as
+            many, is reported as hung. The default is two million, plus one for each eight bytes of
+            the kernel's arrays.
 
     Raises:
         jax.errors.JaxRuntimeError: If a kernel breaks a rule of the GPU. The message names the
@@ -139,7 +142,7 @@ def _compile(
 
     name = "kernel" if executor.runs_on_host else executor.name
     with without_compilation_cache(), implementation.implementation(name, device=gpu):
-        # A new function each time, so that no cache of JAX's keeps the module that is changed here.
+        # The lambda is new each time, so that JAX does not cache the module that is changed here.
         lowered = jax.jit(lambda *xs: fn(*xs), out_shardings=sharding).lower(
             *jax.tree.map(on_gpu, args)
         )
@@ -159,9 +162,9 @@ def _compile(
 
 
 def _set_kernels_aside(module: Any) -> dict[str, dict[str, Any]]:
-    """The attributes of each distinct kernel's call, by its hash.
+    """Replaces the kernels with stand-ins, and returns each one's attributes by its hash.
 
-    They are compiled in a worker, where the output can be read. None may be compiled here: the
+    Kernels are compiled in a worker, where the output can be read. None may be compiled here: the
     first would fix this process's architecture, for a real GPU's kernels too.
     """
     calls = {}

@@ -26,7 +26,7 @@ type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
 
 
 def _is_constant(name: str, number: Any) -> bool:
-    """These make simpler kernels."""
+    """A constant scale and a zero offset are not traced, because they make simpler kernels."""
     return name == "scale" or (name == "query_offset" and number == 0)
 
 
@@ -56,29 +56,33 @@ def dot_product_attention(
     precision: lax.PrecisionLike = None,
     strategy: BlueprintStrategy | None = None,
 ) -> Any:
-    """`jax.nn.dot_product_attention`, fused, in memory that is linear in the length.
+    """Computes `jax.nn.dot_product_attention` as flash attention, without storing the logits.
 
-    Logits are scaled, capped, biased, passed to `score_mod`, then masked. A query that sees nothing
-    gives zeros and zero gradients. Keys and values past `key_value_seq_lengths` may hold anything;
-    other hidden queries, keys and values must be finite.
+    Logits are scaled, capped, biased, passed to `score_mod`, then masked. A query whose keys are
+    all masked gives zeros and zero gradients, where JAX gives the mean of the values. A masked
+    bias, and keys and values past `key_value_seq_lengths`, may hold anything. Other masked queries,
+    keys and values must be finite, because a matmul computes `0 * NaN`.
+
+    The kernels take bf16, f16 and f32, and head dims up to 256. Anything else falls back to XLA, as
+    second derivatives do. New lengths, offsets and segment ids cause no recompilation.
 
     Args:
         query: `[batch, queries, heads, dim]`. All three arrays may lack the batch.
-        key: `[batch, keys, key heads, dim]`. Neighbouring query heads share a key head.
-        value: As `key`, with any last dim. The kernels take dims up to 256. Beside a 16-bit
-            query, key and value may be fp8.
-        bias: Added to the logits. It broadcasts to `[batch, heads, queries, keys]`.
+        key: `[batch, keys, key heads, dim]`. With fewer key heads than query heads (GQA or MQA),
+            neighbouring query heads share one.
+        value: `[batch, keys, key heads, value dim]`. With a 16-bit query, key and value may be fp8.
+        bias: An array to add to the logits. It broadcasts to `[batch, heads, queries, keys]`.
         mask: A boolean array that broadcasts likewise and keeps where it is True, or a
             `ck.masks.Mask`.
-        scale: A scalar, which may be traced. The default is `dim ** -0.5`.
+        scale: The logits' scalar factor, which may be traced. The default is `dim ** -0.5`.
         is_causal: Whether a query sees only the keys up to its own position.
-        query_seq_lengths: `[batch]` integers. Later queries see nothing.
-        key_value_seq_lengths: `[batch]` integers. Later keys are hidden.
+        query_seq_lengths: `[batch]` integers. Queries past these lengths give zeros.
+        key_value_seq_lengths: `[batch]` integers. Keys past these lengths are masked.
         local_window_size: How far a query sees to its `(left, right)`, or one integer for both.
             It may be traced.
-        implementation: Has no effect. `ck.implementation` says where a call runs.
-        return_residual: Whether to return the logsumexp too, `[batch, queries, heads]`. It is
-            f32 and differentiable.
+        implementation: It is ignored. `ck.implementation` says where a call runs.
+        return_residual: Whether to return the logsumexp too, `[batch, queries, heads]`. Unlike
+            JAX's, it is f32 and differentiable. It is -inf where every key is masked.
         query_offset: The position of the first query, for causality, the window, mask objects,
             `score_mod` and dropout: an integer, or one for each example. `keys - queries` aligns
             their ends.
@@ -88,15 +92,16 @@ def dot_product_attention(
         score_mod: `score_mod(score, batch, head, q, kv)` returns the new logit, and -inf hides a
             key. Write it for scalars, with `jnp`. Arrays that it closes over get gradients.
         sinks: `[heads]` logits, each joined to its head's softmax as a key whose value is zero.
+            They get gradients, and are not scaled, capped or masked.
         dropout_rate: The share of the weights to drop. The rest are divided by `1 - dropout_rate`.
         dropout_rng: A random key. With `score_mod`'s four indices, it decides which are dropped.
-        page_table: `[batch, pages of a sequence]` integers. `key` and `value` are then
-            `[pages, page_size, key heads, dim]`, and an example's keys are its pages in order.
-        precision: For f32 inputs. The default keeps 16 bits of each factor, and `HIGHEST` all 24.
+        page_table: `[batch, pages per sequence]` integers, for a paged KV cache. `key` and `value`
+            are then `[pages, page_size, key heads, dim]`. An example's keys are its pages in order.
+        precision: With f32 inputs, the default keeps 16 significant bits, and `HIGHEST` all 24.
         strategy: `ck.Forced` with an `AttentionBlueprint`, or `ck.Inferred` with `AttentionHints`.
 
     Returns:
-        `[batch, queries, heads, value dim]`, or that and the logsumexp.
+        `[batch, queries, heads, value dim]` in the query's dtype, or that and the logsumexp.
     """
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f'implementation must be "xla", "cudnn" or None, got {implementation!r}')
@@ -143,10 +148,10 @@ def attend(
     watch_weights: Callable[[jax.Array], None] | None = None,
     **hiding: Any,
 ) -> list[jax.Array]:
-    """The output, and so many of the logsumexp, `row_max` and `log_row_sum`.
+    """Returns the output, then the first `statistics` of the logsumexp, row max and log row sum.
 
     `kept` says which weights dropout keeps, in place of `dropout_rng`. `hiding` goes to
-    `Masking.parse`. `watch_weights` forbids fusing.
+    `Masking.parse`. `watch_weights` is called with the weights, so attention is then unfused.
     """
     named = zip(("query", "key", "value"), heads, strict=True)
     query, key, value = (as_array(arguments.FUNCTION, *pair) for pair in named)
@@ -194,7 +199,7 @@ def attend(
 
 
 def _in_order(operands: Mapping[str, Operand]) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
-    """The primitive's operands, and the parameters that describe them."""
+    """Returns the primitive's operands, and the parameters that describe them."""
     roles = *(x for x in ROLES if x in operands), *(x for x in operands if x not in ROLES)
     arrays, axes = zip(*map(operands.__getitem__, roles), strict=True)
     return arrays, {"signature": Signature(axes, OUT, (PER_QUERY,) * 3), "roles": roles}

@@ -34,19 +34,24 @@ def linear_cross_entropy(
     precision: lax.PrecisionLike = None,
     strategy: BlueprintStrategy | None = None,
 ) -> Any:
-    """Each token's `logsumexp(z) - z[label]`, in f32, for the unrounded logits `z = x @ weight`.
+    """Computes the softmax cross-entropy of the logits `z = x @ weight`, without storing them.
 
-    Neither it nor its derivatives hold all the logits.
+    The logits are not rounded to `x`'s dtype. The gradient recomputes them in chunks, so it saves
+    the memory too. Second derivatives use plain XLA.
 
     Args:
         x: `[..., features]`. It must be finite, even where the label is negative.
-        weight: `[features, vocabulary]`. Under `jit`, `embedding.T` is read in place.
+        weight: `[features, vocabulary]`. Under `jit`, `embedding.T` costs no copy.
         labels: `[...]` integers. A negative one gives a loss of 0 and no gradient, and one past the
             vocabulary gives NaN, in the gradients too.
         logits_soft_cap: A constant `c`, which turns logits into `c * tanh(logits / c)`.
         return_logsumexp: Whether to return `logsumexp(z)` too. It is differentiable, for a z-loss.
         precision: As in `matmul`.
         strategy: As in `matmul`, for the forward kernel.
+
+    Returns:
+        Each token's `logsumexp(z) - z[label]`, in f32 and in the shape of `labels`. With
+        `return_logsumexp`, the result is a pair of that and the logsumexp.
     """
     x, weight = promoted(_FUNCTION, x=x, weight=weight)
     labels = as_array(_FUNCTION, "labels", labels)

@@ -28,15 +28,16 @@ def gated_linear(
     out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`activation(x @ gate_weight) * (x @ up_weight)` in one kernel, rounded once.
+    """Computes `activation(x @ gate_weight) * (x @ up_weight)`, as in SwiGLU, in one kernel.
 
-    It writes only its result. Under a derivative it also saves the two products.
+    The result is `[..., out_features]`, in the operands' promoted dtype, and is rounded once. The
+    two products are stored only if the call is differentiated.
 
     Args:
         x: `[..., in_features]`.
         gate_weight: `[in_features, out_features]`.
-        up_weight: As `gate_weight`.
-        activation: As in `linear`.
+        up_weight: `[in_features, out_features]`.
+        activation: `"silu"`, `"gelu"` or `"relu"`, as in `jax.nn`, or None.
         precision: As in `matmul`. Exact f32 takes a kernel for each product.
         out_sharding: The result's sharding, on a mesh with Explicit axes.
         strategy: As in `matmul`. The tiling is that of one product, and there are no splits.

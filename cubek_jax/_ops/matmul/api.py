@@ -38,16 +38,16 @@ def matmul(
     out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.matmul`: vectors, batches, broadcasting and type promotion included.
+    """Computes `jnp.matmul(a, b)`, with its vectors, batches, broadcasting and type promotion.
 
-    Floats accumulate in f32 and integers in int32. Complex and 64-bit dtypes run as plain XLA.
-    Under `jit`, a transpose or a cast of an operand is read in place, as in `matmul(x, w.T)`.
+    Floats accumulate in f32 and integers in int32. Complex and 64-bit dtypes fall back to XLA.
+    Under `jit`, a transpose or a cast of an operand is fused, as in `matmul(x, w.T)`.
 
     Args:
-        a: The left operand.
-        b: The right operand.
+        a: `[..., m, k]`, or a vector `[k]`.
+        b: `[..., k, n]`, or a vector `[k]`.
         precision: As in `jnp.matmul`. f32 is multiplied as TF32 by default, and exactly at
-            `HIGHEST`. An algorithm that no kernel computes is left to XLA.
+            `HIGHEST`. A dot algorithm that has no kernel falls back to XLA.
         preferred_element_type: The result's dtype.
         out_sharding: The result's sharding, on a mesh with Explicit axes.
         strategy: `ck.Forced` with a `MatmulBlueprint`, or `ck.Inferred` with `MatmulHints`.
@@ -71,7 +71,11 @@ def dot_general(
     out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`lax.dot_general`, with any dimension numbers. See `matmul` for the other arguments."""
+    """Computes `lax.dot_general`. It fits the `dot_general` hook of Flax's layers.
+
+    `dimension_numbers` is `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`. The other
+    arguments, and the limits, are as in `matmul`.
+    """
     lhs, rhs = as_array("dot_general", "lhs", lhs), as_array("dot_general", "rhs", rhs)
     result = result_of(
         lax.dot_general,
@@ -100,15 +104,15 @@ def linear(
     out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`activation(x @ weight + bias)` in one kernel, rounded once.
+    """Computes the dense layer `activation(x @ weight + bias)` in one kernel, and rounds once.
 
     Args:
         x: `[..., in_features]`.
         weight: `[in_features, out_features]`, or any right operand of `matmul`.
         bias: `[out_features]`, or anything else that broadcasts against the product. It promotes
             the result as `+` does, so an f32 bias widens a 16-bit product.
-        activation: As in `jax.nn`, whose `gelu` is the tanh approximation.
-        weight_scale: For an int8, int4 or fp8 `weight`, which then stands for
+        activation: `jax.nn`'s `"relu"`, `"gelu"` (the tanh approximation) or `"silu"`, or None.
+        weight_scale: The scale of a quantised int8, int4 or fp8 `weight`, which then stands for
             `weight.astype(f32) * weight_scale`. It is a scalar, `[out_features]`, or
             `[groups, out_features]` for equal groups of `in_features`. The product has `x`'s dtype.
         precision: As in `matmul`.
@@ -181,7 +185,7 @@ def checked_activation(function: str, name: Any) -> Callable[[jax.Array], jax.Ar
 
 
 def promoted(function: str, **arrays: ArrayLike) -> list[jax.Array]:
-    """An input `[..., in]` and its weights `[in, out]`, checked, in one float dtype."""
+    """Checks an input `[..., in]` and its weights `[in, out]`, and casts them to one dtype."""
     x, *weights = as_floats(function, **arrays)
     for name, w in zip(list(arrays)[1:], weights, strict=True):
         if w.ndim != 2 or w.shape[:1] != x.shape[-1:]:
@@ -214,7 +218,7 @@ def contract(
 
 
 def alike(a: jax.Array, b: jax.Array, out_dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """A and B in one dtype, except that tensor cores mix the two kinds of fp8."""
+    """Casts A and B to one dtype, unless both are fp8, whose two kinds tensor cores can mix."""
     if a.dtype == b.dtype or {a.dtype.name, b.dtype.name} == set(FP8):
         return a, b
     strong = [x.dtype for x in (a, b) if not x.weak_type]
@@ -252,7 +256,7 @@ def signature_of(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> Signat
 
 
 def _can_fuse(x: jax.Array, product: jax.ShapeDtypeStruct, result: jax.ShapeDtypeStruct) -> bool:
-    """Not where the bias stretches the product, or its sum is of another kind, or may wrap."""
+    """A bias is not fused if it enlarges the product, or involves integers other than int32."""
     if result.shape[result.ndim - product.ndim :] != product.shape:
         return False
     if product.dtype == result.dtype == jnp.int32:

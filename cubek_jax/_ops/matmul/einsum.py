@@ -1,4 +1,4 @@
-"""`einsum` contracts its operands in pairs, with one matmul for each pair."""
+"""`ck.einsum`."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.frontend.arguments import as_array, conform, drop_broadcast_axes, spec_of
 from cubek_jax._runtime.frontend.dispatch import jitted
 
-_SYMBOLIC_SIZE = 8  # This stands in for a symbolic size while the contractions are ordered.
+_SYMBOLIC_SIZE = 8  # Stands in for an unknown size while the order of contractions is chosen.
 
 
 @jitted
@@ -29,11 +29,11 @@ def einsum(
     out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """Computes `jnp.einsum`. Each pair of operands is contracted by one matmul with `strategy`.
+    """Computes `jnp.einsum`, with one matmul kernel for each pair of operands that it contracts.
 
-    A 16-bit operand is read in place, and the result written in place, as long as the last axis
-    of each is not a batch axis. What involves one operand alone (a diagonal, or a sum over an axis
-    that no other has) is left to XLA. See `matmul` for the other arguments.
+    A 16-bit operand or result costs no copy, unless its last axis is a batch axis. XLA computes a
+    diagonal, or a sum over an axis that only one operand has. `optimize` orders the contractions as
+    in JAX, `out` must be None, and the other arguments are as in `matmul`.
     """
     OPERATIONS[matmul_p].checked_strategy(strategy)
     arguments = [subscripts, *operands]
@@ -74,7 +74,7 @@ def _contract_pair(
     strategy: BlueprintStrategy | None,
     result_spec: tuple[Any, ...],
 ) -> jax.Array:
-    """`step` is an einsum string that lists the pair in reverse, as `jnp.einsum_path` does."""
+    """`step` names the pair in reverse, as the path does."""
     inputs, out = step.split("->")
     named = list(zip(pair, inputs.split(",")[::-1], strict=True))
     sizes = {c: n for x, axes in named for c, n in zip(axes, x.shape, strict=True) if n != 1}
@@ -86,7 +86,7 @@ def _contract_pair(
 
 
 def _keeping(x: jax.Array, axes: str, needed: str, dtype: Any) -> tuple[jax.Array, str]:
-    """Takes the diagonals of `x`, and sums over the letters that are not `needed`."""
+    """`x` with one axis for each of its letters that is `needed`."""
     kept = "".join(dict.fromkeys(c for c in axes if c in needed))
     if kept == axes:
         return x, axes

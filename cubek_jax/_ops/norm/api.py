@@ -23,14 +23,15 @@ def rms_norm(
     epsilon: float = 1e-6,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`x / sqrt(mean(x**2) + epsilon) * scale`, over the last axis.
+    """Computes `x / sqrt(mean(x**2) + epsilon) * scale` over the last axis.
 
-    It is computed in f32 and rounded once to `x`'s dtype, whatever the scale's.
+    It computes in f32 and rounds once. The result has `x`'s shape and dtype, where Flax would
+    promote it to the scale's dtype.
 
     Args:
-        x: `[..., features]`.
-        scale: `[features]`.
-        epsilon: A constant.
+        x: `[..., features]`. The kernel takes bf16, f16 and f32.
+        scale: `[features]`, or None for no scale.
+        epsilon: A constant, which cannot be traced.
         strategy: `ck.Forced` with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
     """
     return _normalise("rms_norm", x, epsilon, strategy, scale=scale)
@@ -45,10 +46,10 @@ def layer_norm(
     epsilon: float = 1e-6,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`(x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias`, over the last axis.
+    """Computes `(x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias` over the last axis.
 
-    The variance is right even where the mean is large. `bias` is `[features]`, and the rest is as
-    in `rms_norm`.
+    The variance is accurate even if the mean is far larger than the spread. `bias` is `[features]`
+    or None. The other arguments and the result are as in `rms_norm`.
     """
     return _normalise("layer_norm", x, epsilon, strategy, scale=scale, bias=bias)
 

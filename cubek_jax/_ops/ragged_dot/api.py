@@ -35,15 +35,17 @@ def ragged_dot(
     *,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`lax.ragged_dot`: each group of neighbouring rows is multiplied by a matrix of its own.
+    """Computes `lax.ragged_dot`, the grouped matmul of a mixture of experts.
 
-    Rows past the last group give zeros, and may hold anything.
+    Each group of consecutive rows is multiplied by its own matrix, which gives
+    `[rows, out_features]`. Rows past the last group give zeros, and may hold anything. The kernels
+    take bf16, f16 and f32.
 
     Args:
         lhs: `[rows, in_features]`, sorted by group.
         rhs: `[groups, in_features, out_features]`.
-        group_sizes: `[groups]` integers, which are data. A negative size counts as 0, and the
-            groups end where the rows do.
+        group_sizes: `[groups]` integers. New sizes cause no recompilation. A negative size counts
+            as 0, and groups that run past the last row are cut short.
         precision: As in `matmul`. Exact f32 falls back to XLA.
         preferred_element_type: The result's dtype.
         group_offset: It must be None, as in JAX.
@@ -87,7 +89,7 @@ def grouped(
     precision: lax.PrecisionLike,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`signature` has "m" for the rows and "g" for the groups."""
+    """Binds the primitive. `signature` has "m" for the rows and "g" for the groups."""
     rows = a.shape[signature.inputs[0].index("m")]
     return call(
         ragged_dot_p,
@@ -102,12 +104,12 @@ def grouped(
 
 
 def _bounds(sizes: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
-    """Each group's first row, and the one after its last. No sum can overflow."""
+    """Returns each group's first row, and the row after its last, without overflow."""
     sizes = jnp.maximum(saturated_int32(sizes), 0)
     group, other = jnp.indices(sizes.shape * 2, jnp.int32)
 
     def total(is_counted: jax.Array) -> jax.Array:
-        """Unlike a scan, this can be split by the group. The rough sum shows an overflow."""
+        """Unlike a cumsum, this can be sharded by group. The float sum detects an overflow."""
         terms = jnp.where(is_counted, sizes, 0)
         exact, rough = terms.sum(1, jnp.uint32), terms.sum(1, jnp.float32)
         limit = jnp.uint32(rows)

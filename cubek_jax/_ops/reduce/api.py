@@ -23,9 +23,12 @@ from cubek_jax._runtime.frontend.dispatch import jitted
 
 type Axis = int | Sequence[int] | None
 
+_BINARY = {"sum": jnp.add, "prod": jnp.multiply, "max": jnp.maximum, "min": jnp.minimum}
+_ON_BOOLEANS = {"sum": "any", "prod": "all"}
+
 
 def _like_numpy[**P, R](function: Callable[P, R]) -> Callable[P, R]:
-    """Jits it, and lets `a=` stand for `x=`."""
+    """Jits a reduction, and lets callers pass its array as `a=`, as in NumPy."""
     dispatch = jitted(function)
 
     @functools.wraps(function)
@@ -53,13 +56,24 @@ def sum(
     out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.sum`. Floats accumulate in f32 and small integers in 32 bits, in a fixed order.
+    """Computes `jnp.sum`. Floats accumulate in f32 and small integers in 32 bits, in a fixed order.
 
-    `x` may be passed as `a`. `where` is read by the kernel, and broadcasts without being expanded.
-    `strategy` is `ck.Forced` with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
+    The reductions' kernels take bf16, f16, f32, booleans, and integers of up to 32 bits.
+
+    Args:
+        x: The array, which may also be passed as `a`.
+        axis: The axis or axes to reduce. None reduces all of them.
+        dtype: The result's dtype.
+        out: It must be None, as in JAX.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+        initial: A scalar that the reduction starts from.
+        where: A boolean array that broadcasts against `x`. Only its True elements count.
+        promote_integers: Whether narrow integers give a result of the default integer width.
+        out_sharding: The result's sharding, on a mesh with Explicit axes.
+        strategy: `ck.Forced` with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
     """
     options = dict(dtype=dtype, out=out, keepdims=keepdims, promote_integers=promote_integers)
-    return _placed(_accumulate("sum", x, axis, where, initial, strategy, **options), out_sharding)
+    return _placed(_with_initial("sum", x, axis, where, initial, strategy, **options), out_sharding)
 
 
 @_like_numpy
@@ -75,9 +89,9 @@ def prod(
     *,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.prod`. Its derivatives are right at zeros too. See `sum` for the arguments."""
+    """Computes `jnp.prod`, with derivatives that are right at zeros. Arguments are as in `sum`."""
     options = dict(dtype=dtype, out=out, keepdims=keepdims, promote_integers=promote_integers)
-    return _accumulate("prod", x, axis, where, initial, strategy, **options)
+    return _with_initial("prod", x, axis, where, initial, strategy, **options)
 
 
 @_like_numpy
@@ -91,7 +105,7 @@ def mean(
     where: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.mean`. It sums and divides in f32, and rounds once. See `sum` for the arguments."""
+    """Computes `jnp.mean` in f32, and rounds once. Arguments are as in `sum`."""
     x, options = as_array("mean", "x", x), dict(axis=axis, dtype=dtype, out=out, keepdims=keepdims)
     result = result_of(jnp.mean, x, dict(where=where), **options)
     x = _narrow(x, result.dtype)
@@ -115,8 +129,8 @@ def max(
     out_sharding: Any = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.max`. NaN propagates, and ties share the gradient. See `sum` for the arguments."""
-    largest = _extreme("max", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
+    """Computes `jnp.max`. NaN wins, and ties share the gradient. Arguments are as in `sum`."""
+    largest = _with_initial("max", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
     return _placed(largest, out_sharding)
 
 
@@ -131,8 +145,8 @@ def min(
     *,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.min`. NaN propagates, and ties share the gradient. See `sum` for the arguments."""
-    return _extreme("min", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
+    """Computes `jnp.min`. NaN wins, and ties share the gradient. Arguments are as in `sum`."""
+    return _with_initial("min", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
 
 
 @_like_numpy
@@ -144,7 +158,11 @@ def max_abs(
     where: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.max(jnp.abs(x))` in one pass, and 0 where nothing is visible. See `sum` for the rest."""
+    """Computes `jnp.max(jnp.abs(x))` in one pass. Arguments are as in `sum`.
+
+    It gives 0 if `where` keeps nothing. As in `jnp.abs`, the lowest signed integer stays negative,
+    so any other element beats it, and with `where` so does 0.
+    """
     x = as_array("max_abs", "x", x)
 
     def namesake(x: jax.Array, **options: Any) -> jax.Array:
@@ -166,7 +184,7 @@ def argmax(
     *,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.argmax`. The first NaN wins, and else the first extreme, whatever the blueprint."""
+    """Computes `jnp.argmax` over one axis or all: the first NaN, or else the first maximum."""
     return _position("argmax", x, axis, strategy, out=out, keepdims=keepdims)
 
 
@@ -179,7 +197,7 @@ def argmin(
     *,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.argmin`. The first NaN wins, and else the first extreme, whatever the blueprint."""
+    """Computes `jnp.argmin` over one axis or all: the first NaN, or else the first minimum."""
     return _position("argmin", x, axis, strategy, out=out, keepdims=keepdims)
 
 
@@ -193,9 +211,8 @@ def any(
     where: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.any`. See `sum` for the arguments."""
-    x = as_array("any", "x", x)
-    return _plain("any", jnp.any, x, axis, where, strategy, out=out, keepdims=keepdims)
+    """Computes `jnp.any`. Arguments are as in `sum`."""
+    return _plain(jnp.any, x, axis, where, strategy, out=out, keepdims=keepdims)
 
 
 @_like_numpy
@@ -208,9 +225,8 @@ def all(
     where: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jnp.all`. See `sum` for the arguments."""
-    x = as_array("all", "x", x)
-    return _plain("all", jnp.all, x, axis, where, strategy, out=out, keepdims=keepdims)
+    """Computes `jnp.all`. Arguments are as in `sum`."""
+    return _plain(jnp.all, x, axis, where, strategy, out=out, keepdims=keepdims)
 
 
 @_like_numpy
@@ -224,14 +240,15 @@ def logsumexp(
     *,
     strategy: BlueprintStrategy | None = None,
 ) -> Any:
-    """`jax.nn.logsumexp`, in one pass over `x`. See `sum` for the arguments.
+    """Computes `jax.nn.logsumexp` in one pass over `x`.
 
-    Where nothing is visible, or all is -inf, it gives -inf and a gradient of zero. With `b`, which
-    weighs the exponentials, or `return_sign`, it takes a maximum and then a sum.
+    A row that is all masked, or all -inf, gives -inf and a zero gradient. `b` weighs the
+    exponentials, and `return_sign` returns `(log(abs(sum)), sign(sum))`; either takes two passes.
+    The other arguments are as in `sum`.
     """
     x = as_array("logsumexp", "x", x)
     if b is None and not return_sign:
-        return _plain("logsumexp", jax.nn.logsumexp, x, axis, where, strategy, keepdims=keepdims)
+        return _plain(jax.nn.logsumexp, x, axis, where, strategy, keepdims=keepdims)
     namesake = functools.partial(
         result_of, jax.nn.logsumexp, x, dict(b=b, where=where), axis=axis, keepdims=keepdims
     )
@@ -255,7 +272,7 @@ def _placed(x: jax.Array, out_sharding: Any) -> jax.Array:
     return x if out_sharding is None else jax.sharding.reshard(x, out_sharding)
 
 
-def _accumulate(
+def _with_initial(
     name: str,
     x: ArrayLike,
     axis: Axis,
@@ -266,31 +283,14 @@ def _accumulate(
 ) -> jax.Array:
     x, arrays = as_array(name, "x", x), dict(where=where, initial=initial)
     result = result_of(getattr(jnp, name), x, arrays, axis=axis, **options)
-    combine, logical = {"sum": (jnp.add, "any"), "prod": (jnp.multiply, "all")}[name]
-    reduction = logical if result.dtype == jnp.bool_ else name
-    wide = result.dtype if initial is None else accumulator_dtype(result.dtype)
-    total = _reduce(reduction, _narrow(x, result.dtype), axis, where, wide, strategy)
+    combine, wide = _BINARY[name], result.dtype
+    if name in _ON_BOOLEANS:
+        x, name = _narrow(x, wide), _ON_BOOLEANS[name] if wide == jnp.bool_ else name
+        wide = wide if initial is None else accumulator_dtype(wide)
+    total = _reduce(name, x, axis, where, wide, strategy)
     if initial is not None:
-        total = combine(total, jnp.asarray(initial).astype(total.dtype))
+        total = combine(jnp.asarray(initial).astype(wide), total)
     return conform(total, result)
-
-
-def _extreme(
-    name: str,
-    x: ArrayLike,
-    axis: Axis,
-    where: ArrayLike | None,
-    initial: ArrayLike | None,
-    strategy: BlueprintStrategy | None,
-    **options: Any,
-) -> jax.Array:
-    x, arrays = as_array(name, "x", x), dict(where=where, initial=initial)
-    result = result_of(getattr(jnp, name), x, arrays, axis=axis, **options)
-    extreme = _reduce(name, x, axis, where, result.dtype, strategy)
-    if initial is not None:
-        combine = jnp.maximum if name == "max" else jnp.minimum
-        extreme = combine(jnp.asarray(initial).astype(result.dtype), extreme)
-    return conform(extreme, result)
 
 
 def _position(
@@ -305,14 +305,14 @@ def _position(
 
 
 def _plain(
-    name: str,
     namesake: Callable[..., Any],
-    x: jax.Array,
+    x: ArrayLike,
     axis: Axis,
     where: ArrayLike | None,
     strategy: BlueprintStrategy | None,
     **options: Any,
 ) -> jax.Array:
+    x = as_array(name := namesake.__name__, "x", x)
     result = result_of(namesake, x, dict(where=where), axis=axis, **options)
     return conform(_reduce(name, x, axis, where, result.dtype, strategy), result)
 

@@ -31,18 +31,17 @@ def scale_and_mask(
     fill: float = -math.inf,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`x * scale` where `mask` leaves it visible, and `fill` elsewhere.
+    """Computes `jnp.where(mask, x * scale, fill)` in one kernel.
 
-    The result has the shape and dtype of `jnp.where(mask, x * scale, fill)`, so a Python float
-    scale keeps `x`'s dtype and an f32 array widens it. The product is computed in f32 and rounded
-    once. A hidden NaN or infinity reaches neither the result nor a gradient.
+    A Python float scale keeps `x`'s dtype, and an f32 array promotes it. The product is computed in
+    f32 and rounded once. A masked NaN or infinity reaches neither the result nor a gradient.
 
     Args:
         x: The array. The kernel takes bfloat16, float16 and float32.
         scale: A scalar, which may be traced and differentiated.
         mask: A boolean array that keeps where it is True, and broadcasts against `x` without
             being expanded; or a `ck.masks.Mask` over the last two axes; or None.
-        fill: A constant. `jnp.finfo(x.dtype).min` gives a finite one.
+        fill: The constant that replaces masked elements, such as `jnp.finfo(x.dtype).min`.
         strategy: `ck.Forced` with a `ScaleAndMaskBlueprint`, or `ck.Inferred` with
             `ScaleAndMaskHints`.
     """

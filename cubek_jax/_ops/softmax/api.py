@@ -38,10 +38,10 @@ def softmax(
     scale: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jax.nn.softmax` of `x * scale`, in one kernel, computed in f32 and rounded once.
+    """Computes `jax.nn.softmax(x * scale, axis, where)` in f32, and rounds once.
 
-    A hidden element gives 0, and a hidden NaN reaches neither the result nor a gradient. A row
-    with nothing visible, or with only -inf, gives zeros and zero gradients.
+    A masked element gives 0, and a masked NaN reaches neither the result nor a gradient. A row that
+    is all masked, or all -inf, gives zeros and zero gradients. Derivatives treat -inf as masked.
 
     Args:
         x: The logits. The kernel takes bfloat16, float16 and float32.
@@ -63,7 +63,10 @@ def log_softmax(
     scale: ArrayLike | None = None,
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
-    """`jax.nn.log_softmax` of `x * scale`. It gives -inf where `softmax` gives a hidden 0."""
+    """Computes `jax.nn.log_softmax(x * scale, axis, where)`, with the arguments of `softmax`.
+
+    A masked element gives -inf, and so does every element of a row that is all -inf.
+    """
     return _normalise("log_softmax", x, axis, where, scale, strategy)
 
 
@@ -118,14 +121,14 @@ def _normalise(
 
 @functools.partial(jax.jit, static_argnums=0, inline=jax.Inline.JAX_EARLY)
 def _one(dtype: Any) -> jax.Array:
-    """Made on the device, where an eager `jnp.ones` would trip a transfer guard."""
+    """Makes a 1 on the device, because an eager `jnp.ones` would trip a transfer guard."""
     return jnp.ones((), dtype)
 
 
 def _over_several_axes(
     along: Callable[..., jax.Array], x: jax.Array, axes: list[int], keep: list[Any]
 ) -> jax.Array:
-    """Gathers them into one, where the last of them was. That is free if they are neighbours."""
+    """Merges `axes` into one axis for the kernel, which needs no copy if they are adjacent."""
     at = max(axes, default=x.ndim - 1) + 1 - len(axes)
     gathered = tuple(range(at, at + len(axes)))
 

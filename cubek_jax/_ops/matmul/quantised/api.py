@@ -70,7 +70,7 @@ def multiply(
 
 
 def _in_groups(x: jax.Array, axis: int, split: tuple[int, int]) -> jax.Array:
-    """An axis is gathered first if its shards would not be whole groups."""
+    """Reshapes `axis` into groups. It is gathered first if its shards are not whole groups."""
     sharding, spec = jax.typeof(x).sharding, spec_of(jax.typeof(x))
     for _, axes in constraints("k", spec[axis:]):
         if split[0] % math.prod(sharding.mesh.shape[name] for name in axes):
