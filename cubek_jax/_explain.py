@@ -1,4 +1,4 @@
-"""`ck.explain`: the plans of a function's calls, without running it."""
+"""`ck.explain` reports how each of our calls in a function would run, without running it."""
 
 import itertools
 import textwrap
@@ -26,7 +26,7 @@ _COLUMN_WIDTH = 38
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `explain` returns. It prints as a table.
+    """`explain` returns this report, which prints as a table.
 
     Attributes:
         device: The name of the device that was planned for.
@@ -91,7 +91,7 @@ def _calls(jaxpr: Any, site: Site) -> Iterator[Call]:
     for equation in jaxpr.eqns:
         if equation.primitive in OPERATIONS:
             for call in _calls_in(equation, site):
-                yield call._replace(plan=_with_notes(_noting_logits(call.plan, equation), equation))
+                yield call._replace(plan=_with_notes(call.plan, equation))
         for inner in core.jaxprs_in_params(equation.params):
             yield from _calls(inner, site)
 
@@ -117,15 +117,11 @@ def _calls_in(equation: Any, site: Site) -> list[Call]:
 
 
 def _with_notes(plan: Plan, equation: Any) -> Plan:
-    return replace(plan, reason=" ".join([plan.reason, *(f"({x})" for x in notes_on(equation))]))
-
-
-def _noting_logits(plan: Plan, equation: Any) -> Plan:
-    if plan.op != "softmax" or unfused.SCOPE not in str(equation.source_info.name_stack):
-        return plan
-    size = plan.problem.result.nbytes / 2**20
-    note = f"unfused attention: its logits and its weights each take {size:,.2f} MiB of memory"
-    return replace(plan, reason=f"{plan.reason} ({note})")
+    notes = notes_on(equation)
+    if plan.op == "softmax" and unfused.SCOPE in str(equation.source_info.name_stack):
+        size = f"{plan.problem.result.nbytes / 2**20:,.2f} MiB"
+        notes.insert(0, f"unfused attention: its logits and its weights each take {size} of memory")
+    return replace(plan, reason=" ".join([plan.reason, *(f"({x})" for x in notes)]))
 
 
 def _row(plan: Plan) -> tuple[str, str, str, str]:

@@ -1,4 +1,4 @@
-"""Imported first: another JAX would fail on a private name, with no word of the cause."""
+"""Refuses an unsupported JAX before any other import can fail with a less helpful error."""
 
 import jax
 

@@ -1,4 +1,4 @@
-"""Lowers a call back into Python, from a whole module or from a shard's."""
+"""Lowers a callback into Python, in a whole program or in one shard of it."""
 
 import contextlib
 import functools
@@ -11,10 +11,10 @@ from jax.interpreters import mlir
 
 
 class CallbackRelay:
-    """Lets what `custom_partitioning` lowers call back into Python.
+    """A relay lets a shard that `custom_partitioning` lowers call back into Python.
 
-    That lowering is a module of its own, made during the compile, and the executable keeps only
-    the outer module's callbacks. So the outer one gets this, which passes calls on by a number.
+    The shard is a separate module, made during the compile, and the executable keeps only the outer
+    module's callbacks. So the relay is one of those, and it forwards each call by its number.
     """
 
     def __init__(self, module: Any) -> None:
@@ -26,7 +26,7 @@ class CallbackRelay:
 
     @contextlib.contextmanager
     def catching(self, ctx: Any) -> Iterator[int]:
-        """The one callback that is lowered in here gets this relay's index, and this number."""
+        """Routes the callback that this block lowers through the relay, and yields its number."""
         callbacks = ctx.module_context.host_callbacks
         callbacks[:] = [None] * self._index
         yield len(self._callbacks)
@@ -35,7 +35,7 @@ class CallbackRelay:
 
 
 def call_back(ctx: Any, values: Any, host: Callable[..., Any], relay: CallbackRelay | None) -> Any:
-    """Lowers `host(*values)`, which gives a list of the primitive's results."""
+    """Lowers a call of `host(*values)`, which returns a list of the primitive's results."""
     with relay.catching(ctx) if relay else contextlib.nullcontext(0) as number:
         call = functools.partial(
             jax.pure_callback, lambda _, *arrays: host(*arrays), [*ctx.avals_out], np.int32(number)

@@ -1,4 +1,4 @@
-"""JAX's own Mosaic kernels, which `bench` times beside ours."""
+"""Calls JAX's own Mosaic kernels, which `bench` times beside ours. They import absl."""
 
 from typing import Any
 from unittest import mock
@@ -9,7 +9,7 @@ import jax
 def hopper_attention_peer(
     q: jax.Array, k: jax.Array, v: jax.Array, *, is_causal: bool, block_keys: int
 ) -> jax.Array:
-    """JAX's own Mosaic attention. It imports absl, takes f16 only, and applies no scale."""
+    """Runs JAX's attention kernel, which takes only f16 and applies no scale."""
     from jax.experimental.pallas.ops.gpu import attention_mgpu as peer
 
     backward: dict[str, Any] = dict.fromkeys(
@@ -33,7 +33,7 @@ def hopper_attention_peer(
 def hopper_matmul_peer(
     a: jax.Array, b: jax.Array, *, sm_count: int, warpgroups_along: str, cluster_along: str | None
 ) -> jax.Array:
-    """JAX's own Mosaic matmul, with 128x128 tiles for each of two warpgroups. It imports absl."""
+    """Runs JAX's matmul kernel, with a 128x128 tile for each of two warpgroups."""
     from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu as peer
 
     config = peer.TuningConfig(

@@ -1,1 +1,1 @@
-"""What every primitive shares: planning a call, batching, sharding, lowering and executors."""
+"""Every primitive is planned, batched, sharded, lowered and run by this package."""

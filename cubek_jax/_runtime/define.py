@@ -1,4 +1,4 @@
-"""The one way that a primitive is defined and bound."""
+"""Defines and binds our primitives, which share their rules for shapes, `vmap` and lowering."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ def define(
     jvp: Callable[..., Any] | None,
     transpose: Callable[..., Any] | None = None,
 ) -> Primitive:
-    """A primitive whose parameters are `strategy`, `placement` and its problem's fields."""
+    """Makes a primitive whose parameters are `strategy`, `placement` and its problem's fields."""
     primitive = Primitive(f"cubek_{operation.name}")
     primitive.multiple_results = operation.multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -38,7 +38,7 @@ def define(
     if transpose:
         ad.primitive_transposes[primitive] = transpose
     lower = functools.partial(lowering.lower, primitive, operation)
-    # Not inline, so that equal calls share one function and the module holds each kernel once.
+    # Calls are not inlined, so equal ones share a function and the module holds each kernel once.
     mlir.register_lowering(primitive, functools.partial(lower, False), inline=False)
     mlir.register_lowering(primitive, functools.partial(lower, True), "cuda", inline=False)
     OPERATIONS[primitive] = operation
@@ -48,7 +48,7 @@ def define(
 def call(
     primitive: Primitive, *operands: jax.Array, out_dtype: Any, strategy: object, **params: Any
 ) -> Any:
-    """Binds from a public function, under the implementation that is in force."""
+    """Binds a primitive for a public function, under the `ck.implementation` that is in force."""
     return bind(
         primitive,
         *operands,
@@ -60,9 +60,9 @@ def call(
 
 
 def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
-    """Binds from a rule, which passes on the placement of the call that it came from.
+    """Binds a primitive for a rule, which passes on the placement of the call that it transforms.
 
-    Beside the primitive's parameters, `result_spec` may say how the caller will split the result.
+    Beside the primitive's parameters, `result_spec` may say how the caller will shard the result.
     """
     operands, result_spec = tuple(vary_alike(*operands)), params.pop("result_spec", ())
     meshes = [jax.typeof(x).sharding.mesh for x in operands] + [jax.sharding.get_abstract_mesh()]
@@ -74,7 +74,7 @@ def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
 def product_rule(
     primitive: Primitive, primals: Any, tangents: Any, **params: Any
 ) -> list[jax.Array]:
-    """The terms of the tangent of a primitive that is linear in each of its first two operands."""
+    """Lists the terms of the tangent of a primitive that is bilinear in its first two operands."""
     (a, b, *others), (da, db, *_) = primals, tangents
     pairs = (pair for pair in ((da, b), (a, db)) if ad.Zero not in map(type, pair))
     return [bind(primitive, *pair, *others, **params) for pair in pairs]
@@ -83,7 +83,7 @@ def product_rule(
 def bilinear_jvp(
     primitive: Primitive, primals: Any, tangents: Any, **params: Any
 ) -> tuple[jax.Array, Any]:
-    """The JVP rule of such a primitive, if it has one result."""
+    """This is the JVP rule of a bilinear primitive with one result."""
     result = bind(primitive, *primals, **params)
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
@@ -97,12 +97,12 @@ def _bind_on_explicit_axes(
     result_spec: Sequence[Any],
     params: dict[str, Any],
 ) -> Any:
-    """The placement records the split, and the axes are made Auto. Rules then need no shardings."""
+    """Records the sharding in the placement and makes the axes Auto, so that no rule sees them."""
     operands, signature = list(map(_without_deferred_sums, operands)), params["signature"]
     specs = [jax.typeof(x).sharding.spec for x in operands]
     split = choose_split(signature, specs, result_spec)
     of_result = constraints(signature.output, result_spec)
-    # An operand's split is that of its gradient.
+    # An operand's gradient should be sharded as the operand is.
     wanted = *of_result, *itertools.chain(*map(constraints, signature.inputs, specs))
     placement = dataclasses.replace(
         params["placement"],
@@ -165,7 +165,7 @@ def _batch(
     signature: Signature,
     **params: Any,
 ) -> tuple[Any, Any]:
-    """Only the signature changes: no operand is moved, and an unmapped one is not repeated."""
+    """`vmap` changes only the signature, so no operand is transposed or broadcast."""
     at = None if all(position is None for position in positions) else 0
     if at is not None:
         signature, mapped = signature.batched(positions), mapped_mesh_axes(axis_data)

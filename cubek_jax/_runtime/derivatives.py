@@ -31,8 +31,9 @@ class Derivatives:
         signature: Signature,
         params: Mapping[str, Any],
     ) -> list[jax.Array]:
-        """Those of `results`. `changes` are those of the first of `fixed`, and may be `ad.Zero`.
+        """Returns the tangents of `results`.
 
+        `changes` are the tangents of the leading arrays in `fixed`, and may be `ad.Zero`.
         `signature` maps `fixed` to `results`, and `params` are the operation's other parameters.
         """
         wrt = tuple(at for at, x in enumerate(changes) if type(x) is not ad.Zero)

@@ -1,4 +1,4 @@
-"""Where calls run, the GPU that they are planned for, and the tuning in force."""
+"""Holds the settings in force: where calls run, the GPU to plan for, and the tuning."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def _named(source: str, name: Any) -> Executor:
 
 
 _executor = jax.make_user_context(_named(_VARIABLE, os.environ.get(_VARIABLE) or "auto"))
-_device = jax.make_user_context(H100)
+planning_for = jax.make_user_context(H100)
 _emulator = jax.make_user_context(None)
 tuned = jax.make_user_context(Table())
 
@@ -53,17 +53,13 @@ def implementation(
 
 @contextlib.contextmanager
 def _on(device: Device, executor: Executor) -> Iterator[None]:
-    with _executor(executor), _device(device):
+    with _executor(executor), planning_for(device):
         yield
-
-
-def planning_for(device: Device) -> contextlib.AbstractContextManager[None]:
-    return _device(device)
 
 
 @contextlib.contextmanager
 def emulated(device: Device, emulator: Emulate) -> Iterator[None]:
-    """In here, even a block that asks for `"auto"` or `"kernel"` is emulated."""
+    """Emulates every kernel, even inside a block that asks for `"auto"` or `"kernel"`."""
     with _on(device, emulator), _emulator(emulator), emulator.emulating(device, is_strict=False):
         yield
 
@@ -72,11 +68,11 @@ def current() -> Placement:
     executor = _executor.value
     if _emulator.value and executor.name in ("auto", "kernel", "emulate"):
         executor = _emulator.value
-    return Placement(executor, tuned.value, _device.value)
+    return Placement(executor, tuned.value, planning_for.value)
 
 
 @contextlib.contextmanager
 def restored(placement: Placement) -> Iterator[None]:
-    """Puts what `current` gave in force again, for tracing that happens later or elsewhere."""
+    """Puts a placement from `current` in force again, for tracing that happens later."""
     with _on(placement.device, placement.executor), _emulator(None), tuned(placement.tuning):
         yield

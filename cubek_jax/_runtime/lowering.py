@@ -1,4 +1,4 @@
-"""Plans a primitive's call, and lowers it: to its shards, to its kernel, or to plain XLA."""
+"""Plans a primitive's call, and lowers it to its kernel, to a call per shard, or to plain XLA."""
 
 import functools
 import warnings
@@ -22,7 +22,7 @@ from cubek_jax._runtime.sharding import partitioning
 from cubek_jax._runtime.target import KernelPlan, cuda_target, without_kernels
 from cubek_jax.errors import FallbackWarning
 
-_OTHER_GPUS = {"rocm", "oneapi", "sycl", "METAL", "mps"}  # JAX's platforms for other makers'.
+_OTHER_GPUS = {"rocm", "oneapi", "sycl", "METAL", "mps"}  # These GPUs are not NVIDIA's.
 
 
 def lower(
@@ -79,7 +79,7 @@ def warn_once(message: str) -> None:
 
 
 def _over_auto_axes(call: partitioning.SplitCall, devices: Any, mesh: Any) -> Callable[..., Any]:
-    """A shard is lowered in a module of its own, so its fences go here, where the slices are."""
+    """Puts the alignment barriers around the whole call, since a shard's module sees no slices."""
 
     def per_shard(shard: Any, *operands: jax.Array) -> Any:
         results = call.operation.per_shard(shard, *fences.promise_aligned(operands))

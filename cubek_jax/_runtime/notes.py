@@ -1,4 +1,4 @@
-"""Remarks that travel with an equation, as names of scopes, for `explain` to print."""
+"""Attaches remarks to equations, as the names of scopes, for `explain` to print."""
 
 import re
 from typing import Any

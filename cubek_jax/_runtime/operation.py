@@ -1,4 +1,4 @@
-"""An operation's parts, and the planning of one call from them."""
+"""Describes an operation, and decides whether a call of it runs a kernel or falls back to XLA."""
 
 import functools
 import importlib
@@ -25,30 +25,30 @@ from cubek_jax._runtime.target import KernelPlan, Target, local_gpu, target_of
 from cubek_jax._runtime.tuning_keys import Entry, Table, tile_kind
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
-_POOR_FIT = 1.1
+_POOR_FIT = 1.1  # A tuning for another size is ignored if its estimate is this many times worse.
 
 
 class Selector[P, Hints, Blueprint](Protocol):
-    """An operation's `selector.py`. `kernel.py` lies beside it."""
+    """Each operation's `selector.py` has these functions, and its `kernel.py` lies beside it."""
 
     @property
     def __package__(self) -> str | None: ...
 
     def infer(self, problem: P, device: Device, hints: Hints) -> Blueprint:
-        """Where the hints allow no legal blueprint, it gives one for `validate` to refuse."""
+        """Chooses a blueprint. If the hints allow no legal one, `validate` refuses the choice."""
 
     def validate(self, problem: P, device: Device, blueprint: Blueprint) -> None:
         """Raises `InvalidBlueprintError` unless the kernel can be built."""
 
     def estimate(self, problem: P, device: Device, blueprint: Blueprint) -> float:
-        """Seconds."""
+        """Estimates the kernel's run time in seconds."""
 
 
 class XlaRoutine(NamedTuple):
-    """For the problems that XLA serves by design, under every implementation."""
+    """XLA runs some problems by design, under every implementation, with a routine like this."""
 
-    reason: Callable[[Any, Device], str | None]  # None for any other problem.
-    run: Callable[..., Any]  # As `Operation.reference`.
+    reason: Callable[[Any, Device], str | None]  # It returns None for any other problem.
+    run: Callable[..., Any]  # It is called like `Operation.reference`.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,21 +58,21 @@ class Operation[P: Problem, Hints, Blueprint]:
     hints_type: type[Hints]
     blueprint_type: type[Blueprint]
     selector: Selector[P, Hints, Blueprint]
-    reference: Callable[..., Any]  # (problem, *operands)
-    per_shard: Callable[..., Any]  # (Shard, *operands)
-    multiple_results: bool = False  # Those two and the kernel then return lists.
-    is_dot: bool = False  # Policies that save dots save it, and a split sum of it can be scattered.
+    reference: Callable[..., Any]  # It takes the problem and the operands, and uses plain JAX.
+    per_shard: Callable[..., Any]  # It takes a `Shard` and that shard's operands.
+    multiple_results: bool = False  # If so, those two functions and the kernel return lists.
+    is_dot: bool = False  # Checkpoint policies save a dot, and its sum can be reduce-scattered.
     xla_routine: XlaRoutine | None = None
-    # Whether the kernel takes far less than XLA. Then `"auto"` runs it on every GPU.
+    # If the kernel needs far less memory than XLA, `"auto"` runs it on every GPU.
     saves_memory: Callable[[P], bool] = lambda problem: False
 
     def kernel(self, plan: KernelPlan[P, Blueprint], *operands: Any) -> Any:
-        """It is imported only now, so that plain XLA never depends on Pallas."""
+        """Traces the kernel. It is imported only now, so that plain XLA never depends on Pallas."""
         module = importlib.import_module(".kernel", self.selector.__package__)
         return module.run(plan, *operands)
 
     def problem(self, avals: Sequence[Any], **params: Any) -> P:
-        """`params` may be all of the primitive's, of which two are not the problem's."""
+        """Builds a call's problem from its operands' types and the primitive's parameters."""
         pairs = itertools.zip_longest(avals, params.get("slices", ()))
         operands = tuple(ArrayType((part or aval).shape, aval.dtype.name) for aval, part in pairs)
         params = {k: v for k, v in params.items() if k not in ("strategy", "placement")}
@@ -93,7 +93,7 @@ class Operation[P: Problem, Hints, Blueprint]:
         return strategy
 
     def check(self, problem: P, strategy: BlueprintStrategy, placement: Placement) -> None:
-        """Raises now, at trace time, what can be known before the device is."""
+        """Raises at trace time the errors that do not depend on where the program will run."""
         if placement.executor.falls_back and not _has_constraints(strategy):
             return
         try:
@@ -127,7 +127,7 @@ class Operation[P: Problem, Hints, Blueprint]:
                 reason = f"it is too large for one kernel, so split the call ({error})"
             elif executor.falls_back and _serves_an_h100(self, problem, strategy):
                 reason = f"its strategy suits an H100, and not {device} ({error})"
-                if self.saves_memory(problem):  # XLA may not fit, nor serve the gradients' kernels.
+                if self.saves_memory(problem):  # XLA might run out of memory, so a kernel runs.
                     usual = self.plan(problem, Inferred(), placement, target)
                     return replace(usual, reason=f"{usual.reason}, as {reason}", _is_fallback=True)
             else:
@@ -153,7 +153,7 @@ class Operation[P: Problem, Hints, Blueprint]:
     def why_left_to_xla(
         self, problem: P, strategy: BlueprintStrategy, placement: Placement, target: Target
     ) -> str | None:
-        """Why `"auto"` chooses XLA on a GPU for which no kernel has been shown to be faster."""
+        """Says why `"auto"` chooses XLA, on a GPU for which the kernels have not been tuned."""
         executor, device = placement.executor, target.device
         if device.arch.is_tuned or self.saves_memory(problem) or target.assumes_tuning:
             return None

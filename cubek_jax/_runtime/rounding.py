@@ -1,4 +1,4 @@
-"""Rounding that XLA cannot skip, and subtraction that does not round."""
+"""These functions round in ways that XLA cannot skip, and subtract without rounding."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 
 
 def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """`x` in at least f32, with only the digits of `dtype`.
+    """Returns `x` in at least f32, rounded to the digits of `dtype`.
 
     A cast is not enough: where XLA fuses the producer of a 16-bit array, it skips the rounding.
     """
@@ -20,15 +20,15 @@ def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def as_float16(x: jax.Array) -> jax.Array:
-    """An f32 array with f16's range as well as its digits. XLA would drop a cast there and back."""
+    """Rounds f32 to the range and digits of f16. XLA would drop a cast there and back."""
     subnormal = jnp.round(x * 2.0**24) * 2.0**-24
     return jnp.where(abs(x) < 2.0**-14, subnormal, lax.reduce_precision(x, 5, 10))
 
 
 def shared_offset(x: jax.Array, axis: int, where: jax.Array | None = None) -> jax.Array:
-    """A number near the mean along `axis`, which can be taken from each element exactly.
+    """Returns a number near the mean along `axis` that each element can subtract exactly.
 
-    Taking it makes no element larger. So it is zero unless they are finite and of one sign.
+    Subtracting it makes no element larger, so it is zero unless all are finite and of one sign.
     """
     wide = rounded(lax.stop_gradient(x), x.dtype)
     counted = jnp.broadcast_to(True if where is None else where, x.shape)

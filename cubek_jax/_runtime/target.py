@@ -1,4 +1,4 @@
-"""The device that a call is planned for, and what its kernel is built from."""
+"""Finds the GPU that a call is planned for, and whether our kernels can run on it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +13,17 @@ from cubek_jax._runtime.compiler import toolkit
 
 @dataclass(frozen=True)
 class Target:
-    """`device` is an H100 wherever there is no GPU to describe, and `obstacle` then says why."""
+    """Any `obstacle` says why no kernel can run. With no GPU to describe, `device` is an H100."""
 
     device: Device = H100
     obstacle: str | None = None
-    # Whether `"auto"` is to plan every kernel, as it would if all were tuned.
+    # If this is set, `"auto"` plans every kernel, as it would if all were tuned.
     assumes_tuning: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelPlan[P: Problem, Blueprint]:
-    """All that a kernel is built from."""
+    """A kernel is built from these fields and nothing else."""
 
     name: str
     problem: P
@@ -37,7 +37,7 @@ def without_kernels(kind: str) -> Target:
 
 
 def target_of(gpu: Any) -> Target:
-    """For a JAX device, which need not be present."""
+    """Describes a JAX device, which need not be present on this machine."""
     if not (device := described(gpu)):
         return without_kernels(gpu.device_kind)
     served = served_gpu() if any(x is gpu for x in jax.local_devices()) else None
@@ -48,13 +48,13 @@ def target_of(gpu: Any) -> Target:
 
 
 def served_gpu() -> Device | None:
-    """Mosaic assembles every kernel of a process for the GPU of its first. So one GPU decides."""
+    """Picks the local GPU that kernels run on, as Mosaic serves one architecture per process."""
     gpus = filter(None, map(described, jax.local_devices()))
     return max(gpus, key=lambda gpu: gpu.arch.is_tuned, default=None)
 
 
 def cuda_target(ctx: Any) -> Target | None:
-    """The GPU that a module is being lowered for, or None if it is exported for an unnamed one."""
+    """Finds the GPU that a program is lowered for, or None in an export for an unnamed GPU."""
     abstract = ctx.avals_out[0].sharding.mesh.abstract_device
     for gpu in (x for x in devices_of(ctx) if x.platform in ("gpu", "cuda")):
         # Under shard_map only the kind of the device is known.
@@ -64,7 +64,7 @@ def cuda_target(ctx: Any) -> Target | None:
 
 
 def local_gpu() -> Any:
-    """JAX's default device if it runs our kernels, else None."""
+    """Returns JAX's first local device if it runs our kernels, and otherwise None."""
     device = jax.local_devices()[0]
     return None if target_of(device).obstacle else device
 

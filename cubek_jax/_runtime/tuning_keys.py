@@ -1,4 +1,4 @@
-"""Timed blueprints, and the keys that they are found by."""
+"""Stores the blueprints that autotuning has timed, and finds them by a call's key."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cubek_jax._arch import Device
 from cubek_jax._core import AutotuneLevel, BlueprintStrategy, Problem
 
-# Finest first, which is the order of a look-up.
+# Sizes are rounded up to a power of these bases. A look-up tries the finest level first.
 _BASES = {
     AutotuneLevel.FULL: None,
     AutotuneLevel.EXTENSIVE: Fraction(3, 2),
@@ -23,7 +23,7 @@ class Key(NamedTuple):
 
     op: str
     device: str
-    layout: str  # The signature, the dtypes, the problem's variant and any hints.
+    layout: str  # It spells the signature, the dtypes, the problem's variant and any hints.
     sizes: tuple[int, ...]
     level: AutotuneLevel
 
@@ -35,7 +35,7 @@ class Timing(NamedTuple):
 
 class Entry(NamedTuple):
     key: Key
-    timed_sizes: tuple[int, ...]  # The key's, before they were bucketed.
+    timed_sizes: tuple[int, ...]  # These are the key's sizes before they were rounded up.
     winner: Timing
     candidates: tuple[Timing, ...] = ()
 
@@ -46,7 +46,7 @@ def tile_kind(blueprint: Any) -> Any:
 
 
 def bucket(size: int, level: AutotuneLevel) -> int:
-    """The whole part of the least power of the level's base that is `size` or more."""
+    """Rounds `size` up to a power of the level's base, and drops any fraction."""
     if not (base := _BASES[level]):
         return size
     power = Fraction(1)
@@ -69,13 +69,13 @@ def key_of(
 
 @dataclass(frozen=True)
 class Table:
-    """It is a parameter of primitives, so it hashes quickly and prints briefly."""
+    """A tuning's table is a parameter of primitives, so it hashes quickly and prints briefly."""
 
     entries: frozenset[Entry] = frozenset()
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "Table":
-        """Of two entries with one key, the later stays."""
+        """Builds a table, in which the later of two entries with one key wins."""
         return cls(frozenset({entry.key: entry for entry in entries}.values()))
 
     def __repr__(self) -> str:

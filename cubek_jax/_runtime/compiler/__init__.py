@@ -1,1 +1,1 @@
-"""Compiling for a GPU that is not there, and what the compiler must not be asked to do."""
+"""Compiles kernels with no GPU present, and guards against the compiler's known faults."""

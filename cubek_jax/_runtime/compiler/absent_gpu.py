@@ -1,4 +1,4 @@
-"""The devices that XLA compiles for when no GPU is present."""
+"""Makes devices that XLA can compile for when no GPU is present."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ from jax.experimental import topologies
 
 from cubek_jax._arch import Device, device_named
 
-# XLA's description of a GPU, as a text protobuf.
+# XLA takes its description of a GPU as a text protobuf.
 _TARGET_CONFIG = """
 platform_name: "CUDA"
 device_description_str: "{device.kind}"
@@ -51,7 +51,7 @@ def target_config(device: Device) -> str:
 
 @functools.cache  # Each call makes a new client, and the devices of two clients do not mix.
 def devices(name: str, count: int) -> Any:
-    jax.devices()  # Loads the plugins.
+    jax.devices()  # This loads the plugins.
     try:
         topology = topologies.get_topology_desc(
             platform="cuda",

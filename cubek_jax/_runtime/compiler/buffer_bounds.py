@@ -19,7 +19,7 @@ _BARRIER_TYPE = "i64"  # A copy names its barrier too, which the emulator checks
 
 
 def label(module: Any) -> None:
-    """An access whose address cannot be followed keeps its location, and is not checked."""
+    """Labels each access with its buffer. One whose address cannot be followed is not checked."""
     with module.context:
         meant: dict[Any, dict[int, range]] = collections.defaultdict(dict)
         for view, bounds in _buffers(module):
@@ -34,7 +34,7 @@ def label(module: Any) -> None:
 
 
 def _buffers(module: Any) -> Iterator[tuple[Any, range]]:
-    """Each view of the block's shared memory, with its bytes."""
+    """Yields each view of the block's shared memory, with its range of bytes."""
     wholes = []
 
     def visit(operation: Any) -> Any:
@@ -53,7 +53,7 @@ def _buffers(module: Any) -> Iterator[tuple[Any, range]]:
 
 
 def _accesses(view: Any) -> Iterator[tuple[Any, int]]:
-    """The operations that reach memory through a value made from `view`, with that operand."""
+    """Yields each operation that reaches memory through `view`, with that operand's number."""
     pending, seen = [view], set()
     while pending:
         for use in pending.pop().uses:
@@ -67,7 +67,7 @@ def _accesses(view: Any) -> Iterator[tuple[Any, int]]:
 
 
 def _is_access(operation: Any) -> bool:
-    """What it gives, if anything, is data and no address."""
+    """An access returns data or nothing, where other operations return another address."""
     if operation.name == "llvm.inline_asm":
         return any(x in operation.attributes["asm_string"].value for x in ("[", "wgmma"))
     return not operation.results or any(x in operation.name for x in ("load", "ldmatrix", "atomic"))

@@ -1,4 +1,4 @@
-"""Compiles one Mosaic GPU module to what a GPU would be given."""
+"""Compiles one Mosaic GPU module to PTX and machine code, in a worker process and with no GPU."""
 
 import atexit
 import hashlib
@@ -28,9 +28,9 @@ _PARTS = re.compile(
 
 class Compiled(NamedTuple):
     ptx: str
-    log: str  # What ptxas printed.
-    machine_code: str  # Empty unless it was asked for.
-    host: str  # The LLVM IR that builds the TMA descriptors and launches the kernel.
+    log: str  # ptxas printed this.
+    machine_code: str  # It is empty unless `disassembled` made it.
+    host: str  # This LLVM IR builds the TMA descriptors and launches the kernel.
 
     @property
     def name(self) -> str:
@@ -38,12 +38,12 @@ class Compiled(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """Those that a thread starts with."""
+        """Each thread starts with this many registers."""
         return _figure(r"Used (\d+) registers", self.log)
 
     @property
     def shared_memory_bytes(self) -> int:
-        """What the launch asks for, after its grid, cluster and block."""
+        """The launch passes this figure after the sizes of its grid, cluster and block."""
         return _figure(rf"call \w+ @{_LAUNCH}\(ptr [^,]*(?:, i32 [^,]*){{9}}, i32 (\d+)", self.host)
 
     @property
@@ -97,7 +97,7 @@ class _Worker:
         self._process.wait()
 
 
-_workers: dict[str, _Worker] = {}  # By the compute capability: a process compiles for only one.
+_workers: dict[str, _Worker] = {}  # Each compute capability needs a process of its own.
 _lock = threading.RLock()
 
 
@@ -114,7 +114,7 @@ def _capability(device: str) -> str:
 
 
 def fingerprint(module: Any, device: str) -> str:
-    """Without source locations, so that a kernel is compiled once wherever it is called from."""
+    """Hashes a module without source locations, so that it is compiled once for all its callers."""
     text = module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True)
     return _key(text.encode(), device)
 
@@ -127,7 +127,7 @@ def _key(module: bytes, device: str) -> str:
 
 
 def compile_module(key: str, device: str, serialise: Callable[[], dict[str, Any]]) -> Compiled:
-    """`key` is the module's fingerprint, and `serialise` gives the attributes of its call."""
+    """Compiles the module with fingerprint `key`. `serialise` gives its call's attributes."""
     return _cached(f"{key}.ptx", lambda: _printed(device, serialise(), {}))
 
 
@@ -146,7 +146,7 @@ def disassembled(attributes: dict[str, Any], device: str) -> Compiled:
 
 
 def _cached(name: str, printed: Callable[[], str]) -> Compiled:
-    """Beside JAX's persistent compilation cache, if that is on and local."""
+    """Keeps the compiler's output in JAX's persistent compilation cache, if it is on and local."""
     folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
     if not folder or "://" in folder:
         return _parts(printed())
@@ -161,7 +161,7 @@ def _cached(name: str, printed: Callable[[], str]) -> Compiled:
 
 
 def call_attributes(call: Any) -> dict[str, Any]:
-    """Those of a kernel's custom call, as values that a worker can be sent."""
+    """Reads the attributes of a kernel's custom call, as values that a worker can be sent."""
     config = {entry.name: entry.attr for entry in call.attributes["mhlo.backend_config"]}
     return {name: getattr(x, "value_bytes", None) or x.value for name, x in config.items()}
 

@@ -1,4 +1,4 @@
-"""The CUDA toolkit's programs on this machine, and the releases that miscompile kernels."""
+"""Finds the CUDA toolkit's programs, and detects the releases that miscompile kernels."""
 
 import functools
 import importlib.metadata
@@ -16,7 +16,7 @@ _BUILD_OF_12_9_1 = 86  # Its ptxas says 12.9.86, and that of CUDA 12.9.0 says 12
 
 
 def programs(name: str) -> list[Path]:
-    """Each copy, best first. JAX looks only among pip's packages once there is any of CUDA's."""
+    """Lists the copies of a program, best first. JAX's own search can miss those outside pip."""
     on_path = shutil.which(name)
     roots = [
         os.environ.get("MOSAIC_GPU_CUDA_ROOT"),

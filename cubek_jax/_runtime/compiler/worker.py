@@ -1,4 +1,4 @@
-"""A process that compiles Mosaic GPU modules, and sends back what the compiler prints of them.
+"""This process compiles Mosaic GPU modules, and sends back what the compiler prints about them.
 
 Mosaic gives its PTX only on the standard output, or beside a log that doubles the compile time.
 It also fixes a process's architecture, and some of its failures abort. So this is a process of its
@@ -18,8 +18,8 @@ from jax.experimental import topologies
 
 
 def _compile(gpu: Any, attributes: dict[str, Any]) -> None:
-    """The module holds its own types, so the call's do not matter."""
-    attributes |= {"kernel_hash": os.urandom(32)}  # Or a kernel seen before would print nothing.
+    """Compiles a call of the kernel. The module holds its own types, so any result type does."""
+    attributes |= {"kernel_hash": os.urandom(32)}  # A known hash would print nothing.
     call = jax.ffi.ffi_call("mosaic_gpu_v2", jax.ShapeDtypeStruct((), "int32"))
     sharding = jax.sharding.make_single_device_sharding(gpu)
     jax.jit(lambda: call(**attributes), out_shardings=sharding).lower().compile()
@@ -44,7 +44,7 @@ def _serve() -> None:
             return
         try:
             if gpu is None:  # The first request describes the GPU.
-                jax.devices()  # Loads the plugins.
+                jax.devices()  # This loads the plugins.
                 (gpu,) = topologies.get_topology_desc(
                     platform="cuda", target_config=request, topology="1x1x1"
                 ).devices

@@ -28,16 +28,16 @@ from cubek_jax.errors import KernelUnavailableError
 _KEPT_KERNELS = 256
 _LIMITS = "version", "shared_memory_bytes", "sm_threads"
 
-_kernels: dict[str, kernel.Kernel] = {}  # By fingerprint, the most recently used last.
+_kernels: dict[str, kernel.Kernel] = {}  # The most recently used fingerprint comes last.
 _lock = threading.Lock()
 _relay: contextvars.ContextVar[Any] = contextvars.ContextVar("relay", default=None)
-_cancels: set[threading.Event] = set()  # One for each kernel that has been called.
+_cancels: set[threading.Event] = set()  # Each kernel that is running or queued has one.
 _thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="cubek_emulator")
 PATCHES = Patches(lambda: hooks.patches(_lower, _stand_in))
 
 
 class EmulatorUnavailableError(KernelUnavailableError, CompilerUnavailableError):
-    """Either base catches it."""
+    """The emulator needs the CUDA compiler. Callers may catch either base class."""
 
 
 def require_emulator(device: Device) -> None:
@@ -51,7 +51,7 @@ def require_emulator(device: Device) -> None:
 
 @contextlib.contextmanager
 def emulating(device: Device, relay: Any, **settings: Any) -> Iterator[None]:
-    """Kernels traced in here, and their derivatives, are emulated with these `Settings`."""
+    """Emulates the kernels that this block traces, and their derivatives, with these `Settings`."""
     # A new thread takes its parent's floating-point mode, and XLA's threads flush subnormals.
     _thread.submit(int)
     mark = json.dumps({"device": device.name, "sm_count": device.sm_count, **settings})
@@ -72,7 +72,7 @@ def plain_faults() -> Iterator[None]:
         for cancel in list(_cancels):
             cancel.set()
         raise
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # The second, from jit's fast path.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # jit's fast path raises the second.
         if str(error).rstrip(": \n").endswith("KeyboardInterrupt"):
             raise KeyboardInterrupt from None
         _, found, message = str(error).rpartition(f"{KernelFaultError.__name__}: ")
@@ -108,21 +108,20 @@ def _lower(
     return call_back(ctx, values, host, _relay.get())
 
 
-def _attributes(module: Any, emit_call: Callable[[], Any], has_bounds: bool) -> dict[str, Any]:
-    if has_bounds:
-        buffer_bounds.label(module)
-    call = emit_call()
-    attributes = ptx.call_attributes(call)
-    call.erase()
-    return attributes
-
-
 def _load(
     module: Any, device: str, emit_call: Callable[[], Any], *, has_bounds: bool
 ) -> kernel.Kernel:
     """Only our kernels get bounds, since another's may reach from one buffer into the next."""
     key = ptx.fingerprint(module, device) + ".bounded" * has_bounds
-    serialise = functools.partial(_attributes, module, emit_call, has_bounds)
+
+    def serialise() -> dict[str, Any]:
+        if has_bounds:
+            buffer_bounds.label(module)
+        call = emit_call()
+        attributes = ptx.call_attributes(call)
+        call.erase()
+        return attributes
+
     with _lock:
         if not (loaded := _kernels.pop(key, None)):
             code = ptx.compile_module(key, device, serialise)

@@ -1,4 +1,4 @@
-"""The ways to run a call: one executor for each name that `ck.implementation` takes.
+"""An executor runs a call, and there is one for each name that `ck.implementation` takes.
 
 Each imports its machinery when it is first used, so that one that breaks spoils no other.
 """
@@ -20,7 +20,7 @@ from cubek_jax._runtime.execution.settings import default_settings
 from cubek_jax._runtime.target import KernelPlan, Target
 from cubek_jax.errors import KernelUnavailableError
 
-type Kernel = Callable[..., Any]  # (KernelPlan, *operands)
+type Kernel = Callable[..., Any]  # It takes a `KernelPlan` and the operands.
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Executor:
     """Runs the kernel on the GPU. The other executors say how they differ from that."""
 
     name: ClassVar[str] = "kernel"
-    falls_back: ClassVar[bool] = False  # To plain XLA, where there is no kernel.
-    runs_on_host: ClassVar[bool] = False  # In a callback, whatever the platform.
+    falls_back: ClassVar[bool] = False  # If so, plain XLA runs a call that no kernel can.
+    runs_on_host: ClassVar[bool] = False  # If so, kernels run in a callback on any platform.
 
     @property
     def why_no_kernel(self) -> str | None:
-        """For one that never runs a kernel."""
+        """An executor that never runs a kernel gives its reason here."""
         return None
 
     def require(self, device: Device) -> None:
@@ -44,13 +44,13 @@ class Executor:
         return found or Target(planned)
 
     def limited(self, device: Device) -> Device:
-        """The device, as far as this executor can stand in for it."""
+        """Returns the device without the features that this executor lacks."""
         return device
 
     def for_shards(self, module: Any = None) -> "Executor":
         """Shards never fall back, since a kernel's partial results and XLA's may differ.
 
-        `module` is the whole program's, if XLA will ask for the shards while it compiles.
+        `module` is the whole program's context, if XLA will ask for the shards while it compiles.
         """
         return Executor()
 

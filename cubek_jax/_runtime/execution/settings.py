@@ -1,4 +1,4 @@
-"""JAX's settings while a kernel is traced."""
+"""Resets JAX's settings while a kernel is traced."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""What the public functions do before they bind a primitive."""
+"""The public functions use this package before they bind a primitive."""

@@ -1,4 +1,4 @@
-"""What the public functions do to their arguments before binding a primitive."""
+"""Checks and converts the public functions' arguments, and gives their results JAX's types."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from cubek_jax.masks import Mask
 
 
 def as_array(function: str, name: str, value: Any) -> jax.Array:
-    """Like `jnp`, refuses lists, which would be traced element by element."""
+    """Like `jnp`, this refuses lists, which would be traced element by element."""
     is_scalar = isinstance(value, int | float | complex | np.generic)
     if not (
         is_scalar or isinstance(value, jax.Array | np.ndarray) or hasattr(value, "__jax_array__")
@@ -38,7 +38,7 @@ def as_scale(function: str, value: Any) -> jax.Array:
 def result_of(
     namesake: Callable[..., Any], first: jax.Array, arrays: dict[str, Any], **options: Any
 ) -> Any:
-    """The shape and dtype that JAX's own function gives. Bad arguments raise as they do there."""
+    """Returns the result type of JAX's own function, which also raises for bad arguments."""
     for name, value in arrays.items():
         if isinstance(value, Mask):
             raise TypeError(
@@ -49,7 +49,7 @@ def result_of(
 
 
 def spec_of(result: Any) -> tuple[Any, ...]:
-    """How Explicit axes split each axis of `result`."""
+    """Returns the Explicit mesh axes that shard each axis of `result`."""
     return tuple(result.sharding.spec.partitions) if result.sharding is not None else ()
 
 
@@ -64,7 +64,7 @@ def conform(x: jax.Array, result: jax.ShapeDtypeStruct, out_sharding: Any = None
 
 
 def drop_broadcast_axes(x: jax.Array, axes: str, shape: Sequence[int]) -> tuple[jax.Array, str]:
-    """`x` without the axes that would be stretched to `shape`, and the letters of the rest."""
+    """Drops the axes of `x` that would broadcast to `shape`, and returns the letters left too."""
     axes, shape = axes[len(axes) - x.ndim :], shape[len(shape) - x.ndim :]
     stretched = [i for i, size in enumerate(shape) if x.shape[i] != size]
     return lax.squeeze(x, stretched), "".join(c for i, c in enumerate(axes) if i not in stretched)
@@ -77,7 +77,7 @@ def broadcast(x: jax.Array, axes: str, result_axes: str, shape: tuple[int, ...])
 
 
 def summed_to(x: jax.Array, axes: str, result_axes: str) -> jax.Array:
-    """The transpose of `broadcast`."""
+    """Sums over the axes that the result lacks, which is the transpose of `broadcast`."""
     x = lax.reduce_sum(x, [at for at, c in enumerate(axes) if c not in result_axes])
     kept = [c for c in axes if c in result_axes]
     return x.transpose([kept.index(c) for c in result_axes])
@@ -111,13 +111,13 @@ def saturated_int32(x: jax.Array) -> jax.Array:
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype:
-    """f32 for the narrower floats, and otherwise `dtype`."""
+    """Widens floats that are narrower than f32 to f32, and keeps any other dtype."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
     return jnp.dtype(jnp.float32 if is_narrow else dtype)
 
 
 def on_auto_axes(function: Callable[..., Any], *arguments: Any, spec: Any = None) -> Any:
-    """For indexing that Explicit axes would refuse. Results are replicated, or split by `spec`."""
+    """Runs indexing that Explicit axes would refuse. Results are replicated, or follow `spec`."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments)]
     mesh = next((x for x in (*meshes, jax.sharding.get_abstract_mesh()) if x.explicit_axes), None)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

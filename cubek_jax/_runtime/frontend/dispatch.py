@@ -12,16 +12,11 @@ import numpy as np
 from cubek_jax._compat.tracing import may_inline
 from cubek_jax._core import BlueprintStrategy
 
-# These must be concrete, even if they are given as arrays.
-_OPTIONS = {"axis", "keepdims", "fill", "dimension_numbers", "optimize", "activation", "precision"}
-_OPTIONS |= {"is_causal", "return_residual", "local_window_size", "logits_soft_cap"}
-_OPTIONS |= {
-    "promote_integers",
-    "return_sign",
-    "out",
-    "return_logsumexp",
-    "epsilon",
-    "dropout_rate",
+# These arguments must be concrete, even if they are given as arrays.
+_OPTIONS = {
+    *("axis", "keepdims", "fill", "dimension_numbers", "optimize", "activation", "precision"),
+    *("is_causal", "return_residual", "local_window_size", "logits_soft_cap", "dropout_rate"),
+    *("promote_integers", "return_sign", "out", "return_logsumexp", "epsilon"),
 }
 _IMMUTABLE = type(None), int, float, str, np.generic, np.dtype, type, enum.Enum
 _IMMUTABLE += BlueprintStrategy, jax.P, jax.sharding.Sharding  # type: ignore[assignment]
@@ -30,10 +25,10 @@ _IMMUTABLE += BlueprintStrategy, jax.P, jax.sharding.Sharding  # type: ignore[as
 def jitted[**P, R](
     function: Callable[P, R], is_constant: Callable[[str, Any], bool] = lambda name, value: False
 ) -> Callable[P, R]:
-    """Arrays and numbers are traced, but for numbers of which `is_constant(name, value)` holds.
+    """Traces the arrays, and the numbers for which `is_constant(name, value)` does not hold.
 
-    The rest is the cache's key. A call with anything that could change unseen, such as a list or a
-    mask object, goes to `function` itself, which also gives the errors for bad arguments.
+    The other arguments are static. A call with anything mutable, such as a list or a mask object,
+    goes to `function` itself, which also gives the errors for bad arguments.
     """
     positional = inspect.signature(function).parameters.items()
     names = dict(enumerate(name for name, x in positional if x.kind <= x.POSITIONAL_OR_KEYWORD))
@@ -70,7 +65,7 @@ def jitted[**P, R](
 
 
 def _spelling(value: Any) -> object:
-    """What tells apart values that are equal, as 1 and True or 0.0 and -0.0 are."""
+    """Tells equal values apart, such as 1 and True or 0.0 and -0.0. A mutable one gives None."""
     if type(value) is tuple:
         parts = tuple(map(_spelling, value))
         return None if None in parts else parts

@@ -1,1 +1,1 @@
-"""Passes over a lowered module that take out needless copies around kernels."""
+"""These passes remove needless copies around the kernels of a lowered module."""

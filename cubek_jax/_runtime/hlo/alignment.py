@@ -1,7 +1,8 @@
-"""Moves the kernels' fences past the slices that are aligned, so that those cost no copy.
+"""Moves alignment barriers past the slices that are aligned, so that those cost no copy.
 
+Each operand and result of a kernel has such a barrier, which `_kernels/common/fences.py` explains.
 A lowering rule cannot do this. It sees neither its results' users nor past its function's
-arguments, and it serves every equal call. So this runs on the finished module. A fence stays
+arguments, and it serves every equal call. So this runs on the finished module. A barrier stays
 wherever nothing is proved, since XLA's simplifier can make a slice out of many things.
 """
 
@@ -16,12 +17,12 @@ from jax.extend.mlir.dialects import func, stablehlo
 from cubek_jax._kernels.common import fences
 from cubek_jax._runtime.hlo.slices import window_read, window_written
 
-type Use = tuple[Any, int]  # An operation, and the number of one of its operands.
+type Use = tuple[Any, int]  # A use is an operation and the number of one of its operands.
 
 _SHARD_MAP = "sdy.manual_computation"
 _VIEWS = ("stablehlo.reshape", "stablehlo.bitcast_convert", "sdy.sharding_constraint")
 _UPDATES = ("stablehlo.dynamic_update_slice", "stablehlo.scatter")
-# Their results are in memory in any case, so a fence after one keeps XLA from no fusion.
+# These operations write their results to memory anyway, so a barrier after one prevents no fusion.
 _IN_MEMORY = (
     *_UPDATES,
     "stablehlo.custom_call",
@@ -33,10 +34,10 @@ _IN_MEMORY = (
 
 @dataclass(frozen=True)
 class _Path:
-    """What lies between a fence and the value that a search has come to."""
+    """A path records what lies between a barrier and the value that a search has reached."""
 
     shards: int
-    calls: tuple[Any, ...] = ()  # Those that it has entered and not left.
+    calls: tuple[Any, ...] = ()  # The search has entered these calls and not left them.
     has_window: bool = False
 
 
@@ -68,10 +69,10 @@ def admit_aligned_slices(module: Any, *, is_export: bool) -> None:
 
 
 class _Program:
-    """Each search gives the places that serve in a fence's stead, or None if it should stay."""
+    """`before` and `after` return the places that a barrier moves to, or None if it must stay."""
 
     def __init__(self, module: Any, is_export: bool) -> None:
-        self._is_export = is_export  # Then its results may go anywhere.
+        self._is_export = is_export  # An export's caller may write the results anywhere.
         self._functions = {x.sym_name.value: x for x in find(module, func.FuncOp)}
         self._callers = defaultdict(list)
         for call in find(module, func.CallOp):
@@ -120,7 +121,7 @@ class _Program:
         return None
 
     def _sources(self, value: Any, op: Any, path: _Path) -> list[tuple[Use, _Path]]:
-        """The uses whose buffer `value` is, by another name. `op` makes it or has its block."""
+        """Lists the earlier uses of the buffer of `value`, a result or a block argument of `op`."""
         is_result = isinstance(value, ir.OpResult)
         number = value.result_number if is_result else value.arg_number
         if isinstance(op, func.FuncOp):
@@ -134,7 +135,7 @@ class _Program:
         return [((op, 0), path)] if _is_view(op, path) else []
 
     def _sinks(self, op: Any, number: int, path: _Path) -> list[tuple[Any, _Path]]:
-        """The values that are the buffer of that operand of `op`, by another name."""
+        """Lists the later values that share the buffer of operand `number` of `op`."""
         name, parent = op.operation.name, op.operation.parent.opview
         if isinstance(op, func.ReturnOp):
             return [(call.results[number], rest) for call, rest in self._leave(parent, path)]
@@ -158,7 +159,7 @@ class _Program:
 
 
 def _merged[T](branches: list[tuple[T, list[T] | None]], path: _Path) -> list[T] | None:
-    """Of a function's several callers, those that prove nothing get a fence of their own."""
+    """Joins the searches through a function's callers. One that proves nothing gets a barrier."""
     proved = [places is not None for _, places in branches]
     if not (all(proved) if path.has_window else any(proved)):
         return None

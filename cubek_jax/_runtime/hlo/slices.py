@@ -8,22 +8,22 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-# In bytes. TMA and vector accesses need only 16, but Mosaic promises the compiler this much, and
+# TMA and vector accesses need only 16 bytes, but Mosaic promises the compiler this many, and
 # LLVM then adds small offsets to a pointer with `or`.
 ALIGNMENT = 256
-_DEEPEST_INDEX = 8  # How far an index's arithmetic is followed.
+_DEEPEST_INDEX = 8  # An index's arithmetic is followed through this many operations.
 
 
 @dataclass(frozen=True)
 class Window:
-    """A box in an array. Along each axis it starts at some multiple of that axis's `steps`."""
+    """A window is a box in an array, which starts at a multiple of each axis's step."""
 
-    array: Any  # A ranked tensor type.
+    array: Any  # This is the array's MLIR type.
     extents: Sequence[int]
     steps: Sequence[int]
 
     def is_aligned(self, shards: int) -> bool:
-        """Contiguous, and aligned however XLA orders the cut axes or splits it into `shards`."""
+        """Says whether it is contiguous and aligned, however XLA lays it out or shards it."""
         shape = self.array.shape
         cut = [axis for axis, extent in enumerate(self.extents) if extent < shape[axis]]
         if not cut:
@@ -48,7 +48,7 @@ def window_read(op: Any) -> Window | None:
 
 
 def window_written(op: Any, operand_number: int) -> Window | None:
-    """Where `op` puts that operand, if it is an update."""
+    """Returns the window that `op` writes that operand to, if `op` is an update."""
     if isinstance(op, stablehlo.DynamicUpdateSliceOp) and operand_number == 1:
         return _clamped(op.operand.type, op.update.type.shape, op.start_indices)
     if isinstance(op, stablehlo.ScatterOp) and (len(op.operands), operand_number) == (3, 2):
@@ -77,7 +77,7 @@ def _scattered(op: Any) -> Window | None:
 
 
 def _step(index: Any, depth: int = _DEEPEST_INDEX) -> int:
-    """A number that is sure to divide every element of `index`."""
+    """Returns a number that is sure to divide every element of `index`."""
     if (value := _constant(index)) is not None:
         return abs(value)
     if not depth or not isinstance(index, ir.OpResult):
@@ -102,7 +102,7 @@ def _constant(index: Any) -> int | None:
 
 
 def _item_bytes(element: Any) -> int:
-    """Zero for a type whose elements may share a byte, of which nothing is proved."""
+    """Returns zero for a type whose elements may share a byte, so that nothing is proved of it."""
     if isinstance(element, ir.ComplexType):
         return 2 * _item_bytes(element.element_type)
     return 1 if element.width == 1 else element.width // 8

@@ -16,14 +16,7 @@ from cubek_jax._compat.sharding import spec_on
 from cubek_jax._core import BlueprintStrategy, Problem
 from cubek_jax._runtime.execution.executors import Executor
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.placement import (
-    Placement,
-    Split,
-    choose_split,
-    constraints,
-    scattered,
-    usable_split,
-)
+from cubek_jax._runtime.placement import Placement, Split, choose_split, constraints, scattered
 from cubek_jax._runtime.sharding.shard import Shard
 from cubek_jax._runtime.target import Target
 
@@ -32,10 +25,10 @@ _USE_SHARD_MAP = "make them all Explicit, or call it inside a jax.shard_map over
 
 @dataclass(frozen=True)
 class Spread:
-    """How a call lies over devices."""
+    """A spread says whether a call is sharded over devices, or why its kernel cannot be."""
 
     is_split: bool = False
-    is_auto: bool = False  # Only the compiler will know how.
+    is_auto: bool = False  # Over Auto axes, only the compiler will know how it is sharded.
     obstacle: str | None = None
 
     def limiting(self, target: Target) -> Target:
@@ -62,11 +55,12 @@ class SplitCall:
     problem: Problem
     strategy: BlueprintStrategy
     placement: Placement
-    executor: Executor | None = None  # The shards', if it is not the usual one.
+    executor: Executor | None = None  # If this is set, it runs the shards.
 
     def per_shard(self, split: Split, scatter: Split, *operands: jax.Array) -> Any:
         inputs = self.problem.signature.inputs
-        # An epilogue's operands come as the scattered result is cut. The problem is the product's.
+        # An epilogue's operands are sharded like the scattered result, but the problem describes
+        # the product before it is scattered.
         others = (_unscattered(*x, scatter) for x in zip(operands[2:], inputs[2:], strict=True))
         problem = self.operation.problem([*operands[:2], *others], **self.problem.parameters)
         executor = self.executor or self.placement.executor.for_shards()
@@ -114,7 +108,7 @@ class SplitCall:
         return whole
 
     def _zeros(self, *_: jax.Array) -> Any:
-        """Traced only for the results' types, since there are several devices."""
+        """JAX traces this only for the results' types, and never runs it on several devices."""
         return self._packed([jax.numpy.zeros(x.shape, x.dtype) for x in self.problem.results])
 
     def _rule(self) -> Any:
@@ -129,19 +123,21 @@ class SplitCall:
         return custom.SdyShardingRule(operands, results, need_replication_factors=whole)
 
     def _usable(self, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
-        return usable_split(split, self.problem.sizes, self.problem.whole, mesh_sizes)
+        """Keeps the letters that divide into equal shards, unless the kernel needs them whole."""
+        sizes, whole = self.problem.sizes, self.problem.whole
+        counts = {c: math.prod(mesh_sizes[axis] for axis in axes) for c, axes in split.items()}
+        return {
+            c: axes
+            for c, axes in split.items()
+            if c in sizes and c not in whole and counts[c] > 1 and sizes[c] % counts[c] == 0
+        }
 
     def _scattered(self, split: Split, wanted: Any, mesh_sizes: Mapping[Any, int]) -> Split:
+        if not self.operation.is_dot:
+            return {}
         signature = self.problem.signature
-        product = "".join(c for c in signature.output if c in "".join(signature.inputs[:2]))
-        return (
-            self._usable(
-                scattered(split, [x for x in wanted if x[0] in product], signature.output),
-                mesh_sizes,
-            )
-            if self.operation.is_dot
-            else {}
-        )
+        of_product = [x for x in wanted if x[0] in "".join(signature.inputs[:2])]
+        return self._usable(scattered(split, of_product, signature.output), mesh_sizes)
 
     def _specs(self, split: Split, scatter: Split, make: Callable[..., Any]) -> tuple[Any, Any]:
         signature = self.problem.signature

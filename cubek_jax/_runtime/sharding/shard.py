@@ -1,4 +1,4 @@
-"""One device's part of a call that is split over a mesh."""
+"""Runs one device's share of a sharded call, and combines the devices' results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,14 +19,14 @@ class Shard[P: Problem]:
     """An operation's `per_shard(shard, *operands)` calls `run`, and combines the results."""
 
     primitive: Primitive
-    problem: P  # With this shard's shapes.
+    problem: P  # It has this shard's shapes.
     split: Split
     strategy: BlueprintStrategy
     placement: Placement
-    scatter: Split = field(default_factory=dict)  # Letters of the result that its sum splits.
+    scatter: Split = field(default_factory=dict)  # A reduce-scatter shards these letters.
 
     def run(self, *operands: jax.Array, **changes: Any) -> Any:
-        """The primitive on this shard alone, with `changes` to its parameters."""
+        """Binds the primitive on this shard alone, with `changes` to its parameters."""
         return self.primitive.bind(
             *operands,
             strategy=self.strategy,
@@ -38,16 +38,16 @@ class Shard[P: Problem]:
         return tuple(axis for c in letters for axis in self.split.get(c, ()))
 
     def mesh_axes_lacking(self, letters: str) -> MeshAxes:
-        """Those over which a result with these letters is still to be combined."""
+        """Returns the mesh axes over which a result with these letters must still be combined."""
         return self.mesh_axes("".join(c for c in self.split if c not in letters))
 
     def start(self, letter: str) -> jax.Array | int:
-        """The index of this shard's first element."""
+        """Returns the global index of this shard's first element along `letter`."""
         axes = self.mesh_axes(letter)
         return lax.axis_index(axes) * self.problem.sizes[letter] if axes else 0
 
     def with_local_mask(self, operands: Sequence[jax.Array]) -> tuple[Self, tuple[jax.Array, ...]]:
-        """A kernel counts rows and columns from zero. Where they are split, it gets an array."""
+        """Turns a mask over sharded axes into an array, since a kernel counts indices from zero."""
         problem: Any = self.problem
         if not (problem.mask and self.mesh_axes(letters := problem.mask_axes)):
             return self, tuple(operands)
@@ -68,7 +68,7 @@ class Shard[P: Problem]:
 
 
 def summed_over_shards(shard: Shard[Any], *operands: jax.Array) -> Any:
-    """A `per_shard`. Each result is summed, in f32, over the split letters that it lacks."""
+    """This `per_shard` sums each result, in f32, over the sharded letters that it lacks."""
     problem = shard.problem
     summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
     pairs = list(zip(summed, problem.result_dtypes, strict=True))
@@ -80,10 +80,10 @@ def summed_over_shards(shard: Shard[Any], *operands: jax.Array) -> Any:
 
 
 def from_every_shard(x: jax.Array, axes: MeshAxes) -> jax.Array:
-    """Every shard's `x`, stacked in order, for what no collective combines by itself.
+    """Stacks every shard's `x` in order, for results that no collective can combine.
 
-    A maximum is among those, as a collective's may drop a NaN. This adds zeros to each `x` in an
-    all-reduce, which XLA can merge with its neighbours.
+    A maximum is one of those, because `pmax` may drop a NaN. This pads each `x` with zeros and uses
+    an all-reduce, which XLA can merge with its neighbours.
     """
     place = lax.broadcasted_iota(jnp.int32, (lax.axis_size(axes), *x.shape), 0)
     zero = jnp.asarray(-0.0, x.dtype)  # Adding it keeps the sign of a zero.
