@@ -35,12 +35,18 @@ ON_HOPPER = [
 ]
 ON_AMPERE = [
     "matmul f16[77,130] f16[130,5]",
+    "einsum f32[72,160] f32[96,160] mk,nk->mn",
+    "einsum f8_e4m3fn[72,160] f8_e5m2[96,160] mk,nk->mn",
+    "einsum f32[72,160] f32[160,96] mk,kn->mn highest",
     "linear bf16[72,48] bf16[48,200] bf16[200] gelu",
+    "gated_linear bf16 136x64x200, then a matmul",
+    "linear_cross_entropy bf16 72x64x4200",
     "ragged_dot bf16 200x72x136, 3 groups",
-    "quantised int8 5x256x264",
+    "quantised int4 5x256x264",
+    "quantised f8_e4m3fn 5x256x264",
     "attention bf16 1x200x2x64, causal",
     "attention bf16 1x264x2x64, causal, table bias",
-    "attention bf16 2x1x4x128, 2 key heads, cache of 640, pages",
+    "attention bf16 2x1x4x128, 2 key heads, cache of 640, fp8 pages",
 ]
 WITHOUT_TENSOR_CORES = [
     "einsum f32[72,160] f32[160,96] mk,kn->mn highest",
@@ -66,7 +72,7 @@ def test_the_wgmma_kernels_are_right(name):
 
 
 @pytest.mark.parametrize("name", ON_AMPERE)
-def test_the_mma_sync_kernels_are_right(name):
+def test_the_kernels_for_an_a100_are_right(name):
     assert worst_error(name, "a100") <= 1
 
 

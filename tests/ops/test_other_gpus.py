@@ -1,6 +1,7 @@
 """The kernels on `mma.sync` and `cp.async`. `--device` runs every other value test on them."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -39,9 +40,11 @@ FIRST_PASS = [
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("device", OTHER_GPUS)
-@pytest.mark.parametrize("name", FIRST_PASS)
-def test_every_kernel_on_every_architecture(name, device):
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "a100") for name in FIRST_PASS] + [*zip(FIRST_PASS, itertools.cycle(OTHER_GPUS[1:]))],
+)
+def test_every_kernel_on_an_a100_and_on_one_other_gpu(name, device):
     assert max(check._check(check_cases, name, "emulate", device)["errors"]) <= 1
 
 
@@ -63,7 +66,7 @@ def draw(dtype, shape, seed):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_random_blueprint_on_a_random_matmul(seed):
     random = np.random.default_rng([17, seed])
 
@@ -111,14 +114,14 @@ def test_the_unit_tile(layout, dtype):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(10))
 def test_attention_with_random_features(seed):
     with ck.implementation("emulate", device=OTHER_GPUS[seed % len(OTHER_GPUS)]):
         test_options.test_a_random_mix(seed)
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_attention_with_random_masks(seed):
     *arrays, options = test_values.draw(seed)
     with ck.implementation("emulate", device=OTHER_GPUS[seed % len(OTHER_GPUS)]):

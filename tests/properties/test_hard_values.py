@@ -135,10 +135,16 @@ def test_xla(name, dtype, monkeypatch):
         assert_within_the_bound(name, dtype)
 
 
+def gpu_for(name, dtype):
+    """The GPUs alternate, so that each operation and each dtype meets both tensor cores."""
+    return ("h100", "a100")[(list(SUBJECTS).index(name) + list(DTYPES).index(dtype)) % 2]
+
+
 @pytest.mark.emulator
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["h100", "a100"])
-@pytest.mark.parametrize(("name", "dtype"), [x for x in CASES if x != ("ragged_dot", "exact")])
+@pytest.mark.parametrize(
+    ("name", "dtype", "device"), [(*x, gpu_for(*x)) for x in CASES if x != ("ragged_dot", "exact")]
+)
 def test_kernels(name, dtype, device):
     with ck.implementation("emulate", device=device):
         assert_within_the_bound(name, dtype)

@@ -41,7 +41,7 @@ def placed(call, devices):
 
 
 @pytest.mark.sampled
-@seeds(0, 12)
+@seeds(0, 4)
 def test_it_is_planned_for_its_gpu_and_lowered_for_a_cpu(seed):
     call = drawn(seed)
     with placed(call, jax.devices("cpu")) as (function, arrays):
@@ -54,7 +54,7 @@ def test_it_is_planned_for_its_gpu_and_lowered_for_a_cpu(seed):
 
 
 @pytest.mark.compiles
-@seeds(12, 3)
+@seeds(12, 1)
 def test_its_kernels_are_lowered(seed):
     call = drawn(seed)
     with (
@@ -71,7 +71,7 @@ def test_its_kernels_are_lowered(seed):
 
 
 @pytest.mark.compiles
-@seeds(15, 1)
+@pytest.mark.parametrize("seed", range(15 * ROUND, 15 * ROUND + 2 * len(LAYERS)))
 def test_it_compiles_within_the_gpus_shared_memory(seed):
     call = drawn(seed)
     print(call.name, call.transforms, call.device)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import sys
 
 import jax
@@ -163,3 +164,12 @@ def test_register_tiles_are_unfused_and_show_their_memory():
     hints = ck.AttentionHints(tile_matmul=kind, block_keys=64)
     with pytest.raises(ck.InvalidBlueprintError, match="only the hint tile_matmul"):
         jax.eval_shape(functools.partial(attend, strategy=ck.Inferred(hints)), x, x, x)
+
+
+def test_a_hint_for_wgmma_on_an_a100_names_the_instruction_to_use():
+    hints = ck.AttentionHints().with_tile_matmul(ck.TileMatmulKind.WGMMA)
+    function = functools.partial(attend, strategy=ck.Inferred(hints))
+    message = r"WGMMA.*compute capability 9\.0.*A100 has 8\.0; use TileMatmulKind\.MMA"
+    assert re.search(message, only_plan(function, Q, KV, KV, device="a100").reason)
+    with ck.implementation("kernel"), pytest.raises(ck.InvalidBlueprintError, match=message):
+        ck.explain(function, Q, KV, KV, device="a100")

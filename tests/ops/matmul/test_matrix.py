@@ -56,8 +56,10 @@ def pytest_generate_tests(metafunc):
         for kind, axes in MATRICES.items()
         for cell in (every_cell if is_full else covering_cells)(axes)
     ]
-    if is_full and "compiles" in metafunc.definition.keywords:
-        cells = [cell for cell in cells if cell[-1] == SHARED["size"][1]]  # It pads every array.
+    if "compiles" in metafunc.definition.keywords:
+        padded = [cell for cell in cells if cell[-1] == SHARED["size"][1]]  # It pads every array.
+        one_for_each_tile_and_dtype = {(cell[1], cell[4]): cell for cell in cells}.values()
+        cells = padded if is_full else list(one_for_each_tile_and_dtype)
     metafunc.parametrize("cell", cells, ids=lambda cell: "-".join(map(str, cell)).replace(" ", ""))
 
 

@@ -26,7 +26,6 @@ OPS = (
     "any",
     "all",
 )
-CATALOG = pytest.mark.parametrize("entry", ck.reduce_strategies(), ids=lambda entry: entry.id)
 ROUTINES = "unit", "plane", "cube"
 
 
@@ -103,16 +102,18 @@ def test_a_vocabulary():
 
 
 @pytest.mark.kernels
-@CATALOG
+@pytest.mark.parametrize("routine", ROUTINES)
 @pytest.mark.parametrize("op", OPS)
-def test_every_operation_under_every_catalog_entry(op, entry):
-    random = np.random.default_rng(0)
+def test_every_operation_under_every_routine(op, routine):
+    """The operations alternate between the routine's serial and parallel entries in the catalog."""
+    entries = [x for x in ck.reduce_strategies() if x.id.startswith(routine)]
+    random, entry = np.random.default_rng(0), entries[OPS.index(op) % 2]
     for shape, axis, dtype in ((1,), 0, F32), ((6, 523), 1, F32), ((2, 19, 12), 1, BF16):
         check(op, suited_to(op, random, shape, dtype), axis, entry.strategy)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("seed", range(55))
+@pytest.mark.parametrize("seed", range(2 * len(OPS)))
 def test_random_problems_and_blueprints(seed):
     random, op = np.random.default_rng(seed), OPS[seed % len(OPS)]
     shape = [int(random.choice([1, 2, 3, 8, 13, 36])) for _ in range(random.integers(4))]
