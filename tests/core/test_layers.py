@@ -12,7 +12,7 @@ import cubek_jax as ck
 
 PACKAGE = Path(ck.__file__).parent
 LAYERS = (
-    "_versions errors _core _arch _compat _emulator masks _kernels _runtime _ops _backends "
+    "_versions errors _core _arch _compat _emulator masks _expr _kernels _runtime _ops _backends "
     "_rewrite checkpoint_policies flax _with_kernels _explain _tuning testing "
     "__init__ _cli __main__"
 )

@@ -1,12 +1,13 @@
 """Sums of exponentials that cannot overflow, built up one element or one part at a time."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cubek_jax._expr.activations import LOG2_E as LOG2_E
+from cubek_jax._expr.activations import exp as exp
 from cubek_jax._kernels.common import tile_ops
 
 # The largest exponent, then sums whose terms are each weighted by exp(exponent - largest).
@@ -14,8 +15,6 @@ type Sums = Sequence[jax.Array]
 # `reduce(op, x)` takes an axis away, and `broadcast(x)` puts it back.
 type Reduce = Callable[[Callable[..., jax.Array], jax.Array], jax.Array]
 type Broadcast = Callable[[jax.Array], jax.Array]
-
-LOG2_E = math.log2(math.e)
 
 
 def gap(x: jax.Array, row_max: jax.Array) -> jax.Array:
@@ -25,10 +24,6 @@ def gap(x: jax.Array, row_max: jax.Array) -> jax.Array:
     fuse into the subtraction unrounded.
     """
     return tile_ops.mask(x - row_max, x == row_max, 0)
-
-
-def exp(x: jax.Array) -> jax.Array:
-    return lax.exp2(x * LOG2_E)
 
 
 def merge(first: Sums, second: Sums) -> list[jax.Array]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cubek_jax._expr.selection import mask, select
 from cubek_jax._kernels.common.replaceable import replaceable
 
 _TF32_LAST_PLACE = 2**13  # In an f32's bits.
@@ -20,23 +21,6 @@ def cut(tile: jax.Array, axis: int, size: int) -> list[jax.Array]:
     """`tile` in parts of `size` along `axis`, each a whole number of its layout's tiles."""
     before = (slice(None),) * axis
     return [tile[(*before, slice(at, at + size))] for at in range(0, tile.shape[axis], size)]
-
-
-def select(condition: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
-    """`lax.select`, which kernels must not call themselves.
-
-    When `if_true` is a constant, Mosaic takes the result to be unsigned, like the condition.
-    Converting it to that and back costs no instruction, and restores its sign.
-    """
-    chosen = lax.select(condition, if_true, if_false)
-    return chosen.astype(jnp.uint32).astype(jnp.int32) if chosen.dtype == jnp.int32 else chosen
-
-
-def mask(tile: jax.Array, hidden: jax.Array | None, value: Any) -> jax.Array:
-    """Selects, and never adds or multiplies, so a hidden NaN or infinity leaves no trace."""
-    if hidden is None:
-        return tile
-    return select(hidden, lax.full(tile.shape, value, tile.dtype), tile)
 
 
 def scale_and_mask(

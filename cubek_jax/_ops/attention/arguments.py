@@ -11,13 +11,13 @@ from jax import lax
 
 from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import FLOATS, FP8, HALVES
+from cubek_jax._expr.tables import saturated_int32
 from cubek_jax._ops.attention.definitions import MIN_SCALE
 from cubek_jax._ops.attention.problem import LOGITS, PAGE_TABLE, PAGED
 from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     as_scale,
-    saturated_int32,
 )
 
 FUNCTION = "dot_product_attention"

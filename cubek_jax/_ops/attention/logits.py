@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._expr import masks
+from cubek_jax._expr.xla import evaluator
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.options import dropout
 from cubek_jax._ops.attention.options.band import UNLIMITED
@@ -21,7 +22,6 @@ from cubek_jax._ops.attention.problem import (
     TERM,
     AttentionProblem,
 )
-from cubek_jax._ops.attention.score_mod.evaluation import evaluator
 from cubek_jax._ops.attention.score_mod.program import TABLES
 
 type Named = Mapping[str, jax.Array]
@@ -69,7 +69,7 @@ class Logits:
             keeps.append(~band.hides(row, column, clips_rows="query_lengths" in scalars))
         if problem.mask:
             indices = jnp.broadcast_arrays(row + scalars.get("offset", 0), column)
-            keeps.append(~mask_tracing.evaluate_outside(problem.mask, *indices))
+            keeps.append(~masks.evaluate_outside(problem.mask, *indices))
         if problem.has("key_segments"):
             keeps.append(self.aligned("query_segments") == self.aligned("key_segments"))
         return functools.reduce(jnp.logical_and, keeps) if keeps else None

@@ -14,7 +14,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from cubek_jax._core import ArrayType, MaskProgram, Problem, Signature, why_unsupported
+from cubek_jax._core import ArrayType, Problem, Signature, why_unsupported
+from cubek_jax._expr.program import Program
 from cubek_jax._ops.attention.options.band import CAUSAL, MAX_LENGTH, UNLIMITED, Window
 from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram
 
@@ -61,7 +62,7 @@ class AttentionProblem(Problem):
     scale: float | None  # This is positive. A traced, negative or extreme scale is an operand.
     soft_cap: float | None
     window: Window  # `is_causal` makes its right side 0. "left" and "right" may narrow it.
-    mask: MaskProgram | None
+    mask: Program | None
     score_mod: ScoreProgram | None = None
     dropout_rate: float = 0.0  # Either the seeds or "kept" say which weights are dropped.
     parts: int = 1  # On tensor cores, each f32 number is a sum of this many bf16 terms.

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import BlueprintStrategy, Signature, letters
+from cubek_jax._expr.tables import saturated_int32
 from cubek_jax._ops.cross_entropy.primitive import cross_entropy_p
 from cubek_jax._ops.cross_entropy.problem import FEATURES, VOCABULARY
 from cubek_jax._ops.matmul.api import promoted
@@ -16,7 +17,6 @@ from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     parse_soft_cap,
-    saturated_int32,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
 

@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._arch import Device
 from cubek_jax._compat import pallas
 from cubek_jax._core import Forced, TileMatmulKind, inherited
-from cubek_jax._kernels.common import activations, exponentials, tile_ops
+from cubek_jax._expr import activations
+from cubek_jax._kernels.common import exponentials, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._kernels.common.views import from_view, pad_to, to_view

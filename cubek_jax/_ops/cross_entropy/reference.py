@@ -14,7 +14,8 @@ from jax import lax
 from jax.core import min_dim
 
 from cubek_jax._compat.sharding import vary_alike
-from cubek_jax._kernels.common import activations, exponentials, tile_ops
+from cubek_jax._expr import activations
+from cubek_jax._kernels.common import exponentials, tile_ops
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.cross_entropy.problem import CHUNK, FEATURES, VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.matmul import epilogues
@@ -24,10 +25,7 @@ from cubek_jax._runtime.rounding import rounded, shared_offset
 
 type Multiply = Callable[..., Any]  # It takes (MatmulProblem, *operands).
 
-_ADD, _TIMES = (
-    epilogues.Elementwise((epilogues.Step(op, (epilogues.SUM, epilogues.operand(0))),))
-    for op in ("add", "mul")
-)
+_ADD, _TIMES = map(epilogues.Elementwise.binary, ("add", "mul"))
 _F16_EXPONENT = 14
 _SAMPLE = 64  # This many of the weight's columns are sampled to find their common offset.
 _LOST = 2  # The loop's totals hold dx at 0, dw at 1, and each row's rounding error here.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cubek_jax._core import Signature
-from cubek_jax._kernels.common import activations
+from cubek_jax._expr import activations
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
 from cubek_jax._ops.matmul import reference as matmul

@@ -1,19 +1,23 @@
-"""The epilogues that our operations fuse into a matmul."""
+"""The epilogues that `ck.linear` and the fusion of neighbours put into a matmul."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import lax
 
-from cubek_jax._core import HALVES
-from cubek_jax._kernels.common import activations
+from cubek_jax._expr import activations, operations
+from cubek_jax._expr.program import Program, Step, Values
+from cubek_jax._expr.recording import Recorder
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._runtime.rounding import as_float16, rounded
 
+SUM, CAST = "sum", "convert_element_type"
+# An epilogue compares nothing, so its sigmoid need not be exactly a half at zero.
+_RULES = operations.RULES | {"logistic": activations.sigmoid}
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
@@ -24,9 +28,9 @@ ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
 
 @dataclass(frozen=True)
 class BiasActivation(Epilogue):
-    """`activation(A @ B + bias)`. Its one operand, if it has any, is the bias."""
+    """Computes `activation(A @ B + bias)`. Its one operand, if it has any, is the bias."""
 
-    fuses_rows = False  # Or a blueprint that was forced or tuned for such a call might not fit.
+    fuses_rows = False  # Otherwise a forced or tuned blueprint for such a call might not fit.
 
     activation: str | None = None
 
@@ -44,60 +48,47 @@ class BiasActivation(Epilogue):
         return ACTIVATIONS[self.activation](total)
 
 
-class Step(NamedTuple):
-    """An argument is `SUM`, `operand(n)`, an earlier `step(n)` or a float in hex."""
-
-    op: str  # A key of `_IN_KERNELS`.
-    arguments: tuple[str, ...]
-
-
-SUM = "sum"
-
-
-def operand(number: int) -> str:
-    return f"operand {number}"
-
-
-def step(number: int) -> str:
-    return f"step {number}"
-
-
-_PLAIN: dict[str, Callable[..., jax.Array]] = {
-    **{name: getattr(lax, name) for name in ("add", "sub", "mul", "neg", "max", "min")},
-    **{name: getattr(lax, name) for name in ("tanh", "logistic")},
-    **{name: function for name, function in ACTIVATIONS.items() if name},
-    "bfloat16": functools.partial(rounded, dtype="bfloat16"),
-    "float16": as_float16,
-}
-_IN_KERNELS = _PLAIN | {
-    "tanh": activations.tanh,
-    "logistic": activations.sigmoid,
-    **{name: functools.partial(activations.activate, name=name) for name in ACTIVATIONS if name},
-    **{dtype: lambda x, dtype=dtype: x.astype(dtype).astype(x.dtype) for dtype in HALVES},
-}
-
-
 @dataclass(frozen=True)
 class Elementwise(Epilogue):
-    """Work that was found after a matmul, in f32. A step that is named for a dtype rounds to it."""
+    """Runs a program in f32. Its inputs are `SUM`, and the operands, named by their positions.
 
-    steps: tuple[Step, ...]
+    A cast in the program rounds a value, which then stays in f32.
+    """
+
+    program: Program
+
+    @classmethod
+    def binary(cls, op: str) -> Self:
+        """Returns the epilogue that computes `op(A @ B, operand)`."""
+        recorder = Recorder()
+        inputs = recorder.input(SUM, np.float32), recorder.input("0", np.float32)
+        result = recorder.add(Step(op, inputs, np.dtype(np.float32)))
+        return cls(Program(tuple(recorder.steps), (result,)))
 
     @property
     def name(self) -> str:
-        return " ".join(each.op for each in self.steps) or "cast"
+        names = (x.dtype.name if x.op == CAST else x.op for x in self.program.steps if x.inputs)
+        return " ".join(names) or "cast"
 
-    def apply(self, total: jax.Array, *operands: jax.Array) -> jax.Array:
-        return self._evaluate(_IN_KERNELS, total, operands)
+    def apply(self, total: jax.Array, *operands: jax.Array) -> Any:
+        read = functools.partial(_input, total, operands)
+        return self._run(operations.OnTiles(self.program.steps, read, np.float32, _RULES).compute)
 
-    def plain(self, total: jax.Array, *operands: jax.Array) -> jax.Array:
-        return self._evaluate(_PLAIN, total, operands)
+    def plain(self, total: jax.Array, *operands: jax.Array) -> Any:
+        def compute(step: Step, value: Values[Any]) -> Any:
+            if not step.inputs:
+                return _input(total, operands, step.value) if step.op == "input" else step.constant
+            first, *others = map(value, step.inputs)
+            if step.op == CAST:  # XLA would drop a cast there and back.
+                return as_float16(first) if step.dtype == np.float16 else rounded(first, step.dtype)
+            return (ACTIVATIONS.get(step.op) or getattr(lax, step.op))(first, *others)
 
-    def _evaluate(
-        self, ops: Mapping[str, Any], total: jax.Array, operands: Sequence[jax.Array]
-    ) -> jax.Array:
-        values = {SUM: total} | {operand(number): x for number, x in enumerate(operands)}
-        for number, (op, arguments) in enumerate(self.steps):
-            given = (values[x] if x in values else np.float32(float.fromhex(x)) for x in arguments)
-            values[step(number)] = total = ops[op](*given)
-        return total
+        return self._run(compute)
+
+    def _run(self, compute: Any) -> Any:
+        results = self.program.run(compute)
+        return results if len(results) > 1 else results[0]
+
+
+def _input(total: jax.Array, operands: tuple[jax.Array, ...], name: str) -> jax.Array:
+    return total if name == SUM else operands[int(name)]

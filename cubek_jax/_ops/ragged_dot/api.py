@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import BlueprintStrategy, Signature
+from cubek_jax._expr.tables import saturated_int32
 from cubek_jax._ops.matmul.api import alike
 from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
 from cubek_jax._runtime.define import call
@@ -17,7 +18,6 @@ from cubek_jax._runtime.frontend.arguments import (
     conform,
     on_auto_axes,
     result_of,
-    saturated_int32,
     spec_of,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted

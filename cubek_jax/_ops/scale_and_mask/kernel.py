@@ -6,10 +6,11 @@ import math
 import jax
 from jax import lax
 
-from cubek_jax._kernels.common import indexing, launch, mask_tracing, tile_ops
+from cubek_jax._kernels.common import indexing, launch, tile_ops
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import Registers, Starts
 from cubek_jax._kernels.common.views import from_view, to_view
+from cubek_jax._kernels.rows.masks import hidden_in_tile
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._ops.scale_and_mask.selector import thread_tile
@@ -46,7 +47,7 @@ def _scale_tile(
     )
     hidden = keep[0] == 0 if keep else None
     if problem.mask:
-        hidden = mask_tracing.evaluate_on_tile(
+        hidden = hidden_in_tile(
             problem.mask,
             problem.mask_axes,
             problem.views[-1],

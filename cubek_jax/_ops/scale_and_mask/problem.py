@@ -5,7 +5,8 @@ from functools import cached_property
 
 from cubek_jax._arch import VECTOR_BYTES
 from cubek_jax._arch.thread_tile import widest_vector
-from cubek_jax._core import ITEMSIZE, MaskProgram, Problem, View, fold_axes, why_unsupported
+from cubek_jax._core import ITEMSIZE, Problem, View, fold_axes, why_unsupported
+from cubek_jax._expr.program import Program
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class ScaleAndMaskProblem(Problem):
     is this same operation on x and the cotangent.
     """
 
-    mask: MaskProgram | None
+    mask: Program | None
     mask_axes: str  # These are the letters of the mask object's row and column.
     fill: str  # This is a `float.hex` string, so that NaN equals NaN and -0.0 differs from 0.0.
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._expr import masks
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 
@@ -18,7 +18,7 @@ def reference(problem: ScaleAndMaskProblem, *operands: jax.Array) -> jax.Array:
     wide = accumulator_dtype(dtype)
     scaled = x.astype(wide) * scale.astype(wide)
     if problem.mask:
-        keep = [mask_tracing.visible(problem.mask, shape, map(out.index, problem.mask_axes))]
+        keep = [masks.visible(problem.mask, shape, map(out.index, problem.mask_axes))]
     if keep:
         scaled = lax.select(keep[0], scaled, lax.full_like(scaled, float.fromhex(problem.fill)))
     return scaled.astype(dtype)

@@ -11,8 +11,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from cubek_jax._core import BlueprintStrategy, MaskProgram, Signature, letters
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._core import BlueprintStrategy, Signature, letters
+from cubek_jax._expr import masks
+from cubek_jax._expr.program import Program
 from cubek_jax._ops.softmax.primitive import softmax_p
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.frontend.arguments import (
@@ -95,7 +96,7 @@ def _normalise(
         for a in (jnp.broadcast_to(x, shape), _one(wide) if factor is None else factor)
     )
 
-    def along(x: jax.Array, at: int, program: MaskProgram | None, *keep: jax.Array) -> jax.Array:
+    def along(x: jax.Array, at: int, program: Program | None, *keep: jax.Array) -> jax.Array:
         out = letters(x.ndim)
         named = (drop_broadcast_axes(array, out, x.shape) for array in (x, factor, *keep))
         operands, inputs = zip(*named, strict=True)
@@ -115,7 +116,7 @@ def _normalise(
     if len(axes) == 1:
         return conform(along(x, axes[0], program, *keep), result)
     if program:
-        keep = [mask_tracing.visible(program, shape[-2:], (0, 1))]
+        keep = [masks.visible(program, shape[-2:], (0, 1))]
     return conform(_over_several_axes(along, x, axes, keep), result)
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from cubek_jax._kernels.common import exponentials, mask_tracing, tile_ops
+from cubek_jax._kernels.common import exponentials, tile_ops
 from cubek_jax._kernels.common.exponentials import Broadcast, Reduce
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
@@ -24,6 +24,7 @@ from cubek_jax._kernels.rows.blocks import Fold, RowBlocks
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._kernels.rows.iterator import RowIterator, RowTile, reduce_tiles
+from cubek_jax._kernels.rows.masks import hidden_in_tile
 from cubek_jax._ops.softmax import selector
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._runtime.target import KernelPlan
@@ -144,7 +145,7 @@ class _Kernel:
         )
         hidden = operands[-1] == 0 if len(operands) > problem.float_operands else None
         if problem.mask:
-            hidden = mask_tracing.evaluate_on_tile(
+            hidden = hidden_in_tile(
                 problem.mask, problem.mask_axes, rows.view, problem.sizes, tile.indices
             )
         logits = tile_ops.scale_and_mask(x, scale, hidden, -jnp.inf)

@@ -6,11 +6,11 @@ from functools import cached_property
 from cubek_jax._core import (
     ITEMSIZE,
     ArrayType,
-    MaskProgram,
     Problem,
     Signature,
     why_unsupported,
 )
+from cubek_jax._expr.program import Program
 from cubek_jax._kernels.rows.geometry import Rows
 
 
@@ -20,7 +20,7 @@ class SoftmaxProblem(Problem):
 
     axis: str  # Rows run along the axis with this letter.
     is_log: bool
-    mask: MaskProgram | None
+    mask: Program | None
     mask_axes: str  # These are the letters of the mask object's row and column.
 
     def __str__(self) -> str:

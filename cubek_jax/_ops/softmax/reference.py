@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._expr import masks
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.rounding import rounded
@@ -54,7 +54,7 @@ def widened(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> list[jax.
 def visible(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
     shape, out = problem.result.shape, problem.signature.output
     if problem.mask:
-        return mask_tracing.visible(problem.mask, shape, map(out.index, problem.mask_axes))
+        return masks.visible(problem.mask, shape, map(out.index, problem.mask_axes))
     is_masked = len(operands) > problem.float_operands
     return in_result_shape(problem, operands, -1) if is_masked else jnp.ones(shape, bool)
 

@@ -1,146 +1,139 @@
-"""Reads the elementwise work after a matmul into an `Elementwise` epilogue."""
+"""Records the elementwise work after a matmul as the matmul's epilogue."""
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cubek_jax._core import FLOATS, HALVES
+from cubek_jax._expr.program import Program, Step
+from cubek_jax._expr.recording import Recorder, UnsupportedError
 from cubek_jax._kernels.gemm.epilogue import Epilogue
-from cubek_jax._ops.matmul.epilogues import SUM, BiasActivation, Elementwise, Step, operand, step
-from cubek_jax._ops.matmul.problem import MatmulProblem
+from cubek_jax._ops.matmul.epilogues import CAST, SUM, BiasActivation, Elementwise
 from cubek_jax._rewrite.absorb.calls import Call, Operand
 from cubek_jax._rewrite.absorb.rules import Rules, is_exact
 from cubek_jax._rewrite.graph import Atom, Equation, body_of, is_fused, is_variable, nbytes
 from cubek_jax._rewrite.views import Source, constant, is_reshape, reciprocal, sources
 
 _MOST_STEPS = 24
-_BINARY = {"add": "add", "add_any": "add", "sub": "sub", "mul": "mul", "max": "max", "min": "min"}
-_UNARY = "neg", "tanh", "logistic"
+# Of the operations that kernels have, these are cheap enough to be worth fusing into a matmul.
+_CHEAP = "add", "add_any", "sub", "mul", "max", "min", "neg", "tanh", "logistic"
 
 
-class _UnfusableError(Exception):
-    pass
+def extended(rules: Rules, call: Call) -> Iterator[Call]:
+    """Yields the call with more and more of its followers, whenever only one result is needed."""
+    graph, recorder, fused = rules.graph, _EpilogueRecorder(rules, call), list[Equation]()
+    try:
+        numbers = {call.results[0]: recorder.start()}
+        while True:
+            outside = {x: [r for r in graph.readers(x) if r not in fused] for x in numbers}
+            readers = [reader for each in outside.values() for reader in each if reader]
+            if fused and [x for x in numbers if outside[x]] == fused[-1].outvars:
+                yield from recorder.finished(fused, numbers[fused[-1].outvars[0]])
+            if not readers or (equation := min(readers, key=graph.place)).ctx != call.equation.ctx:
+                return
+            inputs = [numbers.get(x, x) if is_variable(x) else x for x in equation.invars]
+            (numbers[equation.outvars[0]],) = recorder.equation(equation, inputs)
+            fused.append(equation)
+    except UnsupportedError:
+        return
 
 
-def steps_of(problem: MatmulProblem) -> tuple[Step, ...] | None:
-    """The epilogue that a matmul already has, or None if steps in f32 cannot stand for it."""
-    match problem.epilogue:
-        case Elementwise(steps):
-            return steps
-        case BiasActivation(activation) if problem.out_dtype in FLOATS:
-            biased = (Step("add", (SUM, operand(0))),) if problem.epilogue_axes else ()
-            return (*biased, Step(activation, (_last(biased),))) if activation else biased
-    return () if problem.epilogue == Epilogue() else None
+class _EpilogueRecorder(Recorder):
+    """A value is a step's position, or an atom from outside that has not become an operand yet."""
 
+    def __init__(self, rules: Rules, call: Call) -> None:
+        super().__init__()
+        self.rules, self.call = rules, call
 
-def extended(rules: Rules, call: Call, steps: Sequence[Step]) -> Iterator[Call]:
-    """The call with more and more followers, wherever one array is all that is needed of them."""
-    graph, recorder = rules.graph, _Recorder(rules, call, list(steps))
-    names, taken = {call.results[0]: _last(steps)}, list[Equation]()
-    while True:
-        outside = {x: [r for r in graph.readers(x) if r not in taken] for x in names}
-        readers = [reader for each in outside.values() for reader in each if reader]
-        if taken and [x for x in names if outside[x]] == taken[-1].outvars:
-            yield from recorder.finished(taken, names[taken[-1].outvars[0]])
-        if not readers or (equation := min(readers, key=graph.place)).ctx != call.equation.ctx:
-            return
-        try:
-            arguments = [names.get(x, x) if is_variable(x) else x for x in equation.invars]
-            name = recorder.record(equation, arguments)
-        except _UnfusableError:
-            return
-        names[equation.outvars[0]] = name
-        taken.append(equation)
+    def start(self) -> int:
+        """Records the epilogue that the matmul already has, and returns its result."""
+        problem = self.call.problem
+        if isinstance(epilogue := problem.epilogue, Elementwise):
+            self.steps += epilogue.program.steps
+            return epilogue.program.results[0]
+        last = self.input(SUM, np.float32)
+        if isinstance(epilogue, BiasActivation) and problem.out_dtype in FLOATS:
+            if problem.epilogue_axes:
+                last = self._step("add", last, self.input("0", np.float32))
+            return self._step(epilogue.activation, last) if epilogue.activation else last
+        if epilogue != Epilogue():
+            raise UnsupportedError
+        return last
 
-
-def _last(steps: Sequence[Step]) -> str:
-    return step(len(steps) - 1) if steps else SUM
-
-
-@dataclass
-class _Recorder:
-    """An argument is the name of a value in the epilogue, or an atom from outside."""
-
-    rules: Rules
-    call: Call
-    steps: list[Step]
-
-    def finished(self, followers: Sequence[Equation], name: str) -> Iterator[Call]:
+    def finished(self, followers: Sequence[Equation], last: int) -> Iterator[Call]:
+        """Yields the call that ends with these followers, unless it could gain nothing."""
         call, result, steps = self.call, followers[-1].outvars[0], self.steps
         dtype, traffic = result.aval.dtype.name, self.rules.traffic
-        if name != _last(steps) or nbytes(result) > nbytes(call.results[0]):
-            return  # What reads a wider result may be able to widen it.
-        if steps and steps[-1] == Step(dtype, (_last(steps[:-1]),)):
-            steps = steps[:-1]  # The store rounds.
+        if last != len(steps) - 1 or nbytes(result) > nbytes(call.results[0]):
+            return  # The reader of a wider result may be able to widen it for free.
+        if steps[last] == Step(CAST, (last - 1,), result.aval.dtype):
+            last -= 1  # The kernel's store does this rounding.
         saving = nbytes(call.results[0]) + nbytes(result) * (1 if traffic.is_needed(result) else -1)
-        epilogue = Elementwise(tuple(steps)) if steps else call.problem.epilogue
-        if dtype in FLOATS and (steps or dtype != call.problem.out_dtype):
+        program = Program(tuple(steps[: last + 1]), (last,))
+        epilogue = Elementwise(program) if last else call.problem.epilogue
+        if dtype in FLOATS and (last or dtype != call.problem.out_dtype):
             yield call.followed_by(followers).changed(
                 epilogue=epilogue, out_dtype=dtype, saving=saving
             )
 
-    def record(self, equation: Equation, arguments: Sequence[Any]) -> str:
-        name, size = equation.primitive.name, self.call.results[0].aval.size
+    def literal(self, atom: Atom) -> Atom:
+        return atom
+
+    def equation(self, equation: Equation, inputs: list[Any]) -> list[int]:
+        size = self.call.results[0].aval.size
         if not is_fused(equation) or [x.aval.size for x in equation.outvars] != [size]:
-            raise _UnfusableError
-        (result,) = equation.outvars
-        if body := body_of(equation):
-            return self._record_all(body, arguments)
-        if is_reshape(equation) and isinstance(arguments[0], str):
-            return arguments[0]
-        dtype = result.aval.dtype.name
-        if dtype not in FLOATS or not any(isinstance(x, str) for x in arguments):
-            raise _UnfusableError
-        if name == "convert_element_type":
-            return self._step(dtype, arguments[0]) if dtype in HALVES else arguments[0]
+            raise UnsupportedError
+        if (body := body_of(equation)) and body.constvars:
+            raise UnsupportedError
+        (result,) = self.inline(body, inputs) if body else [self._recorded(equation, inputs)]
+        if not isinstance(result, int):
+            raise UnsupportedError
+        return [result]
+
+    def _recorded(self, equation: Equation, inputs: list[Any]) -> Any:
+        name, (result,) = equation.primitive.name, equation.outvars
+        if is_reshape(equation) and isinstance(inputs[0], int):
+            return inputs[0]
+        dtype = result.aval.dtype
+        if dtype.name not in FLOATS or not any(isinstance(x, int) for x in inputs):
+            raise UnsupportedError
+        if name == CAST:
+            return self._step(CAST, inputs[0], dtype=dtype) if dtype.name in HALVES else inputs[0]
         if equation.invars[0].aval.dtype.name not in FLOATS:
-            raise _UnfusableError
-        if name == "div" and not isinstance(arguments[1], str):
-            if not (factor := reciprocal(self.rules.graph, arguments[1])):
-                raise _UnfusableError
-            return self._step("mul", arguments[0], factor.hex())
-        if name in _UNARY or name in _BINARY:
-            return self._step(_BINARY.get(name, name), *(self._named(x, result) for x in arguments))
+            raise UnsupportedError
+        if name == "div" and not isinstance(inputs[1], int):
+            if not (factor := reciprocal(self.rules.graph, inputs[1])):
+                raise UnsupportedError
+            return self._step("mul", inputs[0], self.constant(factor, np.float32))
+        if name in _CHEAP:
+            return self._step(name.removesuffix("_any"), *(self._inside(x, result) for x in inputs))
         power = {"square": 2, "integer_pow": equation.params.get("y")}.get(name)
         if power not in (2, 3):
-            raise _UnfusableError
-        return functools.reduce(functools.partial(self._step, "mul"), [arguments[0]] * power)
+            raise UnsupportedError
+        return functools.reduce(functools.partial(self._step, "mul"), [inputs[0]] * power)
 
-    def _record_all(self, body: Any, arguments: Sequence[Any]) -> str:
-        names = dict(zip(body.invars, arguments, strict=False))
-        for equation in body.eqns:
-            if any(is_variable(x) and x not in names for x in equation.invars):
-                raise _UnfusableError
-            own = [names[x] if is_variable(x) else x for x in equation.invars]
-            names[next(iter(equation.outvars), None)] = self.record(equation, own)
-        name = names.get(body.outvars[0]) if is_variable(body.outvars[0]) else None
-        if not isinstance(name, str):
-            raise _UnfusableError
-        return name
+    def _step(self, op: str, *inputs: int, dtype: Any = np.float32) -> int:
+        if sum(bool(x.inputs) for x in self.steps) == _MOST_STEPS:
+            raise UnsupportedError
+        return self.add(Step(op, inputs, np.dtype(dtype)))
 
-    def _step(self, op: str, *arguments: str) -> str:
-        if len(self.steps) == _MOST_STEPS:
-            raise _UnfusableError
-        self.steps.append(Step(op, arguments))
-        return _last(self.steps)
-
-    def _named(self, atom: Any, like: Atom) -> str:
-        """`atom` broadcasts against `like`, which is a reshape of the matmul's result."""
-        if isinstance(atom, str):
+    def _inside(self, atom: Any, like: Atom) -> int:
+        """Makes `atom` a constant or a new operand. `like` is a reshape of the matmul's result."""
+        if isinstance(atom, int):
             return atom
         graph, call, shape = self.rules.graph, self.call, like.aval.shape
         if (value := constant(graph, atom)) is not None:
-            return value.hex()
+            return self.constant(value, np.float32)
         for source, view in sources(graph, atom, atom.aval.shape):
-            whole = view.broadcast(shape, range(len(view.shape))).reshaped(
-                call.problem.result.shape
-            )
+            stretched = view.broadcast(shape, range(len(view.shape)))
+            whole = stretched.reshaped(call.problem.result.shape)
             how = whole and Source(source, whole).arranged(call.signature.output)
             if how and not how.part and is_exact(source, Operand(atom, atom.aval.shape)):
                 added = call.with_operand(len(call.operands), Operand(source, how.whole), how.axes)
                 traffic = self.rules.traffic
                 read = sum(traffic.leaves(source).values())
                 self.call = added.changed(saving=read - traffic.to_store(source))
-                return operand(len(call.operands) - 2)
-        raise _UnfusableError
+                return self.input(str(len(call.operands) - 2), np.float32)
+        raise UnsupportedError

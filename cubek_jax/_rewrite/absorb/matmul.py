@@ -63,8 +63,7 @@ class MatmulRules(Rules):
 
     def _followed(self, call: Call) -> Iterator[Call]:
         problem = call.problem
-        steps = epilogues.steps_of(problem)
-        if steps is not None and problem.out_dtype in (*FLOATS, "int32"):
+        if problem.out_dtype in (*FLOATS, "int32"):
             # A float result must not change how integers are summed.
-            longer = epilogues.extended(self, call, steps)
+            longer = epilogues.extended(self, call)
             yield from [x for x in longer if x.problem.numerics == problem.numerics][::-1][:2]

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from cubek_jax import masks
-from cubek_jax._compat.tracing import bind_again
+from cubek_jax._expr import operations, xla
+from cubek_jax._expr.masks import DTYPES, INDICES
+from cubek_jax._expr.program import Step, Steps, Values, evaluator
+from cubek_jax._expr.recording import Recorder, UnsupportedError
 from cubek_jax._ops.attention.options.band import MAX_WINDOW
 from cubek_jax._rewrite.graph import Equation
 from cubek_jax._rewrite.recognise.values import Trail, Value, fold, labelled
 
-_ARITHMETIC = "add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "select_n"
-_LOGIC = "and", "or", "xor", "not", "eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"
 _MAX_FORMULA = 200  # Terms, counting a shared one each time.
 _DEEPEST = 12  # How many steps back a mask is followed.
 
@@ -93,43 +94,25 @@ def _sliced(trail: Trail, value: Value) -> Value:
     return labelled(trail.producer(value).invars[0], trail.source(value).axes)
 
 
-class _Term(NamedTuple):
-    """`name` is "row", "column", "constant" or a primitive's."""
-
-    name: str
-    operands: tuple["_Term", ...] = ()
-    detail: Any = None  # A constant, or a primitive and its parameters.
-    size: int = 1
-
-    def at(self, row: jax.Array, column: jax.Array) -> jax.Array:
-        if self.name in ("row", "column"):
-            return row if self.name == "row" else column
-        if self.name == "constant":
-            return jnp.full(row.shape, self.detail)
-        primitive, params = self.detail
-        return bind_again(primitive, [x.at(row, column) for x in self.operands], dict(params))
-
-    def linear(self) -> np.ndarray | None:
-        """Its coefficients on the row, on the column and on 1."""
-        if not self.operands:
-            own = self.name == "row", self.name == "column", self.detail or 0
-            return np.array(own, np.int64)
-        forms = [x.linear() for x in self.operands]
-        if self.name not in ("add", "sub") or forms[0] is None or forms[1] is None:
-            return None
-        return forms[0] + forms[1] if self.name == "add" else forms[0] - forms[1]
-
-
 @dataclass(frozen=True, repr=False)
 class _Formula(masks.Mask):
-    term: _Term
+    """Keeps the elements where the last of the steps is not zero, or if negated where it is."""
+
+    steps: Steps
     is_negated: bool
 
     def __repr__(self) -> str:
         return "a mask from indices"
 
     def should_mask(self, row: jax.Array, col: jax.Array) -> jax.Array:
-        return self.term.at(row, col).astype(bool) == self.is_negated
+        indices = dict(zip(INDICES, (row, col), strict=True))
+
+        def compute(step: Step, value: Values[jax.Array]) -> jax.Array:
+            if step.inputs:
+                return xla.apply(step, *map(value, step.inputs))
+            return indices[step.value] if step.op == "input" else jnp.full(row.shape, step.constant)
+
+        return evaluator(self.steps, compute)(len(self.steps) - 1).astype(bool) == self.is_negated
 
 
 def as_mask(trail: Trail, condition: Condition, sides: tuple[str, str]) -> masks.Mask | None:
@@ -139,9 +122,12 @@ def as_mask(trail: Trail, condition: Condition, sides: tuple[str, str]) -> masks
         whole = conjuncts(trail, _sliced(trail, value), is_negated)
         parts: list[Any] = [as_mask(trail, x, sides) for x in whole]
         return functools.reduce(operator.and_, parts) if parts and all(parts) else None
-    if not (term := _term(trail, value, sides, _MAX_FORMULA)):
+    try:
+        _record(recorder := Recorder(), trail, value, sides, _MAX_FORMULA)
+    except UnsupportedError:
         return None
-    return _as_window(term, is_negated) or _Formula(term, is_negated)
+    steps = tuple(recorder.steps)
+    return _as_window(steps, is_negated) or _Formula(steps, is_negated)
 
 
 def _is_corner(equation: Equation) -> bool:
@@ -161,25 +147,22 @@ def as_segments(trail: Trail, condition: Condition, sides: tuple[str, str]) -> l
     return ids if is_pair else None
 
 
-def _term(trail: Trail, value: Value, sides: tuple[str, str], room: int) -> _Term | None:
+def _record(rec: Recorder, trail: Trail, value: Value, sides: tuple[str, str], room: int) -> int:
+    """Adds the steps that compute `value` from the two indices, up to a total of `room` steps."""
     value = trail.source(value)
-    if value.dtype not in (np.int32, np.bool_) or room <= 0:
-        return None
+    if value.dtype.name not in DTYPES or len(rec.steps) >= room:
+        raise UnsupportedError
     if (number := trail.constant(value)) is not None:
-        return _Term("constant", detail=value.dtype.type(number))
+        return rec.constant(number, value.dtype)
     name, operands = trail.step(value)
     if (letter := _counted_along(trail, value, name)) in sides:
-        return _Term("row" if letter == sides[0] else "column")
-    if name not in (*_ARITHMETIC, *_LOGIC):
-        return None
-    terms, size = [], 1
-    for operand in operands:
-        if not (term := _term(trail, operand, sides, room - size)):
-            return None
-        terms.append(term)
-        size += term.size
+        return rec.input(INDICES[sides.index(letter)], np.int32)
+    if name not in operations.RULES or not operands:
+        raise UnsupportedError
+    inputs = [_record(rec, trail, x, sides, room - 1) for x in operands]
     equation = trail.producer(value)
-    return _Term(name, tuple(terms), (equation.primitive, tuple(equation.params.items())), size)
+    params = tuple(equation.params.items())
+    return rec.add(Step(name, tuple(inputs), value.dtype, (), params, 0, equation.primitive))
 
 
 def _counted_along(trail: Trail, value: Value, name: str) -> str | None:
@@ -189,16 +172,28 @@ def _counted_along(trail: Trail, value: Value, name: str) -> str | None:
     return value.axes if array is not None and (array == np.arange(len(array))).all() else None
 
 
-def _as_window(term: _Term, is_negated: bool) -> masks.Window | None:
-    """A comparison of `column - row` with a constant."""
-    forms = [x.linear() for x in term.operands]
-    if term.name not in ("lt", "le", "gt", "ge") or forms[0] is None or forms[1] is None:
+def _linear(step: Step, form: Values[Any]) -> np.ndarray | None:
+    """Returns a step's coefficients on the row, on the column and on 1, if it is such a sum."""
+    if step.op == "input":
+        return np.array([step.value == x for x in (*INDICES, None)], np.int64)
+    if step.op == "constant":
+        return np.array([0, 0, step.constant], np.int64)
+    if step.op not in ("add", "sub") or any(form(x) is None for x in step.inputs):
+        return None
+    first, second = map(form, step.inputs)
+    return first + second if step.op == "add" else first - second
+
+
+def _as_window(steps: Steps, is_negated: bool) -> masks.Window | None:
+    """Returns a window, if the steps compare `column - row` with a constant."""
+    name, forms = steps[-1].op, list(map(evaluator(steps, _linear), steps[-1].inputs))
+    if name not in ("lt", "le", "gt", "ge") or forms[0] is None or forms[1] is None:
         return None
     if max(abs(forms[0][2]), abs(forms[1][2])) >= MAX_WINDOW // 4:  # A side might wrap in int32.
         return None
     # As `on_row * row + on_column * column + slack >= 0`.
-    form = (forms[0] - forms[1]) * (1 if term.name in ("gt", "ge") else -1)
-    form -= np.array([0, 0, term.name in ("lt", "gt")])
+    form = (forms[0] - forms[1]) * (1 if name in ("gt", "ge") else -1)
+    form -= np.array([0, 0, name in ("lt", "gt")])
     on_row, on_column, slack = map(int, -form - np.array([0, 0, 1]) if is_negated else form)
     if {on_row, on_column} != {1, -1}:
         return None

@@ -103,13 +103,6 @@ def parse_soft_cap(cap: Any) -> float | None:
     return float(cap)
 
 
-def saturated_int32(x: jax.Array) -> jax.Array:
-    own, limits = jnp.iinfo(x.dtype), jnp.iinfo(jnp.int32)
-    if own.max > limits.max:
-        x = jnp.clip(x, max(own.min, limits.min), limits.max)
-    return x.astype(jnp.int32)
-
-
 def accumulator_dtype(dtype: Any) -> np.dtype:
     """Widens floats that are narrower than f32 to f32, and keeps any other dtype."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cubek_jax._core import MaskProgram
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._expr import masks
+from cubek_jax._expr.program import Program
 from cubek_jax._runtime.frontend.arguments import as_array
 from cubek_jax.masks import Mask
 
@@ -19,7 +19,7 @@ def resolve_mask(
     x: jax.Array,
     *,
     not_boolean: type[Exception] = TypeError,
-) -> tuple[MaskProgram | None, list[jax.Array]]:
+) -> tuple[Program | None, list[jax.Array]]:
     """A program that hides, or a list of one array that keeps, or neither."""
     if mask is None:
         return None, []
@@ -29,8 +29,8 @@ def resolve_mask(
                 f"{name}={mask!r} needs rows and columns, but x has shape {x.shape}; "
                 "add an axis, or pass a boolean array"
             )
-        resolved = mask_tracing.resolve(mask, *x.shape[-2:])
-        return (resolved, []) if isinstance(resolved, MaskProgram) else (None, [resolved])
+        resolved = masks.resolve(mask, *x.shape[-2:])
+        return (resolved, []) if isinstance(resolved, Program) else (None, [resolved])
     return None, [as_keep(function, name, mask, not_boolean)]
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from cubek_jax._core import ArrayType, BlueprintStrategy, Problem, Signature
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._expr import masks
 from cubek_jax._runtime.placement import MeshAxes, Placement, Split
 
 
@@ -63,7 +63,7 @@ class Shard[P: Problem]:
             mask=None,
             mask_axes="",
         )
-        keep = ~mask_tracing.evaluate_outside(problem.mask, *indices)
+        keep = ~masks.evaluate_outside(problem.mask, *indices)
         return replace(self, problem=local), (*operands, keep)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._runtime import gather
+from cubek_jax._expr import gather
 from ops.attention.oracle import heads
 from ops.attention.written_out import assert_right
 from support import BF16, F32, like, normal

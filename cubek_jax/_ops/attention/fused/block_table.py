@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._core import ceil_div
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._expr import masks
 from cubek_jax._kernels.common.views import pad_to
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.planning.geometry import Geometry
@@ -94,9 +94,7 @@ class _Masks:
         def strip(down: jax.Array) -> jax.Array:
             rows = down * self.cell + row
             rows = rows if geometry.queries == "t" else rows % self.problem.sizes["t"]
-            seen = ~mask_tracing.evaluate_outside(
-                program, rows + offset, across * self.cell + column
-            )
+            seen = ~masks.evaluate_outside(program, rows + offset, across * self.cell + column)
             count = seen.sum((-2, -1), jnp.int32)  # For two reductions XLA would store `seen`.
             return _kind(count > 0, count == self.cell**2)
 

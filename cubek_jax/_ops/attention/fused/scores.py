@@ -10,13 +10,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._arch import WGMMA
-from cubek_jax._kernels.common import (
-    activations,
-    indexing,
-    lookups,
-    mask_tracing,
-    tile_ops,
-)
+from cubek_jax._expr import activations, masks
+from cubek_jax._kernels.common import indexing, lookups, tile_ops
 from cubek_jax._kernels.common.exponentials import LOG2_E
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
@@ -162,7 +157,7 @@ class ScoreTile:
             yield work.band.hides(row, column, clips_rows=geometry.clips_rows)
         if problem.mask:
             query, key = (column, row) if geometry.spec.holds_keys else (row, column)
-            yield mask_tracing.evaluate(problem.mask, query + work.scalars.get("offset", 0), key)
+            yield masks.evaluate(problem.mask, query + work.scalars.get("offset", 0), key)
         if problem.has("keep"):
             yield self.read("keep") == 0
         if problem.has("key_segments"):

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import activations, tile_ops
+from cubek_jax._expr import activations
+from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.online_softmax import TILE, OnlineSoftmax, along_rows
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._ops.attention import definitions

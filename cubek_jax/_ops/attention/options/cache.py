@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from cubek_jax._core import FP8, HALVES
+from cubek_jax._expr.gather import take
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.problem import PAGE_GRANULE, PAGED
 from cubek_jax._runtime.frontend.arguments import on_auto_axes, spec_of
-from cubek_jax._runtime.gather import take
 
 type Operands = Mapping[str, Operand]
 

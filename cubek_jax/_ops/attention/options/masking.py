@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cubek_jax import masks
-from cubek_jax._core import MaskProgram
-from cubek_jax._kernels.common import mask_tracing
+from cubek_jax._expr.masks import resolve
+from cubek_jax._expr.program import Program
 from cubek_jax._ops.attention.arguments import (
     FUNCTION,
     Operand,
@@ -28,7 +28,7 @@ from cubek_jax._runtime.frontend.masks import as_keep
 
 class Masking(NamedTuple):
     window: Window  # Kernels skip the blocks outside the window.
-    program: MaskProgram | None
+    program: Program | None
     operands: dict[str, Operand]
 
     @classmethod
@@ -55,8 +55,8 @@ class Masking(NamedTuple):
             window, mask = _merged_into_window(window, mask)
         if isinstance(mask, masks.Mask):
             offset = operands["offset"].value if "offset" in operands else None
-            resolved = mask_tracing.resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
-            if isinstance(resolved, MaskProgram):
+            resolved = resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
+            if isinstance(resolved, Program):
                 program = resolved
             else:
                 operands["keep"] = squeezed(resolved, "bts"[-resolved.ndim :])

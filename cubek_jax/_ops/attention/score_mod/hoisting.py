@@ -17,26 +17,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cubek_jax._expr import operations
+from cubek_jax._expr.derivatives import with_derivatives
+from cubek_jax._expr.program import Step, Steps
+from cubek_jax._expr.tables import TableRecorder
+from cubek_jax._expr.xla import evaluator
 from cubek_jax._ops.attention.arguments import Operand, Sizes, by_head, indices_of
 from cubek_jax._ops.attention.problem import DIAGONALS, TERM
-from cubek_jax._ops.attention.score_mod import derivatives
-from cubek_jax._ops.attention.score_mod.evaluation import evaluator
-from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram, Step, table_for
-from cubek_jax._ops.attention.score_mod.recording import Recorder, constant_of
+from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram, table_for
 from cubek_jax._runtime.frontend.arguments import on_auto_axes
 
 _ARGUMENTS = "score", "batch", "head", "q", "kv"
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
-_RANK = 4  # Of the logits.
+_RANK = 4  # The logits are [batch, heads, queries, keys].
 
 
 class _Dependence(NamedTuple):
+    """How a step depends on the score function's arguments."""
+
     arguments: frozenset[str]
-    drift: int | None  # What it gains when q and kv both gain 1; None if that is not constant.
+    drift: int | None  # The step gains this when q and kv both gain 1. None means that it varies.
 
     @property
     def side(self) -> str | None:
-        """The letter that it is a vector along, "" for none, and None if it is no vector."""
+        """The axis that the step is a vector along. It is "" for a scalar, None for a matrix."""
         if "score" in self.arguments:
             return None
         if {"q", "kv"} <= self.arguments:
@@ -47,14 +51,14 @@ class _Dependence(NamedTuple):
 def parse(
     score_mod: Any, sizes: Sizes, offset: Any, dtype: Any
 ) -> tuple[ScoreProgram, dict[str, Operand]]:
-    """`dtype` is the score's."""
-    whole = Recorder()
+    """Returns the program that runs on each score of this dtype, and the arrays that it reads."""
+    whole = TableRecorder()
     inputs = [whole.input(x, dtype if x == "score" else jnp.int32) for x in _ARGUMENTS]
     (logit,) = whole.record(_traced(score_mod, dtype), inputs)
     split = _Split(whole.steps, dtype)
     split.finish(logit)
     label = f"score_mod {getattr(score_mod, '__name__', type(score_mod).__name__)}"
-    program = derivatives.program_of(tuple(split.rest.steps), label)
+    program = _program(tuple(split.rest.steps), label)
     arrays = on_auto_axes(functools.partial(split.arrays, sizes), whole.closed_over, offset)
     operands = {name: Operand(arrays[name], TABLES[name]) for name in split.tables}
     for name, number in split.terms.items():
@@ -62,6 +66,21 @@ def parse(
         is_diagonal = side == DIAGONALS and sizes["t"] != 1
         operands[name] = by_head(arrays[name], sizes, "t" + (DIAGONALS if is_diagonal else "s"))
     return program, operands
+
+
+def _program(definition: Steps, label: str) -> ScoreProgram:
+    """Adds the derivatives that the kernels need, or says why no kernel can run the function."""
+    scalars = (x for x in definition if x.op == "input" and not x.shape)
+    wrt = tuple(x.value for x in scalars if jnp.issubdtype(x.dtype, jnp.floating))
+    has_arrays = any(x.shape and x.op != "input" for x in definition)
+    # A loop may have no derivative, so the function is first checked by itself.
+    why = operations.obstacle(definition if has_arrays else with_derivatives(definition, ()).steps)
+    build = functools.partial(ScoreProgram, label=label, definition=definition)
+    if not why:
+        whole = with_derivatives(definition, wrt)
+        if not (why := operations.obstacle(whole.steps)):
+            return build(whole.steps, whole.results, wrt=wrt, obstacle=None)
+    return build(definition, (len(definition) - 1,), wrt=(), obstacle=f"score_mod {why}")
 
 
 def _traced(score_mod: Any, dtype: Any) -> Any:
@@ -110,7 +129,7 @@ def _traced(score_mod: Any, dtype: Any) -> Any:
 def _dependences(steps: Sequence[Step]) -> list[_Dependence]:
     found: list[_Dependence] = []
     for step in steps:
-        if step.op == "input" and step.value:
+        if step.op == "input" and step.value in _ARGUMENTS:
             found.append(_Dependence(frozenset([step.value]), int(step.value in ("q", "kv"))))
         else:
             arguments = frozenset[str]().union(*(found[x].arguments for x in step.inputs))
@@ -136,15 +155,15 @@ def _drift(step: Step, inputs: Sequence[Step], drifts: Sequence[Any]) -> int | N
 
 
 class _Split:
-    """Walks back from the logit. What is no term is copied to `rest`."""
+    """Walks back from the logit. It stops at each term, and copies the other steps to `rest`."""
 
     def __init__(self, steps: Sequence[Step], dtype: Any) -> None:
         self.steps, self.dependences = steps, _dependences(steps)
-        self.rest = Recorder()
+        self.rest = TableRecorder()
         self.terms: dict[str, int] = {}
-        self.tables: dict[str, list[int]] = {}  # The steps that lie end to end in each.
+        self.tables: dict[str, list[int]] = {}  # Each table joins the arrays of these steps.
         self._usual = {"floats": dtype, "integers": jnp.int32}
-        self._dtypes = dict(self._usual)  # The tables'.
+        self._dtypes = dict(self._usual)  # A table widens if one of its arrays needs that.
         for step, dependence in zip(steps, self.dependences, strict=True):
             for x in step.inputs if dependence.side is None else ():
                 if steps[x].shape and not self.dependences[x].arguments:
@@ -165,7 +184,7 @@ class _Split:
     def arrays(
         self, sizes: Sizes, closed_over: dict[int, Any], offset: Any
     ) -> dict[str, jax.Array]:
-        """The terms, as `[batch, heads, queries, keys or diagonals]`, and the tables."""
+        """Computes the terms, as `[batch, heads, queries, keys or diagonals]`, and the tables."""
         batch, head, q, kv = indices_of(sizes, offset)
         given: dict[Any, Any] = {
             n: lax.expand_dims(x, range(_RANK)) for n, x in closed_over.items()
@@ -203,11 +222,11 @@ class _Split:
     def _copied(self, number: int) -> int:
         step, dependence = self.steps[number], self.dependences[number]
         if step.op == "constant":
-            return self.rest.constant(constant_of(step), step.dtype)
+            return self.rest.constant(step.constant, step.dtype)
         if dependence.side is not None and not step.shape:
             self.terms[name := f"{TERM}{len(self.terms)}"] = number
             return self._restored(self.rest.input(name, self._term_dtype(number)), step)
-        if not dependence.arguments:  # A whole array, as only XLA can take.
+        if not dependence.arguments:  # This uses a whole array, which only XLA can do.
             every = np.arange(math.prod(step.shape)).reshape(step.shape)
             return self._read(number, self.rest.constant(every, np.int32))
         if step.op == "read":
@@ -232,7 +251,7 @@ class _Split:
 
 
 def _holding(stored: Any, dtype: Any) -> Any:
-    """`stored`, unless that would lose bits of `dtype`. No kernel takes a wider one."""
+    """Returns `stored`, or a wider dtype if `dtype` needs one. The call then falls back to XLA."""
     if dtype.itemsize <= 4:
         return stored
     return np.promote_types(stored, dtype) if table_for(dtype) == "floats" else np.dtype(np.int64)

@@ -1,57 +1,42 @@
-"""A score function, recorded as straight-line arithmetic on scalars."""
+"""The program of a `score_mod`, as attention's problem holds it."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-# What is read at an index that only a kernel can compute lies in one flat table of each kind.
+from cubek_jax._expr.program import Program, Steps
+
+# Arrays that are read at an index which only the kernel can compute are joined into one flat table
+# of floats and one of integers. This gives each table's axis a letter.
 TABLES = {"floats": "Z", "integers": "Y"}
 
 
-@dataclass(frozen=True)
-class Step:
-    """`op` names a primitive, or one of these:
-
-    "input": the score, an index or an operand, which `value` names.
-    "constant": `value` is its bytes.
-    "read": the element of its first input, flattened, at its second.
-    """
-
-    op: str
-    inputs: tuple[int, ...]  # Earlier steps, by their numbers.
-    dtype: Any
-    shape: tuple[int, ...] = ()
-    value: Any = None  # For a primitive, its parameters as pairs.
-    result: int = 0  # Which of the primitive's results it is.
-    primitive: Any = None
-
-
-type Steps = tuple[Step, ...]
-
-
-@dataclass(frozen=True)
-class ScoreProgram:
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ScoreProgram(Program):
     """The part of a score function that must be computed for every logit.
 
     Its inputs are the score, the tables, and *terms*: vectors along the queries, the keys or the
-    diagonals, which XLA computes beforehand. Programs compare by what they compute.
+    diagonals, which XLA computes beforehand. Its results are the logit, and then the logit's
+    derivative by each input in `wrt`.
     """
 
-    steps: Steps  # With derivatives, and with no calls.
-    logit: int
-    slopes: tuple[tuple[str, int], ...]  # The logit's derivative by the score and by each term.
-    obstacle: str | None  # Why no kernel can run it.
-    definition: Steps = field(compare=False)  # For XLA. The last is the logit.
-    label: str = field(compare=False)
+    wrt: tuple[str, ...]
+    obstacle: str | None  # This says why no kernel can run the program.
+    definition: Steps = field(compare=False)  # XLA runs these steps, and the last is the logit.
 
-    def __repr__(self) -> str:
-        return self.label
+    @property
+    def logit(self) -> int:
+        return self.results[0]
 
     def slope(self, name: str) -> int:
-        return dict(self.slopes)[name]
+        """Returns the step that is the logit's derivative by this input."""
+        return self.results[1 + self.wrt.index(name)]
+
+    def has_constant_slope(self, name: str) -> bool:
+        return self.steps[self.slope(name)].op == "constant"
 
     @property
     def only_adds(self) -> bool:
-        """Whether the logit is the score plus something that ignores it."""
+        """Whether the logit is the score plus something that does not depend on the score."""
         reading, adding = set(), set()  # The steps that depend on the score, and those that add.
         for number, step in enumerate(self.steps[: self.logit + 1]):
             moving = [x for x in step.inputs if x in reading]
@@ -66,9 +51,6 @@ class ScoreProgram:
             if is_sum:
                 adding.add(number)
         return self.logit in adding
-
-    def has_constant_slope(self, name: str) -> bool:
-        return self.steps[self.slope(name)].op == "constant"
 
 
 def table_for(dtype: Any) -> str:

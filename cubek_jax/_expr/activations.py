@@ -1,4 +1,4 @@
-"""`jax.nn`'s activations on a tile in registers, in few instructions."""
+"""Computes `exp` and `jax.nn`'s activations on a tile in registers, in few instructions."""
 
 import math
 
@@ -6,15 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import tile_ops
-from cubek_jax._kernels.common.exponentials import LOG2_E
+from cubek_jax._expr.selection import select
 
+LOG2_E = math.log2(math.e)
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi) * LOG2_E
 _GELU_CUBIC = 0.044715
-_GELU_SATURATED = 16.0  # From here on its sigmoid is exactly 0 or 1.
-# A least-squares fit of `(tanh(x) - x) / x^3` in `x^2` over this range, highest power first.
+_GELU_SATURATED = 16.0  # Past this magnitude, the sigmoid in GELU is exactly 0 or 1.
+# The terms fit `(tanh(x) - x) / x^3` in `x^2` over this range, with the highest power first.
 _POLYNOMIAL_RANGE = 0.625
 _TANH_TERMS = -0.00571889155, 0.0206530639, -0.0537446403, 0.133315125, -0.333332852
+
+
+def exp(x: jax.Array) -> jax.Array:
+    return lax.exp2(x * LOG2_E)
 
 
 def activate(tile: jax.Array, name: str | None) -> jax.Array:
@@ -31,12 +35,12 @@ def activate(tile: jax.Array, name: str | None) -> jax.Array:
 
 
 def with_slope(tile: jax.Array, name: str | None) -> tuple[jax.Array, jax.Array | float]:
-    """The activation, and its derivative."""
+    """Returns the activation and its derivative."""
     if name is None:
         return tile, 1.0
     if name == "relu":
         return activate(tile, name), (tile > 0).astype(jnp.int32).astype(tile.dtype)
-    argument, rate = tile, tile  # Of the sigmoid, and its derivative times `tile`.
+    argument, rate = tile, tile  # The rate is `tile` times the derivative of the argument.
     if name == "gelu":  # An infinite rate would meet a sigmoid's slope of zero.
         x = lax.min(lax.max(tile, -_GELU_SATURATED), _GELU_SATURATED)
         linear, cubic = _GELU_SCALE / LOG2_E, x * x * (_GELU_SCALE / LOG2_E * _GELU_CUBIC)
@@ -46,19 +50,19 @@ def with_slope(tile: jax.Array, name: str | None) -> tuple[jax.Array, jax.Array 
 
 
 def rough_tanh(tile: jax.Array, factor: jax.Array | float) -> jax.Array:
-    """`tanh(tile * factor)` to about 2^-21, whatever its size. The GPU's own has only 11 bits."""
+    """Returns `tanh(tile * factor)` to an absolute 2^-21. The GPU's own tanh has only 11 bits."""
     return 1.0 + _gated(-2.0, tile * (factor * (2 * LOG2_E)))
 
 
 def tanh(x: jax.Array) -> jax.Array:
-    """To f32's last few places. Small arguments take a polynomial, since nothing cancels in it."""
+    """The result errs in its last few bits. Near zero a polynomial avoids cancellation."""
     square, size = x * x, lax.abs(x)
     series = square * _TANH_TERMS[0] + _TANH_TERMS[1]
     for term in _TANH_TERMS[2:]:
         series = square * series + term
     far = rough_tanh(size, 1.0)
-    far = tile_ops.select(x < 0, -far, far)
-    return tile_ops.select(size < _POLYNOMIAL_RANGE, x + x * square * series, far)
+    far = select(x < 0, -far, far)
+    return select(size < _POLYNOMIAL_RANGE, x + x * square * series, far)
 
 
 def sigmoid(tile: jax.Array) -> jax.Array:
@@ -66,6 +70,6 @@ def sigmoid(tile: jax.Array) -> jax.Array:
 
 
 def _gated(tile: jax.Array | float, exponent: jax.Array) -> jax.Array:
-    """`tile / (1 + 2**exponent)`. Mosaic has a one-instruction rsqrt, and no such division."""
+    """Returns `tile / (1 + 2**exponent)`. Mosaic has a one-instruction rsqrt, unlike division."""
     root = lax.rsqrt(1.0 + lax.exp2(exponent))
     return tile * root * root
