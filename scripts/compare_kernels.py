@@ -51,7 +51,8 @@ def _instructions(listing: str) -> list[str]:
 
 @functools.cache
 def cases(device: Device) -> dict[str, tuple[Callable[..., Any], Sequence[Any]]]:
-    found = {x.name: (x.contenders[OURS][0], x.inputs) for x in cases_for(bench_cases, device)}
+    timed = cases_for(bench_cases, device).values()
+    found = {x.name: (x.contenders[OURS][0], x.inputs) for x in timed}
     for x in check_cases():
         if device.arch.has_wgmma or not x.needs_hopper:
             inputs = jax.eval_shape(x.ours, *x.inputs), *x.inputs

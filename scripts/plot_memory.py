@@ -6,7 +6,8 @@ from typing import Any
 from matplotlib import pyplot, rc_context
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.models.language_model import Model, plain_jax
+from cubek_jax._cli.cases.models.language_model import Model
+from cubek_jax._cli.cases.plain import JAX
 
 LENGTHS = 2048, 4096, 8192, 16384, 32768
 H100_GIB = 80 * 10**9 / 2**30
@@ -19,7 +20,7 @@ def temporary_gib(ops: Any, length: int) -> float:
 
 def main(path: str = "docs/memory.svg") -> None:
     figure, axes = pyplot.subplots(figsize=(6, 3.4), layout="constrained")
-    for name, ops in ("Plain XLA", plain_jax()), ("cubek_jax", ck):
+    for name, ops in ("Plain XLA", JAX), ("cubek_jax", ck):
         sizes = [temporary_gib(ops, length) for length in LENGTHS]
         print(name, {n: f"{size * 1024:,.0f} MiB" for n, size in zip(LENGTHS, sizes, strict=True)})
         axes.loglog(LENGTHS, sizes, "o-", label=name)

@@ -14,7 +14,7 @@ import cubek_jax as ck
 from cubek_jax._arch import H100, Device
 from cubek_jax._cli import output
 from cubek_jax._cli.cases.case import OURS, PEERS, XLA, has_mosaic_peer
-from cubek_jax._cli.cases.catalog import Cases, case_named, cases_and_ceilings, cases_for
+from cubek_jax._cli.cases.catalog import Cases, cases_and_ceilings, cases_for
 from cubek_jax._cli.pool import ordering, runs, worker
 from cubek_jax._cli.pool.isolation import CallFailedError
 from cubek_jax._cli.pool.journal import Row, saving
@@ -70,7 +70,7 @@ def main(
 
 def _names(cases: Cases, device: Device, only: str) -> tuple[list[str], list[str], list[str]]:
     """The ceilings, the chosen cases, and both in the order of their runs."""
-    every = cases_for(cases, device)
+    every = cases_for(cases, device).values()
     ceilings = [case.name for case in every if OURS not in case.contenders]
     names = [case.name for case in every if OURS in case.contenders and only in case.name]
     return ceilings, names, [*ceilings, *ordering.most_telling_first(names, ordering.BENCH_FIRST)]
@@ -79,7 +79,7 @@ def _names(cases: Cases, device: Device, only: str) -> tuple[list[str], list[str
 def _measure(cases: Cases, name: str, jobs: int) -> dict[str, Any]:
     gpu = _open_gpu()
     with ck.implementation("kernel"):
-        contest = timing.Contest(case_named(cases, require_gpu(), name))
+        contest = timing.Contest(cases_for(cases, require_gpu())[name])
         with worker.gpu_turn():
             try:
                 row = contest.measure()

@@ -13,7 +13,7 @@ from cubek_jax import _explain
 from cubek_jax._arch import DEVICES, H100
 from cubek_jax._cli import output
 from cubek_jax._cli.cases.case import OURS, BenchCase
-from cubek_jax._cli.cases.catalog import Cases, bench_cases, case_named, cases_for
+from cubek_jax._cli.cases.catalog import Cases, bench_cases, cases_for
 from cubek_jax._cli.pool import ordering, runs, worker
 from cubek_jax._cli.pool.isolation import CallFailedError, Pool
 from cubek_jax._runtime.target import Target, require_gpu
@@ -54,7 +54,7 @@ def main(
             return pool.call(call, options.run_seconds(on_gpu=True))
 
         names = ordering.most_telling_first(
-            (x.name for x in cases_for(cases, device) if options.only in x.name),
+            (x for x in cases_for(cases, device) if options.only in x),
             ordering.BENCH_FIRST,
         )
         return tune_all(names, tune, known, path)
@@ -85,7 +85,7 @@ def _tune_on_gpu(
     cases: Cases, name: str, budget: float, keeps_losers: bool, done: frozenset[Key]
 ) -> ck.Tuning:
     warnings.filterwarnings("error", "ck.autotune: .*(other values|not run|left untuned)")
-    case = case_named(cases, device := require_gpu(), name)
+    case = cases_for(cases, device := require_gpu())[name]
     run = functools.partial(run_on_gpu, running=worker.running)
     search = Search(device=device, level=_EXACT, budget_seconds=budget, done=done, run=run)
     return api.tune(search, case.contenders[OURS][0], case.inputs, keeps_losers=keeps_losers)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.models.snippets import JAX
+from cubek_jax._cli.cases.plain import JAX
 from cubek_jax._rewrite.absorb.calls import Site
 from cubek_jax._rewrite.absorb.rewrite import fused
 from cubek_jax._rewrite.views import is_reshape

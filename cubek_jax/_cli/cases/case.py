@@ -1,105 +1,150 @@
-"""What a case of `check` or `bench` is. Each operation has its own beside it, in `cases`."""
+"""What a case of `check` or `bench` is, and how to make one from a call that is written once."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 
 import cubek_jax as ck
+from cubek_jax._cli.cases.plain import JAX
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 OURS = "ours"
 XLA, CUDNN, MOSAIC, TOKAMAX = "xla", "cudnn", "jax mosaic", "tokamax"
-TWO_KERNELS = "our two kernels"  # Attention's other backward routine.
-PLAIN = "our plain"  # Attention without the feature that a case is for.
+TWO_KERNELS = "our two kernels"  # This is attention's other backward pass.
+PLAIN = "our plain"  # This is our attention without the feature that a case times.
 CHUNKED = "xla in chunks"
 PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS, PLAIN, CHUNKED
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
-MMA = "on mma.sync"  # In the name of a case that runs other GPUs' kernels on a Hopper, by a hint.
+MMA = "on mma.sync"  # A case with this in its name runs the kernels of other GPUs on a Hopper.
 
-# XLA is otherwise free to pick its Triton matmul, as it is in a user's program.
+# Without this option XLA may pick its Triton matmul, as it may in a user's program.
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 MMA_HINT = ck.Inferred(ck.MatmulHints(tile_matmul=ck.TileMatmulKind.MMA))
 
 type Function = Callable[..., Any]
+type Input = jax.ShapeDtypeStruct
 
 
 @dataclass(frozen=True)
 class CheckCase:
-    """`reference` is plain JAX, and gets the inputs as float64."""
+    """`check` compares `ours` with `reference`, which is plain JAX and gets float64 inputs."""
 
     name: str
     ours: Callable[..., jax.Array]
     reference: Callable[..., jax.Array]
-    inputs: tuple[jax.ShapeDtypeStruct, ...]
-    needs_gpu: bool = False  # Too large for every run on a CPU.
-    needs_hopper: bool = False  # It forces wgmma, or elsewhere would repeat another case.
+    inputs: tuple[Input, ...]
+    needs_gpu: bool = False  # It is too large to emulate in every run.
+    needs_hopper: bool = False  # It forces wgmma, or would repeat another case on other GPUs.
     has_gradients: bool = True
-    tolerance: float | None = None  # In place of that of each array's dtype.
-    rounds_on_the_way: bool = False  # It may then err twice as far as `reference` in its dtype.
-    adjusted: Callable[..., list[Any]] | None = None  # Makes the inputs from the usual ones.
-    one_rounding_more: bool = False  # For cases in which plain JAX may be exact by luck.
+    tolerance: float | None = None  # This replaces the tolerance of each array's dtype.
+    rounds_on_the_way: bool = False  # It may err twice as far as `reference` in the inputs' dtype.
+    adjusted: Callable[..., list[Any]] | None = None  # This changes the random inputs before use.
+    one_rounding_more: bool = False  # It gets that slack, since plain JAX may be exact by luck.
 
 
 class Adapter(NamedTuple):
     """Makes a peer with other conventions compute what we do. Neither function is timed."""
 
-    inputs: Function  # Gives the peer's, from ours.
-    results: Function  # Gives ours, from the peer's.
+    inputs: Function  # This turns our inputs into the peer's.
+    results: Function  # This turns the peer's results into ours.
 
 
 @dataclass(frozen=True)
 class BenchCase:
-    """A contender may have several tunings; its fastest counts.
+    """`bench` times each contender. If one has several functions, the fastest counts.
 
-    A case with `flops` is held against the matmul ceiling, and any other against the copy's.
+    A case with `flops` is compared with the matmul ceiling, and any other with the copy ceiling.
     """
 
     name: str
-    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    inputs: tuple[Input, ...]
     contenders: Mapping[str, Sequence[Function]]
     flops: int | None = None
     compiler_options: dict[str, Any] = field(default_factory=dict)
-    nbytes: int | None = None  # What must move, if that is less than the inputs and the result.
+    nbytes: int | None = None  # Set this if fewer bytes must move than the inputs and result hold.
     reports_memory: bool = False
-    # The most bytes that ours may move, as a multiple of XLA's. None where they are not counted.
-    most_traffic: float | None = None
-    needs_hopper: bool = False  # As in `CheckCase`.
-    adjusted: Callable[..., list[Any]] | None = None  # As in `CheckCase`.
-    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # By the contender.
-    unlike: tuple[str, ...] = ()  # The contenders that give other values than ours, by design.
+    most_traffic: float | None = None  # Ours may move at most this multiple of XLA's bytes.
+    needs_hopper: bool = False
+    adjusted: Callable[..., list[Any]] | None = None
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # The keys are contenders.
+    unlike: tuple[str, ...] = ()  # These contenders give other values than ours, by design.
 
-    def inputs_of(self, contender: str) -> Sequence[jax.ShapeDtypeStruct]:
+    def inputs_of(self, contender: str) -> Sequence[Input]:
         adapter = self.adapters.get(contender)
         return jax.eval_shape(adapter.inputs, *self.inputs) if adapter else self.inputs
 
 
-def on_mma[C: (CheckCase, BenchCase)](case: C) -> C:
-    """Names and marks a case whose calls have the hint `MMA_HINT`."""
-    return replace(case, name=f"{case.name}, {MMA}", needs_hopper=True)
+def calling(name: str, **options: Any) -> Function:
+    """Returns a call of one operation, in the form that `checked` and `timed` take."""
+    return lambda ops, *inputs: getattr(ops, name)(*inputs, **options)
+
+
+def checked(
+    name: str, call: Function, *inputs: Input, ours: Any = ck, theirs: Any = JAX, **fields: Any
+) -> CheckCase:
+    """Makes a case that compares `call(ours, *inputs)` with `call(theirs, *inputs)`."""
+    return CheckCase(name, partial(call, ours), partial(call, theirs), inputs, **fields)
+
+
+def timed(
+    name: str,
+    call: Function,
+    *inputs: Input,
+    ours: Any = ck,
+    peers: Mapping[str, Sequence[Any]] | None = None,
+    **fields: Any,
+) -> BenchCase:
+    """Makes a case that times `call(ops, *inputs)`, with `ours`, plain JAX and `peers` as `ops`."""
+    libraries = {OURS: [ours], XLA: [JAX], **(peers or {})}
+    contenders = {who: [partial(call, ops) for ops in each] for who, each in libraries.items()}
+    return BenchCase(name, inputs, contenders, **fields)
+
+
+def ours_with(strategy: ck.BlueprintStrategy) -> SimpleNamespace:
+    """Returns our operations, each with this strategy."""
+    return SimpleNamespace(**{x: partial(getattr(ck, x), strategy=strategy) for x in vars(JAX)})
+
+
+def on_mma(case: CheckCase) -> CheckCase:
+    """Repeats a case that `checked` made, with every matmul hinted to use `mma.sync`."""
+    assert isinstance(case.ours, partial)
+    ours = partial(case.ours.func, ours_with(MMA_HINT))
+    return replace(case, name=f"{case.name}, {MMA}", ours=ours, needs_hopper=True)
+
+
+def with_gradients(function: Function, cotangent: jax.Array, *inputs: jax.Array) -> Any:
+    result, pullback = jax.vjp(function, *inputs)
+    return result, pullback(cotangent)
+
+
+def training(call: Function) -> Function:
+    """Extends a call to take a cotangent before its inputs, and to return its gradients too."""
+    return lambda ops, *arrays: with_gradients(partial(call, ops), *arrays)
+
+
+def gradients_of(call: Function) -> Function:
+    return lambda *arguments: training(call)(*arguments)[1]
 
 
 def has_mosaic_peer() -> bool:
     return importlib.util.find_spec("absl") is not None
 
 
-def array(*shape: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
+def array(*shape: int, dtype: str = BF16) -> Input:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def label(x: jax.ShapeDtypeStruct) -> str:
+def label(x: Input) -> str:
     return f"{x.dtype.name.replace('float', 'f')} {'x'.join(map(str, x.shape))}"
 
 
-def case_name(family: str, *inputs: jax.ShapeDtypeStruct, note: str = "") -> str:
+def case_name(family: str, *inputs: Input, note: str = "") -> str:
     shapes = (f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in inputs)
     return " ".join([family, *shapes, note]).strip().replace("float", "f")
-
-
-def with_gradients(function: Function, cotangent: jax.Array, *inputs: jax.Array) -> Any:
-    result, pullback = jax.vjp(function, *inputs)
-    return result, pullback(cotangent)

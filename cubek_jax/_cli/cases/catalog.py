@@ -1,4 +1,4 @@
-"""Every case of `check` and `bench`: each operation's own, and those that span several."""
+"""Lists every case of `check` and `bench`."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,109 +10,72 @@ import jax.numpy as jnp
 
 import cubek_jax as ck
 from cubek_jax._arch import Device
-from cubek_jax._cli.cases import (
-    attention,
-    cross_entropy,
-    gated_linear,
-    matmul,
-    norm,
-    quantised,
-    ragged_dot,
-    reduce,
-    scale_and_mask,
-    softmax,
-)
-from cubek_jax._cli.cases.case import (
-    BF16,
-    CUBLAS,
-    MOSAIC,
-    TWO_KERNELS,
-    XLA,
-    BenchCase,
-    CheckCase,
-    array,
-)
+from cubek_jax._cli.cases import attention, case, layers, matmul, rows
+from cubek_jax._cli.cases.case import XLA, BenchCase, CheckCase, Function, array
 from cubek_jax._cli.cases.models import language_model, snippets, steps
+from cubek_jax._cli.cases.plain import JAX
 
-type Cases = Callable[[int], Sequence[BenchCase]]  # For a count of SMs.
+type Cases = Callable[[int], Sequence[BenchCase]]  # The argument is the GPU's count of SMs.
 
-# Left to XLA, our logsumexp's gradient reads its input once more than JAX's, to normalise it.
+# When XLA runs our logsumexp, its gradient reads the input once more than JAX's, to normalise it.
 _MOST_TRAFFIC_IN_XLA = 1.15
-_FAMILIES = scale_and_mask, reduce, softmax, attention
-_OF_MODELS = norm, cross_entropy, gated_linear, ragged_dot, quantised
+_FAMILIES = rows, attention, layers
 
 
 def check_cases() -> list[CheckCase]:
-    families = matmul, *_FAMILIES, *_OF_MODELS
-    return [*(case for each in families for case in each.checks()), *_past_32_bits()]
+    return [*(x for family in (matmul, *_FAMILIES) for x in family.checks()), *_past_32_bits()]
 
 
 def bench_cases(sm_count: int) -> list[BenchCase]:
-    others = (
-        case
-        for each in (*_FAMILIES, *_OF_MODELS, snippets, steps, language_model)
-        for case in each.benchmarks()
-    )
-    return [*matmul.benchmarks(sm_count), *others]
+    families = *_FAMILIES, snippets, steps, language_model
+    return [*matmul.benchmarks(sm_count), *(x for family in families for x in family.benchmarks())]
 
 
 def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
-    return [*ceilings(), *bench_cases(sm_count)]
-
-
-def cases_for(cases: Cases, device: Device) -> list[BenchCase]:
-    """Those that the GPU runs, each with the contenders that it has."""
-
-    def without_wgmma(case: BenchCase) -> BenchCase:
-        kept = {name: x for name, x in case.contenders.items() if name not in (MOSAIC, TWO_KERNELS)}
-        most = case.most_traffic and max(case.most_traffic, _MOST_TRAFFIC_IN_XLA)
-        return replace(case, contenders=kept, most_traffic=most)
-
-    every = list(cases(device.sm_count))
-    return (
-        every if device.arch.has_wgmma else [without_wgmma(x) for x in every if not x.needs_hopper]
-    )
-
-
-def case_named(cases: Cases, device: Device, name: str) -> BenchCase:
-    """A case cannot be pickled, so a worker is sent its name."""
-    return next(case for case in cases_for(cases, device) if case.name == name)
-
-
-def ceilings() -> tuple[BenchCase, BenchCase]:
-    """cuBLAS at its best, and a copy. The copy negates, or XLA would not run a kernel at all."""
+    """Adds cuBLAS at its best, and a copy. The copy negates, or XLA would run no kernel at all."""
     square, flat = array(8192, 8192), array(2**28, dtype="float32")
-    return (
-        BenchCase("matmul ceiling", (square, square), {XLA: [jnp.matmul]}, 2 * 8192**3, CUBLAS),
+    return [
+        BenchCase("matmul ceiling", (square,) * 2, {XLA: [jnp.matmul]}, 2 * 8192**3, case.CUBLAS),
         BenchCase("copy ceiling", (flat,), {XLA: [jnp.negative]}),
-    )
+        *bench_cases(sm_count),
+    ]
+
+
+def cases_for(cases: Cases, device: Device) -> dict[str, BenchCase]:
+    """Returns the cases that this GPU can run, by name, each without the peers that it cannot."""
+
+    def without_wgmma(x: BenchCase) -> BenchCase:
+        kept = {k: v for k, v in x.contenders.items() if k not in (case.MOSAIC, case.TWO_KERNELS)}
+        most = x.most_traffic and max(x.most_traffic, _MOST_TRAFFIC_IN_XLA)
+        return replace(x, contenders=kept, most_traffic=most)
+
+    if device.arch.has_wgmma:
+        return {x.name: x for x in cases(device.sm_count)}
+    return {x.name: without_wgmma(x) for x in cases(device.sm_count) if not x.needs_hopper}
 
 
 def _past_32_bits() -> Iterator[CheckCase]:
-    """The input is the last rows of an array of zeros, beyond where an int32 offset reaches."""
+    """Puts each input in the last rows of an array of zeros, which no int32 offset reaches."""
 
-    def attend(function: Any, x: jax.Array) -> jax.Array:
+    def attend(ops: Any, x: jax.Array) -> jax.Array:
         heads = x.reshape(len(x), -1, 8, 128)
-        return function(jnp.zeros_like(heads), heads, heads, local_window_size=(1, 0))
+        query = jnp.zeros_like(heads)
+        return ops.dot_product_attention(query, heads, heads, local_window_size=(1, 0))
 
-    pairs: list[tuple[str, Any, Any]] = [
-        ("sum", lambda x: ck.sum(x, 1), lambda x: x.sum(1)),
-        ("argmax", lambda x: ck.argmax(x, 1), lambda x: x.argmax(1)),
-        ("log_softmax", ck.log_softmax, jax.nn.log_softmax),
-        ("scale_and_mask", lambda x: ck.scale_and_mask(x, 0.5), lambda x: x / 2),
-        ("matmul", lambda x: ck.matmul(x, x[-8:].T), lambda x: x @ x.T),
-        (
-            "attention",
-            functools.partial(attend, ck.dot_product_attention),
-            functools.partial(attend, jax.nn.dot_product_attention),
-        ),
-    ]
-    for name, ours, theirs in pairs:
+    calls: dict[str, Function] = {
+        "sum": case.calling("sum", axis=1),
+        "argmax": case.calling("argmax", axis=1),
+        "log_softmax": case.calling("log_softmax"),
+        "scale_and_mask": case.calling("scale_and_mask", scale=0.5),
+        "matmul": lambda ops, x: ops.matmul(x, x[-8:].T),
+        "attention": attend,
+    }
+    for name, call in calls.items():
         yield CheckCase(
             f"{name} past 2^31 elements",
-            functools.partial(_at_the_end, ours),
-            theirs,
-            (jax.ShapeDtypeStruct((8, 131072), BF16),),
+            functools.partial(_at_the_end, functools.partial(call, ck)),
+            functools.partial(call, JAX),
+            (array(8, 131072),),
             needs_gpu=True,
             has_gradients=False,
         )

@@ -10,7 +10,7 @@ import cubek_jax as ck
 from cubek_jax._arch import Device
 from cubek_jax._cli import output
 from cubek_jax._cli.cases.case import CUDNN, OURS, TOKAMAX, XLA, BenchCase
-from cubek_jax._cli.cases.catalog import Cases, case_named
+from cubek_jax._cli.cases.catalog import Cases, cases_for
 from cubek_jax._cli.pool import runs
 from cubek_jax._cli.pool.isolation import CallFailedError
 from cubek_jax._cli.timed import timing
@@ -44,7 +44,7 @@ def _require_compiler() -> None:
 
 
 def _compile_case(cases: Cases, device: Device, name: str) -> dict[str, Any]:
-    case = case_named(cases, device, name)
+    case = cases_for(cases, device)[name]
     names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # They plan on the device.
     with ck.implementation("kernel", device=device.name):
         reports = {contender: _build(case, contender) for contender in names}

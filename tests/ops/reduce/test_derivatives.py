@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.reduce import namesake
+from cubek_jax._cli.cases.plain import namesake
 from support import BF16, F32, assert_matches, normal, wide, with_gradients
 
 FLOAT_OPS = "sum", "prod", "mean", "max", "min", "max_abs", "logsumexp"

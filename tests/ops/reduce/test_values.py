@@ -9,7 +9,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._cli.cases.reduce import namesake
+from cubek_jax._cli.cases.plain import namesake
 from cubek_jax._ops.reduce import selector
 from support import BF16, F16, F32, assert_close, like, normal, only_plan, wide
 

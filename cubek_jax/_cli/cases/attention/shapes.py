@@ -1,7 +1,7 @@
-"""The attention calls that `check` and `bench` make, for our function and for JAX's."""
+"""Describes one attention call, and makes it with our function, with a peer's, or in plain JAX."""
 
+import functools
 import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.case import MMA
+from cubek_jax._cli.cases.case import CUDNN, MMA, TOKAMAX, Function
+from cubek_jax._cli.cases.plain import wide
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,17 @@ class AttentionShape:
     queries: int
     heads: int
     dim: int
-    keys: int | None = None  # A cache, of which the examples fill between a half and all.
+    keys: int | None = None  # Each example fills from half to all of a KV cache of this length.
     key_heads: int | None = None
     dtype: str = "bfloat16"
     is_causal: bool = False
     window: tuple[int, int] | None = None
-    documents: int | None = None  # Of unequal lengths, packed into each example.
-    has_bias: bool = False  # One for all examples, and a padding mask for each.
+    documents: int | None = None  # Each example packs this many documents of unequal lengths.
+    has_bias: bool = False  # The examples share a bias, and each has a padding mask.
     soft_cap: float | None = None
-    offset: int = 0  # Of the keys and values, as a projection's bias gives them.
-    sharpness: int = 1  # A factor on the queries. A large one saturates the rows.
-    on_mma: bool = False  # Under the hint for it.
+    offset: int = 0  # This is added to the keys and values, as a projection's bias would be.
+    sharpness: int = 1  # This multiplies the queries. A large factor saturates the softmax.
+    on_mma: bool = False  # The call is hinted to use mma.sync.
 
     @property
     def name(self) -> str:
@@ -58,7 +59,7 @@ class AttentionShape:
 
     @property
     def flops(self) -> int:
-        """Of the forward pass, over the logits that causality, the window and documents leave."""
+        """The forward pass takes this many flops, counting only the visible logits."""
         row = np.arange(self.queries)
         ids = self._segment_ids()[0] if self.documents else np.zeros(self._keys, int)
         start, stop = (
@@ -72,61 +73,51 @@ class AttentionShape:
 
     @property
     def filled_bytes(self) -> int:
-        """What decoding must read of the keys and values."""
-        per_key = (self.key_heads or self.heads) * self.dim * jnp.dtype(self.dtype).itemsize
+        """Decoding must read this many bytes of the KV cache."""
+        per_key = (self.key_heads or self.heads) * self.dim * self.inputs[1].dtype.itemsize
         return 2 * per_key * int(self._lengths().sum())
 
-    @property
-    def strategy(self) -> ck.Inferred | None:
+    def ours(self, q: jax.Array, k: jax.Array, v: jax.Array, *learned: Any, **options: Any) -> Any:
         hints = ck.AttentionHints(tile_matmul=ck.TileMatmulKind.MMA)
-        return ck.Inferred(hints) if self.on_mma else None
+        options = {
+            "mask": self._padding() if self.has_bias else None,
+            "segment_ids": self._segment_ids() if self.documents else None,
+            "logits_soft_cap": self.soft_cap,
+            "strategy": ck.Inferred(hints) if self.on_mma else None,
+        } | options
+        return ck.dot_product_attention(q, k, v, *learned, **options, **self._shared_options())
 
-    def ours(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None, strategy: Any = None
-    ) -> jax.Array:
-        return ck.dot_product_attention(
-            q,
-            k,
-            v,
-            bias,
-            mask=self._padding() if self.has_bias else None,
-            segment_ids=self._segment_ids() if self.documents else None,
-            logits_soft_cap=self.soft_cap,
-            strategy=strategy or self.strategy,
-            **self.shared_options(),
-        )
+    def through_jax(self, peer: Any) -> Function:
+        """Returns the call of `jax.nn` with this implementation, or of tokamax. It has no cap."""
+        attend = functools.partial(jax.nn.dot_product_attention, implementation=peer)
 
-    def through_jax(self, implementation: Any) -> Callable[..., jax.Array]:
-        """`jax.nn`'s, with a whole mask where it has no other way. It has no soft cap."""
+        def call(*inputs: jax.Array) -> jax.Array:
+            f = importlib.import_module(peer).dot_product_attention if peer == TOKAMAX else attend
+            return f(*self.peer_arguments(peer, *inputs), **self._shared_options())
 
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> jax.Array:
-            mask = self._array_mask()
-            if mask is not None and implementation == "cudnn":
-                mask = jnp.broadcast_to(mask, (self.batch, 1, self.queries, self._keys))
-            return jax.nn.dot_product_attention(
-                q, k, v, bias, mask, implementation=implementation, **self.shared_options()
-            )
+        return call
 
-        return attend
+    def peer_arguments(self, peer: str, *inputs: jax.Array) -> tuple[Any, ...]:
+        """Returns the query, key, value, bias and mask for a peer that takes only whole arrays."""
+        mask = self._array_mask()
+        if mask is not None and peer == CUDNN:
+            mask = jnp.broadcast_to(mask, (self.batch, 1, self.queries, self._keys))
+        return *inputs[:3], inputs[3] if self.has_bias else None, mask
 
-    def through_tokamax(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = None) -> Any:
-        attend = importlib.import_module("tokamax").dot_product_attention
-        return attend(q, k, v, bias, self._array_mask(), **self.shared_options())
-
-    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any = 0) -> jax.Array:
-        """Rounds as `jax.nn`'s does, except that float64 stays float64."""
-        return self.weighed(self.weights(self.scores(q, k), bias).astype(v.dtype), v)
+    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *bias: Any) -> jax.Array:
+        """Rounds as `jax.nn.dot_product_attention` does, except that float64 stays float64."""
+        return self.weighed(self.weights(self.scores(q, k), *bias).astype(v.dtype), v)
 
     def adjusted(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, *bias: np.ndarray) -> list[Any]:
-        """The inputs, from ones of about unit size."""
-        if self.sharpness != 1:  # Whole, so that huge logits do not depend on the order of a sum.
+        """Applies the sharpness and the offset to inputs of about unit size."""
+        if self.sharpness != 1:  # With whole numbers, huge logits do not depend on a sum's order.
             q = np.round(q.astype(np.float32) * self.sharpness)
         moved = q, k + self.offset, v + self.offset
         return [*(x.astype(self.dtype) for x in moved), *bias]
 
     def scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
-        wide, k = jnp.promote_types(q.dtype, jnp.float32), self._for_each_head(k)
-        return jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=wide) * self.dim**-0.5
+        k = self._for_each_head(k)
+        return jnp.einsum("bthd,bshd->bhts", q, k, preferred_element_type=wide(q)) * self.dim**-0.5
 
     def weighed(self, weights: jax.Array, v: jax.Array) -> jax.Array:
         return jnp.einsum("bhts,bshd->bthd", weights, self._for_each_head(v))
@@ -148,7 +139,7 @@ class AttentionShape:
     def _keys(self) -> int:
         return self.keys or self.queries
 
-    def shared_options(self) -> dict[str, Any]:
+    def _shared_options(self) -> dict[str, Any]:
         return {
             # cuDNN is given only a window's left side, so the right one must come as causality.
             "is_causal": self.is_causal or bool(self.window and self.window[1] == 0),

@@ -1,4 +1,4 @@
-"""Matmuls from real models. `bench` times them, and a test keeps a table of their blueprints."""
+"""Lists matmuls of real models. `bench` times them, and a test records their blueprints."""
 
 import functools
 import math

@@ -1,1 +1,1 @@
-"""Cases that hold several operations, as a model does."""
+"""These cases combine several operations, as a model does."""

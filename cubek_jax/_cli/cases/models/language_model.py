@@ -1,44 +1,25 @@
-"""Whole steps of a language model, written once for our operations and for plain JAX's."""
+"""Times whole steps of a language model, with our operations and with plain JAX's."""
 
 import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-import cubek_jax as ck
-from cubek_jax._cli.cases.case import CUDNN, OURS, XLA, BenchCase, Function, array
-from cubek_jax._cli.cases.cross_entropy import linear_cross_entropy
-from cubek_jax._cli.cases.gated_linear import gated_linear
-from cubek_jax._cli.cases.models.snippets import under_auto
-from cubek_jax._cli.cases.norm import rms_norm
+from cubek_jax._cli.cases.case import BenchCase, Function, array
+from cubek_jax._cli.cases.models.snippets import WITH_CUDNN, timed_under_auto
 
 _CHOSEN_EXPERTS = 2
 _DECODED_BATCH = 32
 
 
-def plain_jax(attention: Any = XLA) -> SimpleNamespace:
-    """Its namesakes of what a model takes from `ck`."""
-    return SimpleNamespace(
-        dot_product_attention=functools.partial(
-            jax.nn.dot_product_attention, implementation=attention
-        ),
-        matmul=jnp.matmul,
-        ragged_dot=lax.ragged_dot,
-        rms_norm=rms_norm,
-        gated_linear=gated_linear,
-        linear_cross_entropy=linear_cross_entropy,
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """Llama 3 8B's sizes, from the embedded tokens on. Each layer has its own arrays."""
+    """A model with Llama 3 8B's sizes, whose input is the tokens after their embedding."""
 
     layers: int
     length: int = 8192
@@ -51,18 +32,13 @@ class Model:
 
     @property
     def weights(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """The last norm's and the head's, then the layers'."""
+        """The last norm's scale and the head come first, and then each layer's arrays."""
         width, each = self.width, [self.experts] * bool(self.experts)
-        shapes = [
-            (width,),
-            (width,),
-            (width, width),
-            *[(width, self.key_width)] * 2,
-            (width, width),
-        ]
+        norm, square, key = (width,), (width, width), (width, self.key_width)
+        shapes = [norm, norm, square, key, key, square]
         shapes += [*[(*each, width, self.hidden)] * 2, (*each, self.hidden, width)]
         shapes += [(width, self.experts)] * bool(self.experts)
-        return tuple(array(*x) for x in ((width,), (width, self.vocabulary), *shapes * self.layers))
+        return tuple(array(*x) for x in (norm, (width, self.vocabulary), *shapes * self.layers))
 
     @property
     def inputs(self) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -78,31 +54,27 @@ class Model:
         return self.length * (6 * sum(used) + 7 * self.layers * self.width * self.length)
 
     def training_step(self, ops: Any) -> Function:
-        """The loss, and the gradients of the input and of every weight."""
+        """Returns a function that gives the loss, and the gradients of all of `inputs`."""
 
         def loss(x: jax.Array, scale: jax.Array, head: jax.Array, *weights: jax.Array) -> jax.Array:
             attend = functools.partial(ops.dot_product_attention, is_causal=True)
             x = self._norm(ops, self._layers(ops, attend, x, weights), scale)
-            return ops.linear_cross_entropy(
-                x, head, jnp.arange(self.length)[None] % self.vocabulary
-            ).mean()
+            labels = jnp.arange(self.length)[None] % self.vocabulary
+            return ops.linear_cross_entropy(x, head, labels).mean()
 
         return jax.value_and_grad(loss, range(len(self.inputs)))
 
-    def decode_step(self, ops: Any) -> Function:
-        """The next tokens, and the new keys and values. The layers read one full cache."""
+    def decode_step(self, ops: Any, keys: jax.Array, values: jax.Array, *inputs: jax.Array) -> Any:
+        """Returns the next tokens, and the new keys and values. All layers read one KV cache."""
+        x, scale, head, *weights = inputs
+        appended: list[jax.Array] = []
 
-        def step(keys: jax.Array, values: jax.Array, x: jax.Array, *weights: jax.Array) -> Any:
-            appended: list[jax.Array] = []
+        def attend(query: jax.Array, *new: jax.Array) -> jax.Array:
+            appended.extend(new)
+            return ops.dot_product_attention(query, keys, values)
 
-            def attend(query: jax.Array, *new: jax.Array) -> jax.Array:
-                appended.extend(new)
-                return ops.dot_product_attention(query, keys, values)
-
-            x = self._norm(ops, self._layers(ops, attend, x, weights[2:]), weights[0])
-            return ops.matmul(x, weights[1]).argmax(-1), appended
-
-        return step
+        x = self._norm(ops, self._layers(ops, attend, x, weights), scale)
+        return ops.matmul(x, head).argmax(-1), appended
 
     def _layers(self, ops: Any, attend: Function, x: jax.Array, weights: Any) -> jax.Array:
         count = len(weights) // self.layers
@@ -133,15 +105,14 @@ class Model:
 def benchmarks() -> Iterator[BenchCase]:
     dense, mixture, single = Model(layers=16), Model(layers=1, experts=8), Model(layers=1)
     for name, model in ("16 dense layers", dense), ("a layer of 8 experts", mixture):
-        yield _case(
-            f"{name}, training step", model.training_step, model.inputs, model.training_flops
+        yield timed_under_auto(
+            f"language model of {name}, training step",
+            lambda ops, *inputs, model=model: model.training_step(ops)(*inputs),
+            *model.inputs,
+            peers=WITH_CUDNN,
+            flops=model.training_flops,
         )
     cache = array(_DECODED_BATCH, single.length, single.key_width // single.dim, single.dim)
     inputs = cache, cache, array(_DECODED_BATCH, 1, single.width), *single.weights
-    yield _case("a layer, decode step", single.decode_step, inputs, None)
-
-
-def _case(name: str, step: Function, inputs: Any, flops: int | None) -> BenchCase:
-    contenders = {OURS: [functools.partial(under_auto, step(ck))]}
-    peers = {peer: [step(plain_jax(peer))] for peer in (XLA, CUDNN)}
-    return BenchCase(f"language model of {name}", inputs, contenders | peers, flops)
+    name = "language model of a layer, decode step"
+    yield timed_under_auto(name, single.decode_step, *inputs, peers=WITH_CUDNN)

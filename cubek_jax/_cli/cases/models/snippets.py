@@ -1,9 +1,9 @@
-"""A call among its neighbours, as a model has it. Each is written once, for our names and JAX's."""
+"""Times single operations with the code that surrounds them in a model, which we may fuse."""
 
 import functools
 import math
 from collections.abc import Iterator
-from types import SimpleNamespace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,43 +11,33 @@ import jax.numpy as jnp
 from jax import lax
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.case import (
-    BF16,
-    F32,
-    OURS,
-    XLA,
-    BenchCase,
-    Function,
-    array,
-    with_gradients,
-)
+from cubek_jax._cli.cases import case
+from cubek_jax._cli.cases.case import BF16, CUDNN, F32, OURS, BenchCase, Function, array, calling
+from cubek_jax._cli.cases.plain import jax_with
 
-PREFIX = "snippet: "
 MOST_TRAFFIC = 1.1
-_FP8, _INT8 = "float8_e4m3fn", "int8"
+_FP8 = "float8_e4m3fn"
 _TOKENS, _WIDTH, _HIDDEN = 8192, 4096, 14336
 
-JAX = SimpleNamespace(
-    **{name: getattr(jnp, name) for name in ("sum", "mean", "max", "any", "matmul", "einsum")},
-    **{name: getattr(jax.nn, name) for name in ("softmax", "log_softmax", "logsumexp")},
-    dot_product_attention=jax.nn.dot_product_attention,
-    scale_and_mask=lambda x, scale, keep: jnp.where(keep, x * scale, -jnp.inf),
-    with_kernels=lambda function: function,
-)
+_CUDNN_ATTENTION = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+WITH_CUDNN = {CUDNN: [jax_with(dot_product_attention=_CUDNN_ATTENTION)]}
 
 
-def under_auto(function: Function, *inputs: jax.Array) -> Any:
-    """As a user gets it: `bench` otherwise insists on the kernels."""
-    with ck.implementation("auto"):
-        return function(*inputs)
+def timed_under_auto(name: str, call: Function, *inputs: Any, **fields: Any) -> BenchCase:
+    """Times our operations as a user gets them. `bench` otherwise insists on the kernels."""
+
+    def ours(*arrays: jax.Array) -> Any:
+        with ck.implementation("auto"):
+            return call(ck, *arrays)
+
+    usual = case.timed(name, call, *inputs, **fields)
+    return replace(usual, contenders={**usual.contenders, OURS: [ours]})
 
 
 def benchmarks() -> Iterator[BenchCase]:
-    for name, (snippet, *inputs) in (_ROWS | _MATMULS | _ATTENTION).items():
-        ours = functools.partial(under_auto, functools.partial(snippet, ck))
-        contenders = {OURS: [ours], XLA: [functools.partial(snippet, JAX)]}
+    for name, (call, *inputs) in (_ROWS | _MATMULS | _ATTENTION).items():
         most = math.inf if name in _COMPUTE_BOUND else MOST_TRAFFIC
-        yield BenchCase(PREFIX + name, tuple(inputs), contenders, most_traffic=most)
+        yield timed_under_auto(f"snippet: {name}", call, *inputs, most_traffic=most)
 
 
 def _wide(x: jax.Array) -> jax.Array:
@@ -78,17 +68,17 @@ def _scaled_fp8(x: jax.Array, weight: jax.Array, scale: jax.Array) -> jax.Array:
     return (scale * jnp.einsum("mk,nk->mn", x, weight, preferred_element_type=F32)).astype(BF16)
 
 
-def _pullback(function: Function, cotangent: jax.Array, *inputs: jax.Array) -> Any:
-    return with_gradients(function, cotangent, *inputs)[1]
+def _transposed(ops: Any, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return ops.matmul(x, weight.T)
 
 
 def _decode(ops: Any, query: jax.Array, *caches: jax.Array) -> jax.Array:
-    """From `[batch, heads, length, dim]`."""
+    """Attends to a KV cache that is stored as `[batch, heads, length, dim]`."""
     return ops.dot_product_attention(query, *(x.swapaxes(1, 2) for x in caches))
 
 
-_X, _LOGITS, _KEEP = array(_TOKENS, _WIDTH), array(16, 2048, 2048), array(2048, 2048, dtype="bool")
-_VOCABULARY, _LABELS = array(2048, 128256), array(2048, dtype="int32")
+_X, _SCORES, _KEEP = array(_TOKENS, _WIDTH), array(16, 2048, 2048), array(2048, 2048, dtype="bool")
+_LOGITS, _LABELS = array(2048, 128256), array(2048, dtype="int32")
 _ROWS: dict[str, tuple[Any, ...]] = {
     "RMS norm": (_rms_norm, _X, array(_WIDTH)),
     "layer norm": (_layer_norm, _X),
@@ -97,64 +87,50 @@ _ROWS: dict[str, tuple[Any, ...]] = {
     "any of a mask": (lambda ops, keep: ops.any(keep, -1), array(_TOKENS, _WIDTH, dtype="bool")),
     "softmax with a bias": (
         lambda ops, x, bias: ops.softmax(bias + _wide(x)).astype(x.dtype),
-        *(_LOGITS, array(2048, 2048, dtype=F32)),
+        *(_SCORES, array(2048, 2048, dtype=F32)),
     ),
     "softmax with a temperature": (
         lambda ops, x, temperature: ops.softmax(_wide(x) / temperature).astype(x.dtype),
-        *(_VOCABULARY, array(dtype=F32)),
+        *(_LOGITS, array(dtype=F32)),
     ),
-    "masked scale, then softmax": (_masked_softmax, _LOGITS, _KEEP),
+    "masked scale, then softmax": (_masked_softmax, _SCORES, _KEEP),
     "masked scale, then softmax, with its gradient": (
-        lambda ops, ct, x, keep: with_gradients(lambda x: _masked_softmax(ops, x, keep), ct, x),
-        *(_LOGITS, _LOGITS, _KEEP),
+        lambda ops, ct, x, keep: case.with_gradients(
+            lambda x: _masked_softmax(ops, x, keep), ct, x
+        ),
+        *(_SCORES, _SCORES, _KEEP),
     ),
-    "logsumexp of widened logits": (lambda ops, x: ops.logsumexp(_wide(x), -1), _VOCABULARY),
-    "cross-entropy, with its gradient": (
-        lambda ops, *xs: jax.value_and_grad(functools.partial(_cross_entropy, ops))(*xs),
-        *(_VOCABULARY, _LABELS),
-    ),
+    "logsumexp of widened logits": (lambda ops, x: ops.logsumexp(_wide(x), -1), _LOGITS),
+    "cross-entropy, with its gradient": (jax.value_and_grad(_cross_entropy, 1), _LOGITS, _LABELS),
 }
 
 _FEW, _UP, _SQUARE = array(8, _WIDTH), array(_WIDTH, _HIDDEN), array(_WIDTH, _WIDTH)
+_UP_F32 = array(_WIDTH, _HIDDEN, dtype=F32)
+_INT8 = _FEW, array(_WIDTH, _HIDDEN, dtype="int8"), array(_HIDDEN)
 _MATMULS: dict[str, tuple[Any, ...]] = {
-    "decoding through w.T": (lambda ops, x, w: ops.matmul(x, w.T), array(8, _HIDDEN), _UP),
-    "gradient through w.T": (
-        lambda ops, *xs: _pullback(lambda x, w: ops.matmul(x, w.T), *xs),
-        *(_X, _X, _SQUARE),
-    ),
-    "f32 master weights": (
-        lambda ops, x, w: ops.matmul(x, w.astype(x.dtype)),
-        *(_FEW, array(_WIDTH, _HIDDEN, dtype=F32)),
-    ),
-    "int8 weights": (
-        lambda ops, x, w, scale: scale * ops.matmul(x, w.astype(x.dtype)),
-        *(_FEW, array(_WIDTH, _HIDDEN, dtype=_INT8), array(_HIDDEN)),
-    ),
+    "decoding through w.T": (_transposed, array(8, _HIDDEN), _UP),
+    "gradient through w.T": (case.gradients_of(_transposed), _X, _X, _SQUARE),
+    "f32 master weights": (lambda ops, x, w: ops.matmul(x, w.astype(x.dtype)), _FEW, _UP_F32),
+    "int8 weights": (lambda ops, x, w, scale: scale * ops.matmul(x, w.astype(x.dtype)), *_INT8),
     "int8 weights, scaled first": (
         lambda ops, x, w, scale: ops.matmul(x, scale * w.astype(x.dtype)),
-        *(_FEW, array(_WIDTH, _HIDDEN, dtype=_INT8), array(_HIDDEN)),
+        *_INT8,
     ),
     "fp8 decoding": (
-        lambda ops, x, w: ops.matmul(x, w, preferred_element_type=F32),
+        calling("matmul", preferred_element_type=F32),
         *(array(32, _WIDTH, dtype=_FP8), array(_WIDTH, _HIDDEN, dtype=_FP8)),
     ),
     "fp8 with a scale": (
         lambda ops, *xs: ops.with_kernels(_scaled_fp8)(*xs),
         *(array(_TOKENS, _WIDTH, dtype=_FP8), array(_HIDDEN, _WIDTH, dtype=_FP8), array(dtype=F32)),
     ),
-    "f32 decoding": (
-        lambda ops, x, w: ops.matmul(x, w),
-        *(array(32, _WIDTH, dtype=F32), array(_WIDTH, _HIDDEN, dtype=F32)),
-    ),
-    "f32 matmul": (lambda ops, x, w: ops.matmul(x, w), *[array(_WIDTH, _WIDTH, dtype=F32)] * 2),
+    "f32 decoding": (calling("matmul"), array(32, _WIDTH, dtype=F32), _UP_F32),
+    "f32 matmul": (calling("matmul"), *[array(_WIDTH, _WIDTH, dtype=F32)] * 2),
     "gradient of an f32 result": (
-        lambda ops, *xs: _pullback(functools.partial(ops.matmul, preferred_element_type=F32), *xs),
+        case.gradients_of(calling("matmul", preferred_element_type=F32)),
         *(array(_TOKENS, _WIDTH, dtype=F32), _X, _SQUARE),
     ),
-    "GPT-2 logits": (
-        lambda ops, x, embedding: ops.matmul(x, embedding.T),
-        *(array(_TOKENS, 768), array(50257, 768)),
-    ),
+    "GPT-2 logits": (_transposed, array(_TOKENS, 768), array(50257, 768)),
     "residual after a matmul": (
         lambda ops, *xs: ops.with_kernels(lambda x, w, residual: x @ w + residual)(*xs),
         *(_X, _SQUARE, _X),
@@ -165,7 +141,8 @@ _MATMULS: dict[str, tuple[Any, ...]] = {
     ),
     "half of a fused weight": (lambda ops, x, w: ops.matmul(x, jnp.split(w, 2, 1)[1]), _FEW, _UP),
 }
-# A copy of an operand is estimated to beat converting each of its tiles many times over.
+# These move more than XLA on purpose: we estimate that converting an operand once, into a copy,
+# is faster than converting each of its tiles many times.
 _COMPUTE_BOUND = "f32 matmul", "gradient of an f32 result"
 
 _QUERY = array(32, 1, 32, 128)

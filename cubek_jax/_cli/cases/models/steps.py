@@ -1,4 +1,4 @@
-"""Whole steps of a model's block: a kernel that wins alone can lose among its neighbours."""
+"""Times a whole transformer block, since a kernel that wins alone can lose in a model."""
 
 import functools
 import math
@@ -9,14 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import cubek_jax as ck
-from cubek_jax._cli.cases.case import CUDNN, OURS, XLA, BenchCase, Function, array, label
-from cubek_jax._cli.cases.models.snippets import MOST_TRAFFIC, under_auto
+from cubek_jax._cli.cases.case import BenchCase, Function, array, label
+from cubek_jax._cli.cases.models.snippets import MOST_TRAFFIC, WITH_CUDNN, timed_under_auto
 
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    """A pre-norm block. A decoder's is causal and gated, and an encoder's has biases."""
+    """A pre-norm block in plain JAX. A decoder's is causal and gated; an encoder's has biases."""
 
     batch: int
     length: int
@@ -42,7 +41,7 @@ class Block:
 
     @property
     def training_flops(self) -> int:
-        """Backward, a matmul takes twice its forward flops, and attention 2.5 times."""
+        """A matmul's backward pass takes twice its forward flops, and attention's 2.5 times."""
         attention = (7 if self.is_decoder else 14) * self.width * self.length
         return self.batch * self.length * (6 * sum(map(math.prod, self.weights)) + attention)
 
@@ -55,28 +54,28 @@ class Block:
             jax.nn.silu(first) * gated[0] if gated else jax.nn.gelu(first), down
         )
 
-    def training_step(self, attend: Function, wrap: Function) -> Function:
-        """The loss, and the gradients of the input and of every weight."""
+    def training_step(self, ops: Any, *inputs: jax.Array) -> Any:
+        """Returns the loss, and the gradients of the input and of every weight."""
 
         def loss(*inputs: jax.Array) -> jax.Array:
-            y = self.apply(functools.partial(attend, is_causal=self.is_decoder), *inputs)
-            return jnp.mean(y.astype(jnp.float32) ** 2)
+            attend = functools.partial(ops.dot_product_attention, is_causal=self.is_decoder)
+            return jnp.mean(self.apply(attend, *inputs).astype(jnp.float32) ** 2)
 
-        return jax.value_and_grad(wrap(loss), range(len(self.inputs)))
+        return jax.value_and_grad(ops.with_kernels(loss), range(len(inputs)))(*inputs)
 
-    def decode_step(self, attend: Function, wrap: Function) -> Function:
-        """One new token against full head-major caches. It returns its key and value too."""
+    def decode_step(self, ops: Any, *inputs: jax.Array) -> Any:
+        """Runs one token against a full head-major KV cache, and returns its key and value too."""
 
-        def step(key_cache: jax.Array, value_cache: jax.Array, *inputs: jax.Array) -> Any:
+        def step(keys: jax.Array, values: jax.Array, *inputs: jax.Array) -> Any:
             appended: list[jax.Array] = []
 
-            def with_cache(query: jax.Array, *new: jax.Array) -> jax.Array:
+            def attend(query: jax.Array, *new: jax.Array) -> jax.Array:
                 appended.extend(new)
-                return attend(query, key_cache.swapaxes(1, 2), value_cache.swapaxes(1, 2))
+                return ops.dot_product_attention(query, keys.swapaxes(1, 2), values.swapaxes(1, 2))
 
-            return self.apply(with_cache, *inputs), appended
+            return self.apply(attend, *inputs), appended
 
-        return wrap(step)
+        return ops.with_kernels(step)(*inputs)
 
     def _project(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         product = (x @ weight) * len(weight) ** -0.5  # The weights are unit normal.
@@ -95,19 +94,11 @@ _CACHE = array(DECODING.batch, DECODING.key_heads, 8192, DECODING.dim)
 
 
 def benchmarks() -> Iterator[BenchCase]:
+    timed = functools.partial(
+        timed_under_auto, peers=WITH_CUDNN, reports_memory=True, most_traffic=MOST_TRAFFIC
+    )
     for kind, block in ("transformer", LLAMA), ("ViT", VIT):
         name = f"{kind} block {label(block.inputs[0])}, training step"
-        yield _case(name, block.training_step, block.inputs, block.training_flops)
+        yield timed(name, block.training_step, *block.inputs, flops=block.training_flops)
     name = f"transformer block {label(DECODING.inputs[0])}, decode step, cache of {_CACHE.shape[2]}"
-    yield _case(name, DECODING.decode_step, (_CACHE, _CACHE, *DECODING.inputs), None)
-
-
-def _case(name: str, step: Function, inputs: Any, flops: int | None) -> BenchCase:
-    ours = functools.partial(under_auto, step(ck.dot_product_attention, ck.with_kernels))
-    contenders: dict[str, list[Function]] = {OURS: [ours]}
-    for peer in XLA, CUDNN:
-        attend: Any = functools.partial(jax.nn.dot_product_attention, implementation=peer)
-        contenders[peer] = [step(attend, lambda function: function)]
-    return BenchCase(
-        name, inputs, contenders, flops, reports_memory=True, most_traffic=MOST_TRAFFIC
-    )
+    yield timed(name, DECODING.decode_step, _CACHE, _CACHE, *DECODING.inputs)
