@@ -53,15 +53,15 @@ def add_operations(parser: argparse.ArgumentParser) -> None:
 
     dot = operation("dot_general", "", _dot_general, "a dot_general of two shapes, such as 64x32")
     dot.add_argument("shapes", type=_shape, nargs=2)
-    for flag in "contract", "batch":
+    for kind in "contract", "batch":
         dot.add_argument(
-            f"--{flag}",
+            f"--{kind}",
             type=int,
             nargs=2,
             action="append",
             default=[],
             metavar=("LHS", "RHS"),
-            help=f"a pair of axes to {flag}; repeat it for more",
+            help=f"a pair of axes to {kind}; repeat it for more",
         )
 
     linear = operation("linear", "m n k", _linear, "activation([m, k] @ [k, n] + bias)")
@@ -126,6 +126,10 @@ def _shape(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 8x64x32") from None
 
 
+def _call(name: str, *arguments: Any, **options: Any) -> Call:
+    return partial(getattr(ck, name), *arguments, **options)
+
+
 def _arrays(flags: Namespace, *shapes: tuple[int, ...]) -> list[ShapeDtypeStruct]:
     return [ShapeDtypeStruct(shape, flags.dtype) for shape in shapes]
 
@@ -133,16 +137,16 @@ def _arrays(flags: Namespace, *shapes: tuple[int, ...]) -> list[ShapeDtypeStruct
 def _matmul(f: Namespace) -> Call:
     batch = (f.batch,) if f.batch > 1 else ()
     a, b = _arrays(f, (*batch, f.m, f.k), (*batch, f.k, f.n))
-    return partial(ck.matmul, a, b, precision=f.precision)
+    return _call("matmul", a, b, precision=f.precision)
 
 
 def _einsum(f: Namespace) -> Call:
-    return partial(ck.einsum, f.subscripts, *_arrays(f, *f.shapes), precision=f.precision)
+    return _call("einsum", f.subscripts, *_arrays(f, *f.shapes), precision=f.precision)
 
 
 def _dot_general(f: Namespace) -> Call:
     axes = [tuple(zip(*pairs, strict=True)) or ((), ()) for pairs in (f.contract, f.batch)]
-    return partial(ck.dot_general, *_arrays(f, *f.shapes), axes, precision=f.precision)
+    return _call("dot_general", *_arrays(f, *f.shapes), axes, precision=f.precision)
 
 
 def _linear(f: Namespace) -> Call:
@@ -152,8 +156,8 @@ def _linear(f: Namespace) -> Call:
         raise ValueError(f"--group-size must divide k, which is {f.k}, got {f.group_size}")
     groups = (f.k // f.group_size,) if f.group_size else ()
     x, bias, scale = _arrays(f, (f.m, f.k), (f.n,), (*groups, f.n))
-    return partial(
-        ck.linear,
+    return _call(
+        "linear",
         x,
         ShapeDtypeStruct((f.k, f.n), f.weight_dtype or f.dtype),
         bias if f.bias else None,
@@ -165,19 +169,19 @@ def _linear(f: Namespace) -> Call:
 
 def _gated_linear(f: Namespace) -> Call:
     arrays = _arrays(f, (f.m, f.k), (f.k, f.n), (f.k, f.n))
-    return partial(ck.gated_linear, *arrays, activation=f.activation, precision=f.precision)
+    return _call("gated_linear", *arrays, activation=f.activation, precision=f.precision)
 
 
 def _ragged_dot(f: Namespace) -> Call:
     lhs, rhs = _arrays(f, (f.m, f.k), (f.groups, f.k, f.n))
-    return partial(ck.ragged_dot, lhs, rhs, ShapeDtypeStruct((f.groups,), "int32"), f.precision)
+    return _call("ragged_dot", lhs, rhs, ShapeDtypeStruct((f.groups,), "int32"), f.precision)
 
 
 def _cross_entropy(f: Namespace) -> Call:
     x, weight = _arrays(f, (f.tokens, f.features), (f.features, f.vocabulary))
     labels = ShapeDtypeStruct((f.tokens,), "int32")
     options = dict(logits_soft_cap=f.soft_cap, precision=f.precision)
-    return partial(ck.linear_cross_entropy, x, weight, labels, **options)
+    return _call("linear_cross_entropy", x, weight, labels, **options)
 
 
 def _attention(f: Namespace) -> Call:
@@ -191,8 +195,8 @@ def _attention(f: Namespace) -> Call:
     query, bias, sinks = _arrays(
         f, (f.batch, f.queries, f.heads, f.dim), (1, f.heads, *logits), (f.heads,)
     )
-    return partial(
-        ck.dot_product_attention,
+    return _call(
+        "dot_product_attention",
         query,
         cache,
         cache,
@@ -213,22 +217,20 @@ def _attention(f: Namespace) -> Call:
 
 def _norm(f: Namespace) -> Call:
     x, vector = _arrays(f, f.shape, f.shape[-1:])
-    if f.operation == "layer_norm":
-        return partial(ck.layer_norm, x, vector, vector)
-    return partial(ck.rms_norm, x, vector)
+    return _call(f.operation, x, vector, **{"bias": vector} if f.operation == "layer_norm" else {})
 
 
 def _reduce(f: Namespace) -> Call:
     name = f.op or ("sum" if f.operation == "reduce" else f.operation)
-    return partial(getattr(ck, name), *_arrays(f, f.shape), f.axis)
+    return _call(name, *_arrays(f, f.shape), f.axis)
 
 
 def _softmax(f: Namespace) -> Call:
-    return partial(getattr(ck, f.op or f.operation), *_arrays(f, f.shape), f.axis, _mask(f))
+    return _call(f.op or f.operation, *_arrays(f, f.shape), f.axis, _mask(f))
 
 
 def _scale_and_mask(f: Namespace) -> Call:
-    return partial(ck.scale_and_mask, *_arrays(f, f.shape, ()), _mask(f))
+    return _call("scale_and_mask", *_arrays(f, f.shape, ()), _mask(f))
 
 
 def _mask(f: Namespace) -> ck.masks.Mask | ShapeDtypeStruct | None:

@@ -25,7 +25,7 @@ def max_abs(x: Array, axis: Any = None, **options: Any) -> Array:
     return jnp.max(jnp.abs(x), axis, initial=0, **options)
 
 
-def _visible(mask: Any, x: Array) -> Array | None:
+def _visible(mask: Any, x: Array) -> Any:
     if isinstance(mask, masks.Causal):
         return jnp.tri(x.shape[-1], dtype=bool)
     if isinstance(mask, masks.Window):

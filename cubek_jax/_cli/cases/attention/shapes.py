@@ -79,13 +79,17 @@ class AttentionShape:
 
     def ours(self, q: jax.Array, k: jax.Array, v: jax.Array, *learned: Any, **options: Any) -> Any:
         hints = ck.AttentionHints(tile_matmul=ck.TileMatmulKind.MMA)
-        options = {
-            "mask": self._padding() if self.has_bias else None,
-            "segment_ids": self._segment_ids() if self.documents else None,
-            "logits_soft_cap": self.soft_cap,
-            "strategy": ck.Inferred(hints) if self.on_mma else None,
-        } | options
-        return ck.dot_product_attention(q, k, v, *learned, **options, **self._shared_options())
+        options = (
+            self._shared_options()
+            | {
+                "mask": self._padding() if self.has_bias else None,
+                "segment_ids": self._segment_ids() if self.documents else None,
+                "logits_soft_cap": self.soft_cap,
+                "strategy": ck.Inferred(hints) if self.on_mma else None,
+            }
+            | options
+        )
+        return ck.dot_product_attention(q, k, v, *learned, **options)
 
     def through_jax(self, peer: Any) -> Function:
         """Returns the call of `jax.nn` with this implementation, or of tokamax. It has no cap."""

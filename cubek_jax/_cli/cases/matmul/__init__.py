@@ -78,10 +78,10 @@ def _einsum(
     inputs = tuple(map(jax.ShapeDtypeStruct, (a, b), dtypes))
     out_dtype = {"int8": "int32", E4M3: BF16}.get(dtypes[0], dtypes[0])
     strategy = ck.Inferred(ck.MatmulHints(**hints))
-    options = dict(precision=precision, preferred_element_type=out_dtype, strategy=strategy)
+    options: dict[str, Any] = {"precision": precision, "preferred_element_type": out_dtype}
     return CheckCase(
         case.case_name("einsum", *inputs, note=f"{subscripts}{strategy} {precision or ''}"),
-        functools.partial(ck.einsum, subscripts, **options),
+        functools.partial(ck.einsum, subscripts, **options, strategy=strategy),
         functools.partial(jnp.einsum, subscripts),
         inputs,
         needs_gpu,
