@@ -16,4 +16,4 @@ from cubek_jax._core.strategy import (
     inherited,
 )
 from cubek_jax._core.tiling import TileMatmulKind, TileSize, TilingScheme, find_instruction_size
-from cubek_jax._core.validation import counts, is_legal, require, require_one_of, set_count
+from cubek_jax._core.validation import Checked, counts, is_legal, require, require_one_of

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cubek_jax._core.tiling import TileMatmulKind
+from cubek_jax._core.validation import Checked
 
 
 class BlueprintStrategy:
@@ -83,7 +84,7 @@ class AutotuneLevel(enum.Enum):
         return f"AutotuneLevel.{self.name}"
 
 
-class Hints:
+class Hints(Checked):
     """Every operation's hints derive from this dataclass base. A field left at None is inferred."""
 
     def constraints(self) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """These functions check blueprints and hints. Each error names the field, value and limit."""
 
+import dataclasses
+import enum
 import operator
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import numpy as np
 
@@ -37,12 +39,23 @@ def is_count(value: Any) -> bool:
     return (type(value) is int or isinstance(value, np.integer)) and int(value) >= 1
 
 
-def set_count(owner: object, field: str, *, optional: bool = False) -> None:
-    """Checks that a frozen dataclass's field is a positive integer, and makes it a plain int."""
-    value = getattr(owner, field)
-    if not (optional and value is None):
-        require(is_count(value), field, value, "it must be a positive integer")
-        object.__setattr__(owner, field, operator.index(value))
+class Checked:
+    """This dataclass base checks each field annotated as an int, bool, enum or `Literal`."""
+
+    def __post_init__(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            name, value, kinds = field.name, getattr(self, field.name), get_args(field.type)
+            kind, *none = (kinds[0], None) if type(None) in kinds else (field.type,)
+            if none and value is None:
+                continue
+            if kind is int:
+                require(is_count(value), name, value, "it must be a positive integer")
+                object.__setattr__(self, name, operator.index(value))
+            elif kind is bool:
+                choices = "True, False or None" if none else "True or False"
+                require(isinstance(value, bool), name, value, f"it must be {choices}")
+            elif isinstance(kind, enum.EnumType) or get_origin(kind) is Literal:
+                require_one_of(name, value, (*(get_args(kind) or kind), *none))
 
 
 def counts(field: str, value: Any, axes: str, *, optional: bool = False) -> tuple[Any, ...]:

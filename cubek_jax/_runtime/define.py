@@ -18,14 +18,13 @@ from cubek_jax._runtime import hook, implementation, lowering
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, choose_split, constraints, scattered
 
+type Rule = Callable[..., Any]  # It takes the primitive, and then what JAX gives such a rule.
+
 OPERATIONS: dict[Primitive, Operation[Any, Any, Any]] = {}
 
 
 def define(
-    operation: Operation[Any, Any, Any],
-    *,
-    jvp: Callable[..., Any] | None,
-    transpose: Callable[..., Any] | None = None,
+    operation: Operation[Any, Any, Any], *, jvp: Rule, transpose: Rule | None = None
 ) -> Primitive:
     """Makes a primitive whose parameters are `strategy`, `placement` and its problem's fields."""
     primitive = Primitive(f"cubek_{operation.name}")
@@ -33,10 +32,9 @@ def define(
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(functools.partial(_abstract_eval, primitive))
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    if jvp:
-        ad.primitive_jvps[primitive] = jvp
+    ad.primitive_jvps[primitive] = functools.partial(jvp, primitive)
     if transpose:
-        ad.primitive_transposes[primitive] = transpose
+        ad.primitive_transposes[primitive] = functools.partial(transpose, primitive)
     lower = functools.partial(lowering.lower, primitive, operation)
     # Calls are not inlined, so equal ones share a function and the module holds each kernel once.
     mlir.register_lowering(primitive, functools.partial(lower, False), inline=False)
@@ -69,25 +67,6 @@ def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
     if mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None):
         return _bind_on_explicit_axes(primitive, mesh, operands, result_spec, params)
     return primitive.bind(*operands, **params)
-
-
-def product_rule(
-    primitive: Primitive, primals: Any, tangents: Any, **params: Any
-) -> list[jax.Array]:
-    """Lists the terms of the tangent of a primitive that is bilinear in its first two operands."""
-    (a, b, *others), (da, db, *_) = primals, tangents
-    pairs = (pair for pair in ((da, b), (a, db)) if ad.Zero not in map(type, pair))
-    return [bind(primitive, *pair, *others, **params) for pair in pairs]
-
-
-def bilinear_jvp(
-    primitive: Primitive, primals: Any, tangents: Any, **params: Any
-) -> tuple[jax.Array, Any]:
-    """This is the JVP rule of a bilinear primitive with one result."""
-    result = bind(primitive, *primals, **params)
-    if not jnp.issubdtype(result.dtype, jnp.inexact):
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    return result, functools.reduce(jnp.add, product_rule(primitive, primals, tangents, **params))
 
 
 def _bind_on_explicit_axes(

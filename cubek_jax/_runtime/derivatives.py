@@ -1,26 +1,29 @@
 """The operations' derivative rules share these parts."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._core import Inferred, Signature, inherited
-from cubek_jax._runtime.define import OPERATIONS, bind, define
+from cubek_jax._runtime.define import OPERATIONS, Rule, bind, define
 from cubek_jax._runtime.operation import Operation
 
 
 class Derivatives:
     """This defines a `DifferentiableProblem`'s tangent and gradient, each the other's transpose."""
 
-    def __init__(
-        self, *, tangent: Operation[Any, Any, Any], gradient: Operation[Any, Any, Any]
-    ) -> None:
+    def __init__(self, operation: Operation[Any, Any, Any], **of_tangent: Any) -> None:
+        """Both are like `operation`, except that `of_tangent` replaces the tangent's fields."""
+        tangent = dataclasses.replace(operation, name=f"{operation.name}_tangent", **of_tangent)
+        gradient = dataclasses.replace(operation, name=f"{operation.name}_gradient")
         self.tangent_p, self.gradient_p = (
-            define(x, jvp=self._jvp, transpose=self._transpose) for x in (tangent, gradient)
+            define(x, jvp=jvp_by_reference, transpose=self._transpose) for x in (tangent, gradient)
         )
 
     def tangents(
@@ -40,29 +43,48 @@ class Derivatives:
         inputs = *signature.inputs, *(signature.inputs[at] for at in wrt)
         own = _giving(inputs, signature.outputs, results)
         own |= {"fixed": len(fixed), "wrt": wrt}
-        own["strategy"] = inherited(
-            params.get("strategy", Inferred()), OPERATIONS[self.tangent_p].hints_type
-        )
+        own["strategy"] = inherited_by(self.tangent_p, params)
         return bind(self.tangent_p, *fixed, *(changes[at] for at in wrt), **{**params, **own})
 
-    def _transpose(self, cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
+    def _transpose(self, own: Primitive, cotangents: Any, *operands: Any, **params: Any) -> Any:
         count, signature = params["fixed"], params["signature"]
         fixed, linear = operands[:count], operands[count:]
         avals = [x.aval if ad.is_undefined_primal(x) else x for x in linear]
         inputs = *signature.inputs[:count], *signature.outputs
         params |= _giving(inputs, signature.inputs[count:], avals)
-        params["is_gradient"] = not params.get("is_gradient")
-        results = bind(
-            self._primitive(params), *fixed, *map(ad.instantiate_zeros, cotangents), **params
-        )
+        params["is_gradient"] = own is self.tangent_p
+        other = self.gradient_p if own is self.tangent_p else self.tangent_p
+        results = bind(other, *fixed, *map(ad.instantiate_zeros, cotangents), **params)
         pairs = zip(results, linear, strict=True)
         return [*[None] * count, *(x if ad.is_undefined_primal(y) else None for x, y in pairs)]
 
-    def _jvp(self, primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-        return jvp_by_reference(self._primitive(params), primals, tangents, **params)
 
-    def _primitive(self, params: Mapping[str, Any]) -> Primitive:
-        return self.gradient_p if params.get("is_gradient") else self.tangent_p
+def inherited_by(primitive: Primitive, params: Mapping[str, Any]) -> Inferred:
+    """Returns the strategy of `primitive` in the derivative of a call with these parameters."""
+    return inherited(params.get("strategy", Inferred()), OPERATIONS[primitive].hints_type)
+
+
+def no_tangent(x: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def product_rule(
+    primitive: Primitive, primals: Any, tangents: Any, **params: Any
+) -> list[jax.Array]:
+    """Lists the terms of the tangent of a primitive that is bilinear in its first two operands."""
+    (a, b, *others), (da, db, *_) = primals, tangents
+    pairs = (pair for pair in ((da, b), (a, db)) if ad.Zero not in map(type, pair))
+    return [bind(primitive, *pair, *others, **params) for pair in pairs]
+
+
+def bilinear_jvp(
+    primitive: Primitive, primals: Any, tangents: Any, **params: Any
+) -> tuple[jax.Array, Any]:
+    """This is the JVP rule of a bilinear primitive with one result."""
+    result = bind(primitive, *primals, **params)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result, no_tangent(result)
+    return result, functools.reduce(jnp.add, product_rule(primitive, primals, tangents, **params))
 
 
 def jvp_by_reference(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
@@ -85,12 +107,26 @@ def tangent_of(function: Callable[..., Any], primals: Any, tangents: Any) -> Any
     return jax.jvp(moved, [primals[at] for at in wrt], [tangents[at] for at in wrt])[1]
 
 
-def linear_in_one_operand(rule: Callable[..., jax.Array]) -> Callable[..., list[jax.Array | None]]:
-    """Makes a transpose rule from one that maps a nonzero cotangent to the linear operand's."""
+def by_swapping(rule: Rule | None = None) -> Rule:
+    """Makes the transpose rule of a primitive that is linear in one operand at a time.
 
-    def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
-        result = None if type(cotangent) is ad.Zero else rule(cotangent, *operands, **params)
-        return [result if ad.is_undefined_primal(x) else None for x in operands]
+    The result's cotangent takes that operand's place, and the result takes that operand's axes and
+    dtype, so that no array is copied. `rule(primitive, position, *operands, **params)` may adjust
+    that call, and then binds it.
+    """
+
+    def transpose(primitive: Primitive, cotangent: Any, *operands: Any, **params: Any) -> Any:
+        if type(cotangent) is ad.Zero:
+            return [None] * len(operands)
+        (at,) = (n for n, x in enumerate(operands) if ad.is_undefined_primal(x))
+        *inputs, output = params["signature"].arrays
+        inputs[at], output = output, inputs[at]
+        params["signature"] = Signature(tuple(inputs), output)
+        params["out_dtype"] = operands[at].aval.dtype.name
+        params["strategy"] = inherited_by(primitive, params)
+        run = functools.partial(rule, primitive, at) if rule else functools.partial(bind, primitive)
+        result = run(*operands[:at], cotangent, *operands[at + 1 :], **params)
+        return [result if n == at else None for n in range(len(operands))]
 
     return transpose
 

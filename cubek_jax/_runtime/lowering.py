@@ -52,8 +52,8 @@ def lower(
             how = "with another blueprint" if plan.blueprint else "as plain XLA"
             warn_once(f"cubek_jax runs {operation.name} {how}: {plan.reason}")
     if plan.blueprint is None:
-        routine = operation.why_xla_by_design(problem, target.device) and operation.xla_routine
-        run = routine.run if routine else operation.reference
+        is_by_design = not problem.is_empty and operation.why_xla(problem, target.device)
+        run = (operation.xla_routine if is_by_design else None) or operation.reference
         with jax.numpy_dtype_promotion("standard"):
             return emit(ctx, values, functools.partial(run, problem))
     if not spread.is_split:

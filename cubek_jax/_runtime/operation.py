@@ -5,7 +5,7 @@ import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, get_type_hints
 
 from cubek_jax._arch import H100, Device
 from cubek_jax._core import (
@@ -35,7 +35,10 @@ class Selector[P, Hints, Blueprint](Protocol):
     def __package__(self) -> str | None: ...
 
     def infer(self, problem: P, device: Device, hints: Hints) -> Blueprint:
-        """Chooses a blueprint. If the hints allow no legal one, `validate` refuses the choice."""
+        """Chooses a blueprint. If the hints allow no legal one, `validate` refuses the choice.
+
+        Its annotations tell the `Operation` which hints and blueprints to accept.
+        """
 
     def validate(self, problem: P, device: Device, blueprint: Blueprint) -> None:
         """Raises `InvalidBlueprintError` unless the kernel can be built."""
@@ -44,27 +47,28 @@ class Selector[P, Hints, Blueprint](Protocol):
         """Estimates the kernel's run time in seconds."""
 
 
-class XlaRoutine(NamedTuple):
-    """XLA runs some problems by design, under every implementation, with a routine like this."""
-
-    reason: Callable[[Any, Device], str | None]  # It returns None for any other problem.
-    run: Callable[..., Any]  # It is called like `Operation.reference`.
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Operation[P: Problem, Hints, Blueprint]:
     name: str
     problem_type: type[P]
-    hints_type: type[Hints]
-    blueprint_type: type[Blueprint]
     selector: Selector[P, Hints, Blueprint]
     reference: Callable[..., Any]  # It takes the problem and the operands, and uses plain JAX.
     per_shard: Callable[..., Any]  # It takes a `Shard` and that shard's operands.
     multiple_results: bool = False  # If so, those two functions and the kernel return lists.
     is_dot: bool = False  # Checkpoint policies save a dot, and its sum can be reduce-scattered.
-    xla_routine: XlaRoutine | None = None
+    # XLA runs a problem under every implementation if this gives a reason for it.
+    why_xla: Callable[[P, Device], str | None] = lambda problem, device: None
+    xla_routine: Callable[..., Any] | None = None  # If set, it replaces `reference` for those.
     # If the kernel needs far less memory than XLA, `"auto"` runs it on every GPU.
     saves_memory: Callable[[P], bool] = lambda problem: False
+
+    @functools.cached_property
+    def hints_type(self) -> type[Hints]:
+        return get_type_hints(self.selector.infer)["hints"]
+
+    @functools.cached_property
+    def blueprint_type(self) -> type[Blueprint]:
+        return get_type_hints(self.selector.infer)["return"]
 
     def kernel(self, plan: KernelPlan[P, Blueprint], *operands: Any) -> Any:
         """Traces the kernel. It is imported only now, so that plain XLA never depends on Pallas."""
@@ -113,7 +117,7 @@ class Operation[P: Problem, Hints, Blueprint]:
             if _has_constraints(strategy):
                 self.plan(problem.made_nonempty(), strategy, Placement(Xla()), target)
             return xla(reason="the input is empty")
-        by_design = self.why_xla_by_design(problem, device)
+        by_design = self.why_xla(problem, device)
         by_design = by_design or self.why_left_to_xla(problem, strategy, placement, target)
         reason = by_design or problem.why_no_kernel()
         if reason and _has_constraints(strategy):
@@ -125,7 +129,7 @@ class Operation[P: Problem, Hints, Blueprint]:
         except InvalidBlueprintError as error:
             if not _has_constraints(strategy):
                 reason = f"it is too large for one kernel, so split the call ({error})"
-            elif executor.falls_back and _serves_an_h100(self, problem, strategy):
+            elif executor.falls_back and is_legal(_select, self, problem, strategy, H100, Table()):
                 reason = f"its strategy suits an H100, and not {device} ({error})"
                 if self.saves_memory(problem):  # XLA might run out of memory, so a kernel runs.
                     usual = self.plan(problem, Inferred(), placement, target)
@@ -146,10 +150,6 @@ class Operation[P: Problem, Hints, Blueprint]:
             f"{'' if reason or executor.runs_on_host else on_cpu}."
         )
 
-    def why_xla_by_design(self, problem: P, device: Device) -> str | None:
-        routine = self.xla_routine
-        return routine.reason(problem, device) if routine and not problem.is_empty else None
-
     def why_left_to_xla(
         self, problem: P, strategy: BlueprintStrategy, placement: Placement, target: Target
     ) -> str | None:
@@ -161,9 +161,8 @@ class Operation[P: Problem, Hints, Blueprint]:
             return None
         if isinstance(strategy, Inherited):
             return None
-        if not problem.why_no_kernel() and placement.tuning.matches(
-            self.name, problem, strategy, device
-        ):
+        tuning = placement.tuning
+        if not problem.why_no_kernel() and tuning.matches(self.name, problem, strategy, device):
             return None
         return (
             f'on {device}, "auto" takes only the kernels that save memory; '
@@ -178,12 +177,6 @@ def _has_constraints(strategy: BlueprintStrategy) -> bool:
     if isinstance(strategy, Inherited):
         return False
     return isinstance(strategy, Forced) or bool(strategy.hints and strategy.hints.constraints())
-
-
-def _serves_an_h100(
-    operation: Operation[Any, Any, Any], problem: Problem, strategy: BlueprintStrategy
-) -> bool:
-    return is_legal(_select, operation, problem, strategy, H100, Table())
 
 
 @functools.lru_cache(maxsize=4096)

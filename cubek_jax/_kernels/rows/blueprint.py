@@ -1,17 +1,16 @@
 """Reductions, softmax and the norms share these hints, this blueprint and these strategies."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from cubek_jax._arch.thread_tile import DEFAULT_LOADS
-from cubek_jax._core import AutotuneLevel, Hints, Inferred, require, require_one_of, set_count
+from cubek_jax._core import AutotuneLevel, Checked, Hints, Inferred
 from cubek_jax._core.strategy import CatalogEntry
 
-type Routine = Literal["unit", "plane", "cube"]
-ROUTINES: tuple[Routine, ...] = ("unit", "plane", "cube")
+Routine = Literal["unit", "plane", "cube"]
+ROUTINES: tuple[Routine, ...] = get_args(Routine)
 
 _LABELS = {"unit": "Unit", "plane": "Plane independent", "cube": "Cube use_planes"}
-_PARALLEL = "parallel_output_vectorization"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +27,6 @@ class ReduceHints(Hints):
     parallel_output_vectorization: bool | None = None
     autotune_level: AutotuneLevel = AutotuneLevel.BALANCED
 
-    def __post_init__(self) -> None:
-        require_one_of("routine", self.routine, (*ROUTINES, None))
-        require_one_of("autotune_level", self.autotune_level, tuple(AutotuneLevel))
-        flag = self.parallel_output_vectorization
-        require(isinstance(flag, bool | None), _PARALLEL, flag, "it must be True, False or None")
-
     def constraints(self) -> dict[str, Any]:
         return {
             name: value for name, value in super().constraints().items() if name != "autotune_level"
@@ -41,7 +34,7 @@ class ReduceHints(Hints):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReduceBlueprint:
+class ReduceBlueprint(Checked):
     """This fixes the kernel that reads a reduction's input. Any later passes are inferred.
 
     Attributes:
@@ -58,13 +51,6 @@ class ReduceBlueprint:
     loads: int = DEFAULT_LOADS
     splits: int = 1
     parallel_output_vectorization: bool = False
-
-    def __post_init__(self) -> None:
-        require_one_of("routine", self.routine, ROUTINES)
-        set_count(self, "loads")
-        set_count(self, "splits")
-        flag = self.parallel_output_vectorization
-        require(isinstance(flag, bool), _PARALLEL, flag, "it must be True or False")
 
     def __str__(self) -> str:
         parallel = " parallel" * self.parallel_output_vectorization

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cubek_jax._core import Hints, TileMatmulKind, require, require_one_of, set_count
+from cubek_jax._core import Checked, Hints, TileMatmulKind, require_one_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionBlueprint:
+class AttentionBlueprint(Checked):
     """Every choice that shapes an attention kernel.
 
     A block holds some queries and loops over the keys. For the gradients of keys and values it
@@ -32,13 +32,9 @@ class AttentionBlueprint:
     tile_matmul: TileMatmulKind | None = None
 
     def __post_init__(self) -> None:
-        for field in "block_queries", "block_keys", "pipeline_depth", "splits":
-            set_count(self, field)
-        require_one_of(
-            "tile_matmul", self.tile_matmul, (TileMatmulKind.WGMMA, TileMatmulKind.MMA, None)
-        )
-        is_flag = isinstance(self.persistent, bool)
-        require(is_flag, "persistent", self.persistent, "it must be True or False")
+        kinds = TileMatmulKind.WGMMA, TileMatmulKind.MMA, None
+        require_one_of("tile_matmul", self.tile_matmul, kinds)
+        super().__post_init__()
 
     def __str__(self) -> str:
         return (
@@ -62,11 +58,6 @@ class AttentionHints(Hints):
     block_queries: int | None = None
     block_keys: int | None = None
     splits: int | None = None
-
-    def __post_init__(self) -> None:
-        require_one_of("tile_matmul", self.tile_matmul, (*TileMatmulKind, None))
-        for field in "block_queries", "block_keys", "splits":
-            set_count(self, field, optional=True)
 
     def with_tile_matmul(self, kind: TileMatmulKind) -> Self:
         """A copy that asks for `kind`."""

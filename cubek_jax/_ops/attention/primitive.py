@@ -15,16 +15,19 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core import Signature, inherited
+from cubek_jax._core import Signature
 from cubek_jax._ops.attention import reference, selector, shards
 from cubek_jax._ops.attention.arguments import Operand
-from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.derivatives import centring, key_offsets, whole_rows
 from cubek_jax._ops.attention.problem import CENTRE, RESIDUALS, AttentionProblem, DerivativeProblem
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import jvp_by_reference
+from cubek_jax._runtime.derivatives import (
+    inherited_by,
+    jvp_by_reference,
+    no_tangent,
+)
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
-from cubek_jax._runtime.operation import Operation, XlaRoutine
+from cubek_jax._runtime.operation import Operation
 
 _SHARED_PARAMETERS = (
     "scale",
@@ -72,13 +75,13 @@ def _derivative(
         wrt=tuple(wrt),
         out_dtype=dtype,
         further_dtypes=tuple(further_dtypes),
-        strategy=inherited(params["strategy"], AttentionHints),
+        strategy=inherited_by(primitive, params),
         **{name: params[name] for name in _SHARED_PARAMETERS if name in params},
         **others,
     )
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     problem, given = _ATTENTION.problem(primals, **params), _named(primals, params)
     out_axes, axes, *_ = outputs = problem.signature.outputs
     wrt = {k: x for k, x in _named(tangents, params).items() if type(x.value) is not ad.Zero}
@@ -96,7 +99,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     values, inputs = zip(*given.values(), strict=True)
     further = (axes, axes, axes, out_axes) if wrt or d_sinks else outputs[1:]
     own = {"roles": tuple(given), "signature": Signature(inputs, out_axes, further)}
-    out, lse, row_max, *others = results = bind(attention_p, *values, **params | own)
+    out, lse, row_max, *others = results = bind(primitive, *values, **params | own)
     residuals = map(Operand, (out, row_max, *others), (out_axes, *further[1:]))
     given |= zip(RESIDUALS, residuals, strict=False)
 
@@ -112,7 +115,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
     results = results[: len(outputs)]
     if remedies.centres:
         results[2] = centring.uncentred_row_max(problem, given)
-    changes: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    changes: list[Any] = [no_tangent(x) for x in results]
     for at, each in enumerate(zip(*terms, strict=True)):
         if present := [x for x in each if x is not None]:
             changes[at] = functools.reduce(operator.add, present)
@@ -136,7 +139,7 @@ def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, Operand
     return {"scaled_query": Operand(change, axes), **others}
 
 
-def _tangent_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
+def _tangent_transpose(_: Primitive, cotangents: Any, *operands: Any, **params: Any) -> Any:
     named = _named(operands, params)
     tangents = {name: named.pop(f"d_{name}") for name in params["wrt"]}
     wanted = {name: x for name, x in tangents.items() if ad.is_undefined_primal(x.value)}
@@ -160,7 +163,7 @@ def _kernel_groups(problem: AttentionProblem, wanted: Collection[str]) -> list[l
     return [[name] for name in wanted]
 
 
-def _gradient_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[jax.Array | None]:
+def _gradient_transpose(_: Primitive, cotangents: Any, *operands: Any, **params: Any) -> Any:
     named = _named(operands, params)
     linear = {role: named.pop(role) for role in _COTANGENTS}
     mapped = map(Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
@@ -181,14 +184,12 @@ def _in_xla(function: Any) -> dict[str, Any]:
         functools.partial(centring.on_centred_keys, functools.partial(function, in_chunks=x))
         for x in (False, True)
     )
-    return {"reference": whole, "xla_routine": XlaRoutine(selector.why_in_chunks, in_chunks)}
+    return {"reference": whole, "why_xla": selector.why_in_chunks, "xla_routine": in_chunks}
 
 
-_ATTENTION: Operation[Any, AttentionHints, AttentionBlueprint] = Operation(
+_ATTENTION: Operation[Any, Any, Any] = Operation(
     name="attention",
     problem_type=AttentionProblem,
-    hints_type=AttentionHints,
-    blueprint_type=AttentionBlueprint,
     selector=selector,
     per_shard=shards.per_shard,
     multiple_results=True,
@@ -206,13 +207,5 @@ _TANGENT = dataclasses.replace(
     _GRADIENT, name="attention_tangent", **_in_xla(reference.tangent_reference)
 )
 attention_p = define(_ATTENTION, jvp=_jvp)
-gradient_p: Primitive = define(
-    _GRADIENT,
-    jvp=lambda *args, **params: jvp_by_reference(gradient_p, *args, **params),
-    transpose=_gradient_transpose,
-)
-tangent_p: Primitive = define(
-    _TANGENT,
-    jvp=lambda *args, **params: jvp_by_reference(tangent_p, *args, **params),
-    transpose=_tangent_transpose,
-)
+gradient_p = define(_GRADIENT, jvp=jvp_by_reference, transpose=_gradient_transpose)
+tangent_p = define(_TANGENT, jvp=jvp_by_reference, transpose=_tangent_transpose)

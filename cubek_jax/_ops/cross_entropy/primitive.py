@@ -1,31 +1,28 @@
 """This module defines the primitives of the fused cross-entropy and of its derivatives."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad
 
 from cubek_jax._core import Signature
 from cubek_jax._ops.cross_entropy import selector
 from cubek_jax._ops.cross_entropy.problem import VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.cross_entropy.reference import merged, reference
-from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import Derivatives
+from cubek_jax._runtime.derivatives import Derivatives, no_tangent
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard, from_every_shard, summed_over_shards
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
-    results, signature = bind(cross_entropy_p, *primals, **params), params["signature"]
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
+    results, signature = bind(primitive, *primals, **params), params["signature"]
     tokens = signature.output
     signature = Signature((*signature.inputs, tokens, tokens), tokens, (tokens,))
     fixed, moving = [*primals, *results[1:]], results[:2]
     changes = _DERIVATIVES.tangents(fixed, tangents[:2], moving, signature, params)
-    return results, [*changes, ad.Zero(jax.typeof(results[2]).to_tangent_aval())]
+    return results, [*changes, no_tangent(results[2])]
 
 
 def _per_shard(shard: Shard[CrossEntropyProblem], *operands: jax.Array) -> list[jax.Array]:
@@ -41,17 +38,12 @@ def _per_shard(shard: Shard[CrossEntropyProblem], *operands: jax.Array) -> list[
 _CROSS_ENTROPY = Operation(
     name="cross_entropy",
     problem_type=CrossEntropyProblem,
-    hints_type=MatmulHints,
-    blueprint_type=MatmulBlueprint,
     selector=selector,
     reference=reference,
     per_shard=_per_shard,
     multiple_results=True,
     saves_memory=lambda problem: True,
 )
-cross_entropy_p: Primitive = define(_CROSS_ENTROPY, jvp=_jvp)
-_DERIVATIVES = Derivatives(
-    tangent=dataclasses.replace(_CROSS_ENTROPY, name="cross_entropy_tangent"),
-    gradient=dataclasses.replace(_CROSS_ENTROPY, name="cross_entropy_gradient"),
-)
+cross_entropy_p = define(_CROSS_ENTROPY, jvp=_jvp)
+_DERIVATIVES = Derivatives(_CROSS_ENTROPY)
 cross_entropy_gradient_p = _DERIVATIVES.gradient_p

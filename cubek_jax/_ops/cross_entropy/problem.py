@@ -25,6 +25,8 @@ class CrossEntropyProblem(DifferentiableProblem):
     precision: Any
     soft_cap: float | None
 
+    whole = FEATURES
+
     def __str__(self) -> str:
         cap = f", cap {self.soft_cap}" if self.soft_cap else ""
         x, weight, *_ = self.signature.inputs
@@ -34,10 +36,6 @@ class CrossEntropyProblem(DifferentiableProblem):
     def typical_scales(self) -> dict[int, float]:
         """With weights near 1, nearly every exponential in a gradient would be 0 or 1."""
         return {1: self.sizes[FEATURES] ** -0.5}
-
-    @property
-    def whole(self) -> str:
-        return FEATURES
 
     @property
     def variant(self) -> str:

@@ -8,27 +8,30 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad
 
-from cubek_jax._core import Inferred, Signature, inherited
+from cubek_jax._core import Inferred, Signature
 from cubek_jax._ops.gated_linear import reference, selector
 from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
-from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.primitive import matmul_p
-from cubek_jax._runtime.define import OPERATIONS, bind, define, product_rule
-from cubek_jax._runtime.derivatives import Derivatives
+from cubek_jax._runtime.define import OPERATIONS, bind, define
+from cubek_jax._runtime.derivatives import (
+    Derivatives,
+    inherited_by,
+    jvp_by_reference,
+    no_tangent,
+    product_rule,
+)
 from cubek_jax._runtime.frontend.arguments import broadcast
-from cubek_jax._runtime.operation import Operation, XlaRoutine
+from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], list[Any]]:
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     signature, axes = params["signature"], params["signature"].output
     saving = Signature(signature.inputs, axes, (axes, axes))
-    out, *products = results = bind(gated_linear_p, *primals, **params | {"signature": saving})
+    out, *products = results = bind(primitive, *primals, **params | {"signature": saving})
     shared = {name: params[name] for name in ("precision", "placement", "out_dtype")}
-
-    shared["strategy"] = inherited(params["strategy"], MatmulHints)
+    shared["strategy"] = inherited_by(matmul_p, params)
 
     def change(at: int) -> Any:
         inputs = signature.inputs[0], signature.inputs[at]
@@ -36,7 +39,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[jax.Array], l
         pairs = ([x[0], x[at]] for x in (primals, tangents))
         terms = product_rule(matmul_p, *pairs, signature=own, **shared)
         if not terms:
-            return ad.Zero(jax.typeof(out).to_tangent_aval())
+            return no_tangent(out)
         return broadcast(functools.reduce(jnp.add, terms), own.output, axes, out.shape)
 
     changes = [change(1), change(2)]
@@ -58,32 +61,28 @@ def _per_shard(shard: Shard[GatedProblem], *operands: jax.Array) -> list[jax.Arr
     return reference.gated(problem, *lax.psum(partials, axes))
 
 
-_GATED: Operation[Any, MatmulHints, MatmulBlueprint] = Operation(
+_GATED: Operation[Any, Any, Any] = Operation(
     name="gated_linear",
     problem_type=GatedProblem,
-    hints_type=MatmulHints,
-    blueprint_type=MatmulBlueprint,
     selector=selector,
     reference=reference.reference,
     per_shard=_per_shard,
     multiple_results=True,
 )
-gated_linear_p: Primitive = define(_GATED, jvp=_jvp)
-_TANGENT = dataclasses.replace(
-    _GATED,
-    name="gate_tangent",
-    problem_type=GateProblem,
-    reference=reference.derivative_reference,
-    xla_routine=XlaRoutine(
-        lambda *_: "it is elementwise, and follows no matmul of ours that would gain by it",
-        reference.derivative_reference,
-    ),
+gated_linear_p = define(_GATED, jvp=_jvp)
+_GATE = Derivatives(
+    dataclasses.replace(
+        _GATED,
+        name="gate",
+        problem_type=GateProblem,
+        reference=reference.derivative_reference,
+        why_xla=lambda *_: "it is elementwise, and follows no matmul of ours that would gain by it",
+    )
 )
-_GATE = Derivatives(tangent=_TANGENT, gradient=dataclasses.replace(_TANGENT, name="gate_gradient"))
 gate_gradient_p = _GATE.gradient_p
 
-# Fusion makes this from a matmul and the gate's gradient, after autodiff, so it needs no rules.
+# Fusion makes this from a matmul and the gate's gradient, after autodiff has run.
 matmul_and_gate_gradient_p = define(
     dataclasses.replace(OPERATIONS[matmul_p], name="matmul_gate_gradient", multiple_results=True),
-    jvp=None,
+    jvp=jvp_by_reference,
 )

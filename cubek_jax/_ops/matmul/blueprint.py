@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from cubek_jax._core import (
+    Checked,
     Hints,
     TileMatmulKind,
     TilingScheme,
     counts,
     require,
-    require_one_of,
-    set_count,
 )
 
 
@@ -34,11 +33,10 @@ class MatmulHints(Hints):
     splits: int | None = None
 
     def __post_init__(self) -> None:
-        require_one_of("tile_matmul", self.tile_matmul, (*TileMatmulKind, None))
+        super().__post_init__()
         for field in "tile", "partition", "stage":
             if (value := getattr(self, field)) is not None:
                 object.__setattr__(self, field, counts(field, value, "mnk", optional=True))
-        set_count(self, "splits", optional=True)
 
     def with_tile_matmul(self, kind: TileMatmulKind) -> Self:
         """A copy that asks for `kind`."""
@@ -46,7 +44,7 @@ class MatmulHints(Hints):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatmulBlueprint:
+class MatmulBlueprint(Checked):
     """Every choice that shapes a matmul kernel.
 
     Attributes:
@@ -79,18 +77,13 @@ class MatmulBlueprint:
     def __post_init__(self) -> None:
         is_scheme = isinstance(self.tiling, TilingScheme)
         require(is_scheme, "tiling", self.tiling, "it must be a TilingScheme")
-        require_one_of("tile_matmul", self.tile_matmul, tuple(TileMatmulKind))
-        set_count(self, "pipeline_depth")
-        set_count(self, "band")
-        set_count(self, "splits")
-        set_count(self, "tail_splits")
-        is_taken = self.tail_splits == 1 or self.tile_matmul is TileMatmulKind.WGMMA
-        require(is_taken, "tail_splits", self.tail_splits, "only TileMatmulKind.WGMMA takes it")
-        for field, others in ("ping_pong", ()), ("in_place", (TileMatmulKind.MMA,)):
-            value = getattr(self, field)
-            require(isinstance(value, bool), field, value, "it must be True or False")
-            is_taken = not value or self.tile_matmul in (TileMatmulKind.WGMMA, *others)
-            require(is_taken, field, value, "only TileMatmulKind.WGMMA takes it")
+        super().__post_init__()
+        if self.tile_matmul is not TileMatmulKind.WGMMA:
+            limit = "only TileMatmulKind.WGMMA takes it"
+            require(self.tail_splits == 1, "tail_splits", self.tail_splits, limit)
+            require(not self.ping_pong, "ping_pong", True, limit)
+            is_mma = self.tile_matmul is TileMatmulKind.MMA
+            require(is_mma or not self.in_place, "in_place", True, limit)
         object.__setattr__(self, "cluster", counts("cluster", self.cluster, "mn"))
 
     def __str__(self) -> str:

@@ -6,42 +6,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core import Signature, inherited
-from cubek_jax._ops.matmul import reference, shards
-from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._kernels.gemm.epilogue import Epilogue
+from cubek_jax._ops.matmul import reference
 from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
 from cubek_jax._ops.matmul.tiled import selector
-from cubek_jax._runtime.define import bilinear_jvp, bind, define, product_rule
-from cubek_jax._runtime.derivatives import linear_in_one_operand
+from cubek_jax._runtime.define import bind, define
+from cubek_jax._runtime.derivatives import (
+    bilinear_jvp,
+    by_swapping,
+    product_rule,
+)
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.sharding.shard import Shard
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
-    return bilinear_jvp(matmul_p, primals, tangents, **params)
-
-
-@linear_in_one_operand
-def _transpose(cotangent: Any, a: Any, b: Any, *, signature: Signature, **params: Any) -> jax.Array:
-    """Only the signature changes, so the kernel reads the other operand in place."""
-    lhs, rhs, out = signature.arrays
-    params["strategy"] = inherited(params["strategy"], MatmulHints)
-    if ad.is_undefined_primal(a):
-        params |= {"signature": Signature((out, rhs), lhs), "out_dtype": a.aval.dtype.name}
-        return bind(matmul_p, cotangent, b, **params)
-    params |= {"signature": Signature((lhs, out), rhs), "out_dtype": b.aval.dtype.name}
-    return bind(matmul_p, a, cotangent, **params)
-
-
-def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+def _linear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     """The tangent is built from matmuls, so `linear` itself is never transposed."""
     signature, activation = params["signature"], params["epilogue"].activation
     # The slope of relu shows in its result. The others need their argument.
     is_fused = activation in (None, "relu")
-    z = bind(linear_p, *primals, **params | ({} if is_fused else {"epilogue": BiasActivation()}))
+    z = bind(primitive, *primals, **params | ({} if is_fused else {"epilogue": BiasActivation()}))
     wide, product = accumulator_dtype(z.dtype), product_signature(signature)
     product_params = {name: params[name] for name in ("precision", "strategy", "placement")}
     product_params |= {"signature": product, "out_dtype": params["product_dtype"]}
@@ -67,17 +57,30 @@ def _linear_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, 
     return result, (slope_times(z, dz) if activation else dz).astype(z.dtype)
 
 
+def _per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
+    """If the contracted axis is sharded, the products are summed before epilogue and rounding."""
+    problem = shard.problem
+    if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
+        return shard.run(a, b, *others)
+    wide = accumulator_dtype(problem.out_dtype)
+    wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.dtype(jnp.int32)
+    partial = shard.run(a, b, signature=problem.product, out_dtype=wide.name, epilogue=Epilogue())
+    for letter, own in shard.scatter.items():
+        at = problem.product.output.index(letter)
+        partial = lax.psum_scatter(partial, own, scatter_dimension=at, tiled=True)
+        axes = tuple(axis for axis in axes if axis not in own)
+    return reference.apply_epilogue(problem, lax.psum(partial, axes), *others)
+
+
 _MATMUL = Operation(
     name="matmul",
     problem_type=MatmulProblem,
-    hints_type=MatmulHints,
-    blueprint_type=MatmulBlueprint,
     selector=selector,
     reference=reference.reference,
-    per_shard=shards.per_shard,
+    per_shard=_per_shard,
     is_dot=True,
 )
-matmul_p = define(_MATMUL, jvp=_jvp, transpose=_transpose)
+matmul_p = define(_MATMUL, jvp=bilinear_jvp, transpose=by_swapping())
 linear_p = define(
     dataclasses.replace(_MATMUL, name="linear", problem_type=LinearProblem), jvp=_linear_jvp
 )

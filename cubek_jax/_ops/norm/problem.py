@@ -17,6 +17,8 @@ class NormProblem(DifferentiableProblem):
     centres: bool
     epsilon: float
 
+    whole = FEATURES
+
     def __str__(self) -> str:
         return f"{super().__str__()} ({self.variant})"
 
@@ -28,10 +30,6 @@ class NormProblem(DifferentiableProblem):
     def variant(self) -> str:
         wrt = f" for {','.join(self.moving)}" if self.wrt else ""
         return f"{self.kind} of {','.join(self.roles)}{wrt}"
-
-    @property
-    def whole(self) -> str:
-        return FEATURES
 
     @property
     def moving(self) -> tuple[str, ...]:

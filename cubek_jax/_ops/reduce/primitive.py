@@ -5,16 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._core import Inferred, Signature
-from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
 from cubek_jax._ops.reduce import reference, selector, shards
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import ReduceProblem
 from cubek_jax._ops.reduce.reference import Elements
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import linear_in_one_operand
+from cubek_jax._runtime.derivatives import (
+    no_tangent,
+)
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
@@ -22,8 +24,19 @@ from cubek_jax._runtime.placement import Placement
 STORED = "cubek_stored"  # This scope marks a derivative's barrier, which fusion may move.
 
 
-def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement) -> jax.Array:
-    """Sums over the letters that `kept` lacks, with our kernel. Derivative rules use this."""
+def bind_and_sum(primitive: Primitive, *operands: jax.Array, axes: str, **params: Any) -> jax.Array:
+    """Binds a primitive that cannot sum over `axes`, then sums over those that its result lacks."""
+    signature, dtype = params["signature"], params["out_dtype"]
+    if len(signature.output) == len(axes):
+        return bind(primitive, *operands, **params)
+    params["signature"] = Signature(signature.inputs, axes)
+    params["out_dtype"] = accumulator_dtype(dtype).name
+    terms = bind(primitive, *operands, **params)
+    return _sum_to(terms, axes, signature.output, dtype, params["placement"])
+
+
+def _sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement) -> jax.Array:
+    """Sums over the letters that `kept` lacks, with our kernel."""
     if len(kept) == len(axes):
         return x.transpose([axes.index(c) for c in kept]).astype(dtype)
     return bind(
@@ -37,7 +50,7 @@ def sum_to(x: jax.Array, axes: str, kept: str, dtype: Any, placement: Placement)
     )
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     (x, *masks), dx, name = primals, tangents[0], params["reduction"]
     dtype = jnp.dtype(params["out_dtype"])
     # Rounded to 16 bits, a logsumexp could be too far from its row's maximum to be a shift.
@@ -47,11 +60,11 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, Any]:
         # for that, and round it differently.
         with jax.named_scope(STORED):
             x = lax.optimization_barrier(x)
-    result = bind(reduce_p, x, *masks, **params | unrounded)
+    result = bind(primitive, x, *masks, **params | unrounded)
     if not jnp.issubdtype(dtype, jnp.inexact):
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+        return result, no_tangent(result)
     if name in ("sum", "mean"):
-        return result, bind(reduce_p, dx, *masks, **params)
+        return result, bind(primitive, dx, *masks, **params)
     elements = Elements(_REDUCE.problem(primals, **params), tuple(masks))
     if name == "max_abs":
         x, dx = jax.jvp(jnp.abs, [x], [dx])
@@ -85,21 +98,21 @@ def _softmax_weighted(
     return weights * dx, elements.reduce(lax.reduce_sum, weights)
 
 
-@linear_in_one_operand
-def _transpose(cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> jax.Array:
+def _transpose(_: Primitive, cotangent: Any, x: Any, *masks: jax.Array, **params: Any) -> Any:
+    if type(cotangent) is ad.Zero:
+        return [None] * (1 + len(masks))
     problem = _REDUCE.problem([x.aval, *masks], **params)
     elements, dtype = Elements(problem, masks), x.aval.dtype
     share = cotangent.astype(accumulator_dtype(cotangent.dtype))
     share = REDUCTIONS[problem.reduction].finish(share, problem.count)
     each = elements.select(elements.from_result(share), 0)
-    return sum_to(each, problem.axes, problem.signature.inputs[0], dtype, params["placement"])
+    dx = _sum_to(each, problem.axes, problem.signature.inputs[0], dtype, params["placement"])
+    return [dx, *[None] * len(masks)]
 
 
 _REDUCE = Operation(
     name="reduce",
     problem_type=ReduceProblem,
-    hints_type=ReduceHints,
-    blueprint_type=ReduceBlueprint,
     selector=selector,
     reference=reference.reference,
     per_shard=shards.per_shard,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cubek_jax._arch.thread_tile import DEFAULT_LOADS
-from cubek_jax._core import Hints, set_count
+from cubek_jax._core import Checked, Hints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,12 +12,9 @@ class ScaleAndMaskHints(Hints):
 
     loads: int | None = None
 
-    def __post_init__(self) -> None:
-        set_count(self, "loads", optional=True)
-
 
 @dataclass(frozen=True, kw_only=True)
-class ScaleAndMaskBlueprint:
+class ScaleAndMaskBlueprint(Checked):
     """This fixes every choice in the kernel of `scale_and_mask`.
 
     Attributes:
@@ -25,9 +22,6 @@ class ScaleAndMaskBlueprint:
     """
 
     loads: int = DEFAULT_LOADS
-
-    def __post_init__(self) -> None:
-        set_count(self, "loads")
 
     def __str__(self) -> str:
         return f"loads {self.loads}"

@@ -10,19 +10,21 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._core import Inferred, Signature
-from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints
-from cubek_jax._ops.reduce.primitive import sum_to
+from cubek_jax._ops.reduce.primitive import bind_and_sum
 from cubek_jax._ops.softmax import reference, selector, shards
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import linear_in_one_operand, tangent_of
+from cubek_jax._runtime.derivatives import (
+    by_swapping,
+    tangent_of,
+)
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     (x, scale, *keep), (dx, dscale, *_) = primals, tangents
-    result, signature = bind(softmax_p, *primals, **params), params["signature"]
+    result, signature = bind(primitive, *primals, **params), params["signature"]
     axes, scale_axes, *keep_axes = signature.inputs
 
     def jacobian(tangent: jax.Array, **changes: Any) -> jax.Array:
@@ -41,7 +43,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
         return result, functools.reduce(jnp.add, terms).astype(result.dtype)
 
 
-def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+def _tangent_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     """Differentiates the plain formula, taking the probabilities from the softmax primitive."""
     problem, keep = _TANGENT.problem(primals, **params), primals[3:]
     forward = problem.forward.parameters | {"placement": params["placement"], "is_log": False}
@@ -52,33 +54,20 @@ def _tangent_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array,
         probabilities = bind(softmax_p, logits, scale, *keep, **forward)
         return reference.apply_jacobian(problem, probabilities, [x, scale, tangent, *keep])
 
-    result = bind(derivative_p, *primals, **params)
+    result = bind(primitive, *primals, **params)
     if all(type(x) is ad.Zero for x in tangents[:2]):
-        return result, bind(derivative_p, *primals[:2], tangents[2], *keep, **params)
+        return result, bind(primitive, *primals[:2], tangents[2], *keep, **params)
     return result, tangent_of(unfused, primals[:3], tangents[:3])
 
 
-@linear_in_one_operand
-def _tangent_transpose(
-    cotangent: Any, x: Any, scale: Any, tangent: Any, *keep: jax.Array, **params: Any
-) -> jax.Array:
-    axes, scale_axes, own, *keep_axes, out = params["signature"].arrays
-    is_shared, dtype = len(own) < len(out), tangent.aval.dtype
-    written = out if is_shared else own
-    changes = {
-        "signature": Signature((axes, scale_axes, out, *keep_axes), written),
-        "out_dtype": (accumulator_dtype(dtype) if is_shared else dtype).name,
-        "is_transposed": not params["is_transposed"],
-    }
-    product = bind(derivative_p, x, scale, cotangent, *keep, **params | changes)
-    return sum_to(product, written, own, dtype, params["placement"])
+def _tangent_transposed(primitive: Primitive, at: int, *operands: Any, **params: Any) -> Any:
+    params["is_transposed"] = not params["is_transposed"]
+    return bind_and_sum(primitive, *operands, axes=params["signature"].inputs[at], **params)
 
 
-_SOFTMAX: Operation[Any, ReduceHints, ReduceBlueprint] = Operation(
+_SOFTMAX: Operation[Any, Any, Any] = Operation(
     name="softmax",
     problem_type=SoftmaxProblem,
-    hints_type=ReduceHints,
-    blueprint_type=ReduceBlueprint,
     selector=selector,
     reference=reference.reference,
     per_shard=shards.per_shard,
@@ -91,4 +80,4 @@ _TANGENT = dataclasses.replace(
     per_shard=lambda *arguments: shards.tangent_per_shard(softmax_p, *arguments),
 )
 softmax_p: Primitive = define(_SOFTMAX, jvp=_jvp)
-derivative_p = define(_TANGENT, jvp=_tangent_jvp, transpose=_tangent_transpose)
+derivative_p = define(_TANGENT, jvp=_tangent_jvp, transpose=by_swapping(_tangent_transposed))

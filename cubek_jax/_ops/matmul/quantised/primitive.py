@@ -8,25 +8,27 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core import Signature, inherited
-from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
+from cubek_jax._core import Signature
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._ops.matmul.quantised import reference, selector
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import linear_in_one_operand
+from cubek_jax._runtime.derivatives import (
+    by_swapping,
+    inherited_by,
+)
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import summed_over_shards
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
     (x, weight, scale), (dx, d_weight, d_scale) = primals, tangents
     problem = _QUANTISED.problem(primals, **params)
     (own, weight_axes, scale_axes), out = problem.signature.inputs, problem.signature.output
-    terms = [] if type(dx) is ad.Zero else [bind(quantised_p, dx, weight, scale, **params)]
+    terms = [] if type(dx) is ad.Zero else [bind(primitive, dx, weight, scale, **params)]
     wide = accumulator_dtype(x.dtype)
-    shared = params | {"strategy": inherited(params["strategy"], MatmulHints)}
+    shared = params | {"strategy": inherited_by(primitive, params)}
 
     # These are recomputed in the backward pass, so that the only residuals are the operands.
     @jax.checkpoint
@@ -40,7 +42,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     def through_columns(x: jax.Array, weight: jax.Array, d_scale: jax.Array) -> jax.Array:
         axes = "".join(c for c in out if c in own + weight_axes)
         changes = {"signature": Signature((own, weight_axes, ""), axes), "out_dtype": wide.name}
-        unscaled = bind(quantised_p, x, weight, jnp.ones((), wide), **shared | changes)
+        unscaled = bind(primitive, x, weight, jnp.ones((), wide), **shared | changes)
         factors = (unscaled, axes), (d_scale.astype(wide), scale_axes)
         a, b = (broadcast(y, own, out, problem.result.shape) for y, own in factors)
         return (a * b).astype(problem.out_dtype)
@@ -50,27 +52,23 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
     if type(d_scale) is not ad.Zero:
         through = through_columns if set(scale_axes) <= set(out) else through_weight
         terms.append(through(x, weight, d_scale))
-    return bind(quantised_p, *primals, **params), functools.reduce(jnp.add, terms)
+    return bind(primitive, *primals, **params), functools.reduce(jnp.add, terms)
 
 
-@linear_in_one_operand
-def _transpose(cotangent: Any, x: Any, *others: jax.Array, **params: Any) -> jax.Array:
-    (own, *inputs, out), dtype = params["signature"].arrays, x.aval.dtype
-    params |= {"signature": Signature((out, *inputs), own), "out_dtype": dtype.name}
-    params["strategy"] = inherited(params["strategy"], MatmulHints)
+def _transposed(primitive: Primitive, at: int, x: Any, *others: Any, **params: Any) -> Any:
+    if at:
+        raise NotImplementedError("linear with a weight_scale can be transposed only in x")
     # Without this barrier, XLA could keep the forward pass's dequantised weight in memory.
-    operands = jax.lax.optimization_barrier((cotangent.astype(dtype), *others))
-    return bind(quantised_p, *operands, **params)
+    operands = jax.lax.optimization_barrier((x.astype(params["out_dtype"]), *others))
+    return bind(primitive, *operands, **params)
 
 
 _QUANTISED = Operation(
     name="quantised_matmul",
     problem_type=QuantisedProblem,
-    hints_type=MatmulHints,
-    blueprint_type=MatmulBlueprint,
     selector=selector,
     reference=reference.reference,
     per_shard=summed_over_shards,
     saves_memory=selector.always_unpacks,
 )
-quantised_p: Primitive = define(_QUANTISED, jvp=_jvp, transpose=_transpose)
+quantised_p = define(_QUANTISED, jvp=_jvp, transpose=by_swapping(_transposed))
