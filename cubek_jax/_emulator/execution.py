@@ -101,13 +101,11 @@ class Execution:
             outcome = self._apply(step, action, lanes) if lanes.count else None
         except DivergenceError as divergence:
             is_aligned = isinstance(action, Effect) and action.together > 1
-            if (
-                is_aligned
-                and divergence.lanes.count < path.lanes.in_warps(divergence.lanes.warps).count
-            ):
+            part = divergence.lanes
+            if is_aligned and part.count < path.lanes.in_warps(part.warps).count:
                 error = RuleError("divergence: a warp gives an aligned instruction two operands")
                 raise StepError(error, step, int(group.threads[lanes.first])) from None
-            return self._split(path, divergence.lanes, path.at)
+            return self._split(path, part, path.at)
         except RuleError as broken:
             thread = lanes.threads[broken.at]
             raise StepError(broken, step, int(group.threads[thread])) from None

@@ -1,6 +1,7 @@
 """This module launches a compiled kernel on NumPy arrays."""
 
 import math
+import random
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -63,16 +64,9 @@ class Kernel:
                     raise RuleError(f"{why}: {instruction}")
             grid = self._grid(buffers, settings)
             resident = self._resident_clusters(grid, settings)
-            scheduler = Scheduler(
-                self._program,
-                grid,
-                resident=resident,
-                seed=settings.seed,
-                max_instructions=limit,
-                cancel=cancel,
-            )
+            shuffle = random.Random(settings.seed) if settings.seed else None
             with np.errstate(all="ignore"):
-                scheduler.run()
+                Scheduler(self._program, grid, resident, shuffle, limit, cancel).run()
             written = buffers[len(operands) :]
             return [as_array(memory, like) for memory, like in zip(written, results, strict=True)]
         except RuleError as error:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from cubek_jax._emulator.counts import Counts
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes, lanes_of
-from cubek_jax._emulator.launch import Dim3, Launch
+from cubek_jax._emulator.launch import Launch
 from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES, WARP, WARPGROUP
 from cubek_jax._emulator.storage import addresses
 from cubek_jax._emulator.storage.memory import Memory, unwritten
@@ -46,27 +47,15 @@ class Grid:
     released: dict[Any, Knowledge] = field(default_factory=dict)
     unfinished_stores: list[BulkGroups] = field(default_factory=list)
 
-    @functools.cached_property
-    def block_threads(self) -> int:
-        return math.prod(self.launch.block)
+    def __post_init__(self) -> None:
+        self.block_threads = math.prod(self.launch.block)
+        self.block_warps = -(-self.block_threads // WARP)
+        self.block_warpgroups = -(-self.block_threads // WARPGROUP)
+        self.clusters = tuple(map(operator.floordiv, self.launch.grid, self.launch.cluster))
 
-    @functools.cached_property
-    def block_warps(self) -> int:
-        return -(-self.block_threads // WARP)
-
-    @functools.cached_property
-    def block_warpgroups(self) -> int:
-        return -(-self.block_threads // WARPGROUP)
-
-    @functools.cached_property
-    def clusters(self) -> Dim3:
-        x, y, z = (a // b for a, b in zip(self.launch.grid, self.launch.cluster, strict=True))
-        return x, y, z
-
-    def block_index(self, cluster: int, rank: int) -> Dim3:
+    def block_index(self, cluster: int, rank: int) -> tuple[int, ...]:
         outer, inner = unravel(cluster, self.clusters), unravel(rank, self.launch.cluster)
-        x, y, z = (a * n + b for a, n, b in zip(outer, self.launch.cluster, inner, strict=True))
-        return x, y, z
+        return tuple(a * n + b for a, n, b in zip(outer, self.launch.cluster, inner, strict=True))
 
     def memory_at(self, address: int) -> Memory:
         if memory := self.windows.get(address >> addresses.WINDOW_BITS):
@@ -74,7 +63,7 @@ class Grid:
         raise RuleError(f"out-of-bounds access: no array is near the address {address:#x}")
 
 
-def unravel(number: Any, shape: Dim3) -> tuple[Any, Any, Any]:
+def unravel(number: Any, shape: Sequence[int]) -> tuple[Any, Any, Any]:
     return number % shape[0], number // shape[0] % shape[1], number // (shape[0] * shape[1])
 
 

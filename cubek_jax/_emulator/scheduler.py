@@ -4,6 +4,7 @@ import math
 import random
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,39 +20,33 @@ _LONG_POLL = 100  # A cluster that polls this often may be waiting for one that 
 _POLL_INSTRUCTIONS = 100  # Polls are slow, so an idle one counts as this many instructions.
 
 
+@dataclass
 class Scheduler:
     """A cluster runs until it ends or waits for another, so that few are ever in memory."""
 
-    def __init__(
-        self,
-        program: Program,
-        grid: Grid,
-        *,
-        resident: int,
-        seed: int,
-        max_instructions: int,
-        cancel: threading.Event,
-    ) -> None:
-        self._program, self._grid, self._cancel = program, grid, cancel
-        self._resident, self._max_instructions = resident, max_instructions
-        self._shuffle = random.Random(seed) if seed else None
+    program: Program
+    grid: Grid
+    resident: int  # The device has room for this many clusters.
+    shuffle: random.Random | None
+    max_instructions: int
+    cancel: threading.Event
 
     def run(self) -> None:
-        grid, unstarted = self._grid, list(reversed(range(math.prod(self._grid.clusters))))
-        if self._shuffle:
-            self._shuffle.shuffle(unstarted)
+        grid, unstarted = self.grid, list(reversed(range(math.prod(self.grid.clusters))))
+        if self.shuffle:
+            self.shuffle.shuffle(unstarted)
         running: list[list[Execution]] = []
         idle_since = 0  # This was the count of polls when anything last progressed.
         while running or unstarted:
             polls = grid.polls
             has_progressed = any([self._run_cluster(cluster) for cluster in running])  # noqa: C419
             running = [cluster for cluster in running if cluster]
-            room = min(self._resident - len(running), len(unstarted), max(len(running), 1))
+            room = min(self.resident - len(running), len(unstarted), max(len(running), 1))
             if room and (not running or not has_progressed or grid.polls - polls > _LONG_POLL):
                 running += [self._start(unstarted.pop()) for _ in range(room)]
             elif running and not has_progressed:
                 idle = (grid.polls - idle_since) * _POLL_INSTRUCTIONS
-                if grid.polls == polls or idle > self._max_instructions:
+                if grid.polls == polls or idle > self.max_instructions:
                     waiting = [execution for cluster in running for execution in cluster]
                     raise KernelFaultError(reports.deadlock(waiting, len(unstarted)))
                 continue
@@ -60,16 +55,16 @@ class Scheduler:
             stores.land(stores.open_group)
 
     def _start(self, number: int) -> list[Execution]:
-        blocks = Cluster(self._grid, number).blocks
+        blocks = Cluster(self.grid, number).blocks
         groups = (group for block in blocks for group in block.warpgroups)
-        return [Execution(self._program, group, self._shuffle) for group in groups]
+        return [Execution(self.program, group, self.shuffle) for group in groups]
 
     def _run_cluster(self, executions: list[Execution]) -> bool:
         """Removes the warpgroups that finish, and returns whether any progressed."""
-        rounds, polls = 0, self._grid.polls
-        while executions and self._grid.polls - polls <= _LONG_POLL:
-            if self._shuffle:
-                self._shuffle.shuffle(executions)
+        rounds, polls = 0, self.grid.polls
+        while executions and self.grid.polls - polls <= _LONG_POLL:
+            if self.shuffle:
+                self.shuffle.shuffle(executions)
             has_progressed = [self._take_turn(execution) for execution in executions]
             executions[:] = [execution for execution in executions if execution.paths]
             if not any(has_progressed):
@@ -79,23 +74,23 @@ class Scheduler:
 
     def _take_turn(self, execution: Execution) -> bool:
         group = execution.group
-        if self._cancel.is_set():
+        if self.cancel.is_set():
             raise KeyboardInterrupt
         try:
             has_progressed = execution.take_turn()
         except StepError as error:
             raise KernelFaultError(reports.broken_rule(execution, error)) from None
-        if group.executed > self._max_instructions:
-            raise KernelFaultError(reports.endless(execution, self._max_instructions))
+        if group.executed > self.max_instructions:
+            raise KernelFaultError(reports.endless(execution, self.max_instructions))
         if not execution.paths and not group.block.live_warps():
             self._retire(group.block)
         return has_progressed
 
     def _retire(self, block: Block) -> None:
         """Checks that nothing still uses a finished block's shared memory, and frees it."""
-        grid = self._grid
+        grid = self.grid
         for step, what in _still_in_use(block):
-            raise KernelFaultError(reports.early_exit(block, self._program.steps[step], what))
+            raise KernelFaultError(reports.early_exit(block, self.program.steps[step], what))
         block.has_exited = True
         for group in block.warpgroups:  # Reference cycles would keep the registers alive.
             group.registers.clear()

@@ -1,6 +1,5 @@
 """This module defines arithmetic. An approximate instruction gives the rounded true value."""
 
-import functools
 from fractions import Fraction
 
 import numpy as np
@@ -137,57 +136,45 @@ def _extreme(op: Decoder) -> Pure:
     kind, is_max = op.type(), op.opcode == "max"
     pick: Function = np.maximum if is_max else np.minimum
     if not kind.is_float:
-        floored: Function = lambda a, b: np.maximum(pick(a, b), 0)  # noqa: E731
-        return op.compute(floored if op.flag("relu") else pick, kind, kind, kind)
+        steps = [lambda x: np.maximum(x, 0)] * op.flag("relu")
+        return op.compute(rounding.chained(pick, *steps), kind, kind, kind)
     if not op.flag("NaN"):
         pick = np.fmax if is_max else np.fmin
     signs = np.bitwise_and if is_max else np.bitwise_or
-    return _on_floats(op, kind, functools.partial(_with_ordered_zeros, pick, signs))
 
+    def with_ordered_zeros(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """PTX puts -0 below +0."""
+        if np.count_nonzero(chosen := pick(a, b)) == len(chosen):
+            return chosen
+        bits = UNSIGNED[a.itemsize]
+        return np.where(a == b, signs(a.view(bits), b.view(bits)).view(a.dtype), chosen)
 
-def _with_ordered_zeros(
-    pick: Function, signs: Function, a: np.ndarray, b: np.ndarray
-) -> np.ndarray:
-    """PTX puts -0 below +0."""
-    chosen = pick(a, b)
-    if np.count_nonzero(chosen) == len(chosen):
-        return chosen
-    bits = UNSIGNED[a.itemsize]
-    return np.where(a == b, signs(a.view(bits), b.view(bits)).view(a.dtype), chosen)
+    return _on_floats(op, kind, with_ordered_zeros)
 
 
 def _on_floats(op: Decoder, kind: Type, nearest: Function, exact: Function | None = None) -> Pure:
     """`nearest` rounds to nearest in f32 or wider. `exact` serves the other modes, in float64."""
     dtype, mode, function = kind.dtype, op.choice(*rounding.MODES), nearest
-    if mode not in ("", "rn"):
-        if dtype == np.float64:
-            op.refuse("directed rounding at 64 bits")
-        function = functools.partial(_widened, exact or nearest, np.float64, dtype, mode)
-    elif dtype.itemsize == 2:
-        function = functools.partial(_widened, nearest, np.float32, dtype, mode)
+    is_directed, steps = mode not in ("", "rn"), list[Function]()
+    if is_directed and dtype == np.float64:
+        op.refuse("directed rounding at 64 bits")
+    if is_directed or dtype.itemsize == 2:
+        wide, function = (np.float64, exact or nearest) if is_directed else (np.float32, nearest)
+        function = _after(lambda x: x.astype(wide), function)
+        steps.append(lambda x: rounding.rounded(x, dtype, mode))
     if op.flag("ftz"):
-        flush = rounding.flusher(dtype)
-        function = _then(flush, function if op.opcode == "ex2" else _after(flush, function))
+        steps.append(flush := rounding.flusher(dtype))
+        function = function if op.opcode == "ex2" else _after(flush, function)
     if op.flag("sat"):
-        function = _then(rounding.saturated, function)
+        steps.append(rounding.saturated)
     if op.flag("relu"):
-        function = _then(lambda x: np.maximum(x, dtype.type(0)), function)
+        steps.append(lambda x: np.maximum(x, dtype.type(0)))
     operands = [kind] * (len(op.operands) - 1)
     if op.opcode in ("add", "sub", "fma") and (half := op.choice("f16", "bf16")):
         # Mixed precision: every operand but the last has the second type.
         operands[:-1] = [TYPES[half]] * (len(operands) - 1)
         function = _after(lambda x: x.astype(dtype), function)
-    return op.compute(function, kind, *operands)
-
-
-def _widened(
-    function: Function, wide: type, dtype: np.dtype, mode: str, *operands: np.ndarray
-) -> np.ndarray:
-    return rounding.rounded(function(*[x.astype(wide) for x in operands]), dtype, mode)
-
-
-def _then(outer: Function, inner: Function) -> Function:
-    return lambda *operands: outer(inner(*operands))
+    return op.compute(rounding.chained(function, *steps), kind, *operands)
 
 
 def _after(each: Function, function: Function) -> Function:

@@ -28,7 +28,7 @@ _TRUE, _FALSE = np.ones(WARPGROUP, bool), np.zeros(WARPGROUP, bool)
 
 @means("bar", "barrier")
 def _named_barrier(op: Decoder) -> list[Effect]:
-    op.ignore("cta", "aligned")
+    op.ignore("cta")
     mode = op.one_of("sync", "arrive", "red")
     tally = _TALLIES[op.one_of(*_TALLIES)] if mode == "red" else None
     kind, at = op.type() if tally else U32, int(mode == "red")
@@ -88,7 +88,6 @@ def _released(group: Warpgroup, lanes: Lanes, kind: str, scope: Scope) -> np.nda
 
 @means("barrier.cluster.arrive")
 def _arrive_in_cluster(op: Decoder) -> Effect:
-    op.ignore("aligned")
     kind = atomics.take_order(op).kind
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
@@ -102,7 +101,7 @@ def _arrive_in_cluster(op: Decoder) -> Effect:
 
 @means("barrier.cluster.wait")
 def _wait_in_cluster(op: Decoder) -> Effect:
-    op.ignore("aligned", "acquire")
+    op.ignore("acquire")
 
     def run(group: Warpgroup, lanes: Lanes) -> Blocked | None:
         barrier = group.block.cluster.barrier

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from cubek_jax._emulator.language.decoding import Decoder, Pure, means
+from cubek_jax._emulator.language.decoding import Decoder, Pure, assign, means
 from cubek_jax._emulator.language.registers import TYPES, U32, UNSIGNED, Type
 from cubek_jax._emulator.sync.tensor_core import Registers
 
@@ -15,12 +15,8 @@ _NIBBLES = np.arange(0, 16, 4, dtype=np.uint32)
 @means("mov")
 def _move(op: Decoder) -> Pure:
     kind = op.type()
-    if len(op.parts(0)) > 1:
-        return _unpack(op, kind)
-    if len(parts := op.parts(1)) > 1:
-        readers = [op.reader(name, TYPES[f"b{8 * kind.nbytes // len(parts)}"]) for name in parts]
-        write = op.writer(0, kind)
-        return Pure(lambda r: write(r, np.array([read(r) for read in readers]).T.ravel()))
+    if (count := max(len(op.parts(0)), len(op.parts(1)))) > 1:
+        return _repack(op, kind, TYPES[f"b{8 * kind.nbytes // count}"])
     source, target = op.slot(1, kind), op.target(0, kind)
     if op.width(source) != op.width(target):  # A special register may be read as 16 or 64 bits.
         return op.compute(lambda x: x, kind, kind)
@@ -31,28 +27,20 @@ def _move(op: Decoder) -> Pure:
     return Pure(move, is_move=True)
 
 
-def _unpack(op: Decoder, kind: Type) -> Pure:
-    part = TYPES[f"b{8 * kind.nbytes // len(op.parts(0))}"]
-    read, slots = op.reader(1, kind), [op.target(name, part) for name in op.parts(0)]
-
-    def unpack(registers: Registers) -> None:
-        parts = read(registers).view(part.dtype).reshape(-1, len(slots)).T.copy()
-        for slot, value in zip(slots, parts, strict=True):
-            registers[slot] = value
-
-    return Pure(unpack)
+def _repack(op: Decoder, whole: Type, part: Type) -> Pure:
+    """Joins a vector of registers into a wider one, or splits one into a vector."""
+    if len(op.parts(1)) > 1:
+        readers, write = [op.reader(name, part) for name in op.parts(1)], op.writer(0, whole)
+        return Pure(lambda r: write(r, np.array([read(r) for read in readers]).T.ravel()))
+    read, slots = op.reader(1, whole), [op.target(name, part) for name in op.parts(0)]
+    shape = -1, len(slots)
+    return Pure(lambda r: assign(r, slots, read(r).view(part.dtype).reshape(shape).T.copy()))
 
 
-@means(*LOGIC)
+@means(*LOGIC, "not")
 def _logic(op: Decoder) -> Pure:
-    kind = op.type()
-    return op.compute(LOGIC[op.opcode], kind, kind, kind)
-
-
-@means("not")
-def _not(op: Decoder) -> Pure:
-    kind = op.type()
-    return op.compute(np.invert, kind, kind)
+    kind, function = op.type(), LOGIC.get(op.opcode, np.invert)
+    return op.compute(function, kind, *[kind] * function.nin)
 
 
 @means("lop3")

@@ -5,7 +5,7 @@ import numpy as np
 from cubek_jax._emulator.instructions import rounding
 from cubek_jax._emulator.instructions.bits import LOGIC
 from cubek_jax._emulator.instructions.rounding import Function
-from cubek_jax._emulator.language.decoding import Decoder, Pure, means
+from cubek_jax._emulator.language.decoding import Decoder, Pure, assign, means
 from cubek_jax._emulator.language.registers import PRED, TYPES, Type
 from cubek_jax._emulator.sync.tensor_core import Registers
 
@@ -58,9 +58,7 @@ def _set_two(op: Decoder, kind: Type, relation: Function, logic: Function | None
     def compute(registers: Registers) -> None:
         holds = relation(a(registers), b(registers))
         pair = holds.reshape(-1, 2).T.copy() if is_packed else np.array([holds, ~holds])
-        registers[slots[0]], registers[slots[1]] = (
-            logic(pair, c(registers)) if logic and c else pair
-        )
+        assign(registers, slots, logic(pair, c(registers)) if logic and c else pair)
 
     return Pure(compute)
 
@@ -82,8 +80,5 @@ def _test(op: Decoder) -> Pure:
 @means("selp")
 def _select(op: Decoder) -> Pure:
     kind = TYPES[f"b{8 * op.type().nbytes}"]
-    return op.compute(_chosen, kind, kind, kind, PRED)
-
-
-def _chosen(if_true: np.ndarray, if_false: np.ndarray, condition: np.ndarray) -> np.ndarray:
-    return np.where(condition, if_true, if_false)
+    where: Function = np.where
+    return op.compute(lambda a, b, holds: where(holds, a, b), kind, kind, kind, PRED)

@@ -1,6 +1,6 @@
 """This module defines branches, exits, register budgets, and hints that change nothing."""
 
-from cubek_jax._emulator.faults import RuleError, require
+from cubek_jax._emulator.faults import require
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Blocked, Decoder, Effect, Jump, Pure, means
 from cubek_jax._emulator.language.registers import U32
@@ -10,13 +10,11 @@ from cubek_jax._emulator.settings import WARPGROUP
 
 @means("bra")
 def _branch(op: Decoder) -> Jump:
-    op.ignore("uni")
     return Jump(op.label(0))
 
 
 @means("brx.idx")
 def _branch_by_table(op: Decoder) -> list[Jump]:
-    op.ignore("uni")
     index = op.reader(0, U32)
     return [Jump(to, lambda r, n=n: index(r) == n) for n, to in enumerate(op.table(1))]  # type: ignore[misc]
 
@@ -27,17 +25,13 @@ def _call(op: Decoder) -> Jump:
 
 
 @means("ret", "exit")
-def _exit(op: Decoder) -> Jump:
-    op.ignore("uni")
+def _exit(_: Decoder) -> Jump:
     return Jump(None)
 
 
 @means("trap")
 def _trap(_: Decoder) -> Effect:
-    def run(group: Warpgroup, lanes: Lanes) -> None:
-        raise RuleError("the kernel traps")
-
-    return Effect(run)
+    return Effect(lambda group, lanes: require(False, "the kernel traps"))
 
 
 @means("prefetch", "cp.async.bulk.prefetch", "nanosleep", "griddepcontrol")
@@ -50,7 +44,7 @@ def _hint(op: Decoder) -> Pure:
 @means("setmaxnreg")
 def _set_register_budget(op: Decoder) -> Effect:
     """A warpgroup gains only what others of its block have given up."""
-    op.ignore("sync", "aligned", "u32")
+    op.ignore("u32")
     gains, count = op.one_of("inc", "dec") == "inc", op.number(0)
 
     def run(group: Warpgroup, lanes: Lanes) -> Blocked | None:

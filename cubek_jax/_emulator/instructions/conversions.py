@@ -63,13 +63,7 @@ def _to_float(op: Decoder, result: Type, source: Type) -> Function:
     steps.append(lambda x: rounding.rounded(x, dtype, mode))
     if flushes:
         steps.append(rounding.flusher(dtype))
-
-    def convert(x: np.ndarray) -> np.ndarray:
-        for step in steps:
-            x = step(x)
-        return x
-
-    return convert
+    return rounding.chained(*steps)
 
 
 def _widening(op: Decoder, source: Type) -> Function:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cubek_jax._emulator.language.registers import Type
+from cubek_jax._emulator.language.registers import UNSIGNED, Type
 
 _TF32_BITS = 0xFFFFE000
 
@@ -18,7 +18,8 @@ def widening(kind: Type, sign: int) -> Widen:
         return lambda x: (x.view(np.uint32) & _TF32_BITS).view(np.float32) * np.float32(sign)
     if kind.name == "bf16" and sign > 0:
         return lambda x: x.view(kind.dtype).astype(np.float32)
-    return functools.partial(_looked_up, _values(kind, sign), f"u{kind.nbytes}")
+    values, bits = _values(kind, sign), UNSIGNED[kind.nbytes]
+    return lambda x: values.take(x.view(bits))
 
 
 @functools.cache
@@ -26,7 +27,3 @@ def _values(kind: Type, sign: int) -> np.ndarray:
     every = np.arange(256**kind.nbytes, dtype=f"u{kind.nbytes}").view(kind.dtype)
     with np.errstate(invalid="ignore"):
         return every.astype(np.float32 if kind.is_float else np.float64) * sign
-
-
-def _looked_up(values: np.ndarray, bits: str, data: np.ndarray) -> np.ndarray:
-    return values.take(data.view(bits))

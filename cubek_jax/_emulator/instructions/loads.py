@@ -8,7 +8,15 @@ import numpy as np
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
-from cubek_jax._emulator.language.decoding import Decoder, Effect, Polled, Pure, Reader, means
+from cubek_jax._emulator.language.decoding import (
+    Decoder,
+    Effect,
+    Polled,
+    Pure,
+    Reader,
+    assign,
+    means,
+)
 from cubek_jax._emulator.language.registers import U32, UNSIGNED, Type
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.settings import WARP, WARPGROUP
@@ -165,7 +173,7 @@ def _stored(group: Warpgroup, lanes: Lanes, readers: Sequence[Reader]) -> np.nda
 @means("ldmatrix", "stmatrix")
 def _move_matrices(op: Decoder) -> Effect:
     """Lane 8i + r points at row r of matrix i. Lane 4r + q holds its elements 2q and 2q + 1."""
-    op.ignore("sync", "aligned", "m8n8", "b16")
+    op.ignore("m8n8", "b16")
     is_load, space, transposes = op.opcode == "ldmatrix", spaces.take_space(op), op.flag("trans")
     count = int(op.one_of("x1", "x2", "x4")[1:])
     slots = [op.target(name, U32) for name in op.parts(0)] if is_load else []
@@ -197,9 +205,7 @@ def _move_matrices(op: Decoder) -> Effect:
             error.at = int(np.searchsorted(lanes.threads, pointing.threads[error.at]))
             raise
         words = turned(memory.gather(pieces, CHUNK)).view(np.uint32).reshape(-1, count, WARP)
-        values = lanes.spread(words.swapaxes(1, 2).reshape(-1, count)).T.copy()
-        for slot, value in zip(slots, values, strict=True):
-            registers[slot] = value
-        return None
+        values = lanes.spread(words.swapaxes(1, 2).reshape(-1, count))
+        return assign(registers, slots, values.T.copy())
 
     return Effect(run, together=WARP)

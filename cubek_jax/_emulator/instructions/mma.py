@@ -10,7 +10,7 @@ from cubek_jax._emulator.faults import require
 from cubek_jax._emulator.instructions.factors import Widen, widening
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, Reader, means
-from cubek_jax._emulator.language.registers import TYPES, U32, Type
+from cubek_jax._emulator.language.registers import TYPES, U32
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.sync.tensor_core import Registers, dot
@@ -30,7 +30,7 @@ def _multiply(op: Decoder) -> Effect:
     a, b = ([op.reader(name, U32) for name in op.parts(at)] for at in (1, 2))
     if {len(a) * 64, len(b) * 128} != {depth * _BITS[a_type], depth * _BITS[b_type]}:
         op.refuse("its shape")
-    addend, result = map(_in_registers, (addend, result))
+    addend, result = (TYPES["f16x2"] if x.name == "f16" else x for x in (addend, result))
     c = [op.reader(name, addend) for name in op.parts(3)]
     slots = [op.target(name, result) for name in op.parts(0)]
     widen_a, widen_b = _widening(a_type), _widening(b_type)
@@ -52,10 +52,6 @@ def _multiply(op: Decoder) -> Effect:
             counts.tensor_flops += 2 * _M * _N * depth * len(lanes.warps)
 
     return Effect(run, together=WARP)
-
-
-def _in_registers(kind: Type) -> Type:
-    return TYPES["f16x2"] if kind.name == "f16" else kind
 
 
 def _factor(registers: Registers, readers: Sequence[Reader], rows: int, widen: Widen) -> np.ndarray:

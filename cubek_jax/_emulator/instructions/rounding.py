@@ -11,6 +11,13 @@ MODES = "rn", "rz", "rm", "rp"
 type Function = Callable[..., np.ndarray]
 
 
+def chained(first: Function, *others: Function) -> Function:
+    """Returns a function that passes the result of `first` through each of the others in turn."""
+    if not others:
+        return first
+    return chained(lambda *operands: others[0](first(*operands)), *others[1:])
+
+
 def rounded(exact: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
     """Rounds `exact`, a float of a wider type, to `dtype` in one of `MODES`."""
     nearest = exact.astype(dtype)

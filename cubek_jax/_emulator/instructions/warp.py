@@ -23,7 +23,6 @@ type _Exchange = Callable[[Registers, np.ndarray], None]  # The mask is [thread,
 
 def _among_members(op: Decoder, exchange: _Exchange) -> Effect:
     """The last operand names the lanes that take part. With fewer than all, each must be here."""
-    op.ignore("sync")
     members = op.reader(len(op.operands) - 1, U32)
     everyone = np.ones((WARPGROUP, WARP), bool)
 

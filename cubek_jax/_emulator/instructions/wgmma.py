@@ -108,16 +108,13 @@ def _span(descriptor: int, rows: int, is_transposed: bool) -> Span:
 
 
 @means("wgmma.fence")
-def _fence(op: Decoder) -> Effect:
+def _fence(_: Decoder) -> Effect:
     """This does nothing here, since ptxas adds a fence wherever one is missing."""
-    op.ignore("sync", "aligned")
     return Effect(lambda group, lanes: None, together=WARPGROUP)
 
 
 @means("wgmma.commit_group")
-def _commit(op: Decoder) -> Effect:
-    op.ignore("sync", "aligned")
-
+def _commit(_: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         group.tensor_core.commit(group.known.release(lanes))
 
@@ -126,7 +123,6 @@ def _commit(op: Decoder) -> Effect:
 
 @means("wgmma.wait_group")
 def _wait(op: Decoder) -> Effect:
-    op.ignore("sync", "aligned")
     left = op.number(0)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:

@@ -6,7 +6,7 @@ reached. A modifier that is left over is an error.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -215,6 +215,11 @@ class Decoder:
     def _address(self, at: int) -> Address:
         operand = self.operands[at]
         return operand if isinstance(operand, Address) else self.refuse(f"the address {operand}")
+
+
+def assign(registers: Registers, slots: Sequence[int], values: Iterable[np.ndarray]) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        registers[slot] = value
 
 
 def _canonical(value: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -31,13 +30,6 @@ class Step:
     touches: frozenset[int]
 
 
-class Stretch(NamedTuple):
-    """A stretch is a run of unguarded steps that change only registers, and need no checks."""
-
-    computes: Sequence[Callable[[Registers], None]]
-    touches: frozenset[int]
-
-
 class Program:
     def __init__(self, module: Module, symbols: Mapping[str, int]) -> None:
         self.file = RegisterFile(symbols)
@@ -54,14 +46,15 @@ class Program:
             registers[slot] = np.full(WARPGROUP, SPECIAL_REGISTERS[name](group), np.uint32)
         return registers
 
-    def _stretch(self, start: int) -> Stretch:
+    def _stretch(self, start: int) -> tuple[list[Callable[[Registers], None]], set[int]]:
+        """Lists the next unguarded steps that change only registers, and the slots they touch."""
         computes, touches = [], set[int]()
         for step in itertools.islice(self.steps, start, None):
             if step.guard or not isinstance(step.action, Pure):
                 break
             computes.append(step.action.compute)
             touches |= step.touches
-        return Stretch(computes, frozenset(touches))
+        return computes, touches
 
     def _decode(self, kernel: str, instruction: Instruction) -> list[Step]:
         words = instruction.opcode.split(".")
@@ -71,6 +64,7 @@ class Program:
                 raise UnknownInstructionError("its opcode")
             decoder = Decoder(instruction, opcode, self.file)
             actions = MEANINGS[opcode](decoder)
+            decoder.ignore("sync", "aligned", "uni")  # An `Effect` says who must run it together.
             if decoder.modifiers:
                 raise UnknownInstructionError(f"the modifier .{decoder.modifiers[0]}")
             guard = decoder.reader(instruction.guard, PRED) if instruction.guard else None
