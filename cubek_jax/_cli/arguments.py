@@ -1,6 +1,7 @@
 """Parses the kinds of argument that several commands take."""
 
 import argparse
+import contextlib
 
 from cubek_jax._arch import DEVICES, device_named
 
@@ -20,3 +21,10 @@ def positive_integer(text: str) -> int:
     if not (text.isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 86_400:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")

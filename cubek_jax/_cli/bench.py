@@ -1,4 +1,4 @@
-"""`cubek-jax bench`: our kernels beside their peers, as a table and as JSON."""
+"""`cubek-jax bench` times our kernels beside their peers."""
 
 import functools
 import importlib.util
@@ -11,69 +11,49 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._arch import H100, Device
-from cubek_jax._cli import output
+from cubek_jax._arch import Device, device_named
 from cubek_jax._cli.cases.case import OURS, PEERS, XLA, has_mosaic_peer
 from cubek_jax._cli.cases.catalog import Cases, cases_and_ceilings, cases_for
+from cubek_jax._cli.output import UsageError, saving, say
 from cubek_jax._cli.pool import ordering, runs, worker
-from cubek_jax._cli.pool.isolation import CallFailedError
-from cubek_jax._cli.pool.journal import Row, saving
-from cubek_jax._cli.timed import counts as bench_compile
+from cubek_jax._cli.pool.journal import Row
+from cubek_jax._cli.timed import counts, timing
 from cubek_jax._cli.timed import report as bench_report
-from cubek_jax._cli.timed import timing
 from cubek_jax._runtime.target import local_gpu, require_gpu
 from cubek_jax._tuning.memory import TooLargeError
 
 _FORMAT_VERSION = 1
-# These keep the GPU busy, and leave the other cores to XLA's autotuner, which compiles on all.
-_MAX_JOBS = 4
+_NO_GPU = "Nothing was timed: {}. `bench --compile-only` and `check` need no GPU."
 
 
-def main(
-    options: runs.Options,
-    *,
-    compile_only: bool = False,
-    device: Device = H100,
-    json_path: Path | None = None,
-    report_path: Path | None = None,
-    cases: Cases = cases_and_ceilings,
-) -> int:
-    """`device` is the one to compile for. Timing takes the local one."""
-    ceilings, names, order = _names(cases, device, options.only)
-    if not names:
-        return output.refuse(f"No case has {options.only!r} in its name.")
-    if report_path and not importlib.util.find_spec("matplotlib"):
-        return output.refuse("--report draws plots. Run `pip install matplotlib` first.")
+def main(options: runs.Options, cases: Cases = cases_and_ceilings) -> int:
+    if options.compile_only and options.report:
+        raise UsageError("--compile-only times nothing, so there is no --report to write.")
+    if options.device and not options.compile_only:
+        raise UsageError("--device goes with --compile-only; bench times the local GPU.")
+    device = device_named(options.device or "h100")
+    *_, order = _names(cases, device, options, "case")
+    if options.report and not importlib.util.find_spec("matplotlib"):
+        raise UsageError("--report draws plots. Run `pip install matplotlib` first.")
     if not has_mosaic_peer():
-        output.console().print(
-            "JAX's Mosaic kernels are left out: they need `pip install absl-py`."
-        )
-    if compile_only:
-        return bench_compile.main(options, cases, device, order)
-    run = runs.Run("bench", options, cases=len(order), max_jobs=_MAX_JOBS)
-    with run.pool:
-        try:
-            device = run.pool.call(require_gpu)
-        except CallFailedError as error:
-            return output.refuse(
-                f"Nothing was timed: {error.detail}. "
-                "`bench --compile-only` and `check` need no GPU."
-            )
-        ceilings, names, order = _names(cases, device, options.only)
-        if not names:
-            return output.refuse(f"No case that runs on {device} has {options.only!r} in its name.")
+        say("JAX's Mosaic kernels are left out: they need `pip install absl-py`.")
+    with runs.Run("bench", options, len(order)) as run:
+        if options.compile_only:
+            return counts.build_all(run, cases, device, order)
+        device = run.require(require_gpu, _NO_GPU)
+        ceilings, names, order = _names(cases, device, options, f"case that runs on {device}")
         calls = {name: functools.partial(_measure, cases, name, run.jobs) for name in order}
         rows = run.rows(calls, "time", on_gpu=True)
-        report = report_all(ceilings, names, rows, device.kind, json_path, report_path)
+        report = report_all(ceilings, names, rows, device.kind, options.json, options.report)
     return run.finish(has_failures=any("error" in row for row in report["cases"]))
 
 
-def _names(cases: Cases, device: Device, only: str) -> tuple[list[str], list[str], list[str]]:
-    """The ceilings, the chosen cases, and both in the order of their runs."""
-    every = cases_for(cases, device).values()
-    ceilings = [case.name for case in every if OURS not in case.contenders]
-    names = [case.name for case in every if OURS in case.contenders and only in case.name]
-    return ceilings, names, [*ceilings, *ordering.most_telling_first(names, ordering.BENCH_FIRST)]
+def _names(cases: Cases, device: Device, options: runs.Options, kind: str) -> list[list[str]]:
+    """Returns the ceilings, the chosen cases, and then both in the order in which they run."""
+    every = cases_for(cases, device)
+    ceilings = [name for name, case in every.items() if OURS not in case.contenders]
+    names = options.chosen((name for name in every if name not in ceilings), kind)
+    return [ceilings, names, ceilings + ordering.most_telling_first(names, ordering.BENCH_FIRST)]
 
 
 def _measure(cases: Cases, name: str, jobs: int) -> dict[str, Any]:
@@ -109,7 +89,7 @@ def report_all(
     json_path: Path | None,
     report_path: Path | None = None,
 ) -> dict[str, Any]:
-    """Each file is written before the first row and after each, so an interruption keeps them."""
+    """Prints the results. It saves the files after every row, so an interruption loses none."""
     ended: dict[str, Row] = {}
 
     def save(*, with_plots: bool = False) -> dict[str, Any]:
@@ -125,8 +105,7 @@ def report_all(
     report = save()
     for row in rows:
         ended[row["name"]] = row
-        progress = f"{len(ended)}/{len(ceilings) + len(names)} {bench_report.summary(row)}"
-        output.console(stderr=True).print(progress, soft_wrap=True)
+        say(f"{len(ended)}/{len(ceilings) + len(names)} {bench_report.summary(row)}", stderr=True)
         report = save()
     bench_report.show(report)
     return save(with_plots=True)
@@ -135,7 +114,7 @@ def report_all(
 def _report(
     ceilings: Sequence[str], names: Sequence[str], ended: Mapping[str, Row], device: str
 ) -> dict[str, Any]:
-    """In the order of the names, whatever the order in which they ended."""
+    """Returns what `--json` writes. Cases are in the order of `names`, whenever they ended."""
     rows = [ended[name] for name in (*ceilings, *names) if name in ended]
     peaks = [row for row in rows if row["name"] in ceilings and "seconds" in row]
     rates = {row["unit"]: row["work"] / row["seconds"][XLA] for row in peaks}

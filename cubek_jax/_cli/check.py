@@ -1,4 +1,4 @@
-"""`cubek-jax check`: each case's result and gradients, against float64."""
+"""`cubek-jax check` compares each case's result and gradients with plain JAX in float64."""
 
 import contextlib
 import functools
@@ -11,12 +11,12 @@ import numpy as np
 
 import cubek_jax as ck
 from cubek_jax import _versions
-from cubek_jax._arch import H100, Device, described, device_named
-from cubek_jax._cli import check_accuracy, output
+from cubek_jax._arch import Device, described, device_named
+from cubek_jax._cli import check_accuracy
 from cubek_jax._cli.cases.case import CheckCase
 from cubek_jax._cli.cases.catalog import check_cases
+from cubek_jax._cli.output import say
 from cubek_jax._cli.pool import ordering, runs, worker
-from cubek_jax._cli.pool.isolation import CallFailedError
 from cubek_jax._cli.pool.journal import Row
 from cubek_jax._runtime.execution.executors import Emulate
 from cubek_jax._runtime.target import require_gpu
@@ -30,64 +30,52 @@ _ENVIRONMENT = runs.ON_DEMAND | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 type Cases = Callable[[], Sequence[CheckCase]]
 
 
-def main(options: runs.Options, cases: Cases = check_cases, *, device: str | None = None) -> int:
-    """A `device` is emulated. With none it takes the local GPU, or else emulates an H100."""
-    named = {case.name: case for case in cases() if options.only in case.name}
-    if not named:
-        return output.refuse(f"No case has {options.only!r} in its name.")
-    console = output.console()
-    run = runs.Run("check", options, cases=len(named), environment=_ENVIRONMENT)
-    with run.pool:
-        try:
-            implementation, gpu, place = run.pool.call(
-                functools.partial(_where_kernels_run, device)
-            )
-        except CallFailedError as error:
-            return output.refuse(f"No kernel can run here: {error.detail}")
+def main(options: runs.Options, cases: Cases = check_cases) -> int:
+    named = {case.name: case for case in cases()}
+    with runs.Run("check", options, len(options.chosen(named)), _ENVIRONMENT) as run:
+        where = functools.partial(_where_kernels_run, options.device)
+        implementation, gpu, place = run.require(where, "No kernel can run here: {}")
         on_gpu = implementation == "kernel"
+        takes_large = on_gpu or (options.large and implementation == "emulate")
+        able = (
+            name
+            for name, case in named.items()
+            if (takes_large or not case.needs_gpu) and (gpu.arch.has_wgmma or not case.needs_hopper)
+        )
+        names = options.chosen(able, f"case that runs {place}")
         calls = {
-            name: functools.partial(_check, cases, name, implementation, device)
-            for name in ordering.most_telling_first(named, ordering.CHECK_FIRST)
-            if on_gpu
-            or (options.large and implementation == "emulate")
-            or not named[name].needs_gpu
-            if gpu.arch.has_wgmma or not named[name].needs_hopper
+            name: functools.partial(_check, cases, name, implementation, options.device)
+            for name in ordering.most_telling_first(names, ordering.CHECK_FIRST)
         }
-        if not calls:
-            return output.refuse(f"No case that runs {place} has {options.only!r} in its name.")
-        console.print(f"Checking {len(calls)} cases against float64 {place}.")
-        console.print("Errors are shares of the tolerance: above 1 fails.")
+        say(f"Checking {len(calls)} cases against float64 {place}.")
+        say("Errors are shares of the tolerance: above 1 fails.")
         rows = run.rows(calls, f"check {implementation} {gpu.name}", on_gpu=on_gpu)
         verdicts = {row["name"]: _show(row) for row in rows}
-    failed = [name for name, verdict in verdicts.items() if verdict == _FAILED]
-    passed, skipped = map(list(verdicts.values()).count, (_PASSED, _SKIPPED))
+    passed, failed, skipped = map(list(verdicts.values()).count, (_PASSED, _FAILED, _SKIPPED))
     left_out = f", {skipped} skipped for lack of memory" if skipped else ""
-    console.print(f"{passed} passed, {len(failed)} failed{left_out}")
-    for name in failed:
-        console.print(f"failed: {name}", style="red")
+    say(f"{passed} passed, {failed} failed{left_out}")
+    for name in (name for name, verdict in verdicts.items() if verdict == _FAILED):
+        say(f"failed: {name}", is_red=True)
     return run.finish(has_failures=bool(failed))
 
 
 def _where_kernels_run(name: str | None) -> tuple[str, Device, str]:
+    """Emulates the named GPU. With no name it takes the local GPU, or else emulates an H100."""
     version = f"JAX {jax.__version__}"
     if not name and described(jax.local_devices()[0]):  # If it cannot run kernels, say why.
         return "kernel", (gpu := require_gpu()), f"on the GPU ({gpu.kind}, {version})"
-    gpu = device_named(name) if name else H100
     try:
-        Emulate().require(gpu)
+        Emulate().require(gpu := device_named(name or "h100"))
     except ck.KernelUnavailableError:
         if not _versions.HAS_INTERPRETER:
             raise
-        return (
-            "interpret",
-            gpu,
-            f"in the interpreter, for {gpu}, as there is no CUDA compiler ({version})",
-        )
+        place = f"in the interpreter, for {gpu}, as there is no CUDA compiler ({version})"
+        return "interpret", gpu, place
     return "emulate", gpu, f"in the emulator, for {gpu} ({version})"
 
 
 def _show(row: Row) -> str:
-    """Prints a case's line, and gives its verdict."""
+    """Prints a case's line, and returns its verdict."""
     if "error" in row:
         verdict, detail = _FAILED, row["error"]
     elif "skipped" in row:
@@ -96,15 +84,14 @@ def _show(row: Row) -> str:
         verdict = _PASSED if all(error <= 1 for error in row["errors"]) else _FAILED
         passes = zip(("forward", "backward"), row["errors"], strict=False)
         detail = ", ".join(f"{name} {error:.2f}" for name, error in passes)
-    line, style = f"{verdict:6} {row['name']:68} {detail}", "red" if verdict == _FAILED else None
-    output.console().print(line, style=style, soft_wrap=True)
+    say(f"{verdict:6} {row['name']:68} {detail}", is_red=verdict == _FAILED)
     return verdict
 
 
 def _check(
     cases: Cases, name: str, implementation: str, device: str | None = None
 ) -> dict[str, Any]:
-    """Drawing, compiling and comparing take most of the time, and need no turn on the GPU."""
+    """Checks one case. It draws, compiles and compares without holding the GPU, as that is slow."""
     number, case = next(each for each in enumerate(cases()) if each[1].name == name)
     on_gpu = implementation == "kernel"
     with ck.implementation(implementation, device=device):

@@ -1,16 +1,26 @@
-"""Where the commands print."""
+"""Prints the commands' output, and defines the error that ends a command with a message."""
 
-from rich.console import Console
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 
-USAGE_ERROR = 2
+from rich.console import Console, RenderableType
 
 
-def console(*, stderr: bool = False) -> Console:
-    """Markup is off, since shapes such as bf16[8] look like it. A pipe gets long lines whole."""
+class UsageError(Exception):
+    """The command cannot do what was asked. Its message is printed, and the exit code is 2."""
+
+
+def say(*parts: RenderableType, is_red: bool = False, stderr: bool = False) -> None:
+    """Prints without markup, which a shape such as bf16[8] looks like, and keeps lines whole."""
     width = None if Console(stderr=stderr).is_terminal else 200
-    return Console(stderr=stderr, markup=False, highlight=False, width=width)
+    console = Console(stderr=stderr, markup=False, highlight=False, width=width)
+    console.print(*parts, style="red" if is_red else None, soft_wrap=True)
 
 
-def refuse(message: str) -> int:
-    console(stderr=True).print(message, style="red", soft_wrap=True)
-    return USAGE_ERROR
+@contextlib.contextmanager
+def saving(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}") from None

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import Device, device_named
-from cubek_jax._cli import output
+from cubek_jax._cli.output import UsageError, say
 from cubek_jax._runtime.execution.executors import EXECUTORS
 from cubek_jax._runtime.placement import Placement
 from cubek_jax._runtime.target import Target
@@ -26,16 +26,13 @@ def main(options: argparse.Namespace) -> int:
         with ck.implementation("auto"):
             calls = _traced(options.build_call(options), options, device)
     except (ValueError, TypeError, IndexError) as error:
-        return output.refuse(f"cubek-jax plan {options.operation}: {error}")
-    console = output.console()
+        raise UsageError(f"cubek-jax plan {options.operation}: {error}") from None
     for call in calls:
-        console.print("\n".join(_lines(call, device)), end="\n\n", soft_wrap=True)
+        say("\n".join(_lines(call, device)) + "\n")
     if not calls:
-        console.print("This call needs no kernel, so XLA runs all of it.")
-    console.print(
-        f"Planned for {device}. Every time is an estimate, "
-        "and within 3% the simpler blueprint wins."
-    )
+        say("This call needs no kernel, so XLA runs all of it.")
+    caveat = "Every time is an estimate, and within 3% the simpler blueprint wins."
+    say(f"Planned for {device}. {caveat}")
     return 0
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,24 +23,20 @@ from cubek_jax._tuning.candidates import candidates
 MAX_CANDIDATES = 12
 _RUNS = 5
 _NOISE = 1.02  # A candidate must beat the selector's choice by more than this.
-# By the bytes of a float. Orders of summation differ by less, and a wrong tile by far more.
+# The keys are a float's bytes. Orders of summation differ by less, and a wrong tile by far more.
 _TOLERANCE = {1: 2**-2, 2: 2**-5, 4: 2**-10}
-_TF32_BITS = 8, 10  # Of the exponent and the mantissa.
+_TF32_BITS = 8, 10  # These are the bits of the exponent and of the mantissa.
 
 type Arrays = Sequence[jax.Array]
-
-
-def _unwatched(what: str, expected_seconds: float) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
 
 
 def run_on_gpu(
     call: Call,
     plan: KernelPlan[Any, Any],
     operands: Arrays,
-    running: Callable[..., contextlib.AbstractContextManager[Any]] = _unwatched,
+    running: Callable[..., Any] = lambda *_: contextlib.nullcontext(),
 ) -> tuple[Any, Any]:
-    """The kernel's results, and a function that gives its seconds. It runs inside `running`."""
+    """Returns the kernel's results, and a function that times it. `running` guards each run."""
     with default_settings():
         kernel = jax.jit(lambda *arrays: call.operation.kernel(plan, *arrays))
         compiled = kernel.lower(*operands).compile()
@@ -51,11 +46,10 @@ def run_on_gpu(
     def seconds() -> float:
         sets = [list(map(jnp.copy, operands)) for _ in range(timers.input_set_count(operands) - 1)]
         sets.append(list(operands))
-        try:
-            return statistics.median(timers.device_timer(compiled, sets, _RUNS, watch))
-        except RuntimeError as error:
+        (median,), error = timers.median_seconds([(compiled, sets, watch)], 1, _RUNS)
+        if error:
             _warn(f"CUPTI failed, so launches are timed too, on the host clock: {error}")
-            return statistics.median(timers.host_timer(compiled, sets, _RUNS, watch))
+        return median
 
     with watch(0):
         return jax.block_until_ready(compiled(*operands)), seconds
@@ -71,7 +65,7 @@ class Search:
     clock: Callable[[], float] = time.monotonic
 
     def tunable(self, calls: Iterable[Call]) -> dict[Key, Call]:
-        """One call for each key, the costliest first, so that a short budget goes to those."""
+        """Returns one call for each key. The costliest come first, and so get a short budget."""
         found: dict[Key, Call] = {}
         for call in sorted(calls, key=lambda call: -(call.plan.estimated_seconds or 0)):
             if call.plan.blueprint is not None and not isinstance(call.strategy, Forced):
@@ -83,7 +77,7 @@ class Search:
         return {key: call for key, call in found.items() if key not in self.done}
 
     def entries(self, calls: dict[Key, Call]) -> Iterator[Entry]:
-        """Each call gets an even share of what is left of the budget."""
+        """Tunes the calls in order, and gives each an even share of the remaining budget."""
         end = self.clock() + self.budget_seconds
         for started, (key, call) in enumerate(calls.items()):
             if (now := self.clock()) >= end:
@@ -102,7 +96,7 @@ class Search:
             yield Entry(key, tuple(call.plan.problem.sizes.values()), winner, timings)
 
     def _time(self, call: Call, deadline: float) -> tuple[Timing, ...]:
-        """The selector's choice comes first, and the others must give its values."""
+        """Times the selector's choice, and then each other candidate that gives the same values."""
         problem = replace(call.plan.problem, slices=())
         inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in problem.operands]
         # The selector's results and a candidate's are kept while a third are being made.
@@ -152,7 +146,7 @@ def _operands(problem: Problem) -> list[jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _drawn(key: jax.Array, like: jax.ShapeDtypeStruct, scale: float) -> jax.Array:
-    """TF32 holds these exactly, so candidates agree whether or not they round their operands."""
+    """Draws values that TF32 holds exactly, so candidates agree whether or not they use it."""
     x = timers.random_like(key, like, scale)
     return jax.lax.reduce_precision(x, *_TF32_BITS) if x.dtype == jnp.float32 else x
 
@@ -161,10 +155,8 @@ def _drawn(key: jax.Array, like: jax.ShapeDtypeStruct, scale: float) -> jax.Arra
 def _agree(got: jax.Array, want: jax.Array) -> jax.Array:
     if not jnp.issubdtype(got.dtype, jnp.floating):
         return jnp.array_equal(got, want)
-    tolerance, (got, want) = (
-        _TOLERANCE[got.dtype.itemsize],
-        (x.astype("float32") for x in (got, want)),
-    )
+    tolerance = _TOLERANCE[got.dtype.itemsize]
+    got, want = got.astype("float32"), want.astype("float32")
     sizes = jnp.abs(jnp.nan_to_num(want, posinf=0, neginf=0))
     # Squares that overflowed would make the tolerance infinite, and so pass anything.
     largest = sizes.max(initial=jnp.finfo(sizes.dtype).tiny)

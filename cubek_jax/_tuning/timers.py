@@ -1,11 +1,13 @@
-"""Clocks for a compiled function, and inputs to time it on."""
+"""Times compiled functions, and draws inputs to time them on."""
 
 import contextlib
 import math
+import statistics
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +17,39 @@ import jax.numpy as jnp
 from cubek_jax._core import ceil_div
 from cubek_jax._tuning.memory import nbytes
 
-_ROTATION_BYTES = 256 * 2**20  # Several times L2, so that no input is still cached on its turn.
+_ROTATION_BYTES = 256 * 2**20  # This is several times L2, so no input is still in the cache.
 _MAX_INPUT_SETS = 16
 # XLA's profiler gives one of these to each kernel, copy and fill that the GPU ran.
 _WORK = {"kernel_details", "memcpy_details", "Memset_details"}
 
-# Guards a block against a hang. It takes the seconds that the block is expected to need.
+# A watch guards a block against a hang, given the seconds that the block is expected to take.
 type Watch = Callable[[float], contextlib.AbstractContextManager[Any]]
-# Passes a compiled function over sets of inputs, a number of times. Gives a call's seconds in each.
-type Timer = Callable[[Any, Sequence[Any], int, Watch], Sequence[float]]
+# A program is a compiled function, its sets of inputs, and its watch.
+type Program = tuple[Any, Sequence[Any], Watch]
+
+
+def median_seconds(
+    programs: Sequence[Program], rounds: int, runs: int
+) -> tuple[list[float], RuntimeError | None]:
+    """Returns each program's time, and CUPTI's error if the host clock had to stand in for it.
+
+    The programs take turns in each round, so that a drifting GPU clock favours none.
+    """
+
+    def medians(timer: Callable[..., Sequence[float]]) -> list[float]:
+        times = [[timer(f, xs, runs, watch) for f, xs, watch in programs] for _ in range(rounds)]
+        return [statistics.median(chain(*each)) for each in zip(*times, strict=True)]
+
+    try:
+        return medians(device_timer), None
+    except RuntimeError as error:
+        return medians(host_timer), error
 
 
 def device_timer(
     compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch = contextlib.nullcontext
 ) -> Sequence[float]:
-    """The time for which the GPU was busy, as CUPTI records it.
+    """Returns a call's seconds in each run over the inputs, as the GPU's busy time in CUPTI.
 
     XLA starts a kernel before the last has ended, so a sum of durations would count some twice.
     Mosaic's own profiler gives only durations, and so this reads XLA's.
@@ -53,7 +73,7 @@ def device_timer(
 def host_timer(
     compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch = contextlib.nullcontext
 ) -> Sequence[float]:
-    """For where CUPTI does not work. The runs are queued together, to hide the launches."""
+    """Returns a call's mean seconds on the host clock. It queues all calls, to hide launches."""
     with watch(runs * _warm_up(compiled, input_sets, watch)):
         start = time.perf_counter()
         _pass(compiled, [*input_sets] * runs)
@@ -70,7 +90,7 @@ def _warm_up(compiled: Any, input_sets: Sequence[Any], watch: Watch) -> float:
 
 
 def _pass(compiled: Any, input_sets: Sequence[Any]) -> None:
-    """It keeps no result, as they may be large."""
+    """Calls `compiled` on each set of inputs. It keeps no result, as they may be large."""
     *earlier, last = input_sets
     for inputs in earlier:
         compiled(*inputs)
@@ -78,7 +98,7 @@ def _pass(compiled: Any, input_sets: Sequence[Any]) -> None:
 
 
 def _spans(path: Path) -> list[tuple[float, float]]:
-    """When each piece of a profile's work on a GPU started and ended, in nanoseconds."""
+    """Returns when each kernel, copy and fill in a profile started and ended, in nanoseconds."""
     profile = jax.profiler.ProfileData.from_file(str(path))
     planes = (plane for plane in profile.planes if plane.name.startswith("/device:GPU"))
     events = (event for plane in planes for line in plane.lines for event in line.events)
@@ -88,7 +108,7 @@ def _spans(path: Path) -> list[tuple[float, float]]:
 
 
 def _covered(spans: Sequence[tuple[float, float]]) -> float:
-    """The length of their union. They are sorted by their starts."""
+    """Returns the length of the union of some spans, which are sorted by their starts."""
     total, reached = 0.0, -math.inf
     for start, end in spans:
         total += max(end - max(start, reached), 0)
@@ -101,7 +121,7 @@ def input_set_count(inputs: Any) -> int:
 
 
 def random_like(key: jax.Array, like: jax.ShapeDtypeStruct, scale: float = 1) -> jax.Array:
-    # Never zeros: tensor cores draw less power on them, and so run faster than on real data.
+    # Zeros would flatter the times: tensor cores draw less power on them, and so run faster.
     if like.dtype == jnp.bool_:
         return jax.random.bernoulli(key, 0.75, like.shape)
     if jnp.issubdtype(like.dtype, jnp.integer):

@@ -14,8 +14,8 @@ from cubek_jax._cli import bench, check
 from cubek_jax._cli.cases.case import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA, CheckCase
 from cubek_jax._cli.cases.catalog import check_cases
 from cubek_jax._cli.main import main
+from cubek_jax._cli.output import UsageError
 from cubek_jax._cli.pool import ordering
-from cubek_jax._cli.pool.journal import CannotSaveError
 from cubek_jax._cli.pool.runs import Options
 from cubek_jax._cli.timed import timing
 from cubek_jax._runtime import implementation
@@ -127,7 +127,7 @@ def test_bench_reports_ratios_and_shares_in_order_however_the_cases_end(tmp_path
     assert (copy["speedup"], copy["rate"], copy["share_of_ceiling"]) == ({XLA: 0.5}, 512, None)
     text = capsys.readouterr().out
     assert all(part in text for part in ["(1.50x)", "peak: host clock", "1 cases have not been"])
-    with pytest.raises(CannotSaveError, match=r"absent/times\.json cannot be written"):
+    with pytest.raises(UsageError, match=r"absent/times\.json cannot be written"):
         bench.report_all(*names, rows, "a mock", tmp_path / "absent" / "times.json")
 
 
@@ -181,8 +181,8 @@ def test_the_largest_cases_would_pass_at_a_small_size(case):
 
 @pytest.mark.parametrize(("text", "name"), [("H100", "h100"), ("RTX 4090", "rtx4090")])
 def test_a_device_may_be_spelled_as_people_do(text, name, monkeypatch, capsys):
-    monkeypatch.setattr(check, "main", lambda options, device: device)
-    monkeypatch.setattr(bench, "main", lambda options, device, **_: device.name)
+    monkeypatch.setattr(check, "main", lambda options: options.device)
+    monkeypatch.setattr(bench, "main", lambda options: options.device)
     assert main(["check", "--device", text]) == name
     assert main(["bench", "--compile-only", "--device", text]) == name
     assert main(["plan", "reduce", "8", "--device", text]) == 0

@@ -309,14 +309,14 @@ def timed_cases(sm_count):
 @pytest.mark.slow
 def test_bench_times_names_a_hang_and_resumes(workers, tmp_path, capsys):
     path = tmp_path / "times.json"
-    assert bench.main(Options(only="sum", jobs=1), json_path=path, cases=timed_cases) == 0
+    assert bench.main(Options(only="sum", jobs=1, json=path), timed_cases) == 0
     (row,) = json.loads(path.read_text())["cases"]
     assert row["timer"] == timing.DEVICE_TIME
     assert (row["speedup"][XLA], row["share_of_ceiling"]) == pytest.approx((1.5, 0.25))
     assert "(1.50x)" in capsys.readouterr().out
 
-    options = Options(resume=True, jobs=1, timeout=0.2)
-    assert bench.main(options, json_path=path, cases=timed_cases) == 1
+    options = Options(resume=True, jobs=1, timeout=0.2, json=path)
+    assert bench.main(options, timed_cases) == 1
     hung = {"name": "hangs", "error": "hung: no answer in 0.2 s while running ours"}
     assert json.loads(path.read_text())["cases"] == [row, hung]
     assert len((tmp_path / "cubek-jax-bench.jsonl").read_text().splitlines()) == 3
@@ -379,8 +379,8 @@ def tuned_cases(sm_count):
 
 def test_tune_stores_what_its_worker_timed(workers, tmp_path, capsys):
     path = tmp_path / "tuning.json"
-    assert tune.main(path, Options(budget=3600), keeps_losers=True, cases=tuned_cases) == 0
+    assert tune.main(Options(file=path, budget=3600, keep_losers=True), tuned_cases) == 0
     with ck.Tuning.load(path):
         assert only_plan(ck.sum, X, device="h100").reason == "tuned"
-    assert tune.main(path, Options(), replay=True, cases=tuned_cases) == 1
+    assert tune.main(Options(file=path, replay=True), tuned_cases) == 1
     assert "100.0% at worst" in capsys.readouterr().out  # Here two splits take half the time.

@@ -1,12 +1,12 @@
 """Workers, the order of the cases, the results file and the budget."""
 
 import functools
-import itertools
 import math
 import multiprocessing
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,9 +19,10 @@ from cubek_jax._cli import check
 from cubek_jax._cli.cases.case import OURS
 from cubek_jax._cli.cases.catalog import bench_cases, check_cases
 from cubek_jax._cli.main import main
+from cubek_jax._cli.output import UsageError
 from cubek_jax._cli.pool import isolation, journal, ordering, runs, worker
 from cubek_jax._cli.pool.isolation import Pool
-from cubek_jax._cli.pool.journal import CannotSaveError, Journal
+from cubek_jax._cli.pool.journal import Journal
 from cubek_jax._kernels.rows.geometry import Pass
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._ops.softmax.selector import holds_rows
@@ -69,17 +70,29 @@ def test_workers_run_at_once_but_have_the_gpu_one_at_a_time(tmp_path):
         assert pool.call(run_for_longer_than_the_deadline, 0.1) is None
 
 
+def test_the_earliest_waiting_call_gets_the_gpu_next():
+    pool, order = Pool(1, 120, {}), []
+
+    def take_a_turn(number):
+        with pool._gpu_turn(number):
+            order.append(number)
+
+    with ThreadPoolExecutor(4) as threads, pool._gpu_turn(9):
+        threads.map(take_a_turn, [3, 1, 4, 2])
+        while len(pool._wanting_gpu) < 4:
+            time.sleep(0.01)
+    assert order == [1, 2, 3, 4]
+
+
 def test_the_budget_ends_a_run_and_what_has_ended_is_saved(tmp_path, capsys, monkeypatch):
     path = tmp_path / "results"
     calls = {"quick": functools.partial(dict, value=1), "slow": functools.partial(time.sleep, 600)}
-    run = runs.Run("check", runs.Options(budget=3600, jobs=1, results=path), cases=2)
-    with run.pool:
+    with runs.Run("check", runs.Options(budget=3600, jobs=1, results=path), cases=2) as run:
+        later = run._until - 3  # The cases start with three seconds of the budget left.
+        monkeypatch.setattr(isolation, "time", SimpleNamespace(monotonic=lambda: later))
         rows = run.rows(calls, "a mode", on_gpu=False)
         assert next(rows) == {"name": "quick", "value": 1}
         assert "quick" in path.read_text()
-        # An hour passes while the slow call has its worker.
-        clock = itertools.chain([time.monotonic()], itertools.repeat(time.monotonic() + 3600))
-        monkeypatch.setattr(isolation, "time", SimpleNamespace(monotonic=clock.__next__))
         assert list(rows) == []
     assert (run.finish(has_failures=False), run.finish(has_failures=True)) == (3, 1)
     assert "1 left; --resume" in capsys.readouterr().out
@@ -97,7 +110,7 @@ def test_only_a_kernel_on_a_gpu_has_a_short_deadline():
 
 @pytest.mark.parametrize("command", ["check", "bench"])
 def test_the_flags_reach_the_command(command, monkeypatch, tmp_path):
-    monkeypatch.setattr(f"cubek_jax._cli.{command}.main", lambda options, **_: options)
+    monkeypatch.setattr(f"cubek_jax._cli.{command}.main", lambda options: options)
     flags = "--only a --timeout 1 --compile-timeout 2 --budget 3 --jobs 4 --resume --results"
     assert main([command]) == runs.Options()
     assert main([command, *flags.split(), str(tmp_path)]) == runs.Options(
@@ -152,10 +165,10 @@ def test_a_file_of_another_kind_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "tuning.json"
     for text in '{"format": "cubek_jax tuning"}', '{\n  "version": 1\n}\n', "\nnotes\n":
         path.write_text(text)
-        with pytest.raises(CannotSaveError, match="not a results file"):
+        with pytest.raises(UsageError, match="not a results file"):
             Journal(path, {})
         assert path.read_text() == text
-    with pytest.raises(CannotSaveError, match="cannot be written"):
+    with pytest.raises(UsageError, match="cannot be written"):
         Journal(tmp_path / "absent" / "results", {})
 
 

@@ -12,6 +12,7 @@ from cubek_jax._cli import tune
 from cubek_jax._cli.cases.case import OURS
 from cubek_jax._cli.cases.catalog import bench_cases
 from cubek_jax._cli.main import main
+from cubek_jax._cli.output import UsageError
 from cubek_jax._cli.pool.isolation import CallFailedError
 from support import F16, F32, like
 from tools.tuning_support import prefers_splits, tuned
@@ -201,7 +202,8 @@ def test_tune_saves_as_it_goes_and_adds_to_a_file(tmp_path):
         return tuned(ck.sum, like(64), seconds=prefers_splits)
 
     assert tune.tune_all(["sum", "hangs"], run, known, path) == 1
-    assert tune.tune_all(["sum"], run, known, tmp_path / "absent" / "tuning.json") == 2
+    with pytest.raises(UsageError, match="cannot be written"):
+        tune.tune_all(["sum"], run, known, tmp_path / "absent" / "tuning.json")
 
 
 @pytest.mark.parametrize(("loss", "code"), [(0.04, 0), (0.2, 1)])

@@ -3,11 +3,13 @@
 import contextlib
 import math
 import multiprocessing
+import queue
 import signal
+import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing.connection import wait
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from cubek_jax._cli.pool import worker
@@ -20,41 +22,39 @@ _EXIT_SECONDS = 30
 class CallFailedError(Exception):
     """A call raised, crashed its process or ran out of time."""
 
-    @property
-    def detail(self) -> str:
-        """The message without its first words, which say how the call failed."""
-        return str(self).partition(": ")[2]
-
 
 class _Process:
-    """What the pool knows of one worker."""
-
     def __init__(self, environment: Mapping[str, str]) -> None:
         context = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=worker.serve, args=(theirs, environment), daemon=True)
         self.process.start()
         theirs.close()
-        self.number: int | None = None  # Of the call that it has.
-        self.is_ready = self.wants_gpu = self.has_gpu = self.retires = False
-        self.allow(_START_SECONDS, "starting")
-
-    def allow(self, seconds: float, doing: str) -> None:
-        self.deadline = time.monotonic() + seconds
-        self.if_late = f"hung: no answer in {seconds:g} s while {doing}"
 
     def send(self, content: Any) -> None:
         with contextlib.suppress(ConnectionError):  # The next read reports the crash.
             self.pipe.send(content)
 
-    def cause_of_death(self) -> str:
+    def receive(self, seconds: float, doing: str, closed: Connection) -> tuple[Message, Any]:
+        """Waits for the worker's next message, and gives up early if the pool is `closed`."""
+        if wait([self.pipe, closed], None if seconds == math.inf else seconds) != [self.pipe]:
+            raise CallFailedError(f"hung: no answer in {seconds:g} s while {doing}")
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join(_EXIT_SECONDS)
+            code = self.process.exitcode or 0
+            cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            raise CallFailedError(f"crashed: {cause}") from None
+
+    def stop(self) -> None:
+        self.process.kill()
         self.process.join(_EXIT_SECONDS)
-        code = self.process.exitcode or 0
-        return f"crashed: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
+        self.pipe.close()
 
 
 class Pool:
-    """Each process serves call after call, and is replaced after any that fails.
+    """Each process serves call after call, watched by a thread, and is replaced if one fails.
 
     Even an exception ends it, because a CUDA error poisons the whole process. The parent never
     opens the GPU, so that killing a worker frees what it held. Calls must be picklable.
@@ -62,100 +62,77 @@ class Pool:
 
     def __init__(self, size: int, compile_seconds: float, environment: Mapping[str, str]) -> None:
         self._size, self._compile_seconds, self._environment = size, compile_seconds, environment
-        self._workers: list[_Process] = []
+        self._threads, self._idle = ThreadPoolExecutor(size), queue.SimpleQueue[_Process]()
+        self._gpu, self._wanting_gpu = threading.Condition(), set[int]()
 
     def __enter__(self) -> Self:
-        self._workers = [_Process(self._environment) for _ in range(self._size)]
+        self._closed, self._closer = multiprocessing.Pipe(duplex=False)
+        for _ in range(self._size):
+            self._idle.put(_Process(self._environment))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop(*self._workers)
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._closer.close()  # This wakes every thread, and each stops its process.
+        self._threads.shutdown()
+        while not self._idle.empty():
+            self._idle.get().stop()
 
     def call[T](self, function: Callable[[], T], run_seconds: float = math.inf) -> T:
-        ((_, outcome),) = self.run([function], run_seconds)
-        if isinstance(outcome, CallFailedError):
-            raise outcome
-        return outcome
+        return self._watch(0, function, run_seconds)
 
     def run[T](
         self, calls: Sequence[Callable[[], T]], run_seconds: float, until: float = math.inf
     ) -> Iterator[tuple[int, T | CallFailedError]]:
-        """Each call's number and outcome, as it ends. Earlier calls go first, to the GPU too.
+        """Yields each call's number and outcome as it ends, until `time.monotonic()` is `until`."""
+        numbers = {
+            self._threads.submit(self._watch, n, f, run_seconds): n for n, f in enumerate(calls)
+        }
+        left = None if until == math.inf else until - time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            for future in as_completed(numbers, left):
+                try:
+                    yield numbers[future], future.result()
+                except CallFailedError as error:
+                    yield numbers[future], error
 
-        Those that have not ended when `time.monotonic()` reaches `until` are dropped.
-        """
-        queue = deque(enumerate(calls))
-        while time.monotonic() < until and (busy := self._assign(queue)):
-            self._grant_gpu()
-            pause = min(until, *(each.deadline for each in busy)) - time.monotonic()
-            wait([each.pipe for each in busy], min(max(pause, 0), _START_SECONDS))
-            for each in busy:
-                yield from self._attend(each, run_seconds)
-        self._stop(*(each for each in self._workers if each.number is not None))
-
-    def _assign(self, queue: deque[tuple[int, Any]]) -> list[_Process]:
-        """Gives calls to idle workers, and returns all that have one."""
-        idle = deque(each for each in self._workers if each.number is None)
-        while queue and (idle or len(self._workers) < self._size):
-            if not idle:
-                idle.append(_Process(self._environment))
-                self._workers.append(idle[0])
-            self._start(idle.popleft(), *queue.popleft())
-        return [each for each in self._workers if each.number is not None]
-
-    def _grant_gpu(self) -> None:
-        waiting = [each for each in self._workers if each.wants_gpu]
-        if waiting and not any(each.has_gpu for each in self._workers):
-            first = min(waiting, key=lambda each: each.number or 0)
-            first.wants_gpu, first.has_gpu = False, True
-            first.allow(self._compile_seconds, "compiling")
-            first.send(None)
-
-    def _start(self, each: _Process, number: int, call: Any) -> None:
-        each.number = number
-        each.send(call)
-        if each.is_ready:
-            each.allow(self._compile_seconds, "compiling")
-
-    def _attend(self, each: _Process, run_seconds: float) -> Iterator[tuple[int, Any]]:
-        """Reads one message, or notices that it is late. Yields the outcome if the call is over."""
+    def _watch[T](self, number: int, call: Callable[[], T], run_seconds: float) -> T:
         try:
-            if each.pipe.poll():
-                message, content = each.pipe.recv()
-            elif time.monotonic() >= each.deadline:
-                message, content = Message.RAISED, each.if_late
-            else:
-                return
-        except (EOFError, ConnectionError):
-            message, content = Message.RAISED, each.cause_of_death()
-        if message not in (Message.RETURNED, Message.RAISED):
-            self._note(each, message, content, run_seconds)
-            return
-        number, each.number = each.number, None
-        assert number is not None
-        if message is Message.RAISED or each.retires:
-            self._stop(each)
-        yield number, CallFailedError(content) if message is Message.RAISED else content
+            each = self._idle.get_nowait()
+        except queue.Empty:
+            each = _Process(self._environment)
+        # A process that ends keeps its turn on the GPU until it is gone, and its memory with it.
+        with contextlib.ExitStack() as turn, contextlib.ExitStack() as ending:
+            ending.callback(each.stop)
+            each.send(call)
+            seconds, doing, retires = float(_START_SECONDS), "starting", False
+            while True:
+                message, content = each.receive(seconds, doing, self._closed)
+                seconds, doing = self._compile_seconds, "compiling"
+                match message:
+                    case Message.RUNS:
+                        seconds, doing = run_seconds + content[1], f"running {content[0]}"
+                    case Message.WANTS_GPU:
+                        turn.enter_context(self._gpu_turn(number))
+                        each.send(None)
+                    case Message.LEAVES_GPU if not retires:
+                        turn.close()
+                    case Message.RETIRES:
+                        retires = True
+                    case Message.RAISED:
+                        raise CallFailedError(content)
+                    case Message.RETURNED:
+                        if not retires:
+                            ending.pop_all()
+                            self._idle.put(each)
+                        return content
 
-    def _note(self, each: _Process, message: Message, content: Any, run_seconds: float) -> None:
-        each.allow(self._compile_seconds, "compiling")
-        match message:
-            case Message.READY:
-                each.is_ready = True
-            case Message.RUNS:
-                what, more_seconds = content
-                each.allow(run_seconds + more_seconds, f"running {what}")
-            case Message.WANTS_GPU:
-                each.wants_gpu, each.deadline = True, math.inf
-            case Message.LEAVES_GPU:
-                each.has_gpu = each.retires
-            case Message.RETIRES:
-                each.retires = True
-
-    def _stop(self, *ending: _Process) -> None:
-        for each in ending:
-            each.process.kill()
-        for each in ending:
-            each.process.join(_EXIT_SECONDS)
-            each.pipe.close()
-            self._workers.remove(each)
+    @contextlib.contextmanager
+    def _gpu_turn(self, number: int) -> Iterator[None]:
+        """Gives the GPU to one call at a time, and to the earliest of those that wait."""
+        self._wanting_gpu.add(number)
+        with self._gpu:
+            self._gpu.wait_for(lambda: number == min(self._wanting_gpu.copy()))
+            self._wanting_gpu.remove(number)
+            self._gpu.notify_all()
+            yield

@@ -1,25 +1,22 @@
-"""The results file: one line of JSON for each case that has ended, added as it ends."""
+"""Keeps the results file, which gets a line of JSON as each case ends."""
 
 import contextlib
 import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import cubek_jax as ck
+from cubek_jax._cli.output import UsageError, saving
 
-type Row = dict[str, Any]  # Has a "name". A case with no result has an "error", or is "skipped".
+type Row = dict[str, Any]  # A row has a "name", and a result, an "error" or why it was "skipped".
 
 _OPENING = b'{"setup": '
-
-
-class CannotSaveError(Exception):
-    """Results cannot be written to a file."""
 
 
 def default_path(command: str) -> Path:
@@ -28,7 +25,7 @@ def default_path(command: str) -> Path:
 
 
 def setup() -> dict[str, Any]:
-    """All that a result depends on, beyond its case. It opens the device, so a worker calls it."""
+    """Returns what every result depends on. It opens the device, so only a worker may call it."""
     device = jax.local_devices()[0]
     return {
         "code": digest_of(Path(ck.__file__).parent),
@@ -45,16 +42,8 @@ def digest_of(package: Path) -> str:
     return hashlib.sha256(repr(sorted(sources)).encode()).hexdigest()[:16]
 
 
-@contextlib.contextmanager
-def saving(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CannotSaveError(f"{path} cannot be written: {error.strerror}") from None
-
-
 class Journal:
-    """The rows of one setup. Those of others stay in the file, unread."""
+    """Reads and adds the rows of one setup. Rows of other setups stay in the file."""
 
     def __init__(self, path: Path, setup: Mapping[str, Any]) -> None:
         self.path, self._setup = path, setup
@@ -62,12 +51,12 @@ class Journal:
             file.seek(0)
             self._lines = file.read().split(b"\n")
             if not all(_OPENING.startswith(line[: len(_OPENING)]) for line in self._lines):
-                raise CannotSaveError(f"{path} is not a results file; give --results another")
+                raise UsageError(f"{path} is not a results file; give --results another")
             if self._lines[-1]:  # A run was killed as it wrote.
                 file.write(b"\n")
 
     def earlier_rows(self) -> dict[str, Row]:
-        """The latest of each case."""
+        """Returns the latest row of each case."""
         rows = {}
         for line in self._lines:
             with contextlib.suppress(ValueError, KeyError, TypeError):

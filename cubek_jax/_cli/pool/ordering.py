@@ -1,9 +1,9 @@
-"""The most telling cases first, so that a short budget still reaches every kernel."""
+"""Orders the cases so that a short budget still reaches every kernel."""
 
 import itertools
 from collections.abc import Iterable, Sequence
 
-# A first pass is the cases with these names. Tests hold that each reaches every kernel.
+# These cases run first. Tests check that each list reaches every kernel.
 CHECK_FIRST = (
     "attention bf16 1x200x2x64, causal",
     "attention f16 2x130x2x80, 1 key heads, bias and padding",
@@ -64,7 +64,7 @@ BENCH_FIRST = (
 
 
 def most_telling_first(names: Iterable[str], first: Sequence[str]) -> list[str]:
-    """After the first pass the operations, which are the names' first words, take turns."""
+    """Returns the names in `first`, and then one of each operation (first word) in turn."""
     by_operation: dict[str, list[str]] = {}
     for name in (names := list(names)):
         if name not in first:

@@ -1,22 +1,23 @@
-"""What `check` and `bench` share: cases on every core, saved as they end, within a budget."""
+"""Runs a command's cases on every core within a budget, and saves each result as it comes."""
 
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cubek_jax._cli import output
+from cubek_jax._cli.output import UsageError, say
 from cubek_jax._cli.pool import journal
 from cubek_jax._cli.pool.isolation import CallFailedError, Pool
 from cubek_jax._cli.pool.journal import Journal, Row
 
 GPU_RUN_SECONDS = 10.0
 COMPILE_SECONDS = 300.0
-MAX_JOBS = 16  # Each worker's CUDA context takes some of the GPU's memory.
-UNFINISHED = 3
+_MAX_JOBS = 16  # Each worker's CUDA context takes some of the GPU's memory.
+_MAX_TIMING_JOBS = 4  # These keep the GPU busy, and leave the other cores to XLA's autotuner.
+_UNFINISHED = 3
 
 # JAX would otherwise reserve three quarters of the GPU in each worker.
 ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -27,7 +28,7 @@ WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0}
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The command line's flags, under their names."""
+    """Holds the flags of `check`, `bench` and `tune`, which their `--help` describes."""
 
     only: str = ""
     timeout: float | None = None
@@ -37,6 +38,18 @@ class Options:
     results: Path | None = None
     resume: bool = False
     large: bool = False
+    device: str | None = None
+    compile_only: bool = False
+    json: Path | None = None
+    report: Path | None = None
+    file: Path = Path("tuning.json")
+    keep_losers: bool = False
+    replay: bool = False
+
+    def chosen(self, names: Iterable[str], kind: str = "case") -> list[str]:
+        if not (found := [name for name in names if self.only in name]):
+            raise UsageError(f"No {kind} has {self.only!r} in its name.")
+        return found
 
     @property
     def compile_seconds(self) -> float:
@@ -52,52 +65,50 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Run:
-    """One use of a command. Its budget counts from here, and its work is done `with run.pool`."""
+class Run(Pool):
+    """A pool for one use of a command. The budget counts from when it is made."""
 
     def __init__(
-        self,
-        command: str,
-        options: Options,
-        *,
-        cases: int,
-        max_jobs: int = MAX_JOBS,
-        environment: Mapping[str, str] = ON_DEMAND,
+        self, command: str, options: Options, cases: int, environment: Mapping[str, str] = ON_DEMAND
     ) -> None:
         self._options, self._until = options, time.monotonic() + options.budget
         self._path = options.results or journal.default_path(command)
-        self.jobs = min(options.jobs or min(cores(), max_jobs), cases)
-        self.pool = Pool(self.jobs, options.compile_seconds, environment)
-        self.not_run: list[str] = []
+        most = _MAX_TIMING_JOBS if command == "bench" and not options.compile_only else _MAX_JOBS
+        self.jobs, self._left = min(options.jobs or min(cores(), most), cases), 0
+        super().__init__(self.jobs, options.compile_seconds, environment)
+
+    def require[T](self, function: Callable[[], T], refusal: str = "{}") -> T:
+        """Calls `function` in a worker. If that fails, its reason is printed inside `refusal`."""
+        try:
+            return self.call(function)
+        except CallFailedError as error:
+            raise UsageError(refusal.format(str(error).partition(": ")[2])) from None
 
     def rows(
         self, calls: Mapping[str, Callable[[], dict[str, Any]]], mode: str, *, on_gpu: bool
     ) -> Iterator[Row]:
-        """Any that a resumed run finds saved, then the others as they end.
+        """Yields the rows that `--resume` finds saved, and then the others as they end.
 
         `mode` says what is done with the cases. A result of another mode is never reused.
         """
-        saved = Journal(self._path, {"mode": mode} | self.pool.call(journal.setup))
+        saved = Journal(self._path, {"mode": mode} | self.call(journal.setup))
         earlier = saved.earlier_rows() if self._options.resume else {}
         names = [name for name in calls if name not in earlier]
-        self.not_run = list(names)
+        self._left = len(names)
         if self._options.resume:
-            output.console(stderr=True).print(
-                f"{self._path} has {len(calls) - len(names)} of the {len(calls)} results "
-                "for this code, JAX and device."
-            )
+            found = f"{self._path} has {len(calls) - len(names)} of the {len(calls)} results"
+            say(f"{found} for this code, JAX and device.", stderr=True)
         yield from (earlier[name] for name in calls if name in earlier)
         run_seconds = self._options.run_seconds(on_gpu=on_gpu)
-        for number, outcome in self.pool.run([calls[x] for x in names], run_seconds, self._until):
+        for number, outcome in self.run([calls[x] for x in names], run_seconds, self._until):
             fields = {"error": str(outcome)} if isinstance(outcome, CallFailedError) else outcome
             saved.add(row := {"name": names[number]} | fields)
-            self.not_run.remove(names[number])
+            self._left -= 1
             yield row
 
     def finish(self, *, has_failures: bool) -> int:
-        """Says where the results are and what is left, and gives the exit code."""
-        console = output.console()
-        console.print(f"The results are in {self._path}.", soft_wrap=True)
-        if self.not_run:
-            console.print(f"The budget ran out with {len(self.not_run)} left; --resume runs them.")
-        return 1 if has_failures else UNFINISHED if self.not_run else 0
+        """Says where the results are and what is left, and returns the exit code."""
+        say(f"The results are in {self._path}.")
+        if self._left:
+            say(f"The budget ran out with {self._left} left; --resume runs them.")
+        return 1 if has_failures else _UNFINISHED if self._left else 0

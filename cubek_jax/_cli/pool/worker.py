@@ -1,4 +1,4 @@
-"""A worker process, and what a call in it tells the pool. Outside a worker nothing is told."""
+"""Serves the pool's calls in a worker process. Outside a worker, its messages are dropped."""
 
 import contextlib
 import enum
@@ -14,9 +14,8 @@ _SLACK = 3  # A GPU that heats up, or is being profiled, runs slower than it did
 
 
 class Message(enum.Enum):
-    READY = enum.auto()
+    COMPILES = enum.auto()
     RUNS = enum.auto()
-    HAS_RUN = enum.auto()
     WANTS_GPU = enum.auto()
     LEAVES_GPU = enum.auto()
     RETIRES = enum.auto()
@@ -33,31 +32,28 @@ def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills us.
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    _tell(Message.READY)
-    while True:
-        try:
-            call = pipe.recv()
-        except EOFError:
-            return
-        try:
-            _tell(Message.RETURNED, call())
-        except Exception as error:
-            _tell(Message.RAISED, f"raised {type(error).__name__}: {error}")
+    with contextlib.suppress(EOFError):
+        while call := pipe.recv():
+            _tell(Message.COMPILES)
+            try:
+                _tell(Message.RETURNED, call())
+            except Exception as error:
+                _tell(Message.RAISED, f"raised {type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager
 def running(what: str, expected_seconds: float = 0) -> Iterator[None]:
-    """The block has the deadline of a run in place of the compiler's, and more if it is long."""
+    """Gives the block a kernel's short deadline, plus a few times its `expected_seconds`."""
     _tell(Message.RUNS, (what, _SLACK * expected_seconds))
     try:
         yield
     finally:
-        _tell(Message.HAS_RUN)
+        _tell(Message.COMPILES)
 
 
 @contextlib.contextmanager
 def gpu_turn() -> Iterator[None]:
-    """One worker at a time is in such a block. Waiting for it counts against no deadline.
+    """Waits, with no deadline, until this worker has the GPU to itself.
 
     After an exception the turn lasts until the process is gone, and its memory with it.
     """

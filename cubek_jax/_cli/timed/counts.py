@@ -1,4 +1,4 @@
-"""`cubek-jax bench --compile-only`: builds our kernel of every case for a GPU that is not there."""
+"""`cubek-jax bench --compile-only` builds every case without a GPU, and counts its costs."""
 
 import functools
 from collections.abc import Sequence
@@ -8,33 +8,25 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax._arch import Device
-from cubek_jax._cli import output
 from cubek_jax._cli.cases.case import CUDNN, OURS, TOKAMAX, XLA, BenchCase
 from cubek_jax._cli.cases.catalog import Cases, cases_for
+from cubek_jax._cli.output import say
 from cubek_jax._cli.pool import runs
-from cubek_jax._cli.pool.isolation import CallFailedError
 from cubek_jax._cli.timed import timing
 from cubek_jax._cli.timed.traffic import traffic
 from cubek_jax._tuning.memory import gibibytes
 
 
-def main(options: runs.Options, cases: Cases, device: Device, names: Sequence[str]) -> int:
-    console, built, failed = output.console(), 0, 0
-    run = runs.Run("bench", options, cases=len(names))
-    with run.pool:
-        try:
-            run.pool.call(_require_compiler)
-        except CallFailedError as error:
-            return output.refuse(error.detail)
-        calls = {name: functools.partial(_compile_case, cases, device, name) for name in names}
-        for row in run.rows(calls, f"compile {device.name}", on_gpu=False):
-            if "error" in row:
-                failed += 1
-                console.print(f"FAILED {row['name']:48} {row['error']}", style="red")
-            else:
-                built += 1
-                console.print(f"{'ok':6} {row['name']:48} {row['built']}")
-    console.print(f"{built} built for {device}, {failed} failed. Nothing was timed.")
+def build_all(run: runs.Run, cases: Cases, device: Device, names: Sequence[str]) -> int:
+    run.require(_require_compiler)
+    calls = {name: functools.partial(_compile_case, cases, device, name) for name in names}
+    verdicts = []
+    for row in run.rows(calls, f"compile {device.name}", on_gpu=False):
+        verdict, detail = ("FAILED", row["error"]) if "error" in row else ("ok", row["built"])
+        say(f"{verdict:6} {row['name']:48} {detail}", is_red="error" in row)
+        verdicts.append(verdict)
+    built, failed = map(verdicts.count, ("ok", "FAILED"))
+    say(f"{built} built for {device}, {failed} failed. Nothing was timed.")
     return run.finish(has_failures=bool(failed))
 
 
@@ -45,7 +37,7 @@ def _require_compiler() -> None:
 
 def _compile_case(cases: Cases, device: Device, name: str) -> dict[str, Any]:
     case = cases_for(cases, device)[name]
-    names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # They plan on the device.
+    names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # Those two need a GPU.
     with ck.implementation("kernel", device=device.name):
         reports = {contender: _build(case, contender) for contender in names}
     if case.most_traffic:
@@ -56,7 +48,7 @@ def _compile_case(cases: Cases, device: Device, name: str) -> dict[str, Any]:
 
 
 def _build(case: BenchCase, name: str) -> Any:
-    """Its report. Where no figure is wanted of a peer, lowering shows that it takes the case."""
+    """Returns a contender's `CompileReport`. A peer whose figures are unused is only lowered."""
     if name != OURS and not (case.reports_memory or case.most_traffic):
         for function in case.contenders[name]:
             jax.jit(function).trace(*case.inputs_of(name)).lower(lowering_platforms=("cuda",))

@@ -9,8 +9,8 @@ from urllib.parse import quote
 from rich import box
 from rich.table import Column, Table
 
-from cubek_jax._cli import output
 from cubek_jax._cli.cases.case import MODEL_PREFIX, OURS, PEERS, STEP_SUFFIX, XLA
+from cubek_jax._cli.output import say
 from cubek_jax._cli.pool.journal import Row
 from cubek_jax._cli.timed.timing import DEVICE_TIME
 from cubek_jax._tuning.memory import gibibytes
@@ -21,7 +21,7 @@ def show(report: dict[str, Any]) -> None:
     table = Table(name, *(Column(text, justify="right") for text in headings), box=box.SIMPLE)
     for row in report["cases"]:
         table.add_row(*_cells(report, row))
-    output.console().print("\n".join(_preamble(report)), table, "\n".join(_notes(report)))
+    say("\n".join(_preamble(report)), table, "\n".join(_notes(report)))
 
 
 def summary(row: Row) -> str:
@@ -52,7 +52,7 @@ def write_markdown(report: dict[str, Any], path: Path, *, with_plots: bool) -> N
 def _plot(
     path: Path, title: str, names: Sequence[str], series: dict[str, list[Any]], *, is_log: bool
 ) -> None:
-    from matplotlib.figure import Figure  # An extra.
+    from matplotlib.figure import Figure  # It is an optional dependency.
 
     axes = (figure := Figure(figsize=(7, 1 + len(names) / 5))).subplots()
     for (label, values), marker in zip(series.items(), "osD^", strict=False):

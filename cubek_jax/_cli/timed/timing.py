@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -15,7 +14,7 @@ from cubek_jax._cli.pool import worker
 from cubek_jax._cli.pool.runs import WITHOUT_AUTOTUNING
 from cubek_jax._cli.timed import agreement
 from cubek_jax._tuning.memory import nbytes, require_room, working_bytes
-from cubek_jax._tuning.timers import Timer, device_timer, host_timer, input_set_count, random_like
+from cubek_jax._tuning.timers import Program, input_set_count, median_seconds, random_like
 
 _ROUNDS = 5
 _RUNS_PER_ROUND = 4
@@ -23,16 +22,8 @@ _RUNS_PER_ROUND = 4
 DEVICE_TIME = "the GPU's busy time (CUPTI)"
 
 
-class _Entry(NamedTuple):
-    """One tuning of a contender, ready to be timed."""
-
-    name: str
-    compiled: Any
-    input_sets: Sequence[Any]
-
-
 class Contest:
-    """Making one lowers the contenders, and leaves the GPU alone. `measure` needs it."""
+    """Lowers a case's contenders without the GPU, so that only `measure` needs a turn on it."""
 
     def __init__(self, case: BenchCase) -> None:
         self._case, self._left_out, self._differs = case, dict[str, str](), dict[str, float]()
@@ -46,69 +37,51 @@ class Contest:
         )
         self._description = _description(case)
 
-    def measure(self, timer: Timer = device_timer) -> dict[str, Any]:
-        """Each contender's seconds, how they were taken, the work done, and our blueprints.
-
-        Raises:
-            TooLargeError: If ours does not fit in this GPU.
-        """
-        case, entries = self._case, self._runnable()
-        try:
-            seconds, method = _median_seconds(entries, timer), DEVICE_TIME
-        except RuntimeError as error:
-            seconds = _median_seconds(entries, host_timer)
-            method = f"host clock (CUPTI failed: {error})"
-        peaks = {
-            name: peak_bytes(case, compiled.memory_analysis().temp_size_in_bytes)
-            for name, compiled, _ in entries
-            if case.reports_memory
-        }
+    def measure(self) -> dict[str, Any]:
+        """Returns the case's row of results. Raises `TooLargeError` if ours does not fit."""
+        case, programs, fastest, peaks = self._case, self._runnable(), dict[str, float](), {}
+        medians, error = median_seconds([x for _, x in programs], _ROUNDS, _RUNS_PER_ROUND)
+        for (name, (compiled, *_)), seconds in zip(programs, medians, strict=True):
+            fastest[name] = min(seconds, fastest.get(name, seconds))
+            if case.reports_memory:
+                peaks[name] = peak_bytes(case, compiled.memory_analysis().temp_size_in_bytes)
+        method = f"host clock (CUPTI failed: {error})" if error else DEVICE_TIME
         notes = {"left_out": self._left_out, "differs": self._differs, "peak_bytes": peaks}
-        return {"seconds": seconds, "timer": method} | notes | self._description
+        return {"seconds": fastest, "timer": method} | notes | self._description
 
-    def _runnable(self) -> list[_Entry]:
-        """Each is run once, ours first, and the others' values are held against those."""
+    def _runnable(self) -> list[tuple[str, Program]]:
+        """Compiles each contender and runs it once, and compares each peer's values with ours."""
         case, count = self._case, input_set_count(self._case.inputs)
         held = count * nbytes(case.inputs)
         require_room(held - nbytes(case.inputs) + working_bytes(self._draw))
         require_room(held - nbytes(case.inputs) + _moved_bytes(case))
-        builds, entries, ours = self._autotuned(), [], None
+        # This needs the GPU to itself, because XLA's autotuner picks badly on one that is in use.
+        with ThreadPoolExecutor() as pool:
+            builds = [(n, pool.submit(x.compile, case.compiler_options)) for n, x in self._lowered]
         input_sets = jax.block_until_ready([*map(self._draw, range(count))])
-        for name, compiled in builds:
+        programs, ours = list[tuple[str, Program]](), None
+        for name, build in builds:
             with self._excusing(name):
-                adapter = case.adapters.get(name)
+                adapter, compiled = case.adapters.get(name), build.result()
                 held += count * nbytes(case.inputs_of(name)) if adapter else 0
                 require_room(held + working_bytes(compiled))
                 own = [adapter.inputs(*x) for x in input_sets] if adapter else input_sets
-                values = self._first_values(entry := _Entry(name, compiled, own))
-                entries.append(entry)
+                values = self._first_values(name, compiled, own[0])
+                programs.append((name, (compiled, own, functools.partial(worker.running, name))))
                 if name == OURS:
                     ours = values
                 elif ours and name not in case.unlike:
-                    self._compare(name, values, ours)
-        return entries
+                    difference = agreement.difference(values, ours)
+                    if difference > agreement.MOST_DIFFERENCE:
+                        self._differs[name] = difference
+        return programs
 
-    def _autotuned(self) -> list[tuple[str, Any]]:
-        """Ours too, for what we leave to XLA. The autotuner picks badly on a GPU in use."""
-        options, compiled = self._case.compiler_options, []
-        with ThreadPoolExecutor() as pool:
-            builds = [(name, pool.submit(each.compile, options)) for name, each in self._lowered]
-        for name, build in builds:
-            with self._excusing(name):
-                compiled.append((name, build.result()))
-        return compiled
-
-    def _first_values(self, entry: _Entry) -> agreement.Sample:
+    def _first_values(self, name: str, compiled: Any, inputs: Sequence[Any]) -> agreement.Sample:
         # A library's first run loads it, which may take longer than a run is given.
-        is_library = entry.name not in (OURS, MOSAIC)
-        with contextlib.nullcontext() if is_library else worker.running(entry.name):
-            results = jax.block_until_ready(entry.compiled(*entry.input_sets[0]))
-        adapter = self._case.adapters.get(entry.name)
+        with worker.running(name) if name in (OURS, MOSAIC) else contextlib.nullcontext():
+            results = jax.block_until_ready(compiled(*inputs))
+        adapter = self._case.adapters.get(name)
         return agreement.sample(adapter.results(results) if adapter else results)
-
-    def _compare(self, name: str, theirs: agreement.Sample, ours: agreement.Sample) -> None:
-        if (difference := agreement.difference(theirs, ours)) > agreement.MOST_DIFFERENCE:
-            self._differs[name] = difference
 
     @contextlib.contextmanager
     def _excusing(self, name: str) -> Iterator[None]:
@@ -122,7 +95,7 @@ class Contest:
 
 
 def peak_bytes(case: BenchCase, temporary_bytes: int) -> int:
-    """For one call: its inputs, its results, and what the compiler sets aside for it."""
+    """Returns the memory that one call takes for its inputs, results and temporaries."""
     return temporary_bytes + _moved_bytes(case)
 
 
@@ -137,20 +110,6 @@ def _description(case: BenchCase) -> dict[str, Any]:
         "unit": "flop/s" if case.flops else "byte/s",
         "blueprints": [str(x.blueprint) for f in ours for x in ck.explain(f, *case.inputs).plans],
     }
-
-
-def _median_seconds(entries: Sequence[_Entry], timer: Timer) -> dict[str, float]:
-    """Contenders take turns in each round, so that a drifting clock favours none."""
-    samples: list[list[float]] = [[] for _ in entries]
-    for _ in range(_ROUNDS):
-        for (name, compiled, input_sets), own in zip(entries, samples, strict=True):
-            watch = functools.partial(worker.running, name)
-            own += timer(compiled, input_sets, _RUNS_PER_ROUND, watch)
-    fastest: dict[str, float] = {}
-    for (name, *_), own in zip(entries, samples, strict=True):
-        seconds = statistics.median(own)
-        fastest[name] = min(seconds, fastest.get(name, seconds))
-    return fastest
 
 
 def _input_set(case: BenchCase, seed: jax.Array) -> list[jax.Array]:
