@@ -60,7 +60,7 @@ def apply_diff(diff, root):
 @pytest.fixture
 def with_the_recipe(tmp_path):
     """Copies the checkout, and follows the page that adds an operation."""
-    for folder in "cubek_jax", "tests", "docs":
+    for folder in "cubek_jax", "tests", "scripts", "docs":
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     (tmp_path / "cubek_jax/_ops/unit_sum").mkdir()
