@@ -37,6 +37,8 @@ def test_the_cases():
 def test_a_weight_for_each_column():
     ours, theirs = (jax.vmap(f, (0, None)) for f in (ck.unit_sum, plain))
     assert_matches(ours, theirs, normal(3, 5001), normal(5001))
+    operands = normal(300, 64), normal(64), normal(300, 64, seed=1)
+    assert_matches(with_gradients(ours), with_gradients(theirs), *operands)
 
 
 def test_the_epilogue():
@@ -171,3 +173,17 @@ def test_every_file_and_folder_that_is_mentioned_exists(page):
     pattern = r"(?<![\w/.>*-])(\w[\w/]*(?:\.(?:py|sh|txt|rst|toml)\b|/(?=`)))"
     mentioned = re.findall(pattern, PAGES[page])
     assert [x for x in mentioned if not any(path.endswith(f"/{x}") for path in known)] == []
+
+
+def test_every_identifier_and_option_that_is_mentioned_exists():
+    """An identifier is a word of marked code with an underscore or an inner capital."""
+    patterns = "cubek_jax/**/*.py", "tests/**/*.py", "scripts/*.*", "examples/*.py", ".ci/run"
+    files = [x for pattern in patterns for x in ROOT.glob(pattern) if x != Path(__file__)]
+    source = " ".join([*(f"{x} {x.read_text()}" for x in files), *RECIPE_FILES.values()])
+    known = set(re.findall(r"\w+", source)) | set(re.findall(r"--[a-z][\w-]*", source))
+    known |= {"--help", "rP", "_FAST_ACCUM", "CUDA_VISIBLE_DEVICES"}  # Other tools own these.
+    for page, text in PAGES.items():
+        prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+        code = " ".join(re.findall(r"`([^`]+)`", prose))
+        names = re.findall(r"--[a-z][\w-]*|\b\w*(?:_|[a-z][A-Z])\w*", code)
+        assert [x for x in names if x not in known] == [], page
