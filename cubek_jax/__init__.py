@@ -54,7 +54,7 @@ from cubek_jax._ops.reduce.api import (
 from cubek_jax._ops.scale_and_mask.api import scale_and_mask
 from cubek_jax._ops.scale_and_mask.blueprint import ScaleAndMaskBlueprint, ScaleAndMaskHints
 from cubek_jax._ops.softmax.api import log_softmax, softmax
-from cubek_jax._rewrite.absorb import rewrite as _rewrite
+from cubek_jax._rewrite.absorb import fusion as _fusion
 from cubek_jax._runtime import hook as _hook
 from cubek_jax._runtime.implementation import implementation
 from cubek_jax._tuning.api import Tuning, autotune
@@ -66,7 +66,7 @@ from cubek_jax.errors import (
     TuningFileError,
 )
 
-_hook.register(_rewrite.for_module)
+_hook.register(_fusion.for_module)
 
 __version__ = "0.1.0"
 

@@ -13,7 +13,7 @@ from cubek_jax._arch import device_named
 from cubek_jax._core import BlueprintStrategy, Inferred, Plan
 from cubek_jax._ops.attention import unfused
 from cubek_jax._rewrite.absorb.calls import Site
-from cubek_jax._rewrite.absorb.rewrite import fused
+from cubek_jax._rewrite.absorb.fusion import Fusion
 from cubek_jax._runtime import hook, implementation
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.notes import notes_on
@@ -84,7 +84,7 @@ def calls_of(fn: Callable[..., Any], args: Any, target: Target) -> list[Call]:
     site = Site(target, devices)
     with implementation.planning_for(target.device):
         jaxpr = jax.make_jaxpr(fn)(*args)
-    return hook.as_lowered(jaxpr, lambda x: fused(x, site), lambda x: list(_calls(x, site)))
+    return hook.as_lowered(jaxpr, Fusion(site), lambda x: list(_calls(x, site)))
 
 
 def _calls(jaxpr: Any, site: Site) -> Iterator[Call]:

@@ -70,7 +70,7 @@ class Recorder:
             values |= dict(zip(equation.outvars, results, strict=True))
         return list(map(value_of, jaxpr.outvars))
 
-    def literal(self, atom: core.Literal) -> Any:
+    def literal(self, atom: Any) -> Any:
         return self.constant(atom.val, atom.aval.dtype)
 
     def captured(self, array: Any, aval: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A jaxpr that can be edited, and what XLA would fuse in it."""
+"""Holds a jaxpr as a graph that can be edited, and says which equations XLA would fuse."""
 
 import collections
 import math
@@ -11,11 +11,11 @@ from jax.extend import core
 from cubek_jax._compat.sharding import as_in_shard_map
 from cubek_jax._compat.tracing import has_constraints
 
-type Atom = Any  # A variable or a literal.
+type Atom = Any  # This is a variable or a literal.
 type Equation = Any
 
-RESHAPES = {"reshape", "squeeze", "name", "copy", "stop_gradient"}
-VIEWS = RESHAPES | {"transpose", "broadcast_in_dim", "slice", "split", "convert_element_type"}
+VIEWS = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split"}
+VIEWS |= {"convert_element_type", "name", "copy", "stop_gradient"}
 _ELEMENTWISE = """
     abs add add_any and atan2 bitcast_convert_type ceil clamp concatenate cos div dynamic_slice eq
     erf erfc exp exp2 expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min
@@ -30,6 +30,8 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_
 
 
 class Graph:
+    """Each equation has a place, and sorting by places gives the order in which they run."""
+
     def __init__(self, equations: Sequence[Equation], outputs: Sequence[Atom]) -> None:
         self._places: dict[Equation, tuple[int, ...]] = {}
         self._producers: dict[Atom, Equation] = {}
@@ -58,14 +60,14 @@ class Graph:
         return self._producers.get(atom) if is_variable(atom) else None
 
     def readers(self, atom: Atom) -> list[Equation | None]:
-        """None stands for the jaxpr's own results."""
+        """Lists the equations that read `atom`, and None if the jaxpr returns it."""
         return list(dict.fromkeys(self._readers[atom])) if is_variable(atom) else []
 
     def sole_reader(self, atom: Atom) -> Equation | None:
         return readers[0] if len(readers := self.readers(atom)) == 1 else None
 
     def replace(self, old: Sequence[Equation], new: Sequence[Equation], where: Any = max) -> None:
-        """`new` stands where the last of `old` did, or the first. What only `old` read goes too."""
+        """Puts `new` at the place that `where` picks from `old`'s, and drops what is now unread."""
         place = where(map(self.place, old))
         unread = [atom for equation in old for atom in self._remove(equation)]
         for number, equation in enumerate(new):
@@ -103,23 +105,23 @@ def has_fixed_shape(atom: Atom) -> bool:
 
 
 def body_of(equation: Equation) -> Any:
-    """The jaxpr of a plain call, such as `jnp.where` makes; else None."""
+    """Returns the jaxpr of a plain call, such as `jnp.where` makes, or else None."""
     return equation.params.get(_CALLS.get(equation.primitive.name))
 
 
 def is_fused(equation: Equation) -> bool:
-    """Whether XLA computes its result inside whatever reads it."""
-    return _is_made_of(equation, _FUSED)
+    """Says whether XLA computes the equation's result inside whatever reads it."""
+    return is_made_of(equation, _FUSED)
 
 
 def fuses(equation: Equation) -> bool:
-    """Whether XLA computes its operands inside it."""
-    return _is_made_of(equation, _FUSING)
+    """Says whether XLA computes the equation's operands inside it."""
+    return is_made_of(equation, _FUSING)
 
 
-def _is_made_of(equation: Equation, names: set[str]) -> bool:
+def is_made_of(equation: Equation, names: set[str]) -> bool:
     if body := body_of(equation):
-        return not has_constraints(equation) and all(_is_made_of(each, names) for each in body.eqns)
+        return not has_constraints(equation) and all(is_made_of(each, names) for each in body.eqns)
     atoms = *equation.invars, *equation.outvars
     return equation.primitive.name in names and all(map(has_fixed_shape, atoms))
 
@@ -127,26 +129,22 @@ def _is_made_of(equation: Equation, names: set[str]) -> bool:
 def spliced(
     function: Callable[..., Any], operands: Sequence[Atom], results: Sequence[Atom], like: Equation
 ) -> list[Equation]:
-    """Equations that compute `results = function(*operands)`, in the context of `like`."""
+    """Returns equations that compute `results = function(*operands)`, in the context of `like`."""
     with like.ctx.manager, as_in_shard_map([x.aval for x in (*operands, *results)]):
-        return inlined(
-            jax.make_jaxpr(function)(*(x.aval for x in operands)), operands, results, like
-        )
+        jaxpr = jax.make_jaxpr(function)(*(x.aval for x in operands))
+        return _inlined(jaxpr, operands, results, like)
 
 
-def inline_views(graph: Graph) -> None:
-    """Opens calls that only rearrange an array, as `jnp.repeat` does."""
-    for equation in graph.equations:
-        body = equation.primitive.name == "jit" and body_of(equation)
-        if body and body.eqns and _is_made_of(equation, VIEWS) and not body.constvars:
-            is_last = body.outvars == body.eqns[-1].outvars
-            if is_last and equation in graph:
-                graph.replace(
-                    [equation], inlined(body, equation.invars, equation.outvars, equation)
-                )
+def opened(call: Equation) -> list[Equation]:
+    """Returns the equations inside a call, or the call alone if they cannot stand in for it."""
+    (body,) = core.jaxprs_in_params(call.params)
+    computed = set(filter(is_variable, body.outvars)) - set(body.invars)
+    if body.constvars or len(computed) < len(body.outvars):
+        return [call]
+    return _inlined(body, call.invars, call.outvars, call)
 
 
-def inlined(
+def _inlined(
     jaxpr: Any, operands: Sequence[Atom], results: Sequence[Atom], like: Equation
 ) -> list[Equation]:
     names = dict(zip([*jaxpr.invars, *jaxpr.outvars], [*operands, *results], strict=True))

@@ -1,23 +1,27 @@
-"""Sees through casts, transposes, broadcasts, reshapes and slices, by their strides."""
+"""Follows an array back through casts, transposes, broadcasts, reshapes and slices.
+
+Every such view is described in one way, as in NumPy: by its strides and its offset in its source.
+"""
 
 import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.extend import core
 
-from cubek_jax._core import FLOATS, Slice
-from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, is_fused
+from cubek_jax._core import Slice
+from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, has_fixed_shape, is_fused
+
+UNIT = "."  # Where axes are named by letters, this names any axis of size 1.
 
 _LONGEST_CHAIN = 12
 _TINY = float(np.finfo(np.float32).tiny)
 
 
 class Strided(NamedTuple):
-    """How an array's elements lie in its source. Along a broadcast axis the stride is zero."""
+    """Says where an array's elements lie in its source. A broadcast axis has a stride of zero."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -29,7 +33,7 @@ class Strided(NamedTuple):
 
     @property
     def runs(self) -> list[tuple[int, int]]:
-        """The sizes and strides of the fewest axes that reach the same elements in order."""
+        """Lists the sizes and strides of the fewest axes that reach the same elements in order."""
         runs: list[tuple[int, int]] = []
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size > 1:
@@ -37,8 +41,12 @@ class Strided(NamedTuple):
                 runs.append((size * runs.pop()[0] if is_continued else size, stride))
         return runs
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.runs == Strided.whole(self.shape).runs
+
     def reshaped(self, shape: Sequence[int]) -> "Strided | None":
-        """None where that takes a copy."""
+        """Returns None if the reshape needs a copy."""
         runs, strides = self.runs, []
         for size in reversed(shape):
             extent, stride = runs.pop() if size > 1 else (1, 0)
@@ -58,7 +66,7 @@ class Strided(NamedTuple):
         return Strided(tuple(shape), tuple(own.get(x, 0) for x in range(len(shape))), self.offset)
 
     def after(self, equation: Equation, result: Atom) -> "Strided | None":
-        """`equation` is one of `VIEWS`, and reads this."""
+        """Returns the view that one of `VIEWS` makes of this one, or None if it needs a copy."""
         params, shape = equation.params, result.aval.shape
         match equation.primitive.name:
             case "transpose":
@@ -76,20 +84,25 @@ class Strided(NamedTuple):
         return Strided(shape, self.strides, self.offset + int(start))
 
 
-class Arrangement(NamedTuple):
-    """A source, reshaped to `whole`, as an operand with these axes."""
+class Operand(NamedTuple):
+    """A call reads `atom` reshaped to `shape`, whose letters are `axes`, or a `part` of that."""
 
+    atom: Atom
+    shape: tuple[int, ...]
     axes: str
-    whole: tuple[int, ...]
-    part: Slice | None
+    part: Slice | None = None
+
+    @property
+    def dtype(self) -> str:
+        return self.atom.aval.dtype.name
 
 
 class Source(NamedTuple):
     atom: Atom
     view: Strided
 
-    def arranged(self, axes: str) -> Arrangement | None:
-        """`axes` name the view's. Those that are broadcast go, and the rest lie as in memory."""
+    def as_operand(self, axes: str) -> Operand | None:
+        """Drops the view's broadcast axes, and puts the rest of `axes` in memory's order."""
         shape, strides, offset = self.view
         kept = [axis for axis, size in enumerate(shape) if size == 1 or strides[axis]]
         moving = sorted((axis for axis in kept if shape[axis] > 1), key=lambda x: -strides[x])
@@ -104,11 +117,15 @@ class Source(NamedTuple):
         order = [moving.pop(0) if shape[axis] > 1 else axis for axis in kept]
         part = Slice(*(tuple(sides[axis][field] for axis in order) for field in range(3)))
         letters = "".join(axes[axis] for axis in order)
-        return Arrangement(letters, part.whole, None if part.shape == part.whole else part)
+        return Operand(self.atom, part.whole, letters, None if part.shape == part.whole else part)
 
 
-def sources(graph: Graph, atom: Atom, shape: Sequence[int]) -> list[Source]:
-    """What `atom`, reshaped to `shape`, is a view of, through one cast at most. Farthest first."""
+def sources(graph: Graph, atom: Atom, shape: Sequence[int] | None = None) -> list[Source]:
+    """Lists the arrays that `atom`, reshaped to `shape`, is a view of. The farthest comes first.
+
+    At most one cast lies between `atom` and any of them.
+    """
+    shape = atom.aval.shape if shape is None else shape
     chain: list[tuple[Equation, Atom]] = []
     found, dtype = [], atom.aval.dtype
     for _ in range(_LONGEST_CHAIN):
@@ -129,26 +146,20 @@ def sources(graph: Graph, atom: Atom, shape: Sequence[int]) -> list[Source]:
     return found[::-1]
 
 
+def copies(graph: Graph, atom: Atom) -> list[Source]:
+    """Lists the `sources` that have `atom`'s dtype."""
+    return [x for x in sources(graph, atom) if x.atom.aval.dtype == atom.aval.dtype]
+
+
 def unreshaped(graph: Graph, atom: Atom) -> Atom:
-    """The farthest array with the same elements, in the same order."""
-    size = math.prod(atom.aval.shape)
-    return next(
-        x.atom
-        for x in sources(graph, atom, atom.aval.shape)
-        if x.atom.aval.dtype == atom.aval.dtype
-        and math.prod(x.atom.aval.shape) == size
-        and x.view.runs == Strided.whole([size]).runs
-    )
-
-
-def scalar(graph: Graph, atom: Atom) -> Atom | None:
-    """What `atom` repeats, if that is one number."""
-    same = (x.atom for x in sources(graph, atom, atom.aval.shape))
-    return next((x for x in same if x.aval.dtype == atom.aval.dtype and x.aval.size == 1), None)
+    """Returns the farthest array that has the same elements in the same order."""
+    whole = (x for x in copies(graph, atom) if x.atom.aval.size == atom.aval.size)
+    return next(x.atom for x in whole if x.view.is_contiguous)
 
 
 def constant(graph: Graph, atom: Atom) -> float | None:
-    source = sources(graph, atom, atom.aval.shape)[0].atom
+    """Returns the literal number that fills `atom`, if there is one."""
+    source = sources(graph, atom)[0].atom
     aval = source.aval
     if not isinstance(source, core.Literal) or aval.shape or aval.dtype.kind == "c":
         return None
@@ -156,45 +167,37 @@ def constant(graph: Graph, atom: Atom) -> float | None:
 
 
 def reciprocal(graph: Graph, atom: Atom) -> float | None:
-    """The factor that stands for a division by `atom`, if that is a constant and f32 holds it."""
+    """Returns `1 / atom`, if `atom` is a constant and f32 holds both."""
     value = constant(graph, atom)
     return 1 / value if value and _TINY <= abs(value) <= 1 / _TINY else None
 
 
-class Scaling(NamedTuple):
-    """`source * factor`, for a scalar factor."""
-
-    source: Atom
-    factor: Atom
-
-
-def scaling(graph: Graph, equation: Equation | None) -> Scaling | None:
-    if not equation or (name := equation.primitive.name) not in ("mul", "div"):
+def contiguous_start(equation: Equation, result: Atom) -> int | None:
+    """If `result` is one unbroken run of the equation's operand, returns where the run starts."""
+    if equation.primitive.name not in VIEWS or not is_fused(equation):
         return None
-    result = equation.outvars[0].aval
-    for source, other in (equation.invars, equation.invars[::-1])[: 1 + (name == "mul")]:
-        is_alike = (source.aval.shape, source.aval.dtype) == (result.shape, result.dtype)
-        factor = scalar(graph, other) if name == "mul" else _literal(reciprocal(graph, other))
-        if is_alike and result.dtype.name in FLOATS and factor:
-            return Scaling(source, factor)
-    return None
-
-
-def _literal(number: float | None) -> Atom | None:
-    return number and core.Literal(np.float32(number), jax.typeof(np.float32(number)))
-
-
-def is_same(graph: Graph, first: Atom, second: Atom) -> bool:
-    value = constant(graph, first)
-    is_equal = value is not None and value == constant(graph, second)
-    return is_equal or unreshaped(graph, first) is unreshaped(graph, second)
+    source = equation.invars[0].aval
+    view = Strided.whole(source.shape).after(equation, result)
+    return (
+        view.offset if view and view.is_contiguous and source.dtype == result.aval.dtype else None
+    )
 
 
 def is_reshape(equation: Equation) -> bool:
-    name, (source, *_) = equation.primitive.name, equation.invars or [None]
-    if name not in VIEWS or name == "split" or not is_fused(equation):
+    if len(equation.outvars) != 1 or contiguous_start(equation, equation.outvars[0]) is None:
         return False
-    result = equation.outvars[0]
-    view = Strided.whole(source.aval.shape).after(equation, result)
-    is_alike = (source.aval.dtype, source.aval.size) == (result.aval.dtype, result.aval.size)
-    return bool(view and is_alike and view.runs == Strided.whole(view.shape).runs)
+    return equation.invars[0].aval.size == equation.outvars[0].aval.size
+
+
+def axes_before(equation: Equation, axes: str) -> str | None:
+    """Names the operand's axes from the result's `axes`, if the view keeps each of them whole."""
+    (operand, *_), (result, *_) = equation.invars, equation.outvars
+    if not (has_fixed_shape(operand) and has_fixed_shape(result)):
+        return None
+    source = Strided.whole(operand.aval.shape)
+    if not (view := source.after(equation, result)):
+        return None
+    named = dict(zip(zip(view.shape, view.strides, strict=True), axes, strict=True))
+    pairs = zip(source.shape, source.strides, strict=True)
+    letters = "".join(UNIT if pair[0] == 1 else named.get(pair, "") for pair in pairs)
+    return letters if len(letters) == len(source.shape) else None

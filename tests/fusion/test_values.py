@@ -10,7 +10,7 @@ import pytest
 import cubek_jax as ck
 from cubek_jax._cli.cases.plain import JAX
 from cubek_jax._rewrite.absorb.calls import Site
-from cubek_jax._rewrite.absorb.rewrite import fused
+from cubek_jax._rewrite.absorb.fusion import Fusion
 from cubek_jax._rewrite.views import is_reshape
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.target import Target
@@ -185,7 +185,7 @@ CASES = MATMULS | ROWS | ATTENTION
 
 def left_to_xla(function, inputs):
     """The primitives with a large result that are neither ours nor free."""
-    jaxpr = fused(jax.make_jaxpr(function)(*inputs), Site(Target(), 1))
+    jaxpr = Fusion(Site(Target(), 1))(jax.make_jaxpr(function)(*inputs))
     large = (x for x in jaxpr.eqns if x.outvars[0].aval.size > 1 and not is_reshape(x))
     return {x.primitive.name for x in large if x.primitive not in OPERATIONS}
 

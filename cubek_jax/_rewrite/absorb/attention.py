@@ -1,4 +1,4 @@
-"""What attention and its gradients absorb: head-major arrays, slices and repeats."""
+"""Attention and its gradients absorb head-major layouts, slices and repeated heads."""
 
 import collections
 import functools
@@ -13,9 +13,9 @@ from cubek_jax._ops.attention.derivatives.key_offsets import HIDING_ROLES
 from cubek_jax._ops.attention.primitive import gradient_p
 from cubek_jax._ops.attention.problem import CENTRE
 from cubek_jax._rewrite.absorb.calls import Call, Site
-from cubek_jax._rewrite.absorb.rules import Move, Rules, is_exact, reading
-from cubek_jax._rewrite.graph import Atom, Equation, Graph, is_variable
-from cubek_jax._rewrite.views import Arrangement, sources
+from cubek_jax._rewrite.absorb.rules import Move, Rules, is_exact
+from cubek_jax._rewrite.graph import Equation, Graph, is_variable
+from cubek_jax._rewrite.views import Operand, sources
 
 _HEADS = "query", "key", "value", "cotangent"
 _OF_RESULTS = "signature", "wrt", "out_dtype", "further_dtypes"
@@ -26,24 +26,22 @@ class AttentionRules(Rules):
         results = (functools.partial(self._in_final_order, number) for number in range(3))
         return [self._regrouped, self.in_place, self.in_place, *results]
 
-    def with_source(self, call: Call, number: int, atom: Atom, how: Arrangement) -> Call | None:
-        role, axes = call.problem.roles[number], call.signature.inputs[number]
-        dropped, operand = set(axes) - set(how.axes), call.operands[number]
+    def with_source(self, call: Call, number: int, new: Operand) -> Call | None:
+        problem, role, old = call.problem, call.problem.roles[number], call.operands[number]
+        dropped = set(old.axes) - set(new.axes)
         if role in _HEADS:
-            is_taken = atom.aval.dtype == operand.aval.dtype and how.axes[-1:] == axes[-1]
-            is_taken &= not (
-                how.part and (call.problem.parts > 1 or call.problem.has("page_table"))
-            )
+            is_taken = new.dtype == old.dtype and new.axes[-1:] == old.axes[-1]
+            is_taken &= not (new.part and (problem.parts > 1 or problem.has("page_table")))
             is_taken &= dropped <= (set("bg") if role in ("key", "value") else set())
             # Examples that hide different keys have different centres, so each needs its own keys.
-            if role == "key" and call.problem.has(CENTRE):
-                hiding = filter(call.problem.has, HIDING_ROLES)
-                is_taken &= not any(dropped & set(call.problem.axes(x)) for x in hiding)
+            if role == "key" and problem.has(CENTRE):
+                hiding = filter(problem.has, HIDING_ROLES)
+                is_taken &= not any(dropped & set(problem.axes(x)) for x in hiding)
         else:
-            is_taken = role in ("bias", "keep") and not how.part and is_exact(atom, operand)
+            is_taken = role in ("bias", "keep") and not new.part and is_exact(new.dtype, old.dtype)
             # A gradient's kernel follows the axes that the bias has.
             is_taken &= not (dropped and role in call.params.get("wrt", ()))
-        return reading(call, number, atom, how) if is_taken else None
+        return call.with_operand(number, new) if is_taken else None
 
     def _regrouped(self, call: Call) -> Iterator[Call]:
         """Keys and values that were repeated for each query head make grouped heads again."""
@@ -52,15 +50,13 @@ class AttentionRules(Rules):
             return
         for group in (n for n in range(heads, 1, -1) if heads % n == 0):
             grouped = _with_group(call, group)
-            if all(self._is_repeated(grouped, number) for number in (1, 2)):
+            if all(map(self._is_repeated, grouped.operands[1:3])):
                 yield from itertools.islice(self.in_place(grouped), 1)
                 return
 
-    def _is_repeated(self, call: Call, number: int) -> bool:
-        operand, axis = call.operands[number], call.signature.inputs[number].index("g")
-        return any(
-            not x.view.strides[axis] for x in sources(self.graph, operand.atom, operand.shape)
-        )
+    def _is_repeated(self, operand: Operand) -> bool:
+        views = (x.view for x in sources(self.graph, operand.atom, operand.shape))
+        return any(not x.strides[operand.axes.index("g")] for x in views)
 
     def _in_final_order(self, number: int, call: Call) -> Iterator[Call]:
         outputs = call.signature.outputs
@@ -72,13 +68,10 @@ class AttentionRules(Rules):
 
 
 def join_gradients(graph: Graph, site: Site) -> None:
-    """Makes one call of a backward pass's two, where one kernel is estimated to be faster."""
+    """Joins a backward pass's two calls into one, where one kernel is estimated to be faster."""
     pairs: dict[Any, dict[Any, Equation]] = collections.defaultdict(dict)
-    for x in (
-        x
-        for x in graph.equations
-        if x.primitive is gradient_p and x.params["strategy"] == Inferred()
-    ):
+    gradients = (x for x in graph.equations if x.primitive is gradient_p)
+    for x in (x for x in gradients if x.params["strategy"] == Inferred()):
         shared = (value for name, value in x.params.items() if name not in _OF_RESULTS)
         operands = (atom if is_variable(atom) else repr(atom.val) for atom in x.invars)
         pairs[(x.params["signature"].inputs, *shared, *operands)][x.params["wrt"]] = x
@@ -96,13 +89,9 @@ def join_gradients(graph: Graph, site: Site) -> None:
 def _with_group(call: Call, group: int) -> Call:
     """Each array with heads gets an axis for the `group` that will share a key head."""
     sizes = call.problem.sizes | {"k": call.problem.sizes["k"] // group, "g": group}
-    inputs, (output, *further) = (
-        [axes.replace("g", "").replace("k", "kg") for axes in arrays]
-        for arrays in (call.signature.inputs, call.signature.outputs)
-    )
-    operands = (
-        x._replace(shape=tuple(sizes[c] for c in axes))
-        for x, axes in zip(call.operands, inputs, strict=True)
-    )
+    arrays = [axes.replace("g", "").replace("k", "kg") for axes in call.signature.arrays]
+    inputs, (output, *further) = arrays[: len(call.operands)], arrays[len(call.operands) :]
+    pairs = zip(call.operands, inputs, strict=True)
+    operands = tuple(Operand(x.atom, tuple(sizes[c] for c in axes), axes) for x, axes in pairs)
     signature = Signature(tuple(inputs), output, tuple(further))
-    return replace(call, operands=tuple(operands)).changed(signature=signature)
+    return replace(call, operands=operands).changed(signature=signature)

@@ -1,17 +1,19 @@
-"""A call of one of our primitives, as it is being rewritten."""
+"""Describes a call of one of our primitives while it is rewritten, and estimates its time."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from itertools import zip_longest
+from typing import Any, Self
 
 import jax
 from jax import lax
 
 from cubek_jax._arch import cost
-from cubek_jax._core import Plan, Signature, Slice
+from cubek_jax._core import Plan, Signature
 from cubek_jax._rewrite.graph import Atom, Equation, spliced
+from cubek_jax._rewrite.views import Operand
 from cubek_jax._runtime.define import OPERATIONS, bind
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.partitioning import Spread, spread_of
@@ -19,28 +21,21 @@ from cubek_jax._runtime.target import Target
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
 
-class Operand(NamedTuple):
-    atom: Atom
-    shape: tuple[int, ...]  # What it is reshaped to.
-
-    @property
-    def aval(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.atom.aval.dtype)
-
-
 @dataclass(frozen=True, eq=False)
 class Call:
-    equation: Equation  # As it was found.
+    equation: Equation  # This is the call as it was found.
     operands: tuple[Operand, ...]
     params: Mapping[str, Any]
-    results: tuple[Atom, ...]  # The primitive's are reshaped to these.
-    followers: tuple[Equation, ...] = ()  # Those whose work it has taken over.
-    saved_bytes: int = 0  # The traffic that XLA is spared.
+    results: tuple[Atom, ...]  # The primitive's results are reshaped to these.
+    followers: tuple[Equation, ...] = ()  # The call now does the work of these equations.
+    saved_bytes: int = 0  # XLA no longer has to move this many bytes.
 
     @classmethod
     def of(cls, equation: Equation) -> Self:
-        operands = tuple(Operand(x, x.aval.shape) for x in equation.invars)
-        return cls(equation, operands, equation.params, tuple(equation.outvars))
+        params = equation.params
+        given = zip_longest(equation.invars, params["signature"].inputs, params.get("slices", ()))
+        operands = tuple(Operand(x, x.aval.shape, axes, part) for x, axes, part in given)
+        return cls(equation, operands, params, tuple(equation.outvars))
 
     @property
     def operation(self) -> Operation[Any, Any, Any]:
@@ -52,28 +47,23 @@ class Call:
 
     @cached_property
     def problem(self) -> Any:
-        return self.operation.problem([x.aval for x in self.operands], **self.params)
+        avals = [jax.ShapeDtypeStruct(x.shape, x.atom.aval.dtype) for x in self.operands]
+        return self.operation.problem(avals, **self.params)
 
     def changed(self, *, saving: int = 0, **params: Any) -> Self:
-        return replace(
-            self, params={**self.params, **params}, saved_bytes=self.saved_bytes + saving
-        )
+        saved = self.saved_bytes + saving
+        return replace(self, params={**self.params, **params}, saved_bytes=saved)
 
-    def with_operand(
-        self, number: int, operand: Operand, axes: str, part: Slice | None = None
-    ) -> Self:
-        """`number` may be one past the last."""
-
-        def put(values: Sequence[Any], value: Any) -> tuple[Any, ...]:
-            return *values[:number], value, *values[number + 1 :]
-
-        slices = put([self.problem.slice_of(n) for n in range(len(self.operands))], part)
-        signature = replace(self.signature, inputs=put(self.signature.inputs, axes))
+    def with_operand(self, number: int, operand: Operand) -> Self:
+        """Replaces an operand, or adds one if `number` is one past the last."""
+        operands = *self.operands[:number], operand, *self.operands[number + 1 :]
+        signature = replace(self.signature, inputs=tuple(x.axes for x in operands))
+        slices = tuple(x.part for x in operands)
         call = self.changed(signature=signature, slices=slices if any(slices) else ())
-        return replace(call, operands=put(self.operands, operand))
+        return replace(call, operands=operands)
 
     def followed_by(self, equations: Sequence[Equation], number: int = 0) -> Self:
-        """Its result `number` stands for that of the last of `equations`."""
+        """Absorbs `equations`, so that result `number` becomes the result of the last of them."""
         results = *self.results[:number], *equations[-1].outvars, *self.results[number + 1 :]
         return replace(self, results=results, followers=(*self.followers, *equations))
 
@@ -90,7 +80,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a program will run. `target` is None for an export to an unnamed GPU."""
+    """Says where a program will run. `target` is None for an export to an unnamed GPU."""
 
     target: Target | None
     devices: int
@@ -101,7 +91,7 @@ class Site:
         return spread_of(mesh, self.devices, placement, is_export=self.is_export)
 
     def if_tuned(self, equation: Equation) -> Self:
-        """A tuning has its calls with their neighbours, so it is looked up after they are taken."""
+        """Assumes that a tuning will match, since its keys describe calls after fusion."""
         placement = equation.params.get("placement")
         if not (self.target and placement and placement.tuning.entries):
             return self
@@ -124,7 +114,7 @@ class Site:
         )
 
     def seconds(self, call: Call) -> float:
-        """Estimated, less what XLA is spared. It is infinite if no kernel can run the call."""
+        """Estimates the call's time, less what XLA is spared. Without a kernel it is infinite."""
         try:
             seconds = self.plan(call).estimated_seconds or math.inf
         except (InvalidBlueprintError, KernelUnavailableError):

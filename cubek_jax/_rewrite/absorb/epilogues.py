@@ -11,7 +11,7 @@ from cubek_jax._expr.program import Program, Step
 from cubek_jax._expr.recording import Recorder, UnsupportedError
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul.epilogues import CAST, SUM, BiasActivation, Elementwise
-from cubek_jax._rewrite.absorb.calls import Call, Operand
+from cubek_jax._rewrite.absorb.calls import Call
 from cubek_jax._rewrite.absorb.rules import Rules, is_exact
 from cubek_jax._rewrite.graph import Atom, Equation, body_of, is_fused, is_variable, nbytes
 from cubek_jax._rewrite.views import Source, constant, is_reshape, reciprocal, sources
@@ -74,9 +74,8 @@ class _EpilogueRecorder(Recorder):
         program = Program(tuple(steps[: last + 1]), (last,))
         epilogue = Elementwise(program) if last else call.problem.epilogue
         if dtype in FLOATS and (last or dtype != call.problem.out_dtype):
-            yield call.followed_by(followers).changed(
-                epilogue=epilogue, out_dtype=dtype, saving=saving
-            )
+            longer = call.followed_by(followers)
+            yield longer.changed(epilogue=epilogue, out_dtype=dtype, saving=saving)
 
     def literal(self, atom: Atom) -> Atom:
         return atom
@@ -126,14 +125,12 @@ class _EpilogueRecorder(Recorder):
         graph, call, shape = self.rules.graph, self.call, like.aval.shape
         if (value := constant(graph, atom)) is not None:
             return self.constant(value, np.float32)
-        for source, view in sources(graph, atom, atom.aval.shape):
+        for source, view in sources(graph, atom):
             stretched = view.broadcast(shape, range(len(view.shape)))
             whole = stretched.reshaped(call.problem.result.shape)
-            how = whole and Source(source, whole).arranged(call.signature.output)
-            if how and not how.part and is_exact(source, Operand(atom, atom.aval.shape)):
-                added = call.with_operand(len(call.operands), Operand(source, how.whole), how.axes)
-                traffic = self.rules.traffic
-                read = sum(traffic.leaves(source).values())
-                self.call = added.changed(saving=read - traffic.to_store(source))
+            new = whole and Source(source, whole).as_operand(call.signature.output)
+            if new and not new.part and is_exact(new.dtype, atom.aval.dtype.name):
+                saving = self.rules.traffic.to_read(source) - self.rules.traffic.to_store(source)
+                self.call = call.with_operand(len(call.operands), new).changed(saving=saving)
                 return self.input(str(len(call.operands) - 2), np.float32)
         raise UnsupportedError

@@ -1,40 +1,43 @@
-"""The rules of the memory-bound operations, whose neighbours XLA would fuse at no cost."""
+"""These rules serve the memory-bound operations, whose neighbours XLA would fuse at no cost."""
 
 import math
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend import core
 
 from cubek_jax._arch import Device
-from cubek_jax._core import HALVES, Inferred, Plan
+from cubek_jax._core import FLOATS, HALVES, Inferred, Plan
 from cubek_jax._kernels.rows.geometry import Pass, Rows
 from cubek_jax._ops.reduce.primitive import STORED
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.selector import holds_rows
-from cubek_jax._rewrite.absorb.calls import Call, Operand
-from cubek_jax._rewrite.absorb.rules import Move, Rules, is_exact, reading
+from cubek_jax._rewrite.absorb.calls import Call
+from cubek_jax._rewrite.absorb.rules import Move, Rules, is_exact
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, nbytes, spliced
-from cubek_jax._rewrite.views import Arrangement, constant, is_same, scaling, unreshaped
+from cubek_jax._rewrite.views import Operand, constant, copies, reciprocal, unreshaped
 
 _LONGEST_FUSED_ROW = 2**14  # XLA keeps a longer row in no single fusion.
 
 
 class RowRules(Rules):
-    """Its kernels write their result in the order of their first operand."""
+    keeps_order = True  # The kernel writes its result in the order of its first operand.
 
     def moves(self) -> list[Move]:
         return [self.in_place, self.narrowed]
 
-    def with_source(self, call: Call, number: int, atom: Atom, how: Arrangement) -> Call | None:
-        axes = call.signature.inputs[number]
-        in_order = axes if number == 0 else "".join(c for c in axes if c in how.axes)
-        is_taken = how.axes == in_order and not how.part and is_exact(atom, call.operands[number])
-        return reading(call, number, atom, how) if is_taken else None
+    def with_source(self, call: Call, number: int, new: Operand) -> Call | None:
+        old = call.operands[number]
+        kept = old.axes if number == 0 else "".join(c for c in old.axes if c in new.axes)
+        is_kept = new.axes == kept if self.keeps_order else sorted(new.axes) == sorted(kept)
+        is_taken = is_kept and not new.part and is_exact(new.dtype, old.dtype)
+        return call.with_operand(number, new) if is_taken else None
 
     def reads(self, call: Call, plan: Plan) -> tuple[int, int]:
-        """How often the kernel reads the operands, and how often XLA does."""
+        """Returns how many times the kernel reads the operands, and how many times XLA does."""
         return 1, 1
 
     def bytes_moved(self, call: Call, plan: Plan, device: Device) -> tuple[int, int] | None:
@@ -50,18 +53,15 @@ class RowRules(Rules):
         return (ours, their_reads * sum(leaves.values()) + written) if extra else None
 
     def joins_rows(self, call: Call) -> bool:
-        """Whether XLA keeps a row on chip, for work that follows and reads it again."""
+        """Says whether XLA keeps a row on chip, for work that follows and reads it again."""
         return False
 
 
 class ReduceRules(RowRules):
+    keeps_order = False
+
     def moves(self) -> list[Move]:
         return [self.in_place]
-
-    def with_source(self, call: Call, number: int, atom: Atom, how: Arrangement) -> Call | None:
-        is_taken = not how.part and is_exact(atom, call.operands[number])
-        is_whole = number > 0 or len(how.axes) == len(call.signature.inputs[0])
-        return reading(call, number, atom, how) if is_taken and is_whole else None
 
     def reads(self, call: Call, plan: Plan) -> tuple[int, int]:
         return 1, 2 if call.problem.reduction == "logsumexp" else 1
@@ -73,7 +73,7 @@ class ReduceRules(RowRules):
 
 
 class SoftmaxRules(RowRules):
-    """For its derivative too, which must see the logits that the forward pass did."""
+    """These serve the derivative too, which must see the same logits as the forward pass."""
 
     def moves(self) -> list[Move]:
         return [self.in_place, self._scaled, self._masked, self.in_place, self.narrowed]
@@ -87,17 +87,20 @@ class SoftmaxRules(RowRules):
         return _stays_on_chip(call.problem.rows)
 
     def _scaled(self, call: Call) -> Iterator[Call]:
+        """Absorbs a multiplication by a scalar, and in a derivative the same one on the result."""
         x, scale, *_ = call.operands
-        before = scaling(self.graph, self.graph.producer(unreshaped(self.graph, x.atom)))
+        before = _scaling(self.graph, self.graph.producer(unreshaped(self.graph, x.atom)))
         if before and constant(self.graph, scale.atom) == 1:
-            scaled = self._from(call, before.source, Operand(before.factor, ()), "")
-            after = scaling(self.graph, last := self.follower(call, call.results[0]))
-            is_undone = after and after.source is call.results[0]
-            is_undone = after and is_undone and is_same(self.graph, after.factor, before.factor)
-            yield _derivative_scaled(scaled, last if is_undone else None)
+            source, factor = before
+            after = _scaling(self.graph, last := self.follower(call, call.results[0]))
+            undoes = (
+                after and after[0] is call.results[0] and _is_same(self.graph, after[1], factor)
+            )
+            scaled = self._from(call, source, Operand(factor, (), ""))
+            yield _derivative_scaled(scaled, last if undoes else None)
 
     def _masked(self, call: Call) -> Iterator[Call]:
-        """Takes over a `scale_and_mask` whose fill is -inf."""
+        """Absorbs a `scale_and_mask` whose fill is -inf."""
         (x, scale, *_), problem = call.operands, call.problem
         before = self.graph.producer(x.atom)
         has_mask = problem.mask or len(call.operands) > problem.float_operands
@@ -116,25 +119,24 @@ class SoftmaxRules(RowRules):
         ):
             return
         letters = str.maketrans(inner.signature.output, call.signature.inputs[0])
-        source, factor, *keep = inner.operands
-        _, factor_axes, *keep_axes = (axes.translate(letters) for axes in inner.signature.inputs)
-        fused = self._from(call, source.atom, factor, factor_axes).changed(
+        source, factor, *keep = (x._replace(axes=x.axes.translate(letters)) for x in inner.operands)
+        fused = self._from(call, source.atom, factor).changed(
             mask=inner.problem.mask,
             mask_axes=inner.problem.mask_axes.translate(letters),
             saving=inner.problem.nbytes,
         )
-        for operand, axes in zip(keep, keep_axes, strict=True):
-            fused = fused.with_operand(len(fused.operands), operand, axes)
+        for operand in keep:
+            fused = fused.with_operand(len(fused.operands), operand)
         last = self.follower(call, call.results[0])
         yield _derivative_scaled(fused, last if self._undoes(last, call, inner) else None)
 
-    def _from(self, call: Call, x: Atom, scale: Operand, scale_axes: str) -> Call:
+    def _from(self, call: Call, x: Atom, scale: Operand) -> Call:
         old = call.operands[0]
-        call = call.with_operand(0, old._replace(atom=x), call.signature.inputs[0])
-        return call.with_operand(1, scale, scale_axes).changed(saving=self.saving(old.atom, x))
+        call = call.with_operand(0, old._replace(atom=x)).with_operand(1, scale)
+        return call.changed(saving=self.saving(old.atom, x))
 
     def _undoes(self, equation: Equation | None, call: Call, inner: Call) -> bool:
-        """Whether `equation` is the transpose of the masked scale `inner`, on the call's result."""
+        """Says whether `equation` applies the masked scale's transpose to the call's result."""
         if not equation or equation.primitive is not scale_and_mask_p:
             return False
         expected = {**inner.params, "fill": (0.0).hex(), "out_dtype": call.problem.out_dtype}
@@ -143,19 +145,42 @@ class SoftmaxRules(RowRules):
             all(equation.params.get(name, ()) == value for name, value in expected.items())
             and call.signature.output == call.signature.inputs[0]
             and equation.invars[0] is call.results[0]
-            and all(is_same(self.graph, *pair) for pair in pairs)
+            and all(_is_same(self.graph, *pair) for pair in pairs)
         )
+
+
+def _scaling(graph: Graph, equation: Equation | None) -> tuple[Atom, Atom] | None:
+    """Returns an array and a scalar, if the equation computes their product."""
+    if not equation or (name := equation.primitive.name) not in ("mul", "div"):
+        return None
+    result = equation.outvars[0].aval
+    for source, other in (
+        [equation.invars, equation.invars[::-1]] if name == "mul" else [equation.invars]
+    ):
+        factor = None
+        if name == "mul":
+            factor = next((x.atom for x in copies(graph, other) if x.atom.aval.size == 1), None)
+        elif number := reciprocal(graph, other):
+            factor = core.Literal(np.float32(number), jax.typeof(np.float32(number)))
+        is_alike = (source.aval.shape, source.aval.dtype) == (result.shape, result.dtype)
+        if is_alike and result.dtype.name in FLOATS and factor:
+            return source, factor
+    return None
+
+
+def _is_same(graph: Graph, first: Atom, second: Atom) -> bool:
+    value = constant(graph, first)
+    is_equal = value is not None and value == constant(graph, second)
+    return is_equal or unreshaped(graph, first) is unreshaped(graph, second)
 
 
 def _derivative_scaled(call: Call, follower: Equation | None) -> Call:
     """A derivative multiplied its result by a scale of 1. It takes the new one from `follower`."""
     if "is_scaled" not in call.params:
         return call
-    if follower:
-        return call.followed_by([follower]).changed(
-            is_scaled=True, saving=2 * nbytes(call.results[0])
-        )
-    return call.changed(is_scaled=False)
+    if not follower:
+        return call.changed(is_scaled=False)
+    return call.followed_by([follower]).changed(is_scaled=True, saving=2 * nbytes(call.results[0]))
 
 
 def _stays_on_chip(rows: Rows) -> bool:

@@ -1,40 +1,42 @@
-"""What any operation can absorb. Each operation's rules add to these, and limit them."""
+"""These rules say what any call can absorb. Each operation's subclass extends or limits them."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from jax import lax
 
 from cubek_jax._arch import Device
 from cubek_jax._core import HALVES, Plan, Signature
-from cubek_jax._rewrite.absorb.calls import Call, Operand
+from cubek_jax._rewrite.absorb.calls import Call
 from cubek_jax._rewrite.absorb.traffic import Traffic
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, nbytes
-from cubek_jax._rewrite.views import Arrangement, Strided, is_reshape, sources
+from cubek_jax._rewrite.views import Operand, Strided, is_reshape, sources
 
-type Move = Callable[[Call], Iterable[Call]]  # Gives the rewrites of a call to choose among.
+type Move = Callable[[Call], Iterable[Call]]  # It yields rewrites of a call to choose among.
 
 
 @dataclass(frozen=True)
 class Rules:
     graph: Graph
     traffic: Traffic
-    takes_slices: bool  # Not where the call is split over devices.
+    takes_slices: bool  # A call that is sharded over devices cannot read a slice in place.
 
     def moves(self) -> list[Move]:
+        """Lists the moves in order. After each, the call with the least estimated time is kept."""
         return [self.in_place]
 
-    def with_source(self, call: Call, number: int, atom: Atom, how: Arrangement) -> Call | None:
-        """The call, reading its operand `number` from `atom`; or None if its kernels cannot."""
+    def with_source(self, call: Call, number: int, new: Operand) -> Call | None:
+        """Returns the call with `new` as its operand `number`, or None if no kernel can read it."""
         raise NotImplementedError
 
     def bytes_moved(self, call: Call, plan: Plan, device: Device) -> tuple[int, int] | None:
-        """With the kernel, and with XLA. None if XLA could fuse nothing that is left."""
+        """Counts the kernel's bytes and XLA's, or returns None if XLA could fuse nothing more."""
         return None
 
     def in_place(self, call: Call) -> Iterator[Call]:
-        """All operands at once, since two casts may pay only together, and then each alone."""
+        """Reads operands from their sources: all at once, since two casts may pay only together."""
         numbers = range(len(call.operands))
         alone = {n: x for n in numbers if (x := self._from_source(call, n)) is not call}
         if len(alone) > 1:
@@ -43,10 +45,11 @@ class Rules:
 
     def in_final_order(self, call: Call, number: int = 0) -> Iterator[Call]:
         """Writes a result in the order of a transpose that alone reads it."""
-        axes, chain = call.signature.outputs[number], self.reshapes_after(call, number)
-        last = self.follower(call, chain[-1].outvars[0] if chain else call.results[number])
-        if not (last and last.primitive is lax.transpose_p):
+        if number >= len(call.results) or not (
+            chain := self._chain_to(lax.transpose_p, call, number)
+        ):
             return
+        axes, last = call.signature.outputs[number], chain[-1]
         own = Strided.whole(call.problem.results[number].shape)
         runs = Strided.whole(last.invars[0].aval.shape).transposed(last.params["permutation"]).runs
 
@@ -62,58 +65,49 @@ class Rules:
             outputs[number] = "".join(axes[x] for x in order)
             signature = Signature(call.signature.inputs, outputs[0], tuple(outputs[1:]))
             saving = 2 * nbytes(last.outvars[0]) * self.traffic.is_needed(last.outvars[0])
-            yield call.followed_by([*chain, last], number).changed(
-                signature=signature, saving=saving
-            )
+            yield call.followed_by(chain, number).changed(signature=signature, saving=saving)
 
     def narrowed(self, call: Call) -> Iterator[Call]:
         """Rounds an f32 result as a cast that alone reads it would."""
-        chain = self.reshapes_after(call)
-        last = self.follower(call, chain[-1].outvars[0] if chain else call.results[0])
-        if last and last.primitive is lax.convert_element_type_p:
-            dtype = last.outvars[0].aval.dtype.name
-            if call.problem.out_dtype == "float32" and dtype in HALVES:
-                saving = nbytes(call.results[0]) + nbytes(last.outvars[0])
-                yield call.followed_by([*chain, last]).changed(out_dtype=dtype, saving=saving)
+        if chain := self._chain_to(lax.convert_element_type_p, call, 0):
+            (result,) = chain[-1].outvars
+            if call.problem.out_dtype == "float32" and (dtype := result.aval.dtype.name) in HALVES:
+                saving = nbytes(call.results[0]) + nbytes(result)
+                yield call.followed_by(chain).changed(out_dtype=dtype, saving=saving)
 
     def follower(self, call: Call, atom: Atom) -> Equation | None:
         reader = self.graph.sole_reader(atom)
         return reader if reader and reader.ctx == call.equation.ctx else None
 
-    def reshapes_after(self, call: Call, number: int = 0) -> list[Equation]:
+    def saving(self, old: Atom, new: Atom) -> int:
+        """Counts the bytes that XLA is spared if a call reads `new` in place of `old`."""
+        return self.traffic.to_store(old) - self.traffic.to_store(new)
+
+    def _chain_to(self, primitive: Any, call: Call, number: int) -> list[Equation]:
+        """Lists the reshapes and then the `primitive` that alone read a result, if those do."""
         chain, atom = [], call.results[number]
         while (reader := self.follower(call, atom)) and is_reshape(reader):
             chain.append(reader)
             atom = reader.outvars[0]
-        return chain
-
-    def saving(self, old: Atom, new: Atom) -> int:
-        """XLA's traffic, if a call reads `new` in place of `old`."""
-        return self.traffic.to_store(old) - self.traffic.to_store(new)
+        return [*chain, reader] if reader and reader.primitive is primitive else []
 
     def _from_source(self, call: Call, number: int) -> Call:
-        operand, axes = call.operands[number], call.signature.inputs[number]
-        if call.problem.slice_of(number) or not axes:
+        old = call.operands[number]
+        if old.part or not old.axes:
             return call
-        for source in sources(self.graph, operand.atom, operand.shape):
-            how = source.arranged(axes)
-            if not how or (how.part and not self.takes_slices):
+        others = "".join(x.axes for n, x in enumerate(call.operands) if n != number)
+        for source in sources(self.graph, old.atom, old.shape):
+            new = source.as_operand(old.axes)
+            if not new or (new.part and not self.takes_slices):
                 continue
-            if (how.axes, how.part, source.atom.aval.dtype) == (axes, None, operand.aval.dtype):
+            if (new.axes, new.part, new.dtype) == (old.axes, None, old.dtype):
                 break
-            # An axis that no operand has would have no size.
-            others = [x for n, x in enumerate(call.signature.inputs) if n != number]
-            is_sized = set(axes) <= set(how.axes).union(*others)
-            if is_sized and (changed := self.with_source(call, number, source.atom, how)):
-                return changed.changed(saving=self.saving(operand.atom, source.atom))
+            is_sized = set(old.axes) <= set(new.axes + others)  # Each axis needs an operand.
+            if is_sized and (changed := self.with_source(call, number, new)):
+                return changed.changed(saving=self.saving(old.atom, new.atom))
         return call
 
 
-def reading(call: Call, number: int, atom: Atom, how: Arrangement) -> Call:
-    return call.with_operand(number, Operand(atom, how.whole), how.axes, how.part)
-
-
-def is_exact(atom: Atom, operand: Operand) -> bool:
-    """Whether `atom` has the operand's dtype, or one that a kernel widens to it anyway."""
-    source, target = atom.aval.dtype.name, operand.aval.dtype.name
+def is_exact(source: str, target: str) -> bool:
+    """Says whether the dtypes are equal, or a kernel would widen `source` to `target` anyway."""
     return source == target or (source in HALVES and target == "float32")

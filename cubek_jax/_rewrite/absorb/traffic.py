@@ -1,31 +1,22 @@
-"""Which arrays XLA would keep in device memory in any case, and the bytes behind the others."""
+"""Estimates which arrays XLA would store in device memory, and the bytes that it would move."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cubek_jax._rewrite.graph import (
-    VIEWS,
-    Atom,
-    Equation,
-    Graph,
-    fuses,
-    is_fused,
-    is_variable,
-    nbytes,
-)
-from cubek_jax._rewrite.views import Strided, sources
+from cubek_jax._rewrite.graph import Atom, Equation, Graph, fuses, is_fused, is_variable, nbytes
+from cubek_jax._rewrite.views import contiguous_start, sources
 from cubek_jax._runtime.define import OPERATIONS
 from cubek_jax._runtime.hlo.slices import ALIGNMENT
 
-_DEEPEST = 8  # How far a fusion is followed.
+_DEEPEST = 8  # A fusion is followed for this many equations.
 
 
 @dataclass(frozen=True)
 class Traffic:
     graph: Graph
-    needs_memory: Callable[[Equation], bool]  # For the operands of one of our calls.
+    needs_memory: Callable[[Equation], bool]  # It says if a call of ours needs stored operands.
 
     def is_stored(self, atom: Atom) -> bool:
         equation = self.graph.producer(atom)
@@ -34,14 +25,14 @@ class Traffic:
         return _is_free(equation, atom) and self.is_stored(equation.invars[0])
 
     def is_needed(self, atom: Atom) -> bool:
-        """Whether what reads `atom` wants it in memory."""
+        """Says whether any reader of `atom` needs it in memory."""
         readers, equation = self.graph.readers(atom), self.graph.producer(atom)
         if len(readers) > 1 and equation and self._joins_arrays(equation):
             return True  # XLA does not repeat that work in each reader.
         return any(self._needs(reader) for reader in readers)
 
     def leaves(self, atom: Atom) -> dict[Atom, int]:
-        """The stored arrays that XLA computes `atom` from, and the bytes that it reads of each."""
+        """Maps each stored array that XLA computes `atom` from to the bytes that it reads of it."""
         found: dict[Atom, int] = {}
         level = {atom: atom.aval.size} if is_variable(atom) else {}
         for depth in range(_DEEPEST + 1):
@@ -56,12 +47,15 @@ class Traffic:
             level = deeper
         return found
 
+    def to_read(self, atom: Atom) -> int:
+        return sum(self.leaves(atom).values())
+
     def to_store(self, atom: Atom) -> int:
-        """The bytes that XLA moves to have `atom` in memory for a kernel."""
-        return 0 if self.is_stored(atom) else nbytes(atom) + sum(self.leaves(atom).values())
+        """Counts the bytes that XLA moves to have `atom` in memory for a kernel."""
+        return 0 if self.is_stored(atom) else nbytes(atom) + self.to_read(atom)
 
     def is_read_after(self, atom: Atom, result: Atom) -> bool:
-        """Whether elementwise work joins `result` with `atom` again, as a norm does."""
+        """Says whether elementwise work joins `result` with `atom` again, as a norm does."""
         level = {result}
         for _ in range(_DEEPEST):
             readers = {x for each in level for x in self.graph.readers(each) if x and is_fused(x)}
@@ -88,22 +82,14 @@ class Traffic:
     def _joins_arrays(self, equation: Equation) -> bool:
         size = equation.outvars[0].aval.size
         large = {x for x in equation.invars if is_variable(x) and x.aval.size == size}
-        return len({x for x in large if not self._is_repeat(x)}) > 1
-
-    def _is_repeat(self, atom: Atom) -> bool:
-        return sources(self.graph, atom, atom.aval.shape)[0].atom.aval.size < atom.aval.size
+        return sum(sources(self.graph, x)[0].atom.aval.size >= size for x in large) > 1
 
 
 def _is_free(equation: Equation, result: Atom) -> bool:
-    """Whether a kernel can be given `result` with no copy: a reshape, or an aligned slice."""
-    name = equation.primitive.name
-    if name not in {*VIEWS, "dynamic_slice"} or not is_fused(equation):
-        return False
-    source = equation.invars[0].aval
-    if name == "dynamic_slice":  # Of whole rows, as `_runtime/slices.py` wants.
+    """Says whether a kernel can be given `result` with no copy: a reshape, or an aligned slice."""
+    if equation.primitive.name == "dynamic_slice" and is_fused(equation):
+        source = equation.invars[0].aval  # `hlo/slices.py` can prove only whole rows aligned.
         row_bytes = math.prod(source.shape[1:]) * source.dtype.itemsize
         return source.shape[1:] == result.aval.shape[1:] and row_bytes % ALIGNMENT == 0
-    view = Strided.whole(source.shape).after(equation, result)
-    is_in_order = view and view.runs == Strided.whole(view.shape).runs
-    is_aligned = view and view.offset * source.dtype.itemsize % ALIGNMENT == 0
-    return bool(is_in_order and is_aligned) and source.dtype == result.aval.dtype
+    start = contiguous_start(equation, result)
+    return start is not None and start * result.aval.dtype.itemsize % ALIGNMENT == 0

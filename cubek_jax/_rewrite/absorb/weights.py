@@ -1,4 +1,4 @@
-"""What the operations with a weight absorb: its transpose, and a gate's gradient after a matmul."""
+"""Operations with a weight absorb its transpose, and a matmul absorbs a gate's gradient."""
 
 import functools
 
@@ -9,26 +9,23 @@ from cubek_jax._ops.gated_linear.primitive import gate_gradient_p, matmul_and_ga
 from cubek_jax._ops.gated_linear.reference import GateGradient
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._rewrite.absorb.calls import Call, Site
-from cubek_jax._rewrite.absorb.rules import Move, Rules, reading
-from cubek_jax._rewrite.graph import Atom, Graph
-from cubek_jax._rewrite.views import Arrangement
+from cubek_jax._rewrite.absorb.rules import Move, Rules
+from cubek_jax._rewrite.graph import Graph
+from cubek_jax._rewrite.views import Operand
 
 
 class TransposeRules(Rules):
     """Operands are read, and gradients written, in any order of their axes."""
 
-    def with_source(self, call: Call, number: int, atom: Atom, how: Arrangement) -> Call | None:
-        is_permuted = sorted(how.axes) == sorted(call.signature.inputs[number]) and not how.part
-        is_taken = is_permuted and atom.aval.dtype == call.operands[number].aval.dtype
-        return reading(call, number, atom, how) if is_taken else None
+    def with_source(self, call: Call, number: int, new: Operand) -> Call | None:
+        old = call.operands[number]
+        is_taken = sorted(new.axes) == sorted(old.axes) and not new.part and new.dtype == old.dtype
+        return call.with_operand(number, new) if is_taken else None
 
 
 class GradientRules(TransposeRules):
     def moves(self) -> list[Move]:
-        return [self.in_place, *(functools.partial(self._reordered, at) for at in (0, 1))]
-
-    def _reordered(self, number: int, call: Call) -> list[Call]:
-        return list(self.in_final_order(call, number)) if number < len(call.results) else []
+        return [self.in_place, *(functools.partial(self.in_final_order, number=n) for n in (0, 1))]
 
 
 def join_gate_gradients(graph: Graph, site: Site) -> None:

@@ -8,7 +8,8 @@ from jax import lax
 
 from cubek_jax._rewrite.recognise.conditions import Condition
 from cubek_jax._rewrite.recognise.matching import Match, NotFusedError
-from cubek_jax._rewrite.recognise.values import UNIT, Value
+from cubek_jax._rewrite.recognise.values import Value
+from cubek_jax._rewrite.views import UNIT
 from cubek_jax._runtime.frontend.arguments import broadcast, conform, spec_of
 
 

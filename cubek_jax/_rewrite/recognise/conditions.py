@@ -168,7 +168,7 @@ def _record(rec: Recorder, trail: Trail, value: Value, sides: tuple[str, str], r
 def _counted_along(trail: Trail, value: Value, name: str) -> str | None:
     if name == "iota":
         return value.axes[trail.producer(value).params["dimension"]]
-    array = trail.known(value) if len(value.axes) == 1 else None
+    array = trail.known(value.atom) if len(value.axes) == 1 else None
     return value.axes if array is not None and (array == np.arange(len(array))).all() else None
 
 

@@ -16,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cubek_jax._rewrite.recognise.conditions import Condition
-from cubek_jax._rewrite.recognise.values import Value
+from cubek_jax._rewrite.recognise.values import CAST, Value
 
-CAST = "convert_element_type"
 OPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     "div": operator.truediv,

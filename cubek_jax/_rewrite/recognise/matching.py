@@ -6,13 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cubek_jax._core import FLOATS, Signature
+from cubek_jax._core import FLOATS
 from cubek_jax._ops.attention.problem import MAX_HEAD_DIM
-from cubek_jax._ops.matmul.api import signature_of
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, has_fixed_shape, is_variable
 from cubek_jax._rewrite.recognise.conditions import Condition, conjuncts, two_valued
 from cubek_jax._rewrite.recognise.logits import (
-    CAST,
     OPS,
     Masked,
     Node,
@@ -22,7 +20,8 @@ from cubek_jax._rewrite.recognise.logits import (
     arrays_in,
     masks_in,
 )
-from cubek_jax._rewrite.recognise.values import Trail, Value, labelled
+from cubek_jax._rewrite.recognise.matmuls import signature_of
+from cubek_jax._rewrite.recognise.values import CAST, Trail, Value, labelled
 
 _DIM = "D"
 _SEARCH_DEPTH, _MAX_STEPS = 4, 16  # After the softmax, and before it.
@@ -57,7 +56,7 @@ def match(trail: Trail, equation: Equation) -> Match | None:
     """The attention that ends in this `dot_general`, or None if neither operand is a softmax."""
     if not all(map(has_fixed_shape, equation.invars)):
         return None
-    signature = _signature(equation)
+    signature = signature_of(equation)
     operands = list(map(labelled, equation.invars, signature.inputs))
     summed = operands[0].letters - set(signature.output)
     if len(summed) != 1:
@@ -70,11 +69,6 @@ def match(trail: Trail, equation: Equation) -> Match | None:
     if any(_resembles_a_softmax(trail.graph, x.atom) for x in operands):
         raise NotFusedError("its weights are not exp(x) / sum(exp(x)) along the keys")
     return None
-
-
-def _signature(equation: Equation) -> Signature:
-    lhs, rhs = (x.aval.ndim for x in equation.invars)
-    return signature_of(lhs, rhs, equation.params["dimension_numbers"])
 
 
 def _softmax_behind(
@@ -224,7 +218,7 @@ def _completed(
     if not set(summed) <= set(weights.kept):
         raise NotFusedError("its softmax sums over other keys than its mask leaves")
     node = _masked(summed, -math.inf, node)
-    first, signature = trail.producer(scores), _signature(trail.producer(scores))
+    first, signature = trail.producer(scores), signature_of(trail.producer(scores))
     letters = dict(zip(signature.output, scores.axes, strict=True))
     factors = (
         labelled(atom, "".join(letters.get(c, _DIM) for c in axes))

@@ -26,7 +26,7 @@ from cubek_jax._rewrite.recognise.axes import Axes
 from cubek_jax._rewrite.recognise.logits import Interval, Node, Scores
 from cubek_jax._rewrite.recognise.matching import Match, NotFusedError
 from cubek_jax._rewrite.recognise.operands import Forms, Operands
-from cubek_jax._rewrite.recognise.values import Trail, Value
+from cubek_jax._rewrite.recognise.values import CAST, Trail, Value
 from cubek_jax._runtime.notes import noted
 
 _HIGHEST_FILL = -1000  # A mask that leaves more of an ordinary logit is not worth the check.
@@ -193,7 +193,7 @@ def _unwidened(trail: Trail, match: Match) -> Sequence[Value]:
     """The query, key and value before they were widened, if all had the result's 16-bit dtype."""
     given = match.query, match.key, match.value
     narrow = [
-        y[0] if name == logits.CAST and x.dtype == jnp.float32 else x
+        y[0] if name == CAST and x.dtype == jnp.float32 else x
         for x, (name, y) in zip(given, map(trail.step, given), strict=True)
     ]
     is_narrow = all(

@@ -1,4 +1,4 @@
-"""A call that can be transposed in the operands that it is linear in, though its steps cannot.
+"""Defines a call that JAX can transpose in its linear operands, though its steps cannot be.
 
 Attention is linear in its values. But the logsumexp comes from the same primitive, so JAX takes
 whatever is computed from that to depend on the values too.
@@ -12,7 +12,6 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from cubek_jax._compat.sharding import as_in_shard_map
-from cubek_jax._rewrite.graph import Equation, inlined
 
 transposable_p = core.Primitive("cubek_transposable")
 
@@ -20,13 +19,6 @@ transposable_p = core.Primitive("cubek_transposable")
 def transposable(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     """Calls `function`, which must close over no traced array."""
     return transposable_p.bind(*arrays, jaxpr=jax.make_jaxpr(function)(*arrays))
-
-
-def opened(equation: Equation) -> list[Equation]:
-    """The equations inside such a call, or any other equation by itself."""
-    if equation.primitive is not transposable_p or equation.params["jaxpr"].constvars:
-        return [equation]
-    return inlined(equation.params["jaxpr"], equation.invars, equation.outvars, equation)
 
 
 def _run(*arrays: jax.Array, jaxpr: Any) -> jax.Array:

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from cubek_jax._core import FLOATS
-from cubek_jax._rewrite.graph import Atom, Equation, Graph, is_variable
+from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, is_variable
+from cubek_jax._rewrite.views import UNIT, axes_before
 
-UNIT = "."  # Stands for an axis of size 1.
-
-_VIEWS = "transpose", "broadcast_in_dim", "reshape", "squeeze"
-_SAME_VALUES = "copy", "name", "sharding_constraint", "pvary", "reshard"
+CAST = "convert_element_type"
+# Derivatives are still to be taken, so `stop_gradient` counts as work. Shardings are ignored.
+_VIEWS = VIEWS - {CAST, "slice", "split", "stop_gradient"}
+_VIEWS |= {"sharding_constraint", "pvary", "reshard"}
 _FOLDED: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
     **{"neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "log": np.log},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "not": lambda x: x == 0,
     "select_n": lambda which, *cases: cases[int(np.clip(which, 0, len(cases) - 1))],
-    **dict.fromkeys(["convert_element_type", "stop_gradient"], np.asarray),
+    **dict.fromkeys([CAST, "stop_gradient"], np.asarray),
 }
 _WHOLE = 2**31  # An integer under this size is folded, since a float then holds it exactly.
 
@@ -43,29 +44,31 @@ class Value(NamedTuple):
 
 
 def labelled(atom: Atom, axes: str) -> Value:
-    """`axes` are those of a result that `atom` broadcasts to."""
+    """Names `atom`'s axes from those of a result that it broadcasts to."""
     pairs = zip(axes, atom.aval.shape, strict=False)
     return Value(atom, "".join(UNIT if size == 1 else c for c, size in pairs))
 
 
 class Trail:
+    """Answers questions about where a graph's values come from."""
+
     def __init__(self, graph: Graph, constants: Mapping[Any, Any]) -> None:
         self.graph, self._constants = graph, constants
-        self._numbers: dict[Atom, float] = {}  # Folded in order, so that no search goes deep.
+        self._numbers: dict[Atom, float] = {}  # Folding in order avoids a deep recursion.
         for equation in graph.equations:
             if (number := self._folded(equation)) is not None:
                 self._numbers[equation.outvars[0]] = number
 
     def source(self, value: Value, *, casts: bool = False) -> Value:
-        """What `value` is a view of. With `casts`, it may also have had another float dtype."""
-        while equation := self.graph.producer(value.atom):
-            if (axes := _axes_before(equation, value.axes, casts)) is None:
+        """Returns what `value` is a view of. With `casts`, that may have another float dtype."""
+        while (equation := self.graph.producer(value.atom)) and _is_view(equation, casts):
+            if (axes := axes_before(equation, value.axes)) is None:
                 break
             value = labelled(equation.invars[0], axes)
         return value
 
     def step(self, value: Value, *, casts: bool = False) -> tuple[str, list[Value]]:
-        """The primitive that made `value`, and its operands if they all broadcast to it."""
+        """Returns the primitive that made `value`, and its operands if they all broadcast to it."""
         value = self.source(value, casts=casts)
         if not (equation := self.graph.producer(value.atom)):
             return "", []
@@ -73,30 +76,27 @@ class Trail:
         operands = [labelled(x, value.axes) for x in equation.invars] if fits else []
         return equation.primitive.name, operands
 
-    def producer(self, value: Value, *, casts: bool = False) -> Equation:
-        return self.graph.producer(self.source(value, casts=casts).atom)
-
-    def known(self, value: Value) -> np.ndarray | None:
-        """The array itself, if the function closed over it and it is not traced."""
-        return self._known(value.atom)
+    def producer(self, value: Value) -> Equation:
+        return self.graph.producer(self.source(value).atom)
 
     def constant(self, value: Value) -> float | None:
-        """The one number that fills `value`, if that is known."""
+        """Returns the one number that fills `value`, if that is known."""
         return self._number(value.atom)
 
     def _number(self, atom: Atom) -> float | None:
         if is_variable(atom) and atom in self._numbers:
             return self._numbers[atom]
-        array = self._known(atom) if all(n == 1 for n in atom.aval.shape) else None
+        array = self.known(atom) if all(n == 1 for n in atom.aval.shape) else None
         return None if array is None else _as_number(array.item(), atom.aval.dtype)
 
     def _folded(self, equation: Equation) -> float | None:
         name = equation.primitive.name
-        if name in (*_VIEWS, *_SAME_VALUES):
+        if name in _VIEWS:
             return self._number(equation.invars[0])
         return fold(equation, list(map(self._number, equation.invars))) if name in _FOLDED else None
 
-    def _known(self, atom: Atom) -> np.ndarray | None:
+    def known(self, atom: Atom) -> np.ndarray | None:
+        """Returns the array itself, if the function closed over it and it is not traced."""
         array = self._constants.get(atom) if is_variable(atom) else atom.val
         if array is None or isinstance(array, jax.core.Tracer):
             return None
@@ -106,7 +106,7 @@ class Trail:
 
 
 def fold(equation: Equation, numbers: Sequence[float | None]) -> float | None:
-    """The result of an elementwise equation on these numbers, if it is sure to be XLA's too."""
+    """Computes an elementwise equation on these numbers, if XLA is sure to get the same."""
     name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
     if name not in _FOLDED or None in numbers:
         return None
@@ -134,19 +134,8 @@ def _broadcasts(shape: tuple[Any, ...], to: tuple[Any, ...]) -> bool:
     return len(shape) in (0, len(to)) and all(n in (1, m) for n, m in zip(shape, to, strict=False))
 
 
-def _axes_before(equation: Equation, axes: str, casts: bool) -> str | None:
-    """The letters of a view's operand; None for any other equation."""
-    name, params = equation.primitive.name, equation.params
-    if name == "transpose":
-        return "".join(axes[params["permutation"].index(at)] for at in range(len(axes)))
-    if name == "broadcast_in_dim":
-        return "".join(axes[at] for at in params["broadcast_dimensions"])
-    if name in ("reshape", "squeeze") and (name == "squeeze" or params["dimensions"] is None):
-        before, after = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
-        letters = iter(axes.replace(UNIT, ""))
-        is_view = [n for n in before if n != 1] == [n for n in after if n != 1]
-        return "".join(UNIT if n == 1 else next(letters) for n in before) if is_view else None
-    if name == "convert_element_type":
-        dtypes = {x.aval.dtype.name for x in (*equation.invars, *equation.outvars)}
-        return axes if len(dtypes) == 1 or (casts and dtypes <= set(FLOATS)) else None
-    return axes if name in _SAME_VALUES else None
+def _is_view(equation: Equation, casts: bool) -> bool:
+    if equation.primitive.name != CAST:
+        return equation.primitive.name in _VIEWS
+    dtypes = {x.aval.dtype.name for x in (*equation.invars, *equation.outvars)}
+    return len(dtypes) == 1 or (casts and dtypes <= set(FLOATS))

@@ -1,15 +1,12 @@
-"""Walks a program, and gives each of our calls the neighbours that it is estimated to gain by."""
+"""This pass gives each of our calls the neighbours that it is estimated to gain by."""
 
 import math
-import weakref
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jax.extend import core
 from jax.extend.core import Primitive
 
 from cubek_jax._compat.lowering import ModuleFacts
-from cubek_jax._compat.tracing import CONTAINERS
 from cubek_jax._core import Inferred
 from cubek_jax._ops.attention.primitive import attention_p, gradient_p
 from cubek_jax._ops.cross_entropy.primitive import cross_entropy_gradient_p, cross_entropy_p
@@ -26,8 +23,9 @@ from cubek_jax._rewrite.absorb.rows import ReduceRules, RowRules, SoftmaxRules, 
 from cubek_jax._rewrite.absorb.rules import Rules
 from cubek_jax._rewrite.absorb.traffic import Traffic
 from cubek_jax._rewrite.absorb.weights import GradientRules, TransposeRules, join_gate_gradients
-from cubek_jax._rewrite.graph import Equation, Graph, inline_views
-from cubek_jax._rewrite.recognise.transposable import opened
+from cubek_jax._rewrite.graph import VIEWS, Equation, Graph, body_of, is_made_of, opened
+from cubek_jax._rewrite.recognise.transposable import transposable_p
+from cubek_jax._rewrite.walk import Pass
 from cubek_jax._runtime.execution.executors import Xla
 from cubek_jax._runtime.execution.settings import default_settings
 from cubek_jax._runtime.target import Target, target_of, without_kernels
@@ -46,21 +44,20 @@ _RULES: dict[Primitive, type[Rules]] = {
     cross_entropy_gradient_p: GradientRules,
     ragged_dot_p: GradientRules,
 }
-_MARGIN = 1.05  # The most bytes that `"auto"` lets a kernel move, as a multiple of XLA's.
-
-# So that a function that JAX traced once stays one function. None stands for "unchanged".
-_rewritten: weakref.WeakKeyDictionary[Any, dict[Site, Any]] = weakref.WeakKeyDictionary()
+_MARGIN = 1.05  # `"auto"` lets a kernel move at most this many times the bytes that XLA would.
 
 
-def fused(jaxpr: Any, site: Site) -> Any:
-    known = _rewritten.setdefault(jaxpr, {})
-    if site not in known:
-        equations = [_with_fused_bodies(x, site) for each in jaxpr.eqns for x in opened(each)]
-        if any(_may_gain(x, site) for x in equations):
-            with default_settings():
-                equations = _fused_equations(Graph(equations, jaxpr.outvars), site)
-        known[site] = None if equations == list(jaxpr.eqns) else jaxpr.replace(eqns=equations)
-    return jaxpr if known[site] is None else known[site]
+@dataclass(frozen=True)
+class Fusion(Pass):
+    site: Site
+
+    def edit(self, jaxpr: Any) -> list[Equation]:
+        inlined = (opened(x) if x.primitive is transposable_p else [x] for x in jaxpr.eqns)
+        equations = [self.enter(x) for each in inlined for x in each]
+        if not any(_may_gain(x, self.site) for x in equations):
+            return equations
+        with default_settings():
+            return _fused_equations(Graph(equations, jaxpr.outvars), self.site)
 
 
 def for_module(jaxpr: Any, module: ModuleFacts) -> Any:
@@ -70,23 +67,7 @@ def for_module(jaxpr: Any, module: ModuleFacts) -> Any:
     if module.platforms[0] in ("cuda", "gpu"):
         gpus = (x for x in module.devices if x.platform in ("gpu", "cuda"))
         target = next(map(target_of, gpus), None)
-    return fused(jaxpr, Site(target, module.device_count, module.is_export))
-
-
-def _with_fused_bodies(equation: Equation, site: Site) -> Equation:
-    if equation.primitive.name not in CONTAINERS:
-        return equation
-
-    def rewritten(value: Any) -> Any:
-        if isinstance(value, core.Jaxpr):
-            return fused(value, site)
-        is_branches = type(value) is tuple and value and isinstance(value[0], core.Jaxpr)
-        branches = tuple(map(rewritten, value)) if is_branches else value
-        return branches if is_branches and branches != value else value
-
-    params = {name: rewritten(value) for name, value in equation.params.items()}
-    is_same = all(params[name] is value for name, value in equation.params.items())
-    return equation if is_same else equation.replace(params=params)
+    return Fusion(Site(target, module.device_count, module.is_export))(jaxpr)
 
 
 def _may_gain(equation: Equation, site: Site) -> bool:
@@ -107,7 +88,7 @@ def _runs_a_kernel(equation: Equation, site: Site) -> bool:
 
 def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     join_gradients(graph, site)
-    inline_views(graph)
+    _inline_views(graph)
     widen_after_barriers(graph)
     traffic = Traffic(graph, needs_memory=lambda equation: False)
     # Masked scales go last. A softmax that took one over would skip any cast that it had absorbed.
@@ -122,19 +103,31 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     traffic = Traffic(graph, needs_memory=_needs_memory)
     for equation in graph.equations:
         if equation in graph and _runs_a_kernel(equation, site) and _may_use_xla(equation):
-            _leave_to_xla(
-                _RULES[equation.primitive](graph, traffic, False), Call.of(equation), site
-            )
+            rules = _RULES[equation.primitive](graph, traffic, takes_slices=False)
+            _leave_to_xla(rules, Call.of(equation), site)
     join_gate_gradients(graph, site)
     assert graph.is_in_order
     return graph.equations
+
+
+def _inline_views(graph: Graph) -> None:
+    """Inlines the calls that only rearrange an array, as `jnp.repeat` does."""
+    for equation in graph.equations:
+        body = equation.primitive.name == "jit" and equation in graph and body_of(equation)
+        if (
+            body
+            and body.eqns
+            and body.outvars == body.eqns[-1].outvars
+            and is_made_of(equation, VIEWS)
+        ):
+            graph.replace([equation], opened(equation))
 
 
 def _absorbing(rules: Rules, original: Call, site: Site) -> Call | None:
     call = original
     for move in rules.moves():
         call = min([call, *move(call)], key=site.seconds)
-    # What was timed stays as it was timed.
+    # A call that was tuned keeps the form in which it was timed.
     is_timed = site.is_tuned(original) and not site.is_tuned(call)
     return None if call is original or is_timed else call
 
@@ -145,7 +138,7 @@ def _may_use_xla(equation: Equation) -> bool:
 
 
 def _needs_memory(equation: Equation) -> bool:
-    """Whether a call wants its operands in memory, whatever they cost."""
+    """Says whether a call will want its operands in memory, whatever that costs."""
     is_memory_bound = issubclass(_RULES.get(equation.primitive, Rules), RowRules)
     return not (is_memory_bound and _may_use_xla(equation))
 
@@ -153,10 +146,9 @@ def _needs_memory(equation: Equation) -> bool:
 def _leave_to_xla(rules: Rules, call: Call, site: Site) -> None:
     counts = rules.bytes_moved(call, site.plan(call), site.target_of(call.equation).device)
     if counts and counts[0] > counts[1] * _MARGIN and not site.is_tuned(call):
-        ours, theirs = (f"{count:,} bytes" for count in counts)
         reason = (
-            f"it fuses the call's neighbours and moves {theirs}, where the kernel would move {ours}"
+            f"it fuses the call's neighbours and moves {counts[1]:,} bytes, "
+            f"where the kernel would move {counts[0]:,} bytes"
         )
-        placement = replace(call.params["placement"], executor=Xla(reason))
-        params = {**call.params, "placement": placement}
-        rules.graph.replace([call.equation], [call.equation.replace(params=params)])
+        call = call.changed(placement=replace(call.params["placement"], executor=Xla(reason)))
+        rules.graph.replace([call.equation], [call.equation.replace(params=call.params)])
