@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
-from cubek_jax._cli import bench, check, output, plan, plan_calls, tune
+from cubek_jax._cli import bench, check, output, plan, plan_arguments, tune
 from cubek_jax._cli.arguments import add_device, positive_integer, seconds
 from cubek_jax._cli.pool import runs
+from cubek_jax._core import ITEMSIZE
 
 _SUMMARIES = {
     "check": "compare every kernel family with float64, on the GPU or else on the CPU",
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     use_cpu_without_a_driver()
     try:
         if (command := vars(arguments).pop("command")) == "plan":
-            return plan.main(arguments)
+            return plan.main(**vars(arguments))
         module = {"check": check, "bench": bench, "tune": tune}[command]
         return module.main(runs.Options(**vars(arguments)))
     except output.UsageError as error:
@@ -43,11 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     checking, timing, planning, tuning = (
-        # A flag that is not given is left out, and so takes its default from `runs.Options`.
+        # A flag that is not given is left out, and so takes the command's own default.
         commands.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS)
         for name, text in _SUMMARIES.items()
     )
-    plan_calls.add_operations(planning)
+    _add_plan_arguments(planning)
     hang = (
         f"count a running call as hung after this long (default: {runs.GPU_RUN_SECONDS:g} on a "
         f"GPU, {runs.COMPILE_SECONDS:g} on a CPU); several timed calls in a row get more"
@@ -80,8 +81,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = plan_arguments.HELP
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    flag, names = parser.add_argument, plan.operations()
+    flag("operation", choices=[*names, *plan.ALIASES], metavar="OPERATION", help="%(choices)s")
+    flag("words", nargs="+", metavar="ARGUMENT", help="sizes or arguments, as shown below")
+    add_device(parser, "the GPU to plan for (default: h100)")
+    flag("--gradients", **_SWITCH, help="plan the backward pass too")
+    flag("--dtype", choices=ITEMSIZE, metavar="DTYPE", help="goes with sizes (default: bfloat16)")
+    flag("--precision", choices=("default", "highest"))
+    flag("--op", choices=names, metavar="NAME", help="the kind of reduce or softmax")
+    flag("--axis", type=int, help="the axis of a reduction or softmax (default: the last)")
+    flag("--batch", type=positive_integer, help="give matmul this many pairs of matrices")
+    flag("--keys", type=positive_integer, help="give attention this many keys")
+    flag("--key-heads", type=positive_integer, help="give attention this many key heads")
+    flag("--causal", **_SWITCH, dest="is_causal", help="make attention causal")
+
+
 def use_cpu_without_a_driver() -> None:
-    """With no GPU, JAX's CUDA plugin prints a traceback and cannot compile, unless told this."""
+    """Selects the CPU if there is no GPU, or JAX's CUDA plugin would fail with a traceback."""
     has_driver = shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()
     if not has_driver and not os.environ.get("JAX_PLATFORMS"):
         os.environ["JAX_PLATFORMS"] = "cpu"  # Worker processes inherit this.

@@ -1,8 +1,8 @@
 """`cubek-jax plan` shows the blueprint for a call, the runners-up, and why others were refused."""
 
-import argparse
-import functools
-from collections.abc import Iterator
+import inspect
+from argparse import ArgumentTypeError
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import Device, device_named
+from cubek_jax._cli import plan_arguments
 from cubek_jax._cli.output import UsageError, say
 from cubek_jax._runtime.execution.executors import EXECUTORS
 from cubek_jax._runtime.placement import Placement
@@ -18,51 +19,64 @@ from cubek_jax._runtime.target import Target
 from cubek_jax._tuning.candidates import candidates
 
 _SHOWN = 5
+ALIASES = {"attention": "dot_product_attention", "reduce": "sum"}
 
 
-def main(options: argparse.Namespace) -> int:
-    device = device_named(options.device or "h100")
+def operations() -> list[str]:
+    """Returns the names of the public operations, which are the functions that take a strategy."""
+    functions = inspect.getmembers(ck, inspect.isfunction)
+    return [name for name, f in functions if "strategy" in inspect.signature(f).parameters]
+
+
+def main(
+    operation: str,
+    words: Sequence[str],
+    *,
+    op: str | None = None,
+    dtype: str = "bfloat16",
+    device: str = "h100",
+    gradients: bool = False,
+    **keywords: Any,
+) -> int:
+    """Takes the command's flags. Those that it does not name describe the call."""
+    if op and operation not in ("reduce", "softmax"):
+        raise UsageError("--op goes with `plan reduce` and `plan softmax`.")
+    name, gpu = op or ALIASES.get(operation, operation), device_named(device)
     try:
+        positional = plan_arguments.parse(name, words, dtype, keywords)
         with ck.implementation("auto"):
-            calls = _traced(options.build_call(options), options, device)
-    except (ValueError, TypeError, IndexError) as error:
-        raise UsageError(f"cubek-jax plan {options.operation}: {error}") from None
+            calls = _traced(getattr(ck, name), (positional, keywords), gradients, gpu)
+    except (ValueError, TypeError, IndexError, NotImplementedError, ArgumentTypeError) as error:
+        raise UsageError(f"cubek-jax plan {operation}: {error}") from None
     for call in calls:
-        say("\n".join(_lines(call, device)) + "\n")
+        say("\n".join(_lines(call, gpu)) + "\n")
     if not calls:
         say("This call needs no kernel, so XLA runs all of it.")
-    caveat = "Every time is an estimate, and within 3% the simpler blueprint wins."
-    say(f"Planned for {device}. {caveat}")
+    say(f"Planned for {gpu}. Every time is an estimate, and within 3% the simpler blueprint wins.")
     return 0
 
 
-def _traced(
-    call: functools.partial[Any], options: argparse.Namespace, device: Device
-) -> list[_explain.Call]:
-    """Traces `call`, with a tracer in place of each `ShapeDtypeStruct` among its arguments."""
-    arguments: dict[Any, Any] = dict(enumerate(call.args)) | call.keywords
-    arrays = {key: x for key, x in arguments.items() if isinstance(x, jax.ShapeDtypeStruct)}
+def _traced(function: Any, arguments: Any, gradients: bool, device: Device) -> list[_explain.Call]:
+    """Traces `function`, with a tracer in place of each `ShapeDtypeStruct` in `arguments`."""
+    leaves, tree = jax.tree.flatten(arguments)
+    arrays = {at: x for at, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
 
-    def run(*tracers: jax.Array) -> Any:
-        given = arguments | dict(zip(arrays, tracers, strict=True))
-        positional = [given.pop(at) for at in range(len(call.args))]
-        return call.func(*positional, **given)
+    def run(tracers: dict[int, jax.Array]) -> Any:
+        positional, keywords = jax.tree.unflatten(
+            tree, (dict(enumerate(leaves)) | tracers).values()
+        )
+        return function(*positional, **keywords)
 
-    def trained(*tracers: jax.Array) -> Any:
-        # A quantised weight or KV cache has a dtype of its own, and gets no gradient.
-        return run(*(x if x.dtype == options.dtype else jax.lax.stop_gradient(x) for x in tracers))
-
-    def with_gradients(*tracers: jax.Array) -> Any:
-        result, pullback = jax.vjp(trained, *tracers)
-        if not all(jnp.issubdtype(x, jnp.floating) for x in (options.dtype, result.dtype)):
-            raise TypeError(
-                f"--gradients needs floats, but this call takes {options.dtype} "
-                f"and returns {result.dtype}"
-            )
+    def with_gradients(tracers: dict[int, jax.Array]) -> Any:
+        # Among wider arrays, one of a byte is a quantised weight or KV cache, with no gradient.
+        trained = {at: x for at, x in tracers.items() if x.dtype.itemsize > 1} or tracers
+        result, pullback = jax.vjp(lambda trained: run(tracers | trained), trained)
+        if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(result)):
+            raise TypeError("--gradients needs floats, but this call returns other numbers")
         return result, pullback(result)
 
-    function = with_gradients if options.gradients else run
-    return _explain.calls_of(function, list(arrays.values()), Target(device, assumes_tuning=True))
+    traced = with_gradients if gradients else run
+    return _explain.calls_of(traced, [arrays], Target(device, assumes_tuning=True))
 
 
 def _lines(call: _explain.Call, device: Device) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """`cubek-jax plan` plans every public operation, for every described GPU, with no GPU."""
 
 import inspect
+import shlex
 from unittest import mock
 
 import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import DEVICES
+from cubek_jax._cli import plan_arguments
 from cubek_jax._cli.main import main
 
 # Every public function that takes a strategy is an operation.
@@ -18,8 +20,8 @@ OPERATIONS = [
 ]
 SIZES = {
     **dict.fromkeys(("matmul", "linear", "gated_linear", "linear_cross_entropy"), "512 256 1024"),
-    "dot_general": "4x512x128 4x256x128 --contract 2 2 --batch 0 0",
-    "einsum": "bmk,bkn->bmn 4x512x128 4x128x256",
+    "dot_general": "bf16[4,512,128] bf16[4,256,128] (((2,),(2,)),((0,),(0,)))",
+    "einsum": "bmk,bkn->bmn bf16[4,512,128] bf16[4,128,256]",
     "ragged_dot": "1024 256 512 4",
     "dot_product_attention": "2 512 4 64",
 }
@@ -40,7 +42,8 @@ def command_for(name):
 @pytest.mark.always
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_public_operation_is_planned_under_its_own_name(name, capsys):
-    with mock.patch.object(ck, name, wraps=getattr(ck, name)) as operation:
+    usual = getattr(ck, name)
+    with mock.patch.object(ck, name, autospec=True, side_effect=usual) as operation:
         forward = plan(command_for(name), capsys)
     assert operation.called
     assert "choice:" in forward
@@ -63,7 +66,9 @@ def test_every_gpu_is_planned_for(device, capsys):
         ("matmul 4096 4096 4096", ["choice:\n", "64x256x16", "runners-up:", "the limit is 192"]),
         ("matmul 64 64 64 --dtype float32 --precision highest --batch 2", ["register tile"]),
         ("matmul 512 512 512 --device a100", ['"auto" takes only the kernels that save memory']),
-        ("linear 8 4096 4096 --weight-dtype int4 --group-size 128", ["quantised_matmul of"]),
+        ("linear bf16[8,512] f8_e4m3fn[512,256] weight_scale=f32[256] --gradients", ["quantised"]),
+        ("attention f16[2,1,4,64] f16[8,16,2,64] f16[8,16,2,64] page_table=int32[2,4]", ["page"]),
+        ("attention 1 512 4 64 dropout_rate=0.1 dropout_rng=key[] --gradients", ["dropout"]),
         ("reduce 32 512 4095 --axis 1 --op argmax --device h200", ["argmax abc->ac", "the H200"]),
         ("softmax 4096 50257 --gradients", ["softmax_derivative of"]),
         ("attention 1 1 32 128 --keys 65536 --key-heads 8", ["splits 16", "shared memory"]),
@@ -76,12 +81,25 @@ def test_the_plan_names_the_choice_and_its_reasons(arguments, parts, capsys):
     assert all(part in text for part in [*parts, "estimate"]), text
 
 
+def test_the_examples_in_the_help_work(capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "--help"])
+    text = capsys.readouterr().out
+    assert all(name in text for name in OPERATIONS)
+    examples = [x for x in map(shlex.split, plan_arguments.HELP.splitlines()) if "cubek-jax" in x]
+    assert [main(example[1:]) for example in examples] == [0, 0, 0]
+    assert capsys.readouterr().out.count("choice:") == 3
+
+
 OPTIONS = {
-    "attention 2 512 4 64": "--causal, --window 127 0, --bias, --mask, --lengths, --segments, "
-    "--sinks, --soft-cap 30, --dropout 0.1, --page-size 16, --kv-dtype float8_e4m3fn",
-    "linear 512 256 1024": "--bias, --activation gelu, --weight-dtype int8",
-    "softmax 8 512 512": "--causal, --mask, --axis 1, --op log_softmax",
-    "scale_and_mask 8 512 512": "--causal, --mask",
+    "attention 2 512 4 64": "--causal, --keys 256, --key-heads 2, local_window_size=(127,0), "
+    "bias=bf16[1,4,512,512], mask=bool[2,1,512,512], key_value_seq_lengths=int32[2], "
+    "segment_ids=int32[2,512], sinks=f32[4], logits_soft_cap=30, --dtype float16",
+    "matmul 512 256 1024": "--batch 3, preferred_element_type=float32",
+    "linear 512 256 1024": "bias=bf16[256], activation=gelu",
+    "softmax 8 512 512": "where=Causal(), where=bool[512,512], --axis 1, --op log_softmax",
+    "scale_and_mask 8 512 512": "mask=Causal(), mask=Window(7,0), mask=Window(9,0)",
+    "sum 8 512 512": "--axis 0, axis=None, axis=(0,2)",
 }
 
 
@@ -96,25 +114,20 @@ def test_each_option_changes_the_problem(command, capsys):
     [
         ("reduce 8 --axis 3", "axis 3"),
         ("attention 1 8 3 8 --key-heads 2", "heads"),
-        ("attention 1 8 1 8 --keys 16 --segments", "as many keys as queries"),
-        ("einsum mk,kn->mn 8x16 32x8", "does not match"),
-        ("dot_general 8x16 32x8 --contract 1 0", "contracting dimensions"),
-        ("linear 8 64 100 --weight-dtype int4 --group-size 32", "must divide k, which is 100"),
-        ("linear 8 64 128 --group-size 32", "give --weight-dtype too"),
-        ("softmax 8 8 --causal --mask", "not both"),
+        ("attention 1 8 1", "takes BATCH QUERIES HEADS DIM, got 1 8 1"),
+        ("matmul 8 0 8", "'0' is not a positive integer"),
+        ("matmul 8 8 8 --op sum", "--op goes with"),
+        ("einsum 8 8", "takes no sizes"),
+        ("einsum mk,kn->mn bf16[8,16] bf16[32,8]", "does not match"),
+        ("sum 8 8 --keys 2", "unexpected keyword argument 'keys'"),
+        ("sum bf61[8]", "not understood"),
+        ("sum 8 8 out=1", "out"),
+        ("sum 8x8", "must be an array"),
+        ("sum axis=1", "missing 1 required positional argument"),
+        ("linear 8 64 128 activation=glue", "glue"),
         ("argmax 8 8 --gradients", "--gradients needs floats"),
     ],
 )
 def test_a_bad_call_is_refused_without_a_traceback(arguments, message, capsys):
     assert main(["plan", *arguments.split()]) == 2
-    assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [("matmul 8 0 8", "'0' is not a positive integer"), ("einsum mk->m 8,16", "such as 8x64x32")],
-)
-def test_a_malformed_size_is_named(arguments, message, capsys):
-    with pytest.raises(SystemExit):
-        main(["plan", *arguments.split()])
     assert message in capsys.readouterr().err
