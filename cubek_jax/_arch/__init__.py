@@ -1,4 +1,4 @@
-"""GPUs: their architectures, their limits and a cost model. It imports no JAX."""
+"""Describes GPUs, with their limits and a cost model. It imports no JAX."""
 
 from cubek_jax._arch.buffer import Buffer, shared_memory_bytes
 from cubek_jax._arch.catalog import DEVICES, described, device_named

@@ -22,7 +22,7 @@ class Buffer(NamedTuple):
 
     @classmethod
     def one_swizzle_wide(cls, shape: tuple[int, ...], dtype: str) -> Self:
-        """An untiled buffer, which is swizzled if a row has the width of a swizzle."""
+        """Makes an untiled buffer, which is swizzled if a row has the width of a swizzle."""
         width = shape[-1] * ITEMSIZE[dtype]
         return cls(shape, dtype, width if width in mosaic.SWIZZLE_BYTES else None, is_tiled=False)
 
@@ -40,6 +40,6 @@ class Buffer(NamedTuple):
 
 
 def shared_memory_bytes(buffers: Iterable[Buffer], *, reduces: bool) -> int:
-    """What a block with these buffers needs. It is never less than Mosaic allocates."""
+    """Counts what a block with these buffers needs. It is never less than Mosaic allocates."""
     total = sum(round_up(buffer.nbytes, _ALIGNMENT) for buffer in buffers)
     return total + _BARRIER_BYTES + _EXCHANGE_BYTES * reduces

@@ -13,7 +13,7 @@ DEVICES = {x.name: x for x in (A100, RTX3090, RTX4090, L4, H100, H200, B200, RTX
 
 
 def device_named(name: str) -> Device:
-    """It takes a name as people write it too, such as "H100" or "RTX 4090"."""
+    """Finds a GPU by its name, however that is written, such as "H100" or "RTX 4090"."""
     key = re.sub(r"[\s_-]", "", name).lower() if isinstance(name, str) else ""
     if key not in DEVICES:
         raise ValueError(f"device={name!r} is not known; use one of {list(DEVICES)}")
@@ -21,9 +21,9 @@ def device_named(name: str) -> Device:
 
 
 def described(gpu: Any) -> Device | None:
-    """A JAX device, with the limits that it reports and the rates of the model most like it.
+    """Describes a JAX device by the limits that it reports, and the rates of the nearest model.
 
-    None for one that is older than Ampere, or another maker's.
+    It returns None for a GPU that is older than Ampere, or is not NVIDIA's.
     """
     capability = str(getattr(gpu, "compute_capability", ""))
     if not re.fullmatch(r"\d+\.\d+", capability):
@@ -39,7 +39,7 @@ def described(gpu: Any) -> Device | None:
 
 
 def _model(alike: list[Device], kind: str) -> Device:
-    """The one that `kind` names, or else the first under that name."""
+    """Picks the model that `kind` names, or else gives that name to the first model."""
     if alike[0].arch.has_wgmma:  # Tuning files know every Hopper by one of two names.
         return next((x for x in alike if x.name in kind), alike[0])
     words = re.findall(r"[a-z0-9]+", kind.replace("rtx ", "rtx"))

@@ -1,4 +1,4 @@
-"""Estimated times, for ranking legal blueprints. No figure here was measured."""
+"""Estimates times, by which legal blueprints are ranked. No figure here was measured."""
 
 import math
 
@@ -25,12 +25,12 @@ _FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
 
 
 def copy_seconds(device: Device, nbytes: int) -> float:
-    """An XLA pad, slice or transpose that writes `nbytes`."""
+    """The time of an XLA pad, slice or transpose that writes `nbytes`."""
     return device.launch_seconds + 2 * nbytes / device.memory_bytes_per_second
 
 
 def memory_seconds(device: Device, nbytes: float, tiles: int) -> float:
-    """Moving `nbytes` once, by a persistent kernel that may leave SMs idle."""
+    """The time to move `nbytes` once, in a persistent kernel that may leave SMs idle."""
     busy = tiles / round_up(tiles, device.sm_count)
     rate = device.memory_bytes_per_second * min(1.0, busy / _SATURATING_SHARE)
     return device.launch_seconds + nbytes / rate
@@ -52,7 +52,7 @@ def blocks_on_an_sm(arch: Arch, warpgroups: int, registers: int, shared_bytes: i
 
 
 def mma_flops_per_second(device: Device) -> float:
-    """Those of one SM's `mma.sync`, at 16 bits."""
+    """The rate at which one SM multiplies 16-bit numbers with `mma.sync`."""
     share = _MMA_SHARE if device.arch.has_wgmma else 1
     return share * device.tensor_flops_per_second / device.sm_count
 
@@ -73,7 +73,7 @@ def streaming_seconds(
     itemsize: int,
     registers: int,
 ) -> float:
-    """A memory-bound kernel whose blocks each wait for `steps` loads, one after another."""
+    """The time of a memory-bound kernel whose blocks each wait for `steps` loads in turn."""
     efficiency = load_efficiency(
         tile.load_elements(itemsize) * itemsize, tile.contiguous_elements * itemsize
     )

@@ -8,19 +8,19 @@ from cubek_jax._core import FLOATS, FP8, ITEMSIZE, TileMatmulKind, TileSize
 WARP_THREADS = 32
 WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = WARP_THREADS * WARPGROUP_WARPS
-VECTOR_BYTES = 16  # The widest load, and the alignment that asynchronous copies need.
+VECTOR_BYTES = 16  # This is the widest load, and the alignment that asynchronous copies need.
 RESERVED_SHARED_BYTES = 1024  # The driver takes so much shared memory for each block.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arch:
-    """Its limits are exact, and decide which blueprints are legal."""
+    """An architecture's limits are exact, and decide which blueprints are legal."""
 
     compute_capability: str
-    shared_memory_bytes: int  # The most that one block can have.
+    shared_memory_bytes: int  # One block can have at most this much.
     sm_threads: int
     sm_registers: int = 65_536
-    has_fp8: bool = True  # Tensor cores that multiply it, and instructions that convert it.
+    has_fp8: bool = True  # If true, it has instructions that multiply and convert fp8.
     widens_fp8: bool = False  # ptxas makes its `mma.sync` of fp8 from conversions and those of f16.
     tensor_cores: tuple[TileMatmulKind, ...] = (TileMatmulKind.MMA,)  # The best comes first.
     has_tma: bool = False  # The FMA matmul then loads with TMA, and not with `cp.async`.
@@ -43,7 +43,7 @@ class Arch:
         return "bfloat16" if dtype in FP8 and not self.has_fp8 else dtype
 
     def mma_sizes(self, dtype: str) -> list[TileSize]:
-        """Those of `mma.sync`, the deepest first."""
+        """Lists the tile sizes that `mma.sync` offers for `dtype`, the deepest first."""
         depths = (32,) if dtype in FP8 else (32, 16)  # In bytes.
         is_offered = dtype in (*FLOATS, "int8", *(FP8 if self.has_fp8 else ()))
         return [TileSize(16, 8, x // ITEMSIZE[dtype]) for x in depths if is_offered]
@@ -64,18 +64,18 @@ _EVERYTHING = Capabilities()
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """Its rates only rank legal blueprints, so an error in one costs only speed."""
+    """A GPU model. Its rates only rank legal blueprints, so an error in one costs only speed."""
 
     name: str
-    kind: str  # What JAX calls it.
+    kind: str  # This is JAX's `device_kind`.
     arch: Arch
     sm_count: int
     memory_bytes: int
-    peak_memory_bytes_per_second: int  # For XLA's own cost model.
+    peak_memory_bytes_per_second: int  # XLA's own cost model is given this.
     memory_bytes_per_second: float
     l2_bytes: int
     l2_bytes_per_second: float
-    tensor_flops_per_second: float  # At 16 bits, with the best instruction that we use.
+    tensor_flops_per_second: float  # This is for 16 bits, with the best instruction that we use.
     cycles_per_second: float
     memory_latency_seconds: float = 0.7e-6  # guessed
     launch_seconds: float = 1.5e-6  # guessed
@@ -85,7 +85,7 @@ class Device:
         return f"the {self.name.upper()}"
 
     def with_sms(self, count: int) -> Self:
-        """A PCIe card, or a MIG slice, has fewer."""
+        """Scales the model to a PCIe card or a MIG slice, which has fewer SMs."""
         share = count / self.sm_count
         return replace(
             self,

@@ -1,4 +1,4 @@
-"""Blackwell. Counts, sizes and peaks are from the datasheets. Other rates are guessed.
+"""Describes Blackwell. Sizes and peaks are from the datasheets, and other rates are guessed.
 
 Our kernels use `mma.sync` there, which has about a quarter of the rate of a B200's own instruction.
 """

@@ -1,4 +1,4 @@
-"""Ampere and Ada. Counts, sizes and peaks are from the datasheets. Other rates are guessed."""
+"""Describes Ampere and Ada. Sizes and peaks are from the datasheets. Other rates are guessed."""
 
 from cubek_jax._arch.device import Arch, Device
 

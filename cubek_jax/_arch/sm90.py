@@ -1,4 +1,4 @@
-"""Hopper."""
+"""Describes Hopper: the H100, the H200, and the limits of wgmma."""
 
 from dataclasses import replace
 
@@ -20,12 +20,10 @@ class WGMMA:
 
     # One instruction is `m` by a multiple of `n_step` by `k_bytes`.
     m, n_step, max_n, k_bytes = 64, 8, 256, 32
-    max_consumers = 2  # The warpgroups of a block that multiply.
-    max_accumulator_registers = (
-        192  # A consumer thread's. The rest are for addresses and epilogues.
-    )
+    max_consumers = 2  # So many of a block's warpgroups may multiply.
+    max_accumulator_registers = 192  # A consumer's other registers hold addresses and epilogues.
     max_fp8_terms = 128  # It is reported to sum fp8 products in about 14 bits.
-    max_copy_side = 256  # Of a tile that TMA moves, in elements.
+    max_copy_side = 256  # No side of a tile that TMA moves has more elements.
 
 
 H100 = Device(

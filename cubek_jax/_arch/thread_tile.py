@@ -90,7 +90,7 @@ def widest_vector(row_length: int, itemsizes: Iterable[int]) -> int:
 
 
 def default_loads(vector: int, itemsize: int) -> int:
-    """Enough bytes in flight to cover the latency, if there are registers to widen them in."""
+    """Picks enough loads in flight to cover the latency, if registers can hold them widened."""
     return min(MAX_LOADS, _THREAD_BYTES // (vector * itemsize), _THREAD_ELEMENTS // vector)
 
 

@@ -7,10 +7,10 @@ declare, so it lies above them, and they load it by name.
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from cubek_jax._arch import Device
-from cubek_jax._core import TileMatmulKind
+from cubek_jax._core import Choice, TileMatmulKind
 
 _FOLDERS = {
     TileMatmulKind.WGMMA: "sm90",
@@ -19,13 +19,23 @@ _FOLDERS = {
 }
 
 
+class Candidates[Search, Blueprint](Protocol):
+    """A backend's module of the blueprints that are worth trying for one operation."""
+
+    def choices(self, search: Search) -> list[Choice[Blueprint]]:
+        """Lists its legal blueprints that obey the hints, each with its estimated time."""
+
+    def least_demanding(self, search: Search) -> Blueprint:
+        """Returns a blueprint that obeys the hints. If none is legal, its error names the limit."""
+
+
 class Backend(NamedTuple):
     """What a folder's `__init__.py` exports as `BACKEND`. None of it imports JAX."""
 
     matmul: Callable[..., Any]  # It makes a geometry's `MatmulBackend`.
-    matmul_candidates: Any  # This is a module that follows `tiled.search.Candidates`.
+    matmul_candidates: Candidates[Any, Any]
     attention: Any = None  # This is a subclass of `AttentionBackend`.
-    attention_candidates: Any = None  # This is a module that follows `planning.search.Candidates`.
+    attention_candidates: Any = None  # This follows `Candidates` too.
 
 
 @functools.cache

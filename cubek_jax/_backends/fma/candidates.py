@@ -13,15 +13,15 @@ from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.tiled.pipeline import MIN_DEPTH
 from cubek_jax._ops.matmul.tiled.search import MAX_UNIT_SIDE, Search
 
-type Levels = tuple[Sequence[int], Sequence[int], Sequence[int]]  # Tile, partition and stage.
+type Levels = tuple[Sequence[int], Sequence[int], Sequence[int]]  # (tile, partition, stage)
 
 M, N, K = range(3)
 _SIDES = (1, 2, 4, 8)  # Beside more than 8 x 8 sums, the operands may spill.
 _K_TILES = 4
-_STEP_FMAS = 1024  # Enough to hide a step's barriers. More only takes longer to compile.
+_STEP_FMAS = 1024  # These hide a step's barriers. More only take longer to compile.
 _SKINNY = 32
 _MAX_DIRECT_ACCUMULATORS = 64  # More leave room for too few blocks on an SM.
-# Which sides get threads first, and at most how many.
+# Each order says which sides get threads first, and at most how many.
 _THREAD_ORDERS = (
     ((N, WARPGROUP_THREADS), (M, WARPGROUP_THREADS)),
     ((K, WARPGROUP_THREADS), (N, WARPGROUP_THREADS), (M, WARPGROUP_THREADS)),
@@ -67,7 +67,7 @@ def _staged_levels(search: Search) -> Iterator[Levels]:
 
 
 def _smallest_staged_levels() -> Iterator[Levels]:
-    """For hints that none of the usual tilings can take."""
+    """Yields tilings for the hints that none of the usual ones can obey."""
     for threads, log_n, side in itertools.product((128, 256), range(8), (1, 4, 8, 16)):
         stage = threads >> log_n, 1 << log_n, 1
         yield (side if stage[M] < 16 else 1, side if stage[N] < 16 else 1, 1), (1, 1, 1), stage
@@ -98,7 +98,7 @@ def _runs(extent: int, widest: int) -> list[int]:
 
 
 def _repeats(size: TileSize, tile: Sequence[int], stage: Sequence[int]) -> list[int]:
-    """Several loads in flight, along k while it lasts and then along the longer side."""
+    """Puts several loads in flight, along k while it lasts and then along the longer side."""
     repeats = [1, 1, 1]
     left = min(DEFAULT_LOADS, MAX_DIRECT_FMAS // 2 // math.prod(tile))
     for side in K, M if size.m > size.n else N:

@@ -100,7 +100,7 @@ class DirectMatmul(MatmulBackend):
         return [order.index(axis) for axis in view]
 
     def _along(self, array: Matrices, sizes: Sequence[int]) -> list[int]:
-        """Of a size for each axis of `threads`, those along the axes of `array`."""
+        """Given a size for each axis of `threads`, picks those along the axes of `array`."""
         return [sizes[axis] for axis in self.axes(array.view)]
 
     @property

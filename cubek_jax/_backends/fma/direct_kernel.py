@@ -1,4 +1,4 @@
-"""The unit matmul for thin or tiny matrices, which threads read straight from device memory."""
+"""The FMA matmul for thin or tiny matrices, which threads read straight from device memory."""
 
 import functools
 import math
@@ -67,7 +67,7 @@ class _Kernel:
         sums.visit_own(dict(zip(kept, numbers, strict=True)), visit)
 
     def _start(self, starts: Starts, others: Sequence[Ref]) -> jax.Array:
-        """Zeros, with the epilogue's addend in the first sum along k."""
+        """Starts the sums at zero, but for the first along k, which gets the epilogue's addend."""
         geometry, sums, k = self.geometry, self._sums, self._k
         addend = geometry.epilogue.addend(*self._epilogue_operands(starts, others))
         if addend is None:
@@ -77,7 +77,7 @@ class _Kernel:
     def _epilogue_operands(
         self, starts: Starts, others: Sequence[Ref], without: int | None = None
     ) -> Iterator[jax.Array]:
-        """The compiler drops the loads of those that the epilogue does not use."""
+        """Loads every operand. The compiler drops the loads that the epilogue does not use."""
         geometry, dtype = self.geometry, self.geometry.problem.numerics.accumulator
         for gmem, view in zip(others, geometry.epilogue_views, strict=True):
             yield self._sums.load(gmem, starts, self.backend.axes(view), dtype, without=without)

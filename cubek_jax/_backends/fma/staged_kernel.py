@@ -50,7 +50,7 @@ def _copies(geometry: Geometry) -> Any:
 class UnitTileMainloop(Mainloop):
     """The arithmetic of a step. A subclass fills the stages."""
 
-    unit_tiles: ThreadTile  # One consumer's step, along (m, n, k).
+    unit_tiles: ThreadTile  # A consumer's threads share a step so, along (m, n, k).
 
     @property
     def layout(self) -> Any:

@@ -19,18 +19,18 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from cubek_jax._arch import VECTOR_BYTES, WARPGROUP_THREADS, mosaic
 from cubek_jax._backends.sm80.stages import Stages
-from cubek_jax._backends.sm80.threads import (
-    SCALAR,
-    Threads,
-    int32,
-    listed,
-    run_giving,
-    thread_index,
-)
+from cubek_jax._backends.sm80.threads import Threads, thread_index
 from cubek_jax._backends.sm80.windows import Window, all_of
 from cubek_jax._compat import pallas
-from cubek_jax._kernels.common import indexing, inline_ptx
-from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.indexing import Index, divide
+from cubek_jax._kernels.common.inline_ptx import (
+    SCALAR,
+    global_pointer,
+    inline,
+    integer,
+    listed,
+    run,
+)
 from cubek_jax._kernels.common.replaceable import replaceable
 from cubek_jax._kernels.common.words import Word
 
@@ -39,12 +39,12 @@ _MAX_IMMEDIATE = 2**23  # An instruction holds a smaller offset itself.
 
 
 class _Piece(NamedTuple):
-    """One of a thread's, so far from its first."""
+    """One of the pieces that a thread copies, placed relative to its first piece."""
 
     down: int
     across: int
-    is_inside: Any  # Of the window; None if it always is.
-    exists: Any  # Likewise, of the tile.
+    is_inside: Any  # This says whether it lies in the array. None means always.
+    exists: Any  # This says whether it lies in the tile. None means always.
 
 
 @replaceable
@@ -76,7 +76,7 @@ def _move(
     across = math.gcd(columns // width, _LINE_BYTES // size, threads // mosaic.SWIZZLE_ROWS)
     while columns // width % (2 * across) == 0 and threads // (2 * across) >= rows:
         across *= 2
-    row, column = indexing.divide(thread_index() & (threads - 1), across)
+    row, column = divide(thread_index() & (threads - 1), across)
     column *= width
     pieces = list(_pieces(window, stages.shape, (row, column), (threads // across, across * width)))
     pieces = [x._replace(exists=all_of(x.exists, when)) for x in pieces]
@@ -89,7 +89,7 @@ def _move(
 def _pieces(
     window: Window, shape: tuple[int, int], own: tuple[Index, Index], steps: tuple[int, int]
 ) -> Iterator[_Piece]:
-    """Each compares a constant with what is left for its thread."""
+    """Lists a thread's pieces. Each predicate compares a constant with what the thread has left."""
     (row, column), (low, high, end) = own, window.bounds
     low, high, end = (
         x if x is None else x - y for x, y in ((low, row), (high, row), (end, column))
@@ -118,8 +118,8 @@ def _emit(
     types = jax.tree.map(lambda _: SCALAR, arguments)
     gmem_type = pallas.read_only_ref() if emit is _copy_in else plgpu.RefType()
 
-    @plgpu.inline_mgpu(arg_types=(gmem_type, stages.ref_type, *types))
-    def run(_: Any, gmem: Any, smem: Any, scalars: Any, conditions: Any) -> None:
+    @inline(gmem_type, stages.ref_type, *types)
+    def copy(gmem: Any, smem: Any, scalars: Any, conditions: Any) -> None:
         stage, row, column, *indices = map(Word.of, scalars)
         strides = [x * itemsize for x in ir.MemRefType(gmem.type).get_strides_and_offset()[0]]
         pointer, start = _pointer(gmem, indices, strides), addressing.start(smem, stage)
@@ -132,16 +132,16 @@ def _emit(
             is_inside, exists = (_predicate(x) for x in predicates)
             emit(size, shared, (base, far), is_inside, exists)
 
-    run(window.gmem, stages.smem, *arguments)
+    copy(window.gmem, stages.smem, *arguments)
 
 
 def _pointer(gmem: Any, indices: Sequence[Word], strides: Sequence[int]) -> Any:
-    wide = ir.IntegerType.get_signless(64)
-    terms = (
-        arith.muli(arith.extui(wide, index.value), utils.c(stride, wide))
-        for index, stride in zip(indices, strides, strict=True)
-    )
-    return functools.reduce(arith.addi, terms, llvm.ptrtoint(wide, inline_ptx.global_pointer(gmem)))
+    terms = (_wide_product(*pair) for pair in zip(indices, strides, strict=True))
+    return functools.reduce(arith.addi, terms, llvm.ptrtoint(integer(64), global_pointer(gmem)))
+
+
+def _wide_product(index: Word, stride: int) -> Any:
+    return arith.muli(arith.extui(integer(64), index.value), utils.c(stride, integer(64)))
 
 
 def _own(corner: Any, row: Word, stride: int, byte: Word, rows: int) -> Any:
@@ -151,11 +151,8 @@ def _own(corner: Any, row: Word, stride: int, byte: Word, rows: int) -> Any:
     else:
         corner = arith.addi(corner, arith.extui(corner.type, byte.value))
     if stride >= 2**32:
-        return arith.addi(
-            corner, arith.muli(arith.extui(corner.type, row.value), utils.c(stride, corner.type))
-        )
-    code = f"mad.wide.u32 $0, $1, {stride}, $2;"
-    return inline_ptx.run(code, "=l,r,l", row.value, corner, result_bits=64)
+        return arith.addi(corner, _wide_product(row, stride))
+    return run(f"mad.wide.u32 $0, $1, {stride}, $2;", row.value, corner, gives="l")[0]
 
 
 def _plus(pointer: Any, nbytes: int) -> Any:
@@ -163,23 +160,19 @@ def _plus(pointer: Any, nbytes: int) -> Any:
 
 
 def _predicate(condition: Any) -> Any:
-    one = ir.IntegerType.get_signless(1)
-    return utils.c(1, one) if condition is None else condition.registers.item()
+    return utils.c(1, integer(1)) if condition is None else condition.registers.item()
 
 
 def _copy_in(size: int, shared: Any, device: Any, is_inside: Any, exists: Any) -> None:
     code = f"@$3 cp.async.cg.shared.global.L2::128B [$0+{shared[1]}], [$1+{device[1]}], {size}, $2;"
     is_outside = arith.xori(is_inside, _predicate(None))
-    inline_ptx.run(code, "r,l,b,b", shared[0], device[0], is_outside, exists)
+    run(code, shared[0], device[0], is_outside, exists)
 
 
 def _copy_out(size: int, shared: Any, device: Any, is_inside: Any, exists: Any) -> None:
-    count, is_half = max(size // 4, 1), size < 4
+    count = max(size // 4, 1)
     kind = f"b{8 * size}" if size <= 4 else f"v{count}.b32"
-    letter, word = ("h", ir.IntegerType.get_signless(16)) if is_half else ("r", int32())
     code = f"@${count + 1} ld.shared.{kind} {listed(0, count)}, [${count}+{shared[1]}];"
-    words = run_giving([word] * count, code, f"={letter}," * count + "r,b", shared[0], exists)
+    words = run(code, shared[0], exists, gives="h" if size < 4 else "r" * count)
     code = f"@$1 st.global.{kind} [$0+{device[1]}], {listed(2, count)};"
-    inline_ptx.run(
-        code, "l,b" + f",{letter}" * count, device[0], arith.andi(is_inside, exists), *words
-    )
+    run(code, device[0], arith.andi(is_inside, exists), *words)

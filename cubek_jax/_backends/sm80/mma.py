@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -20,36 +19,35 @@ from jaxlib.mlir.dialects import vector
 
 from cubek_jax._arch import VECTOR_BYTES, WARP_THREADS, WARPGROUP_WARPS
 from cubek_jax._backends.sm80.stages import Addressing, Stages
-from cubek_jax._backends.sm80.threads import SCALAR, int32, listed, run_giving
 from cubek_jax._compat import pallas
-from cubek_jax._kernels.common import inline_ptx
 from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.inline_ptx import SCALAR, inline, integer, listed, run
 from cubek_jax._kernels.common.replaceable import replaceable
 from cubek_jax._kernels.common.words import Word
 
-_SIDES = 16, 8  # Of one instruction's result.
+_SIDES = 16, 8  # One instruction's result has these rows and columns.
 _CORE = 8  # `ldmatrix` moves matrices of so many rows of 16 bytes, a register of each lane.
 _WORD = 4
 _NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8", "int32": "s32"}
 _NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
-type _Core = tuple[int, int]  # Its first row, and which 16 bytes of k it has.
+type _Core = tuple[int, int]  # (its first row, which 16 bytes of k it has)
 
 
 @dataclass(frozen=True)
 class Warps:
-    """A warpgroup's four, whose tiles interleave. `side` is 0 for A and 1 for B."""
+    """A warpgroup's four warps, whose tiles interleave. `side` is 0 for A and 1 for B."""
 
     counts: tuple[int, int]
 
     @property
     def layout(self) -> Any:
-        """That of the sums."""
+        """The register layout of the sums."""
         tile = [count * side for count, side in zip(self.counts, _SIDES, strict=True)]
         return pallas.tiled_layout([tile, _SIDES, (8, 8), (2,)], [-7, -6], [-3, -2])
 
     def factor_layout(self, side: int, itemsize: int) -> Any:
-        """Both factors have k as their second axis."""
+        """The register layout of a factor. Both factors have k as their second axis."""
         depth, rows = VECTOR_BYTES // itemsize, _SIDES[side]
         tiles = [(self.counts[side] * rows, depth), (rows, depth), (8, depth), (_WORD // itemsize,)]
         others = [plgpu.Replicated(x) for x in [self.counts[1 - side]] if x > 1]
@@ -66,7 +64,7 @@ class Warps:
         *,
         is_transposed: bool,
     ) -> jax.Array:
-        """Fragments of a factor. If it `is_transposed`, the stage has k as its rows."""
+        """Loads fragments of a factor. If it `is_transposed`, the stage has k as its rows."""
         dtype, layout = stages.smem.dtype, self.factor_layout(side, stages.itemsize)
         depth = VECTOR_BYTES // dtype.itemsize
         loads = _Loads(
@@ -79,17 +77,14 @@ class Warps:
             chunks=range(corner[1] // depth, (corner[1] + shape[1]) // depth),
         )
 
-        @plgpu.inline_mgpu(
-            arg_types=(stages.ref_type, SCALAR, SCALAR),
-            return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout),
-        )
-        def run(_: Any, smem: Any, stage: Any, first: Any) -> Any:
+        @inline(stages.ref_type, SCALAR, SCALAR, gives=(shape, dtype, layout))
+        def load(smem: Any, stage: Any, first: Any) -> list[Any]:
             words = loads.words(loads.addressing.start(smem, stage), Word.of(first))
             element = ir.MemRefType(smem.type).element_type
             kind = ir.VectorType.get([_WORD // dtype.itemsize], element)
-            return _tile([_from_word(words[x], kind) for x in loads.cores], shape, dtype, layout)
+            return [_from_word(words[x], kind) for x in loads.cores]
 
-        return run(stages.smem, jnp.asarray(stage, jnp.int32), jnp.asarray(corner[0], jnp.int32))
+        return load(stages.smem, jnp.asarray(stage, jnp.int32), jnp.asarray(corner[0], jnp.int32))
 
     @replaceable
     def store(self, stages: Stages, stage: Index, sums: jax.Array) -> None:
@@ -100,51 +95,43 @@ class Warps:
         )
         steps = [(x + half, y * itemsize) for x, y, half in itertools.product(*tiles, (0, _CORE))]
 
-        @plgpu.inline_mgpu(arg_types=(stages.ref_type, SCALAR, self.layout))
-        def run(_: Any, smem: Any, stage: Any, sums: Any) -> None:
+        @inline(stages.ref_type, SCALAR, self.layout)
+        def store(smem: Any, stage: Any, sums: Any) -> None:
             (warp, lane), start = _warp_and_lane(), addressing.start(smem, stage)
             row = warp // self.counts[1] * _SIDES[0] + lane // 4
             own = row, (warp % self.counts[1] * _SIDES[1] + lane % 4 * 2) * itemsize
             for step, pair in zip(steps, sums.registers.flat, strict=True):
                 near, rest = addressing.address(start, own, step)
-                value = utils.bitcast(pair, ir.IntegerType.get_signless(bits))
-                code = f"st.shared.b{bits} [$0+{rest}], $1;"
-                inline_ptx.run(code, f"r,{inline_ptx.CONSTRAINTS[bits]}", near, value)
+                run(f"st.shared.b{bits} [$0+{rest}], $1;", near, utils.bitcast(pair, integer(bits)))
 
-        run(stages.smem, jnp.asarray(stage, jnp.int32), sums)
+        store(stages.smem, jnp.asarray(stage, jnp.int32), sums)
 
     @replaceable
     def multiply(self, sums: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        """`sums + a @ b.T`, for factors as deep as one instruction."""
-        layout, itemsize, shape, dtype = self.layout, a.dtype.itemsize, sums.shape, sums.dtype
+        """Computes `sums + a @ b.T`, for factors as deep as one instruction."""
+        layout, itemsize, dtype = self.layout, a.dtype.itemsize, sums.dtype
         words, letter = a.shape[1] * itemsize // VECTOR_BYTES, "r" if dtype == jnp.int32 else "f"
-        total, factors = (
-            _NAMES[dtype.name].removeprefix("t"),
-            (_NAMES[x.dtype.name] for x in (a, b)),
-        )
+        total = _NAMES[dtype.name].removeprefix("t")
+        factors = (_NAMES[x.dtype.name] for x in (a, b))
         code = (
             f"mma.sync.aligned.m16n8k{a.shape[1]}.row.col.{total}.{'.'.join(factors)}.{total} "
             f"{listed(0, 4)}, {listed(4, 2 * words)}, {listed(4 + 2 * words, words)}, "
             f"{listed(4 + 3 * words, 4)};"
         )
-        constraints = ",".join([f"={letter}"] * 4 + ["r"] * 3 * words + [letter] * 4)
+        layouts = layout, *(self.factor_layout(side, itemsize) for side in (0, 1))
 
-        @plgpu.inline_mgpu(
-            arg_types=(layout, *(self.factor_layout(side, itemsize) for side in (0, 1))),
-            return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout),
-        )
-        def run(_: Any, sums: Any, a: Any, b: Any) -> Any:
+        @inline(*layouts, gives=(sums.shape, dtype, layout))
+        def multiply(sums: Any, a: Any, b: Any) -> list[Any]:
             lefts, rights = _as_words(a).reshape(-1, 2 * words), _as_words(b).reshape(-1, words)
             pairs = sums.registers.reshape(len(lefts), len(rights), 2).copy()
             for down, across in _serpentine(len(lefts), len(rights)):
                 old = [vector.extract(x, [], [at]) for x in pairs[down, across] for at in (0, 1)]
-                operands = *lefts[down], *rights[across], *old
-                new = run_giving([x.type for x in old], code, constraints, *operands)
+                new = run(code, *lefts[down], *rights[across], *old, gives=letter * 4)
                 for half, pair in enumerate(itertools.batched(new, 2)):
                     pairs[down, across, half] = vector.from_elements(pairs.flat[0].type, pair)
-            return _tile(list(pairs.flat), shape, dtype, layout)
+            return list(pairs.flat)
 
-        return run(sums, a, b)
+        return multiply(sums, a, b)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +146,7 @@ class _Loads:
 
     @property
     def cores(self) -> list[_Core]:
-        """A warp's, in the order of its registers, and counted from its own first row."""
+        """Lists a warp's 8-row matrices in the order of its registers, from its own first row."""
         tiles = range(0, self.rows, self.counts[self.side] * _SIDES[self.side])
         halves = range(0, _SIDES[self.side], _CORE)
         return [(tile + half, k) for tile in tiles for k in self.chunks for half in halves]
@@ -171,7 +158,7 @@ class _Loads:
         return dict(load(start, first + place * _SIDES[self.side], lane))
 
     def _by_matrices(self, start: Word, first: Word, lane: Word) -> Iterator[tuple[_Core, Any]]:
-        """Four cores to an instruction, if they come in fours. Eight lanes point at each one."""
+        """Loads up to four matrices with each `ldmatrix`. Eight lanes point at each matrix."""
         cores = self.cores
         count = next(n for n in (4, 2, 1) if len(cores) % n == 0)
         origin, row, chunk = cores[0], first, Word.of(0)
@@ -191,18 +178,17 @@ class _Loads:
             near, rest = address(start, own, self._stored(*group[0]))
             code = f"ldmatrix.sync.aligned.m8n8.{kind}.shared.b16 {listed(0, count)}, "
             code += f"[${count}+{rest}];"
-            words = run_giving([int32()] * count, code, "=r," * count + "r", near)
-            yield from zip(group, words, strict=True)
+            yield from zip(group, run(code, near, gives="r" * count), strict=True)
 
     def _by_words(self, start: Word, first: Word, lane: Word) -> Iterator[tuple[_Core, Any]]:
-        """`ldmatrix` transposes only 16-bit elements."""
+        """Loads f32 one word at a time, because `ldmatrix` transposes only 16-bit elements."""
         own = lane % 4, (first + lane // 4) * _WORD
         for core in self.cores:
             near, rest = self.addressing.address(start, own, self._stored(*core))
-            yield core, run_giving([int32()], f"ld.shared.b32 $0, [$1+{rest}];", "=r,r", near)[0]
+            yield core, run(f"ld.shared.b32 $0, [$1+{rest}];", near, gives="r")[0]
 
     def _stored(self, row: Any, chunk: Any) -> tuple[Any, Any]:
-        """As a row and a byte of the stage."""
+        """Turns a factor's row, and a 16-byte chunk of k, into a row and a byte of the stage."""
         if self.is_transposed:
             return chunk * (VECTOR_BYTES // self.itemsize), row * self.itemsize
         return row, chunk * VECTOR_BYTES
@@ -214,23 +200,16 @@ def _warp_and_lane() -> tuple[Word, Word]:
 
 
 def _serpentine(rows: int, columns: int) -> Iterator[tuple[int, int]]:
-    """Each instruction then shares an operand with the last, which the GPU keeps at hand."""
+    """In this order each instruction shares an operand with the last, which the GPU reuses."""
     for across in range(columns):
         yield from ((x, across) for x in range(rows)[:: -1 if across % 2 else 1])
 
 
 def _as_words(tile: Any) -> np.ndarray:
-    kind = ir.VectorType.get([1], int32())
+    kind = ir.VectorType.get([1], integer())
     words = (vector.extract(vector.bitcast(kind, x), [], [0]) for x in tile.registers.flat)
     return np.fromiter(words, object)
 
 
 def _from_word(word: Any, kind: Any) -> Any:
-    return vector.bitcast(kind, vector.broadcast(ir.VectorType.get([1], int32()), word))
-
-
-def _tile(registers: list[Any], shape: tuple[int, ...], dtype: Any, layout: Any) -> Any:
-    own = layout.to_mgpu()
-    is_signed = dtype.kind == "i" if dtype.kind in "iu" else None
-    arranged = np.fromiter(registers, object).reshape(own.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=arranged, _layout=own, _is_signed=is_signed)
+    return vector.bitcast(kind, vector.broadcast(ir.VectorType.get([1], integer()), word))

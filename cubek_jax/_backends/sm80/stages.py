@@ -9,7 +9,6 @@ from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir.dialects import llvm
 
 from cubek_jax._arch import VECTOR_BYTES, Buffer, mosaic
-from cubek_jax._backends.sm80.threads import int32
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import inline_ptx, shared_memory
 from cubek_jax._kernels.common.launch import Part, Ref
@@ -29,7 +28,7 @@ class Addressing(NamedTuple):
     interleaves: bool
 
     def offset(self, row: Any, byte: Any) -> Any:
-        """Of ints or `Word`s."""
+        """The distance in bytes from the stage's start. It takes ints or `Word`s."""
         if not (width := self.swizzle):
             return row * self.row_bytes + byte
         line = row % 4 * 2 + row // 4 % 2 if self.interleaves else row % _ROWS
@@ -38,7 +37,7 @@ class Addressing(NamedTuple):
         return tile * _ROWS + line * width + (byte % width ^ flipped)
 
     def address(self, start: Word, own: Sequence[Word], step: Sequence[int]) -> tuple[Any, int]:
-        """Of a thread's `own` row and byte, plus a `step`: as a register and a constant.
+        """Addresses a thread's `own` row and byte plus a `step`, as a register and a constant.
 
         Steps by whole tiles share the register.
         """
@@ -47,7 +46,7 @@ class Addressing(NamedTuple):
         return near.value, self.offset(step[0] - down, step[1] - across)
 
     def flipped(self, start: Word, own: Sequence[Word], step: Sequence[int]) -> tuple[Any, int]:
-        """`address`, where the step is by whole rows of tiles and shares no bit with the own byte.
+        """Does as `address`, for a step of whole rows of tiles that shares no bit with `own[1]`.
 
         All steps then come from one register, by an xor that LLVM cannot lift out of a loop.
         `start` is added last, so that buffers of one layout share that register too.
@@ -55,11 +54,11 @@ class Addressing(NamedTuple):
         across = step[1] % self.swizzle if self.swizzle else 0
         near, rest = self.address(Word.of(0), own, (step[0], step[1] - across))
         if across:
-            near = inline_ptx.run(f"xor.b32 $0, $1, {across};", "=r,r", near, result_bits=32)
+            (near,) = inline_ptx.run(f"xor.b32 $0, $1, {across};", near, gives="r")
         return (start + Word(near)).value, rest
 
     def start(self, smem: Any, stage: Any) -> Word:
-        first = Word(llvm.ptrtoint(int32(), utils.memref_ptr(smem)))
+        first = Word(llvm.ptrtoint(inline_ptx.integer(), utils.memref_ptr(smem)))
         return first + Word.of(stage) * (self.rows * self.row_bytes)
 
 
@@ -73,7 +72,7 @@ class Stages(Part):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The rows and columns of one."""
+        """The rows and columns of one stage."""
         return math.prod(self.smem.shape[1:-1]), self.smem.shape[-1]
 
     @property
@@ -89,6 +88,6 @@ class Stages(Part):
 
     @property
     def ref_type(self) -> Any:
-        """As an argument of `inline_mgpu`."""
+        """The type with which `smem` is passed to inline PTX."""
         own = self.buffer
         return pallas.ref_type(shared_memory.transforms(own.dtype, own.swizzle, tiled=own.is_tiled))

@@ -17,7 +17,7 @@ from cubek_jax._kernels.common.replaceable import replaceable
 
 
 def all_of(*conditions: Any) -> Any:
-    """None stands for true."""
+    """Joins conditions with "and". None stands for true."""
     given = [x for x in conditions if x is not None]
     return functools.reduce(lax.bitwise_and, given) if given else None
 
@@ -32,10 +32,10 @@ class Window(NamedTuple):
     gmem: Ref
     corner: Sequence[Index]
     row_axis: int | None  # None if there is one row.
-    # The rows and columns of which the tile is a part. Where those overhang, a whole tile may too.
+    # The tile is part of a block of this shape. Where that overhangs, a whole tile may too.
     block: tuple[int, int]
-    rows: tuple[Index | None, Index | None] = None, None  # The first, and the one after the last.
-    # For rows that are not evenly spaced: from a row's number, its indices but the last.
+    rows: tuple[Index | None, Index | None] = None, None  # (start, stop)
+    # If the rows are not evenly spaced, this maps a row's number to all its indices but the last.
     gather: Callable[[Index], Sequence[Index]] | None = None
 
     def indices(self, row: Index, column: Index) -> list[Index]:
@@ -47,7 +47,7 @@ class Window(NamedTuple):
 
     @property
     def bounds(self) -> tuple[Index | None, Index | None, Index | None]:
-        """From the corner: those of the rows, and the columns' end. None where none can be met."""
+        """The rows' start and stop and the columns' stop, from the corner. None is no limit."""
         (low, high), axis, width = self.rows, self.row_axis, self.gmem.shape[-1]
         if high is None and axis is not None and self.gmem.shape[axis] % self.block[0]:
             high = self.gmem.shape[axis]
@@ -61,7 +61,7 @@ class Window(NamedTuple):
 
     @replaceable
     def store(self, tile: jax.Array, layout: Any) -> None:
-        """The reverse of `load`."""
+        """Each thread stores its pairs of neighbours."""
         gmem, offsets, is_inside = self._places((tile.shape[0], tile.shape[1]), layout)
         inline_ptx.store_where(gmem, tile.astype(gmem.dtype), offsets, is_inside, layout)
 
@@ -71,7 +71,7 @@ class Window(NamedTuple):
         return all_of(is_above, *(x < y for x, y in ((row, high), (column, end)) if y is not None))
 
     def _places(self, shape: tuple[int, int], layout: Any) -> tuple[Ref, jax.Array, jax.Array]:
-        """An element to count from, each one's offset, and which are inside. Offsets are int32."""
+        """Returns a base, each element's int32 offset from it, and which elements are inside."""
         row, column = (plgpu.broadcasted_iota(jnp.int32, shape, x, layout=layout) for x in (0, 1))
         if self.gather:
             first, (line, column) = self.gmem, self.indices(row, column)

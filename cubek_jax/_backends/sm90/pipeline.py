@@ -13,9 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._kernels.common.indexing import Index, divide
 from cubek_jax._kernels.common.launch import CLUSTER, WARPGROUP, Part, Ref
 
-# A producer thread's and a consumer's. Summed over a block's warpgroups they are at most 512.
+# A producer's thread and a consumer's get so many. A block's warpgroups may sum to at most 512.
 REGISTERS = 40, 232
-LEAN_REGISTERS = {1: (40, 248), 2: (24, 240)}  # By the count of consumers.
+LEAN_REGISTERS = {1: (40, 248), 2: (24, 240)}  # The key is the count of consumers.
 
 
 def specialise(
@@ -76,7 +76,7 @@ class Pipeline(Part):
         return self.full.at[self.team * self.stages + stage]
 
     def producer_acquire(self, step: Index) -> Index:
-        """The stage of `step`, once it may be filled."""
+        """Waits until the stage of `step` may be filled, and returns it."""
         stage = self.stage(step)
         pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))
         return stage
@@ -86,7 +86,7 @@ class Pipeline(Part):
         pl.loop(0, jnp.minimum(steps, self.stages))(lambda x: plgpu.barrier_wait(self.empty.at[x]))
 
     def consumer_wait(self, step: Index) -> Index:
-        """The stage of `step`, once it may be read."""
+        """Waits until the stage of `step` may be read, and returns it."""
         stage = self.stage(step)
         plgpu.barrier_wait(self.full_at(stage))
         return stage

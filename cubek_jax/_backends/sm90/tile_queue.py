@@ -17,8 +17,8 @@ from cubek_jax._kernels.common.shared_memory import allocate
 
 class Assignment(NamedTuple):
     tile: Index
-    wave: Index  # How many tiles this block has had before.
-    steps_before: Index  # The pipelines' steps for those.
+    wave: Index  # This block has had so many tiles before.
+    steps_before: Index  # Those tiles took so many steps.
 
 
 class TileQueue(Part):
@@ -43,7 +43,7 @@ class TileQueue(Part):
             lax.while_loop(lambda x: x.tile < self.tiles, turn, first)
 
     def _numbers(self, is_producer: bool) -> Callable[[Index], Index]:
-        """Gives the tile of each wave."""
+        """Returns a function from a wave to this block's tile in it."""
         return lambda wave: lax.axis_index(BLOCK) + wave * self.blocks
 
 

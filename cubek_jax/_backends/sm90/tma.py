@@ -42,7 +42,7 @@ def as_copied(smem: Ref) -> Ref:
 
 
 def window(gmem: Ref, parts: Sequence[tuple[Index, int | None]], *, tiled: bool) -> Ref:
-    """For each axis, `span(number, size)`, or the element `number` where the size is None."""
+    """Slices each axis by `span(number, size)`, or indexes it by `number` if the size is None."""
     granules = [mosaic.SWIZZLE_ROWS if tiled else 1] * (len(parts) - 1)
     granules.append(VECTOR_BYTES // gmem.dtype.itemsize)
     return gmem.at[

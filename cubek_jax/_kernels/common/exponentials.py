@@ -10,7 +10,7 @@ from cubek_jax._expr.activations import LOG2_E as LOG2_E
 from cubek_jax._expr.activations import exp as exp
 from cubek_jax._kernels.common import tile_ops
 
-# The largest exponent, then sums whose terms are each weighted by exp(exponent - largest).
+# These are the largest exponent, then sums whose terms are weighted by exp(exponent - largest).
 type Sums = Sequence[jax.Array]
 # `reduce(op, x)` takes an axis away, and `broadcast(x)` puts it back.
 type Reduce = Callable[[Callable[..., jax.Array], jax.Array], jax.Array]
@@ -18,7 +18,7 @@ type Broadcast = Callable[[jax.Array], jax.Array]
 
 
 def gap(x: jax.Array, row_max: jax.Array) -> jax.Array:
-    """`x - row_max`, and exactly zero where they are equal.
+    """Returns `x - row_max`, and exactly zero where they are equal.
 
     That covers two infinities. It also covers an `x` that is a product, which the compiler may
     fuse into the subtraction unrounded.
@@ -38,7 +38,7 @@ def merge(first: Sums, second: Sums) -> list[jax.Array]:
 
 
 def merge_along(parts: Sums, reduce: Reduce, broadcast: Broadcast) -> list[jax.Array]:
-    """`merge` along an axis."""
+    """Merges all the parts along an axis at once."""
     row_maxes, *sums = parts
     row_max = reduce(lax.reduce_max, row_maxes)
     alpha = exp(gap(row_maxes, broadcast(row_max)))
@@ -60,13 +60,13 @@ def merge_logs(
 
 
 def shares(log_shares: jax.Array) -> jax.Array:
-    """From `merge_logs`. They sum to one, whatever the rounding of their logarithms."""
+    """Exponentiates `merge_logs`'s shares so that they sum to one, however they were rounded."""
     weights = jnp.exp(log_shares)
     return weights / weights.sum(0)
 
 
 def divisor(row_max: jax.Array, row_sum: jax.Array) -> jax.Array:
-    """What normalises a row. One with nothing in it becomes zeros, and one with +inf NaN."""
+    """Returns what divides a row. An empty row becomes zeros, and one with +inf becomes NaN."""
     return tile_ops.mask(
         tile_ops.mask(row_sum, row_max == -jnp.inf, jnp.inf), row_max == jnp.inf, jnp.nan
     )

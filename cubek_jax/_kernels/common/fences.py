@@ -3,7 +3,7 @@
 XLA's dynamic slice fusion passes a contiguous slice to a custom call in place, and has one write
 straight into a `dynamic_update_slice`. It checks the slice's size and not its offset, while a
 kernel counts on 256 bytes. It does not look through an optimisation barrier, so each operand
-and result gets one: a fence. `_runtime/alignment.py` then lets the aligned slices through.
+and result gets one, called a *fence*. `_runtime/hlo/alignment.py` removes those of aligned slices.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,12 @@ import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-ROLE, SHARDS = "cubek_fence", "cubek_shards"  # A fence's attributes.
+ROLE, SHARDS = "cubek_fence", "cubek_shards"  # These name a fence's attributes.
 OPERAND, RESULT, PROMISE = "operand", "result", "promise"
 
 
 def fenced(function: Callable[..., Any], shards: int = 1) -> Callable[..., Any]:
-    """`shards` is the most pieces that XLA may yet cut the arrays into."""
+    """Fences a function's arrays, which XLA may yet cut into at most `shards` pieces."""
     return lambda *xs: _fence(function(*_fence(xs, OPERAND, shards)), RESULT, shards)
 
 
@@ -28,6 +28,6 @@ def promise_aligned(arrays: Any) -> Any:
 
 
 def _fence(arrays: Any, role: str, shards: int) -> Any:
-    # One barrier for each array: XLA can look through a barrier on a tuple.
+    # Each array has its own barrier, because XLA can look through a barrier on a tuple.
     with set_xla_metadata(**{ROLE: role, SHARDS: str(shards)}):
         return jax.tree.map(lax.optimization_barrier, arrays)

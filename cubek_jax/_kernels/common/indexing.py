@@ -30,12 +30,12 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
 
 
 def locate(index: Index, sizes: Mapping[str, int]) -> Position:
-    """`unravel`, along named axes."""
+    """Unravels `index` along named axes."""
     return dict(zip(sizes, unravel(index, list(sizes.values())), strict=True))
 
 
 def split_range(items: Index, splits: int, split: Index, start: Index = 0) -> tuple[Index, Index]:
-    """The first and the count of a split's items, when each takes neighbouring ones."""
+    """Deals `items` to `splits` in runs, and returns the start and the length of one run."""
     each, extra = divide(items, splits)
     first = start + split * each
     if isinstance(extra, int) and not extra:

@@ -1,10 +1,12 @@
-"""Instructions that Pallas has no function for."""
+"""Emits inline PTX, for the instructions that Pallas has no function for."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -15,8 +17,69 @@ from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.replaceable import replaceable
 
-CONSTRAINTS = {16: "h", 32: "r", 64: "l"}  # By a register's bits.
-_AND_THEN_XOR = (0xF0 & 0xCC) ^ 0xAA  # A truth table for `lop3`.
+SCALAR = plgpu.Layout.WG_SPLAT(())
+
+_LETTERS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}  # PTX's kinds of register.
+_AND_THEN_XOR = (0xF0 & 0xCC) ^ 0xAA  # This is a truth table for `lop3`.
+
+
+def inline(*types: Any, gives: tuple[Any, Any, Any] | None = None) -> Callable[..., Any]:
+    """Decorates a function of one thread's registers. `types` has its arguments' layouts.
+
+    If `gives` has a result's shape, dtype and layout, the function yields that result's registers.
+    """
+    if gives is None:
+        return lambda function: plgpu.inline_mgpu(arg_types=types)(lambda _, *xs: function(*xs))
+    shape, dtype, layout = gives[0], jnp.dtype(gives[1]), gives[2]
+
+    def tile(registers: Iterator[Any]) -> Any:
+        own, is_signed = layout.to_mgpu(), {"i": True, "u": False}.get(dtype.kind)
+        arranged = np.fromiter(registers, object).reshape(own.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=arranged, _layout=own, _is_signed=is_signed)
+
+    result = plgpu.ShapeDtypeStruct(shape, dtype, layout=layout)
+    wrap = plgpu.inline_mgpu(arg_types=types, return_type=result)
+    return lambda function: wrap(lambda _, *xs: tile(function(*xs)))
+
+
+def run(code: str, *operands: Any, gives: str = "", is_pure: bool = False) -> list[Any]:
+    """Emits `code`, which names its results and then its operands `$0`, `$1` and so on.
+
+    `gives` has a constraint letter for each result, after a `&` if that is written early. LLVM may
+    move or drop code that `is_pure`.
+    """
+    results, names = re.findall(r"&?\w", gives), {y: x for x, y in _LETTERS.items()}
+    kinds = [ir.Type.parse(names[x[-1]]) for x in results] or [ir.Type.parse("!llvm.void")]
+    kind = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else kinds[0]
+    constraints = ",".join([*(f"={x}" for x in results), *(letter(x.type) for x in operands)])
+    result = llvm.inline_asm(kind, list(operands), code, constraints, has_side_effects=not is_pure)
+    if len(results) < 2:
+        return [result] * len(results)
+    return [llvm.extractvalue(each, result, [at]) for at, each in enumerate(kinds)]
+
+
+@replaceable
+def issue(code: str) -> None:
+    """Emits an instruction that has no operands, from ordinary Pallas code."""
+    inline()(lambda: run(code) or None)()
+
+
+def letter(kind: Any) -> str:
+    """The constraint letter for a value of this type."""
+    return "l" if str(kind).startswith("!llvm.ptr") else _LETTERS[str(kind)]
+
+
+def listed(first: int, count: int) -> str:
+    """Writes `count` operands as a PTX vector, such as `{$2, $3}`."""
+    return "{" + ", ".join(f"${first + at}" for at in range(count)) + "}"
+
+
+def integer(bits: int = 32) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def global_pointer(gmem: Any) -> Any:
+    return llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), utils.memref_ptr(gmem))
 
 
 def store_where(
@@ -28,46 +91,38 @@ def store_where(
     register go as their first does, and need only the alignment of that register.
     """
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout, layout))
-    def store(_: Any, gmem: Any, values: Any, offsets: Any, keep: Any) -> None:
+    @inline(plgpu.RefType(), layout, layout, layout)
+    def store(gmem: Any, values: Any, offsets: Any, keep: Any) -> None:
         places = _places(gmem, offsets, keep)
         for value, (pointer, is_kept) in zip(values.registers.flat, places, strict=True):
             bits = utils.bitwidth(value.type)
-            word = utils.bitcast(value, ir.IntegerType.get_signless(bits))
-            code = f"@$2 st.global.b{bits} [$0], $1;"
-            run(code, f"l,{CONSTRAINTS[bits]},b", pointer, word, is_kept)
+            word = utils.bitcast(value, integer(bits))
+            run(f"@$2 st.global.b{bits} [$0], $1;", pointer, word, is_kept)
 
     store(gmem, values, offsets, keep)
 
 
 def load_where(gmem: Ref, offsets: jax.Array, keep: jax.Array, layout: Any) -> jax.Array:
-    """The reverse of `store_where`, for 32 or 64 bits a register. What is not kept is zero."""
+    """Reverses `store_where`, for 32 or 64 bits a register. What is not kept is zero."""
 
-    @plgpu.inline_mgpu(
-        arg_types=(pallas.read_only_ref(), layout, layout),
-        return_type=plgpu.ShapeDtypeStruct(offsets.shape, gmem.dtype, layout=layout),
-    )
-    def load(_: Any, gmem: Any, offsets: Any, keep: Any) -> Any:
+    @inline(pallas.read_only_ref(), layout, layout, gives=(offsets.shape, gmem.dtype, layout))
+    def load(gmem: Any, offsets: Any, keep: Any) -> Iterator[Any]:
         element = ir.MemRefType(gmem.type).element_type
         kind = ir.VectorType.get([offsets.layout.vector_length], element)
         bits = utils.bitwidth(kind)
-        registers = offsets.registers.copy()
-        for at, place in enumerate(_places(gmem, offsets, keep)):
-            code = f"mov.b{bits} $0, 0; @$2 ld.global.b{bits} $0, [$1];"
-            word = run(code, f"=&{CONSTRAINTS[bits]},l,b", *place, result_bits=bits)
-            registers.flat[at] = utils.bitcast(word, kind)
-        return mgpu.FragmentedArray(_registers=registers, _layout=offsets.layout, _is_signed=None)
+        code = f"mov.b{bits} $0, 0; @$2 ld.global.b{bits} $0, [$1];"
+        for place in _places(gmem, offsets, keep):
+            yield utils.bitcast(run(code, *place, gives="&" + letter(integer(bits)))[0], kind)
 
     return load(gmem, offsets, keep)
 
 
 def _places(gmem: Any, offsets: Any, keep: Any) -> Iterator[tuple[Any, Any]]:
-    """For each register, a pointer and a predicate."""
-    base, element = global_pointer(gmem), ir.MemRefType(gmem.type).element_type
-    word = ir.IntegerType.get_signless(utils.bitwidth(element))
+    """Yields a pointer and a predicate for each register."""
+    base, bits = global_pointer(gmem), utils.bitwidth(ir.MemRefType(gmem.type).element_type)
     for registers in zip(offsets.registers.flat, keep.registers.flat, strict=True):
         offset, is_kept = (vector.extract(x, [], [0]) for x in registers)
-        yield utils.getelementptr(base, [offset], word), is_kept
+        yield utils.getelementptr(base, [offset], integer(bits)), is_kept
 
 
 def draw_ticket(counter: Ref, smem: Ref) -> None:
@@ -76,64 +131,32 @@ def draw_ticket(counter: Ref, smem: Ref) -> None:
     Whoever draws later sees all that this thread has seen.
     """
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
-    def draw(_: Any, counter: Any, smem: Any) -> None:
+    @inline(plgpu.RefType(), plgpu.RefType())
+    def draw(counter: Any, smem: Any) -> None:
         with utils.single_thread(utils.ThreadSubset.WARPGROUP):
             code = "atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;"
-            ticket = run(code, "=r,l", global_pointer(counter), result_bits=32)
-            memref.store(ticket, smem, [])
+            memref.store(run(code, global_pointer(counter), gives="r")[0], smem, [])
 
     draw(counter, smem)
 
 
 def uniform(x: jax.Array) -> jax.Array:
-    """An int32 that all lanes agree on. ptxas then keeps what follows from it out of theirs."""
-    splat = plgpu.Layout.WG_SPLAT(())
-
-    @plgpu.inline_mgpu(
-        arg_types=(splat,),
-        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=splat),
-    )
-    def from_first_lane(_: Any, x: Any) -> Any:
-        code = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-        word = run(code, "=r,r", x.registers.item(), result_bits=32)
-        return mgpu.FragmentedArray.splat(word, (), is_signed=True)
-
-    return from_first_lane(x)
+    """Tells ptxas that all lanes agree on an int32, so that it can use uniform registers."""
+    on_scalars = inline(SCALAR, gives=((), "int32", SCALAR))
+    code = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return on_scalars(lambda x: run(code, x.registers.item(), gives="r"))(x)
 
 
 @replaceable
 def bit_field(words: jax.Array, shift: int, mask: int, flip: int, layout: Any) -> jax.Array:
-    """`(words >> shift) & mask ^ flip` for uint16s, two to an instruction."""
-
-    @plgpu.inline_mgpu(
-        arg_types=(layout,),
-        return_type=plgpu.ShapeDtypeStruct(words.shape, words.dtype, layout=layout),
-    )
-    def field(_: Any, words: Any) -> Any:
-        registers, word = words.registers.copy(), ir.IntegerType.get_signless(32)
-        code = f"lop3.b32 $0, $1, {mask * 0x10001}, {flip * 0x10001}, {_AND_THEN_XOR};"
-        for at, pair in enumerate(words.registers.flat):
-            shifted = arith.shrui(utils.bitcast(pair, word), utils.c(shift, word))
-            registers.flat[at] = utils.bitcast(
-                llvm.inline_asm(word, [shifted], code, "=r,r"), pair.type
-            )
-        return mgpu.FragmentedArray(_registers=registers, _layout=words.layout, _is_signed=False)
-
+    """Computes `(words >> shift) & mask ^ flip` for uint16s, two to an instruction."""
     assert mask << shift < 2**16, "the field would reach into the next word"
+    code = f"lop3.b32 $0, $1, {mask * 0x10001}, {flip * 0x10001}, {_AND_THEN_XOR};"
+
+    @inline(layout, gives=(words.shape, words.dtype, layout))
+    def field(words: Any) -> Iterator[Any]:
+        for pair in words.registers.flat:
+            shifted = arith.shrui(utils.bitcast(pair, integer()), utils.c(shift, integer()))
+            yield utils.bitcast(run(code, shifted, gives="r", is_pure=True)[0], pair.type)
+
     return field(words)
-
-
-def fence_global_proxies() -> None:
-    """Orders this thread's accesses to device memory with its TMA copies, either way round."""
-    plgpu.inline_mgpu()(lambda _: run("fence.proxy.async.global;", ""))()
-
-
-def run(code: str, constraints: str, *operands: Any, result_bits: int = 0) -> Any:
-    kind = ir.IntegerType.get_signless(result_bits) if result_bits else ir.Type.parse("!llvm.void")
-    result = llvm.inline_asm(kind, list(operands), code, constraints, has_side_effects=True)
-    return result if result_bits else None
-
-
-def global_pointer(gmem: Any) -> Any:
-    return llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), utils.memref_ptr(gmem))

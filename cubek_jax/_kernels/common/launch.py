@@ -106,7 +106,7 @@ def launch(
     )
 
     def on_bytes(*arrays: jax.Array) -> Any:
-        """`_runtime/booleans.py` takes these casts out again."""
+        """`_runtime/hlo/booleans.py` takes these casts out again."""
         return kernel(*(x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in arrays))
 
     return replacing(results, fenced(on_bytes)(*operands.values()))

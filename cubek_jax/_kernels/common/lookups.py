@@ -1,13 +1,11 @@
-"""Loads into a wgmma's layout from places that differ for each element. Pallas has none."""
+"""Loads from places that differ for each thread or element, which Pallas cannot do."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -15,6 +13,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common.indexing import Index
+from cubek_jax._kernels.common.inline_ptx import inline
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.replaceable import replaceable
 
@@ -24,21 +23,26 @@ _CORE = 8  # A thread has two neighbours in one row of each square of this side.
 
 
 @replaceable
+def element(gmem: Ref, at: tuple[Index, ...]) -> jax.Array:
+    """Loads one element, at an index that may differ from thread to thread."""
+    return gmem[at]
+
+
+@replaceable
 def gather(table: Ref, positions: jax.Array) -> jax.Array:
-    """`table[positions]`, one load an element. Nothing checks the positions."""
+    """Loads the tile `table[positions]`, one element at a time. Nothing checks the positions."""
 
-    def loads(pointer: Any, element: Any, positions: np.ndarray) -> Callable[..., Any]:
-        def load(at: tuple[int, ...], lane: int) -> Any:
-            position = vector.extract(positions[at], [], [lane])
-            return llvm.load(element, utils.getelementptr(pointer, [position], element))
+    @inline(pallas.read_only_ref(), _TILE, gives=(positions.shape, table.dtype, _TILE))
+    def load(table: Any, positions: Any) -> Iterator[Any]:
+        pointer, kind = utils.memref_ptr(table), ir.MemRefType(table.type).element_type
+        for pair in positions.registers.flat:
+            yield _pair(*(_load(pointer, vector.extract(pair, [], [x]), kind) for x in (0, 1)))
 
-        return load
-
-    return _loaded(table, positions, loads)
+    return load(table, positions)
 
 
 def toeplitz(smem: Ref, corner: Index, sign: int, shape: tuple[int, int]) -> jax.Array:
-    """Loads `smem.ravel()[corner + sign * (column - row)]`."""
+    """Loads the tile `smem.ravel()[corner + sign * (column - row)]`."""
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, x, layout=_TILE) for x in (0, 1))
     return along_diagonals(smem, corner + sign * (column - row), sign)
 
@@ -48,41 +52,24 @@ def along_diagonals(smem: Ref, positions: jax.Array, sign: int) -> jax.Array:
     """A thread's two rows share all but two diagonals, so an element takes half a load."""
     shape = positions.shape
 
-    def loads(pointer: Any, element: Any, positions: np.ndarray) -> Callable[..., Any]:
-        first = utils.getelementptr(pointer, [vector.extract(positions.flat[0], [], [0])], element)
-
-        @functools.cache
-        def diagonal(number: int) -> Any:
-            return llvm.load(element, utils.getelementptr(first, [sign * number], element))
-
-        def load(at: tuple[int, ...], lane: int) -> Any:
-            tile, within = divmod(int(np.ravel_multi_index(at, positions.shape)), shape[1] // 4)
+    @inline(pallas.read_only_ref(), _TILE, gives=(shape, smem.dtype, _TILE))
+    def load(smem: Any, positions: Any) -> Iterator[Any]:
+        pointer, kind = utils.memref_ptr(smem), ir.MemRefType(smem.type).element_type
+        corner = vector.extract(positions.registers.flat[0], [], [0])
+        first = utils.getelementptr(pointer, [corner], kind)
+        diagonal = functools.cache(lambda number: _load(first, sign * number, kind))
+        for register in range(positions.registers.size):
+            tile, within = divmod(register, shape[1] // 4)
             across, down = divmod(within, 2)
-            return diagonal((across - down) * _CORE + lane - tile * _TILE_ROWS)
+            number = (across - down) * _CORE - tile * _TILE_ROWS
+            yield _pair(diagonal(number), diagonal(number + 1))
 
-        return load
-
-    return _loaded(smem, positions, loads)
+    return load(smem, positions)
 
 
-def _loaded(ref: Ref, positions: jax.Array, loads: Callable[..., Any]) -> jax.Array:
-    """`loads(pointer, element type, registers)` gives what loads one lane of one register."""
+def _load(pointer: Any, offset: Any, kind: Any) -> Any:
+    return llvm.load(kind, utils.getelementptr(pointer, [offset], kind))
 
-    @plgpu.inline_mgpu(
-        arg_types=(pallas.read_only_ref(), _TILE),
-        return_type=plgpu.ShapeDtypeStruct(positions.shape, ref.dtype, layout=_TILE),
-    )
-    def run(_: Any, memory: Any, positions: Any) -> Any:
-        element, registers = ir.MemRefType(memory.type).element_type, positions.registers.copy()
-        load, pair = (
-            loads(utils.memref_ptr(memory), element, positions.registers),
-            ir.VectorType.get([2], element),
-        )
-        for at in np.ndindex(registers.shape):
-            registers[at] = vector.from_elements(pair, [load(at, 0), load(at, 1)])
-        is_signed = True if ref.dtype == jnp.int32 else None
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=positions.layout, _is_signed=is_signed
-        )
 
-    return run(ref, positions)
+def _pair(first: Any, second: Any) -> Any:
+    return vector.from_elements(ir.VectorType.get([2], first.type), [first, second])

@@ -32,15 +32,15 @@ def along_rows(x: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 
 def as_stored(x: jax.Array, dtype: str) -> jax.Array:
-    """Rounded to `dtype`, in f32."""
+    """Rounds to `dtype`, and returns the result in f32."""
     return x.astype(dtype).astype(jnp.float32)
 
 
 class OnlineSoftmax(NamedTuple):
-    row_max: jax.Array  # The largest score.
-    shift: jax.Array  # What exponents are taken from. It is finite, so -inf gives zero, not NaN.
-    row_sums: jax.Array  # Each lane's own sums, so that lanes add them up only once.
-    rounded_row_sums: jax.Array | None  # Likewise, of the weights as a wgmma gets them.
+    row_max: jax.Array  # This is each row's largest score.
+    shift: jax.Array  # Exponents count from this. It is finite, so -inf gives zero, not NaN.
+    row_sums: jax.Array  # Each lane keeps its own sums, so that lanes add them up only once.
+    rounded_row_sums: jax.Array | None  # These sum the weights after they are rounded.
 
     @classmethod
     def start(cls, rows: int, *, sums_rounded: bool) -> Self:
@@ -51,7 +51,7 @@ class OnlineSoftmax(NamedTuple):
     def update(
         self, scores: jax.Array, softmax_scale: Scale, *, uses_fma: bool
     ) -> tuple["OnlineSoftmax", jax.Array, jax.Array]:
-        """The next state, P, and alpha, which rescales what came before. `round` must follow."""
+        """Returns the next state, P, and alpha, which rescales earlier sums. Call `round` next."""
         row_max = lax.max(self.row_max, lax.reduce_max(scores, [1]))
         if uses_fma:
             slope = _slope(row_max, softmax_scale)
@@ -67,7 +67,7 @@ class OnlineSoftmax(NamedTuple):
         return self._replace(row_max=row_max, shift=shift, row_sums=row_sums), p, alpha
 
     def round(self, p: jax.Array, alpha: jax.Array, dtype: str) -> tuple[Self, jax.Array]:
-        """The next state, and P as a wgmma takes it."""
+        """Returns the next state, and P rounded for the tensor cores."""
         if self.rounded_row_sums is None:
             return self, p.astype(dtype)
         # Without the barrier the compiler rounds them one by one, and not in pairs.
@@ -78,7 +78,7 @@ class OnlineSoftmax(NamedTuple):
     def finish(
         self, softmax_scale: Scale, dtype: str, *, uses_fma: bool
     ) -> tuple[jax.Array, jax.Array]:
-        """What normalises the weights, and the logsumexp less the largest logit; zeros if empty."""
+        """Returns 1 / row sum, and the logsumexp less the largest logit. Empty rows get zeros."""
         row_sum, is_empty = lax.reduce_sum(self.row_sums, [1]), self.row_max == -jnp.inf
         log_row_sum = lax.log(row_sum)
         if uses_fma:  # The maximum's exponent was not zero, but the rounding error of `shift`.
@@ -93,7 +93,7 @@ class OnlineSoftmax(NamedTuple):
         return tile_ops.mask(1 / row_sum, is_empty, 0), tile_ops.mask(log_row_sum, is_empty, 0)
 
     def rounded_reciprocal(self) -> jax.Array:
-        """What makes the rounded weights sum to one; zero if empty."""
+        """The factor that makes the rounded weights sum to one. An empty row gets zero."""
         assert self.rounded_row_sums is not None
         return tile_ops.mask(
             1 / lax.reduce_sum(self.rounded_row_sums, [1]), self.row_max == -jnp.inf, 0
@@ -116,7 +116,7 @@ def _added(row_sums: jax.Array, alpha: jax.Array, p: jax.Array) -> jax.Array:
 
 
 def _slope(row_max: jax.Array, softmax_scale: Scale) -> jax.Array:
-    """The exponent for each unit of score.
+    """Returns how much the exponent rises with each unit of score.
 
     A multiply-add does not round its product, so in a huge row the maximum's exponent could be far
     from zero, and overflow. Such a row takes the next power of two, whose products are exact.

@@ -26,7 +26,7 @@ type Starts = dict[int, Index]  # Where a tile begins, along each of its axes.
 
 
 def fill(shape: tuple[int, ...], value: Any, dtype: Any, layout: Any) -> jax.Array:
-    """A tile of one value. `layout` is None for a scalar."""
+    """Makes a tile of one value. `layout` is None for a scalar."""
     tile = lax.full(shape, value, dtype)
     return tile if layout is None else plgpu.layout_cast(tile, layout)
 
@@ -110,7 +110,7 @@ class Registers:
         pallas.store(self._window(gmem, starts, axes), value.astype(gmem.dtype))
 
     def reduce(self, op: Callable[..., jax.Array], value: jax.Array, axis: int) -> jax.Array:
-        """`op`, such as `lax.reduce_sum`, along one of the tile's axes."""
+        """Applies `op`, such as `lax.reduce_sum`, along one of the tile's axes."""
         if axis not in self.axes:
             return value
         at, threads = self.axes.index(axis), self.tile.lanes[axis] * self.tile.warps[axis]
@@ -166,7 +166,7 @@ class Registers:
         descend(list(numbers), {})
 
     def _layout_of(self, axes: Sequence[int]) -> Any:
-        """That of a value which has only these axes, or None for a scalar."""
+        """The layout of a value that has only these axes, or None for a scalar."""
         absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
         if len(absent) == len(self.axes):
             return None

@@ -11,14 +11,14 @@ from jax import lax
 from cubek_jax._expr.selection import mask, select
 from cubek_jax._kernels.common.replaceable import replaceable
 
-_TF32_LAST_PLACE = 2**13  # In an f32's bits.
+_TF32_LAST_PLACE = 2**13  # This is TF32's lowest bit, among those of an f32.
 _LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 
 type State = Sequence[jax.Array]  # What a reduction keeps of the elements so far.
 
 
 def cut(tile: jax.Array, axis: int, size: int) -> list[jax.Array]:
-    """`tile` in parts of `size` along `axis`, each a whole number of its layout's tiles."""
+    """Cuts `tile` into parts of `size` along `axis`, each a whole number of its layout's tiles."""
     before = (slice(None),) * axis
     return [tile[(*before, slice(at, at + size))] for at in range(0, tile.shape[axis], size)]
 
@@ -26,7 +26,7 @@ def cut(tile: jax.Array, axis: int, size: int) -> list[jax.Array]:
 def scale_and_mask(
     tile: jax.Array, scale: jax.Array, hidden: jax.Array | None, value: float
 ) -> jax.Array:
-    """`tile * scale` in f32, with `value` where `hidden`."""
+    """Computes `tile * scale` in f32, with `value` where `hidden`."""
     return mask(tile.astype(jnp.float32) * scale.astype(jnp.float32), hidden, value)
 
 
@@ -42,7 +42,7 @@ def to_nearest_tf32(tile: jax.Array) -> jax.Array:
 
 @replaceable
 def as_tf32(tile: jax.Array) -> jax.Array:
-    """The very number that tensor cores multiply."""
+    """Rounds to exactly the TF32 number that tensor cores will multiply."""
     bits = lax.bitcast_convert_type(to_nearest_tf32(tile), jnp.int32) & -_TF32_LAST_PLACE
     return lax.bitcast_convert_type(bits, jnp.float32)
 

@@ -1,4 +1,4 @@
-"""Moves arrays between a signature's axes and a kernel's view. Free unless the order changes."""
+"""Reshapes arrays for a kernel, and back. That copies nothing unless the axes' order changes."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax.experimental.mosaic.gpu import utils
-from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
+
+from cubek_jax._kernels.common.inline_ptx import integer
 
 
 def _binary(operation: Callable[[Any, Any], Any]) -> Callable[["Word", "Word | int"], "Word"]:
@@ -15,15 +16,15 @@ def _binary(operation: Callable[[Any, Any], Any]) -> Callable[["Word", "Word | i
 
 @dataclass(frozen=True)
 class Word:
-    """Unsigned. An int may stand on either side of an operator that commutes."""
+    """An unsigned word. An int may stand on either side of an operator that commutes."""
 
     value: Any
 
     @classmethod
     def of(cls, x: Any) -> "Word":
-        """From an int, or from a scalar that `inline_mgpu` was given."""
+        """Wraps an int, or a scalar that `inline_mgpu` was given."""
         if isinstance(x, int):
-            return cls(utils.c(x - (x >> 31 << 32), ir.IntegerType.get_signless(32)))
+            return cls(utils.c(x - (x >> 31 << 32), integer()))
         return x if isinstance(x, Word) else cls(x.registers.item())
 
     __add__ = __radd__ = _binary(arith.addi)

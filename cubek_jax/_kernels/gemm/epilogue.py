@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-type Tile = Any  # In a kernel's registers, or a whole array in plain JAX.
+type Tile = Any  # This is a tile in a kernel's registers, or a whole array in plain JAX.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Epilogue:
         return total
 
     def plain(self, total: Tile, *operands: Tile) -> Tile:
-        """`apply` outside a kernel."""
+        """Does what `apply` does, outside a kernel."""
         return self.apply(total, *operands)
 
     def added(self, product: Tile, *operands: Tile) -> Tile:

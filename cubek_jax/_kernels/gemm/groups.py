@@ -15,7 +15,7 @@ from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.gemm.mainloop import M
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler, WorkTile
 
-# In a tile's position: its group's first row, and the one after its last.
+# Under these keys, a tile's position holds its group's first row and the one after its last.
 START, STOP = "start", "stop"
 
 
@@ -23,7 +23,7 @@ class VisitScheduler(PersistentScheduler):
     """Its grid counts visits, in place of tiles of rows. Those that have no rows are skipped."""
 
     visits: Ref  # [4, visits]: the tile, the group or else -1, `START` and `STOP`.
-    groups: str  # Their axis's name.
+    groups: str  # This names the groups' axis.
 
     def for_each(self, visit: Callable[[WorkTile], None]) -> Index:
         def unless_empty(tile: WorkTile) -> None:

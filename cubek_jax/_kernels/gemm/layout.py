@@ -1,4 +1,4 @@
-"""How a matmul's arrays are laid before a kernel."""
+"""Chooses how a kernel sees a matmul's arrays: as stacks of matrices."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -78,7 +78,7 @@ class MatmulLayout:
 
 
 def choose(signature: Signature, sizes: Mapping[str, int], others: Sequence[str]) -> MatmulLayout:
-    """The arrays as they lie, unless gathering their short axes is worth a transpose.
+    """Takes the arrays as they lie, unless gathering their short axes is worth a transpose.
 
     `others` are the axes of the epilogue's operands. One that an operand has is never folded into
     one that it lacks.
@@ -94,7 +94,7 @@ def choose(signature: Signature, sizes: Mapping[str, int], others: Sequence[str]
 
 
 def _rough_seconds(layout: MatmulLayout) -> float:
-    """At 16 bits on an H100. A blueprint must mean the same layout on every device."""
+    """It assumes 16 bits on an H100, since a blueprint must mean one layout on every device."""
     volume = math.prod(map(round_up, layout.size, _TYPICAL_BLOCK))
     flops = 2 * volume * layout.batch_count * layout.summed_count
     copied = [math.prod(array.shape) for array in layout.arrays if array.reordered]

@@ -12,7 +12,7 @@ from cubek_jax._kernels.gemm.scheduler import WorkTile
 
 M, N, K = range(3)
 
-type Place = Sequence[Index]  # A consumer's, along m and n within its block.
+type Place = Sequence[Index]  # This says where a consumer is in its block, along m and n.
 
 
 class TiledMatrices(Part):
@@ -37,11 +37,11 @@ class Mainloop(Part):
 
     @property
     def layout(self) -> Any:
-        """That of what `multiply` returns."""
+        """The register layout of the sums that `multiply` returns."""
         raise NotImplementedError
 
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
-        """The consumer's part of the tile, as accumulators side by side, product after product."""
+        """Returns a consumer's part of the tile: each product's accumulators, left to right."""
         raise NotImplementedError
 
     @property

@@ -17,10 +17,10 @@ class WorkTile(NamedTuple):
     """One tile of the result, or one split of it."""
 
     position: Position
-    k_start: Index  # Its first step along the contracted axes.
+    k_start: Index  # This is its first step along the contracted axes.
     k_steps: Index
-    steps_before: Index  # Those that this block has taken for earlier tiles.
-    wave: Index = 0  # How many tiles those were.
+    steps_before: Index  # This block took so many steps for earlier tiles.
+    wave: Index = 0  # This block has had so many tiles before.
     tail: tuple[Index, Index] | None = None  # Which of the last wave's tiles, and which part of it.
 
 
@@ -71,7 +71,7 @@ class PersistentScheduler(Part):
         return WorkTile(position, *k_range, steps_before)
 
     def _rasterised(self, number: Index) -> Sequence[Index]:
-        """In bands of `band` rows, so that the tiles in flight share their operands in L2."""
+        """Goes through bands of `band` rows, so that the tiles in flight share operands in L2."""
         if 1 in self.grid:
             return indexing.unravel(number, self.grid)
         return plgpu.planar_snake(number, self.grid, 0, min(self.band, self.grid[0]))

@@ -23,7 +23,7 @@ from cubek_jax._kernels.gemm.scheduler import WorkTile
 
 class Subtile(NamedTuple):
     at: Position
-    number: int  # Among its consumer's.
+    number: int  # This counts a consumer's subtiles from zero.
     warpgroup: Index
     layout: Any
 
@@ -33,7 +33,7 @@ class Broadcast(Part):
 
     gmem: Ref
     view: View
-    side: int | None  # That of its last axis: `M` or `N`.
+    side: int | None  # Its last axis lies along this side: `M` or `N`.
 
     def load(self, at: Position, shape: tuple[int, int], layout: Any) -> jax.Array:
         if self.side is None:
@@ -54,7 +54,7 @@ class Source(Part):
     """An operand of the epilogue with the result's shape, such as a residual: CUTLASS's C."""
 
     def fetch(self, subtile: Subtile) -> None:
-        """It is called two subtiles before `read`."""
+        """Starts to load a subtile. It is called two subtiles before `read`."""
 
     def read(self, subtile: Subtile) -> jax.Array:
         raise NotImplementedError
@@ -63,9 +63,9 @@ class Source(Part):
 class SubtileEpilogue(Part):
     out: TiledMatrices  # Its tile is a subtile.
     epilogue: Epilogue
-    operands: Sequence[Broadcast | Source]  # The epilogue's.
-    dtype: str  # What it computes in.
-    further: Sequence[Ref] = ()  # Results like `out`, which share its stages.
+    operands: Sequence[Broadcast | Source]
+    dtype: str  # The epilogue computes in this.
+    further: Sequence[Ref] = ()  # These results are like `out`, and share its stages.
 
     # Whether the main loop has registers to spare for the first of the vectors.
     loads_early: ClassVar[bool] = False
@@ -128,13 +128,13 @@ class SubtileEpilogue(Part):
             fetch(number + mosaic.STORE_STAGES)  # The store's barrier came after the reads.
 
     def store(self, value: jax.Array, gmem: Ref, subtile: Subtile, number: int, count: int) -> None:
-        """The `number`th of the `count` stores that a consumer makes for a tile."""
+        """Makes the `number`th of a consumer's `count` stores for a tile."""
         raise NotImplementedError
 
     def _locate(
         self, mainloop: Mainloop, tile: WorkTile, place: Place, counts: Sequence[int], *within: int
     ) -> Position:
-        """From blocks to warpgroups, and from those to subtiles."""
+        """Finds a subtile's position from its block's, its consumer's and its own in those."""
         sides = self.out.matrices.rows, self.out.matrices.columns
         levels = zip(sides, mainloop.consumers, place, counts, within, strict=True)
         return tile.position | {

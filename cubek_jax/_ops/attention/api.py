@@ -1,4 +1,4 @@
-"""`ck.dot_product_attention`."""
+"""This module defines `ck.dot_product_attention`."""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.attention.options.band import MAX_WINDOW, Band, Window
 from cubek_jax._ops.attention.problem import AttentionProblem
 from cubek_jax._runtime.frontend.arguments import broadcast
 
+type Named = Mapping[str, jax.Array]  # Operands, by their roles.
+
 MIN_SCALE = 1e-30  # This is far above where a GPU flushes to zero.
 
 
-def scale_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> jax.Array | float:
+def scale_of(problem: AttentionProblem, operands: Named) -> jax.Array | float:
     return operands["scale"] if problem.scale is None else problem.scale
 
 
@@ -26,7 +29,7 @@ def softmax_scale_of(problem: AttentionProblem, scale: jax.Array | float) -> jax
 
 
 def softmax_scale_per_query(
-    problem: AttentionProblem, operands: Mapping[str, jax.Array], axes: str
+    problem: AttentionProblem, operands: Named, axes: str
 ) -> jax.Array | float:
     """Returns `softmax_scale_of` outside a kernel, with a vmapped scale broadcast to `axes`."""
     return softmax_scale_of(problem, problem.scale or _along(problem, operands, "scale", axes))
@@ -34,7 +37,7 @@ def softmax_scale_per_query(
 
 def logsumexp(
     problem: AttentionProblem,
-    operands: Mapping[str, jax.Array],
+    operands: Named,
     row_max: jax.Array,
     log_row_sum: jax.Array,
     shift: jax.Array | float = 0.0,
@@ -50,7 +53,7 @@ def logsumexp(
 
 def sink_gap(
     problem: AttentionProblem,
-    operands: Mapping[str, jax.Array],
+    operands: Named,
     row_max: jax.Array,
     axes: str,
     sinks: jax.Array | None = None,
@@ -61,26 +64,29 @@ def sink_gap(
     return jnp.where(sinks == -jnp.inf, sinks, gap)
 
 
-def share_of_keys(
-    problem: AttentionProblem,
-    operands: Mapping[str, jax.Array],
-    row_max: jax.Array,
-    log_row_sum: jax.Array,
-) -> jax.Array:
-    """Returns the fraction of each row's softmax that falls on real keys, and not on the sink."""
-    if "sinks" not in operands:
-        return jnp.ones_like(row_max)
-    gap = sink_gap(problem, operands, row_max, problem.signature.outputs[1])
-    return jnp.where(row_max == -jnp.inf, 0, jax.nn.sigmoid(log_row_sum - gap))
+def merged(
+    problem: AttentionProblem, operands: Named, row_maxes: jax.Array, log_row_sums: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Merges the statistics of several sets of keys, which lie along axis 0.
+
+    It returns the whole's `row_max` and `log_row_sum`, and the fraction of each row's softmax that
+    falls on each set. A sink has the rest.
+    """
+    axes = problem.signature.outputs[1]
+    scale = softmax_scale_per_query(problem, operands, axes)
+    row_max, log_row_sum, log_shares = exponentials.merge_logs(row_maxes, log_row_sums, scale)
+    shares = exponentials.shares(log_shares)
+    if "sinks" in operands:
+        gap = sink_gap(problem, operands, row_max, axes)
+        shares *= jnp.where(row_max == -jnp.inf, 0, jax.nn.sigmoid(log_row_sum - gap))[None]
+    return row_max, log_row_sum, shares
 
 
-def _along(
-    problem: AttentionProblem, operands: Mapping[str, jax.Array], role: str, axes: str
-) -> jax.Array:
+def _along(problem: AttentionProblem, operands: Named, role: str, axes: str) -> jax.Array:
     return broadcast(operands[role], problem.axes(role), axes, problem.shape_of(axes))
 
 
-def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Band:
+def band_of(problem: AttentionProblem, operands: Named) -> Band:
     def length(role: str, side: str) -> jax.Array | int:
         size = problem.sizes[side]
         return jnp.minimum(jnp.maximum(operands[role], 0), size) if role in operands else size
@@ -88,22 +94,6 @@ def band_of(problem: AttentionProblem, operands: Mapping[str, jax.Array]) -> Ban
     def side(role: str, limit: int | None) -> Any:
         return jnp.clip(operands[role], -MAX_WINDOW, limit) if role in operands else limit
 
-    return Band.of_queries(
-        Window(*map(side, Window._fields, problem.window)),
-        offset=operands.get("offset", 0),
-        queries=length("query_lengths", "t"),
-        keys=length("key_lengths", "s"),
-        xp=Extremes,
-    )
-
-
-class Extremes:
-    """These act as `jnp.minimum` and `jnp.maximum` do, but keep Python ints static."""
-
-    @staticmethod
-    def minimum(a: jax.Array | int, b: jax.Array | int) -> jax.Array | int:
-        return min(a, b) if type(a) is type(b) is int else jnp.minimum(a, b)
-
-    @staticmethod
-    def maximum(a: jax.Array | int, b: jax.Array | int) -> jax.Array | int:
-        return max(a, b) if type(a) is type(b) is int else jnp.maximum(a, b)
+    window = Window(*map(side, Window._fields, problem.window))
+    lengths = length("query_lengths", "t"), length("key_lengths", "s")
+    return Band.of_queries(window, operands.get("offset", 0), *lengths)

@@ -1,7 +1,6 @@
 """This module applies attention's options to the logits and the weights, in plain JAX."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +11,7 @@ from jax import lax
 from cubek_jax._expr import masks
 from cubek_jax._expr.xla import evaluator
 from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.options import dropout
 from cubek_jax._ops.attention.options.band import UNLIMITED
 from cubek_jax._ops.attention.problem import (
@@ -23,8 +23,6 @@ from cubek_jax._ops.attention.problem import (
     AttentionProblem,
 )
 from cubek_jax._ops.attention.score_mod.program import TABLES
-
-type Named = Mapping[str, jax.Array]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from jax import lax
 from cubek_jax._core import extent
 from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.derivatives import remainder
-from cubek_jax._ops.attention.logits import Logits, Named
+from cubek_jax._ops.attention.logits import Logits
 from cubek_jax._ops.attention.options import cache
 from cubek_jax._ops.attention.problem import (
     LETTERS,

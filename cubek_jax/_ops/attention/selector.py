@@ -5,16 +5,16 @@ from cubek_jax._core import FLOATS, Problem, ranked
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.planning.arrays import head_width
 from cubek_jax._ops.attention.planning.geometry import Geometry
-from cubek_jax._ops.attention.planning.search import Candidates, Search
+from cubek_jax._ops.attention.planning.search import Search
 from cubek_jax._ops.attention.problem import MAX_HEAD_DIM, AttentionProblem, DerivativeProblem
 from cubek_jax._ops.attention.score_mod.program import TABLES
-from cubek_jax._ops.backends import backend_of, tensor_cores
+from cubek_jax._ops.backends import Candidates, backend_of, tensor_cores
 
 _NARROWEST_SCORES = 64  # Every backend has a block with so few columns.
 
 
 def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> AttentionBlueprint:
-    """Whether a remainder is written has no say, so the output's bits do not depend on it."""
+    """The choice ignores the remainder, so that `grad` does not change the output's bits."""
     search, candidates = Search(problem.tuned_as, device, hints), _candidates(device, hints)
     choices = ranked(candidates.choices(search))
     return choices[0].blueprint if choices else candidates.least_demanding(search)
@@ -28,12 +28,12 @@ def estimate(problem: AttentionProblem, device: Device, blueprint: AttentionBlue
     return Geometry(problem, device, blueprint).backend.seconds()
 
 
-def _candidates(device: Device, hints: AttentionHints) -> Candidates:
+def _candidates(device: Device, hints: AttentionHints) -> Candidates[Search, AttentionBlueprint]:
     return backend_of(tensor_cores(device, hints.tile_matmul)).attention_candidates
 
 
 def sums_keys_and_values_together(problem: AttentionProblem) -> bool:
-    """Whether dK and dV both fit in registers, beside the narrowest S and dP. On any GPU."""
+    """Whether dK and dV both fit in registers, beside the narrowest S and dP, on any GPU."""
     if problem.why_no_kernel():
         return True
     columns = sum(head_width(problem.sizes[dim]) for dim in "de")
@@ -42,7 +42,7 @@ def sums_keys_and_values_together(problem: AttentionProblem) -> bool:
 
 
 def why_in_chunks(problem: AttentionProblem, device: Device) -> str | None:
-    """Why XLA serves the problem, a few queries at a time, so that its memory is linear still."""
+    """Says why XLA must serve the problem, in chunks of queries that keep its memory linear."""
     how = "XLA takes a few queries at a time"
     if Problem.why_no_kernel(problem) or problem.dtype not in FLOATS:
         return None

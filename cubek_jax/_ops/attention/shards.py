@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.arguments import Operand
 from cubek_jax._ops.attention.derivatives import centring, one_pass, remainder
@@ -46,14 +45,9 @@ def _over_split_keys(
     given = {role: x.value for role, x in local.items()}
     out_axes, per_query, *_ = problem.signature.outputs
     every = from_every_shard(jnp.stack([row_max, log_row_sum]), axes)
-    row_maxes, log_row_sums = every.swapaxes(0, 1)
-    row_max, log_row_sum, log_shares = exponentials.merge_logs(
-        row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given, per_query)
-    )
+    row_max, log_row_sum, shares = definitions.merged(problem, given, *every.swapaxes(0, 1))
     lse = definitions.logsumexp(problem, given, row_max, log_row_sum)
-    of_keys = definitions.share_of_keys(problem, given, row_max, log_row_sum)
-    share = exponentials.shares(log_shares)[lax.axis_index(axes)] * of_keys
-    share = broadcast(share, per_query, out_axes, out.shape)
+    share = broadcast(shares[lax.axis_index(axes)], per_query, out_axes, out.shape)
     out, *remainders = remainder.merged(
         [out, *remainders], lambda x: lax.psum(x * share, axes), problem.out_dtype
     )

@@ -48,7 +48,7 @@ def test_the_band_matches_a_dense_mask(seed):
             key_value_seq_lengths=[keys],
         )[0, 0]
         window = band.UNLIMITED & band.Window(left, right)
-        visible = band.Band.of_queries(window, offset=offset, queries=queries, keys=keys, xp=np)
+        visible = band.Band.of_queries(window, offset, queries, keys)
         for each, dense in (visible, keep), (visible.transposed(), keep.T):
             np.testing.assert_array_equal(
                 ~each.hides(*np.indices(dense.shape), clips_rows=True), dense

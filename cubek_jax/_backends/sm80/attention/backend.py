@@ -16,7 +16,6 @@ from cubek_jax._ops.attention.problem import ROLES
 
 ROWS = (64, 128, 256)
 COLUMNS = (16, 32, 64, 128)
-STRIP = 64  # With three parts, so many columns at a time are summed from zero.
 
 _OTHER_REGISTERS = 72  # These hold fragments, addresses and the softmax's state.
 _BLOCK_SECONDS = 2.5e-6  # A block's first loads and its stores take so long.
@@ -43,7 +42,7 @@ class MmaAttention(AttentionBackend):
 
     @cached_property
     def consumer_rows(self) -> int:
-        """With 128, a warp has two tiles of 16 rows, and loads half as many fragments for each."""
+        """With 128 rows, a warp has two tiles of 16, and loads half as many fragments for each."""
         has_room = self.excess_registers(ROWS[1]) <= 0
         rows = self.geometry.block(self.geometry.rows)
         return ROWS[1] if rows > ROWS[1] or (rows == ROWS[1] and has_room) else ROWS[0]
@@ -53,7 +52,7 @@ class MmaAttention(AttentionBackend):
         return self.geometry.accumulator_registers(self.consumer_rows)
 
     def excess_registers(self, rows: int) -> int:
-        """Above zero, ptxas would spill. The allowances are fitted to what it compiles."""
+        """Counts the registers that would spill. The allowances are fitted to what ptxas does."""
         geometry, problem, spec, is_tall = self.geometry, self.problem, self.spec, rows > ROWS[0]
         tile = rows * geometry.block(geometry.columns) // WARPGROUP_THREADS
         has_options = set(problem.roles) & set(ROLES[3:]) or problem.score_mod or problem.mask
@@ -129,7 +128,7 @@ class MmaAttention(AttentionBackend):
         return estimates.seconds(self.geometry, _BLOCK_SECONDS / sharing, self._step(sharing))
 
     def _step(self, sharing: int) -> float:
-        """An SM's seconds for one block's step, if it holds so many blocks."""
+        """The seconds of one block's step, on an SM that `sharing` blocks share."""
         geometry, device, spec = self.geometry, self.device, self.spec
         logits, nbytes = math.prod(geometry.warpgroup_tile), geometry.stage_bytes
         rate = cost.mma_flops_per_second(device) / device.cycles_per_second

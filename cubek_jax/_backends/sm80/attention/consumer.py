@@ -1,17 +1,14 @@
 """A warpgroup that multiplies with `mma.sync`. Each warp has 16 of every 64 of its rows."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from cubek_jax._arch import WARPGROUP_WARPS
 from cubek_jax._backends.sm80 import copies
-from cubek_jax._backends.sm80.attention.backend import STRIP
 from cubek_jax._backends.sm80.attention.loader import Loader, window_of
 from cubek_jax._backends.sm80.mma import Warps
 from cubek_jax._backends.sm80.stages import Stages
@@ -129,8 +126,8 @@ class Consumer(consumer.Consumer):
         return total
 
     def _added_in_strips(self, total: jax.Array, pairs: Pairs) -> jax.Array:
-        """Tensor cores truncate as they add. Over a long row, that would undo a third part."""
-        width = math.gcd(total.shape[1], STRIP)
-        zeros = fill((len(total), width), 0, jnp.float32, TILE)
-        strips = enumerate(tile_ops.cut(total, 1, width))
-        return lax.concatenate([x + self._added(zeros, pairs, n * width) for n, x in strips], 1)
+        def product(number: int, width: int) -> jax.Array:
+            zeros = fill((len(total), width), 0, jnp.float32, TILE)
+            return self._added(zeros, pairs, number * width)
+
+        return consumer.added_in_strips(total, product)

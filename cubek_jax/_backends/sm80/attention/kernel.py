@@ -1,4 +1,4 @@
-"""FlashAttention-2 (its Algorithms 1 and 2), with warps that part the rows and share the columns.
+"""FlashAttention-2 (its Algorithms 1 and 2), with warps that divide the rows and share the columns.
 
     for each block that is not hidden:                                    `Consumer.walk`
         forward:   S = Q K^T,  P = softmax(S),  O = alpha O + P V
@@ -23,14 +23,14 @@ from cubek_jax._kernels.common import launch
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.online_softmax import OnlineSoftmax, along_rows
 from cubek_jax._kernels.common.registers import varying_zero
+from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.fused import gradients, softmax, tangent
 from cubek_jax._ops.attention.fused.consumer import Tiles, split, transposed
 from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler
 from cubek_jax._ops.attention.fused.scores import ScoreTile
-from cubek_jax._ops.attention.logits import Named
 from cubek_jax._ops.attention.planning.specs import FORWARD
 
-type State = tuple[OnlineSoftmax, jax.Array]  # With O, which is not yet normalised.
+type State = tuple[OnlineSoftmax, jax.Array]  # The array is O, which is not yet normalised.
 
 
 def run(backend: MmaAttention, name: str, arrays: Named, results: Mapping[str, Any]) -> Named:

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from cubek_jax._backends.sm80 import copies, fp8
 from cubek_jax._backends.sm80.attention.backend import MmaAttention
 from cubek_jax._backends.sm80.stages import Stages
-from cubek_jax._backends.sm80.threads import Threads, load_by_thread
+from cubek_jax._backends.sm80.threads import Threads
 from cubek_jax._backends.sm80.windows import Window
 from cubek_jax._kernels.common.indexing import Index, Position, divide
 from cubek_jax._kernels.common.launch import Part
@@ -43,7 +42,7 @@ class Loader(Part):
         return self.backend.geometry
 
     def place(self, role: str, stage: Index, part: int = 0, warpgroup: Index = 0) -> Index:
-        """Among the stages of the role's buffer."""
+        """Finds a stage's part, and a warpgroup's share of it, in the operand's buffer."""
         first = stage * self.geometry.parts(role) + part
         return (
             first * self.geometry.consumers + warpgroup
@@ -56,13 +55,13 @@ class Loader(Part):
         return divide(work.blocks.stop - 1 - index, depth)[1] if depth > 1 else 0
 
     def load_rows(self, position: Position) -> None:
-        """They join the first step's group."""
+        """Starts to load the row operands. Those copies join the first step's group."""
         if not self.geometry.spec.streams_rows:
             for role in self.geometry.spec.rows:
                 self._copy(role, position, 0, None)
 
     def start(self, work: WorkTile) -> None:
-        """Before a walk."""
+        """Starts the copies for the first steps of a walk."""
         geometry, last = self.geometry, work.blocks.stop - 1
         if geometry.repeats:
             self.threads.sync()  # The last matrix's steps may still be reading.
@@ -127,10 +126,8 @@ class Loader(Part):
 
     def _window(self, role: str, position: Position, first_row: Index) -> Window:
         geometry, view = self.geometry, self.geometry.operands[role].view
-        if DIAGONALS in view:  # Those that cross the block, as `inputs.laid_out` aligns them.
-            below, before = geometry.tiles("t") - 1 - position["t"], position["s"]
-            runs = [geometry.block(side) // geometry.granule for side in "ts"]
-            position = position | {DIAGONALS: below * runs[0] + before * runs[1]}
+        if DIAGONALS in view:
+            position = position | {DIAGONALS: geometry.first_diagonals(*map(position.get, "ts"))}
         return window_of(geometry, role, view, self.scheduler.operands[role], position, first_row)
 
     def _of_keys(self, window: Window, role: str, work: WorkTile) -> Window:
@@ -139,13 +136,11 @@ class Loader(Part):
         if not geometry.problem.has("page_table"):
             is_cut = geometry.problem.has("key_lengths")
             return window._replace(rows=(None, work.band.columns)) if is_cut else window
-        table, (pages, size) = self.scheduler.operands["page_table"], map(geometry.extent, PAGED)
-        example = self.scheduler.stacked("page_table", work.position)
+        size = geometry.extent(PAGED[1])
 
         def gather(key: Index) -> list[Index]:
             entry, within = divide(key, size)
-            at = *example, jnp.minimum(entry, table.shape[-1] - 1)
-            row = jnp.clip(load_by_thread(table, at), 0, pages - 1) * size + within
+            row = self.scheduler.page(work.position, entry) * size + within
             return [row if n == axis else x for n, x in enumerate(window.corner[:-1])]
 
         return window._replace(rows=(None, work.band.columns), gather=gather)
@@ -154,7 +149,7 @@ class Loader(Part):
 def window_of(
     geometry: Geometry, name: str, view: Any, gmem: Any, position: Position, first_row: Index
 ) -> Window:
-    """An operand's or a result's tile at `position`, from so many rows into it."""
+    """Finds an operand's or a result's tile at `position`, starting `first_row` rows into it."""
     blocks = {
         x: position["s" if x == PAGED else x] * geometry.block(x) for x in geometry.sides(view)
     }

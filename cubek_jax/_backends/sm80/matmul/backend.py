@@ -30,7 +30,7 @@ class MmaMatmul(MatmulBackend):
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry)
         tile, partition, stage = self.tiling.tile, self.tiling.partition, self.tiling.stage
-        if stage.m * stage.n > WARPGROUP_WARPS:  # Two warpgroups part along the longer side.
+        if stage.m * stage.n > WARPGROUP_WARPS:  # Two warpgroups divide the longer side.
             self.warpgroups = (2, 1) if stage.m > stage.n else (1, 2)
         self.warps = stage.m // self.warpgroups[0], stage.n // self.warpgroups[1]
         self._warp_tile = tile.m * partition.m, tile.n * partition.n

@@ -14,7 +14,7 @@ from cubek_jax._core import (
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.tiled.search import OPEN, Search
 
-# By a block's warps along m and n: a warp's tiles. The first are CUTLASS's for large matmuls.
+# This maps a block's warps, along m and n, to a warp's tiles. CUTLASS's large ones come first.
 _PARTITIONS = {
     (4, 2): [(4, 8), (4, 4), (2, 8), (2, 4)],
     (2, 4): [(4, 8), (4, 4), (2, 4)],
@@ -49,7 +49,7 @@ def least_demanding(search: Search) -> MatmulBlueprint:
 
 
 def _tile(search: Search) -> TileSize | None:
-    """The deepest of the device's, unless the contracted axis would fill only half of it."""
+    """Picks the deepest `mma.sync` tile, unless the contracted axis would fill only half of it."""
     sizes = _sizes(search)
     return find_instruction_size(
         search.problem.layout.size,

@@ -27,7 +27,7 @@ class DirectSource(Source):
 
 class StagedEpilogue(SubtileEpilogue):
     out: Operand
-    warps: Warps | None  # None for unit tiles.
+    warps: Warps | None  # The FMA matmul has None.
 
     def store(self, value: jax.Array, gmem: Ref, subtile: Subtile, number: int, count: int) -> None:
         """Two stages take turns, so one barrier a subtile orders both the reads and the writes."""

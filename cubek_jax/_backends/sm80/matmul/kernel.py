@@ -7,16 +7,9 @@ from typing import Any
 
 import jax
 
+from cubek_jax._backends.sm80.matmul import mainloop as loops
 from cubek_jax._backends.sm80.matmul.epilogue import DirectSource, StagedEpilogue
-from cubek_jax._backends.sm80.matmul.mainloop import (
-    DualMainloop,
-    MmaMainloop,
-    MultistageMainloop,
-    Operand,
-    PromotingMainloop,
-    Windows,
-)
-from cubek_jax._backends.sm80.matmul.unpacking import UnpackingMainloop
+from cubek_jax._backends.sm80.matmul.mainloop import MultistageMainloop, Operand, Windows
 from cubek_jax._backends.sm80.mma import Warps
 from cubek_jax._backends.sm80.stages import Stages
 from cubek_jax._backends.sm80.threads import Threads
@@ -47,10 +40,10 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
     fields |= loads(geometry, *factors)
     fields |= {"warps": Warps(geometry.backend.warps), "instruction_k": geometry.tiling.tile.k}
     if geometry.variant.is_gated:
-        return DualMainloop(**fields, side=geometry.sides[2])
+        return loops.DualMainloop(**fields, side=geometry.sides[2])
     if geometry.variant.planes:
-        return UnpackingMainloop(**fields)
-    return (PromotingMainloop if geometry.is_fp8 else MmaMainloop)(**fields)
+        return loops.UnpackingMainloop(**fields)
+    return (loops.PromotingMainloop if geometry.is_fp8 else loops.MmaMainloop)(**fields)
 
 
 def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:
@@ -71,10 +64,8 @@ def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:
 
 def epilogue(geometry: Geometry, out: Any, **fields: Any) -> StagedEpilogue:
     backend, is_grouped = geometry.backend, geometry.variant.row_groups > 0
-    stages, subtiles = (
-        Stages.create(backend.buffer("result").flat),
-        _subtiles(geometry, geometry.out),
-    )
+    stages = Stages.create(backend.buffer("result").flat)
+    subtiles = _subtiles(geometry, geometry.out)
     return StagedEpilogue(
         out=Operand(gmem=out, stages=stages, is_grouped=is_grouped, **subtiles),
         warps=Warps(backend.warps) if backend.uses_tensor_cores else None,

@@ -7,24 +7,26 @@ from typing import Any
 import jax
 from jax import lax
 
-from cubek_jax._backends.sm80 import copies
+from cubek_jax._backends.sm80 import copies, fp8
 from cubek_jax._backends.sm80.mma import Warps
 from cubek_jax._backends.sm80.stages import Stages
 from cubek_jax._backends.sm80.threads import Threads
 from cubek_jax._backends.sm80.windows import Window
+from cubek_jax._core import FP8
 from cubek_jax._kernels.common import indexing, tile_ops
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._kernels.gemm.groups import START, STOP
 from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place, TiledMatrices
 from cubek_jax._kernels.gemm.scheduler import WorkTile
+from cubek_jax._kernels.gemm.unpacking import Unpacking
 
 type Tiles = list[jax.Array]
 
 
 class Windows(TiledMatrices):
-    block: tuple[int, int]  # Its `tile`, or the thread block's that holds several.
-    is_grouped: bool = False  # Whether only the rows of the tile's group are to be moved.
+    block: tuple[int, int]  # This is `tile`, or the thread block's tile if that holds several.
+    is_grouped: bool = False  # If true, only the rows of the tile's group are moved.
 
     def window(self, at: Position) -> Window:
         corner = [at[axis] * self.sides.get(axis, 1) for axis in self.matrices.view]
@@ -47,7 +49,7 @@ class MultistageMainloop(Mainloop):
 
     @property
     def operands(self) -> list[tuple[int, Operand]]:
-        """Each with its side: `M` for a left factor, and `N` for a right one."""
+        """Lists each operand with its side: `M` for a left factor, and `N` for a right one."""
         return [(M, self.a), (N, self.b)]
 
     def start(self, tile: WorkTile) -> None:
@@ -95,11 +97,11 @@ class MmaMainloop(MultistageMainloop):
         return [fill(self.warpgroup_tile, 0, self.accumulator, self.layout)] * self.products
 
     def summing(self, tile: WorkTile, place: Place, step: Index, totals: Tiles) -> "Summing":
-        """What a step's sums start from, and what then makes the new totals of them."""
+        """Returns what a step's sums start from, and a function from those sums to the totals."""
         return totals, lambda sums: sums
 
     def factors(self, fragments: Tiles) -> Sequence[tuple[jax.Array, jax.Array]]:
-        """Those of each product."""
+        """Pairs up the fragments into the two factors of each product."""
         if fragments[0].dtype == "float32":
             fragments = list(map(tile_ops.to_nearest_tf32, fragments))
         lefts, rights = (
@@ -146,7 +148,7 @@ class DualMainloop(MmaMainloop):
     """Two products that share one factor, as a gated linear unit has."""
 
     second: Operand
-    side: int  # `M` if that stands in for A, and `N` if for B.
+    side: int  # This is `M` if `second` is a left factor, and `N` if it is a right one.
 
     @property
     def operands(self) -> list[tuple[int, Operand]]:
@@ -154,7 +156,30 @@ class DualMainloop(MmaMainloop):
 
 
 class PromotingMainloop(MmaMainloop):
-    """For fp8, which tensor cores sum coarsely: each step's sum is added up in f32."""
+    """Tensor cores sum fp8 coarsely, so this adds up each step's sum in f32."""
 
     def summing(self, tile: WorkTile, place: Place, step: Index, totals: Tiles) -> Summing:
         return self.zeros(), lambda sums: list(map(lax.add, totals, sums))
+
+
+class UnpackingMainloop(MmaMainloop, Unpacking):
+    """It unpacks quantised weights between `ldmatrix` and `mma.sync`."""
+
+    @property
+    def products(self) -> int:
+        return self.planes
+
+    def summing(self, tile: WorkTile, place: Place, step: Index, totals: Tiles) -> Summing:
+        if self.scales is None:
+            return super().summing(tile, place, step, totals)
+        scales = self.load_scales(tile, step, place)  # Early, to hide their latency.
+        return self.zeros(), lambda sums: self.add_scaled(totals, sums, scales)
+
+    def factors(self, fragments: Tiles) -> Sequence[tuple[jax.Array, jax.Array]]:
+        words, tokens = fragments
+        return [(self.unpacked(words, x, tokens.dtype), tokens) for x in range(self.planes)]
+
+    def unpacked(self, words: jax.Array, plane: int, dtype: Any) -> jax.Array:
+        if self.weight_dtype in FP8:
+            return fp8.from_halves(words, plane, self.weight_dtype, dtype, layout=self.layout)
+        return super().unpacked(words, plane, dtype)

@@ -89,7 +89,7 @@ class WgmmaAttention(AttentionBackend):
 
     @cached_property
     def pipelines(self) -> Pipelines:
-        """They are in the order that a step needs them. That of the rows is filled once a tile."""
+        """Lists the pipelines in the order that a step needs them. Rows are loaded once a tile."""
         geometry, spec, depth = self.geometry, self.spec, self.blueprint.pipeline_depth
         depth = min(depth, _WIDENED_STAGES) if self.widened else depth
         resident, (for_s, for_dp) = spec.rows, spec.column_groups
@@ -135,7 +135,7 @@ class WgmmaAttention(AttentionBackend):
         return self.spec.columns if self.problem.operand("key").dtype in FP8 and fits else ()
 
     def logit_swizzle(self, dtype: str) -> int:
-        """It is the widest that needs no padding, and that divides a warpgroup's keys."""
+        """Picks the widest swizzle that needs no padding, and divides a warpgroup's keys."""
         own = self.geometry.warpgroup_tile[not self.spec.holds_keys]
         return mosaic.widest_swizzle(math.gcd(self.geometry.extent("s"), own) * ITEMSIZE[dtype])
 

@@ -6,7 +6,7 @@
         P = exp(S - L),  dS = P * (dP - D)
         dV += P^T dO,  dQ += dS K,  dK += dS^T Q
 
-Each kernel in `specs.py` runs the lines that its results need. One that holds keys has the
+Each kernel in `planning/specs.py` runs the lines that its results need. One that holds keys has the
 transposes of S, P, dP and dS, which are what dK and dV take. `DKVQ` runs every line, as the paper
 does, and `dq.py` orders its adds to dQ. Where it cannot serve, dQ has a kernel of its own.
 
@@ -34,7 +34,7 @@ from cubek_jax._ops.attention.fused.scheduler import Block
 from cubek_jax._ops.attention.fused.scores import ScoreTile
 from cubek_jax._ops.attention.planning.specs import KernelSpec
 
-type Operands = dict[str, Parts]  # One step's, in shared memory.
+type Operands = dict[str, Parts]  # These are one step's operands, in shared memory.
 
 
 def consume(consumer: Consumer, exchange: DqExchange | None) -> Index:
@@ -60,7 +60,7 @@ def _step(consumer: Consumer, exchange: DqExchange | None, block: Block, totals:
 def _recompute(
     consumer: Consumer, block: Block, operands: Operands, s_acc: Ref, dp_acc: Ref = None
 ) -> tuple[Any, Any]:
-    """dS and P, or None for one that the kernel does not need."""
+    """Returns dS and P, or None in the place of one that the kernel does not need."""
     geometry, problem, spec = consumer.geometry, consumer.geometry.problem, consumer.geometry.spec
     _multiply(spec, s_acc, operands["query"], operands["key"])  # S = Q K^T
     if dp_acc is not None:

@@ -1,5 +1,6 @@
 """A warpgroup that multiplies with wgmma, while the producer loads."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -8,10 +9,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._arch import WGMMA
 from cubek_jax._backends.sm90 import tma
-from cubek_jax._backends.sm90.attention import epilogue, wgmma
+from cubek_jax._backends.sm90.attention import packed_rows, wgmma
 from cubek_jax._backends.sm90.attention.shared import SharedStorage
 from cubek_jax._backends.sm90.pipeline import release_after_wgmma
 from cubek_jax._backends.sm90.tile_queue import Assignment
+from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import varying_zero
@@ -22,14 +24,14 @@ from cubek_jax._ops.attention.fused.scheduler import Block
 
 @dataclass(frozen=True)
 class Consumer(consumer.Consumer):
-    """It has 64 of its thread block's rows."""
+    """Each consumer has 64 of its thread block's rows."""
 
     shared: SharedStorage
     assignment: Assignment
 
     @property
     def row_stage(self) -> Index:
-        """That of the row operands, which stay for the whole tile."""
+        """The pipeline stage that holds the row operands, which stay for the whole tile."""
         return self.shared.pipelines[self.geometry.spec.rows].stage(self.assignment.wave)
 
     def wait_for_rows(self) -> None:
@@ -45,9 +47,8 @@ class Consumer(consumer.Consumer):
                 pipeline.release_after_loads(self.assignment.wave)
 
     def own_rows(self, role: str) -> Ref:
-        return tma.operand_part(
-            self.shared.stage(role, self.row_stage), 0, self.warpgroup, WGMMA.m, False
-        )
+        stage = self.shared.stage(role, self.row_stage)
+        return tma.operand_part(stage, 0, self.warpgroup, WGMMA.m, False)
 
     def own_parts(self, role: str, stage: Index = None) -> list[Ref]:
         parts = self.shared.parts(role, self.row_stage if stage is None else stage)
@@ -99,4 +100,31 @@ class Consumer(consumer.Consumer):
         return wgmma.accumulate(totals, factors, release)
 
     def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:
-        epilogue.store_matrix(self, name, matrix, after=after)
+        geometry, array, owner = self.geometry, self.geometry.results[name], after or name
+
+        def destination(across: Index, width: int) -> Ref:
+            if geometry.spec.streams_rows:
+                across += self.position["s"] * (matrix.shape[1] // width)
+            sides = {geometry.rows: (self.tile, len(matrix)), array.view[-1]: (across, width)}
+            parts = [sides.get(axis) or (self.position[axis], None) for axis in array.view]
+            return tma.window(self.results[name], parts, tiled=True)
+
+        if name in geometry.moved_by_threads:
+            packed_rows.store(self, self.results[name], matrix)
+        elif role := geometry.reused_operand(owner, array.dtype):
+            smem = self.own_rows(role)
+            if after:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            plgpu.commit_smem()  # Every warp's wgmmas are then done with the operand.
+            smem[...] = matrix.astype(array.dtype)
+            plgpu.commit_smem()
+            stage = self.shared.stage_to_copy(role, self.row_stage)
+            own = tma.operand_part(stage, 0, self.warpgroup, len(matrix), False)
+            plgpu.copy_smem_to_gmem(own, destination(0, matrix.shape[1]))
+        else:
+            stages = self.shared.subtiles[owner].at[self.warpgroup]
+            subtiles = tile_ops.cut(matrix, 1, stages.shape[-1])
+            for number, subtile in enumerate(subtiles):
+                gmem = destination(number, stages.shape[-1])
+                send = functools.partial(plgpu.copy_smem_to_gmem, dst=gmem)
+                tma.store_subtile(subtile, stages, number, len(subtiles), send)

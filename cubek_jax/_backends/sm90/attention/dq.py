@@ -28,12 +28,15 @@ from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._ops.attention.fused.scheduler import Block
 from cubek_jax._ops.attention.planning.geometry import Geometry
 
+# This orders a thread's accesses to device memory with its TMA copies, either way round.
+_FENCE = "fence.proxy.async.global;"
+
 
 class DqExchange(Part):
     geometry: Geometry
-    ds: Ref  # Two stages of dS^T, so that one barrier a step is enough.
+    ds: Ref  # dS^T has two stages, so that one barrier a step is enough.
     pooled: Ref
-    subtiles: Ref  # Each consumer's half of dQ,
+    subtiles: Ref  # Each consumer's half of dQ leaves through these,
     full: Ref  # with a barrier each way.
     empty: Ref
     turns: Ref
@@ -105,14 +108,14 @@ class DqExchange(Part):
         turn, keys = self.turns.at[number * geometry.consumers + half], position["s"]
         plgpu.semaphore_wait(turn, keys, decrement=False, memory_scope="gpu")
         plgpu.barrier_wait(self.full.at[half])
-        inline_ptx.fence_global_proxies()
+        inline_ptx.issue(_FENCE)
         copy = functools.partial(self._copy, dq, position | {"t": block.number}, half)
         # The first tile of keys stores, so nobody has to zero the array.
         lax.cond(keys == 0, functools.partial(copy, None), functools.partial(copy, "add"))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.barrier_arrive(self.empty.at[half])
         plgpu.wait_smem_to_gmem(0)
-        inline_ptx.fence_global_proxies()
+        inline_ptx.issue(_FENCE)
         plgpu.semaphore_signal(turn, memory_scope="gpu")
 
     def _copy(
@@ -130,7 +133,7 @@ class DqExchange(Part):
         return self.subtiles.at[half * (DQ_PART // self.subtiles.shape[-1]) + number]
 
     def _place(self, half: Index) -> tuple[Index, Index]:
-        """A half's, along the queries and the head dim."""
+        """Where a half of dQ lies, along the queries and along the head dim."""
         return (half, 0) if self.geometry.block("t") > DQ_PART else (0, half)
 
     def _stride(self, axis: str) -> int:

@@ -32,8 +32,8 @@ from cubek_jax._ops.attention.fused.softmax import Update, nothing, rounded, sto
 
 class State(NamedTuple):
     softmax: OnlineSoftmax
-    o: jax.Array  # Not yet normalised, and without the last block.
-    p: Parts  # The last block's, whose V has arrived.
+    o: jax.Array  # It is not yet normalised, and lacks the last block.
+    p: Parts  # These are the weights of the last block, whose V has arrived.
 
 
 def consume(consumer: Consumer) -> Index:
@@ -107,7 +107,7 @@ def _overlapped(consumer: Consumer, block: Block, state: State) -> tuple[Update,
 
 
 def _serial(consumer: Consumer, block: Block, state: State) -> tuple[Update, jax.Array]:
-    """For steps so large that S must take P's registers."""
+    """Finishes P V before it starts on S, for steps so large that S must take P's registers."""
     o = _add_p_times_v(consumer, block.step - 1, state.p, state.o)
     update = update_softmax(consumer, block, state.softmax, _q_times_k(consumer, block.step))
     _wait_for(consumer, "value", block.step)
@@ -131,7 +131,7 @@ def _unhoisted(consumer: Consumer, step: Index) -> Index:
 
 
 def _wait_for(consumer: Consumer, role: str, step: Index) -> None:
-    """Not between making S and its wgmma, or ptxas writes out the zeros that S starts from."""
+    """Call this before allocating S, or ptxas writes out the zeros that S starts from."""
     consumer.shared.pipeline(role).consumer_wait(step)
 
 

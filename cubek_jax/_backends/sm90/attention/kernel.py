@@ -17,9 +17,9 @@ from cubek_jax._backends.sm90.tile_queue import Assignment, TicketQueue, TileQue
 from cubek_jax._kernels.common import launch
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.fused import tangent
 from cubek_jax._ops.attention.fused.scheduler import Scheduler
-from cubek_jax._ops.attention.logits import Named
 from cubek_jax._ops.attention.planning.specs import FORWARD
 
 
@@ -77,6 +77,7 @@ def _body(
         with shared.ping_pong.playing(warpgroup) if shared.ping_pong else contextlib.nullcontext():
             queue.for_each(functools.partial(take, warpgroup), is_producer=False)
 
-    is_busy = count > 1 and (narrow or geometry.problem.has("page_table"))  # The producer is.
+    # A producer that widens, or looks up pages, needs more registers.
+    is_busy = count > 1 and (narrow or geometry.problem.has("page_table"))
     registers = REGISTERS if is_busy else LEAN_REGISTERS[count]
     specialise(count, producer=produce, consumer=consume, registers=registers)

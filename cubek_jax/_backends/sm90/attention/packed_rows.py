@@ -32,7 +32,7 @@ def _places(consumer: Any, axes: str, shape: tuple[int, ...]) -> tuple[jax.Array
     """Each element's offset in an array with these axes, and whether the array has it."""
     geometry = consumer.geometry
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, x, layout=TILE) for x in (0, 1))
-    zero = varying_zero(consumer.assignment.steps_before)  # From tile to tile.
+    zero = varying_zero(consumer.assignment.steps_before)  # This keeps the offsets in the loop.
     row, column = row + consumer.tile * shape[0] + zero, column + zero
     head, query = indexing.divide(row, geometry.extent("t"))
     at, offsets = consumer.position | {"g": head, "t": query}, column

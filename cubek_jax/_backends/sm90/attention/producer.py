@@ -80,7 +80,7 @@ class Producer:
             copy(full)
 
     def filled(self, block: Block) -> Index:
-        """How many keys there are from the block's first on."""
+        """Counts the keys from the block's first to the end of the sequence."""
         return block.work.band.columns - block.number * self.geometry.block("s")
 
     def zero_tail(self, role: str, block: Block, stage: Index) -> None:
@@ -96,7 +96,9 @@ class Producer:
         if PAGED in view:
             self._copy_pages(role, block, parts[0], barrier)
         elif DIAGONALS in view:
-            self._copy_diagonals(role, position, parts[0], barrier)
+            first = self.geometry.first_diagonals(position["t"], position["s"])
+            at = *self.scheduler.stacked(role, position), pl.ds(first, len(parts[0]))
+            tma.load(self.scheduler.operands[role].at[at], parts[0], barrier)
         else:
             self._copy(role, position, parts, barrier)
 
@@ -114,27 +116,11 @@ class Producer:
         """Past an example's last key it aims beyond the cache, where TMA reads nothing."""
         geometry, run, position = self.geometry, self.backend.page_run, block.work.position
         pages, runs_in_page = geometry.extent(PAGED[0]), geometry.extent(PAGED[1]) // run
-        table, example = (
-            self.scheduler.operands["page_table"],
-            self.scheduler.stacked("page_table", position),
-        )
 
         @pl.loop(0, count := self.backend.copies(role))
         def _(number: Index) -> None:
             entry, within = divide(own := block.number * count + number, runs_in_page)
-            page = jnp.clip(
-                table[(*example, jnp.minimum(entry, table.shape[-1] - 1))], 0, pages - 1
-            )
+            page = self.scheduler.page(position, entry)
             page = tile_ops.mask(page, own * run >= block.work.band.columns, pages)
             at = position | {PAGED: page * runs_in_page + within}
             self._copy(role, at, [smem.at[tma.span(number, run)]], barrier)
-
-    def _copy_diagonals(self, role: str, position: Position, smem: Ref, barrier: Ref) -> None:
-        """Those that cross the block, as `inputs.laid_out` aligns them."""
-        geometry = self.geometry
-        below, before = geometry.tiles("t") - 1 - position["t"], position["s"]
-        first = below * (geometry.block("t") // geometry.granule) + before * (
-            geometry.block("s") // geometry.granule
-        )
-        at = *self.scheduler.stacked(role, position), pl.ds(first, smem.shape[0])
-        tma.load(self.scheduler.operands[role].at[at], smem, barrier)

@@ -15,8 +15,8 @@ from cubek_jax._ops.attention.planning.specs import FORWARD
 
 
 class SharedStorage(Part):
-    buffers: Mapping[str, Ref]  # Each operand's stages.
-    subtiles: Mapping[str, Ref]  # Each result's, for each consumer.
+    buffers: Mapping[str, Ref]  # These hold each operand's stages.
+    subtiles: Mapping[str, Ref]  # Each consumer's results leave through these.
     pipelines: Mapping[tuple[str, ...], Pipeline]
     tail_barrier: Ref  # The producer waits here for a block whose tail it must zero.
     ping_pong: PingPong | None

@@ -1,26 +1,20 @@
 """Attention's matmuls, as wgmmas."""
 
-import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._backends.sm90 import tma
-from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.launch import Ref
-from cubek_jax._ops.attention.fused.consumer import Pairs, Parts, orders
-
-_STRIP = 64
+from cubek_jax._ops.attention.fused.consumer import Pairs, Parts, added_in_strips, orders
 
 
 def issue(acc: Ref, left: Parts, right: Parts, *, is_transposed: bool = False) -> None:
-    """`acc += left @ right`, smallest products first. Nothing waits for them."""
+    """Starts `acc += left @ right`, smallest products first. Nothing waits for them."""
     for first, second in orders(len(left), len(right), is_transposed=is_transposed):
         plgpu.wgmma(acc, left[first], right[second])
 
@@ -37,11 +31,7 @@ def product(shape: tuple[int, int], pairs: Pairs) -> jax.Array:
 def accumulate(
     totals: Mapping[str, jax.Array], factors: Mapping[str, Pairs], release: Callable[[], None]
 ) -> dict[str, jax.Array]:
-    """Adds to each total its products. `release` waits for the wgmmas.
-
-    Tensor cores truncate as they add, which over a long row would cost what a third part gains.
-    So with three parts each step is summed from zero, a strip at a time, and added in registers.
-    """
+    """Adds its products to each total. `release` must wait for the wgmmas."""
     if all(len(left) > 2 for left, _ in itertools.chain(*factors.values())):
         added = {name: _added_in_strips(totals[name], pairs) for name, pairs in factors.items()}
         release()
@@ -57,11 +47,8 @@ def accumulate(
 
 
 def _added_in_strips(total: jax.Array, pairs: Pairs) -> jax.Array:
-    width, strips = math.gcd(total.shape[1], _STRIP), []
-    for number, strip in enumerate(tile_ops.cut(total, 1, width)):
-        own = functools.partial(
-            tma.operand_part, axis=1, number=number, size=width, transposed=False
-        )
-        narrowed = [(a, list(map(own, b))) for a, b in pairs]
-        strips.append(strip + product((len(strip), width), narrowed))
-    return lax.concatenate(strips, 1)
+    def narrowed(number: int, width: int) -> jax.Array:
+        own = [(a, [tma.operand_part(x, 1, number, width, False) for x in b]) for a, b in pairs]
+        return product((len(total), width), own)
+
+    return added_in_strips(total, narrowed)

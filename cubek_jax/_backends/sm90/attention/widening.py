@@ -17,12 +17,12 @@ from cubek_jax._kernels.common.indexing import Index, Position, divide
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
 
-_ROWS, _COLUMNS = 32, 32  # Eight bytes a thread.
-_COLUMNS_AT_ONCE = 128  # As many loads in flight as the producer's registers hold.
+_ROWS, _COLUMNS = 32, 32  # Each thread takes eight bytes of such a square.
+_COLUMNS_AT_ONCE = 128  # The producer's registers hold the loads for so many.
 
 
 class NarrowStages(Part):
-    """Only the producer reads them, so they need no empty barriers."""
+    """The stages in which fp8 arrives. Only the producer reads them, so they need no release."""
 
     buffers: Mapping[str, Ref]
     full: Mapping[str, Ref]

@@ -1,4 +1,4 @@
-"""Tensor-core blueprints: a tile for each way of arranging warpgroups."""
+"""Lists a matmul's blueprints on wgmma: the best tile for each arrangement of warpgroups."""
 
 import itertools
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ def least_demanding(search: Search) -> MatmulBlueprint:
 
 @dataclass
 class _Arrangement:
-    """A partition and a stage, in search of their tile."""
+    """Finds the best tile for one partition and stage."""
 
     search: Search
     partition: TileSize

@@ -1,11 +1,13 @@
-"""A main loop for operands that tensor cores cannot read as they lie in memory."""
+"""The main loops for operands that tensor cores cannot read as they lie in memory."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._backends.sm90 import tma
@@ -15,7 +17,10 @@ from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import indexing, tile_ops
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Part, Ref
+from cubek_jax._kernels.common.registers import fill
 from cubek_jax._kernels.gemm.mainloop import M, N, Place
+from cubek_jax._kernels.gemm.scheduler import WorkTile
+from cubek_jax._kernels.gemm.unpacking import Planes, Unpacking
 
 _TILE = plgpu.Layout.WGMMA
 
@@ -23,14 +28,14 @@ _TILE = plgpu.Layout.WGMMA
 class Conversion(Part):
     """Where consumers put their parts of one operand, in the dtype and order that wgmma takes."""
 
-    smem: Ref  # Two stages for each consumer.
+    smem: Ref  # Each consumer has two stages.
     transposes: bool
 
 
 class ConvertingMainloop(WgmmaMainloop):
     """Each step converts its operands on chip, while the wgmmas of the step before are running."""
 
-    conversions: Sequence[Conversion | None]  # For A and for B.
+    conversions: Sequence[Conversion | None]  # A has the first, and B the second.
 
     def _step(self, accumulators: Sequence[Ref], first: Index, step: Index, place: Place) -> None:
         stage, count = self.wait(first + step, place), len(accumulators)
@@ -84,3 +89,30 @@ def _load_transposed(smem: Ref, dtype: Any) -> jax.Array:
         return plgpu.layout_cast(tile, _TILE)
     words = lax.bitcast_convert_type(tile, jnp.int8).astype(jnp.int32)
     return lax.bitcast_convert_type(plgpu.layout_cast(words, _TILE).astype(jnp.int8), dtype)
+
+
+class UnpackingMainloop(WgmmaMainloop, Unpacking):
+    """It unpacks quantised weights in registers, on their way to a wgmma."""
+
+    def multiply(self, tile: WorkTile, place: Place) -> Planes:
+        def add(step: Index, carry: tuple[Planes, Planes]) -> tuple[Planes, Planes]:
+            totals, scales = carry
+            following = self.load_scales(tile, step + 1, place)  # Early, to hide their latency.
+            multiply = functools.partial(self._multiply, tile.steps_before + step, place)
+            sums = pl.run_scoped(multiply, *[plgpu.ACC(shape, jnp.float32)] * self.planes)
+            return self.add_scaled(totals, sums, scales), following
+
+        shape = self.warpgroup_tile
+        zeros = [fill(shape, 0, jnp.float32, self.layout)] * self.planes
+        return lax.fori_loop(0, tile.k_steps, add, (zeros, self.load_scales(tile, 0, place)))[0]
+
+    def _multiply(self, step: Index, place: Place, *accumulators: Ref) -> Planes:
+        stage = self.wait(step, place)
+        words, tokens = self._factors(stage, place)[0]
+        words = plgpu.load(words, layout=self.layout)
+        planes = [self.unpacked(words, x, tokens.dtype) for x in range(self.planes)]
+        for accumulator, plane in zip(accumulators, planes, strict=True):
+            plgpu.wgmma(accumulator, plane, tokens)
+        plgpu.commit_smem()  # Orders the threads' loads before TMA's next write to the stage.
+        release_after_wgmma([self.pipeline], step)
+        return [accumulator[...] for accumulator in accumulators]

@@ -59,7 +59,7 @@ class TmaEpilogue(SubtileEpilogue):
 
 
 class UnalignedEpilogue(TmaEpilogue):
-    """For rows that TMA cannot address. Each warp reads a stage's rows, and stores them itself."""
+    """Each warp reads a stage's rows and stores them itself, since TMA cannot address them."""
 
     def _send(self, at: Position, stage: Ref) -> None:
         matrices, shape = self.out.matrices, self.out.tile

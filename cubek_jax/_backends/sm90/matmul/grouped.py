@@ -46,7 +46,7 @@ class GroupSumMainloop(WgmmaMainloop):
     """Zeroes both operands' rows of other groups, since either may hold a NaN."""
 
     swizzles: tuple[int, int]
-    zeroed: Ref  # A barrier, if two consumers share a stage.
+    zeroed: Ref  # Two consumers that share a stage meet at this barrier.
     tile: WorkTile | None = None
 
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:

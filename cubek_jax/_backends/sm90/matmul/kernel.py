@@ -1,31 +1,59 @@
-"""Makes the parts of a matmul that TMA feeds. It follows `parts.Parts`."""
+"""Makes the parts of a warp-specialised matmul, and launches them. It follows `parts.Parts`."""
 
+import functools
 import math
 from typing import Any, cast
 
 import jax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._backends.sm90 import tma
-from cubek_jax._backends.sm90.matmul import conversion, gemm, grouped
+from cubek_jax._backends.sm90.matmul import conversion, grouped
+from cubek_jax._backends.sm90.matmul import mainloop as loops
 from cubek_jax._backends.sm90.matmul.backend import WgmmaMatmul
 from cubek_jax._backends.sm90.matmul.epilogue import TmaEpilogue, TmaSource, UnalignedEpilogue
-from cubek_jax._backends.sm90.matmul.mainloop import (
-    DualMainloop,
-    Operand,
-    PromotingMainloop,
-    WgmmaMainloop,
-)
+from cubek_jax._backends.sm90.matmul.mainloop import Operand, TmaMainloop
 from cubek_jax._backends.sm90.matmul.tail import TailEpilogue
-from cubek_jax._backends.sm90.matmul.unpacking import UnpackingMainloop
-from cubek_jax._backends.sm90.pipeline import Pipeline
+from cubek_jax._backends.sm90.pipeline import Pipeline, specialise
+from cubek_jax._kernels.common import indexing
+from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Semaphores
+from cubek_jax._kernels.common.launch import launch as launch_kernel
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._kernels.gemm.mainloop import Mainloop, Writer
+from cubek_jax._kernels.gemm.scheduler import PersistentScheduler, WorkTile
 from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
 
-matmul, launch = parts.matmul, gemm.launch_gemm
+matmul = parts.matmul
+
+
+def launch(geometry: Geometry, name: str, scheduler: Any, *parts: Any) -> list[jax.Array]:
+    grid = {"blocks": scheduler.clusters, "warpgroups": geometry.consumers + 1}
+    grid["cluster_size"] = math.prod(scheduler.cluster)
+    return launch_kernel(_body, scheduler, *parts, name=name, approximate=True, **grid)[-1].results
+
+
+def _body(scheduler: PersistentScheduler, mainloop: TmaMainloop, epilogue: Writer) -> None:
+    def team_of(tile: WorkTile) -> Index:
+        return indexing.divide(tile.wave, mainloop.teams)[1] if mainloop.teams > 1 else 0
+
+    def producer() -> None:
+        steps = scheduler.for_each(lambda tile: mainloop.serving(team_of(tile)).load(tile))
+        mainloop.pipeline.producer_tail(steps)
+
+    def consumer(warpgroup: Index) -> None:
+        team, *place = indexing.unravel(warpgroup, (mainloop.teams, *mainloop.consumers))
+
+        def take(tile: WorkTile) -> None:
+            run = functools.partial(epilogue.run, mainloop.serving(team), tile, warpgroup, place)
+            pl.when(team_of(tile) == team)(run)
+
+        scheduler.for_each(take)
+
+    count = mainloop.teams * math.prod(mainloop.consumers)
+    specialise(count, producer=producer, consumer=consumer)
 
 
 def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
@@ -34,19 +62,18 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
     if converts := any(backend.converts):
         fields["conversions"] = [_conversion(backend, side) for side in (0, 1)]
     if variant.is_gated:
-        return DualMainloop(**fields, side=geometry.sides[2])
+        return loops.DualMainloop(**fields, side=geometry.sides[2])
     if variant.planes:
-        return UnpackingMainloop(**fields)
+        return conversion.UnpackingMainloop(**fields)
     if variant.summed_groups:
         count = math.prod(backend.warpgroups)
         fields["swizzles"] = tuple(x.swizzle for x in backend.stages)
         fields["zeroed"] = plgpu.Barrier(num_arrivals=count) if count > 1 else None
-        return (grouped.ConvertingGroupSumMainloop if converts else grouped.GroupSumMainloop)(
-            **fields
-        )
+        kind = grouped.ConvertingGroupSumMainloop if converts else grouped.GroupSumMainloop
+        return kind(**fields)
     if geometry.is_fp8:
-        return (conversion.ConvertingFp8Mainloop if converts else PromotingMainloop)(**fields)
-    return (conversion.ConvertingMainloop if converts else WgmmaMainloop)(**fields)
+        return (conversion.ConvertingFp8Mainloop if converts else loops.PromotingMainloop)(**fields)
+    return (conversion.ConvertingMainloop if converts else loops.WgmmaMainloop)(**fields)
 
 
 def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class TmaMainloop(Mainloop):
     teams: int = 1  # Two play ping-pong: one stores its tile while the other multiplies the next.
 
     def load(self, tile: WorkTile) -> None:
-        """The producer's part."""
+        """The producer loads every step of a tile."""
 
         @pl.loop(0, tile.k_steps)
         def _(step: Index) -> None:
@@ -59,7 +59,7 @@ class TmaMainloop(Mainloop):
         self.b.load(at, stage, full, multicast=self.cluster[M] > 1)
 
     def wait(self, step: Index, place: Place) -> Index:
-        """The stage of `step`, once it may be multiplied."""
+        """Waits until `step` may be multiplied, and returns its stage."""
         return self.pipeline.consumer_wait(step)
 
     def serving(self, team: Index) -> Self:
@@ -114,7 +114,7 @@ class DualMainloop(WgmmaMainloop):
     """Two products that share one factor, as a gated linear unit has."""
 
     second: Operand
-    side: int  # `M` if that stands in for A, and `N` if for B.
+    side: int  # This is `M` if `second` is a left factor, and `N` if it is a right one.
 
     def fill(self, at: Position, stage: Index, full: Ref) -> None:
         super().fill(at, stage, full)
@@ -130,7 +130,7 @@ class DualMainloop(WgmmaMainloop):
 
 
 class PromotingMainloop(WgmmaMainloop):
-    """For fp8, which tensor cores sum coarsely: each step's sum is added up in f32."""
+    """Tensor cores sum fp8 coarsely, so this adds up each step's sum in f32."""
 
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
         def promote(step: Index, totals: list[jax.Array]) -> list[jax.Array]:

@@ -24,8 +24,8 @@ from cubek_jax._kernels.gemm.scheduler import WorkTile
 class TailEpilogue(Part):
     whole: TmaEpilogue
     partials: Ref  # [tiles x consumers, parts, subtiles across, rows, a subtile's columns]
-    counters: Ref  # One for each consumer's part of each tile.
-    arrivals: Ref  # For each consumer, in shared memory: how many parts came before its own.
+    counters: Ref  # Each consumer's part of each tile has a counter.
+    arrivals: Ref  # Each consumer learns here how many parts came before its own.
 
     @property
     def results(self) -> list[Ref]:
@@ -39,7 +39,7 @@ class TailEpilogue(Part):
         sums = mainloop.multiply(tile, place)
         for across, strip in enumerate(x for each in sums for x in tile_ops.cut(each, 1, width)):
             pallas.store(self.partials.at[slot, part, across], strip)
-        plgpu.commit_smem()  # For its barrier: one thread's atomic then stands for all of them.
+        plgpu.commit_smem()  # After this barrier, one thread's atomic stands for all of them.
         inline_ptx.draw_ticket(self.counters.at[slot], self.arrivals.at[warpgroup])
         plgpu.commit_smem()
         summed: Any = _Summed(mainloop, self.partials.at[slot])

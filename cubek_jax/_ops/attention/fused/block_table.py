@@ -23,11 +23,11 @@ EMPTY, PARTIAL, FULL = range(3)
 
 _ID_WORDS = 4  # A block's set of segment ids is kept modulo 32 times this.
 _NUMBER_BITS = 24
-_FUSED_LOGITS = 2**26  # So many at a time, in case XLA stores a mask before it reduces it.
+_FUSED_LOGITS = 2**26  # XLA gets so many at a time, in case it stores a mask to reduce it.
 
 
 def table(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
-    """For each tile: how many blocks it sees, how many are full, and their numbers, full first.
+    """Lists each tile's count of visible blocks, of full ones, and their numbers, full first.
 
     A kernel whose thread blocks each own a block gets every block's kind instead.
     `arrays` are as the kernel gets them.
@@ -55,7 +55,7 @@ class _Masks:
         self.stack, self.sides = geometry.operands["blocks"].view[:-2], (geometry.queries, "s")
 
     def kinds(self) -> Iterator[jax.Array]:
-        """Of each mask alone, as `[*stack, tiles, blocks]`."""
+        """Yields what each mask alone makes of every block, as `[*stack, tiles, blocks]`."""
         yield self._of_band()
         for kinds in self._of_others():
             yield kinds.mT if self.geometry.spec.holds_keys else kinds
@@ -137,7 +137,7 @@ def _kind(is_seen: jax.Array, is_full: jax.Array) -> jax.Array:
 
 
 def _in_groups(x: jax.Array, sizes: list[int]) -> jax.Array:
-    """As `[..., groups, sizes[0], groups, sizes[1]]`, padded with zeros."""
+    """Pads with zeros, and reshapes to `[..., groups, sizes[0], groups, sizes[1]]`."""
     (*outer, rows, columns), (height, width) = x.shape, sizes
     down, across = ceil_div(rows, height), ceil_div(columns, width)
     return pad_to(x, (*outer, down * height, across * width)).reshape(
@@ -146,7 +146,7 @@ def _in_groups(x: jax.Array, sizes: list[int]) -> jax.Array:
 
 
 def _as_set(ids: jax.Array) -> jax.Array:
-    """The last axis becomes `_ID_WORDS` of bits."""
+    """Turns the ids along the last axis into a set, held in `_ID_WORDS` words of bits."""
     place = ids[..., None, :] & (32 * _ID_WORDS - 1)
     word = lax.broadcasted_iota(jnp.int32, (*place.shape[:-2], _ID_WORDS, 1), place.ndim - 2)
     return lax.reduce_or(jnp.where(place >> 5 == word, 1 << (place & 31), 0), [place.ndim - 1])

@@ -1,6 +1,7 @@
 """A warpgroup that multiplies, as the algorithms see it. Each instruction has a subclass."""
 
 import abc
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._compat import pallas
+from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.online_softmax import PER_ROW
@@ -22,8 +24,10 @@ from cubek_jax._ops.attention.problem import AttentionProblem
 # A factor is one 16-bit matrix or the bf16 parts of an f32 one, the largest first. Each is a tile
 # in registers, or lies in shared memory.
 type Parts = Sequence[Any]
-type Pairs = Sequence[tuple[Parts, Parts]]  # The factors of products that are to be summed.
-type Tiles = dict[str, Any]  # By the name of a result.
+type Pairs = Sequence[tuple[Parts, Parts]]  # The products of these pairs are to be summed.
+type Tiles = dict[str, Any]  # The keys are the names of results.
+
+STRIP = 64
 
 
 def split(x: jax.Array, problem: AttentionProblem) -> list[jax.Array]:
@@ -49,6 +53,17 @@ def orders(left: int, right: int, *, is_transposed: bool = False) -> list[tuple[
     return [(y, x) if is_transposed else (x, y) for x, y in pairs if y < right]
 
 
+def added_in_strips(total: jax.Array, product: Callable[[int, int], jax.Array]) -> jax.Array:
+    """Adds `product(number, width)` to each strip of columns, for factors of three parts.
+
+    Tensor cores truncate as they add, which over a long row would cost what a third part gains.
+    So each step is summed from zero, and then added in registers.
+    """
+    width = math.gcd(total.shape[1], STRIP)
+    strips = enumerate(tile_ops.cut(total, 1, width))
+    return lax.concatenate([x + product(number, width) for number, x in strips], 1)
+
+
 def field_of(name: str) -> tuple[int, ...]:
     """The statistics share one array, so each has an index there."""
     return (STATISTICS.index(name),) if name in STATISTICS else ()
@@ -68,45 +83,45 @@ class Consumer(abc.ABC):
 
     @abc.abstractmethod
     def wait_for_operands(self, block: Block) -> dict[str, Parts]:
-        """One step's. Of the row operands it gives its own rows."""
+        """Waits for one step's factors. Of the row operands it returns only its own rows."""
 
     @abc.abstractmethod
     def wait_for_auxiliary(self, block: Block) -> Index:
-        """Their stage."""
+        """Waits for a step's masks, bias and statistics, and returns the stage that holds them."""
 
     def release(self, roles: Iterable[str], step: Index) -> None:  # noqa: B027
         """Says that no more matmuls will read a step's column operands."""
 
     def release_auxiliary(self, step: Index) -> None:  # noqa: B027
-        """Likewise."""
+        """Says that a step's masks, bias and statistics have been read."""
 
     @abc.abstractmethod
     def buffer(self, role: str) -> Ref:
-        """An auxiliary operand's stages."""
+        """Returns the stages of a mask, a bias or the statistics."""
 
     @abc.abstractmethod
     def product(self, pairs: Pairs) -> jax.Array:
-        """A tile of scores."""
+        """Sums the pairs' products into a new tile of scores."""
 
     @abc.abstractmethod
     def accumulate(
         self, totals: Tiles, factors: Mapping[str, Pairs], release: Callable[[], None]
     ) -> Tiles:
-        """Adds to each total its products."""
+        """Adds its products to each total. It may call `release` once the factors are read."""
 
     @abc.abstractmethod
     def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:
-        """A result with no accumulator leaves `after` one of its shape, through the same buffer."""
+        """Stores a result's tile. One that has no buffer of its own uses that of `after`."""
 
     def store_vector(self, name: str, vector: jax.Array) -> None:
-        """One value for each row."""
+        """Stores a result that has one value for each row."""
         *stack, _ = self.geometry.results[name].view
         at = *(self.position[axis] for axis in stack), self.rows_at(self.position)
         pallas.store(self.results[name].at[at], vector)
 
     @property
     def tile(self) -> Index:
-        """Its rows' number, counted in warpgroups."""
+        """Where its rows lie among all rows, counted in warpgroups."""
         return self.tile_at(self.position)
 
     def tile_at(self, position: Position) -> Index:

@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._kernels.common import exponentials
 from cubek_jax._kernels.common.views import from_view
 from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused import inputs
-from cubek_jax._ops.attention.logits import Named
 from cubek_jax._ops.attention.planning.arrays import SPLIT
 from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, FORWARD
@@ -29,7 +28,7 @@ def results(geometry: Geometry, given: Named, written: Named) -> list[jax.Array]
 
 
 def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Array:
-    """A result without its padding, as [parts to be merged, *axes]."""
+    """Cuts off a result's padding, and reshapes it to `[parts to be merged, *axes]`."""
     if name in geometry.moved_by_threads:
         return x.reshape(1, *map(geometry.extent, axes))
     view = geometry.results[name].view
@@ -60,11 +59,7 @@ def _forward(geometry: Geometry, given: Named, written: Named) -> list[jax.Array
     )
     (out, *remainders), row_max, log_row_sum = (x[0] for x in parts), row_maxes[0], log_row_sums[0]
     if len(row_maxes) > 1:
-        row_max, log_row_sum, log_shares = exponentials.merge_logs(
-            row_maxes, log_row_sums, definitions.softmax_scale_per_query(problem, given, axes)
-        )
-        of_keys = definitions.share_of_keys(problem, given, row_max, log_row_sum)
-        shares = exponentials.shares(log_shares) * of_keys[None]
+        row_max, log_row_sum, shares = definitions.merged(problem, given, row_maxes, log_row_sums)
         shares = broadcast(shares, SPLIT + axes, SPLIT + out_axes, parts[0].shape)
         out, *remainders = remainder.merged(parts, lambda x: (x * shares).sum(0), problem.out_dtype)
     if problem.has_remainder and not remainders:

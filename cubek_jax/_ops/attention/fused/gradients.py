@@ -23,7 +23,7 @@ def zeros(consumer: Consumer) -> Tiles:
 
 
 def of_scores(tile: ScoreTile, p: jax.Array, dp: Any, slope: Slope) -> tuple[Any, Any]:
-    """dS and P, or None for one that the kernel does not need."""
+    """Returns dS and P, or None in the place of one that the kernel does not need."""
     problem, spec = tile.problem, tile.geometry.spec
     ds = None
     if dp is not None:
@@ -39,7 +39,7 @@ def of_scores(tile: ScoreTile, p: jax.Array, dp: Any, slope: Slope) -> tuple[Any
                 ds *= tile.scale
             ds = ds.astype(problem.weight_dtype)
     dropped = tile.drop(p).astype(problem.dtype) if "dv" in spec.results else None
-    # The causal mask, and every other. It comes last, so no NaN from a hidden logit is left.
+    # Every mask acts last, so that no NaN from a hidden logit is left.
     masked = tile.mask((ds, dropped), 0)
     tile.release()
     if "dbias" in spec.results:

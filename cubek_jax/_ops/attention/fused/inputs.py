@@ -12,9 +12,9 @@ from cubek_jax._kernels.common import exponentials, tile_ops
 from cubek_jax._kernels.common.launch import Sliced
 from cubek_jax._kernels.common.views import pad_to, to_view
 from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused import block_table
-from cubek_jax._ops.attention.logits import Named
 from cubek_jax._ops.attention.planning.arrays import FIELD, PART
 from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._ops.attention.problem import DIAGONALS
@@ -23,7 +23,7 @@ from cubek_jax._runtime.rounding import rounded
 
 
 def laid_out(geometry: Geometry, given: Named, wholes: Named) -> dict[str, Any]:
-    """`wholes` are the arrays that some of those `given` are slices of."""
+    """Returns the kernel's operands. If one that is `given` is a slice, `wholes` has its array."""
     present = (role for role in given if role in geometry.operands)
     arrays = {role: _operand(geometry, role, given[role], wholes[role]) for role in present}
     if "statistics" in geometry.operands:
@@ -34,7 +34,7 @@ def laid_out(geometry: Geometry, given: Named, wholes: Named) -> dict[str, Any]:
 
 
 def widened(geometry: Geometry, given: Named, role: str, axes: str) -> jax.Array:
-    """In f32, along `axes`, and along the value dim too if it has that."""
+    """Broadcasts an operand, in f32, to `axes` and to the value dim if it has that."""
     own = geometry.problem.axes(role)
     axes += "e" if "e" in own and "e" not in axes else ""
     x = rounded(given[role], given[role].dtype)
@@ -57,7 +57,7 @@ def _operand(geometry: Geometry, role: str, x: jax.Array, whole: jax.Array) -> A
     elif x.dtype != array.dtype and x.dtype.name not in FP8:
         x = rounded(x, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
     x = x if (x.dtype, array.dtype) == (jnp.bool_, "int8") else x.astype(array.dtype)
-    if DIAGONALS in axes:  # So that those which cross a block start a run.
+    if DIAGONALS in axes:  # The padding makes each block's first diagonal start a run.
         x = to_view(x, axes, array.view[:-1])
         left = geometry.tiles("t") * geometry.block("t") - geometry.extent("t") + 1
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(left, 0)])
@@ -70,7 +70,7 @@ def _operand(geometry: Geometry, role: str, x: jax.Array, whole: jax.Array) -> A
 
 
 def _parts(x: jax.Array, count: int) -> jax.Array:
-    """Numbers that bf16 holds, and whose sum is nearest to `x`."""
+    """Splits f32 into `count` bf16 terms, whose sum is nearest to `x`."""
     largest = float(jnp.finfo(jnp.bfloat16).max)  # The largest f32 numbers would round to infinity.
     parts = [rounded(jnp.clip(x, -largest, largest), jnp.bfloat16)]
     for _ in range(count - 1):
@@ -80,7 +80,7 @@ def _parts(x: jax.Array, count: int) -> jax.Array:
 
 
 def _statistics(geometry: Geometry, given: Named) -> jax.Array:
-    """`STATISTICS`. Each kernel of a backward pass asks for the same, and XLA computes it once."""
+    """Stacks the `STATISTICS`. Every backward kernel needs them, and XLA computes them once."""
     problem, array = geometry.problem, geometry.operands["statistics"]
     roles = filter(problem.has, ("cotangent", "out", "remainder", "lse_cotangent", "row_max"))
     axes = "".join(dict.fromkeys("".join(map(problem.axes, roles)).replace("e", "")))

@@ -15,16 +15,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common import indexing
+from cubek_jax._kernels.common import indexing, lookups
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.definitions import Extremes
 from cubek_jax._ops.attention.fused.block_table import FULL, PARTIAL
-from cubek_jax._ops.attention.options.band import Band, Blocks, overlap
+from cubek_jax._ops.attention.options.band import Band, Blocks, clip, overlap
 from cubek_jax._ops.attention.planning.arrays import SCALARS, SPLIT
 from cubek_jax._ops.attention.planning.geometry import TABLE_HEADER, Geometry
 from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL
+from cubek_jax._ops.attention.problem import PAGED
 
 type Vectors = Mapping[str, jax.Array]
 
@@ -32,10 +32,10 @@ type Vectors = Mapping[str, jax.Array]
 class WorkTile(NamedTuple):
     """One tile of rows, in one matrix of scores."""
 
-    position: Position  # An element along each letter of the stack, and the tile along the rows.
+    position: Position  # It has an index for each letter of the stack, and the rows' tile.
     scalars: Mapping[str, jax.Array]
     band: Band
-    blocks: Blocks  # Places in `listed`, if there is one.
+    blocks: Blocks  # With `listed`, these are places in that list.
     listed: Callable[[Index], Index] | None
 
 
@@ -43,14 +43,14 @@ class Block(NamedTuple):
     """One step of the main loop."""
 
     work: WorkTile
-    index: Index  # Among `work.blocks`.
-    step: Index  # How many the pipelines have carried before it.
+    index: Index  # This lies within `work.blocks`.
+    step: Index  # The pipelines have carried so many blocks before it.
     row_vectors: Vectors
-    is_partial: bool  # Whether any of its scores may be hidden.
+    is_partial: bool  # If true, some of its scores may be masked.
 
     @property
     def number(self) -> Index:
-        """Along the columns."""
+        """Where the block lies along the columns."""
         return self.work.listed(self.index) if self.work.listed else self.index
 
 
@@ -59,7 +59,7 @@ class Scheduler(Part):
     operands: Mapping[str, Ref]  # In device memory.
 
     def locate(self, number: Index) -> Position:
-        """Longest loops first, among as many heads at a time as L2 can serve."""
+        """Orders the tiles with the longest loops first, among as many heads as L2 can serve."""
         geometry = self.geometry
         sizes = {c: geometry.extent(c) for c in geometry.grid_axes}
         if geometry.spec.streams_rows:
@@ -110,7 +110,7 @@ class Scheduler(Part):
         *,
         skips_last: bool = False,
     ) -> tuple[Index, C]:
-        """From the last block to the first: partial ones, then full ones, then partial ones."""
+        """Visits the blocks from last to first: partial ones, then full ones, then partial ones."""
         geometry, down = self.geometry, _Walk(work, vectors, visit).down
         start, stop, (before, after) = work.blocks.start, work.blocks.stop, geometry.edges
         if skips_last:
@@ -121,8 +121,8 @@ class Scheduler(Part):
             return down(start, stop, False, state)
         if geometry.has_few_blocks:
             return down(start, stop, True, state)
-        full_stop = _clip(work.blocks.full_stop, start, stop) if after else stop
-        full_start = _clip(work.blocks.full_start, start, full_stop) if before else start
+        full_stop = clip(work.blocks.full_stop, start, stop) if after else stop
+        full_start = clip(work.blocks.full_start, start, full_stop) if before else start
         if not ((before and after) or geometry.backend.always_walks_twice):
             state = down(full_stop, stop, True, state) if after else state
             state = down(full_start, full_stop, False, state)
@@ -145,6 +145,12 @@ class Scheduler(Part):
         view = self.geometry.operands[role].view
         return tuple(position[axis] for axis in view if axis in self.geometry.stack)
 
+    def page(self, position: Position, entry: Index) -> Index:
+        """Looks up an example's page. Both the entry and the page are clipped to what exists."""
+        table, example = self.operands["page_table"], self.stacked("page_table", position)
+        page = lookups.element(table, (*example, jnp.minimum(entry, table.shape[-1] - 1)))
+        return jnp.clip(page, 0, self.geometry.extent(PAGED[0]) - 1)
+
     def work_tile(self, position: Position) -> WorkTile:
         geometry, problem, scalars = self.geometry, self.geometry.problem, self.scalars(position)
         # `is_causal` is in the problem's window.
@@ -153,7 +159,7 @@ class Scheduler(Part):
         )
         listed = None
         if geometry.spec.streams_rows:
-            blocks = overlap(blocks, self._owned(position), Extremes)
+            blocks = overlap(blocks, self._owned(position))
         elif geometry.has_table:
             blocks = Blocks(0, self._entry(position, 0), 0, self._entry(position, 1))
             listed = functools.partial(self._listed, position)
@@ -170,7 +176,7 @@ class Scheduler(Part):
             own -= geometry.skew(position["t"])
         if not geometry.has_table:
             return Blocks(own, own + 1, own, own + 1)
-        kind = self._entry(position, _clip(own, 0, geometry.tiles("s") - 1))
+        kind = self._entry(position, clip(own, 0, geometry.tiles("s") - 1))
         stop, full_stop = (own + (kind >= x).astype(jnp.int32) for x in (PARTIAL, FULL))
         return Blocks(own, stop, own, full_stop)
 
@@ -199,7 +205,3 @@ class _Walk[C](NamedTuple):
 
         end = first + stop - start
         return end, lax.fori_loop(first, end, block, carry)
-
-
-def _clip(x: Index, low: Index, high: Index) -> Index:
-    return Extremes.minimum(Extremes.maximum(x, low), high)

@@ -31,11 +31,11 @@ from cubek_jax._ops.attention.problem import DIAGONALS, ROLES
 type Slope = Callable[[jax.Array, str], jax.Array]
 
 _HARMLESS_CAP = 128  # Up to here, a rough tanh errs less than the rounding of the weights.
-_SATURATED = 1 - 2.0**-21  # A weight of 1, with room for the rounding of `log_row_sum`.
+_SATURATED = 1 - 2.0**-21  # This is a weight of 1, less the rounding of `log_row_sum`.
 
 
 def unless_saturated(terms: jax.Array, p: jax.Array) -> jax.Array:
-    """Zero at a key that has all of its row's weight, since its logit cannot move the output.
+    """Zeroes the term of a key that has all of its row's weight, whose logit changes nothing.
 
     There a derivative is the difference of two equal numbers, which were summed in other orders.
     """
@@ -43,7 +43,7 @@ def unless_saturated(terms: jax.Array, p: jax.Array) -> jax.Array:
 
 
 class ScoreTile:
-    """Making one waits for the step's auxiliary operands, and `release` gives them back."""
+    """Making a tile waits for its step's masks, bias and statistics. `release` frees them."""
 
     def __init__(self, consumer: Consumer, block: Block) -> None:
         self.consumer, self.block = consumer, block
@@ -90,7 +90,7 @@ class ScoreTile:
         return lax.exp2(s * (self.softmax_scale * LOG2_E) - self.read("log2_row_sum"))
 
     def drop(self, x: jax.Array) -> jax.Array:
-        """With zeros where dropout drops a weight. The rest are not yet rescaled."""
+        """Zeroes the weights that dropout drops. The rest are not yet rescaled."""
         return tile_ops.mask(x, self._drops, 0)
 
     @functools.cached_property
@@ -120,7 +120,7 @@ class ScoreTile:
         return lax.cond(is_taken, masked, lambda tiles: tiles, tiles)
 
     def read(self, name: str) -> jax.Array:
-        """An operand, or one of the statistics, as a whole tile."""
+        """Reads an operand, or one of the statistics, broadcast to a whole tile."""
         shape, is_transposed = self.geometry.warpgroup_tile, self.geometry.spec.holds_keys
         if name in self.block.row_vectors:
             return along_rows(self.block.row_vectors[name], shape)
@@ -137,7 +137,7 @@ class ScoreTile:
         return plgpu.layout_cast(tile.astype(jnp.int32) if tile.dtype == jnp.int8 else tile, TILE)
 
     def _along_diagonals(self, smem: Ref) -> jax.Array:
-        """`smem[key - query + block_queries]`, with both counted within the block."""
+        """Reads `smem[key - query + block_queries]`, with both counted within the block."""
         geometry, sign = self.geometry, -1 if self.geometry.spec.holds_keys else 1
         corner = geometry.block("t") - sign * self.consumer.warpgroup * geometry.consumer_rows
         return lookups.toeplitz(smem, corner, sign, geometry.warpgroup_tile)
@@ -165,7 +165,7 @@ class ScoreTile:
 
 
 def _indices(shape: tuple[int, int], tile: Sequence[Index]) -> tuple[jax.Array, jax.Array]:
-    """Made from one strip. The compiler would hold a whole iota in registers through the loop."""
+    """Builds each score's row and column from one strip, since a whole iota would spill."""
     strip, starts = (shape[0], WGMMA.n_step), list(map(operator.mul, tile, shape))
     iota = functools.partial(plgpu.broadcasted_iota, jnp.int32, strip, layout=TILE)
     row, column = lax.optimization_barrier([iota(axis) + starts[axis] for axis in (0, 1)])

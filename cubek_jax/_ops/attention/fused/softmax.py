@@ -16,9 +16,9 @@ from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, split
 from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
 from cubek_jax._ops.attention.fused.scores import ScoreTile
 
-type Update = tuple[OnlineSoftmax, jax.Array, jax.Array]  # With P in f32, and alpha.
+type Update = tuple[OnlineSoftmax, jax.Array, jax.Array]  # (the state, P in f32, alpha)
 
-_STRIP = 16  # Columns. Every head's width is a multiple.
+_STRIP = 16  # Every head's width is a multiple of this many columns.
 
 
 def nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
@@ -43,7 +43,7 @@ def update_softmax(
 ) -> Update:
     tile = ScoreTile(consumer, block)
     s, _ = tile.modify(s)
-    s = tile.mask(s, -jnp.inf)  # The causal mask, and every other.
+    s = tile.mask(s, -jnp.inf)  # This applies the causal mask, and every other.
     if not (drops := tile.problem.dropout_rate):
         tile.release()
     # m' = max(m, rowmax(S)),  P = exp(S - m'),  alpha = exp(m - m'),  l = alpha l + rowsum(P)
@@ -80,7 +80,7 @@ def store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Arr
 def _share_of_keys(
     consumer: Consumer, work: WorkTile, row_max: jax.Array, scale: Any, log_row_sum: jax.Array
 ) -> jax.Array | float:
-    """Of each row's weight. A sink has the rest."""
+    """The fraction of each row's softmax that falls on real keys, and not on the sink."""
     if "sinks" not in consumer.geometry.operands:
         return 1.0
     gap = consumer.load_row_vector(work, "sinks") - row_max * scale

@@ -62,7 +62,7 @@ def _step(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:
 
 
 def _scores(tile: ScoreTile, operands: dict[str, Parts]) -> tuple[jax.Array, list[jax.Array]]:
-    """Q K^T, and the tangent of `scale * Q K^T` if it has one."""
+    """Returns Q K^T, and the tangent of `scale * Q K^T` if that has one."""
 
     def product(*pairs: tuple[str, str]) -> list[jax.Array]:
         present = [(a, b) for a, b in pairs if a in operands and b in operands]

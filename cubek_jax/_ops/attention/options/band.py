@@ -4,6 +4,7 @@ It is plain arithmetic, so it serves the selector's ints, a kernel's registers a
 """
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 # With these limits no sum below leaves int32.
@@ -12,6 +13,21 @@ MAX_OFFSET = 2**29
 MAX_WINDOW = 2**30
 
 type Integers = Any
+
+
+def minimum(a: Integers, b: Integers) -> Integers:
+    """Acts as `jnp.minimum` does, but keeps Python ints static, and imports no JAX."""
+    arrays = [x for x in (a, b) if not isinstance(x, Integral)]
+    return arrays[0].__array_namespace__().minimum(a, b) if arrays else min(a, b)
+
+
+def maximum(a: Integers, b: Integers) -> Integers:
+    arrays = [x for x in (a, b) if not isinstance(x, Integral)]
+    return arrays[0].__array_namespace__().maximum(a, b) if arrays else max(a, b)
+
+
+def clip(x: Integers, low: Integers, high: Integers) -> Integers:
+    return minimum(maximum(x, low), high)
 
 
 class Window(NamedTuple):
@@ -49,22 +65,17 @@ class Band:
     high: Integers | None
     rows: Integers
     columns: Integers
-    xp: Any  # This namespace provides `minimum` and `maximum`.
 
     @classmethod
     def of_queries(
-        cls, window: Window, *, offset: Integers, queries: Integers, keys: Integers, xp: Any
+        cls, window: Window, offset: Integers, queries: Integers, keys: Integers
     ) -> Self:
         """Makes the band whose rows are queries, of which the first is at position `offset`."""
         left, right = window
-        offset = xp.minimum(xp.maximum(offset, -MAX_OFFSET), MAX_OFFSET)
-        return cls(
-            low=None if left is None else offset - left,
-            high=None if right is None else offset + right,
-            rows=queries,
-            columns=keys,
-            xp=xp,
-        )
+        offset = clip(offset, -MAX_OFFSET, MAX_OFFSET)
+        low = None if left is None else offset - left
+        high = None if right is None else offset + right
+        return cls(low=low, high=high, rows=queries, columns=keys)
 
     def transposed(self) -> Self:
         low, high = (None if side is None else -side for side in (self.high, self.low))
@@ -78,32 +89,32 @@ class Band:
 
     def blocks(self, first: Integers, last: Integers, width: int, *, clips_rows: bool) -> Blocks:
         """Finds the blocks of `width` columns, a power of two, that rows `first` to `last` see."""
-        shift, final = width.bit_length() - 1, self.xp.minimum(last, self.rows - 1)
+        shift, final = width.bit_length() - 1, minimum(last, self.rows - 1)
         start, stop = self._start(first), self._stop(final)
         stop = (stop + width - 1) * ((first <= final) & (start < stop))
         full_stop = self._stop(first) * (last < self.rows) if clips_rows else self._stop(first)
         return Blocks(
             start >> shift,
-            self.xp.maximum(start, stop) >> shift,
+            maximum(start, stop) >> shift,
             (self._start(final) + width - 1) >> shift,
-            self.xp.maximum(full_stop, 0) >> shift,
+            maximum(full_stop, 0) >> shift,
         )
 
     def _start(self, row: Integers) -> Integers:
-        return 0 if self.low is None else self.xp.maximum(row + self.low, 0)
+        return 0 if self.low is None else maximum(row + self.low, 0)
 
     def _stop(self, row: Integers) -> Integers:
         if self.high is None:
             return self.columns
-        return self.xp.minimum(row + self.high + 1, self.columns)
+        return minimum(row + self.high + 1, self.columns)
 
 
-def overlap(first: Blocks, second: Blocks, xp: Any) -> Blocks:
+def overlap(first: Blocks, second: Blocks) -> Blocks:
     """Returns the blocks that are visible when two masks both apply."""
-    start = xp.maximum(first.start, second.start)
+    start = maximum(first.start, second.start)
     return Blocks(
         start,
-        xp.maximum(start, xp.minimum(first.stop, second.stop)),
-        xp.maximum(first.full_start, second.full_start),
-        xp.minimum(first.full_stop, second.full_stop),
+        maximum(start, minimum(first.stop, second.stop)),
+        maximum(first.full_start, second.full_start),
+        minimum(first.full_stop, second.full_stop),
     )

@@ -9,7 +9,7 @@ from cubek_jax._ops.attention.planning.specs import FORWARD, KernelSpec, spec_fo
 from cubek_jax._ops.attention.problem import BAND, DIAGONALS, LETTERS, PAGED, AttentionProblem
 
 SCALARS = ("scale", *BAND)
-_KEYS_THAT_REPAY_A_COPY = 8  # For each query. Packing several transposes them and the output.
+_KEYS_THAT_REPAY_A_COPY = 8  # Packing copies queries, so each needs so many keys.
 
 # Each of these axes is a letter that no signature has.
 SPLIT, FIELD, TILE, PART = "#", "*", "@", "+"
@@ -49,7 +49,7 @@ class Arrays:
 
     @cached_property
     def queries(self) -> str:
-        """Their axis. A few queries share a tile with those of the other heads in their group."""
+        """The queries' axis: "t", or "gt" if a group's heads have so few that they share a tile."""
         problem, queries = self.problem, self.problem.sizes["t"]
         varying = {c for c in "gt" if problem.sizes[c] > 1}
         masks = [set(problem.axes(role)) for role in problem.per_logit]
@@ -99,7 +99,7 @@ class Arrays:
         return tuple(c for c in dict.fromkeys(axes) if c in self.stack)
 
     def heads_view(self, axes: str) -> View:
-        """As it lies in memory, if its dim is last."""
+        """The view of a query, key or value. If its dim is last, that is how it lies in memory."""
         dim = "d" if "d" in axes else "e"
         if "t" in axes and self.queries != "t":
             return (*self.stacked(axes), self.queries, dim)
@@ -107,7 +107,7 @@ class Arrays:
         return (*(PAGED if c == PAGED[1] else c for c in kept), dim)
 
     def per_logit_view(self, axes: str) -> View:
-        """One that varies along neither side counts as varying along the queries."""
+        """The view of a bias or a mask. One that varies along neither side gets the queries'."""
         if DIAGONALS in axes:
             return (*self.stacked(axes), DIAGONALS)
         has_queries = any(c in axes for c in self.queries) or "s" not in axes
@@ -121,5 +121,5 @@ class Arrays:
         return head_width(self.extent(view[-1]))
 
     def swizzle(self, view: View) -> int:
-        """That of an operand's buffer."""
+        """The swizzle of the buffer for a query, key or value."""
         return mosaic.widest_swizzle(self.width(view) * ITEMSIZE[self.problem.mma_dtype])

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from types import SimpleNamespace
 
 from cubek_jax._arch import cost
 from cubek_jax._core import ITEMSIZE, ceil_div
@@ -10,11 +9,10 @@ from cubek_jax._ops.attention.options.band import Band
 from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._ops.attention.problem import AttentionProblem
 
-_INTEGERS = SimpleNamespace(minimum=min, maximum=max)
 _SAMPLED_TILES = 16
 
 _CYCLES_PER_LOGIT = 10  # guessed: for a thread, whose exponential alone takes 8
-_DROPOUT_CYCLES = 3  # A multiply, a comparison and a select.
+_DROPOUT_CYCLES = 3  # It takes a multiply, a comparison and a select.
 
 
 def seconds(geometry: Geometry, tile: float, step: float, waiting: float = 0.0) -> float:
@@ -39,7 +37,7 @@ def _loop_lengths(geometry: Geometry) -> list[float]:
     problem, height = geometry.problem, geometry.block(geometry.rows)
     queries, keys = problem.sizes["t"], problem.sizes["s"]
     offset = keys - queries if problem.has("offset") else 0
-    band = Band.of_queries(problem.window, offset=offset, queries=queries, keys=keys, xp=_INTEGERS)
+    band = Band.of_queries(problem.window, offset, queries, keys)
     band = band.transposed() if geometry.spec.holds_keys else band
     tiles = ceil_div(band.rows, height)
     sampled = range(tiles - 1, -1, -ceil_div(tiles, _SAMPLED_TILES))

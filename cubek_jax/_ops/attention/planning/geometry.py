@@ -12,8 +12,8 @@ from cubek_jax._ops.attention.planning.tiles import Tiles
 from cubek_jax._ops.attention.problem import BAND, DIAGONALS, PAGE_TABLE
 from cubek_jax._ops.attention.score_mod.program import TABLES
 
-STATISTICS = ("row_max", "log2_row_sum", "delta")  # What a derivative knows of each query.
-TABLE_HEADER = 2  # A tile's count of blocks, and of full ones.
+STATISTICS = ("row_max", "log2_row_sum", "delta")  # A derivative reads these for each query.
+TABLE_HEADER = 2  # A tile's list starts with its count of blocks, and of full ones.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Geometry(Tiles):
 
     @property
     def writes_remainder(self) -> bool:
-        """An f32 output has none to speak of."""
+        """An f32 output is not rounded, so it has no remainder."""
         return self.problem.has_remainder and self.problem.parts == 1
 
     def result_width(self, name: str) -> int:
@@ -84,7 +84,7 @@ class Geometry(Tiles):
 
     @cached_property
     def moved_by_threads(self) -> tuple[str, ...]:
-        """Of the query and the output, those whose packed rows are not evenly spaced."""
+        """Names the query or the output if its packed rows are not evenly spaced in memory."""
         problem, arrays = self.problem, {"query": self.problem.axes("query")}
         is_packed = self.queries != "t" and problem.sizes["t"] > 1
         if not is_packed or problem.parts > 1 or not self.device.can.address_by_thread:
@@ -101,7 +101,7 @@ class Geometry(Tiles):
         )
 
     def slice_of(self, role: str) -> Slice | None:
-        """In the operand's view, if the kernel reads it out of a larger array."""
+        """Where the operand lies in a larger array, if the kernel can read it from there."""
         problem, array = self.problem, self.operands[role]
         part = problem.slice_of(problem.roles.index(role))
         is_as_given = array.dtype == problem.operand(role).dtype == problem.mma_dtype
@@ -186,7 +186,7 @@ class Geometry(Tiles):
         return Array((*view, FIELD), (*map(self.size, view[:-1]), runs, self.granule), dtype)
 
     def _vectors(self, view: View, dtype: str) -> Array:
-        """Whole blocks, since threads load and store with no bounds check."""
+        """Pads a vector to whole blocks, since threads load and store it with no bounds check."""
         *outer, side = view
         return Array(view, (*map(self.size, outer), self.tiles(side) * self.block(side)), dtype)
 

@@ -3,26 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from cubek_jax._arch import Device
-from cubek_jax._core import Choice, TileMatmulKind, ceil_div, up_to
+from cubek_jax._core import TileMatmulKind, ceil_div, up_to
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.planning.arrays import Arrays
 from cubek_jax._ops.attention.planning.geometry import Geometry
 
 _FILL = 0.8  # Splits are tried if there are tiles for a smaller share of the SMs than this.
 _MAX_SPLITS = 128
-
-
-class Candidates(Protocol):
-    """A backend's module of the blueprints that are worth trying."""
-
-    def choices(self, search: "Search") -> list[Choice[AttentionBlueprint]]:
-        """Its legal blueprints."""
-
-    def least_demanding(self, search: "Search") -> AttentionBlueprint:
-        """A blueprint that obeys the hints. If none is legal, its error names the limit."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +44,7 @@ class Search(Arrays):
         return Geometry(self.problem, self.device, blueprint)
 
     def useful_splits(self, geometry: Geometry, places: int) -> list[int]:
-        """`places` counts the blocks that the device runs at once."""
+        """Lists the counts of splits to try, on a device that runs `places` blocks at once."""
         if self.hints.splits or geometry.blocks >= _FILL * places:
             return [geometry.blueprint.splits]
         steps = 1 if self.spec.streams_rows else geometry.tiles(self.columns)

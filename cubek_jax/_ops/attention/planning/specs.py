@@ -16,16 +16,16 @@ from cubek_jax._ops.attention.problem import (
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class KernelSpec:
-    results: tuple[str, ...]  # Accumulated in registers.
+    results: tuple[str, ...]  # These are accumulated in registers.
     # A step first multiplies these in pairs: the first two give S, and the second two dP.
     rows: tuple[str, ...]
     columns: tuple[str, ...]
-    reread: tuple[str, ...]  # The column operands that its last matmuls read, to add to `results`.
-    is_scaled: bool = True  # Whether the scale multiplies dS.
-    adds_dq: bool = False  # Whether each step also adds its part of dQ to device memory.
-    streams_rows: bool = False  # Whether each step has other rows, so that none stay on chip.
-    sums_columns: bool = False  # Whether the result is each row's sum.
-    per_query: tuple[str, ...] = ()  # Further results, with one number for each row.
+    reread: tuple[str, ...]  # The last matmuls read these column operands, to add to `results`.
+    is_scaled: bool = True  # If true, the scale multiplies dS.
+    adds_dq: bool = False  # If true, each step also adds its part of dQ to device memory.
+    streams_rows: bool = False  # If true, each step has other rows, so none stay on chip.
+    sums_columns: bool = False  # If true, the result is each row's sum.
+    per_query: tuple[str, ...] = ()  # These further results have one number for each row.
 
     @property
     def holds_keys(self) -> bool:
@@ -41,7 +41,7 @@ class KernelSpec:
 
     @property
     def column_groups(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Those that a step needs first, and the rest. A tangent goes with its operand."""
+        """The column operands that a step needs first, with their tangents, and then the rest."""
         first = tuple(x for x in self.columns if x.removeprefix("d_") == self.columns[0])
         return first, tuple(x for x in self.columns if x not in first)
 
@@ -61,11 +61,11 @@ FORWARD = KernelSpec(
 )
 DQ = KernelSpec(results=("dq",), rows=_Q_DO, columns=_K_V, reread=("key",))
 DKV = KernelSpec(results=("dk", "dv"), rows=_K_V, columns=_Q_DO, reread=_Q_DO)
-DKVQ = replace(DKV, adds_dq=True)  # The whole backward pass, in five matmuls.
-# For heads so wide that dK and dV do not fit in registers together.
+DKVQ = replace(DKV, adds_dq=True)  # This is the whole backward pass, in five matmuls.
+# These two serve heads so wide that dK and dV do not fit in registers together.
 DK = KernelSpec(results=("dk",), rows=_K_V, columns=_Q_DO, reread=("query",))
 DV = KernelSpec(results=("dv",), rows=("key",), columns=_Q_DO, reread=("cotangent",))
-# The gradient of a bias, or of a score function's term.
+# The rest compute the gradient of a bias, or of a score function's term.
 DBIAS_PER_QUERY = replace(DQ, results=("dbias",), reread=(), is_scaled=False, sums_columns=True)
 DBIAS_PER_KEY = replace(DBIAS_PER_QUERY, rows=_K_V, columns=_Q_DO)
 # A block owns one tile of the bias, and loops over the heads and examples that share it.

@@ -61,12 +61,12 @@ class Tiles(Arrays):
 
     @property
     def row_tiles(self) -> int:
-        """Those that go to different thread blocks."""
+        """How many tiles of rows go to different thread blocks."""
         return 1 if self.spec is DBIAS_PER_DIAGONAL else self.tiles(self.rows)
 
     @property
     def owners(self) -> int:
-        """The thread blocks among which a row of blocks is dealt, one block to each."""
+        """How many thread blocks share a row of blocks. For a bias's gradient, each owns one."""
         if self.spec is DBIAS_PER_DIAGONAL:
             return self.tiles("s") + self.skew(0)
         return self.tiles("s") if self.spec is DBIAS else 1
@@ -74,6 +74,11 @@ class Tiles(Arrays):
     def skew(self, tile: Integers) -> Integers:
         """A block's diagonal, less its column. The bottom left block is on diagonal 0."""
         return (self.tiles("t") - 1 - tile) * (self.block("t") // self.block("s"))
+
+    def first_diagonals(self, query_tile: Integers, key_tile: Integers) -> Integers:
+        """The first run of `granule` diagonals that crosses a block: see `inputs.laid_out`."""
+        down, across = (self.block(side) // self.granule for side in "ts")
+        return (self.tiles("t") - 1 - query_tile) * down + key_tile * across
 
     @property
     def work_tiles(self) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from cubek_jax._arch import Device, cost
 from cubek_jax._core import Choice, TileMatmulKind, TileSize, TilingScheme, is_legal, ranked
@@ -18,16 +17,6 @@ MAX_UNIT_SIDE = 16  # No side of an FMA thread's tile is longer.
 _THIN_SIDE, _SMALL_MATRIX = 16, 32 * 32
 _MIN_SPLIT_STEPS = 2
 _MAX_TAIL = 4  # One block reads back every part of a tile.
-
-
-class Candidates(Protocol):
-    """A backend's module of the tilings that are worth trying."""
-
-    def choices(self, search: "Search") -> list[Choice[MatmulBlueprint]]:
-        """Its legal blueprints, each from `search.complete`."""
-
-    def least_demanding(self, search: "Search") -> MatmulBlueprint:
-        """A blueprint that obeys the hints. If none is legal, its error names the limit."""
 
 
 def estimate(geometry: Geometry) -> float:

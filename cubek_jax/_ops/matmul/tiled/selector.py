@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from cubek_jax._arch import Device
 from cubek_jax._core import TileMatmulKind, ranked
-from cubek_jax._ops.backends import backend_of, tensor_cores
+from cubek_jax._ops.backends import Candidates, backend_of, tensor_cores
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
 from cubek_jax._ops.matmul.tiled import search as searching
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
-from cubek_jax._ops.matmul.tiled.search import MAX_UNIT_SIDE, Candidates, Search
+from cubek_jax._ops.matmul.tiled.search import MAX_UNIT_SIDE, Search
 
 
 def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
@@ -33,10 +33,8 @@ def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulB
 def infer_variant(search: Search) -> MatmulBlueprint:
     """`infer`, for an operation that runs a `Variant` of the tensor-core kernels."""
     kind = search.hints.tile_matmul
-    cores, is_refused = (
-        _candidates(tensor_cores(search.device, kind)),
-        kind is TileMatmulKind.REGISTER,
-    )
+    cores = _candidates(tensor_cores(search.device, kind))
+    is_refused = kind is TileMatmulKind.REGISTER
     if not is_refused and (choices := cores.choices(search)):
         return ranked(choices)[0].blueprint
     draft = cores.least_demanding(search)
@@ -56,7 +54,7 @@ def estimate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint)
     return searching.estimate(Geometry(problem, device, blueprint))
 
 
-def _candidates(kind: TileMatmulKind) -> Candidates:
+def _candidates(kind: TileMatmulKind) -> Candidates[Search, MatmulBlueprint]:
     return backend_of(kind).matmul_candidates
 
 
