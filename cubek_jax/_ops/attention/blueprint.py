@@ -32,8 +32,8 @@ class AttentionBlueprint(Checked):
     tile_matmul: TileMatmulKind | None = None
 
     def __post_init__(self) -> None:
-        kinds = TileMatmulKind.WGMMA, TileMatmulKind.MMA, None
-        require_one_of("tile_matmul", self.tile_matmul, kinds)
+        kinds = [x for x in TileMatmulKind if x is not TileMatmulKind.REGISTER]
+        require_one_of("tile_matmul", self.tile_matmul, [*kinds, None])
         super().__post_init__()
 
     def __str__(self) -> str:

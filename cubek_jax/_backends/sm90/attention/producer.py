@@ -97,7 +97,7 @@ class Producer:
             self._copy_pages(role, block, parts[0], barrier)
         elif DIAGONALS in view:
             first = self.geometry.first_diagonals(position["t"], position["s"])
-            at = *self.scheduler.stacked(role, position), pl.ds(first, len(parts[0]))
+            at = *self.scheduler.stacked(role, position), pl.ds(first, parts[0].shape[0])
             tma.load(self.scheduler.operands[role].at[at], parts[0], barrier)
         else:
             self._copy(role, position, parts, barrier)

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from cubek_jax._arch import WGMMA, Device
-from cubek_jax._core import ceil_div
+from cubek_jax._core import TileMatmulKind, ceil_div
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint
 from cubek_jax._ops.attention.options.band import UNLIMITED, Band, Blocks, Integers
 from cubek_jax._ops.attention.planning.arrays import Arrays
 from cubek_jax._ops.attention.planning.specs import DBIAS, DBIAS_PER_DIAGONAL
 from cubek_jax._ops.attention.problem import PAGED
-from cubek_jax._ops.backends import backend_of, tensor_cores
+from cubek_jax._ops.backends import backend_of
 
 if TYPE_CHECKING:
     from cubek_jax._ops.attention.planning.backend import AttentionBackend
@@ -28,7 +28,8 @@ class Tiles(Arrays):
 
     @cached_property
     def backend(self) -> "AttentionBackend":
-        return backend_of(tensor_cores(self.device, self.blueprint.tile_matmul)).attention(self)
+        unnamed = TileMatmulKind.WGMMA if self.device.arch.has_wgmma else TileMatmulKind.MMA
+        return backend_of(self.blueprint.tile_matmul or unnamed).attention(self)
 
     def block(self, side: str) -> int:
         return self.blueprint.block_keys if side in ("s", PAGED) else self.blueprint.block_queries
