@@ -50,7 +50,7 @@ def jitted[**P, R](
         for at, value in (*enumerate(args), *kwargs.items()):
             name: Any = names.get(at, at)  # type: ignore[call-overload]
             if name not in _OPTIONS and (
-                isinstance(value, jax.Array | np.ndarray)
+                _is_arrays(value)
                 or (isinstance(value, int | float | np.number) and not is_constant(name, value))
             ):
                 arrays.append(value)
@@ -59,9 +59,15 @@ def jitted[**P, R](
                 entries.append((at, value, spelling))
             else:
                 return function(*args, **kwargs)
-        return specialised(may_inline(arrays), *entries)(*arrays)
+        return specialised(may_inline(jax.tree.leaves(arrays)), *entries)(*arrays)
 
     return dispatch
+
+
+def _is_arrays(value: Any) -> bool:
+    """Accepts an array, or a tuple of them such as a pair of segment ids."""
+    parts = value if type(value) is tuple and value else [value]
+    return all(isinstance(x, jax.Array | np.ndarray) for x in parts)
 
 
 def _spelling(value: Any) -> object:
