@@ -62,9 +62,8 @@ def _traced(function: Any, arguments: Any, gradients: bool, device: Device) -> l
     arrays = {at: x for at, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
 
     def run(tracers: dict[int, jax.Array]) -> Any:
-        positional, keywords = jax.tree.unflatten(
-            tree, (dict(enumerate(leaves)) | tracers).values()
-        )
+        given = [tracers.get(at, x) for at, x in enumerate(leaves)]
+        positional, keywords = jax.tree.unflatten(tree, given)
         return function(*positional, **keywords)
 
     def with_gradients(tracers: dict[int, jax.Array]) -> Any:

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.attention.features import Stripes
+from cubek_jax._cli.cases.attention.shapes import Stripes
 from ops.attention.test_score_mod import FUNCTIONS, bucket
 from support import BF16, E4M3, F32, compiled, like, main_loop, with_gradients
 

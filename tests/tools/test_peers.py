@@ -5,7 +5,6 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._cli.cases import attention as cases
-from cubek_jax._cli.cases.attention.features import having
 from cubek_jax._cli.cases.attention.shapes import AttentionShape
 from cubek_jax._cli.cases.case import CUDNN, MOSAIC, OURS, XLA
 from cubek_jax._cli.timed import agreement, timing
@@ -43,7 +42,7 @@ def small_cases():
     yield from cases.of_shapes(shapes)
     for each in cases.FEATURES_TIMED:
         shape = cache if each.is_paged else AttentionShape(2, 32, 2, 8)
-        yield from cases.of_shapes([having(each.feature, shape)])
+        yield from cases.of_shapes(cases.having(shape, each.feature))
 
 
 @pytest.mark.sampled

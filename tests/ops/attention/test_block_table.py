@@ -9,7 +9,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._cli.cases.attention.features import Stripes
+from cubek_jax._cli.cases.attention.shapes import Stripes
 from cubek_jax._ops.attention.fused import inputs
 from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._runtime.define import OPERATIONS

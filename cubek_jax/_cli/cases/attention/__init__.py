@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from cubek_jax._cli.cases import case
-from cubek_jax._cli.cases.attention.features import FeatureShape, having
-from cubek_jax._cli.cases.attention.shapes import AttentionShape
+from cubek_jax._cli.cases.attention.shapes import AttentionShape, Feature
 from cubek_jax._cli.cases.case import MOSAIC, OURS, XLA, BenchCase, CheckCase, Function
 from cubek_jax._compat.peers import hopper_attention_peer
 from cubek_jax._core import Inherited
@@ -52,30 +51,25 @@ TIMED = (
     AttentionShape(32, 1, 32, 128, keys=8192, key_heads=8),
 )
 
-_SMALL = AttentionShape(1, 264, 2, 64, is_causal=True)
-_CACHE = AttentionShape(2, 1, 4, 128, keys=640, key_heads=2)
+
+def having(shape: AttentionShape, *features: Feature) -> list[AttentionShape]:
+    return [replace(shape, feature=feature) for feature in features]
+
+
+_SMALL, _LONG = AttentionShape(1, 264, 2, 64, is_causal=True), AttentionShape(4, 4096, 16, 128)
 FEATURES_CHECKED = (
-    having("table bias", _SMALL),
-    having("sinks", _SMALL),
-    having("dropout", _SMALL),
-    having("quarter mask", AttentionShape(1, 1024, 1, 32)),
-    having("pages", _CACHE),
-    having("fp8 pages", _CACHE),
+    *having(_SMALL, "table bias", "sinks", "dropout"),
+    AttentionShape(1, 1024, 1, 32, feature="quarter mask"),
+    *having(AttentionShape(2, 1, 4, 128, keys=640, key_heads=2), "pages", "fp8 pages"),
 )
 FEATURES_CHECKED_ON_A_GPU = (
-    having("table bias", AttentionShape(2, 2000, 8, 128)),
-    having("quarter mask", AttentionShape(2, 4096, 8, 128)),
-    having("fp8 pages", AttentionShape(8, 200, 32, 128, keys=4096, key_heads=8)),
+    AttentionShape(2, 2000, 8, 128, feature="table bias"),
+    AttentionShape(2, 4096, 8, 128, feature="quarter mask"),
+    AttentionShape(8, 200, 32, 128, keys=4096, key_heads=8, feature="fp8 pages"),
 )
-_LONG, _SERVED = AttentionShape(4, 4096, 16, 128), TIMED[-1]
 FEATURES_TIMED = (
-    having("ALiBi", _LONG),
-    having("table bias", _LONG),
-    having("sinks", _LONG),
-    having("dropout", _LONG),
-    having("quarter mask", _LONG),
-    having("pages", _SERVED),
-    having("fp8 pages", _SERVED),
+    *having(_LONG, "ALiBi", "table bias", "sinks", "dropout", "quarter mask"),
+    *having(TIMED[-1], "pages", "fp8 pages"),
 )
 _IN_F32 = AttentionShape(4, 4096, 8, 64, dtype="float32", is_causal=True)
 _CHECKED_ON_MMA = CHECKED[0], CHECKED[4], *CHECKED_ON_A_GPU[:5]
@@ -100,14 +94,14 @@ def checks() -> Iterator[CheckCase]:
         *(*CHECKED, *CHECKED_ON_A_GPU, *_on_mma(_CHECKED_ON_MMA)),
         *(*FEATURES_CHECKED, *FEATURES_CHECKED_ON_A_GPU, *_on_mma(FEATURES_CHECKED_ON_A_GPU)),
     ):
-        is_adjusted, has_feature = bool(x.offset or x.sharpness != 1), isinstance(x, FeatureShape)
+        is_adjusted = bool(x.offset or x.sharpness != 1)
         yield _checked(
             x,
             needs_gpu=replace(x, on_mma=False) not in CHECKED + FEATURES_CHECKED,
-            has_gradients=not (has_feature and x.keys),
+            has_gradients=not (x.feature and x.keys),
             rounds_on_the_way=True,
             adjusted=x.adjusted if is_adjusted else None,
-            one_rounding_more=is_adjusted or has_feature,
+            one_rounding_more=is_adjusted or bool(x.feature),
         )
     pair = _tangent_of(_SMALL.ours), _tangent_of(_SMALL.reference)
     tangent = CheckCase(f"{_SMALL.name}, jvp", *pair, _SMALL.inputs * 2)
@@ -160,8 +154,8 @@ def of_shapes(shapes: Iterable[AttentionShape]) -> Iterator[BenchCase]:
                 x.name, x.inputs, contenders, nbytes=x.filled_bytes, needs_hopper=x.on_mma
             )
             continue
-        drops = isinstance(x, FeatureShape) and x.feature == "dropout"  # XLA drops other weights.
-        unlike = (case.PLAIN, XLA) if drops else (case.PLAIN,)
+        # XLA's dropout drops other weights than ours.
+        unlike = (case.PLAIN, XLA) if x.feature == "dropout" else (case.PLAIN,)
         fields: dict[str, Any] = {"unlike": unlike, "needs_hopper": x.on_mma}
         adapters = {MOSAIC: _mosaic_adapter(x.dim, has_gradients=False)}
         yield BenchCase(x.name, x.inputs, contenders, x.flops, adapters=adapters, **fields)
@@ -172,10 +166,10 @@ def of_shapes(shapes: Iterable[AttentionShape]) -> Iterator[BenchCase]:
 def _contenders(x: AttentionShape) -> tuple[dict[str, Function], dict[str, Function]]:
     """Returns the functions whose forward pass is timed, and those whose gradients are."""
     peers = [XLA, case.CUDNN, *filter(importlib.util.find_spec, [case.TOKAMAX])]
-    if isinstance(x, FeatureShape) and x.feature in ("sinks", "dropout"):
+    if x.feature in ("sinks", "dropout"):
         peers = [XLA]  # The others are called with `jax.nn`'s arguments, which lack these two.
     forward = {OURS: x.ours} | {peer: x.through_jax(peer) for peer in peers}
-    if isinstance(x, FeatureShape):
+    if x.feature:
         forward |= {} if x.is_paged else {case.PLAIN: x.without_feature}
         return forward, forward
     if x.keys or x.window or x.documents or x.has_bias or x.on_mma:
