@@ -137,7 +137,6 @@ class AttentionShape:
 
     def through_jax(self, peer: Any) -> Function:
         """Returns the call of `jax.nn` with this implementation, or of tokamax. It has no cap."""
-        attend = functools.partial(jax.nn.dot_product_attention, implementation=peer)
 
         def call(q: jax.Array, k: jax.Array, v: jax.Array, *learned: jax.Array) -> jax.Array:
             if self.feature:  # XLA would sum a table's gradient in bf16, which soon stops growing.
@@ -149,8 +148,10 @@ class AttentionShape:
             bias = None if bias is None else bias.astype(self.dtype)
             if peer == CUDNN and (self.has_bias or self.documents):
                 mask = jnp.broadcast_to(mask, (self.batch, 1, self.queries, self._keys))
-            f = importlib.import_module(peer).dot_product_attention if peer == TOKAMAX else attend
-            return f(q, *self._in_order(q, k, v), bias, mask, **self._shared_options())
+            arrays, options = (q, *self._in_order(q, k, v), bias, mask), self._shared_options()
+            if peer == TOKAMAX:
+                return importlib.import_module(peer).dot_product_attention(*arrays, **options)
+            return jax.nn.dot_product_attention(*arrays, **options, implementation=peer)
 
         return call
 
