@@ -68,7 +68,7 @@ from cubek_jax.errors import (
 
 _hook.register(_fusion.for_module)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionBlueprint",
