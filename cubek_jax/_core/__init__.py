@@ -2,7 +2,7 @@
 
 from cubek_jax._core.arithmetic import MAX_EXTENT, ceil_div, round_up, up_to
 from cubek_jax._core.dtypes import FLOATS, FP8, HALVES, INTEGERS, ITEMSIZE, why_unsupported
-from cubek_jax._core.problem import ArrayType, DifferentiableProblem, Plan, Problem
+from cubek_jax._core.problem import ArrayType, DifferentiableProblem, MaskedProblem, Plan, Problem
 from cubek_jax._core.ranking import Choice, ranked
 from cubek_jax._core.signature import Signature, View, extent, fold_axes, letters
 from cubek_jax._core.slices import Slice

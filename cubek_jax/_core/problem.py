@@ -81,10 +81,8 @@ class Problem:
 
     @cached_property
     def results(self) -> tuple[ArrayType, ...]:
-        return tuple(
-            ArrayType(tuple(self.sizes[c] for c in axes), dtype)
-            for axes, dtype in zip(self.signature.outputs, self.result_dtypes, strict=True)
-        )
+        shapes = map(self.shape_of, self.signature.outputs)
+        return tuple(ArrayType(*x) for x in zip(shapes, self.result_dtypes, strict=True))
 
     @property
     def result_dtypes(self) -> tuple[str, ...]:
@@ -120,6 +118,14 @@ class Problem:
                 "reshape it into two"
             )
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedProblem(Problem):
+    """This describes a call whose mask is either a mask object or a boolean last operand."""
+
+    mask: Any  # This is the mask object as an `_expr` program, or None.
+    mask_axes: str  # These are the letters of the mask object's row and column.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,23 +1,25 @@
-"""Computes a mask object on a tile of a row kernel."""
+"""This module computes the mask of one tile in a row kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
-from cubek_jax._core import View, extent
+from cubek_jax._core import MaskedProblem, View, extent
 from cubek_jax._expr import masks
-from cubek_jax._expr.program import Program
 from cubek_jax._kernels.common import indexing
 
 
 def hidden_in_tile(
-    program: Program,
-    letters: str,
-    view: View,
-    sizes: Mapping[str, int],
-    indices: Callable[[int], jax.Array],
-) -> jax.Array:
-    """`letters` name the row and the column, and `indices(axis)` counts along an axis of `view`."""
+    problem: MaskedProblem, keep: Sequence[jax.Array], view: View, indices: Callable[[int], Any]
+) -> jax.Array | None:
+    """Marks the masked elements of a tile, or returns None if there is no mask.
+
+    `keep` holds the tile of any mask array, and `indices(axis)` counts along an axis of `view`.
+    """
+    if not problem.mask:
+        return keep[0] == 0 if keep else None
+    sizes = problem.sizes
 
     def along(letter: str) -> jax.Array:
         for axis, folded in enumerate(view):
@@ -27,4 +29,5 @@ def hidden_in_tile(
                 return indexing.divide(index, sizes[letter])[1] if outer else index
         return indices(0) * 0  # The axis has size 1.
 
-    return masks.evaluate(program, along(letters[0]), along(letters[1]))
+    row, column = map(along, problem.mask_axes)
+    return masks.evaluate(problem.mask, row, column)

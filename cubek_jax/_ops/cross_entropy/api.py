@@ -1,4 +1,4 @@
-"""`ck.linear_cross_entropy`."""
+"""This module holds the public function `ck.linear_cross_entropy`."""
 
 from typing import Any
 

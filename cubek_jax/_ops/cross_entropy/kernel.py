@@ -1,4 +1,4 @@
-"""Cross-entropy's forward kernel: a matmul that keeps three numbers of each row of a tile."""
+"""Cross-entropy's forward kernel is a matmul that keeps three numbers for each row of a tile."""
 
 import functools
 from dataclasses import replace
@@ -93,11 +93,11 @@ def _inferred(
 
 
 class _RowStatistics(Part):
-    """For each row of a consumer's tile: its softmax's sum and maximum, and its label's logit."""
+    """This epilogue stores each row's softmax sum, its label's logit and its largest logit."""
 
     labels: Ref
-    row_sum: Ref  # [tiles along the vocabulary, *view], padded to whole tiles.
-    chosen: Ref  # 0 if the label is in another tile.
+    row_sum: Ref  # It is [tiles along the vocabulary, *view], padded to whole tiles.
+    chosen: Ref  # It is 0 if the label is in another tile.
     row_max: Ref
     logits: Matrices
     view: tuple[str, ...]

@@ -1,11 +1,10 @@
 """This module describes a call of the fused cross-entropy, or of one of its derivatives."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from cubek_jax._core import HALVES, ArrayType, DifferentiableProblem, Signature
+from cubek_jax._core import HALVES, DifferentiableProblem, Signature
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 FEATURES, VOCABULARY = "d", "v"
@@ -66,17 +65,9 @@ class CrossEntropyProblem(DifferentiableProblem):
     def dtype(self) -> str:
         return self.operands[0].dtype
 
-    def matmul(
-        self, columns: int, inputs: Sequence[tuple[str, str]], output: tuple[str, str]
-    ) -> MatmulProblem:
+    def matmul(self, columns: int, *arrays: tuple[str, str]) -> MatmulProblem:
         """Describes a matmul over `columns` of the vocabulary. Each array is (axes, dtype)."""
-        sizes = self.sizes | {VOCABULARY: columns}
-        return MatmulProblem(
-            operands=tuple(ArrayType(tuple(map(sizes.__getitem__, x)), y) for x, y in inputs),
-            signature=Signature(tuple(axes for axes, _ in inputs), output[0]),
-            out_dtype=output[1],
-            precision=self.precision,
-        )
+        return MatmulProblem.of(self.sizes | {VOCABULARY: columns}, self.precision, *arrays)
 
     def logits(
         self,
@@ -90,7 +81,7 @@ class CrossEntropyProblem(DifferentiableProblem):
         x, weight = (self.signature.inputs[at] for at in numbers)
         inputs = [(x, self.dtype), (weight, self.dtype), *((axes, wide) for axes in others)]
         tokens = "".join(c for c in self.tokens if c in x + weight + "".join(others))
-        return self.matmul(columns, inputs, (tokens + VOCABULARY, dtype or wide))
+        return self.matmul(columns, *inputs, (tokens + VOCABULARY, dtype or wide))
 
     def first_matmul(self, columns: int) -> MatmulProblem:
         """Describes the matmul that the blueprint is for. It gives logits, or their gradient."""

@@ -215,7 +215,7 @@ class _Chunks:
             inputs.append((axes if extra.ndim else "", extra.dtype.name))
             operands.append(extra)
             epilogue = _ADD if extra.ndim else _TIMES
-        product = problem.matmul(dz.shape[-1], inputs, (axes, dtype.name))
+        product = problem.matmul(dz.shape[-1], *inputs, (axes, dtype.name))
         return self.multiply(replace(product, epilogue=epilogue), *operands)
 
     def _columns(self, number: int, start: Any, size: int) -> jax.Array:

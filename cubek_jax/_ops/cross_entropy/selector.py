@@ -1,4 +1,4 @@
-"""Picks a cross-entropy's blueprint, which is that of the matmul that makes its logits."""
+"""This selector picks a cross-entropy's blueprint, which is that of its logits' matmul."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ _VARIANT = Variant(name="linear_cross_entropy", stores_result=False, validate=_v
 def geometry_of(
     problem: CrossEntropyProblem, device: Device, blueprint: MatmulBlueprint
 ) -> Geometry:
-    """The geometry of the fused kernel, in which the logits never leave the registers."""
+    """Returns the geometry of the fused kernel, in which the logits never leave the registers."""
     return Geometry(whole_product(problem), device, blueprint, _VARIANT)
 
 
@@ -39,7 +39,7 @@ def first_matmul(problem: CrossEntropyProblem) -> MatmulProblem:
 
 
 def is_fused(problem: CrossEntropyProblem, kind: TileMatmulKind | None) -> bool:
-    """Whether one kernel serves. If not, matmuls take the vocabulary a chunk at a time."""
+    """Says whether one kernel serves. If not, matmuls take the vocabulary a chunk at a time."""
     if problem.wrt or kind is TileMatmulKind.REGISTER:
         return False
     product = whole_product(problem)
@@ -57,7 +57,7 @@ def infer(problem: CrossEntropyProblem, device: Device, hints: MatmulHints) -> M
 
 
 def infer_for_logits(product: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
-    """A blueprint for one chunk, which sums each logit in the order that every other pass does.
+    """Picks a blueprint for one chunk, which sums each logit in the order of every other pass.
 
     A weight is `exp(z - row_max)`, so the last bits of a large `z` matter. Tensor cores keep one
     order whatever their tiles, if nothing is split. FMAs do not, so they plan for the bare product.

@@ -1,4 +1,4 @@
-"""`ck.gated_linear`."""
+"""This module holds the public function `ck.gated_linear`."""
 
 from typing import Any, Literal
 
@@ -50,7 +50,7 @@ def gated_linear(
             f"got {up.shape}"
         )
     options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
-    result, name = result_of(jnp.matmul, x, {"b": gate}, **options), x.dtype.name
+    result, name = result_of(jnp.matmul, x, gate, **options), x.dtype.name
     strategy = OPERATIONS[gated_linear_p].checked_strategy(strategy)
     kind = getattr(strategy.blueprint or strategy.hints, "tile_matmul", None)
     units = numerics.choose(name, name, name, resolve_precision(precision), terms=1)

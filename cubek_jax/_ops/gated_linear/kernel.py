@@ -1,4 +1,4 @@
-"""The matmul kernel, with a main loop that makes two products and an epilogue that joins them."""
+"""This matmul kernel makes two products in its main loop, and joins them in its epilogue."""
 
 from dataclasses import replace
 

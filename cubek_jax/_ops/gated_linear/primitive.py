@@ -55,9 +55,8 @@ def _per_shard(shard: Shard[GatedProblem], *operands: jax.Array) -> list[jax.Arr
     if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
         return shard.run(*operands)
     x, *weights = reference.aligned(problem, *operands)
-    product = Shard(matmul_p, problem.matmul, shard.split, Inferred(), shard.placement)
-    signature = Signature(problem.matmul.signature.inputs, problem.signature.output)
-    partials = [product.run(x, w, signature=signature, out_dtype="float32") for w in weights]
+    product = Shard(matmul_p, problem.product("float32"), shard.split, Inferred(), shard.placement)
+    partials = [product.run(x, weight) for weight in weights]
     return reference.gated(problem, *lax.psum(partials, axes))
 
 

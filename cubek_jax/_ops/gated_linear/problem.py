@@ -1,10 +1,10 @@
 """This module describes a call of `gated_linear`, or of its gate's derivatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from cubek_jax._core import ArrayType, DifferentiableProblem, Problem, Signature
+from cubek_jax._core import DifferentiableProblem, Problem
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 
@@ -23,20 +23,18 @@ class GatedProblem(Problem):
     def variant(self) -> str:
         return f"{self.matmul.variant} {self.activation}"
 
+    def product(self, dtype: str) -> MatmulProblem:
+        """Describes either product, once both weights are broadcast to the same axes."""
+        (x, gate, up), (a, b, _) = self.signature.inputs, self.operands
+        weight = "".join(c for c in up if c not in gate) + gate
+        arrays = (x, a.dtype), (weight, b.dtype), (self.signature.output, dtype)
+        return MatmulProblem.of(self.sizes, self.precision, *arrays)
+
     @cached_property
     def matmul(self) -> MatmulProblem:
-        """This describes either product, once both weights are broadcast to the same axes."""
-        (x, gate, up), signature = self.signature.inputs, self.signature
-        weight = "".join(c for c in up if c not in gate) + gate
-        return MatmulProblem(
-            operands=(
-                self.operands[0],
-                ArrayType(self.shape_of(weight), self.operands[1].dtype),
-            ),
-            signature=Signature((x, weight), signature.output, signature.further_outputs),
-            out_dtype=self.out_dtype,
-            precision=self.precision,
-        )
+        """The kernel is planned for this product, which has all of the call's results."""
+        product = self.product(self.out_dtype)
+        return replace(product, signature=replace(self.signature, inputs=product.signature.inputs))
 
     def why_no_kernel(self) -> str | None:
         return super().why_no_kernel() or self.matmul.why_no_kernel()

@@ -1,17 +1,21 @@
 """This module holds the elementwise work of `gated_linear`, for kernels and for plain JAX."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._core import Signature
 from cubek_jax._expr import activations
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
 from cubek_jax._ops.matmul import reference as matmul
 from cubek_jax._ops.matmul.epilogues import ACTIVATIONS
-from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import (
+    accumulator_dtype,
+    broadcast,
+    broadcast_operands,
+    summed_to_results,
+)
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,7 @@ def aligned(problem: GatedProblem, x: jax.Array, *weights: jax.Array) -> list[ja
 
 def reference(problem: GatedProblem, *operands: jax.Array) -> list[jax.Array]:
     x, *weights = aligned(problem, *operands)
-    product = replace(
-        problem.matmul,
-        signature=Signature(problem.matmul.signature.inputs, problem.signature.output),
-        out_dtype=accumulator_dtype(problem.out_dtype).name,
-    )
+    product = problem.product(accumulator_dtype(problem.out_dtype).name)
     return gated(problem, *(matmul.reference(product, x, weight) for weight in weights))
 
 
@@ -72,15 +72,11 @@ def gated(problem: GatedProblem, *products: jax.Array) -> list[jax.Array]:
 
 def derivative_reference(problem: GateProblem, *operands: jax.Array) -> list[jax.Array]:
     every, wide = "".join(problem.sizes), accumulator_dtype(operands[0].dtype)
-    gate, up, *linear = (
-        broadcast(x.astype(wide), axes, every, problem.shape_of(every))
-        for x, axes in zip(operands, problem.signature.inputs, strict=True)
-    )
+    gate, up, *linear = broadcast_operands(problem, (x.astype(wide) for x in operands), every)
     slopes = GateGradient(problem.activation).plain(jnp.ones_like(gate), gate, up)
     if problem.is_gradient:
         results = [slopes[at] * linear[0] for at in problem.wrt]
     else:
         first, *others = (slopes[at] * x for at, x in zip(problem.wrt, linear, strict=True))
         results = [sum(others, first)]
-    outputs = zip(results, problem.signature.outputs, problem.result_dtypes, strict=True)
-    return [summed_to(x, every, axes).astype(dtype) for x, axes, dtype in outputs]
+    return summed_to_results(problem, results, every)

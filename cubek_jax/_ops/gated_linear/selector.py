@@ -1,4 +1,4 @@
-"""Picks a gated linear unit's blueprint. Its tiling is that of one of the two products."""
+"""This selector picks the blueprint of `gated_linear`, whose tiling is that of one product."""
 
 from cubek_jax._arch import Device, cost
 from cubek_jax._ops.gated_linear.problem import GatedProblem

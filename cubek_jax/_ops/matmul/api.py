@@ -1,4 +1,4 @@
-"""`ck.matmul`, `ck.dot_general` and `ck.linear`."""
+"""This module holds the public functions `ck.matmul`, `ck.dot_general` and `ck.linear`."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -54,7 +54,7 @@ def matmul(
     """
     a, b = as_array("matmul", "a", a), as_array("matmul", "b", b)
     options = dict(precision=precision, preferred_element_type=preferred_element_type)
-    result = result_of(jnp.matmul, a, {"b": b}, **options, out_sharding=out_sharding)
+    result = result_of(jnp.matmul, a, b, **options, out_sharding=out_sharding)
     a, b, signature = _as_matmul(a, b, result)
     product = contract(a, b, signature, result.dtype, precision, strategy, spec_of(result))
     return conform(product, result, out_sharding)
@@ -77,14 +77,9 @@ def dot_general(
     arguments, and the limits, are as in `matmul`.
     """
     lhs, rhs = as_array("dot_general", "lhs", lhs), as_array("dot_general", "rhs", rhs)
+    options = dict(precision=precision, preferred_element_type=preferred_element_type)
     result = result_of(
-        lax.dot_general,
-        lhs,
-        {"rhs": rhs},
-        dimension_numbers=dimension_numbers,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
+        lax.dot_general, lhs, rhs, dimension_numbers, **options, out_sharding=out_sharding
     )
     signature = signature_of(lhs.ndim, rhs.ndim, dimension_numbers)
     product = contract(lhs, rhs, signature, result.dtype, precision, strategy, spec_of(result))
@@ -129,7 +124,7 @@ def linear(
     def namesake(x: jax.Array, weight: jax.Array, **options: Any) -> jax.Array:
         return jnp.matmul(x, weight if scale is None else weight.astype(x.dtype), **options)
 
-    product = result_of(namesake, x, {"weight": weight}, **options, out_sharding=out_sharding)
+    product = result_of(namesake, x, weight, **options, out_sharding=out_sharding)
 
     for each in biases:
         sizes = zip(each.shape[::-1], product.shape[::-1], strict=False)

@@ -1,4 +1,4 @@
-"""A matmul's hints and blueprint."""
+"""Every matmul takes these hints and this blueprint."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from cubek_jax._core import (
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulHints(Hints):
-    """Constraints on a matmul's blueprint. Sizes are `(m, n, k)`, and an axis may be None.
+    """These hints constrain a matmul's blueprint. Sizes are `(m, n, k)`, and an axis may be None.
 
     Attributes:
         tile_matmul: What multiplies one tile.
@@ -39,13 +39,13 @@ class MatmulHints(Hints):
                 object.__setattr__(self, field, counts(field, value, "mnk", optional=True))
 
     def with_tile_matmul(self, kind: TileMatmulKind) -> Self:
-        """A copy that asks for `kind`."""
+        """Returns a copy that asks for `kind`."""
         return replace(self, tile_matmul=kind)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulBlueprint(Checked):
-    """Every choice that shapes a matmul kernel.
+    """A blueprint fixes every choice that shapes a matmul kernel.
 
     Attributes:
         tiling: The tile, partition and stage.

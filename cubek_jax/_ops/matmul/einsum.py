@@ -1,4 +1,4 @@
-"""`ck.einsum`."""
+"""This module holds the public function `ck.einsum`."""
 
 from typing import Any
 
@@ -11,7 +11,13 @@ from cubek_jax._core import BlueprintStrategy, Signature
 from cubek_jax._ops.matmul.api import contract
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._runtime.define import OPERATIONS
-from cubek_jax._runtime.frontend.arguments import as_array, conform, drop_broadcast_axes, spec_of
+from cubek_jax._runtime.frontend.arguments import (
+    as_array,
+    conform,
+    drop_broadcast_axes,
+    result_of,
+    spec_of,
+)
 from cubek_jax._runtime.frontend.dispatch import jitted
 
 _SYMBOLIC_SIZE = 8  # Stands in for an unknown size while the order of contractions is chosen.
@@ -37,15 +43,9 @@ def einsum(
     """
     OPERATIONS[matmul_p].checked_strategy(strategy)
     arguments = [subscripts, *operands]
-    result = jax.eval_shape(
-        lambda: jnp.einsum(
-            *arguments,
-            out=out,
-            optimize=optimize,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            out_sharding=out_sharding,
-        )
+    options = dict(precision=precision, preferred_element_type=preferred_element_type)
+    result = result_of(
+        jnp.einsum, *arguments, out=out, optimize=optimize, **options, out_sharding=out_sharding
     )
     # Without a string, each array is followed by a list of its axes.
     places = range(1, len(arguments)) if isinstance(subscripts, str) else range(0, len(operands), 2)
@@ -58,23 +58,15 @@ def einsum(
         taken = [arrays.pop(at) for at in positions]
         if len(taken) == 2:
             spec = () if arrays else spec_of(result)
-            arrays.append(
-                _contract_pair(step, taken[::-1], result.dtype, precision, strategy, spec)
-            )
+            pair = _as_matmul(step, taken[::-1], result.dtype)
+            arrays.append(contract(*pair, result.dtype, precision, strategy, spec))
         else:
             arrays.append(jnp.einsum(step, *taken, preferred_element_type=result.dtype))
     return conform(arrays[0], result, out_sharding)
 
 
-def _contract_pair(
-    step: str,
-    pair: list[jax.Array],
-    dtype: Any,
-    precision: lax.PrecisionLike,
-    strategy: BlueprintStrategy | None,
-    result_spec: tuple[Any, ...],
-) -> jax.Array:
-    """`step` names the pair in reverse, as the path does."""
+def _as_matmul(step: str, pair: list[Any], dtype: Any) -> tuple[jax.Array, jax.Array, Signature]:
+    """Returns a matmul's operands and signature. As in the path, `step` names `pair` in reverse."""
     inputs, out = step.split("->")
     named = list(zip(pair, inputs.split(",")[::-1], strict=True))
     sizes = {c: n for x, axes in named for c, n in zip(axes, x.shape, strict=True) if n != 1}
@@ -82,11 +74,11 @@ def _contract_pair(
         drop_broadcast_axes(x, axes, [sizes.get(c, 1) for c in axes]) for x, axes in named
     )
     (a, lhs), (b, rhs) = _keeping(a, lhs, rhs + out, dtype), _keeping(b, rhs, lhs + out, dtype)
-    return contract(a, b, Signature((lhs, rhs), out), dtype, precision, strategy, result_spec)
+    return a, b, Signature((lhs, rhs), out)
 
 
 def _keeping(x: jax.Array, axes: str, needed: str, dtype: Any) -> tuple[jax.Array, str]:
-    """`x` with one axis for each of its letters that is `needed`."""
+    """Returns `x` with one axis for each of its letters that is `needed`, and those letters."""
     kept = "".join(dict.fromkeys(c for c in axes if c in needed))
     if kept == axes:
         return x, axes

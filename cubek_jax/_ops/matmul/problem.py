@@ -1,10 +1,11 @@
 """This module describes a call of a matmul."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-from cubek_jax._core import FLOATS, HALVES, Problem, Signature, extent
+from cubek_jax._core import FLOATS, HALVES, ArrayType, Problem, Signature, extent
 from cubek_jax._kernels.gemm import layout
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import MatmulLayout
@@ -22,6 +23,14 @@ class MatmulProblem(Problem):
     precision: Any  # This is a pair of `lax.Precision`s, or a dot algorithm.
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
     casts: tuple[str, ...] = ()  # If casts of A and B were fused in, these are their dtypes.
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, int], precision: Any, *arrays: tuple[str, str]) -> Self:
+        """Describes a matmul by the (axes, dtype) of each operand, and then of the result."""
+        *inputs, (output, dtype) = arrays
+        operands = tuple(ArrayType(tuple(sizes[c] for c in axes), own) for axes, own in inputs)
+        signature = Signature(tuple(axes for axes, _ in inputs), output)
+        return cls(operands=operands, signature=signature, out_dtype=dtype, precision=precision)
 
     def __str__(self) -> str:
         then = f", {self.epilogue.name}" if self.epilogue.name else ""

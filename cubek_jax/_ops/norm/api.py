@@ -1,4 +1,4 @@
-"""`ck.rms_norm` and `ck.layer_norm`."""
+"""This module holds the public functions `ck.rms_norm` and `ck.layer_norm`."""
 
 import math
 from typing import Any

@@ -1,17 +1,20 @@
 """This module computes the norms and their derivatives in plain JAX."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._ops.norm.problem import FEATURES, NormProblem
-from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.frontend.arguments import (
+    accumulator_dtype,
+    broadcast_operands,
+    summed_to_results,
+)
 
 
 def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:
-    arrays = _widened(problem, operands)
+    axes, wide = problem.outer + problem.inner + FEATURES, accumulator_dtype(operands[0].dtype)
+    arrays = broadcast_operands(problem, (x.astype(wide) for x in operands), axes)
     given = dict(zip(problem.roles, arrays, strict=False))
     x, rstd = _centred(problem, given["x"])
     normal = x * rstd
@@ -35,18 +38,7 @@ def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:
         results = [sum(terms[1:], terms[0])]
     else:
         results = [normal * scale + given.get("bias", 0)]
-    outputs = zip(results, problem.signature.outputs, problem.result_dtypes, strict=True)
-    return [summed_to(x, _axes(problem), axes).astype(dtype) for x, axes, dtype in outputs]
-
-
-def _axes(problem: NormProblem) -> str:
-    return problem.outer + problem.inner + FEATURES
-
-
-def _widened(problem: NormProblem, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    axes, dtype = _axes(problem), accumulator_dtype(operands[0].dtype)
-    pairs = zip(operands, problem.signature.inputs, strict=True)
-    return [broadcast(x.astype(dtype), own, axes, problem.shape_of(axes)) for x, own in pairs]
+    return summed_to_results(problem, results, axes)
 
 
 def _centred(problem: NormProblem, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""`ck.ragged_dot`."""
+"""This module holds the public function `ck.ragged_dot`."""
 
 from typing import Any
 
@@ -66,16 +66,12 @@ def ragged_dot(
             f"ragged_dot: group_sizes must be integers of shape {rhs.shape[:1]}, one for each "
             f"matrix of rhs, got {sizes.dtype} of shape {sizes.shape}"
         )
-    result = result_of(
-        lambda lhs, rhs, **options: lax.dot_general(
-            lhs, rhs.sum(0, rhs.dtype), (((1,), (0,)), ((), ())), **options
-        ),
-        lhs,
-        {"rhs": rhs},
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        out_sharding=out_sharding,
-    )
+
+    def one_group(lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+        return lax.dot_general(lhs, rhs.sum(0, rhs.dtype), (((1,), (0,)), ((), ())), **options)
+
+    options = dict(precision=precision, preferred_element_type=preferred_element_type)
+    result = result_of(one_group, lhs, rhs, **options, out_sharding=out_sharding)
     product = grouped(lhs, rhs, sizes, Signature(("mk", "gkn"), "mn"), result, precision, strategy)
     return conform(product, result, out_sharding)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cubek_jax._core import FLOATS, ArrayType, Problem, Signature, round_up, why_unsupported
+from cubek_jax._core import FLOATS, Problem, round_up, why_unsupported
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
 ROWS, GROUPS, OWN = "m", "g", "mgkn"
@@ -52,14 +52,9 @@ class RaggedProblem(Problem):
         """This describes one group with every row. Sizes are padded so that no axis is dropped."""
         sizes = {c: n if c == ROWS else round_up(n, _GRANULE) for c, n in self.sizes.items()}
         sizes[ROWS] = max(sizes[ROWS], _GRANULE)
-        *inputs, output = (axes.replace(GROUPS, "") for axes in self.axes)
-        pairs = zip(inputs, self.operands, strict=False)
-        return MatmulProblem(
-            operands=tuple(ArrayType(tuple(sizes[c] for c in axes), x.dtype) for axes, x in pairs),
-            signature=Signature(tuple(inputs), output),
-            out_dtype=self.written_dtype,
-            precision=self.precision,
-        )
+        dtypes = self.operands[0].dtype, self.operands[1].dtype, self.written_dtype
+        arrays = zip((axes.replace(GROUPS, "") for axes in self.axes), dtypes, strict=True)
+        return MatmulProblem.of(sizes, self.precision, *arrays)
 
     @property
     def variant(self) -> str:

@@ -1,4 +1,4 @@
-"""Picks a grouped matmul's blueprint. Estimates take the groups to be of one size."""
+"""This selector picks a grouped matmul's blueprint, and assumes groups of equal size."""
 
 from cubek_jax._arch import Device
 from cubek_jax._core import TileMatmulKind, extent, require

@@ -1,4 +1,4 @@
-"""The public reductions."""
+"""This module holds the public reductions, from `ck.sum` to `ck.logsumexp`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -73,7 +73,8 @@ def sum(
         strategy: `ck.Forced` with a `ReduceBlueprint`, or `ck.Inferred` with `ReduceHints`.
     """
     options = dict(dtype=dtype, out=out, keepdims=keepdims, promote_integers=promote_integers)
-    return _placed(_with_initial("sum", x, axis, where, initial, strategy, **options), out_sharding)
+    total = _as_in_jax(jnp.sum, x, axis, strategy, where=where, initial=initial, **options)
+    return total if out_sharding is None else jax.sharding.reshard(total, out_sharding)
 
 
 @_like_numpy
@@ -91,7 +92,7 @@ def prod(
 ) -> jax.Array:
     """Computes `jnp.prod`, with derivatives that are right at zeros. Arguments are as in `sum`."""
     options = dict(dtype=dtype, out=out, keepdims=keepdims, promote_integers=promote_integers)
-    return _with_initial("prod", x, axis, where, initial, strategy, **options)
+    return _as_in_jax(jnp.prod, x, axis, strategy, where=where, initial=initial, **options)
 
 
 @_like_numpy
@@ -107,7 +108,7 @@ def mean(
 ) -> jax.Array:
     """Computes `jnp.mean` in f32, and rounds once. Arguments are as in `sum`."""
     x, options = as_array("mean", "x", x), dict(axis=axis, dtype=dtype, out=out, keepdims=keepdims)
-    result = result_of(jnp.mean, x, dict(where=where), **options)
+    result = result_of(jnp.mean, x, where=where, **options)
     x = _narrow(x, result.dtype)
     if where is None and jnp.issubdtype(result.dtype, jnp.inexact):
         return conform(_reduce("mean", x, axis, None, result.dtype, strategy), result)
@@ -130,8 +131,9 @@ def max(
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """Computes `jnp.max`. NaN wins, and ties share the gradient. Arguments are as in `sum`."""
-    largest = _with_initial("max", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
-    return _placed(largest, out_sharding)
+    options = dict(out=out, keepdims=keepdims, where=where, initial=initial)
+    largest = _as_in_jax(jnp.max, x, axis, strategy, **options)
+    return largest if out_sharding is None else jax.sharding.reshard(largest, out_sharding)
 
 
 @_like_numpy
@@ -146,7 +148,8 @@ def min(
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """Computes `jnp.min`. NaN wins, and ties share the gradient. Arguments are as in `sum`."""
-    return _with_initial("min", x, axis, where, initial, strategy, out=out, keepdims=keepdims)
+    options = dict(out=out, keepdims=keepdims, where=where, initial=initial)
+    return _as_in_jax(jnp.min, x, axis, strategy, **options)
 
 
 @_like_numpy
@@ -168,7 +171,7 @@ def max_abs(
     def namesake(x: jax.Array, **options: Any) -> jax.Array:
         return jnp.max(jnp.abs(x), initial=0, **options)
 
-    result = result_of(namesake, x, dict(where=where), axis=axis, keepdims=keepdims)
+    result = result_of(namesake, x, where=where, axis=axis, keepdims=keepdims)
     largest = _reduce("max_abs", x, axis, where, result.dtype, strategy)
     if where is not None or x.size == 0:
         largest = jnp.where(largest < 0, jnp.zeros_like(largest), largest)
@@ -212,7 +215,7 @@ def any(
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """Computes `jnp.any`. Arguments are as in `sum`."""
-    return _plain(jnp.any, x, axis, where, strategy, out=out, keepdims=keepdims)
+    return _as_in_jax(jnp.any, x, axis, strategy, where=where, out=out, keepdims=keepdims)
 
 
 @_like_numpy
@@ -226,7 +229,7 @@ def all(
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """Computes `jnp.all`. Arguments are as in `sum`."""
-    return _plain(jnp.all, x, axis, where, strategy, out=out, keepdims=keepdims)
+    return _as_in_jax(jnp.all, x, axis, strategy, where=where, out=out, keepdims=keepdims)
 
 
 @_like_numpy
@@ -248,11 +251,9 @@ def logsumexp(
     """
     x = as_array("logsumexp", "x", x)
     if b is None and not return_sign:
-        return _plain(jax.nn.logsumexp, x, axis, where, strategy, keepdims=keepdims)
-    namesake = functools.partial(
-        result_of, jax.nn.logsumexp, x, dict(b=b, where=where), axis=axis, keepdims=keepdims
-    )
-    result = namesake()
+        return _as_in_jax(jax.nn.logsumexp, x, axis, strategy, where=where, keepdims=keepdims)
+    given = dict(a=x, axis=axis, b=b, keepdims=keepdims, where=where)
+    result = result_of(jax.nn.logsumexp, **given)
     dtype = accumulator_dtype(result.dtype)
     x, b = jnp.broadcast_arrays(x.astype(dtype), jnp.asarray(1 if b is None else b, dtype))
     if where is not None:  # So that a hidden NaN reaches no gradient.
@@ -264,32 +265,23 @@ def logsumexp(
     total = sum(b * jnp.exp(x - shift), axis, **options)
     if not return_sign:
         return conform(jnp.log(total) + shift, result)
-    size, sign = namesake(return_sign=True)
+    size, sign = result_of(jax.nn.logsumexp, **given, return_sign=True)
     return conform(jnp.log(jnp.abs(total)) + shift.real, size), conform(jnp.sign(total), sign)
 
 
-def _placed(x: jax.Array, out_sharding: Any) -> jax.Array:
-    return x if out_sharding is None else jax.sharding.reshard(x, out_sharding)
-
-
-def _with_initial(
-    name: str,
-    x: ArrayLike,
-    axis: Axis,
-    where: ArrayLike | None,
-    initial: ArrayLike | None,
-    strategy: BlueprintStrategy | None,
-    **options: Any,
+def _as_in_jax(
+    namesake: Callable[..., Any], x: ArrayLike, axis: Axis, strategy: Any, **options: Any
 ) -> jax.Array:
-    x, arrays = as_array(name, "x", x), dict(where=where, initial=initial)
-    result = result_of(getattr(jnp, name), x, arrays, axis=axis, **options)
-    combine, wide = _BINARY[name], result.dtype
+    """Computes `namesake(x, axis, **options)` with our primitive."""
+    x = as_array(name := namesake.__name__, "x", x)
+    result = result_of(namesake, x, axis=axis, **options)
+    wide, where, initial = result.dtype, options["where"], options.get("initial")
     if name in _ON_BOOLEANS:
         x, name = _narrow(x, wide), _ON_BOOLEANS[name] if wide == jnp.bool_ else name
         wide = wide if initial is None else accumulator_dtype(wide)
     total = _reduce(name, x, axis, where, wide, strategy)
     if initial is not None:
-        total = combine(jnp.asarray(initial).astype(wide), total)
+        total = _BINARY[namesake.__name__](jnp.asarray(initial).astype(wide), total)
     return conform(total, result)
 
 
@@ -297,24 +289,11 @@ def _position(
     name: str, x: ArrayLike, axis: int | None, strategy: BlueprintStrategy | None, **options: Any
 ) -> jax.Array:
     x = as_array(name, "x", x)
-    result = result_of(getattr(jnp, name), x, {}, axis=axis, **options)
+    result = result_of(getattr(jnp, name), x, axis=axis, **options)
     x, axis = (x.ravel(), 0) if axis is None else (x, axis)
     is_short = isinstance(x.shape[axis], int) and x.shape[axis] <= MAX_EXTENT
     dtype = jnp.int32 if is_short else result.dtype
     return conform(_reduce(name, x, axis, None, dtype, strategy), result)
-
-
-def _plain(
-    namesake: Callable[..., Any],
-    x: ArrayLike,
-    axis: Axis,
-    where: ArrayLike | None,
-    strategy: BlueprintStrategy | None,
-    **options: Any,
-) -> jax.Array:
-    x = as_array(name := namesake.__name__, "x", x)
-    result = result_of(namesake, x, dict(where=where), axis=axis, **options)
-    return conform(_reduce(name, x, axis, where, result.dtype, strategy), result)
 
 
 def _reduce(

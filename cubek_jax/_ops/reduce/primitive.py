@@ -1,4 +1,4 @@
-"""This module defines the reductions' primitive and its derivatives."""
+"""This module defines the reductions' primitive, with its rules for derivatives and sharding."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._core import Inferred, Signature
-from cubek_jax._ops.reduce import reference, selector, shards
+from cubek_jax._ops.reduce import reference, selector
 from cubek_jax._ops.reduce.definitions import REDUCTIONS
-from cubek_jax._ops.reduce.problem import ReduceProblem
+from cubek_jax._ops.reduce.problem import POSITIONS, ReduceProblem
 from cubek_jax._ops.reduce.reference import Elements
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import (
@@ -20,6 +20,7 @@ from cubek_jax._runtime.derivatives import (
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
+from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
 
 STORED = "cubek_stored"  # This scope marks a derivative's barrier, which fusion may move.
 
@@ -110,11 +111,44 @@ def _transpose(_: Primitive, cotangent: Any, x: Any, *masks: jax.Array, **params
     return [dx, *[None] * len(masks)]
 
 
+def _per_shard(shard: Shard[ReduceProblem], *operands: jax.Array) -> jax.Array:
+    """Reduces one shard, and combines the results if a reduced axis is sharded."""
+    problem, name = shard.problem, shard.problem.reduction
+    if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
+        return shard.run(*operands)
+    if name in POSITIONS:
+        return _position(shard, *operands)
+    reduction, wide = REDUCTIONS[name], problem.partial_dtypes[0]
+    if name in ("sum", "mean"):
+        total = lax.psum(shard.run(*operands, reduction="sum", out_dtype=wide), axes)
+        total = reduction.finish(total, problem.count * lax.axis_size(axes))
+    else:
+        # An extreme is exact in its own dtype, whose limits stand for "everything is masked".
+        own = wide if name in ("prod", "logsumexp") else problem.out_dtype
+        parts = from_every_shard(shard.run(*operands, out_dtype=own).astype(wide), axes)
+        total = reduction.plain(parts, (0,))
+    return total.astype(problem.out_dtype)
+
+
+def _position(shard: Shard[ReduceProblem], x: jax.Array) -> jax.Array:
+    problem = shard.problem
+    (letter,) = set(problem.axes) - set(problem.kept)
+    at, wide = problem.axes.index(letter), problem.partial_dtypes[0]
+    index = shard.run(x, signature=Signature((problem.axes,), problem.kept), out_dtype="int32")
+    value = jnp.take_along_axis(x, jnp.expand_dims(index, at), at).squeeze(at).astype(wide)
+    # The value travels as its bits, so that one exchange carries it and its index.
+    pair = jnp.stack([value.view(jnp.int32), index + shard.start(letter)])
+    values, indices = from_every_shard(pair, shard.mesh_axes(letter)).swapaxes(0, 1)
+    winner = REDUCTIONS[problem.reduction].plain(values.view(wide), (0,))
+    result = jnp.take_along_axis(indices, winner[None], 0)[0].astype(problem.out_dtype)
+    return result.transpose([problem.kept.index(c) for c in problem.signature.output])
+
+
 _REDUCE = Operation(
     name="reduce",
     problem_type=ReduceProblem,
     selector=selector,
     reference=reference.reference,
-    per_shard=shards.per_shard,
+    per_shard=_per_shard,
 )
 reduce_p = define(_REDUCE, jvp=_jvp, transpose=_transpose)

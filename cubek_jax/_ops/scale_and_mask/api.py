@@ -1,24 +1,23 @@
-"""`ck.scale_and_mask`."""
+"""This module holds the public function `ck.scale_and_mask`."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cubek_jax._core import BlueprintStrategy, Signature, letters
+from cubek_jax._core import BlueprintStrategy
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
-from cubek_jax._runtime.define import call
 from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     as_scale,
     conform,
-    drop_broadcast_axes,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
-from cubek_jax._runtime.frontend.masks import masked_shape, resolve_mask
+from cubek_jax._runtime.frontend.masks import call_masked, resolve_mask
 from cubek_jax.masks import Mask
 
 
@@ -47,27 +46,13 @@ def scale_and_mask(
     """
     x, scale = as_array("scale_and_mask", "x", x), as_scale("scale_and_mask", scale)
     fill_value = _constant(fill)
-    program, keep = resolve_mask("scale_and_mask", "mask", mask, x)
+    program, keep, shape = resolve_mask("scale_and_mask", "mask", mask, x, TypeError)
 
     dtype, is_weak = jax.dtypes.result_type(
         x, scale, *([] if mask is None else [fill]), return_weak_type_flag=True
     )
-    x, scale = _factors(x, scale, dtype)
-    shape = masked_shape("mask", x, keep)
-    out = letters(len(shape))
-    operands, axes = zip(
-        *(drop_broadcast_axes(array, out, shape) for array in (x, scale, *keep)), strict=True
-    )
-    scaled = call(
-        scale_and_mask_p,
-        *operands,
-        signature=Signature(axes, out),
-        out_dtype=dtype,
-        strategy=strategy,
-        mask=program,
-        mask_axes=out[-2:] if program else "",
-        fill=fill_value.hex(),
-    )
+    params: Any = dict(out_dtype=dtype, strategy=strategy, mask=program, fill=fill_value.hex())
+    scaled = call_masked(scale_and_mask_p, *_factors(x, scale, dtype), *keep, **params)
     return conform(scaled, jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak))
 
 

@@ -45,14 +45,8 @@ def _scale_tile(
     x, scale, *keep = (
         registers.load(gmem, starts, own) for gmem, own in zip(gmems[:-1], axes, strict=True)
     )
-    hidden = keep[0] == 0 if keep else None
-    if problem.mask:
-        hidden = hidden_in_tile(
-            problem.mask,
-            problem.mask_axes,
-            problem.views[-1],
-            problem.sizes,
-            lambda axis: registers.offsets(axis) + starts[axis],
-        )
+    hidden = hidden_in_tile(
+        problem, keep, problem.views[-1], lambda axis: registers.offsets(axis) + starts[axis]
+    )
     result = tile_ops.scale_and_mask(x, scale, hidden, float.fromhex(problem.fill))
     registers.store(gmems[-1], starts, out_axes, result)

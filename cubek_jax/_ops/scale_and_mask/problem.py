@@ -5,20 +5,17 @@ from functools import cached_property
 
 from cubek_jax._arch import VECTOR_BYTES
 from cubek_jax._arch.thread_tile import widest_vector
-from cubek_jax._core import ITEMSIZE, Problem, View, fold_axes, why_unsupported
-from cubek_jax._expr.program import Program
+from cubek_jax._core import ITEMSIZE, MaskedProblem, View, fold_axes, why_unsupported
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScaleAndMaskProblem(Problem):
+class ScaleAndMaskProblem(MaskedProblem):
     """The operands are x, the scale, and perhaps a boolean array.
 
     Users pass a scalar scale. It gains axes under vmap, and in the gradient of the scale, which
     is this same operation on x and the cotangent.
     """
 
-    mask: Program | None
-    mask_axes: str  # These are the letters of the mask object's row and column.
     fill: str  # This is a `float.hex` string, so that NaN equals NaN and -0.0 differs from 0.0.
 
     def __str__(self) -> str:

@@ -6,15 +6,12 @@ from jax import lax
 
 from cubek_jax._expr import masks
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
-from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast_operands
 
 
 def reference(problem: ScaleAndMaskProblem, *operands: jax.Array) -> jax.Array:
     out, shape, dtype = problem.signature.output, problem.result.shape, jnp.dtype(problem.out_dtype)
-    x, scale, *keep = (
-        broadcast(operand, axes, out, shape)
-        for operand, axes in zip(operands, problem.signature.inputs, strict=True)
-    )
+    x, scale, *keep = broadcast_operands(problem, operands, out)
     wide = accumulator_dtype(dtype)
     scaled = x.astype(wide) * scale.astype(wide)
     if problem.mask:

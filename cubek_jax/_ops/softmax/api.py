@@ -1,4 +1,4 @@
-"""`ck.softmax` and `ck.log_softmax`."""
+"""This module holds the public functions `ck.softmax` and `ck.log_softmax`."""
 
 import functools
 import math
@@ -11,20 +11,18 @@ from jax import lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from cubek_jax._core import BlueprintStrategy, Signature, letters
+from cubek_jax._core import BlueprintStrategy, letters
 from cubek_jax._expr import masks
 from cubek_jax._expr.program import Program
 from cubek_jax._ops.softmax.primitive import softmax_p
-from cubek_jax._runtime.define import call
 from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     as_array,
     as_scale,
     conform,
-    drop_broadcast_axes,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
-from cubek_jax._runtime.frontend.masks import masked_shape, resolve_mask
+from cubek_jax._runtime.frontend.masks import call_masked, resolve_mask
 from cubek_jax.masks import Mask
 
 type Axis = int | Sequence[int] | None
@@ -81,8 +79,7 @@ def _normalise(
 ) -> jax.Array:
     x = as_array(name, "x", x)
     factor = None if scale is None else as_scale(name, scale)
-    program, keep = resolve_mask(name, "where", where, x, not_boolean=ValueError)
-    shape = masked_shape("where", x, keep)
+    program, keep, shape = resolve_mask(name, "where", where, x, ValueError)
     axis = tuple(axis) if isinstance(axis, list) else axis
 
     def namesake() -> jax.Array:
@@ -97,20 +94,9 @@ def _normalise(
     )
 
     def along(x: jax.Array, at: int, program: Program | None, *keep: jax.Array) -> jax.Array:
-        out = letters(x.ndim)
-        named = (drop_broadcast_axes(array, out, x.shape) for array in (x, factor, *keep))
-        operands, inputs = zip(*named, strict=True)
-        return call(
-            softmax_p,
-            *operands,
-            signature=Signature(inputs, out),
-            out_dtype=result.dtype,
-            strategy=strategy,
-            axis=out[at],
-            is_log=name == "log_softmax",
-            mask=program,
-            mask_axes=out[-2:] if program else "",
-        )
+        params = dict(axis=letters(x.ndim)[at], is_log=name == "log_softmax", mask=program)
+        params |= dict(out_dtype=result.dtype, strategy=strategy)
+        return call_masked(softmax_p, x, factor, *keep, **params)
 
     axes = sorted(range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim))
     if len(axes) == 1:

@@ -143,11 +143,9 @@ class _Kernel:
         x, scale, *tangents = (
             each.astype(jnp.float32) for each in operands[: problem.float_operands]
         )
-        hidden = operands[-1] == 0 if len(operands) > problem.float_operands else None
-        if problem.mask:
-            hidden = hidden_in_tile(
-                problem.mask, problem.mask_axes, rows.view, problem.sizes, tile.indices
-            )
+        hidden = hidden_in_tile(
+            problem, operands[problem.float_operands :], rows.view, tile.indices
+        )
         logits = tile_ops.scale_and_mask(x, scale, hidden, -jnp.inf)
         tangents = [tile_ops.mask(each, logits == -jnp.inf, 0) for each in tangents]
         return _Loaded(tile, logits, scale, hidden, tangents)

@@ -2,36 +2,31 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import ClassVar
 
 from cubek_jax._core import (
     ITEMSIZE,
     ArrayType,
-    Problem,
+    MaskedProblem,
     Signature,
     why_unsupported,
 )
-from cubek_jax._expr.program import Program
 from cubek_jax._kernels.rows.geometry import Rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftmaxProblem(Problem):
+class SoftmaxProblem(MaskedProblem):
     """The operands are x, the scale, any tangent, and perhaps a boolean array."""
 
     axis: str  # Rows run along the axis with this letter.
     is_log: bool
-    mask: Program | None
-    mask_axes: str  # These are the letters of the mask object's row and column.
+
+    float_operands: ClassVar[int] = 2  # This many operands come before any boolean mask.
 
     def __str__(self) -> str:
         kind = "log_softmax" if self.is_log else "softmax"
         under = f" under {self.mask}" if self.mask else ""
         return f"{super().__str__()} ({kind} along {self.axis} of {self.signature}){under}"
-
-    @property
-    def float_operands(self) -> int:
-        """This many operands come before any boolean mask."""
-        return 2
 
     @cached_property
     def axes(self) -> str:
@@ -65,9 +60,7 @@ class SoftmaxTangentProblem(SoftmaxProblem):
     is_transposed: bool
     is_scaled: bool  # If set, the result is multiplied by the scale.
 
-    @property
-    def float_operands(self) -> int:
-        return 3
+    float_operands = 3
 
     @property
     def weighs_tangent(self) -> bool:

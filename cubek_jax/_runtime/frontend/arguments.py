@@ -1,7 +1,7 @@
 """Checks and converts the public functions' arguments, and gives their results JAX's types."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from cubek_jax._compat.tracing import make_weak
+from cubek_jax._core import Problem
 from cubek_jax.masks import Mask
 
 
@@ -35,17 +36,15 @@ def as_scale(function: str, value: Any) -> jax.Array:
     return scale
 
 
-def result_of(
-    namesake: Callable[..., Any], first: jax.Array, arrays: dict[str, Any], **options: Any
-) -> Any:
+def result_of(namesake: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     """Returns the result type of JAX's own function, which also raises for bad arguments."""
-    for name, value in arrays.items():
+    for name, value in options.items():
         if isinstance(value, Mask):
             raise TypeError(
                 f"{name}={value!r}: a mask object does not serve here; pass a boolean array, "
                 "or apply the object first with ck.scale_and_mask"
             )
-    return jax.eval_shape(lambda: namesake(first, **arrays, **options))
+    return jax.eval_shape(lambda: namesake(*arrays, **options))
 
 
 def spec_of(result: Any) -> tuple[Any, ...]:
@@ -81,6 +80,20 @@ def summed_to(x: jax.Array, axes: str, result_axes: str) -> jax.Array:
     x = lax.reduce_sum(x, [at for at, c in enumerate(axes) if c not in result_axes])
     kept = [c for c in axes if c in result_axes]
     return x.transpose([kept.index(c) for c in result_axes])
+
+
+def broadcast_operands(
+    problem: Problem, operands: Iterable[jax.Array], axes: str
+) -> list[jax.Array]:
+    """Broadcasts each of a problem's operands, so that all of them have exactly `axes`."""
+    pairs = zip(operands, problem.signature.inputs, strict=True)
+    return [broadcast(x, own, axes, problem.shape_of(axes)) for x, own in pairs]
+
+
+def summed_to_results(problem: Problem, terms: Iterable[jax.Array], axes: str) -> list[jax.Array]:
+    """Sums arrays that all have `axes` to the axes and dtypes of a problem's results."""
+    outputs = zip(terms, problem.signature.outputs, problem.result_dtypes, strict=True)
+    return [summed_to(x, axes, own).astype(dtype) for x, own, dtype in outputs]
 
 
 def as_floats(function: str, **arrays: Any) -> list[jax.Array]:

@@ -1,37 +1,41 @@
-"""What the public functions do to a mask, which may be an array or an object."""
+"""The public functions use these helpers for a mask, which may be an array or an object."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.extend.core import Primitive
 
+from cubek_jax._core import Signature, letters
 from cubek_jax._expr import masks
 from cubek_jax._expr.program import Program
-from cubek_jax._runtime.frontend.arguments import as_array
+from cubek_jax._runtime.define import call
+from cubek_jax._runtime.frontend.arguments import as_array, drop_broadcast_axes
 from cubek_jax.masks import Mask
 
 
 def resolve_mask(
-    function: str,
-    name: str,
-    mask: ArrayLike | Mask | None,
-    x: jax.Array,
-    *,
-    not_boolean: type[Exception] = TypeError,
-) -> tuple[Program | None, list[jax.Array]]:
-    """A program that hides, or a list of one array that keeps, or neither."""
+    function: str, name: str, mask: Any, x: jax.Array, not_boolean: type[Exception]
+) -> tuple[Program | None, list[jax.Array], tuple[int, ...]]:
+    """Returns the mask as a program or as a list of one array, and the shape of the masked `x`."""
     if mask is None:
-        return None, []
+        return None, [], x.shape
     if isinstance(mask, Mask):
         if x.ndim < 2:
             raise ValueError(
                 f"{name}={mask!r} needs rows and columns, but x has shape {x.shape}; "
                 "add an axis, or pass a boolean array"
             )
-        resolved = masks.resolve(mask, *x.shape[-2:])
-        return (resolved, []) if isinstance(resolved, Program) else (None, [resolved])
-    return None, [as_keep(function, name, mask, not_boolean)]
+        if isinstance(keep := masks.resolve(mask, *x.shape[-2:]), Program):
+            return keep, [], x.shape
+    else:
+        keep = as_keep(function, name, mask, not_boolean)
+    try:
+        return None, [keep], jnp.broadcast_shapes(x.shape, keep.shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} of shape {keep.shape} does not broadcast against x of shape {x.shape}"
+        ) from None
 
 
 def as_keep(function: str, name: str, mask: object, not_boolean: type[Exception]) -> jax.Array:
@@ -50,10 +54,13 @@ def as_keep(function: str, name: str, mask: object, not_boolean: type[Exception]
     return keep
 
 
-def masked_shape(name: str, x: jax.Array, keep: Sequence[jax.Array]) -> tuple[int, ...]:
-    try:
-        return jnp.broadcast_shapes(x.shape, *(array.shape for array in keep))
-    except ValueError:
-        raise ValueError(
-            f"{name} of shape {keep[0].shape} does not broadcast against x of shape {x.shape}"
-        ) from None
+def call_masked(
+    primitive: Primitive, x: jax.Array, scale: jax.Array, *keep: jax.Array, **params: Any
+) -> jax.Array:
+    """Calls the primitive of a `MaskedProblem`, whose operands broadcast against each other."""
+    shape = jnp.broadcast_shapes(x.shape, *(array.shape for array in keep))
+    out = letters(len(shape))
+    named = (drop_broadcast_axes(array, out, shape) for array in (x, scale, *keep))
+    operands, inputs = zip(*named, strict=True)
+    params["mask_axes"] = out[-2:] if params["mask"] else ""
+    return call(primitive, *operands, signature=Signature(inputs, out), **params)
