@@ -77,7 +77,8 @@ class _Host:
             return self._value(parts[0])[tuple(parts[1:])]
         if opcode == "getelementptr":
             base, index, *field = map(self._value, parts[1:])
-            return base + index * _size(parts[0]) + (_offset(parts[0], field[0]) if field else 0)
+            skipped = _sizes(parts[0])[: field[0]] if field else []
+            return base + index * _size(parts[0]) + sum(skipped)
         if opcode == "load" and parts[0].startswith("["):
             return self._contents(self._value(parts[1]), _size(parts[0]))
         if opcode == "load":
@@ -122,19 +123,13 @@ class _Host:
 
 
 def _size(kind: str) -> int:
-    if kind.startswith("{"):
-        return _offset(kind, len(_fields(kind)))
-    if array := re.fullmatch(r"\[(\d+) x (.*)\]", kind):
-        return int(array[1]) * _size(array[2])
+    if kind.startswith(("{", "[")):
+        return sum(_sizes(kind))
     return _WORD if kind == "ptr" else -(-int(kind.lstrip("i")) // 8)
 
 
-def _offset(kind: str, index: int) -> int:
-    """Only this module reads the structures, so their fields need no padding."""
-    if kind.startswith("{"):
-        return sum(map(_size, _fields(kind)[:index]))
-    return index * _size(kind[1:-1].partition(" x ")[2])
-
-
-def _fields(structure: str) -> list[str]:
-    return [field.strip() for field in structure[1:-1].split(",")]
+def _sizes(aggregate: str) -> list[int]:
+    """Lists the sizes of an aggregate's parts. Only this module reads them, so none is padded."""
+    if array := re.fullmatch(r"\[(\d+) x (.*)\]", aggregate):
+        return [_size(array[2])] * int(array[1])
+    return [_size(field.strip()) for field in aggregate[1:-1].split(",")]

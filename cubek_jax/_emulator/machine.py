@@ -13,7 +13,7 @@ from cubek_jax._emulator.counts import Counts
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes, lanes_of
 from cubek_jax._emulator.launch import Launch
-from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES, WARP, WARPGROUP
+from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES, WARP, WARPGROUP, WARPS
 from cubek_jax._emulator.storage import addresses
 from cubek_jax._emulator.storage.memory import Memory, unwritten
 from cubek_jax._emulator.storage.races import SharedShadow
@@ -125,7 +125,7 @@ class Warpgroup:
     def __init__(self, block: Block, number: int) -> None:
         self.block, self.number = block, number
         self.grid, self.clocks = block.cluster.grid, block.cluster.clocks
-        self.first_warp = block.rank * self.grid.block_warps + number * WARPGROUP // WARP
+        self.first_warp = block.rank * self.grid.block_warps + number * WARPS
         self.threads = np.arange(number * WARPGROUP, (number + 1) * WARPGROUP, dtype=np.uint32)
         self.live = lanes_of(self.threads < self.grid.block_threads)
         first_agent = block.rank * self.clocks.block_agents + number * GROUP_AGENTS

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 WARP = 32
 WARPGROUP = 128
+WARPS = WARPGROUP // WARP  # A warpgroup has this many warps.
 
 # These limits of one SM hold on every GPU since Ampere, exactly or as an upper bound.
 SM_REGISTERS = 65_536

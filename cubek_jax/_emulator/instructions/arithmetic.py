@@ -10,7 +10,7 @@ from cubek_jax._emulator.language.decoding import Decoder, Pure, means
 from cubek_jax._emulator.language.registers import CARRY, PRED, TYPES, UNSIGNED, Type
 from cubek_jax._emulator.sync.tensor_core import Registers
 
-_SUMS: dict[str, Function] = {"add": np.add, "sub": np.subtract}
+_SUMS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs}
 _EXACT_SUMS: dict[str, Function] = {
     "add": rounding.sticky_sum,
     "sub": lambda a, b: rounding.sticky_sum(a, -b),
@@ -24,17 +24,18 @@ _FUNCTIONS: dict[str, Function] = {
     "sin": np.sin,
     "cos": np.cos,
     "tanh": np.tanh,
+    "copysign": lambda sign, size: np.copysign(size, sign),
 }
 
 
-@means("add", "sub", "addc", "subc")
+@means(*_SUMS, "addc", "subc")
 def _sum(op: Decoder) -> Pure:
     if "cc" in op.modifiers or op.opcode.endswith("c"):
         return _with_carry(op)
-    kind = op.type()
+    kind, function = op.type(), _SUMS[op.opcode]
     if kind.is_float:
-        return _on_floats(op, kind, _SUMS[op.opcode], _EXACT_SUMS[op.opcode])
-    return op.compute(_SUMS[op.opcode], kind, kind, kind)
+        return _on_floats(op, kind, function, _EXACT_SUMS.get(op.opcode))
+    return op.compute(function, kind, *[kind] * function.nin)
 
 
 @means("mul")
@@ -118,17 +119,6 @@ def _divide(op: Decoder) -> Pure:
 def _function(op: Decoder) -> Pure:
     op.ignore("approx")
     return _on_floats(op, op.type(), _FUNCTIONS[op.opcode])
-
-
-@means("neg", "abs")
-def _sign(op: Decoder) -> Pure:
-    kind, function = op.type(), np.negative if op.opcode == "neg" else np.abs
-    return _on_floats(op, kind, function) if kind.is_float else op.compute(function, kind, kind)
-
-
-@means("copysign")
-def _copy_sign(op: Decoder) -> Pure:
-    return _on_floats(op, op.type(), lambda sign, size: np.copysign(size, sign))
 
 
 @means("min", "max")

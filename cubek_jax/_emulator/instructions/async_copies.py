@@ -3,7 +3,7 @@
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError
-from cubek_jax._emulator.instructions import loads, spaces
+from cubek_jax._emulator.instructions import spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, Reader, means
 from cubek_jax._emulator.language.registers import PRED, U32
@@ -31,8 +31,7 @@ def _copy(op: Decoder) -> Effect:
         if (lanes.of(counts) > size).any():
             raise RuleError(f"out-of-bounds access: a copy of {size} bytes cannot read more")
         data = _read(group, lanes, source(registers), counts, size)
-        shared, places, pieces = locate(group, lanes)
-        loads.count_conflicts(group, shared, lanes, places, size)
+        shared, _, pieces = locate(group, lanes)
         landing = group.async_copies.issue(lanes, group.step)[:, None]
         who = group.accessor(lanes)._replace(stamps=landing)
         shared.store(pieces, lanes.of(data), who)
@@ -69,18 +68,16 @@ def _read(
     return data
 
 
-@means("cp.async.commit_group")
-def _commit(_: Decoder) -> Effect:
-    return Effect(lambda group, lanes: group.async_copies.commit(lanes))
-
-
-@means("cp.async.wait_group", "cp.async.wait_all")
-def _wait(op: Decoder) -> Effect:
-    left = op.number(0) if op.opcode.endswith("group") else None
+@means("cp.async.commit_group", "cp.async.wait_group", "cp.async.wait_all")
+def _commit_or_wait(op: Decoder) -> Effect:
+    """`wait_all` does both: it commits a group, and then waits until none is left."""
+    commits, waits = not op.opcode.endswith("wait_group"), "wait" in op.opcode
+    left = 0 if commits else op.number(0)
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        if left is None:
+        if commits:
             group.async_copies.commit(lanes)
-        group.async_copies.wait(lanes, left or 0)
+        if waits:
+            group.async_copies.wait(lanes, left)
 
     return Effect(run)

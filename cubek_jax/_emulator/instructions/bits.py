@@ -119,19 +119,15 @@ def _permute(op: Decoder) -> Pure:
     return op.compute(permute, kind, kind, kind, kind)
 
 
-@means("popc")
-def _count_ones(op: Decoder) -> Pure:
-    return op.compute(lambda x: np.bitwise_count(x).astype(np.uint32), U32, op.type())
-
-
-@means("clz")
-def _count_leading_zeros(op: Decoder) -> Pure:
-    def count(x: np.ndarray) -> np.ndarray:
+@means("popc", "clz")
+def _count_bits(op: Decoder) -> Pure:
+    def leading_zeros(x: np.ndarray) -> np.ndarray:
         for shift in 1, 2, 4, 8, 16, 32:
             x = x | x >> shift
-        return np.bitwise_count(~x).astype(np.uint32)
+        return ~x
 
-    return op.compute(count, U32, op.type())
+    counted = leading_zeros if op.opcode == "clz" else lambda x: x
+    return op.compute(lambda x: np.bitwise_count(counted(x)).astype(np.uint32), U32, op.type())
 
 
 @means("brev")

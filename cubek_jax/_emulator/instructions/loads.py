@@ -1,7 +1,7 @@
 """This module defines threads' loads and stores, and the conversions of their addresses."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -17,11 +17,10 @@ from cubek_jax._emulator.language.decoding import (
     assign,
     means,
 )
-from cubek_jax._emulator.language.registers import U32, UNSIGNED, Type
+from cubek_jax._emulator.language.registers import U32, UNSIGNED
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.settings import WARP, WARPGROUP
 from cubek_jax._emulator.storage import addresses
-from cubek_jax._emulator.storage.memory import Memory
 from cubek_jax._emulator.storage.tensor_map import CHUNK
 from cubek_jax._emulator.sync.clocks import Scope, stamp
 
@@ -71,7 +70,6 @@ def _load(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> Polled | None:
         memory, places, pieces = locate(group, lanes)
         halves = _halves(pieces, size, used)
-        count_conflicts(group, memory, lanes, places, size)
         if memory.shadow:
             who = group.accessor(lanes)
             for pieces in halves:
@@ -95,38 +93,25 @@ def _load(op: Decoder) -> Effect:
 def _store(op: Decoder) -> Effect:
     _ignore_cache_hints(op)
     space, kind, order = spaces.take_space(op), op.type(), atomics.take_order(op)
-    size = kind.nbytes * len(op.parts(1))
+    size = kind.nbytes * len(names := op.parts(1))
     if size > (CHUNK if order.kind else _WIDEST):
         op.refuse(f"a store of {size} bytes")
-    if size > CHUNK:
-        return _store_in_parts(op, space, kind)
-    readers = [op.reader(name, kind) for name in op.parts(1)]
-    locate = spaces.locator(op, 0, space, size)
+    readers = {at: op.reader(x, kind) for at, x in enumerate(names) if x != "_" or size <= CHUNK}
+    locate = spaces.locator(op, 0, space, size, used=kind.nbytes * (max(readers) + 1))
 
     def run(group: Warpgroup, lanes: Lanes) -> None:
-        memory, places, pieces = locate(group, lanes)
-        count_conflicts(group, memory, lanes, places, size)
-        data, who = _stored(group, lanes, readers), group.accessor(lanes)
+        (memory, places, pieces), who = locate(group, lanes), group.accessor(lanes)
+        if size > CHUNK:  # It goes element by element, since the elements named `_` are skipped.
+            for at, read in readers.items():
+                memory.store(pieces * len(names) + at, _stored(group, lanes, [read]), who)
+            return None
+        data = _stored(group, lanes, readers.values())
         if not (order.kind and memory.shadow):
             return memory.store(pieces, data, who)
         memory.shadow.update(pieces, size, who, order.scope)
         memory.scatter(pieces, data)
         group.grid.signals += 1
         return atomics.publish(group, lanes, memory, places, order)
-
-    return Effect(run)
-
-
-def _store_in_parts(op: Decoder, space: str, kind: Type) -> Effect:
-    """Stores 32 bytes element by element, since the elements named `_` are skipped."""
-    names = op.parts(1)
-    readers = {at: op.reader(name, kind) for at, name in enumerate(names) if name != "_"}
-    locate = spaces.locator(op, 0, space, _WIDEST, used=kind.nbytes * (max(readers) + 1))
-
-    def run(group: Warpgroup, lanes: Lanes) -> None:
-        (memory, _, pieces), who = locate(group, lanes), group.accessor(lanes)
-        for at, read in readers.items():
-            memory.store(pieces * len(names) + at, _stored(group, lanes, [read]), who)
 
     return Effect(run)
 
@@ -157,14 +142,7 @@ def _store_remotely(op: Decoder) -> Effect:
     return Effect(run)
 
 
-def count_conflicts(
-    group: Warpgroup, memory: Memory, lanes: Lanes, places: np.ndarray, size: int
-) -> None:
-    if group.grid.counts and memory is group.block.shared:
-        group.grid.counts.add_shared_access(lanes.threads, lanes.of(places), size)
-
-
-def _stored(group: Warpgroup, lanes: Lanes, readers: Sequence[Reader]) -> np.ndarray:
+def _stored(group: Warpgroup, lanes: Lanes, readers: Iterable[Reader]) -> np.ndarray:
     """Returns the bytes that each thread stores."""
     values = lanes.of(np.array([read(group.registers) for read in readers]).T)
     return np.ascontiguousarray(values).view(np.uint8)
@@ -193,10 +171,9 @@ def _move_matrices(op: Decoder) -> Effect:
         pointing, registers = lanes.where(points), group.registers
         who = group.known.accessor(pointing.of(holders), group.step)
         try:
-            memory, places, pieces = locate(group, pointing)
-            count_conflicts(group, memory, pointing, places, CHUNK)
+            memory, _, pieces = locate(group, pointing)
             if not is_load:
-                held = lanes.of(np.array([read(registers) for read in readers]).T)
+                held = _stored(group, lanes, readers).view(np.uint32)
                 words = np.ascontiguousarray(held.reshape(-1, WARP, count).swapaxes(1, 2))
                 return memory.store(pieces, turned(words).view(np.uint8).reshape(-1, CHUNK), who)
             if memory.shadow:

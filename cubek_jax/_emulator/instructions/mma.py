@@ -2,21 +2,19 @@
 
 import functools
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
 from cubek_jax._emulator.faults import require
-from cubek_jax._emulator.instructions.factors import Widen, widening
+from cubek_jax._emulator.instructions.factors import Widen, from_registers, widening
 from cubek_jax._emulator.lanes import Lanes
-from cubek_jax._emulator.language.decoding import Decoder, Effect, Reader, means
+from cubek_jax._emulator.language.decoding import Decoder, Effect, means
 from cubek_jax._emulator.language.registers import TYPES, U32
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.sync.tensor_core import Registers, dot
+from cubek_jax._emulator.settings import WARP, WARPGROUP, WARPS
+from cubek_jax._emulator.sync.tensor_core import dot
 
 _M, _N = 16, 8
-_WARPS = WARPGROUP // WARP
 _BITS = {"tf32": 32, "f16": 16, "bf16": 16, "s4": 4, "u4": 4}
 _BITS |= dict.fromkeys(("s8", "u8", "e4m3", "e5m2"), 8)
 
@@ -38,11 +36,12 @@ def _multiply(op: Decoder) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> None:
         require(lanes.count == WARP * len(lanes.warps), "divergence: mma needs a whole warp")
         registers = group.registers
-        left, right = _factor(registers, a, _M, widen_a), _factor(registers, b, _N, widen_b)
-        total = dot(left, right)
+        left = from_registers([read(registers) for read in a], _M, widen_a)
+        right = from_registers([read(registers) for read in b], _N, widen_b)
+        total = dot(left.reshape(WARPS, _M, -1), right.reshape(WARPS, _N, -1))
         # Thread 32w + 4g + q holds rows g + 8h and columns 2q + c, in the order h, c.
         order = (1, 0, 2, 3, 4) if len(slots) == 2 else (1, 4, 0, 2, 3)
-        total = total.reshape(_WARPS, 2, 8, 4, 2).transpose(order).reshape(len(slots), -1)
+        total = total.reshape(WARPS, 2, 8, 4, 2).transpose(order).reshape(len(slots), -1)
         total = total + np.array([read(registers) for read in c])
         if not result.is_float:
             total = (total.clip(-(2**31), 2**31 - 1) if saturates else total).astype(np.int64)
@@ -52,15 +51,6 @@ def _multiply(op: Decoder) -> Effect:
             counts.tensor_flops += 2 * _M * _N * depth * len(lanes.warps)
 
     return Effect(run, together=WARP)
-
-
-def _factor(registers: Registers, readers: Sequence[Reader], rows: int, widen: Widen) -> np.ndarray:
-    """Returns an operand as [warp, rows, k]. Thread 4g + q holds word q of rows g + 8h.
-
-    Its registers go through the groups h of 8 rows, and then on to the next four words.
-    """
-    words = np.array([read(registers) for read in readers]).reshape(-1, rows // 8, _WARPS, 8, 4)
-    return widen(words.transpose(2, 1, 3, 0, 4).reshape(_WARPS, rows, -1).copy().view(np.uint8))
 
 
 def _widening(name: str) -> Widen:

@@ -30,10 +30,14 @@ def take_space(op: Decoder) -> str:
 def locator(op: Decoder, at: int, space: str, size: int, used: int | None = None) -> Locate:
     """Decodes the address operand of an access of `size` bytes: see `Memory.pieces`."""
     address, buffer = op.address(at), op.buffer()
+    counts_conflicts = op.opcode not in ("atom", "red", "st.async")
 
     def locate(group: Warpgroup, lanes: Lanes) -> tuple[Memory, np.ndarray, np.ndarray]:
         memory, places = resolve(group, lanes, space, address(group.registers))
-        return memory, places, memory.pieces(lanes.of(places), size, used, buffer)
+        pieces = memory.pieces(lanes.of(places), size, used, buffer)
+        if group.grid.counts and counts_conflicts and memory is group.block.shared:
+            group.grid.counts.add_shared_access(lanes.threads, lanes.of(places), size)
+        return memory, places, pieces
 
     return locate
 

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError, require
-from cubek_jax._emulator.instructions.factors import Widen, widening
+from cubek_jax._emulator.instructions.factors import Widen, from_registers, widening
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, means
 from cubek_jax._emulator.language.registers import PRED, U32, U64
 from cubek_jax._emulator.machine import Warpgroup
-from cubek_jax._emulator.settings import WARPGROUP
+from cubek_jax._emulator.settings import WARPGROUP, WARPS
 from cubek_jax._emulator.storage.memory import Memory, Span
 from cubek_jax._emulator.storage.tensor_map import CHUNK, swizzled
 from cubek_jax._emulator.sync.clocks import Accessor
@@ -52,7 +52,8 @@ def _multiply(op: Decoder) -> Effect:
         if a_descriptor:
             a = fetch(a_buffer, _same(a_descriptor(registers)), _M, a_is_transposed, widen_a)
         else:
-            a = functools.partial(_from_registers, [registers[slot] for slot in a_slots], widen_a)
+            held = [registers[slot] for slot in a_slots]
+            a = functools.partial(from_registers, held, _M // WARPS, widen_a)
         product = Product(core.open_group, a, b, bool(_same(adds(registers))))
         core.issue(registers, slots, a_slots, result.dtype, product)
         if counts := group.grid.counts:
@@ -67,12 +68,6 @@ def _same(register: np.ndarray) -> int:
         at = int((register != register[0]).argmax())
         raise RuleError("divergence: threads give a wgmma different operands", at)
     return int(register[0])
-
-
-def _from_registers(registers: list[np.ndarray], widen: Widen) -> np.ndarray:
-    """Register 2j + h of thread 32w + 4g + q is word 4j + q of row 16w + 8h + g."""
-    words = np.frombuffer(b"".join(registers), np.uint32).reshape(2, 2, 4, 8, 4)
-    return widen(words.transpose(2, 1, 3, 0, 4).reshape(_M, -1).view(np.uint8))
 
 
 def _from_shared(

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError
+from cubek_jax._emulator.settings import WARPS
 from cubek_jax._emulator.storage.tensor_map import CHUNK
 from cubek_jax._emulator.sync.clocks import AGENT_SHIFT, STEP_MASK, Accessor, Scope, warp_of
 
 _READ, _WROTE, _ALSO_WROTE = "read", "wrote", "also wrote"
 # A `Scope` indexes these.
 _UPDATED = "made a .cta update to", "made a .cluster update to", "updated"
-_WARPGROUP_WARPS = 4
 _MAX_LAYERS = 8  # With more unordered readers of a global byte, some are forgotten.
 
 # This says, for each address, whether a store leaves it unchanged. Threads that hold the same value
@@ -144,7 +144,7 @@ class SharedShadow(Shadow):
 
     def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None:
         agent, rows = who.readers
-        count = _WARPGROUP_WARPS if agent < who.clocks.threads else 1
+        count = WARPS if agent < who.clocks.threads else 1
         self._table((did, agent), size, count)[rows, pieces] = who.stamps
 
     def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubek_jax._emulator.faults import require
-from cubek_jax._emulator.settings import WARP, WARPGROUP
+from cubek_jax._emulator.settings import WARP, WARPGROUP, WARPS
 
 AGENT_SHIFT, _TIME_SHIFT = 46, 20
 STEP_MASK = (1 << _TIME_SHIFT) - 1
@@ -21,7 +21,7 @@ TICK = 1 << _TIME_SHIFT
 
 # A warpgroup's agents are its threads, and one for each warp that counts what it learns of other
 # clusters. That count has to pass through barriers and proxy fences as a thread's accesses do.
-GROUP_AGENTS = WARPGROUP + WARPGROUP // WARP
+GROUP_AGENTS = WARPGROUP + WARPS
 
 # A clock begins with sections that each have an entry per such agent. They hold its accesses, its
 # `cp.async` copies, its accesses that a proxy fence has published to each space, and those that are
