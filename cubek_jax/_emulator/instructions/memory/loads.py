@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError, require
-from cubek_jax._emulator.instructions import atomics, spaces
+from cubek_jax._emulator.instructions.memory import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import (
     Decoder,

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubek_jax._emulator.instructions import spaces
 from cubek_jax._emulator.instructions.bits import LOGIC
+from cubek_jax._emulator.instructions.memory import spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, Polled, means
 from cubek_jax._emulator.machine import Warpgroup

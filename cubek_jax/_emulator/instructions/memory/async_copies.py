@@ -3,7 +3,7 @@
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError
-from cubek_jax._emulator.instructions import spaces
+from cubek_jax._emulator.instructions.memory import spaces
 from cubek_jax._emulator.lanes import Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, Reader, means
 from cubek_jax._emulator.language.registers import PRED, U32

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cubek_jax._emulator.faults import require
-from cubek_jax._emulator.instructions import atomics, spaces
+from cubek_jax._emulator.instructions.memory import atomics, spaces
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
 from cubek_jax._emulator.language.decoding import Blocked, Decoder, Effect, Polled, means
 from cubek_jax._emulator.language.registers import PRED, U32, U64

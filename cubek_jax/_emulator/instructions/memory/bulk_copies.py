@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cubek_jax._emulator.faults import RuleError, require
-from cubek_jax._emulator.instructions import atomics, spaces
+from cubek_jax._emulator.instructions.memory import atomics, spaces
 from cubek_jax._emulator.lanes import DivergenceError, Lanes
 from cubek_jax._emulator.language.decoding import Decoder, Effect, means
 from cubek_jax._emulator.language.registers import TYPES, U32
