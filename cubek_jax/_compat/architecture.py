@@ -12,7 +12,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._compat import private
-from cubek_jax._compat.patches import Patch, Patches
+from cubek_jax._compat.patches import Patch, Patches, holding
 
 _version: contextvars.ContextVar[Any] = contextvars.ContextVar("architecture", default=None)
 
@@ -20,12 +20,8 @@ _version: contextvars.ContextVar[Any] = contextvars.ContextVar("architecture", d
 @contextlib.contextmanager
 def building_for(version: tuple[int, ...]) -> Iterator[None]:
     """Kernels that are traced and lowered in this block are built for that compute capability."""
-    token = _version.set(version)
-    try:
-        with _patches.applied():
-            yield
-    finally:
-        _version.reset(token)
+    with holding(_version, version), _patches.applied():
+        yield
 
 
 def version() -> tuple[int, ...]:

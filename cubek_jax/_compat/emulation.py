@@ -17,7 +17,7 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.extend import backend
 from jax.interpreters import mlir
 
-from cubek_jax._compat.patches import Patch
+from cubek_jax._compat.patches import Patch, holding
 
 _MARK = "cubek_emulate"
 _CUDA_VERSION = 13000
@@ -30,19 +30,15 @@ _real_module: contextvars.ContextVar[Any] = contextvars.ContextVar("module", def
 _stand_in: contextvars.ContextVar[Any] = contextvars.ContextVar("gpu", default=None)
 
 
-def marked(mark: str) -> contextlib.AbstractContextManager[None]:
-    """JAX keeps metadata on an equation through every transform, and in jit's cache key."""
-    return xla_metadata.set_xla_metadata(**{_MARK: mark})
-
-
 @contextlib.contextmanager
-def pretending(gpu: Any) -> Iterator[None]:
-    """Mosaic asks the default device for its architecture, and kernels ask it for its SMs."""
-    token = _stand_in.set(gpu)
-    try:
+def marked(mark: str, gpu: Any) -> Iterator[None]:
+    """Marks the kernels that this block traces, and makes `gpu` seem to be the default device.
+
+    JAX keeps metadata on an equation through every transform, and in jit's cache key. Mosaic asks
+    the default device for its architecture, and kernels ask it for its SMs.
+    """
+    with xla_metadata.set_xla_metadata(**{_MARK: mark}), holding(_stand_in, gpu):
         yield
-    finally:
-        _stand_in.reset(token)
 
 
 def patches(handler: Handler, gpu_of: Callable[[str], Any]) -> list[Patch]:
@@ -75,12 +71,8 @@ def _lower(gpu_of: Callable[[str], Any], rule: Any, ctx: Any, *values: Any, **pa
     if not (mark := _mark_of(ctx)) or params.get("interpret"):
         return rule(ctx, *values, **params)
     for_cuda = ctx.module_context.replace(platforms=("cuda",))
-    token = _real_module.set(ctx.module_context)
-    try:
-        with pretending(gpu_of(mark)):
-            return rule(ctx.replace(module_context=for_cuda, platforms=None), *values, **params)
-    finally:
-        _real_module.reset(token)
+    with holding(_real_module, ctx.module_context), holding(_stand_in, gpu_of(mark)):
+        return rule(ctx.replace(module_context=for_cuda, platforms=None), *values, **params)
 
 
 def _emit(emit: Any, handler: Handler, ctx: Any, *values: Any, **params: Any) -> Any:

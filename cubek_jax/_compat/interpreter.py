@@ -26,39 +26,30 @@ def interpreting() -> Iterator[None]:
         with jax.default_device(_interpreter_device()):
             run_warpgroup(*arguments)
 
-    with (
-        plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)),
-        jax.default_device(_interpreter_device()),
-        _calling_back_with_numpy(),
-        mock.patch.object(thread_map, "_run_jaxpr", run_warpgroup_apart),
-    ):
-        try:
-            yield
-        finally:
-            gpu_callbacks.reset_gpu_interpret_mode_state()
-
-
-@contextlib.contextmanager
-def _calling_back_with_numpy() -> Iterator[None]:
-    """JAX would put each argument of a callback on a device, which dominates the run time."""
-    usual = callback.io_callback_impl
-
-    def call(*arrays: Any, **params: Any) -> Any:
-        function = params["callback"].callback_func
-        if "mosaic_gpu.interpret" not in str(
-            getattr(getattr(function, "func", function), "__module__", "")
-        ):
-            return usual(*arrays, **params)
-        return [np.asarray(x) for x in params["callback"](*map(np.array, arrays))]
-
-    def to_int(x: Any) -> Any:
-        return x if isinstance(x, jax.core.Tracer) else int(x)
-
-    with contextlib.ExitStack() as patches:
-        if hasattr(shared_memory, "_to_int"):  # It only saves time, so other versions go without.
-            patches.enter_context(mock.patch.object(shared_memory, "_to_int", to_int))
-            patches.enter_context(mock.patch.object(callback, "io_callback_impl", call))
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        enter(plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)))
+        enter(jax.default_device(_interpreter_device()))
+        enter(mock.patch.object(thread_map, "_run_jaxpr", run_warpgroup_apart))
+        if hasattr(shared_memory, "_to_int"):  # These only save time, so other versions go without.
+            with_numpy = functools.partial(_call_with_numpy, callback.io_callback_impl)
+            enter(mock.patch.object(callback, "io_callback_impl", with_numpy))
+            enter(mock.patch.object(shared_memory, "_to_int", _to_int))
+        stack.callback(gpu_callbacks.reset_gpu_interpret_mode_state)
         yield
+
+
+def _call_with_numpy(usual: Any, *arrays: Any, **params: Any) -> Any:
+    """JAX would put each argument of a callback on a device, which dominates the run time."""
+    function = params["callback"].callback_func
+    module = getattr(getattr(function, "func", function), "__module__", "")
+    if "mosaic_gpu.interpret" not in str(module):
+        return usual(*arrays, **params)
+    return [np.asarray(x) for x in params["callback"](*map(np.array, arrays))]
+
+
+def _to_int(x: Any) -> Any:
+    return x if isinstance(x, jax.core.Tracer) else int(x)
 
 
 @functools.cache

@@ -12,8 +12,10 @@ from typing import Any
 
 from jax.experimental.mosaic.gpu import utils
 from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import gpu
 
 from cubek_jax._emulator.language.ptx import bounds_file
+from cubek_jax._runtime.hlo.alignment import find
 
 _BARRIER_TYPE = "i64"  # A copy names its barrier too, which the emulator checks as a barrier.
 
@@ -35,14 +37,7 @@ def label(module: Any) -> None:
 
 def _buffers(module: Any) -> Iterator[tuple[Any, range]]:
     """Yields each view of the block's shared memory, with its range of bytes."""
-    wholes = []
-
-    def visit(operation: Any) -> Any:
-        if operation.name == "gpu.dynamic_shared_memory":
-            wholes.append(operation.result)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
+    wholes = (x.result for x in find(module, gpu.DynamicSharedMemoryOp))
     for view in (use.owner.operation for whole in wholes for use in whole.uses):
         if view.name == "memref.view":
             kind = ir.MemRefType(view.result.type)

@@ -17,18 +17,14 @@ import jax
 from jax.experimental import topologies
 
 
-def _compile(gpu: Any, attributes: dict[str, Any]) -> None:
+def _printed_by_compiling(gpu: Any, attributes: dict[str, Any], settings: dict[str, str]) -> str:
     """Compiles a call of the kernel. The module holds its own types, so any result type does."""
     attributes |= {"kernel_hash": os.urandom(32)}  # A known hash would print nothing.
     call = jax.ffi.ffi_call("mosaic_gpu_v2", jax.ShapeDtypeStruct((), "int32"))
     sharding = jax.sharding.make_single_device_sharding(gpu)
-    jax.jit(lambda: call(**attributes), out_shardings=sharding).lower().compile()
-
-
-def _printed_by_compiling(gpu: Any, attributes: dict[str, Any], settings: dict[str, str]) -> str:
     with tempfile.TemporaryFile("w+") as printed, mock.patch.dict(os.environ, settings):
         os.dup2(printed.fileno(), sys.stdout.fileno())
-        _compile(gpu, attributes)
+        jax.jit(lambda: call(**attributes), out_shardings=sharding).lower().compile()
         printed.seek(0)
         return printed.read()
 

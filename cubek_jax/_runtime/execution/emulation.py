@@ -16,7 +16,7 @@ import numpy as np
 from cubek_jax._arch import Device, device_named
 from cubek_jax._compat import emulation as hooks
 from cubek_jax._compat.callbacks import call_back
-from cubek_jax._compat.patches import Patches
+from cubek_jax._compat.patches import Patches, holding
 from cubek_jax._emulator import kernel
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.launch import run_host
@@ -26,7 +26,6 @@ from cubek_jax._runtime.compiler.absent_gpu import CompilerUnavailableError
 from cubek_jax.errors import KernelUnavailableError
 
 _KEPT_KERNELS = 256
-_LIMITS = "version", "shared_memory_bytes", "sm_threads"
 
 _kernels: dict[str, kernel.Kernel] = {}  # The most recently used fingerprint comes last.
 _lock = threading.Lock()
@@ -55,12 +54,8 @@ def emulating(device: Device, relay: Any, **settings: Any) -> Iterator[None]:
     # A new thread takes its parent's floating-point mode, and XLA's threads flush subnormals.
     _thread.submit(int)
     mark = json.dumps({"device": device.name, "sm_count": device.sm_count, **settings})
-    token = _relay.set(relay)
-    try:
-        with PATCHES.applied(), hooks.marked(mark), hooks.pretending(_stand_in(mark)):
-            yield
-    finally:
-        _relay.reset(token)
+    with holding(_relay, relay), PATCHES.applied(), hooks.marked(mark, _stand_in(mark)):
+        yield
 
 
 @contextlib.contextmanager
@@ -97,7 +92,7 @@ def _lower(
 ) -> Any:
     fields = json.loads(mark)
     device = device_named(fields.pop("device"))
-    limits = {name: getattr(device.arch, name) for name in _LIMITS}
+    limits = {x: getattr(device.arch, x) for x in ("version", "shared_memory_bytes", "sm_threads")}
     settings = Settings(**limits, **fields)
     # A kernel is not given the results that stand for its in-out operands.
     count, inouts = len(ctx.avals_in), len(params["inout_types"])

@@ -30,11 +30,7 @@ class Executor:
     name: ClassVar[str] = "kernel"
     falls_back: ClassVar[bool] = False  # If so, plain XLA runs a call that no kernel can.
     runs_on_host: ClassVar[bool] = False  # If so, kernels run in a callback on any platform.
-
-    @property
-    def why_no_kernel(self) -> str | None:
-        """An executor that never runs a kernel gives its reason here."""
-        return None
+    why_no_kernel: str | None = None  # An executor that never runs a kernel gives its reason here.
 
     def require(self, device: Device) -> None:
         """Raises `KernelUnavailableError` if this machine lacks something that it needs."""
@@ -74,12 +70,7 @@ class Auto(Executor):
 @dataclass(frozen=True)
 class Xla(Auto):
     name = "xla"
-
-    reason: str = 'the implementation is "xla"'
-
-    @property
-    def why_no_kernel(self) -> str:
-        return self.reason
+    why_no_kernel: str = 'the implementation is "xla"'
 
 
 @dataclass(frozen=True)
