@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from cubek_jax._core.arithmetic import MAX_EXTENT
 
-# A view is an array as a kernel sees it. Each entry is one axis, and holds the letters merged into
-# it.
+# A view is an array as a kernel sees it. Each entry is an axis, with the letters merged into it.
 type View = tuple[str, ...]
 
 

@@ -58,7 +58,7 @@ class TilingScheme:
 
     @cached_property
     def block(self) -> TileSize:
-        """The size, in elements, that one block covers in one step of its main loop."""
+        """One block covers this many elements in one step of its main loop."""
         levels = zip(self.tile, self.partition, self.stage, strict=True)
         return TileSize(*(tile * tiles * workers for tile, tiles, workers in levels))
 

@@ -19,7 +19,8 @@ _ARITHMETIC = {
     "shl": operator.lshift,
 }
 _CASTS = "inttoptr", "ptrtoint", "trunc", "zext", "sext", "bitcast"
-_LAUNCHES = "mosaic_gpu_launch_kernel", "mosaic_gpu_build_kernel_spec"  # JAX 0.11, then 0.12.
+# JAX 0.11 launches a kernel with the first of these, and JAX 0.12 with the second.
+_LAUNCHES = "mosaic_gpu_launch_kernel", "mosaic_gpu_build_kernel_spec"
 _FLAGS = re.compile(r"\b(inbounds|nuw|nsw|nusw) |, align \d+|, !.*")
 _PART = re.compile(r"(?:\{[^}]*\}|[^,])+")
 _FRAME = 1 << 24  # Each allocation gets this much of the host's addresses.

@@ -33,7 +33,7 @@ class Grid:
     launch: Launch
     windows: dict[int, Memory]  # The keys are the window numbers in `addresses.py`.
     tensor_maps: dict[int, TensorMap]  # The keys are generic addresses.
-    registers: int | None  # Each thread starts with this many. None if ptxas dropped `setmaxnreg`.
+    registers: int | None  # Each thread starts with this many, unless ptxas dropped `setmaxnreg`.
     shared_bytes: int
     local_bytes: int
     # A block may have this many agents besides its threads: see `sync/clocks.py`.

@@ -96,7 +96,7 @@ def jvp_by_reference(primitive: Primitive, primals: Any, tangents: Any, **params
 
 
 def tangent_of(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """Does as `jax.jvp`, but holds constant the primals whose tangents are `ad.Zero`."""
+    """Works like `jax.jvp`, but holds constant the primals whose tangents are `ad.Zero`."""
     wrt = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def moved(*arrays: jax.Array) -> Any:

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from cubek_jax._emulator.language.decoding import Decoder, Pure, assign, means
+from cubek_jax._emulator.language.decoding import Decoder, Pure, assign, computes, means
 from cubek_jax._emulator.language.registers import TYPES, U32, UNSIGNED, Type
 from cubek_jax._emulator.sync.tensor_core import Registers
 
@@ -43,17 +43,12 @@ def _logic(op: Decoder) -> Pure:
     return op.compute(function, kind, *[kind] * function.nin)
 
 
-@means("lop3")
-def _look_up(op: Decoder) -> Pure:
-    """Bit 4a + 2b + c of the last operand is the result for the bits a, b and c."""
-    kind, table = op.type(), op.number(4)
-
-    def look_up(a: np.ndarray, b: np.ndarray, c: np.ndarray, _: np.ndarray) -> np.ndarray:
-        rows = (n for n in range(8) if table >> n & 1)
-        terms = ((a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in rows)
-        return functools.reduce(np.bitwise_or, terms, np.zeros_like(a))
-
-    return op.compute(look_up, kind, kind, kind, kind, kind)
+@computes("lop3", None, None, None, None, None)
+def _look_up(a: np.ndarray, b: np.ndarray, c: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Bit 4a + 2b + c of the constant `table` is the result for the bits a, b and c."""
+    rows = (n for n in range(8) if table[0] >> n & 1)
+    terms = ((a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in rows)
+    return functools.reduce(np.bitwise_or, terms, np.zeros_like(a))
 
 
 @means("shl", "shr")
@@ -77,64 +72,44 @@ def _funnel_shift(op: Decoder) -> Pure:
     return op.compute(shift, op.type(), U32, U32, U32)
 
 
-@means("bfe")
-def _extract(op: Decoder) -> Pure:
-    kind = op.type()
-    bits, unsigned = 8 * kind.nbytes, UNSIGNED[kind.nbytes]
-
-    def extract(x: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
-        # A field that runs past the top is cut there, and takes its sign from the top bit.
-        start, length = start & 0xFF, length & 0xFF
-        above = (bits - np.minimum(start + length, bits)).astype(unsigned)
-        below = np.minimum(above + start, bits).astype(x.dtype)
-        return ((x.view(unsigned) << above).view(x.dtype) >> below) * (length > 0)
-
-    return op.compute(extract, kind, kind, U32, U32)
+@computes("bfe", None, None, U32, U32)
+def _extract(x: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
+    """A field that runs past the top is cut there, and takes its sign from the top bit."""
+    bits, unsigned = 8 * x.itemsize, UNSIGNED[x.itemsize]
+    start, length = start & 0xFF, length & 0xFF
+    above = (bits - np.minimum(start + length, bits)).astype(unsigned)
+    below = np.minimum(above + start, bits).astype(x.dtype)
+    return ((x.view(unsigned) << above).view(x.dtype) >> below) * (length > 0)
 
 
-@means("bfi")
-def _insert(op: Decoder) -> Pure:
-    kind = op.type()
-
-    def insert(
-        field: np.ndarray, x: np.ndarray, start: np.ndarray, length: np.ndarray
-    ) -> np.ndarray:
-        start, length = ((each & 0xFF).astype(x.dtype) for each in (start, length))
-        mask = ((np.ones_like(x) << length) - 1) << start
-        return x & ~mask | field << start & mask
-
-    return op.compute(insert, kind, kind, kind, U32, U32)
+@computes("bfi", None, None, None, U32, U32)
+def _insert(field: np.ndarray, x: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
+    start, length = ((each & 0xFF).astype(x.dtype) for each in (start, length))
+    mask = ((np.ones_like(x) << length) - 1) << start
+    return x & ~mask | field << start & mask
 
 
-@means("prmt")
-def _permute(op: Decoder) -> Pure:
+@computes("prmt", None, None, None, None)
+def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
     """Each nibble picks one of eight bytes, or with its top bit set, that byte's sign."""
-    kind = op.type()
-
-    def permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
-        both, nibbles = high.astype(np.uint64) << 32 | low, selector[:, None] >> _NIBBLES
-        picked = (both[:, None] >> (nibbles & 7) * 8).astype(np.int8)
-        return np.where(nibbles & 8, picked >> 7, picked).view(np.uint32).ravel()
-
-    return op.compute(permute, kind, kind, kind, kind)
+    both, nibbles = high.astype(np.uint64) << 32 | low, selector[:, None] >> _NIBBLES
+    picked = (both[:, None] >> (nibbles & 7) * 8).astype(np.int8)
+    return np.where(nibbles & 8, picked >> 7, picked).view(np.uint32).ravel()
 
 
-@means("popc", "clz")
-def _count_bits(op: Decoder) -> Pure:
-    def leading_zeros(x: np.ndarray) -> np.ndarray:
-        for shift in 1, 2, 4, 8, 16, 32:
-            x = x | x >> shift
-        return ~x
-
-    counted = leading_zeros if op.opcode == "clz" else lambda x: x
-    return op.compute(lambda x: np.bitwise_count(counted(x)).astype(np.uint32), U32, op.type())
+@computes("popc", U32, None)
+def _count_ones(x: np.ndarray) -> np.ndarray:
+    return np.bitwise_count(x).astype(np.uint32)
 
 
-@means("brev")
-def _reverse(op: Decoder) -> Pure:
-    def reverse(x: np.ndarray) -> np.ndarray:
-        bits = np.unpackbits(x.byteswap().view(np.uint8))
-        return np.packbits(bits, bitorder="little").view(x.dtype)
+@computes("clz", U32, None)
+def _count_leading_zeros(x: np.ndarray) -> np.ndarray:
+    for shift in 1, 2, 4, 8, 16, 32:
+        x = x | x >> shift
+    return np.bitwise_count(~x).astype(np.uint32)
 
-    kind = op.type()
-    return op.compute(reverse, kind, kind)
+
+@computes("brev", None, None)
+def _reverse(x: np.ndarray) -> np.ndarray:
+    bits = np.unpackbits(x.byteswap().view(np.uint8))
+    return np.packbits(bits, bitorder="little").view(x.dtype)

@@ -72,6 +72,22 @@ def means(*opcodes: str) -> Callable[[Meaning], Meaning]:
     return register
 
 
+def computes(opcode: str, *kinds: Type | None) -> Callable[[Callable[..., np.ndarray]], Meaning]:
+    """Registers a function of arrays as an instruction whose only modifier is its type.
+
+    `kinds` are the types of the result and then the operands. None is the instruction's own type.
+    """
+
+    def register(function: Callable[..., np.ndarray]) -> Meaning:
+        def meaning(op: Decoder) -> Pure:
+            own = op.type()
+            return op.compute(function, *(kind or own for kind in kinds))
+
+        return means(opcode)(meaning)
+
+    return register
+
+
 class Decoder:
     """This decodes one instruction. Methods take an operand's position, or a name in it."""
 

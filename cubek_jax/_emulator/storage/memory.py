@@ -62,7 +62,7 @@ class Memory:
         return offsets >> (size.bit_length() - 1)
 
     def chunks(self, span: Span, buffer: range | None) -> np.ndarray:
-        """Does as `pieces` for 16 bytes, faster, since async work repeats the same spans."""
+        """Works like `pieces` for 16 bytes, but faster, since async work repeats its spans."""
         bounds = self._bounds(buffer)
         if span.lowest < bounds.start or span.highest + CHUNK > bounds.stop:
             address = span.lowest if span.lowest < bounds.start else span.highest

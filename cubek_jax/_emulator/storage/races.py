@@ -119,7 +119,7 @@ class Shadow(abc.ABC):
             self.granule = size
 
     def _table(self, key: Any, size: int, *leading: int) -> np.ndarray:
-        """Shaped [*leading, the memory's pieces of `size`, the entries of one]."""
+        """Returns a table shaped [*leading, the memory's pieces of `size`, the entries of one]."""
         if key not in self._tables:
             self._tables[key] = np.zeros((*leading, self.nbytes // self.granule), np.int64)
         return self._tables[key].reshape(*leading, -1, size // self.granule)

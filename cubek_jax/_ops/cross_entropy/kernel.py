@@ -36,7 +36,7 @@ from cubek_jax._runtime.target import KernelPlan
 
 type Plan = KernelPlan[CrossEntropyProblem, MatmulBlueprint]
 
-_STRIP = 8  # One pair of each thread's registers covers so many of a warp's columns.
+_STRIP = 8  # One pair of each thread's registers covers this many of a warp's columns.
 _TF32 = Numerics(("float32", "float32"), allows_tensor_cores=True)
 
 

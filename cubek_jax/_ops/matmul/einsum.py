@@ -20,7 +20,7 @@ from cubek_jax._runtime.frontend.arguments import (
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
 
-_SYMBOLIC_SIZE = 8  # Stands in for an unknown size while the order of contractions is chosen.
+_SYMBOLIC_SIZE = 8  # This stands in for an unknown size while the contractions are ordered.
 
 
 @jitted

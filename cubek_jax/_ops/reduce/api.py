@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from cubek_jax._core import MAX_EXTENT, BlueprintStrategy, Signature, letters
 from cubek_jax._ops.reduce.primitive import reduce_p
+from cubek_jax._ops.reduce.problem import POSITIONS
 from cubek_jax._runtime.define import call
 from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
@@ -188,7 +189,7 @@ def argmax(
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """Computes `jnp.argmax` over one axis or all: the first NaN, or else the first maximum."""
-    return _position("argmax", x, axis, strategy, out=out, keepdims=keepdims)
+    return _as_in_jax(jnp.argmax, x, axis, strategy, out=out, keepdims=keepdims)
 
 
 @_like_numpy
@@ -201,7 +202,7 @@ def argmin(
     strategy: BlueprintStrategy | None = None,
 ) -> jax.Array:
     """Computes `jnp.argmin` over one axis or all: the first NaN, or else the first minimum."""
-    return _position("argmin", x, axis, strategy, out=out, keepdims=keepdims)
+    return _as_in_jax(jnp.argmin, x, axis, strategy, out=out, keepdims=keepdims)
 
 
 @_like_numpy
@@ -256,7 +257,7 @@ def logsumexp(
     result = result_of(jax.nn.logsumexp, **given)
     dtype = accumulator_dtype(result.dtype)
     x, b = jnp.broadcast_arrays(x.astype(dtype), jnp.asarray(1 if b is None else b, dtype))
-    if where is not None:  # So that a hidden NaN reaches no gradient.
+    if where is not None:  # This keeps a hidden NaN out of the gradients.
         x, b = jnp.where(where, x, -jnp.inf), jnp.where(where, b, 0)
     x = jnp.where(b != 0, x, -jnp.inf)
     options: Any = {"keepdims": True, "strategy": strategy}
@@ -270,30 +271,23 @@ def logsumexp(
 
 
 def _as_in_jax(
-    namesake: Callable[..., Any], x: ArrayLike, axis: Axis, strategy: Any, **options: Any
+    namesake: Callable[..., Any], x: ArrayLike, axis: Any, strategy: Any, **options: Any
 ) -> jax.Array:
     """Computes `namesake(x, axis, **options)` with our primitive."""
     x = as_array(name := namesake.__name__, "x", x)
     result = result_of(namesake, x, axis=axis, **options)
-    wide, where, initial = result.dtype, options["where"], options.get("initial")
-    if name in _ON_BOOLEANS:
+    wide, where, initial = result.dtype, options.get("where"), options.get("initial")
+    if name in POSITIONS:
+        x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+        is_short = isinstance(x.shape[axis], int) and x.shape[axis] <= MAX_EXTENT
+        wide = jnp.int32 if is_short else wide
+    elif name in _ON_BOOLEANS:
         x, name = _narrow(x, wide), _ON_BOOLEANS[name] if wide == jnp.bool_ else name
         wide = wide if initial is None else accumulator_dtype(wide)
     total = _reduce(name, x, axis, where, wide, strategy)
     if initial is not None:
         total = _BINARY[namesake.__name__](jnp.asarray(initial).astype(wide), total)
     return conform(total, result)
-
-
-def _position(
-    name: str, x: ArrayLike, axis: int | None, strategy: BlueprintStrategy | None, **options: Any
-) -> jax.Array:
-    x = as_array(name, "x", x)
-    result = result_of(getattr(jnp, name), x, axis=axis, **options)
-    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
-    is_short = isinstance(x.shape[axis], int) and x.shape[axis] <= MAX_EXTENT
-    dtype = jnp.int32 if is_short else result.dtype
-    return conform(_reduce(name, x, axis, None, dtype, strategy), result)
 
 
 def _reduce(

@@ -33,20 +33,15 @@ def run(
 
 
 def _body(problem: ScaleAndMaskProblem, registers: Registers, *gmems: Ref) -> None:
+    view = problem.views[-1]
+    *axes, out_axes = ([view.index(axis) for axis in own] for own in problem.views)
+
+    def visit(starts: Starts) -> None:
+        pairs = zip(gmems[:-1], axes, strict=True)
+        x, scale, *keep = (registers.load(gmem, starts, own) for gmem, own in pairs)
+        hidden = hidden_in_tile(problem, keep, view, lambda at: registers.offsets(at) + starts[at])
+        result = tile_ops.scale_and_mask(x, scale, hidden, float.fromhex(problem.fill))
+        registers.store(gmems[-1], starts, out_axes, result)
+
     numbers = indexing.unravel(lax.axis_index(launch.BLOCK), registers.tile.whole_tiles)
-    visit = functools.partial(_scale_tile, problem, registers, gmems)
     registers.visit_own(dict(enumerate(numbers)), visit)
-
-
-def _scale_tile(
-    problem: ScaleAndMaskProblem, registers: Registers, gmems: tuple[Ref, ...], starts: Starts
-) -> None:
-    *axes, out_axes = ([problem.views[-1].index(axis) for axis in view] for view in problem.views)
-    x, scale, *keep = (
-        registers.load(gmem, starts, own) for gmem, own in zip(gmems[:-1], axes, strict=True)
-    )
-    hidden = hidden_in_tile(
-        problem, keep, problem.views[-1], lambda axis: registers.offsets(axis) + starts[axis]
-    )
-    result = tile_ops.scale_and_mask(x, scale, hidden, float.fromhex(problem.fill))
-    registers.store(gmems[-1], starts, out_axes, result)

@@ -143,9 +143,8 @@ class _Kernel:
         x, scale, *tangents = (
             each.astype(jnp.float32) for each in operands[: problem.float_operands]
         )
-        hidden = hidden_in_tile(
-            problem, operands[problem.float_operands :], rows.view, tile.indices
-        )
+        keep = operands[problem.float_operands :]
+        hidden = hidden_in_tile(problem, keep, rows.view, tile.indices)
         logits = tile_ops.scale_and_mask(x, scale, hidden, -jnp.inf)
         tangents = [tile_ops.mask(each, logits == -jnp.inf, 0) for each in tangents]
         return _Loaded(tile, logits, scale, hidden, tangents)

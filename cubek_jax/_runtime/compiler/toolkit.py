@@ -31,8 +31,9 @@ def programs(name: str) -> list[Path]:
 
 @functools.cache  # Mosaic keeps its first choice of assembler too.
 def why_miscompiling() -> str | None:
-    """JAX refuses its own causal attention from CUDA 12.8.0 to 12.9.0, and does not say more.
+    """Says why the installed assembler cannot be trusted, or returns None if it can.
 
+    JAX refuses its own causal attention from CUDA 12.8.0 to 12.9.0, and does not say more.
     So no kernel of ours is known to be safe there.
     """
     if (ptx := newest_ptx()) == _PTX_OF_12_8:
