@@ -114,21 +114,23 @@ def release_after_wgmma(
 class PingPong(Part):
     """Two consumers take turns to issue wgmmas, so one's arithmetic runs beside the other's."""
 
-    turns: Ref
+    turns: Ref  # A consumer that is alone has None, and it is always its turn.
 
     @classmethod
-    def create(cls) -> Self:
-        return cls(turns=plgpu.Barrier(num_barriers=2))
+    def create(cls, *, is_played: bool) -> Self:
+        return cls(turns=plgpu.Barrier(num_barriers=2) if is_played else None)
 
     @contextlib.contextmanager
     def playing(self, warpgroup: Index) -> Iterator[None]:
         """Gives the first consumer the first turn, and takes back the one that is left over."""
-        pl.when(warpgroup == 1)(lambda: self.pass_turn(1))
+        pl.when(self.turns is not None and warpgroup == 1)(lambda: self.pass_turn(1))
         yield
-        pl.when(warpgroup == 0)(lambda: self.take_turn(0))
+        pl.when(self.turns is not None and warpgroup == 0)(lambda: self.take_turn(0))
 
     def take_turn(self, warpgroup: Index) -> None:
-        plgpu.barrier_wait(self.turns.at[warpgroup])
+        if self.turns is not None:
+            plgpu.barrier_wait(self.turns.at[warpgroup])
 
     def pass_turn(self, warpgroup: Index) -> None:
-        plgpu.barrier_arrive(self.turns.at[1 - warpgroup])
+        if self.turns is not None:
+            plgpu.barrier_arrive(self.turns.at[1 - warpgroup])

@@ -1,16 +1,16 @@
 """This module defines `ck.dot_product_attention`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from cubek_jax._core import BlueprintStrategy, Signature
+from cubek_jax._core import BlueprintStrategy
 from cubek_jax._ops.attention import arguments, unfused
-from cubek_jax._ops.attention.arguments import Operand
+from cubek_jax._ops.attention.arguments import Operand, Operands
 from cubek_jax._ops.attention.options import cache, dropout
 from cubek_jax._ops.attention.options.masking import Masking
 from cubek_jax._ops.attention.primitive import attention_p
@@ -198,13 +198,11 @@ def attend(
     return [out.reshape(*query.shape[:-1], value.shape[-1]), *per_query]
 
 
-def _in_order(operands: Mapping[str, Operand]) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
-    """Returns the primitive's operands, and the parameters that describe them."""
-    roles = *(x for x in ROLES if x in operands), *(x for x in operands if x not in ROLES)
-    arrays, axes = zip(*map(operands.__getitem__, roles), strict=True)
-    return arrays, {"signature": Signature(axes, OUT, (PER_QUERY,) * 3), "roles": roles}
+def _in_order(operands: Operands) -> tuple[Sequence[jax.Array], dict[str, Any]]:
+    ordered = {role: operands[role] for role in (*ROLES, *operands) if role in operands}
+    return arguments.for_binding(ordered, (OUT, *[PER_QUERY] * 3))
 
 
-def _fused(operands: Mapping[str, Operand], **parameters: Any) -> list[jax.Array]:
+def _fused(operands: Operands, **parameters: Any) -> list[jax.Array]:
     arrays, layout = _in_order(operands)
     return bind(attention_p, *arrays, **layout, **parameters)

@@ -1,7 +1,7 @@
 """This module checks attention's arguments, and turns them into its primitive's operands."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from cubek_jax._compat.tracing import resolve_precision
-from cubek_jax._core import FLOATS, FP8, HALVES
+from cubek_jax._core import FLOATS, FP8, HALVES, Signature
 from cubek_jax._expr.tables import saturated_int32
 from cubek_jax._ops.attention.definitions import MIN_SCALE
 from cubek_jax._ops.attention.problem import LOGITS, PAGE_TABLE, PAGED
@@ -29,6 +29,22 @@ type Sizes = Mapping[str, int]  # The keys are the letters of `LOGITS`.
 class Operand(NamedTuple):
     value: Any
     axes: str
+
+
+type Operands = Mapping[str, Operand]  # The keys are roles.
+
+
+def by_role(values: Iterable[Any], params: Mapping[str, Any]) -> dict[str, Operand]:
+    """Pairs a primitive's operands with their roles and their axes."""
+    operands = map(Operand, values, params["signature"].inputs)
+    return dict(zip(params["roles"], operands, strict=True))
+
+
+def for_binding(given: Operands, outputs: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Reverses `by_role`. It returns the operands, and the parameters that describe them."""
+    values, inputs = zip(*given.values(), strict=True)
+    signature = Signature(inputs, outputs[0], tuple(outputs[1:]))
+    return values, {"roles": tuple(given), "signature": signature}
 
 
 def parse_heads(

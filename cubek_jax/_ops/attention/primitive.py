@@ -15,9 +15,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from cubek_jax._core import Signature
 from cubek_jax._ops.attention import reference, selector, shards
-from cubek_jax._ops.attention.arguments import Operand
+from cubek_jax._ops.attention.arguments import Operand, Operands, by_role, for_binding
 from cubek_jax._ops.attention.derivatives import centring, key_offsets, whole_rows
 from cubek_jax._ops.attention.problem import CENTRE, RESIDUALS, AttentionProblem, DerivativeProblem
 from cubek_jax._runtime.define import bind, define
@@ -43,35 +42,26 @@ _SHARED_PARAMETERS = (
 _COTANGENTS = "cotangent", "lse_cotangent"
 
 
-type _Operands = Mapping[str, Operand]
-
-
-def _named(values: Sequence[Any], params: Mapping[str, Any]) -> dict[str, Operand]:
-    operands = map(Operand, values, params["signature"].inputs)
-    return dict(zip(params["roles"], operands, strict=True))
-
-
 def _aval(x: Any) -> Any:
     return x.aval if ad.is_undefined_primal(x) else jax.typeof(x)
 
 
 def _derivative(
     primitive: Primitive,
-    operands: _Operands,
+    operands: Operands,
     wrt: Sequence[str],
     results: Sequence[tuple[str, Any]],
     params: Mapping[str, Any],
     **others: Any,
 ) -> list[jax.Array]:
     """Binds the tangent or the gradient primitive. `results` holds each result's (axes, dtype)."""
-    values, inputs = zip(*operands.values(), strict=True)
-    (axes, *further_axes), dtypes = zip(*results, strict=True)
+    outputs, dtypes = zip(*results, strict=True)
+    values, layout = for_binding(operands, outputs)
     dtype, *further_dtypes = (jnp.dtype(x).name for x in dtypes)
     return bind(
         primitive,
         *values,
-        signature=Signature(inputs, axes, tuple(further_axes)),
-        roles=tuple(operands),
+        **layout,
         wrt=tuple(wrt),
         out_dtype=dtype,
         further_dtypes=tuple(further_dtypes),
@@ -82,9 +72,9 @@ def _derivative(
 
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
-    problem, given = _ATTENTION.problem(primals, **params), _named(primals, params)
+    problem, given = _ATTENTION.problem(primals, **params), by_role(primals, params)
     out_axes, axes, *_ = outputs = problem.signature.outputs
-    wrt = {k: x for k, x in _named(tangents, params).items() if type(x.value) is not ad.Zero}
+    wrt = {k: x for k, x in by_role(tangents, params).items() if type(x.value) is not ad.Zero}
     if "scale" in wrt:
         wrt = _through_scaled_query(given, wrt)
     # A bias that is the same for every key raises their logits alike.
@@ -96,9 +86,8 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
         given[CENTRE] = key_offsets.centre_of(given)
     if remedies.splits_weights:
         params["splits_weights"] = True
-    values, inputs = zip(*given.values(), strict=True)
     further = (axes, axes, axes, out_axes) if wrt or d_sinks else outputs[1:]
-    own = {"roles": tuple(given), "signature": Signature(inputs, out_axes, further)}
+    values, own = for_binding(given, (out_axes, *further))
     out, lse, row_max, *others = results = bind(primitive, *values, **params | own)
     residuals = map(Operand, (out, row_max, *others), (out_axes, *further[1:]))
     given |= zip(RESIDUALS, residuals, strict=False)
@@ -122,7 +111,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
     return results, changes
 
 
-def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, Operand]:
+def _through_scaled_query(given: Operands, wrt: Operands) -> dict[str, Operand]:
     """The scale and the query act only through their product, so one tangent serves both."""
     query, scale = given["query"], given["scale"]
     axes = "".join(c for c in scale.axes if c not in query.axes) + query.axes
@@ -140,7 +129,7 @@ def _through_scaled_query(given: _Operands, wrt: _Operands) -> dict[str, Operand
 
 
 def _tangent_transpose(_: Primitive, cotangents: Any, *operands: Any, **params: Any) -> Any:
-    named = _named(operands, params)
+    named = by_role(operands, params)
     tangents = {name: named.pop(f"d_{name}") for name in params["wrt"]}
     wanted = {name: x for name, x in tangents.items() if ad.is_undefined_primal(x.value)}
     mapped = map(Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
@@ -164,7 +153,7 @@ def _kernel_groups(problem: AttentionProblem, wanted: Collection[str]) -> list[l
 
 
 def _gradient_transpose(_: Primitive, cotangents: Any, *operands: Any, **params: Any) -> Any:
-    named = _named(operands, params)
+    named = by_role(operands, params)
     linear = {role: named.pop(role) for role in _COTANGENTS}
     mapped = map(Operand, map(ad.instantiate_zeros, cotangents), params["signature"].outputs)
     named |= {f"d_{name}": x for name, x in zip(params["wrt"], mapped, strict=True)}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.arguments import Operand
+from cubek_jax._ops.attention.arguments import Operand, by_role, for_binding
 from cubek_jax._ops.attention.derivatives import centring, one_pass, remainder
 from cubek_jax._ops.attention.options.band import MAX_OFFSET, UNLIMITED
 from cubek_jax._ops.attention.problem import (
@@ -27,11 +27,10 @@ from cubek_jax._runtime.target import Target
 
 def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
     """If the keys are sharded, each shard attends alone, and their outputs are then weighted."""
+    problem, over_split_keys = shard.problem, functools.partial(_over_split_keys, shard)
     if shard.mesh_axes("s"):
-        return centring.on_centred_keys(
-            functools.partial(_over_split_keys, shard), shard.problem, *operands
-        )
-    arrays, changes = _as_arguments(shard.problem, _relative_to_shard(shard, operands))
+        return centring.on_centred_keys(over_split_keys, problem, *operands)
+    arrays, changes = for_binding(_relative_to_shard(shard, operands), problem.signature.outputs)
     return shard.run(*arrays, **changes)
 
 
@@ -40,10 +39,10 @@ def _over_split_keys(
 ) -> list[jax.Array]:
     shard = dataclasses.replace(shard, problem=problem)
     local, axes = _relative_to_shard(shard, operands), shard.mesh_axes("s")
-    arrays, changes = _as_arguments(problem, {k: x for k, x in local.items() if k != "sinks"})
+    out_axes, per_query, *_ = outputs = problem.signature.outputs
+    arrays, changes = for_binding({k: x for k, x in local.items() if k != "sinks"}, outputs)
     out, _, row_max, log_row_sum, *remainders = shard.run(*arrays, **changes, out_dtype="float32")
     given = {role: x.value for role, x in local.items()}
-    out_axes, per_query, *_ = problem.signature.outputs
     every = from_every_shard(jnp.stack([row_max, log_row_sum]), axes)
     row_max, log_row_sum, shares = definitions.merged(problem, given, *every.swapaxes(0, 1))
     lse = definitions.logsumexp(problem, given, row_max, log_row_sum)
@@ -57,7 +56,7 @@ def _over_split_keys(
 def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:
     """The residuals are those of whole rows, so each shard's results need only be summed."""
     problem = shard.problem
-    arrays, changes = _as_arguments(problem, _relative_to_shard(shard, operands))
+    arrays, changes = for_binding(_relative_to_shard(shard, operands), problem.signature.outputs)
     summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
     pairs = list(zip(summed, problem.result_dtypes, strict=True))
     first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
@@ -78,7 +77,7 @@ def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) 
 def _relative_to_shard(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict[str, Operand]:
     """Makes positions, lengths and diagonals relative to the shard's first query and key."""
     problem = shard.problem
-    given = dict(zip(problem.roles, map(Operand, operands, problem.signature.inputs), strict=True))
+    given = by_role(operands, problem.parameters)
     for role, side in ("query_lengths", "t"), ("key_lengths", "s"):
         if role in given and shard.mesh_axes(side):
             lengths = jnp.maximum(given[role].value, 0) - shard.start(side)
@@ -100,12 +99,3 @@ def _relative_to_shard(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict
 def _first_diagonal(shard: Shard[Any]) -> jax.Array | int:
     later_queries = shard.problem.sizes["t"] * (lax.axis_size(shard.mesh_axes("t")) - 1)
     return shard.start("s") + later_queries - shard.start("t")
-
-
-def _as_arguments(
-    problem: AttentionProblem, given: Mapping[str, Operand]
-) -> tuple[tuple[jax.Array, ...], dict[str, Any]]:
-    """Returns the operands, and the primitive's parameters that describe them."""
-    arrays, inputs = zip(*given.values(), strict=True)
-    signature = dataclasses.replace(problem.signature, inputs=inputs)
-    return arrays, {"roles": tuple(given), "signature": signature}

@@ -11,7 +11,6 @@ from cubek_jax._ops.attention.planning import estimates
 from cubek_jax._ops.attention.planning.arrays import Array
 from cubek_jax._ops.attention.planning.backend import AttentionBackend
 from cubek_jax._ops.attention.planning.specs import DKV, FORWARD
-from cubek_jax._ops.attention.planning.validation import named_sides, validate_block
 from cubek_jax._ops.attention.problem import ROLES
 
 ROWS = (64, 128, 256)
@@ -31,14 +30,14 @@ class MmaAttention(AttentionBackend):
     def validate(self) -> None:
         geometry, blueprint = self.geometry, self.blueprint
         require(not self.spec.adds_dq, "blueprint", blueprint, "dQ needs a kernel of its own")
-        validate_block(geometry)
+        super().validate()
         require(not blueprint.persistent, "persistent", True, "only TileMatmulKind.WGMMA takes it")
         for array in (geometry.results[name] for name in self.spec.results):
             if geometry.rows in array.view:
                 height, *inner = array.shape[array.view.index(geometry.rows) :]
                 span = min(height, self.consumer_rows) * math.prod(inner)
                 cause = f"a tile of a result spans {span} elements, and the limit is {MAX_EXTENT}"
-                require(span <= MAX_EXTENT, *named_sides(geometry)[0], cause)
+                require(span <= MAX_EXTENT, *self.named_sides[0], cause)
 
     @cached_property
     def consumer_rows(self) -> int:

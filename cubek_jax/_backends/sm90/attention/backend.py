@@ -12,7 +12,6 @@ from cubek_jax._ops.attention.planning import estimates
 from cubek_jax._ops.attention.planning.arrays import Array
 from cubek_jax._ops.attention.planning.backend import AttentionBackend
 from cubek_jax._ops.attention.planning.specs import FORWARD
-from cubek_jax._ops.attention.planning.validation import validate_block
 from cubek_jax._ops.attention.problem import PAGED
 
 ROWS = (64, 128)
@@ -37,7 +36,7 @@ class WgmmaAttention(AttentionBackend):
 
     def validate(self) -> None:
         limits.require_wgmma(self.device, self.blueprint.tile_matmul)
-        validate_block(self.geometry)
+        super().validate()
         is_resident = not (self.spec.streams_rows and self.blueprint.persistent)
         require(is_resident, "persistent", True, "the kernel for a bias's gradient holds no rows")
         if self.spec.adds_dq:

@@ -70,12 +70,12 @@ def _recompute(
     # The exponentials run beside the second matmul, unless a slope would have to be kept.
     overlaps = dp_acc is not None and not (problem.soft_cap or geometry.has_long_score_mod)
     if not overlaps:
-        consumer.release_after_wgmma(done, block.step)
+        consumer.release(done, block.step)
     in_flight = len(orders(problem.parts, problem.parts)) if overlaps else None
     s, slope = tile.modify(plgpu.wgmma_accumulator_load(s_acc, wait_n=in_flight))
     p = tile.weights(s)
     if overlaps:
-        consumer.release_after_wgmma(done, block.step)
+        consumer.release(done, block.step)
 
     dp = None if dp_acc is None else plgpu.wgmma_accumulator_load(dp_acc, wait_n=None)
     return gradients.of_scores(tile, p, dp, slope)
@@ -95,9 +95,9 @@ def _accumulate_all(
     def with_dq(dq_acc: Ref) -> None:
         plgpu.wgmma(dq_acc, *pooled)  # dQ = dS K
         wgmma.issue(accs["dk"], ds, operands["query"])  # dK += dS^T Q
-        consumer.release_after_wgmma(["cotangent"], block.step, in_flight=1)
+        consumer.release(["cotangent"], block.step, in_flight=1)
         exchange.send(consumer, block.step, plgpu.wgmma_accumulator_load(dq_acc, wait_n=None))
-        consumer.release_after_wgmma(["query"], block.step)
+        consumer.release(["query"], block.step)
 
     wgmma.issue(accs["dv"], p, operands["cotangent"])  # dV += P^T dO
     exchange.share(consumer, block.step, *ds)

@@ -54,12 +54,9 @@ class Consumer(consumer.Consumer):
         parts = self.shared.parts(role, self.row_stage if stage is None else stage)
         return [tma.operand_part(x, 0, self.warpgroup, WGMMA.m, False) for x in parts]
 
-    def release_after_wgmma(self, roles: Iterable[str], step: Index, *, in_flight: int = 0) -> None:
+    def release(self, roles: Iterable[str], step: Index, *, in_flight: int = 0) -> None:
         pipelines = [self.shared.pipeline(role) for role in roles]
         release_after_wgmma(pipelines, step, in_flight=in_flight)
-
-    def release(self, roles: Iterable[str], step: Index) -> None:
-        self.release_after_wgmma(roles, step)
 
     def walk[C](self, visit: Callable[[Block, C], C], carry: C) -> tuple[Index, C]:
         self.wait_for_rows()

@@ -67,7 +67,7 @@ def _attend(consumer: Consumer, work: WorkTile) -> tuple[OnlineSoftmax, jax.Arra
 def _first_step(consumer: Consumer, block: Block) -> State:
     softmax, o = nothing(consumer)
     _wait_for(consumer, "key", block.step)
-    _take_turn(consumer)
+    consumer.shared.ping_pong.take_turn(consumer.warpgroup)
     update = update_softmax(consumer, block, softmax, _q_times_k(consumer, block.step))
     softmax, p = rounded(consumer, update)
     _wait_for(consumer, "value", block.step)
@@ -76,7 +76,7 @@ def _first_step(consumer: Consumer, block: Block) -> State:
 
 def _step(consumer: Consumer, block: Block, state: State) -> State:
     _wait_for(consumer, "key", block.step)
-    _take_turn(consumer)
+    consumer.shared.ping_pong.take_turn(consumer.warpgroup)
     backend = consumer.shared.backend
     overlaps = backend.overlaps_softmax and backend.device.can.set_accumulators
     update, o = (_overlapped if overlaps else _serial)(consumer, block, state)
@@ -90,8 +90,8 @@ def _overlapped(consumer: Consumer, block: Block, state: State) -> tuple[Update,
         o_acc[...] = state.o
         _issue_q_times_k(consumer, block.step, s_acc)
         wgmma.issue(o_acc, state.p, _operand(consumer, "value", block.step - 1))
-        _pass_turn(consumer)
-        consumer.release_after_wgmma(["key"], block.step, in_flight=1)
+        consumer.shared.ping_pong.pass_turn(consumer.warpgroup)
+        consumer.release(["key"], block.step, in_flight=1)
         s = plgpu.wgmma_accumulator_load(s_acc, wait_n=None)
         # LLVM would move the exponentials past the wait for P V, but for the barrier. So would
         # ptxas, but for the branch in the wait for the next V.
@@ -99,7 +99,7 @@ def _overlapped(consumer: Consumer, block: Block, state: State) -> tuple[Update,
         p, row_sums = lax.optimization_barrier((p, softmax.row_sums))
         update = softmax._replace(row_sums=row_sums), p, alpha
         _wait_for(consumer, "value", block.step)
-        consumer.release_after_wgmma(["value"], block.step - 1)
+        consumer.release(["value"], block.step - 1)
         return update, plgpu.wgmma_accumulator_load(o_acc, wait_n=None)
 
     shapes: Any = consumer.geometry.warpgroup_tile, state.o.shape
@@ -138,8 +138,8 @@ def _wait_for(consumer: Consumer, role: str, step: Index) -> None:
 def _q_times_k(consumer: Consumer, step: Index) -> jax.Array:
     def multiply(s_acc: Ref) -> jax.Array:
         _issue_q_times_k(consumer, step, s_acc)
-        _pass_turn(consumer)
-        consumer.release_after_wgmma(["key"], step)
+        consumer.shared.ping_pong.pass_turn(consumer.warpgroup)
+        consumer.release(["key"], step)
         return plgpu.wgmma_accumulator_load(s_acc, wait_n=None)
 
     return pl.run_scoped(multiply, plgpu.ACC(consumer.geometry.warpgroup_tile, jnp.float32))
@@ -147,15 +147,5 @@ def _q_times_k(consumer: Consumer, step: Index) -> jax.Array:
 
 def _add_p_times_v(consumer: Consumer, step: Index, p: Parts, o: jax.Array) -> jax.Array:
     factors = {"out": [(p, _operand(consumer, "value", step))]}
-    release = functools.partial(consumer.release_after_wgmma, ["value"], step)
+    release = functools.partial(consumer.release, ["value"], step)
     return wgmma.accumulate({"out": o}, factors, release)["out"]
-
-
-def _take_turn(consumer: Consumer) -> None:
-    if ping_pong := consumer.shared.ping_pong:
-        ping_pong.take_turn(consumer.warpgroup)
-
-
-def _pass_turn(consumer: Consumer) -> None:
-    if ping_pong := consumer.shared.ping_pong:
-        ping_pong.pass_turn(consumer.warpgroup)

@@ -1,6 +1,5 @@
 """Puts a warp-specialised attention kernel together from its parts, and runs it."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -74,7 +73,7 @@ def _body(
         return steps
 
     def consume(warpgroup: Index) -> None:
-        with shared.ping_pong.playing(warpgroup) if shared.ping_pong else contextlib.nullcontext():
+        with shared.ping_pong.playing(warpgroup):
             queue.for_each(functools.partial(take, warpgroup), is_producer=False)
 
     # A producer that widens, or looks up pages, needs more registers.

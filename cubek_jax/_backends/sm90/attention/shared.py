@@ -19,7 +19,7 @@ class SharedStorage(Part):
     subtiles: Mapping[str, Ref]  # Each consumer's results leave through these.
     pipelines: Mapping[tuple[str, ...], Pipeline]
     tail_barrier: Ref  # The producer waits here for a block whose tail it must zero.
-    ping_pong: PingPong | None
+    ping_pong: PingPong
     backend: WgmmaAttention
 
     @classmethod
@@ -39,7 +39,7 @@ class SharedStorage(Part):
             subtiles={name: tma.allocate(buffers[f"result {name}"]) for name in results},
             pipelines=pipelines,
             tail_barrier=plgpu.Barrier(num_arrivals=arrivals(tails[0])) if tails else None,
-            ping_pong=PingPong.create() if backend.spec is FORWARD and consumers == 2 else None,
+            ping_pong=PingPong.create(is_played=backend.spec is FORWARD and consumers == 2),
             backend=backend,
         )
 

@@ -5,7 +5,7 @@ changes no weight. The output and the logsumexp mean what they did. `row_max` is
 keys, and the derivatives' primitives hold the shift constant, so the JVP rule adds its tangent.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -14,7 +14,7 @@ from jax import lax
 
 from cubek_jax._core import ArrayType
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.arguments import Operand
+from cubek_jax._ops.attention.arguments import Operand, Operands, by_role, for_binding
 from cubek_jax._ops.attention.problem import (
     CENTRE,
     PER_QUERY,
@@ -26,7 +26,6 @@ from cubek_jax._runtime.rounding import rounded
 
 _COARSE_BITS = 4  # Terms with so few digits add up exactly, and what they leave is small.
 
-type Operands = Mapping[str, Operand]
 type Run = Callable[..., list[jax.Array]]  # (problem, *operands)
 
 
@@ -85,19 +84,19 @@ def on_centred_keys(run: Run, problem: AttentionProblem, *operands: jax.Array) -
     """Calls `run(problem, *operands)` with the keys centred and the centre operand removed."""
     if not problem.has(CENTRE):
         return run(problem, *operands)
-    wholes = dict(zip(problem.roles, map(Operand, operands, problem.signature.inputs), strict=True))
+    wholes = by_role(operands, problem.parameters)
     parts = {role: x for role, x in zip(problem.roles, problem.slices, strict=False) if x}
     given = wholes | {x: wholes[x]._replace(value=wholes[x].value[parts[x].box]) for x in parts}
     changed = {"key": _centred(given["key"], given[CENTRE])}
     if problem.has("sinks"):
         changed["sinks"] = lowered_sinks(problem, given)
     roles = tuple(role for role in problem.roles if role != CENTRE)
-    values, axes = zip(*((given | changed)[role] for role in roles), strict=True)
+    kept = {role: (given | changed)[role] for role in roles}
+    values, layout = for_binding(kept, problem.signature.outputs)
     plain = replace(
         problem,
-        roles=roles,
+        **layout,
         operands=tuple(ArrayType(x.shape, x.dtype.name) for x in values),
-        signature=replace(problem.signature, inputs=axes),
         slices=tuple(None if x in changed else parts.get(x) for x in roles) if parts else (),
     )
     results = run(plain, *((wholes | changed)[role].value for role in roles))

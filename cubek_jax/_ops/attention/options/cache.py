@@ -12,11 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from cubek_jax._core import FP8, HALVES
 from cubek_jax._expr.gather import take
-from cubek_jax._ops.attention.arguments import Operand
+from cubek_jax._ops.attention.arguments import Operand, Operands
 from cubek_jax._ops.attention.problem import PAGE_GRANULE, PAGED
 from cubek_jax._runtime.frontend.arguments import on_auto_axes, spec_of
-
-type Operands = Mapping[str, Operand]
 
 
 def in_order(cache: jax.Array, page_table: jax.Array) -> jax.Array:

@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from cubek_jax._arch import Buffer, mosaic
-from cubek_jax._core import Slice, View
+from cubek_jax._core import MAX_EXTENT, Slice, View, require, require_one_of
 from cubek_jax._ops.attention.planning.arrays import Array
 from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL
 
 
 class AttentionBackend(abc.ABC):
@@ -26,9 +27,34 @@ class AttentionBackend(abc.ABC):
         self.geometry, self.problem, self.spec = geometry, geometry.problem, geometry.spec
         self.device, self.blueprint = geometry.device, geometry.blueprint
 
-    @abc.abstractmethod
     def validate(self) -> None:
-        """Raises `InvalidBlueprintError` unless the kernel can be built."""
+        """Raises `InvalidBlueprintError` at the limits of any kernel. A subclass adds its own."""
+        geometry, blueprint, device = self.geometry, self.blueprint, self.device
+        depth, (rows, columns) = blueprint.pipeline_depth, self.named_sides
+        require_one_of(*rows, self.rows)
+        require_one_of(*columns, self.columns)
+        used, limit = self.accumulator_registers, self.max_accumulator_registers
+        cause = f"the accumulators would take {used} registers a thread, and the limit is {limit}"
+        require(used <= limit, *columns, cause)
+        stages, limit = ("pipeline_depth", depth), mosaic.MAX_PIPELINE_DEPTH
+        require(depth <= limit, *stages, f"the limit is {limit}")
+        used, limit = geometry.shared_memory_bytes(self.buffers), device.arch.shared_memory_bytes
+        blamed, *others = (stages, rows, columns) if depth > 1 else (rows, columns)
+        cause = f"with {' and '.join(f'{name}={x}' for name, x in others)} it takes {used} bytes"
+        cause += f" of shared memory, and the limit is {limit} on {device}"
+        require(used <= limit, *blamed, cause)
+        limit = MAX_EXTENT - device.sm_count * blueprint.persistent  # Each draws one tile too many.
+        cause = f"it makes {geometry.work_tiles} blocks, and the limit is {limit}"
+        require(geometry.work_tiles <= limit, "splits", blueprint.splits, cause)
+        if self.spec is DBIAS_PER_DIAGONAL:
+            cause = f"a diagonal's blocks must be no wider than {rows[0]}"
+            require(columns[1] <= rows[1], *columns, cause)
+
+    @property
+    def named_sides(self) -> list[tuple[str, int]]:
+        """The blueprint's fields for the rows and for the columns, with their values."""
+        sides = [(name, getattr(self.blueprint, name)) for name in ("block_queries", "block_keys")]
+        return sides[::-1] if self.spec.holds_keys else sides
 
     @abc.abstractmethod
     def seconds(self) -> float:
