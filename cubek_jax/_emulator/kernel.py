@@ -15,12 +15,7 @@ from cubek_jax._emulator.language.program import Program
 from cubek_jax._emulator.launch import Launch
 from cubek_jax._emulator.machine import Grid
 from cubek_jax._emulator.scheduler import Scheduler
-from cubek_jax._emulator.settings import (
-    RESERVED_SHARED_BYTES,
-    SM_BLOCKS,
-    SM_REGISTERS,
-    Settings,
-)
+from cubek_jax._emulator.settings import RESERVED_SHARED_BYTES, SM_BLOCKS, SM_REGISTERS, Settings
 from cubek_jax._emulator.storage import addresses
 from cubek_jax._emulator.storage.buffers import allocate, as_array
 from cubek_jax._emulator.storage.memory import Memory, unwritten

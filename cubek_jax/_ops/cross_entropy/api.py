@@ -13,11 +13,7 @@ from cubek_jax._ops.cross_entropy.primitive import cross_entropy_p
 from cubek_jax._ops.cross_entropy.problem import FEATURES, VOCABULARY
 from cubek_jax._ops.matmul.api import promoted
 from cubek_jax._runtime.define import call
-from cubek_jax._runtime.frontend.arguments import (
-    accumulator_dtype,
-    as_array,
-    parse_soft_cap,
-)
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, as_array, parse_soft_cap
 from cubek_jax._runtime.frontend.dispatch import jitted
 
 _FUNCTION = "linear_cross_entropy"

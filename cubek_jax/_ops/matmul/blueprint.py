@@ -4,14 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from cubek_jax._core import (
-    Checked,
-    Hints,
-    TileMatmulKind,
-    TilingScheme,
-    counts,
-    require,
-)
+from cubek_jax._core import Checked, Hints, TileMatmulKind, TilingScheme, counts, require
 
 
 @dataclass(frozen=True, kw_only=True)

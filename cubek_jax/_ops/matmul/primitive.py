@@ -16,11 +16,7 @@ from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
 from cubek_jax._ops.matmul.tiled import selector
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import (
-    bilinear_jvp,
-    by_swapping,
-    product_rule,
-)
+from cubek_jax._runtime.derivatives import bilinear_jvp, by_swapping, product_rule
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard

@@ -11,10 +11,7 @@ from cubek_jax._ops.ragged_dot import selector
 from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
 from cubek_jax._ops.ragged_dot.reference import reference
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import (
-    bilinear_jvp,
-    by_swapping,
-)
+from cubek_jax._runtime.derivatives import bilinear_jvp, by_swapping
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 

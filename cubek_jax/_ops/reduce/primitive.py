@@ -14,9 +14,7 @@ from cubek_jax._ops.reduce.definitions import REDUCTIONS
 from cubek_jax._ops.reduce.problem import POSITIONS, ReduceProblem
 from cubek_jax._ops.reduce.reference import Elements
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import (
-    no_tangent,
-)
+from cubek_jax._runtime.derivatives import no_tangent
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement

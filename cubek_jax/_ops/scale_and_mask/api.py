@@ -10,12 +10,7 @@ from jax.typing import ArrayLike
 
 from cubek_jax._core import BlueprintStrategy
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
-from cubek_jax._runtime.frontend.arguments import (
-    accumulator_dtype,
-    as_array,
-    as_scale,
-    conform,
-)
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, as_array, as_scale, conform
 from cubek_jax._runtime.frontend.dispatch import jitted
 from cubek_jax._runtime.frontend.masks import call_masked, resolve_mask
 from cubek_jax.masks import Mask

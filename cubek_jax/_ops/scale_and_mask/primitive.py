@@ -12,10 +12,7 @@ from cubek_jax._ops.reduce.primitive import bind_and_sum
 from cubek_jax._ops.scale_and_mask import reference, selector
 from cubek_jax._ops.scale_and_mask.problem import ScaleAndMaskProblem
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import (
-    by_swapping,
-    product_rule,
-)
+from cubek_jax._runtime.derivatives import by_swapping, product_rule
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard
 

@@ -15,12 +15,7 @@ from cubek_jax._core import BlueprintStrategy, letters
 from cubek_jax._expr import masks
 from cubek_jax._expr.program import Program
 from cubek_jax._ops.softmax.primitive import softmax_p
-from cubek_jax._runtime.frontend.arguments import (
-    accumulator_dtype,
-    as_array,
-    as_scale,
-    conform,
-)
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, as_array, as_scale, conform
 from cubek_jax._runtime.frontend.dispatch import jitted
 from cubek_jax._runtime.frontend.masks import call_masked, resolve_mask
 from cubek_jax.masks import Mask

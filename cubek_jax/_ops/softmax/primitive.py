@@ -16,10 +16,7 @@ from cubek_jax._ops.reduce.primitive import bind_and_sum
 from cubek_jax._ops.softmax import reference, selector
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import (
-    by_swapping,
-    tangent_of,
-)
+from cubek_jax._runtime.derivatives import by_swapping, tangent_of
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard, from_every_shard

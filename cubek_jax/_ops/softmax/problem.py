@@ -4,13 +4,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import ClassVar
 
-from cubek_jax._core import (
-    ITEMSIZE,
-    ArrayType,
-    MaskedProblem,
-    Signature,
-    why_unsupported,
-)
+from cubek_jax._core import ITEMSIZE, ArrayType, MaskedProblem, Signature, why_unsupported
 from cubek_jax._kernels.rows.geometry import Rows
 
 
