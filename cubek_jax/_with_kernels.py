@@ -1,4 +1,4 @@
-"""`ck.with_kernels`: rewrites a function's jaxpr so that its matmuls and its attention are ours."""
+"""`ck.with_kernels` rewrites a function so that our kernels run its matmuls and its attention."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _ARRAY = object()  # It stands for a traced result, which must not outlive its t
 
 
 def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, unchanged, with its attention fused and its `dot_general`s and `ragged_dot`s on ours.
+    """Returns `fn` with its attention fused, and its matmuls and `ragged_dot`s on our kernels.
 
     It reaches through `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
     derivatives. Each matmul absorbs the casts and transposes before it, and the bias, activation,

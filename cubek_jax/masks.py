@@ -1,4 +1,4 @@
-"""Masks that are computed from indices inside a kernel, and so cost no memory.
+"""These masks are computed from indices inside a kernel, and so cost no memory.
 
 A boolean array *keeps* where it is True. A mask object *hides* where `should_mask` is True.
 Operators act on what is visible, as they do on arrays: `a & b` keeps what both keep, `a | b`
@@ -15,7 +15,7 @@ __all__ = ["Causal", "Mask", "Window"]
 
 
 class Mask(abc.ABC):
-    """The base class of mask objects. Subclasses must be hashable; a frozen dataclass is.
+    """Subclass this to define a mask. A subclass must be hashable, as a frozen dataclass is.
 
     Example:
         >>> @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Mask(abc.ABC):
 
     @abc.abstractmethod
     def should_mask(self, row: jax.Array, col: jax.Array) -> jax.Array:
-        """True where the element is hidden.
+        """Returns True where the element is hidden.
 
         `row` and `col` are int32 arrays of one shape, holding indices along the last two axes.
         Elementwise integer and boolean `jnp` operations run inside the kernel. Anything else,
@@ -37,10 +37,10 @@ class Mask(abc.ABC):
         """
 
     def __and__(self, other: "Mask") -> "Mask":
-        return _KeptByBoth(self, other) if isinstance(other, Mask) else NotImplemented
+        return _Joined(self, "&", other) if isinstance(other, Mask) else NotImplemented
 
     def __or__(self, other: "Mask") -> "Mask":
-        return _KeptByEither(self, other) if isinstance(other, Mask) else NotImplemented
+        return _Joined(self, "|", other) if isinstance(other, Mask) else NotImplemented
 
     def __invert__(self) -> "Mask":
         return _Inverse(self)
@@ -76,34 +76,24 @@ class Window(Mask):
 
 
 @dataclass(frozen=True)
-class _KeptByBoth(Mask):
+class _Joined(Mask):
     first: Mask
+    symbol: str  # With "&" both masks must keep an element, and with "|" either may.
     second: Mask
 
     def __repr__(self) -> str:
-        return f"({self.first!r} & {self.second!r})"
+        return f"({self.first!r} {self.symbol} {self.second!r})"
 
     def should_mask(self, row: jax.Array, col: jax.Array) -> jax.Array:
-        return self.first.should_mask(row, col) | self.second.should_mask(row, col)
+        first, second = self.first.should_mask(row, col), self.second.should_mask(row, col)
+        return first | second if self.symbol == "&" else first & second
 
 
 def _conjuncts(mask: Mask) -> list[Mask]:
-    """The masks that `&` joined into this one."""
-    if isinstance(mask, _KeptByBoth):
+    """Lists the masks that `&` joined into this one."""
+    if isinstance(mask, _Joined) and mask.symbol == "&":
         return _conjuncts(mask.first) + _conjuncts(mask.second)
     return [mask]
-
-
-@dataclass(frozen=True)
-class _KeptByEither(Mask):
-    first: Mask
-    second: Mask
-
-    def __repr__(self) -> str:
-        return f"({self.first!r} | {self.second!r})"
-
-    def should_mask(self, row: jax.Array, col: jax.Array) -> jax.Array:
-        return self.first.should_mask(row, col) & self.second.should_mask(row, col)
 
 
 @dataclass(frozen=True)

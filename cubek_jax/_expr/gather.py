@@ -1,6 +1,6 @@
-"""A gather whose gradient has the same bits on every run.
+"""Provides a gather whose gradient has the same bits on every run.
 
-XLA's is a scatter, which on a GPU adds the rows of a repeated index in any order.
+XLA's own gradient is a scatter, which on a GPU adds the rows of a repeated index in any order.
 """
 
 from typing import Any
@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_MAX_COMPARISONS = 2**28  # guessed: up to here one fused pass beats a sort and a scan
+_MAX_COMPARISONS = 2**28  # We guess that up to here one fused pass beats a sort and a scan.
 
 
 @jax.custom_jvp
 def take(table: jax.Array, indices: jax.Array) -> jax.Array:
-    """`table[indices]`, for indices that are in range."""
+    """Returns `table[indices]`, for indices that are in range."""
     return table.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 

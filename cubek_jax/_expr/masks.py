@@ -46,15 +46,14 @@ def resolve(
     return jnp.vectorize(lambda at: ~hidden(row + at, column), signature="()->(r,c)")(row_offset)
 
 
-def evaluate(
-    program: Program, row: jax.Array, column: jax.Array, rules: operations.Rules = operations.RULES
-) -> jax.Array:
+def evaluate(program: Program, row: jax.Array, column: jax.Array, **rules: Any) -> jax.Array:
     """Returns True where `program` hides. The indices and the result all have one shape."""
     indices = dict(zip(INDICES, (row, column), strict=True))
-    tiles = operations.OnTiles(
-        program.steps, indices.__getitem__, lambda x: lax.full(row.shape, x.item(), x.dtype), rules
-    )
-    return program.run(tiles.compute)[0]
+
+    def fill(x: np.ndarray) -> jax.Array:
+        return lax.full(row.shape, x.item(), x.dtype)
+
+    return program.run(operations.evaluator(program.steps, indices.get, fill, **rules))
 
 
 def evaluate_outside(program: Program, row: jax.Array, column: jax.Array) -> jax.Array:
@@ -64,8 +63,8 @@ def evaluate_outside(program: Program, row: jax.Array, column: jax.Array) -> jax
     def hiding_divisor(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
         return operations.RULES[name](x, lax.optimization_barrier(y))
 
-    rules = operations.RULES | {x: functools.partial(hiding_divisor, x) for x in ("div", "rem")}
-    return jnp.vectorize(lambda i, j: evaluate(program, i, j, rules))(row, column)
+    rules = {x: functools.partial(hiding_divisor, x) for x in ("div", "rem")}
+    return jnp.vectorize(lambda i, j: evaluate(program, i, j, **rules))(row, column)
 
 
 def visible(program: Program, shape: Sequence[int], axes: Iterable[int]) -> jax.Array:
@@ -84,7 +83,7 @@ def _hidden(mask: Mask, row: jax.Array, column: jax.Array) -> jax.Array:
 def _recorded(jaxpr: Any, label: str) -> Program | None:
     recorder = _MaskRecorder()
     try:
-        results = recorder.record(jaxpr, [recorder.input(x, np.int32) for x in INDICES])
+        results = recorder.inline(jaxpr, [recorder.input(x, np.int32) for x in INDICES])
     except UnsupportedError:
         return None
     steps = tuple(recorder.steps)

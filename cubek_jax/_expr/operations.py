@@ -1,12 +1,11 @@
-"""The table of the operations that a program may use in a kernel, and their code for a tile.
+"""Lists the operations that a program may use in a kernel, and runs them on a tile.
 
 Every float is held as f32. Nothing here makes a call, which would serialise the wgmmas near it.
 """
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cubek_jax._expr import activations
+from cubek_jax._expr import activations, program
 from cubek_jax._expr.program import Step, Values
 from cubek_jax._expr.selection import mask, select
 
-type Rules = Mapping[str, Callable[..., jax.Array]]
+type Rule = Callable[..., Any]
 
 _DTYPES = "bool", "int32", "uint32", "bfloat16", "float16", "float32", "float64"
 _SERIES_RANGE = 2.0**-5
@@ -49,47 +48,40 @@ def _has_a_rule(step: Step, inputs: list[Step]) -> bool:
     return step.op != "rem" or not jnp.issubdtype(step.dtype, jnp.floating)
 
 
-@dataclass(frozen=True)
-class OnTiles:
-    """Computes steps on tiles in registers. The caller supplies what depends on their layout.
+def evaluator(steps: Sequence[Step], inputs: Rule, fill: Rule, **own: Rule) -> Values[jax.Array]:
+    """Returns a function that gives any step's value, as a tile in registers.
 
-    Attributes:
-        steps: The program's steps.
-        input: Gives the tile of the input with this name.
-        fill: Gives a tile that holds one number.
-        rules: The table of operations, which is `RULES` with any changes.
-        read: Gives the elements of the table with this name, at a tile of positions.
+    The caller supplies what depends on the tiles' layout: `inputs` gives an input by its name, and
+    `fill` gives a tile that holds one number. The rules in `own` replace those in `RULES`. If the
+    steps use a table, `own` has a `read`, which takes the table's name and a tile of positions.
     """
+    rules = RULES | own
 
-    steps: Sequence[Step]
-    input: Callable[[str], jax.Array]
-    fill: Callable[[Any], Any]
-    rules: Rules
-    read: Callable[[str, jax.Array], jax.Array] | None = None
-
-    def compute(self, step: Step, value: Values[jax.Array]) -> jax.Array:
+    def compute(step: Step, value: Values[jax.Array]) -> jax.Array:
         if step.op == "input":
-            return self.input(step.value)
+            return inputs(step.value)
         if step.op == "constant":
-            return self.fill(step.constant.astype(_held_as(step.dtype)))
-        if step.op == "read" and self.read:
-            return self.read(self.steps[step.inputs[0]].value, value(step.inputs[1]))
-        result, dtype = self._unrounded(step, value), step.dtype
+            return fill(step.constant.astype(_held_as(step.dtype)))
+        if step.op == "read":
+            return rules["read"](steps[step.inputs[0]].value, value(step.inputs[1]))
+        result, dtype = unrounded(step, value), step.dtype
         return result.astype(dtype).astype(jnp.float32) if dtype.itemsize == 2 else result
 
-    def _unrounded(self, step: Step, value: Values[jax.Array]) -> jax.Array:
-        rule, first, last = self.rules[step.op], step.inputs[0], self.steps[step.inputs[-1]]
+    def unrounded(step: Step, value: Values[jax.Array]) -> jax.Array:
+        rule, x, last = rules[step.op], value(step.inputs[0]), steps[step.inputs[-1]]
         if step.op == "convert_element_type":
-            return rule(value(first), _held_as(step.dtype))
+            return rule(x, _held_as(step.dtype))
         if step.op == "integer_pow":
-            return rule(value(first), dict(step.value)["y"])
+            return rule(x, dict(step.value)["y"])
         if step.op == "div" and last.op == "constant" and "float" in step.dtype.name:
-            x, divisor = value(first), last.constant.astype(np.float32)
+            divisor = last.constant.astype(np.float32)
             with np.errstate(divide="ignore", over="ignore"):
-                reciprocal = self.fill(1 / divisor)
+                reciprocal = fill(1 / divisor)
             is_exact = abs(np.frexp(divisor)[0]) == 0.5  # The divisor is a power of two.
-            return x * reciprocal if is_exact else _quotient(x, self.fill(divisor), reciprocal)
+            return x * reciprocal if is_exact else _quotient(x, fill(divisor), reciprocal)
         return rule(*map(value, step.inputs))
+
+    return program.evaluator(steps, compute)
 
 
 def _held_as(dtype: Any) -> np.dtype:
@@ -174,7 +166,7 @@ _AS_THEY_ARE = """
     shift_left shift_right_arithmetic shift_right_logical
 """
 # The keys are the names of JAX's primitives, and of the activations that `ck.linear` takes.
-RULES: dict[str, Callable[..., jax.Array]] = {
+RULES: dict[str, Rule] = {
     **{name: getattr(lax, name) for name in _AS_THEY_ARE.split()},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor")},
     **{x: functools.partial(activations.activate, name=x) for x in ("relu", "gelu", "silu")},

@@ -13,7 +13,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Step:
-    """One value of a program. `op` is the name of a JAX primitive, or one of these three:
+    """A step is one value of a program. `op` names a JAX primitive, or one of these three:
 
     "input": an argument, whose name is `value`.
     "constant": a number or an array, whose bytes are `value`.
@@ -35,10 +35,9 @@ class Step:
 
 type Steps = tuple[Step, ...]
 type Values[T] = Callable[[int], T]  # It gives the value of the step at a position.
-type Compute[T] = Callable[[Step, Values[T]], T]  # It gives a step's value from earlier values.
 
 
-def evaluator[T](steps: Sequence[Step], compute: Compute[T]) -> Values[T]:
+def evaluator[T](steps: Sequence[Step], compute: Callable[[Step, Values[T]], T]) -> Values[T]:
     """Returns a function that computes a step when it is first asked for, and never again."""
 
     @functools.cache
@@ -50,7 +49,7 @@ def evaluator[T](steps: Sequence[Step], compute: Compute[T]) -> Values[T]:
 
 @dataclass(frozen=True)
 class Program:
-    """A sequence of steps, some of which are results. Each result has its own shape and dtype.
+    """A program is a sequence of steps. Some are results, each with its own shape and dtype.
 
     The label is not compared. So a compiled kernel is reused exactly when the arithmetic is the
     same, even if the user's function or mask object is mutable or defines equality loosely.
@@ -63,10 +62,9 @@ class Program:
     def __repr__(self) -> str:
         return self.label
 
-    def run[T](self, compute: Compute[T]) -> list[T]:
-        """Returns the results. Steps run in order, so a long program does not recurse deeply."""
-        value = evaluator(self.steps, compute)
+    def run[T](self, value: Values[T]) -> T:
+        """Returns the first result. Steps run in order, so that a long program does not recurse."""
         for number, step in enumerate(self.steps):
             if step.inputs:
                 value(number)
-        return list(map(value, self.results))
+        return value(self.results[0])

@@ -1,9 +1,8 @@
 """Flattens a jaxpr into the steps of a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
 
@@ -40,24 +39,15 @@ class Recorder:
             self.varying.add(len(self.steps) - 1)
         return len(self.steps) - 1
 
-    def input(self, name: str, dtype: Any, shape: tuple[int, ...] = ()) -> int:
+    def input(self, name: str | int, dtype: Any, shape: tuple[int, ...] = ()) -> int:
         return self.add(Step("input", (), np.dtype(dtype), shape, name), varies=not shape)
 
     def constant(self, value: Any, dtype: Any) -> int:
         x = np.asarray(value, dtype)
         return self.add(Step("constant", (), x.dtype, x.shape, x.tobytes()))
 
-    def trace(self, function: Callable[..., Any], *inputs: int) -> list[int]:
-        """Records a function of these steps, and returns its results."""
-        types = (jax.ShapeDtypeStruct(self.steps[x].shape, self.steps[x].dtype) for x in inputs)
-        with jax.numpy_dtype_promotion("standard"):
-            return self.record(jax.make_jaxpr(function)(*types), inputs)
-
-    def record(self, jaxpr: Any, inputs: Sequence[int]) -> list[int]:
-        """Records a jaxpr of these steps, and returns its results."""
-        return self.inline(jaxpr, inputs)
-
     def inline(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Records a jaxpr of these values, and returns its results."""
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, array in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             values[variable] = self.captured(array, variable.aval)

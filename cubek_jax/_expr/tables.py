@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from cubek_jax._expr.recording import RESHAPES, Recorder
 
 
 class Box(NamedTuple):
-    """A slice of a table that has not been read yet. A table depends on no index."""
+    """A box is a slice of a table that has not been read yet. A table depends on no index."""
 
     table: int
     start: int  # This step gives the flat position of the first element.
@@ -28,6 +28,12 @@ type Value = int | Box
 
 class TableRecorder(Recorder):
     """Follows slices and gathers as boxes, and adds a "read" step where an element is used."""
+
+    def trace(self, function: Callable[..., Any], *inputs: int) -> list[int]:
+        """Records a function of these steps, and returns its results."""
+        types = (jax.ShapeDtypeStruct(self.steps[x].shape, self.steps[x].dtype) for x in inputs)
+        with jax.numpy_dtype_promotion("standard"):
+            return self.record(jax.make_jaxpr(function)(*types), inputs)
 
     def record(self, jaxpr: Any, inputs: Sequence[int]) -> list[int]:
         return list(map(self._read, self.inline(jaxpr, inputs)))

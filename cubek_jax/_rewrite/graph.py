@@ -30,7 +30,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_
 
 
 class Graph:
-    """Each equation has a place, and sorting by places gives the order in which they run."""
+    """Links equations to what they read. Sorting by their places gives the order of running."""
 
     def __init__(self, equations: Sequence[Equation], outputs: Sequence[Atom]) -> None:
         self._places: dict[Equation, tuple[int, ...]] = {}

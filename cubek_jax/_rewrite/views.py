@@ -1,6 +1,8 @@
 """Follows an array back through casts, transposes, broadcasts, reshapes and slices.
 
 Every such view is described in one way, as in NumPy: by its strides and its offset in its source.
+`_runtime/hlo/slices.py` cannot use that form: it reads StableHLO, where a slice may start at an
+index that is computed at run time, and must hold for any layout that XLA then picks.
 """
 
 import math
@@ -49,7 +51,7 @@ class Strided(NamedTuple):
         """Returns None if the reshape needs a copy."""
         runs, strides = self.runs, []
         for size in reversed(shape):
-            extent, stride = runs.pop() if size > 1 else (1, 0)
+            extent, stride = runs.pop() if size > 1 and runs else (1, 0)
             if not size or extent % size:
                 return None
             strides.append(stride)
@@ -178,9 +180,8 @@ def contiguous_start(equation: Equation, result: Atom) -> int | None:
         return None
     source = equation.invars[0].aval
     view = Strided.whole(source.shape).after(equation, result)
-    return (
-        view.offset if view and view.is_contiguous and source.dtype == result.aval.dtype else None
-    )
+    is_same_type = source.dtype == result.aval.dtype
+    return view.offset if view and view.is_contiguous and is_same_type else None
 
 
 def is_reshape(equation: Equation) -> bool:

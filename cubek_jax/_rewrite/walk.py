@@ -15,7 +15,7 @@ _results: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyD
 
 
 class Pass:
-    """A subclass is a frozen dataclass, so that equal passes share their results."""
+    """Rewrites jaxprs. A subclass is a frozen dataclass, so that equal passes share results."""
 
     def __call__(self, jaxpr: Any) -> Any:
         """Returns the rewritten jaxpr, which is the same object if nothing changed."""

@@ -192,6 +192,14 @@ def test_a_softmax_along_the_queries_is_not_attention():
     assert {x.op for x in ck.explain(ck.with_kernels(function), *arrays()).plans} == {"matmul"}
 
 
+def test_attention_with_no_queries_is_left_alone_because_it_is_empty():
+    def function(q, k):
+        return jax.nn.softmax((q @ k.T).reshape(0, 2, T // 2).reshape(0, T)) @ k
+
+    plans = ck.explain(ck.with_kernels(function), like(0, D), like(T, D)).plans
+    assert [x.reason for x in plans] == ["the input is empty"] * 2
+
+
 def test_it_reaches_into_a_scan_and_follows_precision():
     def layers(x):
         return jax.lax.scan(lambda x, _: (jax.nn.dot_product_attention(x, x, x), 0), x, length=2)[0]

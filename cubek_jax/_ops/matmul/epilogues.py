@@ -1,6 +1,5 @@
-"""The epilogues that `ck.linear` and the fusion of neighbours put into a matmul."""
+"""Defines the epilogues that `ck.linear` and the fusion of neighbours put into a matmul."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,14 +9,11 @@ import numpy as np
 from jax import lax
 
 from cubek_jax._expr import activations, operations
-from cubek_jax._expr.program import Program, Step, Values
-from cubek_jax._expr.recording import Recorder
+from cubek_jax._expr.program import Program, Step, Values, evaluator
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._runtime.rounding import as_float16, rounded
 
-SUM, CAST = "sum", "convert_element_type"
-# An epilogue compares nothing, so its sigmoid need not be exactly a half at zero.
-_RULES = operations.RULES | {"logistic": activations.sigmoid}
+CAST = "convert_element_type"
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
@@ -50,7 +46,7 @@ class BiasActivation(Epilogue):
 
 @dataclass(frozen=True)
 class Elementwise(Epilogue):
-    """Runs a program in f32. Its inputs are `SUM`, and the operands, named by their positions.
+    """Runs a program in f32. Its input 0 is the matmul's sum, and 1 onwards are the operands.
 
     A cast in the program rounds a value, which then stays in f32.
     """
@@ -60,35 +56,28 @@ class Elementwise(Epilogue):
     @classmethod
     def binary(cls, op: str) -> Self:
         """Returns the epilogue that computes `op(A @ B, operand)`."""
-        recorder = Recorder()
-        inputs = recorder.input(SUM, np.float32), recorder.input("0", np.float32)
-        result = recorder.add(Step(op, inputs, np.dtype(np.float32)))
-        return cls(Program(tuple(recorder.steps), (result,)))
+        dtype = np.dtype(np.float32)
+        inputs = (Step("input", (), dtype, value=number) for number in (0, 1))
+        return cls(Program((*inputs, Step(op, (0, 1), dtype)), (2,)))
 
     @property
     def name(self) -> str:
         names = (x.dtype.name if x.op == CAST else x.op for x in self.program.steps if x.inputs)
         return " ".join(names) or "cast"
 
-    def apply(self, total: jax.Array, *operands: jax.Array) -> Any:
-        read = functools.partial(_input, total, operands)
-        return self._run(operations.OnTiles(self.program.steps, read, np.float32, _RULES).compute)
+    def apply(self, total: jax.Array, *operands: jax.Array) -> jax.Array:
+        steps, inputs = self.program.steps, (total, *operands).__getitem__
+        # An epilogue compares nothing, so its sigmoid need not be exactly a half at zero.
+        value = operations.evaluator(steps, inputs, np.float32, logistic=activations.sigmoid)
+        return self.program.run(value)
 
-    def plain(self, total: jax.Array, *operands: jax.Array) -> Any:
+    def plain(self, total: jax.Array, *operands: jax.Array) -> jax.Array:
         def compute(step: Step, value: Values[Any]) -> Any:
             if not step.inputs:
-                return _input(total, operands, step.value) if step.op == "input" else step.constant
+                return (total, *operands)[step.value] if step.op == "input" else step.constant
             first, *others = map(value, step.inputs)
             if step.op == CAST:  # XLA would drop a cast there and back.
                 return as_float16(first) if step.dtype == np.float16 else rounded(first, step.dtype)
             return (ACTIVATIONS.get(step.op) or getattr(lax, step.op))(first, *others)
 
-        return self._run(compute)
-
-    def _run(self, compute: Any) -> Any:
-        results = self.program.run(compute)
-        return results if len(results) > 1 else results[0]
-
-
-def _input(total: jax.Array, operands: tuple[jax.Array, ...], name: str) -> jax.Array:
-    return total if name == SUM else operands[int(name)]
+        return self.program.run(evaluator(self.program.steps, compute))

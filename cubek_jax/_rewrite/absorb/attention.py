@@ -23,7 +23,7 @@ _OF_RESULTS = "signature", "wrt", "out_dtype", "further_dtypes"
 
 class AttentionRules(Rules):
     def moves(self) -> list[Move]:
-        results = (functools.partial(self._in_final_order, number) for number in range(3))
+        results = (functools.partial(self.in_final_order, number=n) for n in range(3))
         return [self._regrouped, self.in_place, self.in_place, *results]
 
     def with_source(self, call: Call, number: int, new: Operand) -> Call | None:
@@ -58,13 +58,12 @@ class AttentionRules(Rules):
         views = (x.view for x in sources(self.graph, operand.atom, operand.shape))
         return any(not x.strides[operand.axes.index("g")] for x in views)
 
-    def _in_final_order(self, number: int, call: Call) -> Iterator[Call]:
-        outputs = call.signature.outputs
-        is_heads = number < len(outputs) and outputs[number][-1:] in ("d", "e")
-        if is_heads and not ("wrt" not in call.params and call.problem.has_remainder):
-            for each in self.in_final_order(call, number):
-                if each.signature.outputs[number][-1] == outputs[number][-1]:
-                    yield each
+    def in_final_order(self, call: Call, number: int = 0) -> Iterator[Call]:
+        """Only arrays of heads can be reordered, and their head dim must stay last."""
+        for each in super().in_final_order(call, number):
+            ends = call.signature.outputs[number][-1:] + each.signature.outputs[number][-1:]
+            if ends in ("dd", "ee") and ("wrt" in call.params or not call.problem.has_remainder):
+                yield each
 
 
 def join_gradients(graph: Graph, site: Site) -> None:

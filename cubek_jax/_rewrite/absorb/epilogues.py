@@ -10,7 +10,7 @@ from cubek_jax._core import FLOATS, HALVES
 from cubek_jax._expr.program import Program, Step
 from cubek_jax._expr.recording import Recorder, UnsupportedError
 from cubek_jax._kernels.gemm.epilogue import Epilogue
-from cubek_jax._ops.matmul.epilogues import CAST, SUM, BiasActivation, Elementwise
+from cubek_jax._ops.matmul.epilogues import CAST, BiasActivation, Elementwise
 from cubek_jax._rewrite.absorb.calls import Call
 from cubek_jax._rewrite.absorb.rules import Rules, is_exact
 from cubek_jax._rewrite.graph import Atom, Equation, body_of, is_fused, is_variable, nbytes
@@ -53,10 +53,10 @@ class _EpilogueRecorder(Recorder):
         if isinstance(epilogue := problem.epilogue, Elementwise):
             self.steps += epilogue.program.steps
             return epilogue.program.results[0]
-        last = self.input(SUM, np.float32)
+        last = self.input(0, np.float32)
         if isinstance(epilogue, BiasActivation) and problem.out_dtype in FLOATS:
             if problem.epilogue_axes:
-                last = self._step("add", last, self.input("0", np.float32))
+                last = self._step("add", last, self.input(1, np.float32))
             return self._step(epilogue.activation, last) if epilogue.activation else last
         if epilogue != Epilogue():
             raise UnsupportedError
@@ -132,5 +132,5 @@ class _EpilogueRecorder(Recorder):
             if new and not new.part and is_exact(new.dtype, atom.aval.dtype.name):
                 saving = self.rules.traffic.to_read(source) - self.rules.traffic.to_store(source)
                 self.call = call.with_operand(len(call.operands), new).changed(saving=saving)
-                return self.input(str(len(call.operands) - 2), np.float32)
+                return self.input(len(call.operands) - 1, np.float32)
         raise UnsupportedError

@@ -18,11 +18,10 @@ from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
 from cubek_jax._rewrite.absorb.attention import AttentionRules, join_gradients
 from cubek_jax._rewrite.absorb.calls import Call, Site
-from cubek_jax._rewrite.absorb.matmul import MatmulRules
+from cubek_jax._rewrite.absorb.matmul import MatmulRules, join_gate_gradients
 from cubek_jax._rewrite.absorb.rows import ReduceRules, RowRules, SoftmaxRules, widen_after_barriers
-from cubek_jax._rewrite.absorb.rules import Rules
+from cubek_jax._rewrite.absorb.rules import GradientRules, Rules
 from cubek_jax._rewrite.absorb.traffic import Traffic
-from cubek_jax._rewrite.absorb.weights import GradientRules, TransposeRules, join_gate_gradients
 from cubek_jax._rewrite.graph import VIEWS, Equation, Graph, body_of, is_made_of, opened
 from cubek_jax._rewrite.recognise.transposable import transposable_p
 from cubek_jax._rewrite.walk import Pass
@@ -39,8 +38,8 @@ _RULES: dict[Primitive, type[Rules]] = {
     derivative_p: SoftmaxRules,
     attention_p: AttentionRules,
     gradient_p: AttentionRules,
-    gated_linear_p: TransposeRules,
-    cross_entropy_p: TransposeRules,
+    gated_linear_p: Rules,
+    cross_entropy_p: Rules,
     cross_entropy_gradient_p: GradientRules,
     ragged_dot_p: GradientRules,
 }
@@ -61,6 +60,7 @@ class Fusion(Pass):
 
 
 def for_module(jaxpr: Any, module: ModuleFacts) -> Any:
+    """Fuses a program that JAX is about to lower, for the devices that will run it."""
     if len(module.platforms) > 1:  # Another platform would get the rewritten calls too.
         return jaxpr
     target: Target | None = without_kernels(module.platforms[0])
@@ -71,14 +71,14 @@ def for_module(jaxpr: Any, module: ModuleFacts) -> Any:
 
 
 def _may_gain(equation: Equation, site: Site) -> bool:
-    """A reduction's barrier is worth moving even on a GPU where `"auto"` leaves it to XLA."""
+    # A reduction's barrier is worth moving even on a GPU where `"auto"` leaves it to XLA.
     if equation.primitive is reduce_p and site.target:
         site = replace(site, target=replace(site.target, assumes_tuning=True))
     return equation.primitive is gradient_p or _runs_a_kernel(equation, site.if_tuned(equation))
 
 
 def _runs_a_kernel(equation: Equation, site: Site) -> bool:
-    """On Explicit axes a call is bound between two reshards, which hide its neighbours."""
+    # On Explicit axes a call is bound between two reshards, which hide its neighbours.
     if equation.primitive not in _RULES or equation.params["placement"].explicit_axes:
         return False
     if equation.params["placement"].executor.why_no_kernel or site.target_of(equation).obstacle:
@@ -93,10 +93,9 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     traffic = Traffic(graph, needs_memory=lambda equation: False)
     # Masked scales go last. A softmax that took one over would skip any cast that it had absorbed.
     for equation in sorted(graph.equations, key=lambda x: x.primitive is scale_and_mask_p):
-        if equation in graph and _runs_a_kernel(equation, hoped := site.if_tuned(equation)):
+        if equation in graph and _runs_a_kernel(equation, site.if_tuned(equation)):
             rules = _RULES[equation.primitive](graph, traffic, not site.spread(equation).is_split)
-            call = _absorbing(rules, Call.of(equation), hoped)
-            if call and site.seconds(call) < math.inf:
+            if call := _absorbing(rules, Call.of(equation), site):
                 # An epilogue may need later arrays. Other results may have earlier readers.
                 where = min if len(call.results) > 1 else max
                 graph.replace([equation, *call.followers], call.equations(), where)
@@ -112,24 +111,20 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
 
 def _inline_views(graph: Graph) -> None:
     """Inlines the calls that only rearrange an array, as `jnp.repeat` does."""
-    for equation in graph.equations:
-        body = equation.primitive.name == "jit" and equation in graph and body_of(equation)
-        if (
-            body
-            and body.eqns
-            and body.outvars == body.eqns[-1].outvars
-            and is_made_of(equation, VIEWS)
-        ):
-            graph.replace([equation], opened(equation))
+    for call in (x for x in graph.equations if x.primitive.name == "jit" and is_made_of(x, VIEWS)):
+        body = body_of(call)
+        if call in graph and body.eqns and body.outvars == body.eqns[-1].outvars:
+            graph.replace([call], opened(call))
 
 
 def _absorbing(rules: Rules, original: Call, site: Site) -> Call | None:
-    call = original
+    """Returns the call with the neighbours that it gains by, or None if it should stay as it is."""
+    call, hoped = original, site.if_tuned(original.equation)
     for move in rules.moves():
-        call = min([call, *move(call)], key=site.seconds)
+        call = min([call, *move(call)], key=hoped.seconds)
     # A call that was tuned keeps the form in which it was timed.
     is_timed = site.is_tuned(original) and not site.is_tuned(call)
-    return None if call is original or is_timed else call
+    return None if call is original or is_timed or site.seconds(call) == math.inf else call
 
 
 def _may_use_xla(equation: Equation) -> bool:

@@ -73,7 +73,7 @@ class ReduceRules(RowRules):
 
 
 class SoftmaxRules(RowRules):
-    """These serve the derivative too, which must see the same logits as the forward pass."""
+    """These rules serve a softmax and its derivative, which must both see the same logits."""
 
     def moves(self) -> list[Move]:
         return [self.in_place, self._scaled, self._masked, self.in_place, self.narrowed]
@@ -92,12 +92,10 @@ class SoftmaxRules(RowRules):
         before = _scaling(self.graph, self.graph.producer(unreshaped(self.graph, x.atom)))
         if before and constant(self.graph, scale.atom) == 1:
             source, factor = before
-            after = _scaling(self.graph, last := self.follower(call, call.results[0]))
-            undoes = (
-                after and after[0] is call.results[0] and _is_same(self.graph, after[1], factor)
-            )
-            scaled = self._from(call, source, Operand(factor, (), ""))
-            yield _derivative_scaled(scaled, last if undoes else None)
+            last = self.follower(call, result := call.results[0])
+            after = _scaling(self.graph, last)
+            undoes = after and after[0] is result and _is_same(self.graph, after[1], factor)
+            yield self._from(call, source, Operand(factor, (), ""), last if undoes else None)
 
     def _masked(self, call: Call) -> Iterator[Call]:
         """Absorbs a `scale_and_mask` whose fill is -inf."""
@@ -120,20 +118,24 @@ class SoftmaxRules(RowRules):
             return
         letters = str.maketrans(inner.signature.output, call.signature.inputs[0])
         source, factor, *keep = (x._replace(axes=x.axes.translate(letters)) for x in inner.operands)
-        fused = self._from(call, source.atom, factor).changed(
-            mask=inner.problem.mask,
-            mask_axes=inner.problem.mask_axes.translate(letters),
-            saving=inner.problem.nbytes,
-        )
+        last = self.follower(call, call.results[0])
+        undoing = last if self._undoes(last, call, inner) else None
+        fused = self._from(call, source.atom, factor, undoing)
         for operand in keep:
             fused = fused.with_operand(len(fused.operands), operand)
-        last = self.follower(call, call.results[0])
-        yield _derivative_scaled(fused, last if self._undoes(last, call, inner) else None)
+        mask, axes = inner.problem.mask, inner.problem.mask_axes.translate(letters)
+        yield fused.changed(mask=mask, mask_axes=axes, saving=inner.problem.nbytes)
 
-    def _from(self, call: Call, x: Atom, scale: Operand) -> Call:
+    def _from(self, call: Call, x: Atom, scale: Operand, follower: Equation | None) -> Call:
+        """Reads `x * scale`. A derivative scales its result only if it absorbs `follower` too."""
         old = call.operands[0]
         call = call.with_operand(0, old._replace(atom=x)).with_operand(1, scale)
-        return call.changed(saving=self.saving(old.atom, x))
+        call = call.changed(saving=self.saving(old.atom, x))
+        if "is_scaled" not in call.params:
+            return call
+        if follower:
+            call = call.followed_by([follower]).changed(saving=2 * nbytes(call.results[0]))
+        return call.changed(is_scaled=bool(follower))
 
     def _undoes(self, equation: Equation | None, call: Call, inner: Call) -> bool:
         """Says whether `equation` applies the masked scale's transpose to the call's result."""
@@ -153,19 +155,15 @@ def _scaling(graph: Graph, equation: Equation | None) -> tuple[Atom, Atom] | Non
     """Returns an array and a scalar, if the equation computes their product."""
     if not equation or (name := equation.primitive.name) not in ("mul", "div"):
         return None
-    result = equation.outvars[0].aval
-    for source, other in (
-        [equation.invars, equation.invars[::-1]] if name == "mul" else [equation.invars]
-    ):
-        factor = None
-        if name == "mul":
-            factor = next((x.atom for x in copies(graph, other) if x.atom.aval.size == 1), None)
-        elif number := reciprocal(graph, other):
-            factor = core.Literal(np.float32(number), jax.typeof(np.float32(number)))
-        is_alike = (source.aval.shape, source.aval.dtype) == (result.shape, result.dtype)
-        if is_alike and result.dtype.name in FLOATS and factor:
-            return source, factor
-    return None
+    (x, y), result = equation.invars, equation.outvars[0].aval
+    if name == "mul":
+        orders = (x, y), (y, x)
+        pairs = [(a, z.atom) for a, b in orders for z in copies(graph, b) if z.atom.aval.size == 1]
+    else:
+        factor = np.float32(reciprocal(graph, y) or 0)
+        pairs = [(x, core.Literal(factor, jax.typeof(factor)))] if factor else []
+    alike = (p for p in pairs if (p[0].aval.shape, p[0].aval.dtype) == (result.shape, result.dtype))
+    return next(alike, None) if result.dtype.name in FLOATS else None
 
 
 def _is_same(graph: Graph, first: Atom, second: Atom) -> bool:
@@ -174,21 +172,12 @@ def _is_same(graph: Graph, first: Atom, second: Atom) -> bool:
     return is_equal or unreshaped(graph, first) is unreshaped(graph, second)
 
 
-def _derivative_scaled(call: Call, follower: Equation | None) -> Call:
-    """A derivative multiplied its result by a scale of 1. It takes the new one from `follower`."""
-    if "is_scaled" not in call.params:
-        return call
-    if not follower:
-        return call.changed(is_scaled=False)
-    return call.followed_by([follower]).changed(is_scaled=True, saving=2 * nbytes(call.results[0]))
-
-
 def _stays_on_chip(rows: Rows) -> bool:
     return rows.is_contiguous and rows.length <= _LONGEST_FUSED_ROW
 
 
 def widen_after_barriers(graph: Graph) -> None:
-    """A reduction's derivative keeps its input in memory. Keeping that before a cast is as good."""
+    """Moves a cast past the barrier that stores a reduction's input, so 16 bits are stored."""
     for equation in graph.equations:
         is_ours = equation.primitive is lax.optimization_barrier_p and len(equation.invars) == 1
         if is_ours and STORED in str(equation.source_info.name_stack) and equation in graph:

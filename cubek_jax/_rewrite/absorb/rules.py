@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from cubek_jax._arch import Device
@@ -12,13 +13,15 @@ from cubek_jax._core import HALVES, Plan, Signature
 from cubek_jax._rewrite.absorb.calls import Call
 from cubek_jax._rewrite.absorb.traffic import Traffic
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, nbytes
-from cubek_jax._rewrite.views import Operand, Strided, is_reshape, sources
+from cubek_jax._rewrite.views import Operand, Source, Strided, is_reshape, sources
 
 type Move = Callable[[Call], Iterable[Call]]  # It yields rewrites of a call to choose among.
 
 
 @dataclass(frozen=True)
 class Rules:
+    """By default a call reads its operands through transposes, and absorbs nothing else."""
+
     graph: Graph
     traffic: Traffic
     takes_slices: bool  # A call that is sharded over devices cannot read a slice in place.
@@ -29,7 +32,9 @@ class Rules:
 
     def with_source(self, call: Call, number: int, new: Operand) -> Call | None:
         """Returns the call with `new` as its operand `number`, or None if no kernel can read it."""
-        raise NotImplementedError
+        old = call.operands[number]
+        is_taken = sorted(new.axes) == sorted(old.axes) and not new.part and new.dtype == old.dtype
+        return call.with_operand(number, new) if is_taken else None
 
     def bytes_moved(self, call: Call, plan: Plan, device: Device) -> tuple[int, int] | None:
         """Counts the kernel's bytes and XLA's, or returns None if XLA could fuse nothing more."""
@@ -45,26 +50,18 @@ class Rules:
 
     def in_final_order(self, call: Call, number: int = 0) -> Iterator[Call]:
         """Writes a result in the order of a transpose that alone reads it."""
-        if number >= len(call.results) or not (
-            chain := self._chain_to(lax.transpose_p, call, number)
-        ):
+        chain = number < len(call.results) and self._chain_to(lax.transpose_p, call, number)
+        if not chain:
             return
-        axes, last = call.signature.outputs[number], chain[-1]
-        own = Strided.whole(call.problem.results[number].shape)
-        runs = Strided.whole(last.invars[0].aval.shape).transposed(last.params["permutation"]).runs
-
-        def place(axis: int) -> tuple[int, int]:
-            stride = own.strides[axis]
-            within = (n for n, (size, step) in enumerate(runs) if step <= stride < size * step)
-            return next(within, 0), -stride
-
-        moving = sorted((x for x, size in enumerate(own.shape) if size > 1), key=place)
-        order = [moving.pop(0) if size > 1 else x for x, size in enumerate(own.shape)]
-        if own.transposed(order).runs == runs:
-            outputs = list(call.signature.outputs)
-            outputs[number] = "".join(axes[x] for x in order)
+        (result,), outputs = chain[-1].outvars, list(call.signature.outputs)
+        # The call's own result is a view of the transposed one, which it could write in its place.
+        inverse = np.argsort(chain[-1].params["permutation"]).tolist()
+        undone = Strided.whole(result.aval.shape).transposed(inverse)
+        view = undone.reshaped(call.problem.results[number].shape)
+        if new := view and Source(result, view).as_operand(outputs[number]):
+            outputs[number] = new.axes
             signature = Signature(call.signature.inputs, outputs[0], tuple(outputs[1:]))
-            saving = 2 * nbytes(last.outvars[0]) * self.traffic.is_needed(last.outvars[0])
+            saving = 2 * nbytes(result) * self.traffic.is_needed(result)
             yield call.followed_by(chain, number).changed(signature=signature, saving=saving)
 
     def narrowed(self, call: Call) -> Iterator[Call]:
@@ -106,6 +103,13 @@ class Rules:
             if is_sized and (changed := self.with_source(call, number, new)):
                 return changed.changed(saving=self.saving(old.atom, new.atom))
         return call
+
+
+class GradientRules(Rules):
+    """A call that gives gradients also writes each of them in the order that its reader wants."""
+
+    def moves(self) -> list[Move]:
+        return [self.in_place, *(functools.partial(self.in_final_order, number=n) for n in (0, 1))]
 
 
 def is_exact(source: str, target: str) -> bool:

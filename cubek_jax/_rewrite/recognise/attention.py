@@ -21,6 +21,7 @@ _JAX_SOFTMAX = "_softmax", inspect.getsourcefile(jax.nn.softmax)
 
 
 def with_attention(jaxpr: Any) -> list[Equation]:
+    """Returns the jaxpr's equations, with one call in place of each attention that is found."""
     dots = [x for x in jaxpr.eqns if x.primitive is lax.dot_general_p]
     if len(dots) < 2:
         return jaxpr.eqns
@@ -78,7 +79,7 @@ def _flattened(jaxpr: Any, softmaxes: Collection[Equation]) -> Trail:
 
 
 def _is_small(equation: Equation) -> bool:
-    """On Explicit axes, `jnp.where` also reshards its operands to agree."""
+    """Says whether this is a `jit` of elementwise work. `jnp.where` may also reshard in one."""
     if equation.primitive.name != "jit" or has_constraints(equation):
         return False
     return all(fuses(x) or x.primitive.name == "reshard" for x in body_of(equation).eqns)

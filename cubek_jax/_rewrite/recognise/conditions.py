@@ -1,8 +1,7 @@
-"""Takes a boolean array apart, into what attention can take without an entry for each logit."""
+"""Splits a boolean array into masks and segment ids, which need no entry for each logit."""
 
 import functools
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,22 +15,24 @@ from cubek_jax._expr.masks import DTYPES, INDICES
 from cubek_jax._expr.program import Step, Steps, Values, evaluator
 from cubek_jax._expr.recording import Recorder, UnsupportedError
 from cubek_jax._ops.attention.options.band import MAX_WINDOW
-from cubek_jax._rewrite.graph import Equation
 from cubek_jax._rewrite.recognise.values import Trail, Value, fold, labelled
 
-_MAX_FORMULA = 200  # Terms, counting a shared one each time.
-_DEEPEST = 12  # How many steps back a mask is followed.
+_MAX_FORMULA = 200  # A formula may have this many steps, counting a shared one each time.
+_DEEPEST = 12  # A mask is followed this many steps back.
 
 
 class Condition(NamedTuple):
-    """Holds where `value` is not zero, or with `is_negated` where it is."""
+    """A condition holds where `value` is not zero, or with `is_negated` where it is."""
 
     value: Value
     is_negated: bool = False
 
 
+type Visible = tuple[Condition, ...]  # A key is visible where all of these hold.
+
+
 class TwoValued(NamedTuple):
-    """An array that is `on` where `flag` is 1, and `off` where it is 0."""
+    """Describes an array that is `on` where `flag` is 1, and `off` where it is 0."""
 
     flag: Value
     on: float
@@ -43,25 +44,21 @@ def two_valued(trail: Trail, value: Value, room: int = _DEEPEST) -> TwoValued | 
     value = trail.source(value)
     operands = trail.step(value)[1]
     numbers = list(map(trail.constant, operands))
-    if room and numbers.count(None) == 1:
-        inner = two_valued(trail, operands[numbers.index(None)], room - 1)
-        on, off = (
-            inner and fold(trail.producer(value), [x if y is None else y for y in numbers])
-            for x in (inner[1:] if inner else (0, 0))
-        )
-        if inner and on is not None and off is not None:
+    unknown = [x for x, number in zip(operands, numbers, strict=True) if number is None]
+    if room and len(unknown) == 1 and (inner := two_valued(trail, unknown[0], room - 1)):
+        cases = ([x if y is None else y for y in numbers] for x in (inner.on, inner.off))
+        on, off = (fold(trail.producer(value), x) for x in cases)
+        if on is not None and off is not None:
             return TwoValued(inner.flag, on, off)
     return TwoValued(value, 1.0, 0.0) if _is_flag(trail, value) else None
 
 
-def conjuncts(
-    trail: Trail, value: Value, is_negated: bool = False, room: int = _DEEPEST
-) -> Iterator[Condition]:
-    """Conditions that all hold exactly where the given one does."""
+def conjuncts(trail: Trail, value: Value, is_negated: bool, room: int = _DEEPEST) -> Visible:
+    """Splits a condition into simpler ones, which all hold exactly where it does."""
     value = trail.source(value)
     name, operands = trail.step(value)
     if (number := trail.constant(value)) is not None and bool(number) != is_negated:
-        return
+        return ()
     found, parts = two_valued(trail, value), list[Condition]()
     if found and found.flag != value and bool(found.on) != bool(found.off):
         parts = [Condition(found.flag, is_negated != bool(found.off))]
@@ -72,13 +69,12 @@ def conjuncts(
     elif name == "convert_element_type" and value.dtype == bool:
         parts = [Condition(operands[0], is_negated)]
     if not (parts and room):
-        yield Condition(value, is_negated)
-    for part in parts if room else ():
-        yield from conjuncts(trail, *part, room - 1)
+        return (Condition(value, is_negated),)
+    return tuple(x for part in parts for x in conjuncts(trail, *part, room - 1))
 
 
 def _is_flag(trail: Trail, value: Value, room: int = _DEEPEST) -> bool:
-    """Whether it holds only zeros and ones."""
+    """Says whether `value` holds only zeros and ones."""
     if value.dtype == bool or trail.constant(value) in (0, 1):
         return True
     name, operands = trail.step(value)
@@ -90,7 +86,7 @@ def _is_flag(trail: Trail, value: Value, room: int = _DEEPEST) -> bool:
 
 
 def _sliced(trail: Trail, value: Value) -> Value:
-    """The array that `value` is a slice of."""
+    """Returns the array that `value` is a slice of."""
     return labelled(trail.producer(value).invars[0], trail.source(value).axes)
 
 
@@ -116,9 +112,9 @@ class _Formula(masks.Mask):
 
 
 def as_mask(trail: Trail, condition: Condition, sides: tuple[str, str]) -> masks.Mask | None:
-    """If it is computed from the query's and the key's index alone, which have these letters."""
+    """Returns a mask object, if the condition depends only on the indices along `sides`."""
     value, is_negated = condition
-    if trail.step(value)[0] == "slice" and _is_corner(trail.producer(value)):
+    if trail.step(value)[0] == "slice" and _is_corner(**trail.producer(value).params):
         whole = conjuncts(trail, _sliced(trail, value), is_negated)
         parts: list[Any] = [as_mask(trail, x, sides) for x in whole]
         return functools.reduce(operator.and_, parts) if parts and all(parts) else None
@@ -130,15 +126,13 @@ def as_mask(trail: Trail, condition: Condition, sides: tuple[str, str]) -> masks
     return _as_window(steps, is_negated) or _Formula(steps, is_negated)
 
 
-def _is_corner(equation: Equation) -> bool:
-    """Whether a slice keeps its elements' indices, as when a long mask is cut to the length."""
-    return not any(equation.params["start_indices"]) and set(equation.params["strides"] or ()) <= {
-        1
-    }
+def _is_corner(start_indices: Any, strides: Any, **_: Any) -> bool:
+    """Says whether a slice keeps its elements' indices, as when a long mask is cut to length."""
+    return not any(start_indices) and set(strides or ()) <= {1}
 
 
 def as_segments(trail: Trail, condition: Condition, sides: tuple[str, str]) -> list[Value] | None:
-    """The queries' ids and the keys', if the condition is that they are equal."""
+    """Returns the queries' segment ids and the keys', if the condition is that they are equal."""
     name, operands = trail.step(condition.value)
     if name != ("ne" if condition.is_negated else "eq") or operands[0].dtype != np.int32:
         return None
@@ -166,6 +160,7 @@ def _record(rec: Recorder, trail: Trail, value: Value, sides: tuple[str, str], r
 
 
 def _counted_along(trail: Trail, value: Value, name: str) -> str | None:
+    """Returns the letter of the axis along which `value` counts 0, 1, 2 and so on, if any."""
     if name == "iota":
         return value.axes[trail.producer(value).params["dimension"]]
     array = trail.known(value.atom) if len(value.axes) == 1 else None
@@ -191,7 +186,7 @@ def _as_window(steps: Steps, is_negated: bool) -> masks.Window | None:
         return None
     if max(abs(forms[0][2]), abs(forms[1][2])) >= MAX_WINDOW // 4:  # A side might wrap in int32.
         return None
-    # As `on_row * row + on_column * column + slack >= 0`.
+    # The comparison becomes `on_row * row + on_column * column + slack >= 0`.
     form = (forms[0] - forms[1]) * (1 if name in ("gt", "ge") else -1)
     form -= np.array([0, 0, name in ("lt", "gt")])
     on_row, on_column, slack = map(int, -form - np.array([0, 0, 1]) if is_negated else form)

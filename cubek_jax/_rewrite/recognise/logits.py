@@ -1,4 +1,4 @@
-"""The logits as an expression: what a function does between its first matmul and its softmax.
+"""Describes as an expression what a function does between its first matmul and its softmax.
 
 The expression keeps the order and the dtype of every step. So it can be run again for one logit, in
 a score function, or for intervals, to show that a masked key has no weight.
@@ -15,7 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from cubek_jax._rewrite.recognise.conditions import Condition
+from cubek_jax._rewrite.recognise.conditions import Visible
 from cubek_jax._rewrite.recognise.values import CAST, Value
 
 OPS: dict[str, Callable[..., Any]] = {
@@ -24,16 +24,15 @@ OPS: dict[str, Callable[..., Any]] = {
     "tanh": lambda x: np.tanh(x) if isinstance(x, np.floating) else jnp.tanh(x),
     CAST: lambda x: x,
 }
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # As the second operand.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}  # As second operands, these change nothing.
 _WIDEST_FACTOR = 2.0**60  # The quotient of two such factors is a normal f32.
 
-type Visible = tuple[Condition, ...]
 type Interval = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The first matmul's result, with as much of the rest as attention has arguments for."""
+    """Stands for the first matmul's result, after the steps that attention has arguments for."""
 
     dtype: np.dtype
     scale: float | Value = 1.0
@@ -43,7 +42,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Op:
-    """One of `OPS`, computed in f32 and rounded to `dtype`."""
+    """Computes one of `OPS` in f32, and rounds it to `dtype`."""
 
     name: str
     operands: tuple["Node", ...]
@@ -52,7 +51,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Masked:
-    """`shown` where all of the conditions hold, and `fill` elsewhere."""
+    """Gives `shown` where all of the conditions hold, and `fill` elsewhere."""
 
     shown: "Node"
     visible: Visible
@@ -63,7 +62,7 @@ type Node = Scores | Op | Masked | Value | float
 
 
 def nodes(node: Node, failing: Visible = ()) -> Iterator[Node]:
-    """The parts of the expression that count wherever the mask `failing` does not hold."""
+    """Yields the parts of the expression that count wherever the mask `failing` does not hold."""
     yield node
     for inner in node.operands if isinstance(node, Op) else ():
         yield from nodes(inner, failing)
@@ -80,7 +79,7 @@ def arrays_in(node: Node) -> list[Value]:
 
 
 def evaluate(node: Node, leaf: Callable[[Any], Any], holds: Callable[[Visible], Any]) -> Any:
-    """`leaf` gives the scores and each array, and `holds` says where a mask shows."""
+    """Computes `node`. `leaf` gives the scores and each array, and `holds` evaluates a mask."""
     if isinstance(node, float):
         return np.float32(node)
     if isinstance(node, Op):
@@ -99,7 +98,7 @@ def _applied(op: Op, *operands: Any) -> Any:
 def bounds(
     node: Node, leaf: Callable[[Scores | Value], Interval], failing: Visible = (), xp: Any = np
 ) -> Interval:
-    """The least and the greatest value that is not NaN, wherever the mask `failing` does not hold.
+    """Bounds the values that are not NaN, wherever the mask `failing` does not hold.
 
     `leaf` bounds the scores and each array. `xp` is `np`, or `jnp` if those bounds are traced.
     """
@@ -120,11 +119,11 @@ def bounds(
     ends = [xp.asarray(x, np.float32) for x in ends]
     low, high = (functools.reduce(pick, ends) for pick in (xp.fmin, xp.fmax))
     infinity = np.float32(math.inf)
-    return xp.fmax(low, -infinity), xp.fmin(high, infinity)  # If every end is NaN, any value.
+    return xp.fmax(low, -infinity), xp.fmin(high, infinity)  # Ends of NaN bound nothing.
 
 
 def without(node: Node, masks: Collection[Visible]) -> Node:
-    """The expression where those masks hold, less the steps that then change nothing."""
+    """Simplifies the expression for places where `masks` hold, and drops steps that do nothing."""
     if isinstance(node, Masked):
         shown = without(node.shown, masks)
         return shown if node.visible in masks else replace(node, shown=shown)
@@ -140,8 +139,10 @@ def without(node: Node, masks: Collection[Visible]) -> Node:
 
 
 def _orders(name: str, operands: tuple[Node, ...]) -> list[tuple[Any, ...]]:
-    """The operands of a binary step, in each order that gives the same result."""
-    return [operands, operands[::-1]][: (name in _NEUTRAL) + (name in ("add", "mul"))]
+    """Lists the operands of a binary step in each order that gives the same result."""
+    if name in ("add", "mul"):
+        return [operands, operands[::-1]]
+    return [operands] if name in _NEUTRAL else []
 
 
 def as_arguments(node: Node) -> Node:

@@ -1,4 +1,4 @@
-"""Walks back from a matmul: through a softmax and what was done to its logits, to another."""
+"""Walks back from a matmul, through a softmax and the work on its logits, to another matmul."""
 
 import functools
 import math
@@ -9,52 +9,48 @@ from typing import Any, NamedTuple
 from cubek_jax._core import FLOATS
 from cubek_jax._ops.attention.problem import MAX_HEAD_DIM
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, has_fixed_shape, is_variable
-from cubek_jax._rewrite.recognise.conditions import Condition, conjuncts, two_valued
-from cubek_jax._rewrite.recognise.logits import (
-    OPS,
-    Masked,
-    Node,
-    Op,
-    Scores,
-    Visible,
-    arrays_in,
-    masks_in,
-)
+from cubek_jax._rewrite.recognise import logits
+from cubek_jax._rewrite.recognise.conditions import Condition, Visible, conjuncts, two_valued
+from cubek_jax._rewrite.recognise.logits import OPS, Masked, Node, Op, Scores
 from cubek_jax._rewrite.recognise.matmuls import signature_of
 from cubek_jax._rewrite.recognise.values import CAST, Trail, Value, labelled
 
 _DIM = "D"
-_SEARCH_DEPTH, _MAX_STEPS = 4, 16  # After the softmax, and before it.
-_BIAS_DEPTH = 6  # How far back a mask is looked for in a bias.
+_STEPS_AFTER, _STEPS_BEFORE = 4, 16  # This many steps may follow the softmax, and lead to it.
+_BIAS_DEPTH = 6  # A bias is searched for a mask this many steps back.
 
 
 class NotFusedError(Exception):
-    """There is a softmax between two matmuls, and this is why it stays as it is."""
+    """Its message says why a softmax between two matmuls cannot be fused as attention."""
 
 
-class Weights(NamedTuple):
-    """What is done to them after the softmax."""
+class Softmax(NamedTuple):
+    """Describes a softmax, and what is done to its weights on their way to the second matmul."""
 
-    kept: Visible = ()
-    factor: float = 1.0
+    logits: Value
+    summed: Visible  # The softmax's sum counts only the keys where these conditions hold.
+    kept: Visible = ()  # Afterwards a weight is set to zero unless these hold.
+    factor: float = 1.0  # The weights that are kept are multiplied by this.
 
 
 @dataclass(frozen=True)
 class Match:
+    """Describes the attention that a user's equations compute."""
+
     query: Value
     key: Value
     value: Value
     result: Value
-    keys: str  # Their letter.
+    keys: str  # This is the letter of the keys' axis.
     logits: Node
-    weights: Weights
+    softmax: Softmax
     precisions: tuple[Any, Any]
-    equations: tuple[Equation, ...]  # All that have a logit or a weight in them.
+    equations: tuple[Equation, ...]  # These are all that touch a logit or a weight.
 
 
 def match(trail: Trail, equation: Equation) -> Match | None:
-    """The attention that ends in this `dot_general`, or None if neither operand is a softmax."""
-    if not all(map(has_fixed_shape, equation.invars)):
+    """Returns the attention that ends in this `dot_general`, or None if it reads no softmax."""
+    if not all(has_fixed_shape(x) and x.aval.size for x in equation.invars):
         return None
     signature = signature_of(equation)
     operands = list(map(labelled, equation.invars, signature.inputs))
@@ -63,92 +59,85 @@ def match(trail: Trail, equation: Equation) -> Match | None:
         return None
     (keys,) = summed
     for weights, value in operands, operands[::-1]:
-        if found := _softmax_behind(trail, weights, keys, Weights()):
-            result = labelled(equation.outvars[0], signature.output)
-            return _completed(trail, equation, *found, value, result, keys)
+        if softmax := _softmax_behind(trail, weights, keys):
+            return _completed(trail, equation, softmax, value, keys)
     if any(_resembles_a_softmax(trail.graph, x.atom) for x in operands):
         raise NotFusedError("its weights are not exp(x) / sum(exp(x)) along the keys")
     return None
 
 
-def _softmax_behind(
-    trail: Trail, value: Value, keys: str, after: Weights, depth: int = _SEARCH_DEPTH
-) -> tuple[Value, Visible, Weights] | None:
-    """The logits, which of them their softmax sums, and what was done to it."""
-    name, operands = trail.step(value, casts=True)
-    if name == "div" and (softmax := _logits_of(trail, operands[0], operands[1], keys)):
-        return *softmax, after
-    for at, operand in enumerate(operands if depth else ()):
-        if operand.letters != value.letters or name == "dot_general":
-            continue
-        change = _weighing(trail, name, operands, at)
-        total = change and Weights(change.kept + after.kept, change.factor * after.factor)
-        if found := _softmax_behind(trail, operand, keys, total or after, depth - 1):
-            if not total:
-                raise NotFusedError(f"its weights pass through {name}")
-            return found
+def _softmax_behind(trail: Trail, x: Value, keys: str, room: int = _STEPS_AFTER) -> Softmax | None:
+    name, operands = trail.step(x, casts=True)
+    if name == "div" and (softmax := _as_softmax(trail, operands[0], operands[1], keys)):
+        return softmax
+    for at, operand in enumerate(operands if room and name != "dot_general" else ()):
+        found = operand.letters == x.letters and _softmax_behind(trail, operand, keys, room - 1)
+        if found:
+            kept, factor = _weighing(trail, name, operands, at)
+            return found._replace(kept=(*found.kept, *kept), factor=found.factor * factor)
     return None
 
 
-def _weighing(trail: Trail, name: str, operands: list[Value], at: int) -> Weights | None:
-    """What an equation does to its operand `at`, if it only zeroes or scales it."""
-    if name == "select_n" and at and len(operands) == 3 and trail.constant(operands[3 - at]) == 0:
-        return Weights(tuple(conjuncts(trail, operands[0], at == 1)))
-    if name != "mul" and (name, at) != ("div", 0):
+def _weighing(trail: Trail, name: str, operands: list[Value], at: int) -> tuple[Visible, float]:
+    """Says where a step keeps the weights, which are its operand `at`, and how it scales them."""
+    if (choice := _choice(trail, name, operands, at)) and choice[1] == 0:
+        return choice[0], 1.0
+    if name == "mul" or (name, at) == ("div", 0):
+        if factor := trail.constant(other := operands[1 - at]):
+            return (), factor if name == "mul" else 1 / factor
+        if name == "mul" and (x := two_valued(trail, other)) and bool(x.on) != bool(x.off):
+            return conjuncts(trail, x.flag, bool(x.off)), x.on + x.off
+    raise NotFusedError(f"its weights pass through {name}")
+
+
+def _choice(trail: Trail, op: str, operands: list[Value], at: int) -> tuple[Visible, float] | None:
+    """If a `where` picks operand `at` or a constant, returns where it does, and the constant."""
+    is_where = op == "select_n" and len(operands) == 3 and at > 0
+    if not is_where or (fill := trail.constant(operands[3 - at])) is None:
         return None
-    if factor := trail.constant(other := operands[1 - at]):
-        return Weights(factor=factor if name == "mul" else 1 / factor)
-    if name == "mul" and (found := two_valued(trail, other)) and bool(found.on) != bool(found.off):
-        return Weights(tuple(conjuncts(trail, found.flag, bool(found.off))), found.on + found.off)
-    return None
+    return conjuncts(trail, operands[0], at == 1), fill
 
 
-def _logits_of(trail: Trail, top: Value, bottom: Value, keys: str) -> tuple[Value, Visible] | None:
-    """Those of `top / bottom`, if that is a softmax along the keys; and which of them it sums."""
+def _as_softmax(trail: Trail, top: Value, bottom: Value, keys: str) -> Softmax | None:
+    """Describes `top / bottom`, if that is a softmax along the keys."""
     name, exponents = trail.step(top, casts=True)
-    if name != "exp" or not (terms := _reduced(trail, bottom, "reduce_sum", keys)):
+    if name != "exp" or not (terms := _summed(trail, bottom, keys)):
         return None
     (name, chosen), summed = trail.step(terms, casts=True), tuple[Condition, ...]()
     # `softmax(where=)` sums only some of the terms.
-    if name == "select_n" and len(chosen) == 3 and trail.constant(chosen[1]) == 0:
-        terms, summed = chosen[2], tuple(conjuncts(trail, chosen[0]))
+    if (choice := _choice(trail, name, chosen, 2)) and choice[1] == 0:
+        terms, summed = chosen[2], choice[0]
     if trail.source(terms, casts=True) != trail.source(top, casts=True):
         return None
     name, operands = trail.step(exponents[0], casts=True)
     is_shifted = name == "sub" and keys not in trail.source(operands[1], casts=True).letters
-    return operands[0] if is_shifted else exponents[0], summed
+    return Softmax(operands[0] if is_shifted else exponents[0], summed)
 
 
 def _resembles_a_softmax(graph: Graph, atom: Atom) -> bool:
-    """Whether a few steps, with an exponential and a reduction among them, lead to a matmul."""
+    """Says whether a few steps, among them an `exp` and a reduction, lead back to a matmul."""
     names, level = set(), {atom}
-    for _ in range(2 * _MAX_STEPS):
+    for _ in range(2 * _STEPS_BEFORE):
         equations = set(filter(None, map(graph.producer, level)))
         names |= {x.primitive.name for x in equations}
-        level = {
-            x
-            for each in equations
-            if each.primitive.name != "dot_general"
-            for x in each.invars
-            if is_variable(x)
-        }
+        followed = (x for x in equations if x.primitive.name != "dot_general")
+        level = {x for each in followed for x in each.invars if is_variable(x)}
     return {"exp", "dot_general"} <= names and bool({"reduce_max", "reduce_sum"} & names)
 
 
-def _reduced(trail: Trail, value: Value, reduction: str, keys: str) -> Value | None:
-    """What `value` is a reduction of, along the keys alone."""
-    value = trail.source(value, casts=True)
-    equation = trail.producer(value)
-    if not equation or equation.primitive.name != reduction or keys in value.letters:
+def _summed(trail: Trail, total: Value, keys: str) -> Value | None:
+    """Returns the array that `total` is a sum of, if it is summed along the keys alone."""
+    total = trail.source(total, casts=True)
+    if trail.step(total)[0] != "reduce_sum" or keys in total.letters:
         return None
-    (at, *others), axes = equation.params["axes"] or [None], value.axes
-    return (
-        None if others or at is None else labelled(equation.invars[0], axes[:at] + keys + axes[at:])
-    )
+    (terms,), axes = trail.producer(total).invars, trail.producer(total).params["axes"]
+    if len(axes) != 1:
+        return None
+    return labelled(terms, total.axes[: axes[0]] + keys + total.axes[axes[0] :])
 
 
-def _scores_behind(trail: Trail, value: Value, room: int = _MAX_STEPS) -> tuple[Value, Node]:
-    """The first matmul's result, and `value` as an expression of it."""
+def _scores_behind(trail: Trail, value: Value, room: int = _STEPS_BEFORE) -> tuple[Value, Node]:
+    """Returns the first matmul's result, and `value` as an expression of it."""
     source, (name, _) = trail.source(value), trail.step(value)
     if source.letters != value.letters or not name:
         raise NotFusedError("its logits do not come from a matmul")
@@ -163,14 +152,13 @@ def _scores_behind(trail: Trail, value: Value, room: int = _MAX_STEPS) -> tuple[
             error = deeper if operand.letters == value.letters else error
             continue
         at = operands.index(operand)
-        return scores, build(
-            *(node if n == at else _term(trail, x) for n, x in enumerate(operands))
-        )
+        parts = (node if n == at else _term(trail, x) for n, x in enumerate(operands))
+        return scores, build(*parts)
     raise error
 
 
 def _term(trail: Trail, value: Value, room: int = _BIAS_DEPTH) -> Node:
-    """A bias or a factor. It is taken apart only as far as its masks, which then need no array."""
+    """Takes a bias or a factor apart only as far as its masks, which then need no array."""
     value = trail.source(value)
     if (number := trail.constant(value)) is not None:
         return number
@@ -180,23 +168,22 @@ def _term(trail: Trail, value: Value, room: int = _BIAS_DEPTH) -> Node:
         # Of 0 and -1e9, or of 1 and 0, the number nearer to 1 is for the keys that are visible.
         is_negated = abs(found.off - 1) < abs(found.on - 1)
         shown, fill = (found.off, found.on) if is_negated else (found.on, found.off)
-        return _masked(tuple(conjuncts(trail, found.flag, is_negated)), fill, shown)
+        return _masked(conjuncts(trail, found.flag, is_negated), fill, shown)
     operands, build = _step(trail, value)
     node = build(*(_term(trail, x, room - 1) for x in operands))
     is_cast = trail.step(value)[0] == CAST  # It may follow a broadcast.
-    return node if operands and (is_cast or masks_in(node)) else value
+    return node if operands and (is_cast or logits.masks_in(node)) else value
 
 
 def _step(trail: Trail, value: Value) -> tuple[list[Value], Callable[..., Node]]:
-    """The floats that `value` is made from, if an expression can say how; and what says it."""
+    """Returns the floats that `value` is made from, and a function that joins their nodes."""
     name, operands = trail.step(value)
     if name in OPS and all(x.dtype.name in FLOATS for x in (value, *operands)):
         is_exact = name == CAST and value.dtype == "float32"
         return operands, lambda *nodes: nodes[0] if is_exact else Op(name, nodes, value.dtype)
-    for at in (1, 2) if name == "select_n" and len(operands) == 3 else ():
-        if value.dtype.name in FLOATS and (fill := trail.constant(operands[3 - at])) is not None:
-            visible = tuple(conjuncts(trail, operands[0], at == 1))
-            return [operands[at]], functools.partial(_masked, visible, fill)
+    for at in (1, 2) if value.dtype.name in FLOATS else ():
+        if choice := _choice(trail, name, operands, at):
+            return [operands[at]], functools.partial(_masked, *choice)
     return [], lambda: value
 
 
@@ -204,20 +191,13 @@ def _masked(visible: Visible, fill: float, shown: Node) -> Node:
     return Masked(shown, visible, fill) if visible else shown
 
 
-def _completed(
-    trail: Trail,
-    last: Equation,
-    logits: Value,
-    summed: Visible,
-    weights: Weights,
-    value: Value,
-    result: Value,
-    keys: str,
-) -> Match:
-    scores, node = _scores_behind(trail, logits)
-    if not set(summed) <= set(weights.kept):
+def _completed(trail: Trail, last: Equation, softmax: Softmax, value: Value, keys: str) -> Match:
+    """Finds the queries and keys behind a softmax, and checks that attention can take them."""
+    scores, node = _scores_behind(trail, softmax.logits)
+    if not set(softmax.summed) <= set(softmax.kept):
         raise NotFusedError("its softmax sums over other keys than its mask leaves")
-    node = _masked(summed, -math.inf, node)
+    node = _masked(softmax.summed, -math.inf, node)
+    result = labelled(last.outvars[0], signature_of(last).output)
     first, signature = trail.producer(scores), signature_of(trail.producer(scores))
     letters = dict(zip(signature.output, scores.axes, strict=True))
     factors = (
@@ -246,13 +226,15 @@ def _completed(
         raise NotFusedError(f"it gives {result.dtype}")
     precisions = first.params["precision"], last.params["precision"]
     between = _between(trail.graph, first, last)
-    conditions = (x.value for each in (weights.kept, *masks_in(node)) for x in each)
-    if any(trail.graph.producer(x.atom) in between for x in (value, *arrays_in(node), *conditions)):
+    conditions = (x.value for each in (softmax.kept, *logits.masks_in(node)) for x in each)
+    read = value, *logits.arrays_in(node), *conditions
+    if any(trail.graph.producer(x.atom) in between for x in read):
         raise NotFusedError("its logits are used elsewhere")
-    return Match(query, key, value, result, keys, node, weights, precisions, between)
+    return Match(query, key, value, result, keys, node, softmax, precisions, between)
 
 
 def _between(graph: Graph, first: Equation, last: Equation) -> tuple[Equation, ...]:
+    """Lists `first` and all that depends on it, up to `last`. Nothing else may need those."""
     found, pending = {first: None}, [first]
     while pending:
         for reader in (x for result in pending.pop().outvars for x in graph.readers(result)):

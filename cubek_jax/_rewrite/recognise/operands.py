@@ -1,4 +1,4 @@
-"""A pattern's arrays and masks, in the forms that attention takes."""
+"""Arranges the arrays and masks of a match in the forms that attention takes."""
 
 import functools
 import operator
@@ -8,23 +8,69 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from cubek_jax import masks
+from cubek_jax._core import extent
 from cubek_jax._rewrite.graph import Atom, is_variable
-from cubek_jax._rewrite.recognise.axes import Axes
 from cubek_jax._rewrite.recognise.conditions import Condition, as_mask, as_segments
+from cubek_jax._rewrite.recognise.matching import Match, NotFusedError
 from cubek_jax._rewrite.recognise.values import Trail, Value
+from cubek_jax._rewrite.views import UNIT
+from cubek_jax._runtime.frontend.arguments import broadcast, conform, spec_of
 
 _WORD = 32
 
 
+class Axes:
+    """Each of attention's axes is a group of the pattern's letters, and may be empty."""
+
+    def __init__(self, match: Match, conditions: Sequence[Condition]) -> None:
+        """If several axes could be the queries, one that a condition varies along is chosen."""
+        query, key, self._result = match.query, match.key, match.result
+        self.sizes = {
+            c: n
+            for x in (query, key, match.value, match.result)
+            for c, n in zip(x.axes, x.atom.aval.shape, strict=True)
+        }
+        outer = [c for c in query.axes if c in match.result.letters]
+        shared, free = ([c for c in outer if (c in key.axes) == x] for x in (True, False))
+        masked = "".join(x.value.axes for x in conditions)
+        self.queries = max(free, key=lambda c: (c in masked, self.sizes[c]), default="")
+        self.keys, self.group = match.keys, "".join(c for c in free if c != self.queries)
+        batch = len(shared) if outer[:1] == shared else len(shared) - 1
+        self.batch, self.key_heads = "".join(shared[:batch]), "".join(shared[batch:])
+        self.heads, self.sides = self.key_heads + self.group, (self.queries, self.keys)
+
+    def require_mergeable(self, values: Sequence[Value]) -> None:
+        """Axes that are merged into one can keep only the sharding of the first."""
+        later = self.batch[1:] + self.heads[1:]
+        for x in *values, self._result:
+            splits = zip(x.axes, spec_of(x.atom.aval), strict=False)
+            if any(entry and c in later for c, entry in splits):
+                raise NotFusedError("an inner one of its batch or head axes is split over devices")
+
+    def count(self, letters: str) -> int:
+        return extent(letters, self.sizes)
+
+    def dim(self, x: Value) -> str:
+        return "".join(x.letters - {*self.batch, *self.heads, *self.sides})
+
+    def as_result(self, out: jax.Array) -> jax.Array:
+        """Gives attention's output the type of the pattern's result."""
+        order = self.batch + self.queries + self.heads + self.dim(self._result)
+        out = out.reshape([self.sizes[c] for c in order])
+        out = out.transpose([order.index(c) for c in self._result.axes.replace(UNIT, "")])
+        return conform(out, self._result.atom.aval)
+
+
 class Forms:
-    """Which conditions are mask objects, and which one is segment ids. The others are arrays."""
+    """Sorts conditions into mask objects, at most one pair of segment ids, and plain arrays."""
 
     def __init__(self, trail: Trail, axes: Axes, conditions: Iterable[Condition]) -> None:
         self.masks: dict[Condition, masks.Mask] = {}
         self.segments: dict[Condition, list[Value]] = {}
-        self.values: list[Value] = []  # All that they are read from.
+        self.values: list[Value] = []  # The conditions are computed from these.
         for x in dict.fromkeys(conditions):
             ids = not self.segments and as_segments(trail, x, axes.sides)
             if mask := as_mask(trail, x, axes.sides):
@@ -38,7 +84,7 @@ class Forms:
 
 @dataclass(frozen=True)
 class Operands:
-    """It holds the arrays of one trace, so nothing that outlives the trace may keep it."""
+    """Holds the arrays of one trace, so nothing that outlives the trace may keep this object."""
 
     axes: Axes
     forms: Forms
@@ -48,7 +94,13 @@ class Operands:
         return self.arrays[x.atom] if is_variable(x.atom) else jnp.asarray(x.atom.val, x.dtype)
 
     def arranged(self, x: Value, *groups: str) -> jax.Array:
-        return self.axes.arranged(self.array(x), x, *groups)
+        """Gives `x`'s array an axis for each group of letters, of size 1 if it has none of them."""
+        array = lax.squeeze(self.array(x), [at for at, c in enumerate(x.axes) if c == UNIT])
+        present = [group if x.letters & set(group) else "" for group in groups]
+        every = "".join(present)
+        shape = tuple(self.axes.sizes[c] for c in every)
+        array = broadcast(array, x.axes.replace(UNIT, ""), every, shape)
+        return array.reshape(list(map(self.axes.count, present)))
 
     def per_logit(self, x: Value) -> jax.Array:
         return self.arranged(x, self.axes.batch, self.axes.heads, *self.axes.sides)
@@ -58,7 +110,7 @@ class Operands:
         return _element(self.per_logit(x), at)
 
     def holds(self, conditions: Sequence[Condition], at: Sequence[jax.Array]) -> jax.Array:
-        """Whether the conditions all hold at a score function's four indices."""
+        """Says whether the conditions all hold at a score function's four indices."""
 
         def one(x: Condition) -> jax.Array:
             if x in self.forms.masks:
@@ -70,13 +122,13 @@ class Operands:
         return functools.reduce(operator.and_, map(one, conditions))
 
     def as_array(self, conditions: Sequence[Condition]) -> Any:
-        """Where the conditions all hold, or None if there are none."""
+        """Returns an array of where the conditions all hold, or None if there are none."""
         holds = [self.per_logit(x).astype(bool) for x, _ in conditions]
         holds = [~x if each.is_negated else x for x, each in zip(holds, conditions, strict=True)]
         return functools.reduce(operator.and_, holds) if holds else None
 
     def hiding(self, conditions: Sequence[Condition]) -> dict[str, Any]:
-        """Attention's arguments that hide a key unless the conditions all hold."""
+        """Returns the arguments that make attention hide a key unless the conditions all hold."""
         axes, forms = self.axes, self.forms
         objects = [forms.masks[x] for x in conditions if x in forms.masks]
         dense = [x for x in conditions if x not in forms.masks and x not in forms.segments]

@@ -1,4 +1,4 @@
-"""The call of fused attention that means what a matched pattern does.
+"""Builds the call of fused attention that computes what a user's equations did.
 
 A mask lowers a logit, where attention's masks remove the key. The two agree in a row whose
 logsumexp is far above every lowered logit. Where that cannot be shown beforehand, the program
@@ -22,21 +22,21 @@ from cubek_jax._ops.attention.api import attend
 from cubek_jax._ops.attention.arguments import parse_parts
 from cubek_jax._rewrite.graph import is_variable
 from cubek_jax._rewrite.recognise import logits
-from cubek_jax._rewrite.recognise.axes import Axes
+from cubek_jax._rewrite.recognise.conditions import Visible
 from cubek_jax._rewrite.recognise.logits import Interval, Node, Scores
 from cubek_jax._rewrite.recognise.matching import Match, NotFusedError
-from cubek_jax._rewrite.recognise.operands import Forms, Operands
+from cubek_jax._rewrite.recognise.operands import Axes, Forms, Operands
 from cubek_jax._rewrite.recognise.values import CAST, Trail, Value
 from cubek_jax._runtime.notes import noted
 
 _HIGHEST_FILL = -1000  # A mask that leaves more of an ordinary logit is not worth the check.
 _NO_WEIGHT = 128  # A logit this far under its row's logsumexp has a weight of zero in f32.
-_SHORT_OF_OVERFLOW = 1 - 2**-8  # The share of its dtype's range that a score is taken to keep to.
-_MOST_DROPOUT = 2.0**24  # As a factor on the weights that are kept.
+_SHORT_OF_OVERFLOW = 1 - 2**-8  # A score is assumed to keep to this share of its dtype's range.
+_MOST_DROPOUT = 2.0**24  # Dropout may scale the weights that it keeps by at most this.
 
 
 class Replacement:
-    """Making one raises `NotFusedError` if there is none. Call it on the arrays of `atoms`."""
+    """Runs attention on the arrays of `atoms`. If it cannot, making one raises `NotFusedError`."""
 
     def __init__(self, trail: Trail, match: Match) -> None:
         self.match, self.heads = match, _unwidened(trail, match)
@@ -44,7 +44,12 @@ class Replacement:
         self.masks = [x for x in every if _hides(match.logits, x)]
         self.visible = list(dict.fromkeys(x for each in self.masks for x in each))
         self.shown = logits.without(match.logits, self.masks)
-        self._read_weights()
+        # After the softmax a mask may zero its keys' weights, and dropout any others.
+        self.zeroing = [x for x in match.softmax.kept if x in self.visible]
+        self.kept = [x for x in match.softmax.kept if x not in self.visible]
+        factor = match.softmax.factor
+        if not (1 < factor <= _MOST_DROPOUT if self.kept else factor == 1):
+            raise NotFusedError("its weights are changed after the softmax, and not by dropout")
         conditions = [*self.visible, *(x for each in every for x in each)]
         self.axes = Axes(match, conditions)
         self.forms = Forms(trail, self.axes, conditions)
@@ -58,15 +63,6 @@ class Replacement:
         named = dict(zip(self.atoms, vary_alike(*arrays), strict=True))
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return self.axes.as_result(self._attend(Operands(self.axes, self.forms, named)))
-
-    def _read_weights(self) -> None:
-        """After the softmax a mask may zero its keys' weights, and dropout any others."""
-        kept, factor = self.match.weights
-        self.zeroing = [x for x in kept if x in self.visible]
-        self.kept = [x for x in kept if x not in self.visible]
-        if not (1 < factor <= _MOST_DROPOUT if self.kept else factor == 1):
-            raise NotFusedError("its weights are changed after the softmax, and not by dropout")
-        self.rate = 1 - 1 / factor
 
     def _attend(self, given: Operands) -> jax.Array:
         heads = self._arranged_heads(given)
@@ -104,9 +100,9 @@ class Replacement:
 
     @property
     def _weighs_only_fills(self) -> bool:
-        """Whether no score, bias or dropout reaches the weights of a row that sees nothing."""
+        """Says whether no score, bias or dropout reaches the weights of a row that sees nothing."""
         parts = (x for mask in self.masks for x in logits.nodes(self.match.logits, mask))
-        return not (self.match.weights.kept or any(isinstance(x, Scores | Value) for x in parts))
+        return not (self.match.softmax.kept or any(isinstance(x, Scores | Value) for x in parts))
 
     def _mean(self, value: jax.Array) -> jax.Array:
         mean = (value.astype(jnp.float32) / value.shape[1]).sum(1, keepdims=True)
@@ -134,7 +130,7 @@ class Replacement:
         zeroes: bool = False,
         **hiding: Any,
     ) -> tuple[jax.Array, jax.Array]:
-        """The output and the logsumexp of attention with these logits.
+        """Returns the output and the logsumexp of attention with these logits.
 
         With `zeroes`, each key has a twin whose value is zero. A query sees the twin in place of a
         key whose weight is zeroed, since that key still counts in the softmax's sum.
@@ -172,7 +168,7 @@ class Replacement:
             score_mod=None if node is scores else replayed,
             precision="highest" if precise else "default",
             kept=kept,
-            dropout_rate=self.rate,
+            dropout_rate=1 - 1 / self.match.softmax.factor,
             is_causal=False,
             statistics=1,
             **hiding,
@@ -190,7 +186,7 @@ class Replacement:
 
 
 def _unwidened(trail: Trail, match: Match) -> Sequence[Value]:
-    """The query, key and value before they were widened, if all had the result's 16-bit dtype."""
+    """Returns the query, key and value before any cast, if all had the result's 16-bit dtype."""
     given = match.query, match.key, match.value
     narrow = [
         y[0] if name == CAST and x.dtype == jnp.float32 else x
@@ -203,8 +199,8 @@ def _unwidened(trail: Trail, match: Match) -> Sequence[Value]:
     return narrow if is_narrow and narrow[0].dtype.name in HALVES else given
 
 
-def _hides(node: Node, mask: logits.Visible) -> bool:
-    """Whether the mask alone would hide its keys, if the scores and every array held ones."""
+def _hides(node: Node, mask: Visible) -> bool:
+    """Says whether the mask alone would hide its keys, if the scores and every array held ones."""
     alone = logits.without(node, [x for x in logits.masks_in(node) if x != mask])
     return logits.bounds(alone, lambda _: (1, 1), mask)[1] <= _HIGHEST_FILL
 
@@ -230,7 +226,7 @@ def _measured(given: Operands, heads: Sequence[jax.Array], leaf: Scores | Value)
 
 @jax.custom_batching.custom_vmap
 def _all(x: jax.Array) -> jax.Array:
-    """It gives one answer for all of a `vmap`'s examples, or `cond` would run both branches."""
+    """Gives one answer for all of a `vmap`'s examples, or `cond` would run both branches."""
     return x.all()
 
 

@@ -1,7 +1,7 @@
 """Follows a jaxpr's arrays back through views, with a letter for each axis."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,8 @@ _WHOLE = 2**31  # An integer under this size is folded, since a float then holds
 
 
 class Value(NamedTuple):
+    """A value is an array with a letter for each axis, or `UNIT` for one of size 1."""
+
     atom: Atom
     axes: str
 
@@ -81,19 +83,15 @@ class Trail:
 
     def constant(self, value: Value) -> float | None:
         """Returns the one number that fills `value`, if that is known."""
-        return self._number(value.atom)
-
-    def _number(self, atom: Atom) -> float | None:
+        atom = value.atom
         if is_variable(atom) and atom in self._numbers:
             return self._numbers[atom]
         array = self.known(atom) if all(n == 1 for n in atom.aval.shape) else None
         return None if array is None else _as_number(array.item(), atom.aval.dtype)
 
     def _folded(self, equation: Equation) -> float | None:
-        name = equation.primitive.name
-        if name in _VIEWS:
-            return self._number(equation.invars[0])
-        return fold(equation, list(map(self._number, equation.invars))) if name in _FOLDED else None
+        numbers = (self.constant(Value(x, "")) for x in equation.invars)
+        return next(numbers) if equation.primitive.name in _VIEWS else fold(equation, numbers)
 
     def known(self, atom: Atom) -> np.ndarray | None:
         """Returns the array itself, if the function closed over it and it is not traced."""
@@ -105,11 +103,11 @@ class Trail:
         return np.asarray(jax.device_get(array)) if is_plain and is_here else None
 
 
-def fold(equation: Equation, numbers: Sequence[float | None]) -> float | None:
+def fold(equation: Equation, operands: Iterable[float | None]) -> float | None:
     """Computes an elementwise equation on these numbers, if XLA is sure to get the same."""
-    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
-    if name not in _FOLDED or None in numbers:
+    if (name := equation.primitive.name) not in _FOLDED or None in (numbers := list(operands)):
         return None
+    dtype = equation.outvars[0].aval.dtype
     if name in ("div", "pow") and not jnp.issubdtype(dtype, jnp.floating):
         return None
     if name == "not" and dtype != np.bool_:

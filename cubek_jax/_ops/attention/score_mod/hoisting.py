@@ -33,14 +33,14 @@ _RANK = 4  # The logits are [batch, heads, queries, keys].
 
 
 class _Dependence(NamedTuple):
-    """How a step depends on the score function's arguments."""
+    """Says how a step depends on the score function's arguments."""
 
     arguments: frozenset[str]
     drift: int | None  # The step gains this when q and kv both gain 1. None means that it varies.
 
     @property
     def side(self) -> str | None:
-        """The axis that the step is a vector along. It is "" for a scalar, None for a matrix."""
+        """Names the axis that the step is a vector along: "" for a scalar, None for a matrix."""
         if "score" in self.arguments:
             return None
         if {"q", "kv"} <= self.arguments:
@@ -133,19 +133,17 @@ def _dependences(steps: Sequence[Step]) -> list[_Dependence]:
             found.append(_Dependence(frozenset([step.value]), int(step.value in ("q", "kv"))))
         else:
             arguments = frozenset[str]().union(*(found[x].arguments for x in step.inputs))
-            drift = _drift(
-                step, [steps[x] for x in step.inputs], [found[x].drift for x in step.inputs]
-            )
-            found.append(_Dependence(arguments, drift))
+            found.append(_Dependence(arguments, _drift(step, steps, found)))
     return found
 
 
-def _drift(step: Step, inputs: Sequence[Step], drifts: Sequence[Any]) -> int | None:
+def _drift(step: Step, steps: Sequence[Step], found: Sequence[_Dependence]) -> int | None:
+    drifts: list[Any] = [found[x].drift for x in step.inputs]
     if None in drifts:
         return None
     if not any(drifts):
         return 0
-    if any(x.dtype != np.int32 for x in inputs):
+    if any(steps[x].dtype != np.int32 for x in step.inputs):
         return None
     if step.op in ("add", "sub", "neg"):
         return sum(drifts[:-1]) + (drifts[-1] if step.op == "add" else -drifts[-1])
@@ -186,25 +184,19 @@ class _Split:
     ) -> dict[str, jax.Array]:
         """Computes the terms, as `[batch, heads, queries, keys or diagonals]`, and the tables."""
         batch, head, q, kv = indices_of(sizes, offset)
-        given: dict[Any, Any] = {
-            n: lax.expand_dims(x, range(_RANK)) for n, x in closed_over.items()
-        }
-        given |= {"batch": batch, "head": head}
+        given: dict[Any, Any] = {"batch": batch, "head": head}
+        given |= {n: lax.expand_dims(x, range(_RANK)) for n, x in closed_over.items()}
         # The first query meets every diagonal, if the keys go on to the left.
-        diagonals = (
-            lax.broadcasted_iota(jnp.int32, (1, 1, 1, _diagonals(sizes)), 3) + 1 - sizes["t"]
-        )
+        count = jax.core.max_dim(sizes["t"] + sizes["s"] - 1, 0)
+        diagonals = lax.broadcasted_iota(jnp.int32, (1, 1, 1, count), 3) + 1 - sizes["t"]
         along_sides = evaluator(self.steps, given | {"q": q, "kv": kv}, _RANK)
         along_diagonals = evaluator(self.steps, given | {"q": q[:, :, :1], "kv": diagonals}, _RANK)
 
         def stored(number: int, dtype: Any) -> jax.Array:
             is_diagonal = self.dependences[number].side == DIAGONALS
-            x = (along_diagonals if is_diagonal else along_sides)(number)
-            return x.astype(dtype)
+            return (along_diagonals if is_diagonal else along_sides)(number).astype(dtype)
 
-        terms = {
-            name: stored(number, self._term_dtype(number)) for name, number in self.terms.items()
-        }
+        terms = {name: stored(x, self._term_dtype(x)) for name, x in self.terms.items()}
         return terms | {
             name: jnp.concatenate([stored(x, self._dtypes[name]).ravel() for x in numbers])
             for name, numbers in self.tables.items()
@@ -255,7 +247,3 @@ def _holding(stored: Any, dtype: Any) -> Any:
     if dtype.itemsize <= 4:
         return stored
     return np.promote_types(stored, dtype) if table_for(dtype) == "floats" else np.dtype(np.int64)
-
-
-def _diagonals(sizes: Sizes) -> int:
-    return jax.core.max_dim(sizes["t"] + sizes["s"] - 1, 0)

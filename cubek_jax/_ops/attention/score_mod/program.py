@@ -1,4 +1,4 @@
-"""The program of a `score_mod`, as attention's problem holds it."""
+"""Defines the program of a `score_mod`, as attention's problem holds it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ TABLES = {"floats": "Z", "integers": "Y"}
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ScoreProgram(Program):
-    """The part of a score function that must be computed for every logit.
+    """This is the part of a score function that must be computed for every logit.
 
     Its inputs are the score, the tables, and *terms*: vectors along the queries, the keys or the
     diagonals, which XLA computes beforehand. Its results are the logit, and then the logit's
@@ -31,26 +31,17 @@ class ScoreProgram(Program):
         """Returns the step that is the logit's derivative by this input."""
         return self.results[1 + self.wrt.index(name)]
 
-    def has_constant_slope(self, name: str) -> bool:
-        return self.steps[self.slope(name)].op == "constant"
-
     @property
     def only_adds(self) -> bool:
-        """Whether the logit is the score plus something that does not depend on the score."""
-        reading, adding = set(), set()  # The steps that depend on the score, and those that add.
-        for number, step in enumerate(self.steps[: self.logit + 1]):
-            moving = [x for x in step.inputs if x in reading]
+        """Says whether the logit is the score plus something that does not depend on the score."""
+        is_sum: dict[int, bool] = {}  # It has an entry for each step that depends on the score.
+        for number, step in enumerate(self.steps):
             if step.op == "input" and step.value == "score":
-                is_sum = True
-            elif not moving:
-                continue
-            else:
+                is_sum[number] = True
+            elif moving := [x for x in step.inputs if x in is_sum]:
                 is_added = step.op == "add" or (step.op == "sub" and moving[0] == step.inputs[0])
-                is_sum = is_added and len(moving) == 1 and moving[0] in adding
-            reading.add(number)
-            if is_sum:
-                adding.add(number)
-        return self.logit in adding
+                is_sum[number] = is_added and len(moving) == 1 and is_sum[moving[0]]
+        return is_sum.get(self.logit, False)
 
 
 def table_for(dtype: Any) -> str:
