@@ -11,7 +11,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._cli import bench, check
-from cubek_jax._cli.cases.case import MODEL_PREFIX, MOSAIC, OURS, STEP_SUFFIX, XLA, CheckCase
+from cubek_jax._cli.cases.case import MODEL_PREFIX, MOSAIC, OURS, PEERS, STEP_SUFFIX, XLA, CheckCase
 from cubek_jax._cli.cases.catalog import check_cases
 from cubek_jax._cli.main import main
 from cubek_jax._cli.output import UsageError
@@ -154,6 +154,13 @@ def test_the_report_has_losses_failures_and_plots(tmp_path):
     for plot in "speedup", "ceiling":
         assert f"(my%20times-{plot}.svg)" in text
         assert "loses" in (tmp_path / f"my times-{plot}.svg").read_text()
+
+
+def test_the_plot_shows_every_peer_even_if_a_case_lacks_some(tmp_path):
+    rows = [timed("all", dict.fromkeys((OURS, *PEERS), 1.0), 1), timed("one", {OURS: 1, XLA: 2}, 1)]
+    bench.report_all([], ["all", "one"], rows, "a mock", None, tmp_path / "times.md")
+    plot = (tmp_path / "times-speedup.svg").read_text()
+    assert [peer for peer in PEERS if peer not in plot] == []
 
 
 def test_a_report_without_matplotlib_names_the_command(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Shows the benchmark's results: on the terminal, and as Markdown with plots."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,7 +31,7 @@ def summary(row: Row) -> str:
 
 
 def write_markdown(report: dict[str, Any], path: Path, *, with_plots: bool) -> None:
-    """The plots go beside `path`, under its name."""
+    """Writes the report to `path`, and its plots to SVG files beside it."""
     headings = _headings(report)
     rows = [headings, ["---"] + ["--:"] * (len(headings) - 1)]
     rows += [_cells(report, row) for row in report["cases"]]
@@ -55,9 +56,8 @@ def _plot(
     from matplotlib.figure import Figure  # It is an optional dependency.
 
     axes = (figure := Figure(figsize=(7, 1 + len(names) / 5))).subplots()
-    for (label, values), marker in zip(series.items(), "osD^", strict=False):
-        points = [float("nan") if x is None else x for x in values]
-        axes.plot(points, range(len(names)), marker, label=label)
+    for (label, values), marker in zip(series.items(), itertools.cycle("osD^v")):
+        axes.plot(values, range(len(names)), marker, label=label)
     axes.axvline(1, color="black", linewidth=1)
     if is_log:
         axes.set_xscale("log", base=2)
