@@ -1,4 +1,4 @@
-"""Tools that compile a function for a GPU, or emulate its kernels, on a machine that has none."""
+"""Compiles a function for a GPU, or emulates its kernels, on a machine that has none."""
 
 import numbers
 import re
@@ -8,26 +8,26 @@ from typing import Any
 
 import jax
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from cubek_jax._arch import Device, device_named
 from cubek_jax._compat.lowering import without_compilation_cache
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.compiler import absent_gpu, ptx
-from cubek_jax._runtime.compiler.absent_gpu import (
-    CompilerUnavailableError as CompilerUnavailableError,
-)
+from cubek_jax._runtime.compiler.absent_gpu import CompilerUnavailableError
 from cubek_jax._runtime.compiler.one_architecture import KERNEL_TARGET
 from cubek_jax._runtime.execution.executors import Emulate
+from cubek_jax._runtime.hlo.alignment import find
 
 __all__ = ["CompileReport", "CompilerUnavailableError", "KernelReport", "compile_for", "emulate"]
 
-# A call that XLA knows, and compiles nothing for. It stands in for the kernels.
+# XLA knows this call and compiles nothing for it, so it can stand in for the kernels.
 _STAND_IN_TARGET = "cu_lu_pivots_to_permutation"
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelReport:
-    """What the compiler made of one Mosaic GPU kernel.
+    """Describes one compiled Mosaic GPU kernel.
 
     Attributes:
         name: Its name, as a profile shows it.
@@ -48,7 +48,7 @@ class KernelReport:
 
 @dataclass(frozen=True, kw_only=True)
 class CompileReport:
-    """What `compile_for` returns.
+    """Describes a function that `compile_for` has compiled.
 
     Attributes:
         hlo: The optimised HLO, without the kernels' serialised bodies.
@@ -168,23 +168,15 @@ def _set_kernels_aside(module: Any) -> dict[str, dict[str, Any]]:
     first would fix this process's architecture, for a real GPU's kernels too.
     """
     calls = {}
-
-    def visit(operation: Any) -> Any:
-        attributes = operation.attributes
-        if (
-            "call_target_name" in attributes
-            and attributes["call_target_name"].value == KERNEL_TARGET
-        ):
-            config = {entry.name: entry.attr for entry in attributes["mhlo.backend_config"]}
+    for call in find(module, stablehlo.CustomCallOp):
+        if call.call_target_name.value == KERNEL_TARGET:
+            config = {entry.name: entry.attr for entry in call.attributes["mhlo.backend_config"]}
             digest = config["kernel_hash"].value_bytes.hex()
-            calls[digest] = ptx.call_attributes(operation)
-            config |= {"kernel_hash": ir.StringAttr.get(digest)}
-            attributes["call_target_name"] = ir.StringAttr.get(_STAND_IN_TARGET)
-            attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
-        return ir.WalkResult.ADVANCE
-
-    with module.context:
-        module.operation.walk(visit)
+            calls[digest] = ptx.call_attributes(call)
+            with module.context:
+                config["kernel_hash"] = ir.StringAttr.get(digest)
+                call.attributes["call_target_name"] = ir.StringAttr.get(_STAND_IN_TARGET)
+                call.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
     return calls
 
 

@@ -1,4 +1,4 @@
-"""Prints what the hot kernels execute in the emulator, beside JAX's own. Counts, and no times.
+"""Counts what our main kernels execute in the emulator, beside JAX's own. It times nothing.
 
     JAX_PLATFORMS=cpu python scripts/count_kernels.py
 
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     shapes: list[tuple[int, ...]]
     flops: float
     steps: float
-    skipped: int = 0  # The forward kernel, before a backward pass.
+    skipped: int = 0  # A backward case leaves out its first launch, the forward kernel.
 
 
 def cases() -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""Usage: has_packages.py GROUP BACKEND. Exits with 0 if this Python can run that group as it is."""
+"""`has_packages.py GROUP BACKEND` exits with 0 if this Python has what that group needs."""
 
 import os
 import re

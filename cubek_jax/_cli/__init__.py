@@ -1,1 +1,1 @@
-"""The `cubek-jax` command."""
+"""This package is the `cubek-jax` command."""

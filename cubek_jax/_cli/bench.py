@@ -71,7 +71,7 @@ def _measure(cases: Cases, name: str, jobs: int) -> dict[str, Any]:
 
 
 def _holds_too_much(memory: Mapping[str, int], jobs: int) -> bool:
-    """JAX never gives memory back. Its limit is 3/4 of the GPU, so the others must fit in 1/4."""
+    """JAX never frees memory and may take 3/4 of the GPU, so idle workers must fit in the rest."""
     return memory.get("pool_bytes", math.inf) * (jobs - 1) > memory.get("bytes_limit", 0) / 3
 
 

@@ -104,10 +104,11 @@ def _check(
         exact = _compile(reference, *wide)
     rounded = _compile(reference, *arrays) if case.rounds_on_the_way else None
     try:
-        # The first run's results are kept while the kernels run again.
-        memory.require_room(_bytes_of_a_call(kernels) + memory.nbytes(kernels.out_info))
-        for each in filter(None, (exact, rounded)):
-            memory.require_room(_bytes_of_a_call(each))
+        for each in filter(None, (kernels, exact, rounded)):
+            # The first run's results are kept while the kernels run again.
+            kept = memory.nbytes(kernels.out_info) if each is kernels else 0
+            arguments = each.memory_analysis().argument_size_in_bytes
+            memory.require_room(kept + arguments + memory.working_bytes(each))
     except memory.TooLargeError as error:
         return {"skipped": str(error)}
     with worker.gpu_turn() if on_gpu else contextlib.nullcontext():
@@ -120,10 +121,6 @@ def _check(
 
 def _compile(function: Any, *arguments: Any) -> Any:
     return function.lower(*arguments).compile(runs.WITHOUT_AUTOTUNING)
-
-
-def _bytes_of_a_call(compiled: Any) -> int:
-    return compiled.memory_analysis().argument_size_in_bytes + memory.working_bytes(compiled)
 
 
 def _run_kernels(kernels: Any, arrays: Sequence[np.ndarray], compare: Any) -> list[np.ndarray]:
@@ -145,7 +142,7 @@ def _have_same_bits(these: Sequence[jax.Array], those: Sequence[jax.Array]) -> j
 
 
 def require_same_bits[T](run: Callable[[], T], compare: Any = _have_same_bits) -> T:
-    """A race that the values hide shows as a result that changes from run to run."""
+    """Calls `run` many times, since a race may show only as bits that change between runs."""
     first = run()
     for number in range(2, _REPEATS + 1):
         if not compare(run(), first):

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from cubek_jax._cli import bench, check, output, plan, plan_arguments, tune
-from cubek_jax._cli.arguments import add_device, positive_integer, seconds
+from cubek_jax._cli import bench, check, output, plan, tune
+from cubek_jax._cli.arguments import PLAN_HELP, add_device, positive_integer, seconds
 from cubek_jax._cli.pool import runs
 from cubek_jax._core import ITEMSIZE
 
@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = plan_arguments.HELP
+    parser.epilog = PLAN_HELP
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     flag, names = parser.add_argument, plan.operations()
     flag("operation", choices=[*names, *plan.ALIASES], metavar="OPERATION", help="%(choices)s")

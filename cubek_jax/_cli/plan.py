@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import Device, device_named
-from cubek_jax._cli import plan_arguments
+from cubek_jax._cli import arguments
 from cubek_jax._cli.output import UsageError, say
 from cubek_jax._runtime.execution.executors import EXECUTORS
 from cubek_jax._runtime.placement import Placement
@@ -38,12 +38,12 @@ def main(
     gradients: bool = False,
     **keywords: Any,
 ) -> int:
-    """Takes the command's flags. Those that it does not name describe the call."""
+    """Plans one call. `keywords` holds the flags that describe it, such as `--axis`."""
     if op and operation not in ("reduce", "softmax"):
         raise UsageError("--op goes with `plan reduce` and `plan softmax`.")
     name, gpu = op or ALIASES.get(operation, operation), device_named(device)
     try:
-        positional = plan_arguments.parse(name, words, dtype, keywords)
+        positional = arguments.of_call(name, words, dtype, keywords)
         with ck.implementation("auto"):
             calls = _traced(getattr(ck, name), (positional, keywords), gradients, gpu)
     except (ValueError, TypeError, IndexError, NotImplementedError, ArgumentTypeError) as error:
@@ -56,9 +56,9 @@ def main(
     return 0
 
 
-def _traced(function: Any, arguments: Any, gradients: bool, device: Device) -> list[_explain.Call]:
-    """Traces `function`, with a tracer in place of each `ShapeDtypeStruct` in `arguments`."""
-    leaves, tree = jax.tree.flatten(arguments)
+def _traced(function: Any, inputs: Any, gradients: bool, device: Device) -> list[_explain.Call]:
+    """Traces `function`, with a tracer in place of each `ShapeDtypeStruct` in `inputs`."""
+    leaves, tree = jax.tree.flatten(inputs)
     arrays = {at: x for at, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
 
     def run(tracers: dict[int, jax.Array]) -> Any:

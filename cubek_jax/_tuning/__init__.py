@@ -1,1 +1,1 @@
-"""Timing blueprints on a GPU, and keeping the winners."""
+"""This package times blueprints on a GPU, and stores the fastest."""

@@ -1,10 +1,11 @@
-"""`ck.autotune` and `ck.Tuning`."""
+"""Defines `ck.autotune`, and the `ck.Tuning` that it returns."""
 
 import contextlib
 import contextvars
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,15 +27,15 @@ _entered: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars
 )
 
 
+@dataclass(repr=False, unsafe_hash=True)
 class Tuning:
-    """Timed blueprints, from `ck.autotune` or `Tuning.load`. `Tuning()` holds none.
+    """Holds the fastest blueprints that `ck.autotune` found. `Tuning()` is empty.
 
-    Calls that are traced inside `with tuning:` use them, unless forced, and it is part of `jit`'s
-    cache key. `a | b` holds both's, with `b`'s where they differ. `len` counts them.
+    Calls that are traced inside `with tuning:` use them unless forced, and `jit` traces again for
+    another tuning. `a | b` merges two, and `b` wins where they differ. `len` counts tuned calls.
     """
 
-    def __init__(self) -> None:
-        self._table = Table()
+    _table: Table = field(default=Table(), init=False)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -73,12 +74,6 @@ class Tuning:
 
     def __len__(self) -> int:
         return len(self._table.entries)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tuning) and self._table == other._table
-
-    def __hash__(self) -> int:
-        return hash(self._table)
 
     def __repr__(self) -> str:
         return f"<Tuning of {len(self)} calls>"
@@ -121,25 +116,21 @@ def autotune(
 def tune(
     search: Search, fn: Any, args: Any, *, progress: bool = False, keeps_losers: bool = False
 ) -> Tuning:
-    from rich.console import Console  # Not at the top, where every import would pay for them.
+    from rich.console import Console  # At the top, these would slow every import of cubek_jax.
     from rich.progress import track
 
     calls = search.tunable(_explain.calls_of(fn, args, Target(search.device, assumes_tuning=True)))
+    bar: Any = {"console": Console(stderr=True), "disable": not progress}
     entries: list[Entry] = []
     with jax.set_mesh(None):  # Candidates run on one device, whatever mesh `fn` was traced under.
         if jax.process_index() == 0:
-            bar: Any = {
-                "total": len(calls),
-                "console": Console(stderr=True),
-                "disable": not progress,
-            }
-            found = track(search.entries(calls), "Tuning", **bar)
+            found = track(search.entries(calls), "Tuning", len(calls), **bar)
             entries = [each if keeps_losers else each._replace(candidates=()) for each in found]
         return Tuning._of(_of_first_process(Table.of(entries)).entries)
 
 
 def _of_first_process(table: Table) -> Table:
-    """Processes that chose differently would compile different programs."""
+    """Gives every process the first one's table, so that all compile the same program."""
     if jax.process_count() == 1:
         return table
     data = np.frombuffer(storage.encode(table), np.uint8)

@@ -1,4 +1,4 @@
-"""The legal blueprints for one call, from its selector and from around the selector's choice."""
+"""Lists a call's legal blueprints: those that its selector scored, and some near its choice."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _COUNTS = "splits", "loads", "pipeline_depth"
 
 
 class Candidates(NamedTuple):
-    estimated: list[Timing]  # The selector's choice, then the rest by their estimates.
+    estimated: list[Timing]  # The selector's choice is first, and the rest are fastest first.
     refusals: list[str]
 
 

@@ -1,4 +1,4 @@
-"""Whether some work fits in the local GPU's memory."""
+"""Checks that some work fits in the local GPU's memory."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ def nbytes(arrays: Any) -> int:
 
 
 def working_bytes(compiled: Any) -> int:
-    """What one call needs beside its arguments."""
+    """Returns the memory that one call needs beside its arguments."""
     analysis = compiled.memory_analysis()
     return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
 

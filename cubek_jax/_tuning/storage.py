@@ -1,4 +1,4 @@
-"""The tuning file: JSON with a format name and a version. Reading it runs nothing from it."""
+"""Reads and writes the tuning file, which is versioned JSON. Reading it runs no code from it."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ _NESTED: dict[str, Any] = {"tiling": lambda x: TilingScheme(**x), "tile_matmul":
 
 
 def save(table: Table, path: Path) -> None:
-    """Readers see the old file or the new one, and never a part."""
+    """Replaces the file in one step, so that a reader never sees part of it."""
     path = path.resolve()
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -48,7 +48,7 @@ def load(path: Path) -> Table:
 
 
 def encode(table: Table) -> bytes:
-    """One entry a line, in a fixed order, so that files compare well."""
+    """Writes one entry a line, in a fixed order, so that two files are easy to compare."""
     lines = sorted(json.dumps(_entry_fields(x), default=lambda x: x.value) for x in table.entries)
     entries = ",\n".join(lines)
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{entries}\n]}}\n'.encode()
@@ -86,7 +86,9 @@ def _entry(number: int, fields: Any) -> Entry:
         op, device, layout = (_typed(fields, name, str) for name in ("op", "device", "layout"))
         if op not in kinds:
             raise ValueError(f"op {op!r} is not one of {sorted(kinds)}")
-        sizes, timed_sizes = _sizes(fields, "sizes"), _sizes(fields, "timed_sizes")
+        sizes, timed_sizes = (tuple(_typed(fields, x, list)) for x in ("sizes", "timed_sizes"))
+        if any(type(size) is not int for size in sizes + timed_sizes):
+            raise ValueError(f"sizes must be integers, got {sizes} and {timed_sizes}")
         key = Key(op, device, layout, sizes, AutotuneLevel(fields["level"]))
         winner, *others = (_timing(kinds[op], x) for x in (fields, *fields.get("candidates", ())))
     except KeyError as error:
@@ -102,12 +104,6 @@ def _timing(kind: type, fields: Any) -> Timing:
     if not 0 < (seconds := float(_typed(fields, "seconds", int | float))) < math.inf:
         raise ValueError(f"seconds must be positive and finite, got {seconds}")
     return Timing(blueprint, seconds)
-
-
-def _sizes(fields: Any, name: str) -> tuple[int, ...]:
-    if any(type(size) is not int for size in _typed(fields, name, list)):
-        raise ValueError(f"{name} must be integers, got {fields[name]}")
-    return tuple(fields[name])
 
 
 def _typed(fields: Any, name: str, kind: Any) -> Any:

@@ -46,9 +46,7 @@ def median_seconds(
         return medians(host_timer), error
 
 
-def device_timer(
-    compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch = contextlib.nullcontext
-) -> Sequence[float]:
+def device_timer(compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch) -> list[float]:
     """Returns a call's seconds in each run over the inputs, as the GPU's busy time in CUPTI.
 
     XLA starts a kernel before the last has ended, so a sum of durations would count some twice.
@@ -70,9 +68,7 @@ def device_timer(
     return [_covered(each) / 1e9 / len(input_sets) for each in by_run]
 
 
-def host_timer(
-    compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch = contextlib.nullcontext
-) -> Sequence[float]:
+def host_timer(compiled: Any, input_sets: Sequence[Any], runs: int, watch: Watch) -> list[float]:
     """Returns a call's mean seconds on the host clock. It queues all calls, to hide launches."""
     with watch(runs * _warm_up(compiled, input_sets, watch)):
         start = time.perf_counter()

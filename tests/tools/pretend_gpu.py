@@ -1,4 +1,4 @@
-"""An H100 with only the hardware replaced: its description, a kernel's execution, and CUPTI."""
+"""Pretends that there is an H100, by replacing its description, its kernels and CUPTI."""
 
 import contextlib
 import os
@@ -45,7 +45,7 @@ class Cupti:
             self.events = []
             yield
         (path,) = Path(folder).rglob("*.xplane.pb")
-        if self.is_available:  # Two serialised messages in a row are one, with both's planes.
+        if self.is_available:  # Two serialised messages in a row parse as one with all planes.
             plane = jax.profiler.ProfileData.text_proto_to_serialized_xspace(self._plane())
             path.write_bytes(path.read_bytes() + plane)
 
@@ -65,7 +65,7 @@ class Cupti:
 
 
 CUPTI = Cupti()
-told = []  # What this worker has told its pool.
+told = []  # This worker has sent these messages to its pool.
 
 
 def on_the_host(function, results):
@@ -86,7 +86,7 @@ def is_in_turn():
 
 
 def _kernel(operation, plan, *operands):
-    """Plain JAX's values, in 2 ms divided by the blueprint's splits."""
+    """Returns plain JAX's values, and records 2 ms divided by the blueprint's splits."""
     results = operation.reference(plan.problem, *operands)
     return launch(results, 2 / getattr(plan.blueprint, "splits", 1))
 
@@ -107,7 +107,7 @@ def installed():
 
 
 def serve_on_it(pipe, environment):
-    """In place of `worker.serve`. Any test's process has the variable set already."""
+    """Replaces `worker.serve`. It unsets the variable that every test's process inherits."""
 
     def tell(message, content=None, usual=worker._tell):
         told.append(message)

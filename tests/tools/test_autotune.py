@@ -1,4 +1,4 @@
-"""The search, with an injected timer, and what a tuning does to later calls."""
+"""Tests the search with an injected timer, and what a tuning does to later calls."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""What only hardware can judge."""
+"""Tests what only a real GPU can judge."""
 
 import chex
 import jax

@@ -1,4 +1,4 @@
-"""What `autotune`, `tune`, `bench` and `check` do on a GPU, run on a pretended one."""
+"""Tests what `autotune`, `tune`, `bench` and `check` do on a GPU, with a pretended one."""
 
 import contextlib
 import functools
@@ -36,6 +36,7 @@ from tools import pretend_gpu
 from tools.pretend_gpu import CUPTI, launch, on_the_host
 
 X = like(64, dtype=F32)
+UNWATCHED = contextlib.nullcontext
 A, B = like(200, 512), like(512, 256)
 
 
@@ -75,28 +76,32 @@ def test_the_timers_pass_over_every_set_of_inputs(gpu, runs):
     seen = []
     spy = functools.partial(on_the_host, lambda x: seen.append(int(x)) or x)
     compiled = jax.jit(lambda x: launch(launch(spy(x), 1.0), 0.5)).lower(0).compile()
-    assert timers.device_timer(compiled, [[1], [2]], runs) == pytest.approx([1.5e-3] * runs)
-    assert timers.host_timer(compiled, [[1], [2]], runs)[0] > 0
+    assert timers.device_timer(compiled, [[1], [2]], runs, UNWATCHED) == pytest.approx(
+        [1.5e-3] * runs
+    )
+    assert timers.host_timer(compiled, [[1], [2]], runs, UNWATCHED)[0] > 0
     assert seen == [1, 2] * 2 * (1 + runs)
 
 
 def test_time_is_that_for_which_the_gpu_is_busy(gpu):
     def program(x):
-        x = launch(launch(launch(x, 4.0), 3.0, overlap=2), 0.25, overlap=2)  # 5 ms in all.
+        x = launch(launch(launch(x, 4.0), 3.0, overlap=2), 0.25, overlap=2)  # These take 5 ms.
         x = launch(x, 1.0, overlap=-9, stat="memcpy_details")
         return launch(launch(x, 0.5, stat="Memset_details"), 7.0, stat="memalloc_details")
 
     compiled = jax.jit(program).lower(0).compile()
-    assert timers.device_timer(compiled, [[1], [2]], 2) == pytest.approx([6.5e-3] * 2)
+    assert timers.device_timer(compiled, [[1], [2]], 2, UNWATCHED) == pytest.approx([6.5e-3] * 2)
 
 
 def test_a_profile_that_has_lost_a_kernel_gives_no_time(gpu):
     with pytest.raises(RuntimeError, match="no kernels"):
-        timers.device_timer(jax.jit(jnp.negative).lower(0).compile(), [[1]], 2)
+        timers.device_timer(jax.jit(jnp.negative).lower(0).compile(), [[1]], 2, UNWATCHED)
     calls = itertools.count()
     lossy = functools.partial(on_the_host, lambda x: (next(calls) == 2 or CUPTI.record(1), x)[1])
     with pytest.raises(RuntimeError, match="3 kernels in 2"):
-        timers.device_timer(jax.jit(lambda x: launch(lossy(x), 1)).lower(0).compile(), [[1]], 2)
+        timers.device_timer(
+            jax.jit(lambda x: launch(lossy(x), 1)).lower(0).compile(), [[1]], 2, UNWATCHED
+        )
 
 
 @pytest.mark.parametrize("timer", [timers.device_timer, timers.host_timer])
@@ -213,7 +218,7 @@ def test_every_contender_is_autotuned_and_only_once_the_gpu_is_needed(gpu, monke
     monkeypatch.setattr(jax.stages.Lowered, "compile", spy)
     contenders = {name: [taking(1)] for name in (OURS, XLA, MOSAIC)}
     contest = timing.Contest(BenchCase("copy", (X,), contenders))
-    assert levels == [0]  # What draws the inputs.
+    assert levels == [0]  # Only the function that draws the inputs is compiled so far.
     contest.measure()
     assert levels == [0, None, None, None]
 

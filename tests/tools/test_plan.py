@@ -8,7 +8,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import DEVICES
-from cubek_jax._cli import plan_arguments
+from cubek_jax._cli.arguments import PLAN_HELP
 from cubek_jax._cli.main import main
 
 # Every public function that takes a strategy is an operation.
@@ -86,7 +86,7 @@ def test_the_examples_in_the_help_work(capsys):
         main(["plan", "--help"])
     text = capsys.readouterr().out
     assert all(name in text for name in OPERATIONS)
-    examples = [x for x in map(shlex.split, plan_arguments.HELP.splitlines()) if "cubek-jax" in x]
+    examples = [x for x in map(shlex.split, PLAN_HELP.splitlines()) if "cubek-jax" in x]
     assert [main(example[1:]) for example in examples] == [0, 0, 0]
     assert capsys.readouterr().out.count("choice:") == 3
 

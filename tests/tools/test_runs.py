@@ -1,4 +1,4 @@
-"""Workers, the order of the cases, the results file and the budget."""
+"""Tests the workers, the order of the cases, the results file and the budget."""
 
 import functools
 import math
@@ -37,7 +37,7 @@ def meet_then_take_turns(folder, name, other):
         time.sleep(0.01)
     with worker.gpu_turn():
         (folder / "gpu").mkdir()
-        time.sleep(0.3)  # Longer than a run is given, which neither this nor waiting is.
+        time.sleep(0.3)  # A run's deadline is shorter, but it covers neither this nor the wait.
         (folder / "gpu").rmdir()
     return os.getpid()
 
@@ -184,7 +184,7 @@ def test_the_order_loses_no_case_and_operations_take_turns():
 
 
 def kernels_of(function, *inputs):
-    """Each operation, with each choice of its plan that makes another kernel or another launch."""
+    """Yields each operation, with each choice in its plan that changes the kernel or launch."""
     with ck.implementation("kernel"):
         plans = ck.explain(function, *inputs, device="h100").plans
     for plan in (x for x in plans if x.blueprint):

@@ -1,4 +1,4 @@
-"""How `make` finds a Python."""
+"""Tests how `make` finds a Python."""
 
 import shutil
 import subprocess

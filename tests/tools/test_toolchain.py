@@ -1,4 +1,4 @@
-"""What the compiler must not be asked to do: use a faulty ptxas, or serve two architectures."""
+"""The compiler must never use a faulty ptxas, or serve two architectures in one process."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The tuning file, and `cubek-jax tune`."""
+"""Tests the tuning file, and `cubek-jax tune`."""
 
 import json
 import os
@@ -17,11 +17,11 @@ from cubek_jax._cli.pool.isolation import CallFailedError
 from support import F16, F32, like
 from tools.tuning_support import prefers_splits, tuned
 
-# Written by the first release with tuning, from `every_operation` and a made-up timer. Every later
-# release must load it and find its entries, so it is never rewritten.
+# Earlier releases wrote these files from the functions below, with a made-up timer. Every later
+# release must load them and find their entries, so they are never rewritten.
 VERSION_1 = Path(__file__).with_name("tuning_v1.json")
-VERSION_1_OPTIONS = Path(__file__).with_name("tuning_v1_options.json")  # Likewise, `every_option`.
-VERSION_1_VARIANTS = Path(__file__).with_name("tuning_v1_variants.json")  # And `every_variant`.
+VERSION_1_OPTIONS = Path(__file__).with_name("tuning_v1_options.json")
+VERSION_1_VARIANTS = Path(__file__).with_name("tuning_v1_variants.json")
 X = like(2, 256, 2, 64)
 
 
@@ -40,7 +40,7 @@ def test_a_version_1_file_still_serves_every_operation():
 
 
 def every_option(x, bias, scale, ids):
-    """Each optional operand and each kind of gradient, which keys spell out."""
+    """Uses each optional operand and each kind of gradient, which keys spell out."""
     attend, lengths, keep = ck.dot_product_attention, ids[:, 0], ids[:, None, None] > 0
     hints = ck.Inferred(ck.AttentionHints(splits=2))
 
@@ -80,7 +80,7 @@ def test_a_version_1_file_still_serves_every_option():
 
 
 def every_variant(x, w):
-    """Each word that the keys of matmuls, reductions and softmax can hold, and their hints."""
+    """Uses each word that the keys of matmuls, reductions and softmax can hold, and their hints."""
     exact, causal, narrow = {"precision": "highest"}, ck.masks.Causal(), x.astype("int8")
     tiles = ck.MatmulHints(tile_matmul=ck.TileMatmulKind.REGISTER, tile=(4, None, 4), splits=1)
     reductions = "sum prod mean max min max_abs any all argmax argmin logsumexp"
@@ -107,7 +107,7 @@ def test_a_version_1_file_still_serves_every_variant():
 
 
 def language_model(x, w, labels):
-    """The calls whose primitives have more operands or results than their keys list."""
+    """Makes the calls whose primitives have more operands or results than their keys list."""
 
     def loss(x, w):
         q = x.reshape(1, 256, 2, 64)

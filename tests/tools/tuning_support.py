@@ -1,4 +1,4 @@
-"""A search with no GPU: a made-up clock, and plain XLA in place of each kernel."""
+"""Runs a search with no GPU, with a made-up clock, and plain XLA in place of each kernel."""
 
 import jax
 

@@ -1,1 +1,1 @@
-"""The cases that `check`, `bench` and `tune` run."""
+"""This package holds the cases that `check`, `bench` and `tune` run."""

@@ -1,4 +1,4 @@
-"""What a case of `check` or `bench` is, and how to make one from a call that is written once."""
+"""Defines the cases of `check` and `bench`, and makes them from a call that is written once."""
 
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +11,7 @@ import jax
 
 import cubek_jax as ck
 from cubek_jax._cli.cases.plain import JAX
+from cubek_jax._tuning import memory
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 OURS = "ours"
@@ -75,6 +76,11 @@ class BenchCase:
     adjusted: Callable[..., list[Any]] | None = None
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # The keys are contenders.
     unlike: tuple[str, ...] = ()  # These contenders give other values than ours, by design.
+
+    @property
+    def held_bytes(self) -> int:
+        """The inputs and the results of one call take this much memory."""
+        return memory.nbytes((self.inputs, jax.eval_shape(self.contenders[XLA][0], *self.inputs)))
 
     def inputs_of(self, contender: str) -> Sequence[Input]:
         adapter = self.adapters.get(contender)

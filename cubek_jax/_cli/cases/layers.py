@@ -1,4 +1,4 @@
-"""The cases of the norms, cross-entropy, gated and grouped matmuls, and quantised weights."""
+"""Lists the cases of norms, cross-entropy, gated and grouped matmuls, and quantised weights."""
 
 import importlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Plain JAX under the names and signatures of our operations.
+"""Provides plain JAX under the names and signatures of our operations.
 
 A case is written once, as a function whose first argument `ops` is either `cubek_jax` or `JAX`.
 Nothing here uses our own definitions, so a mistake in those cannot hide. float64 stays float64.

@@ -1,4 +1,4 @@
-"""The cases of `scale_and_mask`, the reductions and softmax."""
+"""Lists the cases of `scale_and_mask`, the reductions and softmax."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,6 @@ from cubek_jax._cli.output import UsageError, saving
 type Row = dict[str, Any]  # A row has a "name", and a result, an "error" or why it was "skipped".
 
 _OPENING = b'{"setup": '
-
-
-def default_path(command: str) -> Path:
-    folder = "." if os.access(".", os.W_OK) else tempfile.gettempdir()
-    return Path(folder, f"cubek-jax-{command}.jsonl")
 
 
 def setup() -> dict[str, Any]:

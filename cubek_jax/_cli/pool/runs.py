@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -66,13 +67,14 @@ def cores() -> int:
 
 
 class Run(Pool):
-    """A pool for one use of a command. The budget counts from when it is made."""
+    """Runs the cases of one command in a pool. The budget counts from when it is made."""
 
     def __init__(
         self, command: str, options: Options, cases: int, environment: Mapping[str, str] = ON_DEMAND
     ) -> None:
         self._options, self._until = options, time.monotonic() + options.budget
-        self._path = options.results or journal.default_path(command)
+        folder = "." if os.access(".", os.W_OK) else tempfile.gettempdir()
+        self._path = options.results or Path(folder, f"cubek-jax-{command}.jsonl")
         most = _MAX_TIMING_JOBS if command == "bench" and not options.compile_only else _MAX_JOBS
         self.jobs, self._left = min(options.jobs or min(cores(), most), cases), 0
         super().__init__(self.jobs, options.compile_seconds, environment)

@@ -1,4 +1,4 @@
-"""Whether a peer computes what we do. If not, a ratio of the two times means nothing."""
+"""Checks that a peer computes what we do. If not, a ratio of the two times means nothing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ type Sample = Sequence[np.ndarray]
 
 
 def sample(results: Any) -> Sample:
-    """The same few elements of any results of these shapes. Two whole sets may not fit at once."""
+    """Returns a few elements from fixed places, as two whole results may not fit in memory."""
     leaves = jax.tree.leaves(results)
     # A choice among rounded values, such as a decoded token, may differ with neither at fault.
     leaves = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)] or leaves
@@ -32,7 +32,7 @@ def _taken(leaves: Sequence[jax.Array], places: Sequence[Any]) -> list[jax.Array
 
 
 def difference(theirs: Sample, ours: Sample) -> float:
-    """The largest of any result, as a share of its norm. It is 1 if they cannot be compared."""
+    """Returns the largest difference as a share of the norm, or 1 if the shapes differ."""
     if [x.shape for x in theirs] != [x.shape for x in ours]:
         return 1.0
     return max(map(_difference, theirs, ours))

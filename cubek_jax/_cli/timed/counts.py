@@ -12,7 +12,6 @@ from cubek_jax._cli.cases.case import CUDNN, OURS, TOKAMAX, XLA, BenchCase
 from cubek_jax._cli.cases.catalog import Cases, cases_for
 from cubek_jax._cli.output import say
 from cubek_jax._cli.pool import runs
-from cubek_jax._cli.timed import timing
 from cubek_jax._cli.timed.traffic import traffic
 from cubek_jax._tuning.memory import gibibytes
 
@@ -66,7 +65,7 @@ def _described(case: BenchCase, name: str, report: Any) -> str:
         nbytes, launches = traffic(report.hlo)
         figures.append(f"moves {_mebibytes(nbytes)} in {launches}")
     if case.reports_memory:
-        figures.append(f"peak {gibibytes(timing.peak_bytes(case, report.temporary_bytes))}")
+        figures.append(f"peak {gibibytes(case.held_bytes + report.temporary_bytes)}")
     if report and not figures:
         figures.append(f"{' + '.join(str(x.registers) for x in report.kernels)} registers")
     return f"{name} ({', '.join(figures)})" if figures else name

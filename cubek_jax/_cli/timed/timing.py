@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.case import MOSAIC, OURS, XLA, BenchCase
+from cubek_jax._cli.cases.case import MOSAIC, OURS, BenchCase
 from cubek_jax._cli.pool import worker
 from cubek_jax._cli.pool.runs import WITHOUT_AUTOTUNING
 from cubek_jax._cli.timed import agreement
@@ -35,7 +35,13 @@ class Contest:
         self._draw = (
             jax.jit(functools.partial(_input_set, case)).lower(0).compile(WITHOUT_AUTOTUNING)
         )
-        self._description = _description(case)
+        ours = case.contenders.get(OURS, ())
+        plans = [plan for f in ours for plan in ck.explain(f, *case.inputs).plans]
+        self._description = {
+            "work": case.flops or case.nbytes or case.held_bytes,
+            "unit": "flop/s" if case.flops else "byte/s",
+            "blueprints": [str(plan.blueprint) for plan in plans],
+        }
 
     def measure(self) -> dict[str, Any]:
         """Returns the case's row of results. Raises `TooLargeError` if ours does not fit."""
@@ -44,7 +50,7 @@ class Contest:
         for (name, (compiled, *_)), seconds in zip(programs, medians, strict=True):
             fastest[name] = min(seconds, fastest.get(name, seconds))
             if case.reports_memory:
-                peaks[name] = peak_bytes(case, compiled.memory_analysis().temp_size_in_bytes)
+                peaks[name] = case.held_bytes + compiled.memory_analysis().temp_size_in_bytes
         method = f"host clock (CUPTI failed: {error})" if error else DEVICE_TIME
         notes = {"left_out": self._left_out, "differs": self._differs, "peak_bytes": peaks}
         return {"seconds": fastest, "timer": method} | notes | self._description
@@ -54,7 +60,7 @@ class Contest:
         case, count = self._case, input_set_count(self._case.inputs)
         held = count * nbytes(case.inputs)
         require_room(held - nbytes(case.inputs) + working_bytes(self._draw))
-        require_room(held - nbytes(case.inputs) + _moved_bytes(case))
+        require_room(held - nbytes(case.inputs) + case.held_bytes)
         # This needs the GPU to itself, because XLA's autotuner picks badly on one that is in use.
         with ThreadPoolExecutor() as pool:
             builds = [(n, pool.submit(x.compile, case.compiler_options)) for n, x in self._lowered]
@@ -92,24 +98,6 @@ class Contest:
             if name == OURS or OURS not in self._case.contenders:
                 raise
             self._left_out[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-
-
-def peak_bytes(case: BenchCase, temporary_bytes: int) -> int:
-    """Returns the memory that one call takes for its inputs, results and temporaries."""
-    return temporary_bytes + _moved_bytes(case)
-
-
-def _moved_bytes(case: BenchCase) -> int:
-    return nbytes((case.inputs, jax.eval_shape(case.contenders[XLA][0], *case.inputs)))
-
-
-def _description(case: BenchCase) -> dict[str, Any]:
-    ours = case.contenders.get(OURS, ())
-    return {
-        "work": case.flops or case.nbytes or _moved_bytes(case),
-        "unit": "flop/s" if case.flops else "byte/s",
-        "blueprints": [str(x.blueprint) for f in ours for x in ck.explain(f, *case.inputs).plans],
-    }
 
 
 def _input_set(case: BenchCase, seed: jax.Array) -> list[jax.Array]:

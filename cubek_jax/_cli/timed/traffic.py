@@ -17,7 +17,7 @@ class Traffic(NamedTuple):
 
 
 def traffic(hlo: str) -> Traffic:
-    """Each launch reads its operands once, whole, and writes its results once. Loops count once."""
+    """Counts every launch's operands and results once, and the body of a loop only once."""
     sizes: dict[str, int] = {}
     moved = []
     for line in hlo.partition("\nENTRY ")[2].splitlines():

@@ -1,4 +1,4 @@
-"""The cases of `dot_product_attention`."""
+"""Lists the cases of `dot_product_attention`."""
 
 import functools
 import importlib.util

@@ -148,10 +148,11 @@ class AttentionShape:
             bias = None if bias is None else bias.astype(self.dtype)
             if peer == CUDNN and (self.has_bias or self.documents):
                 mask = jnp.broadcast_to(mask, (self.batch, 1, self.queries, self._keys))
-            arrays, options = (q, *self._in_order(q, k, v), bias, mask), self._shared_options()
+            (k, v), options = self._in_order(q, k, v), self._shared_options()
             if peer == TOKAMAX:
-                return importlib.import_module(peer).dot_product_attention(*arrays, **options)
-            return jax.nn.dot_product_attention(*arrays, **options, implementation=peer)
+                tokamax = importlib.import_module(peer)
+                return tokamax.dot_product_attention(q, k, v, bias, mask, **options)
+            return jax.nn.dot_product_attention(q, k, v, bias, mask, **options, implementation=peer)
 
         return call
 

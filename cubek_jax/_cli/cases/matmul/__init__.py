@@ -1,4 +1,4 @@
-"""The cases of `matmul`, `einsum` and `linear`."""
+"""Lists the cases of `matmul`, `einsum` and `linear`."""
 
 import functools
 from collections.abc import Iterator
@@ -148,10 +148,6 @@ def _hinted() -> Iterator[CheckCase]:
     yield case.on_mma(_linear(4104, 3080, 64, BF16, "gelu", needs_gpu=True))
 
 
-def _gradients(ops: Any, a: jax.Array, b: jax.Array, cotangent: jax.Array) -> Any:
-    return jax.vjp(ops.matmul, a, b)[1](cotangent)
-
-
 def _timed_matmuls(sm_count: int) -> Iterator[BenchCase]:
     peer = functools.partial(hopper_matmul_peer, sm_count=sm_count)
     tunings = [
@@ -175,7 +171,8 @@ def _timed_matmuls(sm_count: int) -> Iterator[BenchCase]:
         peers = {case.MOSAIC: tunings} if case.has_mosaic_peer() and not batch else {}
         yield timed(name, calling("matmul"), a, b, peers=peers, flops=flops)
         if dtype == BF16 and k < 8192 and not batch:
-            yield timed(f"{name}, gradients", _gradients, a, b, out, flops=2 * flops)
+            backward = case.gradients_of(calling("matmul"))
+            yield timed(f"{name}, gradients", backward, out, a, b, flops=2 * flops)
 
 
 def _model_matmul(shape: ModelShape, note: str = "", **fields: Any) -> BenchCase:
