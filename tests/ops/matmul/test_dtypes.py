@@ -264,7 +264,6 @@ def test_a_step_of_fp8_is_at_most_128_deep():
 @pytest.mark.parametrize(
     ("dtypes", "out_dtype", "instruction"),
     [
-        ((F32, F32), F32, "HGMMA.64x256x8.F32.TF32"),
         (("int8", "int8"), "int32", "IGMMA.64x256x32.S8.S8"),
         ((E4M3, E5M2), F16, "QGMMA.64x128x32.F32.E4M3.E5M2"),
     ],
@@ -276,6 +275,15 @@ def test_tensor_cores_read_operands_along_k_in_place(dtypes, out_dtype, instruct
     assert (report.temporary_bytes, xla_copies(report)) == (0, [])
     adds_in_f32 = sum("FADD" in line for line in loop) >= 64
     assert adds_in_f32 == (dtypes[0] == E4M3)
+
+
+@pytest.mark.compiles
+def test_a_large_tf32_matmul_rounds_each_operand_once_outside_its_loop():
+    x = like(4096, 4096, dtype=F32)
+    report = compiled(functools.partial(ck.einsum, NT), x, x)
+    loop = main_loop(report.kernels[0].machine_code, "HGMMA.64x256x8.F32.TF32")
+    assert report.temporary_bytes == 2 * 4 * x.size
+    assert not any(name in line for line in loop for name in ("FADD", "LDS", "STS"))
 
 
 @pytest.mark.compiles
