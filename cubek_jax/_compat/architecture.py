@@ -12,7 +12,8 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._compat import private
-from cubek_jax._compat.patches import Patch, Patches, holding
+from cubek_jax._compat.patches import Patch, Patches
+from cubek_jax._core import holding
 
 _version: contextvars.ContextVar[Any] = contextvars.ContextVar("architecture", default=None)
 

@@ -17,7 +17,8 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.extend import backend
 from jax.interpreters import mlir
 
-from cubek_jax._compat.patches import Patch, holding
+from cubek_jax._compat.patches import Patch
+from cubek_jax._core import holding
 
 _MARK = "cubek_emulate"
 _CUDA_VERSION = 13000

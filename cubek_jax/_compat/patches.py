@@ -3,20 +3,9 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 type Patch = tuple[dict[Any, Any], Any, Any]  # A registry or a module's `vars`, a key and a value.
-
-
-@contextlib.contextmanager
-def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    """Sets a context variable inside a `with` block. That is how a patch knows our own calls."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 class Patches:

@@ -1,6 +1,7 @@
 """This package defines problems, signatures, strategies and plans. It imports no JAX."""
 
 from cubek_jax._core.arithmetic import MAX_EXTENT, ceil_div, round_up, up_to
+from cubek_jax._core.context import holding
 from cubek_jax._core.dtypes import FLOATS, FP8, HALVES, INTEGERS, ITEMSIZE, why_unsupported
 from cubek_jax._core.problem import ArrayType, DifferentiableProblem, MaskedProblem, Plan, Problem
 from cubek_jax._core.ranking import Choice, ranked

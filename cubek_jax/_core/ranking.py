@@ -1,8 +1,7 @@
 """This module ranks a selector's candidates, and records them for the autotuner."""
 
-import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +18,7 @@ class Choice[Blueprint]:
 def ranked[B](choices: Iterable[Choice[B]]) -> list[Choice[B]]:
     """Sorts the fastest first, but prefers the simplest of those that tie with the fastest."""
     by_time = sorted(choices, key=lambda choice: choice.seconds)
-    survey().scored.extend(choice.blueprint for choice in by_time)
+    listener.get(Survey()).scored.extend(choice.blueprint for choice in by_time)
     tied = [choice for choice in by_time if choice.seconds <= by_time[0].seconds * _TIE]
     return sorted(tied, key=lambda choice: choice.complexity) + by_time[len(tied) :]
 
@@ -30,19 +29,5 @@ class Survey:
     refusals: list[str] = field(default_factory=list)
 
 
-_current: contextvars.ContextVar[Survey | None] = contextvars.ContextVar("survey", default=None)
-
-
-@contextlib.contextmanager
-def listening() -> Iterator[Survey]:
-    """Records the blueprints that selectors score, and the errors that validation raises."""
-    token = _current.set(heard := Survey())
-    try:
-        yield heard
-    finally:
-        _current.reset(token)
-
-
-def survey() -> Survey:
-    """Returns the survey that `listening` opened, or a throwaway one if none is open."""
-    return _current.get() or Survey()
+# While this holds a survey, it gains the blueprints that are scored and the reasons for refusals.
+listener: contextvars.ContextVar[Survey] = contextvars.ContextVar("survey")

@@ -91,10 +91,6 @@ class Hints(Checked):
         """Returns the fields that are set."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def wishes(self) -> dict[str, Any]:
-        """Returns the same as `constraints`."""
-        return self.constraints()
-
     def _allow(self, blueprint: Any) -> bool:
         """Returns whether `blueprint` meets every constraint."""
         every = vars(getattr(blueprint, "tiling", blueprint)) | vars(blueprint)

@@ -8,12 +8,12 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import numpy as np
 
-from cubek_jax._core.ranking import survey
+from cubek_jax._core.ranking import Survey, listener
 from cubek_jax.errors import InvalidBlueprintError
 
 
 def refuse(field: str, value: object, limit: str) -> NoReturn:
-    survey().refusals.append(message := f"{field}={value!r}: {limit}")
+    listener.get(Survey()).refusals.append(message := f"{field}={value!r}: {limit}")
     raise InvalidBlueprintError(message)
 
 

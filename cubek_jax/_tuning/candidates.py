@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cubek_jax._arch import Device
-from cubek_jax._core import is_legal
-from cubek_jax._core.ranking import listening
+from cubek_jax._core import holding, is_legal
+from cubek_jax._core.ranking import Survey, listener
 from cubek_jax._explain import Call
 from cubek_jax._runtime.tuning_keys import Timing, tile_kind
 
@@ -21,7 +21,7 @@ class Candidates(NamedTuple):
 def candidates(call: Call, device: Device) -> Candidates:
     selector, problem = call.operation.selector, call.plan.problem
     hints = call.strategy.hints or call.operation.hints_type()
-    with listening() as heard:
+    with holding(listener, Survey()) as heard:
         choice = selector.infer(problem, device, hints)
         others = dict.fromkeys(filter(hints._allow, [*heard.scored, *_neighbours(choice)]))
         legal = [

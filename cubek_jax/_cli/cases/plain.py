@@ -83,7 +83,3 @@ JAX = SimpleNamespace(
 
 def jax_with(**replacements: Callable[..., Any]) -> SimpleNamespace:
     return SimpleNamespace(**vars(JAX) | replacements)
-
-
-def namesake(op: str) -> Callable[..., Array]:
-    return getattr(JAX, op)

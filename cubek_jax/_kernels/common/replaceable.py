@@ -1,12 +1,11 @@
 """Lets an executor put functions of its own in the place of hardware instructions."""
 
-import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-_stand_ins: contextvars.ContextVar[Mapping[Any, Any]] = contextvars.ContextVar("stand_ins")
+stand_ins: contextvars.ContextVar[Mapping[Any, Any]] = contextvars.ContextVar("stand_ins")
 
 
 def replaceable[**P, R](function: Callable[P, R]) -> Callable[P, R]:
@@ -14,15 +13,6 @@ def replaceable[**P, R](function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> R:
-        return _stand_ins.get({}).get(call, function)(*arguments, **options)
+        return stand_ins.get({}).get(call, function)(*arguments, **options)
 
     return call
-
-
-@contextlib.contextmanager
-def replacing(stand_ins: Mapping[Any, Any]) -> Iterator[None]:
-    token = _stand_ins.set(stand_ins)
-    try:
-        yield
-    finally:
-        _stand_ins.reset(token)

@@ -16,7 +16,8 @@ import numpy as np
 from cubek_jax._arch import Device, device_named
 from cubek_jax._compat import emulation as hooks
 from cubek_jax._compat.callbacks import call_back
-from cubek_jax._compat.patches import Patches, holding
+from cubek_jax._compat.patches import Patches
+from cubek_jax._core import holding
 from cubek_jax._emulator import kernel
 from cubek_jax._emulator.faults import KernelFaultError
 from cubek_jax._emulator.launch import run_host

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from cubek_jax._compat.interpreter import interpreting
-from cubek_jax._kernels.common.replaceable import replacing
+from cubek_jax._core import holding
+from cubek_jax._kernels.common.replaceable import stand_ins
 from cubek_jax._runtime.execution.settings import default_settings
 from cubek_jax._runtime.target import KernelPlan
 
@@ -31,6 +32,6 @@ def callback(kernel: Callable[..., Any], plan: KernelPlan[Any, Any]) -> Callable
 
 def _run(kernel: Callable[..., Any], *operands: np.ndarray) -> Any:
     # The backends lie above this layer, so their stand-ins are loaded by name.
-    stand_ins = importlib.import_module("cubek_jax._backends.stand_ins").STAND_INS
-    with interpreting(), default_settings(), replacing(stand_ins):
+    functions = importlib.import_module("cubek_jax._backends.stand_ins").STAND_INS
+    with interpreting(), default_settings(), holding(stand_ins, functions):
         return [np.asarray(x) for x in jax.tree.leaves(kernel(*operands))]

@@ -119,7 +119,7 @@ def test_random_hints_are_obeyed_or_truly_unsatisfiable(seed):
         einsum, hints, args = random_call(random)
         assert geometry_under(None, einsum, args)
         inferred = geometry_under(ck.Inferred(hints), einsum, args)
-        outcomes.add(type(inferred))
+        outcomes.add(inferred and type(inferred.backend))
         if not inferred:
             for strategy in smallest_blueprints(hints, args[0].dtype.itemsize):
                 assert not geometry_under(strategy, einsum, args)

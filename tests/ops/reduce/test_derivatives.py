@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from cubek_jax._cli.cases.plain import namesake
+from cubek_jax._cli.cases.plain import JAX
 from support import BF16, F32, assert_matches, normal, wide, with_gradients
 
 FLOAT_OPS = "sum", "prod", "mean", "max", "min", "max_abs", "logsumexp"
@@ -69,7 +69,7 @@ def test_second_derivatives_under_a_mask(op):
         return jax.jit(jax.hessian(lambda x: (reduce(x, 1, **options) ** 3).sum()))
 
     assert_matches(
-        hessian(getattr(ck, op)), hessian(namesake(op)), F32([[1.5, 7, -2], [3, 1, -0.5]])
+        hessian(getattr(ck, op)), hessian(getattr(JAX, op)), F32([[1.5, 7, -2], [3, 1, -0.5]])
     )
 
 
@@ -88,7 +88,7 @@ def test_vmap_over_x_or_its_mask_with_gradients(op, in_axes):
             lambda x: jax.vmap(lambda x, keep: reduce(x, 1, where=keep), in_axes)(x, keep)
         )
 
-    assert_matches(mapped(getattr(ck, op)), mapped(namesake(op)), x, normal(3, 4, dtype=F32))
+    assert_matches(mapped(getattr(ck, op)), mapped(getattr(JAX, op)), x, normal(3, 4, dtype=F32))
 
 
 @pytest.mark.usefixtures("either_way")
@@ -114,7 +114,7 @@ def test_derivatives(op):
         return run
 
     args = normal(3, 4, 10).round(), normal(3, 4, 10, seed=1), normal(1, 4, 1)
-    assert_matches(derivatives(getattr(ck, op)), derivatives(namesake(op)), *args)
+    assert_matches(derivatives(getattr(ck, op)), derivatives(getattr(JAX, op)), *args)
 
 
 @pytest.mark.usefixtures("either_way")

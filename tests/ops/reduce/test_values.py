@@ -9,7 +9,7 @@ import pytest
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from cubek_jax._cli.cases.plain import namesake
+from cubek_jax._cli.cases.plain import JAX
 from cubek_jax._ops.reduce import selector
 from support import BF16, F16, F32, assert_close, like, normal, only_plan, wide
 
@@ -40,7 +40,7 @@ def in_numpy(op, x, axis, **options):
 
 def check(op, x, axis, strategy=None, **options):
     got = getattr(ck, op)(x, axis, strategy=strategy, **options)
-    assert got.dtype == jax.eval_shape(lambda: namesake(op)(x, axis, **options)).dtype
+    assert got.dtype == jax.eval_shape(lambda: getattr(JAX, op)(x, axis, **options)).dtype
     want = in_numpy(op, x, axis, **options)
     if jnp.issubdtype(got.dtype, jnp.floating) and op in ("sum", "prod", "mean", "logsumexp"):
         assert_close(got, want)
@@ -298,7 +298,7 @@ def test_an_empty_axis(name):
 def test_mistakes_raise_what_jnp_raises(op, options):
     x = jnp.ones((2, 3))
     with pytest.raises((TypeError, ValueError, IndexError)) as expected:
-        namesake(op)(x, **options)
+        getattr(JAX, op)(x, **options)
     with pytest.raises(expected.type):
         getattr(ck, op)(x, **options)
 

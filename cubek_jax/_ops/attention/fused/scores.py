@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,16 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._arch import WGMMA
-from cubek_jax._expr import activations, masks
+from cubek_jax._expr import activations, masks, operations
+from cubek_jax._expr.program import Program, Values
 from cubek_jax._kernels.common import indexing, lookups, tile_ops
 from cubek_jax._kernels.common.exponentials import LOG2_E
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.online_softmax import PER_COLUMN, TILE, along_rows
-from cubek_jax._kernels.common.registers import varying_zero
+from cubek_jax._kernels.common.registers import fill, varying_zero
 from cubek_jax._kernels.common.shared_memory import operand_part
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.fused import score_function
 from cubek_jax._ops.attention.fused.consumer import Consumer, field_of
 from cubek_jax._ops.attention.fused.scheduler import Block
 from cubek_jax._ops.attention.options import dropout
@@ -72,7 +73,7 @@ class ScoreTile:
         if problem.has("bias"):
             s += self.read("bias").astype(jnp.float32)
         if program := problem.score_mod:
-            value = score_function.evaluator(program, s, self.read, self._look_up)
+            value = self._evaluator(program, s)
             s = value(program.logit)
             if program.steps[program.logit].op not in ("add", "sub", "select_n"):
                 s += 0.0  # This rounds a product, which would be fused into `s - row_max`.
@@ -83,6 +84,19 @@ class ScoreTile:
             return x * (1 - tanh * tanh) if name == "product" and tanh is not None else x
 
         return s, slope
+
+    def _evaluator(self, program: Program, score: jax.Array) -> Values[jax.Array]:
+        """Returns a function that gives any step's value, and emits only the steps it needs."""
+
+        def constant(x: Any) -> jax.Array:
+            if x.dtype == jnp.bool_:
+                return constant(x.astype("int32")) != 0
+            return fill(score.shape, x.item(), x.dtype, TILE)
+
+        def read_input(name: str) -> jax.Array:
+            return score if name == "score" else self.read(name)
+
+        return operations.evaluator(program.steps, read_input, constant, read=self._look_up)
 
     def weights(self, s: jax.Array) -> jax.Array:
         """P = exp(S - L), for a derivative. L is in two parts, as `problem.RESIDUALS` explains."""
