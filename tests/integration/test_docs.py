@@ -181,7 +181,8 @@ def test_every_identifier_and_option_that_is_mentioned_exists():
     files = [x for pattern in patterns for x in ROOT.glob(pattern) if x != Path(__file__)]
     source = " ".join([*(f"{x} {x.read_text()}" for x in files), *RECIPE_FILES.values()])
     known = set(re.findall(r"\w+", source)) | set(re.findall(r"--[a-z][\w-]*", source))
-    known |= {"--help", "rP", "_FAST_ACCUM", "CUDA_VISIBLE_DEVICES"}  # Other tools own these.
+    # Other tools own these.
+    known |= {"--help", "rP", "_FAST_ACCUM", "CUDA_VISIBLE_DEVICES", "JAX_NUM_CPU_DEVICES"}
     for page, text in PAGES.items():
         prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
         code = " ".join(re.findall(r"`([^`]+)`", prose))
