@@ -21,6 +21,7 @@ _SIZES = {
     "dot_product_attention": "BATCH QUERIES HEADS DIM",
     **dict.fromkeys(("einsum", "dot_general"), "no sizes, only its own arguments"),
 }
+_DTYPE_WORDS = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 _SIZES_HELP = "\n".join(f"  {name} takes {sizes}" for name, sizes in _SIZES.items())
 PLAN_HELP = f"""Give an operation its sizes or its own arguments, and then any NAME=VALUE pairs.
 A value is a Python literal, a word, an array such as bf16[8,64], key[], Causal() or Window(7,0).
@@ -57,12 +58,15 @@ def seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
 
 
-def of_call(name: str, words: Sequence[str], dtype: str, keywords: dict[str, Any]) -> list[Any]:
+def of_call(name: str, words: Sequence[str], keywords: dict[str, Any]) -> list[Any]:
     """Returns an operation's positional arguments, with abstract arrays, and fills `keywords`."""
     positional = [word for word in words if "=" not in word]
     if positional and positional[0].isdecimal():
         arrays = _arrays_of_sizes(name, tuple(map(positive_integer, positional)), keywords)
+        dtype = keywords.pop("dtype", "bfloat16")
         values = [ShapeDtypeStruct(x, dtype) if isinstance(x, tuple) else x for x in arrays]
+    elif "dtype" in keywords:
+        raise ValueError("--dtype goes with sizes; an array such as f32[8,64] has its own")
     else:
         values = list(map(_value, positional))
     for key, text in (word.split("=", 1) for word in words if "=" in word):
@@ -99,10 +103,11 @@ def _value(text: str) -> Any:
     if text == "key[]":
         return jax.eval_shape(jax.random.key, 0)
     if array := re.fullmatch(r"(\w+)\[[\d, ]*\]", text):
-        return ShapeDtypeStruct(numbers, re.sub(r"^(b?)f(?=\d)", r"\1float", array[1]))
+        dtype = re.sub(r"^(b?f|i|u)(?=\d)", lambda x: _DTYPE_WORDS[x[0]], array[1])
+        return ShapeDtypeStruct(numbers, dtype)
     if mask := re.fullmatch(r"(Causal|Window)\([\d, ]*\)", text):
         return getattr(masks, mask[1])(*numbers)
     try:
-        return ast.literal_eval(text)
+        return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
     except (ValueError, SyntaxError):
         return text

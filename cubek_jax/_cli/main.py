@@ -26,11 +26,13 @@ _SWITCH: dict[str, Any] = {"action": "store_true"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments, rest = (parser := _parser()).parse_known_args(argv)
+    if rest and (arguments.command != "plan" or any(x.startswith("-") for x in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     use_cpu_without_a_driver()
     try:
         if (command := vars(arguments).pop("command")) == "plan":
-            return plan.main(**vars(arguments))
+            return plan.main(**vars(arguments) | {"words": arguments.words + rest})
         module = {"check": check, "bench": bench, "tune": tune}[command]
         return module.main(runs.Options(**vars(arguments)))
     except output.UsageError as error:

@@ -19,6 +19,7 @@ from cubek_jax._runtime.target import Target
 from cubek_jax._tuning.candidates import candidates
 
 _SHOWN = 5
+_ALSO_BAD_INPUT = IndexError, OverflowError, NotImplementedError, ArgumentTypeError
 ALIASES = {"attention": "dot_product_attention", "reduce": "sum"}
 
 
@@ -33,20 +34,19 @@ def main(
     words: Sequence[str],
     *,
     op: str | None = None,
-    dtype: str = "bfloat16",
     device: str = "h100",
     gradients: bool = False,
     **keywords: Any,
 ) -> int:
     """Plans one call. `keywords` holds the flags that describe it, such as `--axis`."""
-    if op and operation not in ("reduce", "softmax"):
-        raise UsageError("--op goes with `plan reduce` and `plan softmax`.")
+    if op and operation != ("softmax" if "softmax" in op else "reduce"):
+        raise UsageError("--op names a reduction for `plan reduce`, or a kind of `plan softmax`.")
     name, gpu = op or ALIASES.get(operation, operation), device_named(device)
     try:
-        positional = arguments.of_call(name, words, dtype, keywords)
+        positional = arguments.of_call(name, words, keywords)
         with ck.implementation("auto"):
             calls = _traced(getattr(ck, name), (positional, keywords), gradients, gpu)
-    except (ValueError, TypeError, IndexError, NotImplementedError, ArgumentTypeError) as error:
+    except (ValueError, TypeError, *_ALSO_BAD_INPUT) as error:
         raise UsageError(f"cubek-jax plan {operation}: {error}") from None
     for call in calls:
         say("\n".join(_lines(call, gpu)) + "\n")

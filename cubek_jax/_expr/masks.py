@@ -18,6 +18,13 @@ from cubek_jax.masks import Mask
 INDICES = "row", "column"
 # Floats are left to XLA, since a kernel that rounded one differently would hide other elements.
 DTYPES = "int32", "bool"
+# A tuning key says whether a mask is computed or read from an array. So stored keys would stop
+# matching their calls if a mask could use more operations than these.
+_ARITHMETIC = "add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "select_n"
+_LOGIC = "convert_element_type", "and", "or", "xor", "not", "eq", "ne", "lt", "le", "gt", "ge"
+OPS = *_ARITHMETIC, *_LOGIC
+_SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
+_IN_OBJECTS = *OPS, *_SHIFTS, "square", "integer_pow", "jit"
 
 
 def resolve(
@@ -102,13 +109,14 @@ class _MaskRecorder(Recorder):
         return self.captured(atom.val, atom.aval)
 
     def captured(self, array: Any, aval: Any) -> int:
-        if isinstance(array, jax.core.Tracer) or aval.size != 1 or aval.dtype.kind not in "bi":
+        is_number = aval.dtype == bool or jnp.issubdtype(aval.dtype, jnp.integer)
+        if isinstance(array, jax.core.Tracer) or aval.size != 1 or not is_number:
             raise UnsupportedError
         return self.constant(np.asarray(array).item(), aval.dtype)
 
-    def operation(self, equation: Any, inputs: list[Any]) -> list[Any]:
+    def equation(self, equation: Any, inputs: list[Any]) -> list[Any]:
         if equation.primitive.name == "broadcast_in_dim" and equation.invars[0].aval.size == 1:
             return inputs
-        if equation.primitive.name not in operations.RULES:
+        if equation.primitive.name not in _IN_OBJECTS or equation.params.get("y", 2) != 2:
             raise UnsupportedError
-        return super().operation(equation, inputs)
+        return super().equation(equation, inputs)

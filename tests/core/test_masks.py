@@ -30,6 +30,7 @@ RULES = {
     "bits": lambda r, c: ((r >> 1) & 1 | (c << 1) & 2) == jax.lax.shift_right_logical(c, 2),
     "counting": lambda r, c: ((r > 2).astype(int) + (c > 4) - 1).astype(bool) == (r < 7),
     "shape": lambda r, c: c > r + (c.shape[1] - c.shape[0]),
+    "unsigned": lambda r, c: r - c > jnp.uint32(2),
     "nothing": lambda r, c: False,
     "everything": lambda r, c: jnp.ones_like(r, bool),
 }
@@ -94,6 +95,19 @@ def test_other_masks_become_arrays():
         return ck.scale_and_mask(jnp.ones((1, 4)), 1.0, Hide(lambda r, c: c >= count), fill=0)
 
     np.testing.assert_array_equal([first(1), first(3)], [[[1, 0, 0, 0]], [[1, 1, 1, 0]]])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda r, c: jax.lax.clamp(0, r, 4) > c,
+        lambda r, c: r**3 > c,
+        lambda r, c, key=jax.random.key(0): jax.random.bernoulli(key, 0.5, r.shape),  # noqa: B008
+    ],
+)
+def test_a_mask_that_stored_tunings_know_as_an_array_stays_one(rule):
+    plan = only_plan(lambda x: ck.scale_and_mask(x, 1.0, Hide(rule)), like(9, 12))
+    assert plan.problem.operands[-1].shape == (9, 12)
 
 
 @pytest.mark.usefixtures("either_way")

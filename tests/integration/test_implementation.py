@@ -128,14 +128,14 @@ def test_an_export_for_cuda_holds_the_kernel():
 
 @pytest.mark.compiles
 def test_equal_layers_build_their_kernel_once(monkeypatch):
-    from cubek_jax._kernels.common import launch
+    from cubek_jax._backends.sm90.matmul import kernel
 
-    launches, real = [], launch.launch
-    monkeypatch.setattr(launch, "launch", lambda *a, **k: launches.append(1) or real(*a, **k))
+    built, real = [], kernel.launch_kernel
+    monkeypatch.setattr(kernel, "launch_kernel", lambda *a, **k: built.append(1) or real(*a, **k))
 
     def layers(x):
         for _ in range(32):
             x = ck.matmul(x, x)
         return x
 
-    assert len(ck.testing.compile_for(layers, X).kernels) == len(launches) == 1
+    assert len(ck.testing.compile_for(layers, X).kernels) == len(built) == 1

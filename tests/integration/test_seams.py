@@ -11,8 +11,7 @@ import pytest
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import H100
-from cubek_jax._backends.sm90.matmul import kernel as sm90_parts
-from cubek_jax._backends.sm90.matmul.mainloop import WgmmaMainloop
+from cubek_jax._backends.sm90.matmul import mainloop
 from cubek_jax._core import Signature
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler
@@ -76,7 +75,7 @@ class FirstStepOnly(PersistentScheduler):
         return tile._replace(k_steps=1)
 
 
-class Negating(WgmmaMainloop):
+class Negating(mainloop.WgmmaMainloop):
     def multiply(self, tile, place):
         return [-x for x in super().multiply(tile, place)]
 
@@ -84,7 +83,7 @@ class Negating(WgmmaMainloop):
 @pytest.mark.emulator
 def test_the_scheduler_and_the_main_loop_are_replaceable(monkeypatch):
     monkeypatch.setattr(parts, "PersistentScheduler", FirstStepOnly)
-    monkeypatch.setattr(sm90_parts, "WgmmaMainloop", Negating)
+    monkeypatch.setattr(mainloop, "WgmmaMainloop", Negating)
     a, b = normal(136, 192), normal(192, 88)  # No other test builds this kernel, and so caches it.
     got = ck.matmul(a, b, strategy=forced_matmul(64))
     assert_close(got, -wide(a[:, :64]) @ wide(b[:64]))

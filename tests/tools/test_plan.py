@@ -110,13 +110,28 @@ def test_each_option_changes_the_problem(command, capsys):
 
 
 @pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("is_causal=false", ""),
+        ("--keys 256 is_causal=true", "is_causal=True --keys 256"),
+        ("segment_ids=i32[2,512]", "segment_ids=int32[2,512]"),
+    ],
+)
+def test_two_spellings_give_one_plan(one, other, capsys):
+    assert len({plan(f"attention 2 512 4 64 {x}", capsys) for x in (one, other)}) == 1
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("reduce 8 --axis 3", "axis 3"),
         ("attention 1 8 3 8 --key-heads 2", "heads"),
         ("attention 1 8 1", "takes BATCH QUERIES HEADS DIM, got 1 8 1"),
         ("matmul 8 0 8", "'0' is not a positive integer"),
-        ("matmul 8 8 8 --op sum", "--op goes with"),
+        ("matmul 8 8 8 --op sum", "--op names"),
+        ("softmax 8 8 --op sum", "--op names"),
+        ("sum f32[8] --dtype float16", "--dtype goes with sizes"),
+        ("attention 1 8 1 8 query_offset=99999999999999", "99999999999999"),
         ("einsum 8 8", "takes no sizes"),
         ("einsum mk,kn->mn bf16[8,16] bf16[32,8]", "does not match"),
         ("sum 8 8 --keys 2", "unexpected keyword argument 'keys'"),

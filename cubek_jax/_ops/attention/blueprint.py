@@ -37,8 +37,9 @@ class AttentionBlueprint(Checked):
         super().__post_init__()
 
     def __str__(self) -> str:
+        kind = self.tile_matmul or TileMatmulKind.WGMMA
         return (
-            ("mma, " if self.tile_matmul is TileMatmulKind.MMA else "")
+            ("" if kind is TileMatmulKind.WGMMA else f"{kind.value}, ")
             + f"{self.block_queries} queries x {self.block_keys} keys, depth {self.pipeline_depth}"
             + (f", splits {self.splits}" if self.splits > 1 else "")
             + (", persistent" if self.persistent else "")

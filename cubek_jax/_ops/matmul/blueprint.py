@@ -71,7 +71,7 @@ class MatmulBlueprint(Checked):
         is_scheme = isinstance(self.tiling, TilingScheme)
         require(is_scheme, "tiling", self.tiling, "it must be a TilingScheme")
         super().__post_init__()
-        if self.tile_matmul is not TileMatmulKind.WGMMA:
+        if self.tile_matmul in (TileMatmulKind.MMA, TileMatmulKind.REGISTER):
             limit = "only TileMatmulKind.WGMMA takes it"
             require(self.tail_splits == 1, "tail_splits", self.tail_splits, limit)
             require(not self.ping_pong, "ping_pong", True, limit)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cubek_jax import masks
-from cubek_jax._expr import operations, xla
-from cubek_jax._expr.masks import DTYPES, INDICES
+from cubek_jax._expr import xla
+from cubek_jax._expr.masks import DTYPES, INDICES, OPS
 from cubek_jax._expr.program import Step, Steps, Values, evaluator
 from cubek_jax._expr.recording import Recorder, UnsupportedError
 from cubek_jax._ops.attention.options.band import MAX_WINDOW
@@ -151,7 +151,7 @@ def _record(rec: Recorder, trail: Trail, value: Value, sides: tuple[str, str], r
     name, operands = trail.step(value)
     if (letter := _counted_along(trail, value, name)) in sides:
         return rec.input(INDICES[sides.index(letter)], np.int32)
-    if name not in operations.RULES or not operands:
+    if name not in OPS or not operands:
         raise UnsupportedError
     inputs = [_record(rec, trail, x, sides, room - 1) for x in operands]
     equation = trail.producer(value)
