@@ -1,1 +1,1 @@
-"""One folder for each instruction that multiplies tiles. `_ops/backends.py` lists them."""
+"""Holds a backend for each instruction that multiplies tiles. `_ops/backends.py` lists them."""

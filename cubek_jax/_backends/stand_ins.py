@@ -1,4 +1,4 @@
-"""Plain Pallas for each function that JAX's interpreter cannot run, such as inline PTX.
+"""Holds a plain Pallas stand-in for each function that JAX's interpreter cannot run.
 
 Copies are done at once here, by the first warpgroup, and f32 is multiplied exactly. What has no
 stand-in is left out of the interpreter's `Capabilities`, so that no plan uses it.
@@ -68,7 +68,7 @@ def _load(window: Window, shape: tuple[int, int], layout: Any = None) -> jax.Arr
 
 
 def _store(window: Window, tile: jax.Array, layout: Any = None) -> None:
-    """Stores one box, which is whole or is cut by the array's edge, along each side."""
+    """Stores the part of a tile inside the array, with a branch for each size that it may have."""
     (height, width), axis, whole = tile.shape, window.row_axis or 0, window.gmem.shape
 
     def box(first: Index, rows: int, columns: int) -> None:

@@ -1,4 +1,4 @@
-"""The backend without tensor cores: each thread multiplies a small tile with FMAs."""
+"""This backend uses no tensor cores: each thread multiplies a small tile with FMAs."""
 
 from cubek_jax._backends.fma import candidates
 from cubek_jax._backends.fma.direct import DirectMatmul

@@ -1,4 +1,4 @@
-"""Blueprints of register tiles: staged through shared memory, or read straight from the arrays."""
+"""Lists the FMA matmul's blueprints, which stage operands in shared memory or read directly."""
 
 import itertools
 import math
@@ -67,7 +67,7 @@ def _staged_levels(search: Search) -> Iterator[Levels]:
 
 
 def _smallest_staged_levels() -> Iterator[Levels]:
-    """Yields tilings for the hints that none of the usual ones can obey."""
+    """Yields fallback tilings, for hints that rule out all the usual ones."""
     for threads, log_n, side in itertools.product((128, 256), range(8), (1, 4, 8, 16)):
         stage = threads >> log_n, 1 << log_n, 1
         yield (side if stage[M] < 16 else 1, side if stage[N] < 16 else 1, 1), (1, 1, 1), stage
@@ -92,13 +92,13 @@ def _direct_levels(search: Search) -> Iterator[Levels]:
 
 
 def _runs(extent: int, widest: int) -> list[int]:
-    """The neighbours that a thread might take: one load's worth, a few, or a short side whole."""
+    """Lists how many adjacent elements a thread may take: one load's, a few, or a short side."""
     whole = [extent] if extent <= MAX_UNIT_SIDE else []
     return sorted({math.gcd(extent, widest), *(whole or [4 if widest == 1 else 1])})
 
 
 def _repeats(size: TileSize, tile: Sequence[int], stage: Sequence[int]) -> list[int]:
-    """Puts several loads in flight, along k while it lasts and then along the longer side."""
+    """Picks a thread's repeats, to put several loads in flight: along k, then the longer side."""
     repeats = [1, 1, 1]
     left = min(DEFAULT_LOADS, MAX_DIRECT_FMAS // 2 // math.prod(tile))
     for side in K, M if size.m > size.n else N:
@@ -108,6 +108,6 @@ def _repeats(size: TileSize, tile: Sequence[int], stage: Sequence[int]) -> list[
 
 
 def _most(limit: int, size: int, extent: int) -> int:
-    """The largest power of two, up to `limit`, by which `size` can grow within `extent`."""
+    """Returns the largest power of two, up to `limit`, by which `size` can grow within `extent`."""
     powers = (1 << n for n in reversed(range(limit.bit_length())))
     return next((n for n in powers if fits(n * size, extent)), 1)

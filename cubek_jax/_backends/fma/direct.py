@@ -1,4 +1,4 @@
-"""The threads, limits and costs of the FMA kernel that reads straight from device memory.
+"""Plans the threads, limits and costs of the FMA kernel that reads device memory directly.
 
 It serves thin or tiny matrices. Nothing is padded, and no block may overhang. The threads that the
 blueprint's stage leaves over take neighbouring matrices of the batch. Every cost is guessed.
@@ -25,7 +25,7 @@ from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.tiled.backend import MatmulBackend
 
-_BLOCK_CYCLES = 100  # A block takes so long to start, and to find its tile.
+_BLOCK_CYCLES = 100  # A block takes this long to start, and to find its tile.
 _LIGHT_REGISTERS = 48  # With more values than this in a thread, fewer blocks share an SM.
 
 
@@ -51,7 +51,7 @@ class DirectMatmul(MatmulBackend):
 
     @cached_property
     def extents(self) -> dict[str, int]:
-        """The size of every axis. The largest array's come last, so lanes follow its memory."""
+        """Maps each axis to its size. The largest array's come last, so that its loads coalesce."""
         extents: dict[str, int] = {}
         for array in sorted(self.geometry.layout.arrays, key=lambda array: math.prod(array.shape)):
             extents = {axis: n for axis, n in extents.items() if axis not in array.view}
@@ -60,7 +60,7 @@ class DirectMatmul(MatmulBackend):
 
     @cached_property
     def threads(self) -> ThreadTile:
-        """How one block's threads share a step, along `extents`."""
+        """Returns how a block's threads divide one step, along the axes of `extents`."""
         tiling, layout = self.tiling, self.geometry.layout
         sides = layout.lhs.rows, layout.rhs.columns, (k := layout.lhs.columns)
         runs, repeats, threads = (
@@ -90,12 +90,12 @@ class DirectMatmul(MatmulBackend):
 
     @property
     def _accumulators(self) -> int:
-        """A thread's sums. Threads that share k keep a tile's depth of them until the end."""
+        """Counts a thread's sums. Threads that share k each keep `tile.k` per output to the end."""
         own = limits.thread_tile_size(self.tiling)
         return own.m * own.n * (self.tiling.tile.k if self.tiling.stage.k > 1 else 1)
 
     def axes(self, view: tuple[str, ...]) -> list[int]:
-        """Where the axes of `view` are among those of `threads`."""
+        """Returns the index of each axis of `view` among the axes of `threads`."""
         order = list(self.extents)
         return [order.index(axis) for axis in view]
 
@@ -149,7 +149,7 @@ class DirectMatmul(MatmulBackend):
 
     @cached_property
     def _cycles(self) -> float:
-        """The cycles of all blocks together, each bound by its instructions or by its cache."""
+        """Estimates the total cycles of all blocks, each bound by instruction issue or by cache."""
         geometry, own = self.geometry, limits.thread_tile_size(self.tiling)
         touches = sum(self._line_touches(array) * visits for array, visits in self._visits)
         exchanges = own.m * own.n * 2 * math.log2(self.tiling.stage.k)
@@ -164,7 +164,7 @@ class DirectMatmul(MatmulBackend):
 
     @property
     def _visits(self) -> list[tuple[Matrices, int]]:
-        """How often one block goes to each array."""
+        """Pairs each array with the number of tiles of it that one block loads or stores."""
         layout, steps = self.geometry.layout, self.geometry.split_steps
         return [(layout.lhs, steps), (layout.rhs, steps), (layout.out, 1)]
 
@@ -173,7 +173,7 @@ class DirectMatmul(MatmulBackend):
         return geometry.out_itemsize if array is geometry.layout.out else geometry.itemsize
 
     def _line_touches(self, array: Matrices) -> float:
-        """The cache lines that one warp's loads of one step touch, at a cycle each."""
+        """Counts the cache lines that one warp's loads touch in a step. Each costs a cycle."""
         runs, lanes = (self._along(array, x) for x in (self.threads.runs, self.threads.lanes))
         elements = math.prod(runs) * math.prod(self._along(array, self.threads.repeats))
         lines, stride = 1.0, self._itemsize(array)
@@ -184,7 +184,7 @@ class DirectMatmul(MatmulBackend):
         return elements / self._load_elements(array) * lines
 
     def _load_elements(self, array: Matrices) -> int:
-        """How many elements one load or store moves. A thread's whole rows may merge into one."""
+        """Counts the elements of one load or store, which may span several whole rows."""
         run, stride = _contiguous(self._along(array, self.threads.runs), array.shape)
         return math.gcd(run, stride, VECTOR_BYTES // self._itemsize(array))
 
@@ -197,7 +197,7 @@ class DirectMatmul(MatmulBackend):
 
 
 def _contiguous(shape: Sequence[int], extents: Sequence[int]) -> tuple[int, int]:
-    """The longest run of neighbours in a tile of an array, and the distance to the next one."""
+    """Returns the length of a tile's contiguous runs in its array, and the stride between them."""
     run = stride = 1
     for size, extent in reversed(list(zip(shape, extents, strict=True))):
         run, stride = run * size, stride * extent

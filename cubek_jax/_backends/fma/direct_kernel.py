@@ -1,4 +1,4 @@
-"""The FMA matmul for thin or tiny matrices, which threads read straight from device memory."""
+"""Builds the FMA matmul for thin or tiny matrices, which reads device memory directly."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from cubek_jax._ops.matmul.tiled.geometry import Geometry
 
 
 def matmul(geometry: Geometry, name: str, *arrays: Any) -> list[jax.Array]:
-    """`arrays` are A, B and a list of the epilogue's operands."""
+    """Launches the kernel. `arrays` are A, B and a list of the epilogue's operands."""
     kernel = _Kernel(geometry, cast(DirectMatmul, geometry.backend))
     options: Any = dict(name=name, blocks=math.prod(kernel.backend.grid), approximate=True)
     return [launch.launch(kernel.body, *arrays, parts.written(geometry), **options)[-1]]
@@ -41,7 +41,7 @@ class _Kernel:
 
     @cached_property
     def _sums(self) -> Registers:
-        """Threads that share k exchange only at the end. One that has k alone sums each step."""
+        """Lays out the sums. Threads that share k reduce it at the end, and others at each step."""
         threads, k = self.backend.threads, self._k
         repeats, runs = list(threads.repeats), list(threads.runs)
         repeats[k], runs[k] = 1, runs[k] if self.geometry.tiling.stage.k > 1 else 1
@@ -67,7 +67,7 @@ class _Kernel:
         sums.visit_own(dict(zip(kept, numbers, strict=True)), visit)
 
     def _start(self, starts: Starts, others: Sequence[Ref]) -> jax.Array:
-        """Starts the sums at zero, but for the first along k, which gets the epilogue's addend."""
+        """Returns the initial sums: the epilogue's addend at the first k, and zero elsewhere."""
         geometry, sums, k = self.geometry, self._sums, self._k
         addend = geometry.epilogue.addend(*self._epilogue_operands(starts, others))
         if addend is None:

@@ -1,4 +1,4 @@
-"""The limits and the arithmetic of one thread's tile, in either FMA kernel."""
+"""Checks the limits of one thread's tile and estimates its cycles, for both FMA kernels."""
 
 from cubek_jax._core import TileSize, TilingScheme, require
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
@@ -10,7 +10,7 @@ _MAX_ACCUMULATORS = 128
 
 
 def thread_tile_size(tiling: TilingScheme) -> TileSize:
-    """The elements of one step that one thread multiplies."""
+    """Returns the m, n and k that one thread multiplies in a step."""
     return TileSize(*(a * b for a, b in zip(tiling.tile, tiling.partition, strict=True)))
 
 
@@ -28,6 +28,6 @@ def validate_thread(geometry: Geometry, accumulators: int, fmas: int, max_fmas: 
 
 
 def arithmetic_cycles(geometry: Geometry, m: int, n: int, k: int) -> float:
-    """One warp's cycles. Integer multiplies run at half rate, and narrow operands are widened."""
+    """Estimates a warp's cycles. Integers multiply at half rate, and narrow types need widening."""
     rate = 0.5 if geometry.problem.numerics.accumulator == "int32" else 1
     return k * (m * n / rate + (m + n if geometry.itemsize < 4 else 0))

@@ -1,4 +1,4 @@
-"""The threads, buffers, limits and costs of the FMA kernel that reads stages of shared memory."""
+"""Plans the threads, buffers, limits and costs of the FMA kernel that uses shared memory."""
 
 import math
 from functools import cached_property
@@ -37,14 +37,14 @@ class StagedMatmul(MatmulBackend):
 
     @cached_property
     def step_k(self) -> int:
-        """A block's depth, or as many of them as make stages that TMA can fill."""
+        """Returns a step's depth: the least multiple of the block's k whose stages TMA can fill."""
         block, itemsize = self.tiling.block, self.geometry.itemsize
         granule = mosaic.COPY_BYTES // math.gcd(mosaic.COPY_BYTES, block.m, block.n)
         return math.lcm(block.k * itemsize, granule, VECTOR_BYTES) // itemsize
 
     @cached_property
     def threads(self) -> ThreadTile:
-        """How one warpgroup's threads share a step, along `(m, n, k)`."""
+        """Returns how a warpgroup's threads divide one step, along `(m, n, k)`."""
         geometry, tile, stage = self.geometry, self.tiling.tile, self.tiling.stage
         along_m = stage.m // self.warpgroups[0]
         lanes_n = min(stage.n, max(_LANES_ALONG_N, WARP_THREADS // along_m))
@@ -70,7 +70,7 @@ class StagedMatmul(MatmulBackend):
         return next(fitting, heights[-1]), columns
 
     def stage(self, side: int, plain: Buffer) -> Buffer:
-        """Only rows along k need a swizzle. Its pattern repeats every 8 rows."""
+        """Swizzles a stage only if its rows run along k and make whole 8-row swizzle patterns."""
         geometry, width = self.geometry, self.step_k * self.geometry.itemsize
         is_along_k = geometry.arrays[side].view[-1] == geometry.lhs.columns
         has_whole_patterns = geometry.warpgroup_tile[side] % mosaic.SWIZZLE_ROWS == 0

@@ -1,4 +1,4 @@
-"""The FMA matmul: each thread keeps a tile of the result, and adds outer products to it.
+"""Builds the staged FMA matmul, in which each thread adds outer products to its own tile.
 
 It follows `parts.Parts`, and borrows its loads and stores from a tensor-core backend.
 """
@@ -48,9 +48,9 @@ def _copies(geometry: Geometry) -> Any:
 
 
 class UnitTileMainloop(Mainloop):
-    """The arithmetic of a step. A subclass fills the stages."""
+    """Multiplies one step with FMAs. A subclass fills the stages of shared memory."""
 
-    unit_tiles: ThreadTile  # A consumer's threads share a step so, along (m, n, k).
+    unit_tiles: ThreadTile  # This divides a step among a consumer's threads, along (m, n, k).
 
     @property
     def layout(self) -> Any:
@@ -64,7 +64,7 @@ class UnitTileMainloop(Mainloop):
         return total
 
     def _vectors(self, smem: Ref, side: int, number: Index, is_along_k: bool) -> list[jax.Array]:
-        """A consumer's part of a stage, as one vector along `side` for each k."""
+        """Loads a consumer's part of a stage, as one vector along `side` for each k."""
         size, k_axis = self.warpgroup_tile[side], int(is_along_k)
         if size != smem.shape[1 - k_axis]:
             part = pl.ds(number * size, size)

@@ -1,4 +1,4 @@
-"""The backend of every GPU since Ampere: all threads load with `cp.async`, and run `mma.sync`."""
+"""This backend serves Ampere and later: all threads load with `cp.async`, and run `mma.sync`."""
 
 from cubek_jax._backends.sm80.attention import candidates as attention_candidates
 from cubek_jax._backends.sm80.attention.backend import MmaAttention

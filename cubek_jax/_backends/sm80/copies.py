@@ -1,4 +1,4 @@
-"""Copies of a tile between device memory and shared memory, a piece to each thread.
+"""Copies tiles between device memory and shared memory, with a piece for each thread.
 
 `cp.async` checks no bounds, so each piece that may lie outside its array has a predicate. Mosaic's
 own copy has none, and loses a window's stride. So these are inline PTX.
@@ -39,7 +39,7 @@ _MAX_IMMEDIATE = 2**23  # An instruction holds a smaller offset itself.
 
 
 class _Piece(NamedTuple):
-    """One of the pieces that a thread copies, placed relative to its first piece."""
+    """Describes one piece that a thread copies, by its offset from the thread's first piece."""
 
     down: int
     across: int
@@ -49,13 +49,13 @@ class _Piece(NamedTuple):
 
 @replaceable
 def load(threads: Threads, window: Window, stages: Stages, stage: Index, when: Any = None) -> None:
-    """Starts a copy by the whole block, unless `when` is false."""
+    """Starts the whole block's `cp.async` of `window` into a stage, unless `when` is false."""
     _move(_copy_in, window, stages, stage, threads.count, VECTOR_BYTES, when)
 
 
 @replaceable
 def store(stages: Stages, stage: Index, window: Window) -> None:
-    """One warpgroup copies a stage out, in the widest pieces that the array's rows allow."""
+    """Copies a stage to `window` with one warpgroup, in the widest pieces that the rows allow."""
     sides = window.gmem.shape[-1], stages.shape[1]
     size = math.gcd(VECTOR_BYTES, *(x * stages.itemsize for x in sides))
     _move(_copy_out, window, stages, stage, WARPGROUP_THREADS, size, None)
@@ -70,7 +70,7 @@ def _move(
     size: int,
     when: Any,
 ) -> None:
-    """Neighbouring threads take pieces of `size` bytes along a row, and then the next rows."""
+    """Copies a tile in pieces of `size` bytes, which adjacent threads take along a row first."""
     (rows, columns), width = stages.shape, size // stages.itemsize
     assert window.gmem.shape[-1] % width == columns % width == 0, "rows would be misaligned"
     across = math.gcd(columns // width, _LINE_BYTES // size, threads // mosaic.SWIZZLE_ROWS)
@@ -145,7 +145,7 @@ def _wide_product(index: Word, stride: int) -> Any:
 
 
 def _own(corner: Any, row: Word, stride: int, byte: Word, rows: int) -> Any:
-    """The corner is uniform, so a thread need hold only an offset. LLVM would hold their sum."""
+    """Adds a thread's offset to the uniform `corner` in PTX. LLVM would keep the sum live."""
     if rows * stride < 2**32:
         row, stride = row * stride + byte, 1
     else:

@@ -42,7 +42,7 @@ def from_halves(halves: jax.Array, byte: int, narrow: Any, wide: Any, *, layout:
 
 @replaceable
 def widen_stage(threads: Threads, narrow: Stages, stage: Index, wide: Stages) -> None:
-    """The whole block widens one stage of `narrow` into the first stage of `wide`."""
+    """Widens one stage of `narrow` into the first stage of `wide`, using the whole block."""
     (rows, columns), dtypes = narrow.shape, (narrow.smem.dtype, wide.smem.dtype)
     across, source, target = math.gcd(columns // _PIECE, _LINE), narrow.addressing, wide.addressing
     down = min(threads.count // across, rows)  # Spare threads repeat the others' work.

@@ -1,4 +1,4 @@
-"""`mma.sync`, and the `ldmatrix` loads that feed it.
+"""Emits `mma.sync`, and the `ldmatrix` loads that feed it.
 
 The layouts are those of the PTX manual. With four warps above one another, the sums' and the left
 operand's are wgmma's, so the softmax and the scores' code serve both instructions.
@@ -26,7 +26,7 @@ from cubek_jax._kernels.common.replaceable import replaceable
 from cubek_jax._kernels.common.words import Word
 
 _SIDES = 16, 8  # One instruction's result has these rows and columns.
-_CORE = 8  # `ldmatrix` moves matrices of so many rows of 16 bytes, a register of each lane.
+_CORE = 8  # `ldmatrix` moves matrices of this many 16-byte rows, one register for each lane.
 _WORD = 4
 _NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8", "int32": "s32"}
 _NAMES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -36,18 +36,18 @@ type _Core = tuple[int, int]  # (its first row, which 16 bytes of k it has)
 
 @dataclass(frozen=True)
 class Warps:
-    """A warpgroup's four warps, whose tiles interleave. `side` is 0 for A and 1 for B."""
+    """Arranges a warpgroup's four warps, whose tiles interleave. `side` is 0 for A and 1 for B."""
 
     counts: tuple[int, int]
 
     @property
     def layout(self) -> Any:
-        """The register layout of the sums."""
+        """Returns the register layout of the accumulators."""
         tile = [count * side for count, side in zip(self.counts, _SIDES, strict=True)]
         return pallas.tiled_layout([tile, _SIDES, (8, 8), (2,)], [-7, -6], [-3, -2])
 
     def factor_layout(self, side: int, itemsize: int) -> Any:
-        """The register layout of a factor. Both factors have k as their second axis."""
+        """Returns the register layout of A or B. Both have k as their second axis."""
         depth, rows = VECTOR_BYTES // itemsize, _SIDES[side]
         tiles = [(self.counts[side] * rows, depth), (rows, depth), (8, depth), (_WORD // itemsize,)]
         others = [plgpu.Replicated(x) for x in [self.counts[1 - side]] if x > 1]
@@ -88,7 +88,7 @@ class Warps:
 
     @replaceable
     def store(self, stages: Stages, stage: Index, sums: jax.Array) -> None:
-        """Fills a stage. Mosaic finds no store without bank conflicts for most such layouts."""
+        """Stores `sums` to a stage. Mosaic's own store has bank conflicts in most such layouts."""
         addressing, itemsize, bits = stages.addressing, stages.itemsize, 16 * stages.itemsize
         tiles = (
             range(0, n, x * y) for n, x, y in zip(sums.shape, self.counts, _SIDES, strict=True)
@@ -200,7 +200,7 @@ def _warp_and_lane() -> tuple[Word, Word]:
 
 
 def _serpentine(rows: int, columns: int) -> Iterator[tuple[int, int]]:
-    """In this order each instruction shares an operand with the last, which the GPU reuses."""
+    """Orders instructions so that each shares an operand with the last, which the GPU reuses."""
     for across in range(columns):
         yield from ((x, across) for x in range(rows)[:: -1 if across % 2 else 1])
 

@@ -1,4 +1,4 @@
-"""Stages of shared memory that threads address themselves, laid out as Mosaic would."""
+"""Addresses stages of shared memory from inline PTX, in the layout that Mosaic gives them."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _ROWS = mosaic.SWIZZLE_ROWS
 
 
 class Addressing(NamedTuple):
-    """One stage: tiles of 8 rows by one swizzle, in which the row permutes the 16-byte chunks."""
+    """Lays out a stage as tiles of 8 rows by one swizzle. The row permutes the 16-byte chunks."""
 
     rows: int
     row_bytes: int
@@ -28,7 +28,7 @@ class Addressing(NamedTuple):
     interleaves: bool
 
     def offset(self, row: Any, byte: Any) -> Any:
-        """The distance in bytes from the stage's start. It takes ints or `Word`s."""
+        """Returns the byte offset from the stage's start. It takes ints or `Word`s."""
         if not (width := self.swizzle):
             return row * self.row_bytes + byte
         line = row % 4 * 2 + row // 4 % 2 if self.interleaves else row % _ROWS
@@ -46,7 +46,7 @@ class Addressing(NamedTuple):
         return near.value, self.offset(step[0] - down, step[1] - across)
 
     def flipped(self, start: Word, own: Sequence[Word], step: Sequence[int]) -> tuple[Any, int]:
-        """Does as `address`, for a step of whole rows of tiles that shares no bit with `own[1]`.
+        """Works like `address`, for a step of whole tile rows that shares no bit with `own[1]`.
 
         All steps then come from one register, by an xor that LLVM cannot lift out of a loop.
         `start` is added last, so that buffers of one layout share that register too.
@@ -72,7 +72,7 @@ class Stages(Part):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The rows and columns of one stage."""
+        """Returns the rows and columns of one stage."""
         return math.prod(self.smem.shape[1:-1]), self.smem.shape[-1]
 
     @property
@@ -88,6 +88,6 @@ class Stages(Part):
 
     @property
     def ref_type(self) -> Any:
-        """The type with which `smem` is passed to inline PTX."""
+        """Returns the type with which `smem` is passed to inline PTX."""
         own = self.buffer
         return pallas.ref_type(shared_memory.transforms(own.dtype, own.swizzle, tiled=own.is_tiled))

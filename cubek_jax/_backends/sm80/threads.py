@@ -1,4 +1,4 @@
-"""The threads of a block that all load and all multiply, and the order among them."""
+"""Synchronises a block whose threads all load with `cp.async`, and all multiply."""
 
 from typing import Any, Self
 
@@ -35,7 +35,7 @@ class Threads(Part):
         issue("cp.async.commit_group;")
 
     def wait(self, in_flight: int) -> None:
-        """Waits for the whole block's work, and for all its copies but the last few groups."""
+        """Waits for all but the last `in_flight` groups of copies, then synchronises the block."""
         issue(f"cp.async.wait_group {in_flight};")
         self.sync()
 
@@ -46,10 +46,10 @@ class Threads(Part):
 
 @replaceable
 def block_barrier(warpgroups: int) -> Any:
-    """The hardware has a barrier for the whole block, so none is allocated."""
+    """Returns None: the hardware has a block-wide barrier, so only the interpreter needs one."""
     return None
 
 
 def thread_index() -> jax.Array:
-    """The thread's number in its block. Pallas takes it to be uniform, so never branch on it."""
+    """Returns the thread's index in its block. Pallas thinks it uniform, so never branch on it."""
     return inline(gives=((), "int32", SCALAR))(lambda: [utils.thread_idx()])()

@@ -1,4 +1,4 @@
-"""Tiles of an array in device memory, and moves of one straight to or from registers."""
+"""Locates tiles in device memory, and moves them straight to or from registers."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ def all_of(*conditions: Any) -> Any:
 
 
 class Window(NamedTuple):
-    """Where a tile lies in an array. Its columns run along the last axis.
+    """Describes where a tile lies in an array. Its columns run along the last axis.
 
     The corner is a multiple of the tile's size. What lies past the array's edge, or outside `rows`,
     is loaded as zeros and is not stored.
@@ -47,7 +47,7 @@ class Window(NamedTuple):
 
     @property
     def bounds(self) -> tuple[Index | None, Index | None, Index | None]:
-        """The rows' start and stop and the columns' stop, from the corner. None is no limit."""
+        """Returns (row start, row stop, column stop), counted from the corner. None is no limit."""
         (low, high), axis, width = self.rows, self.row_axis, self.gmem.shape[-1]
         if high is None and axis is not None and self.gmem.shape[axis] % self.block[0]:
             high = self.gmem.shape[axis]
@@ -56,12 +56,12 @@ class Window(NamedTuple):
 
     @replaceable
     def load(self, shape: tuple[int, int], layout: Any) -> jax.Array:
-        """Each thread loads its pairs of neighbours, so rows must have an even length."""
+        """Loads the tile into registers in adjacent pairs, so rows must have an even length."""
         return inline_ptx.load_where(*self._places(shape, layout), layout)
 
     @replaceable
     def store(self, tile: jax.Array, layout: Any) -> None:
-        """Each thread stores its pairs of neighbours."""
+        """Stores the tile from registers, in pairs of adjacent elements."""
         gmem, offsets, is_inside = self._places((tile.shape[0], tile.shape[1]), layout)
         inline_ptx.store_where(gmem, tile.astype(gmem.dtype), offsets, is_inside, layout)
 

@@ -1,4 +1,4 @@
-"""Hopper's backend: a producer warpgroup loads with TMA, and consumers multiply with wgmma."""
+"""This backend serves Hopper: a producer warpgroup loads with TMA, and consumers run wgmma."""
 
 from cubek_jax._backends.sm90.attention import candidates as attention_candidates
 from cubek_jax._backends.sm90.attention.backend import WgmmaAttention

@@ -1,4 +1,4 @@
-"""What wgmma and TMA ask of a GPU and of an array, in a matmul and in attention alike."""
+"""Checks what wgmma and TMA require of a GPU and of an array, for matmuls and attention."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,7 @@ def require_wgmma(device: Device, kind: TileMatmulKind | None) -> None:
 def padded(
     shape: Sequence[int], row_axis: int, dtype: str, swizzle: int, *, any_rows: bool = False
 ) -> tuple[int, ...]:
-    """The least shape from `shape` up that TMA can copy into a wgmma operand's buffer.
+    """Pads `shape` by the least that lets TMA copy it into a wgmma operand's buffer.
 
     Mosaic cuts the array into tiles of 8 rows by one swizzle width, so each side must be a
     multiple of that, or smaller than it. Rows must start on 16-byte boundaries in any case.
@@ -31,7 +31,7 @@ def padded(
 
 
 def is_ragged(rows: int) -> bool:
-    """Whether TMA must fill a buffer from so many rows as if the buffer had no tiles."""
+    """Says whether an array of `rows` rows makes TMA fill a buffer as if it had no tiles."""
     return rows > mosaic.SWIZZLE_ROWS and rows % mosaic.SWIZZLE_ROWS != 0
 
 
@@ -44,7 +44,7 @@ def can_read(
     *,
     any_rows: bool,
 ) -> bool:
-    """Whether TMA can copy tiles out of a slice.
+    """Says whether TMA can copy tiles out of a slice.
 
     `tiles` has a tile's size along each axis on which an overhang must read zeros. Those come only
     after the end of the whole array.

@@ -1,4 +1,4 @@
-"""Warp specialisation: a producer warpgroup fills stages of shared memory for its consumers."""
+"""Specialises warps: a producer warpgroup fills stages of shared memory for its consumers."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from cubek_jax._kernels.common.indexing import Index, divide
 from cubek_jax._kernels.common.launch import CLUSTER, WARPGROUP, Part, Ref
 
-# A producer's thread and a consumer's get so many. A block's warpgroups may sum to at most 512.
+# These are for a producer's thread and a consumer's. A block's warpgroups may sum to at most 512.
 REGISTERS = 40, 232
 LEAN_REGISTERS = {1: (40, 248), 2: (24, 240)}  # The key is the count of consumers.
 
@@ -42,7 +42,7 @@ def specialise(
 
 
 class Pipeline(Part):
-    """A full and an empty barrier for each stage. Step `s` uses stage `s % stages`.
+    """Holds a full and an empty barrier for each stage. Step `s` uses stage `s % stages`.
 
     Steps are counted across all of a block's tiles, so the producer is already fetching the next
     tile while the last one is being stored.
@@ -60,7 +60,7 @@ class Pipeline(Part):
     def create(
         cls, *, stages: int, copies: int, consumers: int, clustered: bool = False, teams: int = 1
     ) -> Self:
-        """Under multicast a stage is empty once the whole cluster has read it."""
+        """Makes the barriers. If `clustered`, a stage is empty once every block has read it."""
         across_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,))
         barrier = across_cluster if clustered else plgpu.Barrier
         return cls(

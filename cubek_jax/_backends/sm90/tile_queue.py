@@ -17,18 +17,18 @@ from cubek_jax._kernels.common.shared_memory import allocate
 
 class Assignment(NamedTuple):
     tile: Index
-    wave: Index  # This block has had so many tiles before.
-    steps_before: Index  # Those tiles took so many steps.
+    wave: Index  # This counts the block's earlier tiles.
+    steps_before: Index  # This counts the steps that those tiles took.
 
 
 class TileQueue(Part):
-    """Block `b` takes tile `b`, and then every `blocks`th. That suits tiles of equal length."""
+    """Gives block `b` tile `b`, and then every `blocks`th. That suits tiles of equal length."""
 
     tiles: int
     blocks: int
 
     def for_each(self, visit: Callable[[Assignment], Index], *, is_producer: bool) -> None:
-        """`visit` returns the count of steps so far. Every warpgroup of a block must call this."""
+        """Visits the block's tiles, on every warpgroup. `visit` returns the steps taken so far."""
         number = self._numbers(is_producer)
 
         def turn(assignment: Assignment) -> Assignment:

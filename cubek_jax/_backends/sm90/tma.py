@@ -1,4 +1,4 @@
-"""Copies between device memory and shared memory."""
+"""Copies tiles between device memory and shared memory with TMA."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ class _Aliased(Part):
 
 
 def allocate(buffer: Buffer) -> object:
-    """A buffer with ragged rows also gets a view without tiles, which TMA fills from any count.
+    """Allocates a buffer. Ragged rows add an untiled view, which TMA fills from any row count.
 
     The two agree only if a row is one swizzle wide. `as_read` and `as_copied` each pick one.
     """
@@ -59,7 +59,7 @@ def load(gmem: Ref, smem: Ref, barrier: Ref, *, multicast: bool = False) -> None
 
 
 def zero_rows_from(smem: Ref, first: Index, swizzle: int, stop: Index | None = None) -> None:
-    """Clears a tiled buffer to `stop` or its end, eight rows at a time, to take few registers."""
+    """Zeroes rows `first` to `stop` or the end, eight at a time, to take few registers."""
     height, width = shape = mosaic.SWIZZLE_ROWS, swizzle // smem.dtype.itemsize
     layout = pallas.tiled_layout([shape, (2, width), (1, width // 16)], [-6], [-4, -3])
 

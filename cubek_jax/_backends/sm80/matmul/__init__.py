@@ -1,1 +1,1 @@
-"""The matmuls on `mma.sync`."""
+"""Implements the matmuls on `mma.sync`."""

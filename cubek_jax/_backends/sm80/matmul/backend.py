@@ -1,4 +1,4 @@
-"""The warps, buffers, limits and costs of a matmul on `mma.sync`. Every cost is guessed."""
+"""Plans the warps, buffers, limits and costs of a matmul on `mma.sync`. Every cost is guessed."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class MmaMatmul(MatmulBackend):
 
     @property
     def factors(self) -> Sequence[Matrices]:
-        """Threads cannot transpose single bytes."""
+        """Returns A and B as loaded. 8-bit ones need k last: threads cannot transpose bytes."""
         layout = self.geometry.layout
         return layout.along_k if self.geometry.itemsize == 1 else layout.arrays[:2]
 
@@ -69,7 +69,7 @@ class MmaMatmul(MatmulBackend):
 
     @property
     def _fragment_bytes(self) -> int:
-        """What a warp reads of shared memory for one instruction's depth."""
+        """Counts the bytes of shared memory that a warp reads for one instruction's depth of k."""
         stages = zip(self.geometry.sides, self.stages, strict=True)
         own = (self._warp_tile[side] * x.nbytes // self.tiling.block[side] for side, x in stages)
         return sum(own) // self.tiling.partition.k
@@ -119,7 +119,7 @@ class MmaMatmul(MatmulBackend):
         return 0, pipeline.traffic(self.geometry)
 
     def seconds(self) -> float:
-        """A step is bound by the tensor cores, or by the shared memory that it reads and fills."""
+        """Estimates the time. A step is bound by the tensor cores or by shared memory traffic."""
         geometry, device, tiling = self.geometry, self.device, self.tiling
         rate = cost.mma_flops_per_second(device) * 2 / geometry.itemsize
         tensor = 2 * self.variant.products * math.prod(tiling.block) / rate

@@ -1,4 +1,4 @@
-"""Blueprints of `mma.sync` tiles: the usual arrangements of warps, with steps of two depths."""
+"""Lists a matmul's blueprints on `mma.sync`: the usual warp arrangements, at two step depths."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""A matmul's epilogue with no TMA: subtiles cross shared memory, and threads store whole rows."""
+"""Stores a matmul's result without TMA: subtiles cross shared memory, and leave as whole rows."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from cubek_jax._kernels.gemm.subtiles import Source, Subtile, SubtileEpilogue
 
 
 class DirectSource(Source):
-    """Each thread loads the pairs that it needs. Its rows have an even length."""
+    """Loads an epilogue's operand straight into registers, in pairs. Its row length is even."""
 
     operand: Windows
 
@@ -30,7 +30,7 @@ class StagedEpilogue(SubtileEpilogue):
     warps: Warps | None  # The FMA matmul has None.
 
     def store(self, value: jax.Array, gmem: Ref, subtile: Subtile, number: int, count: int) -> None:
-        """Two stages take turns, so one barrier a subtile orders both the reads and the writes."""
+        """Stores a subtile. Two stages alternate, so one barrier orders both reads and writes."""
         stages = self.out.stages
         stage = subtile.warpgroup * mosaic.STORE_STAGES + number % mosaic.STORE_STAGES
         if self.warps:

@@ -47,7 +47,7 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
 
 
 def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:
-    """The fields with which a `MultistageMainloop` fills its stages."""
+    """Returns the fields that a `MultistageMainloop` needs to fill its stages."""
     threads = Threads.create(geometry.consumers)
     fields: dict[str, Any] = {"threads": threads, "depth": geometry.blueprint.pipeline_depth}
     for number, (x, side) in enumerate(zip(factors, geometry.sides, strict=True)):

@@ -1,4 +1,4 @@
-"""A matmul's main loops in the manner of CUTLASS's multistage one: every thread loads ahead."""
+"""Holds the matmul's multistage main loops, in which every thread prefetches, as in CUTLASS."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -57,7 +57,7 @@ class MultistageMainloop(Mainloop):
             self.fetch(tile, step, step)
 
     def fetch(self, tile: WorkTile, step: Index, stage: Index) -> None:
-        """Past the last step it commits an empty group, so that every wait counts alike."""
+        """Starts a step's copies. Past the last it commits an empty group, so waits count alike."""
         at = tile.position | indexing.locate(tile.k_start + step, dict(self.k_grid))
         if (is_wanted := step < tile.k_steps) is not False:
             when = None if is_wanted is True else is_wanted
@@ -145,7 +145,7 @@ type Summing = tuple[Tiles, Callable[[Tiles], Tiles]]
 
 
 class DualMainloop(MmaMainloop):
-    """Two products that share one factor, as a gated linear unit has."""
+    """Computes two products that share one factor, as a gated linear unit needs."""
 
     second: Operand
     side: int  # This is `M` if `second` is a left factor, and `N` if it is a right one.
@@ -156,14 +156,14 @@ class DualMainloop(MmaMainloop):
 
 
 class PromotingMainloop(MmaMainloop):
-    """Tensor cores sum fp8 coarsely, so this adds up each step's sum in f32."""
+    """Adds each step's sum to an f32 total, because tensor cores accumulate fp8 coarsely."""
 
     def summing(self, tile: WorkTile, place: Place, step: Index, totals: Tiles) -> Summing:
         return self.zeros(), lambda sums: list(map(lax.add, totals, sums))
 
 
 class UnpackingMainloop(MmaMainloop, Unpacking):
-    """It unpacks quantised weights between `ldmatrix` and `mma.sync`."""
+    """Unpacks quantised weights in registers, between `ldmatrix` and `mma.sync`."""
 
     @property
     def products(self) -> int:

@@ -1,1 +1,1 @@
-"""The matmuls on wgmma."""
+"""Implements the matmuls on wgmma."""

@@ -1,4 +1,4 @@
-"""The buffers, padding, limits and costs of a matmul on wgmma. Every cost is guessed."""
+"""Plans the buffers, padding, limits and costs of a matmul on wgmma. Every cost is guessed."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _LARGE_TILE, _UNROLLED_STEPS = 64 * 256, 4
 _FP8_PROMOTION = {1: 1.6, 2: 1.1}  # A second warpgroup multiplies while the first adds up.
 _CONVERSION_INSTRUCTIONS = {False: 3, True: 6}  # An element takes more if it is transposed.
 _UNALIGNED_STORE = 3  # It takes this many times as long as TMA's.
-_WAIT_CYCLES = 300  # A consumer that unpacks waits so long for each step's wgmmas.
+_WAIT_CYCLES = 300  # A consumer that unpacks waits this long for each step's wgmmas.
 
 
 class WgmmaMatmul(MatmulBackend):
@@ -46,7 +46,7 @@ class WgmmaMatmul(MatmulBackend):
         return [(stored if self.converts[x] else self.multiplied)[x] for x in (0, 1)]
 
     def _could_convert(self, side: int) -> bool:
-        """Whether lhs (0) or rhs (1) needs a cast, transpose or rounding that can be on chip."""
+        """Says whether lhs (0) or rhs (1) needs a cast, transpose or rounding possible on chip."""
         problem, number = self.geometry.problem, self.geometry.numbers[side]
         stored, read = problem.operands[number].dtype, problem.numerics.operands[number]
         is_reordered = problem.layout.arrays[side].reordered
@@ -72,7 +72,7 @@ class WgmmaMatmul(MatmulBackend):
         return self.blueprint.in_place and self._could_store_unaligned
 
     def is_rounded_by_xla(self, operand: Matrices) -> bool:
-        """wgmma truncates f32 to TF32, so an operand is rounded first: on chip, or in a copy."""
+        """Says whether XLA rounds an f32 operand to TF32 in a copy. wgmma would truncate it."""
         return self.geometry.itemsize == 4 and not self.converts[operand is self.geometry.rhs]
 
     def padded_shape(self, array: Matrices) -> tuple[int, ...]:
@@ -85,7 +85,7 @@ class WgmmaMatmul(MatmulBackend):
         return limits.padded(operand.shape, operand.strided_axis, dtype, swizzle, any_rows=any_rows)
 
     def _any_rows(self, operand: Matrices, swizzle: int) -> bool:
-        """Whether one copy fills a stage that is one swizzle wide."""
+        """Says whether a stage is one swizzle wide and one TMA copy, so any row count will do."""
         geometry = self.geometry
         tile = geometry.factor_tile(operand is geometry.rhs)
         height, width = tile[::-1] if operand.transposed else tile
@@ -108,7 +108,7 @@ class WgmmaMatmul(MatmulBackend):
 
     @cached_property
     def _shared_swizzle(self) -> int:
-        """The widest swizzle among those that pad the least. Mosaic wants one for both operands."""
+        """Picks the widest swizzle of those that pad least. Mosaic wants one for both operands."""
         geometry, side = self.geometry, self.tiling.block.k
         if not self.multiplied[1].transposed:
             side = math.gcd(side, self.tiling.tile.n)
@@ -124,7 +124,7 @@ class WgmmaMatmul(MatmulBackend):
         return min(fitting, key=copied_elements) if copied_elements(fitting[0]) else fitting[0]
 
     def _part_shape(self, side: int, matrices: Matrices) -> tuple[int, int]:
-        """A consumer's part of one step of lhs (0) or rhs (1), if it is laid out as `matrices`."""
+        """Returns a consumer's shape of a step of lhs (0) or rhs (1), laid out as `matrices`."""
         size = self.geometry.warpgroup_tile[side]
         return (self.step_k, size) if side != matrices.transposed else (size, self.step_k)
 
@@ -246,7 +246,7 @@ class WgmmaMatmul(MatmulBackend):
         )
 
     def alternatives(self) -> list[MatmulBlueprint]:
-        """This tiling with ping-pong, in place or both, where those may help."""
+        """Lists this blueprint with `ping_pong`, `in_place` or both, where those may help."""
         geometry, in_place = self.geometry, self.blueprint.in_place
         takes_turns = geometry.waves > 1 and geometry.consumers == 1
         copies = self._could_store_unaligned or any(map(self._could_convert, (0, 1)))
@@ -283,12 +283,12 @@ class WgmmaMatmul(MatmulBackend):
         return sharing * instructions * self.step_k / WARPGROUP_THREADS / cost.ISSUE_RATE[sharing]
 
     def transposes(self, side: int) -> bool:
-        """Whether consumers transpose lhs (0) or rhs (1) as they convert it."""
+        """Says whether consumers transpose lhs (0) or rhs (1) as they convert it."""
         return self.geometry.arrays[side].transposed != self.multiplied[side].transposed
 
     @property
     def _unpacking_cycles(self) -> float:
-        """One consumer unpacks while the other waits for its wgmmas, on one tile or on two."""
+        """Estimates a step's unpacking. One consumer unpacks while the other awaits its wgmmas."""
         if not self.variant.planes:
             return 0.0
         cycles = self.variant.planes * self.step_k * pipeline.UNPACKING_CYCLES

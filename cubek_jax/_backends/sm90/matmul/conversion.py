@@ -1,4 +1,4 @@
-"""The main loops for operands that tensor cores cannot read as they lie in memory."""
+"""Holds the main loops that cast, transpose or unpack operands before wgmma reads them."""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _TILE = plgpu.Layout.WGMMA
 
 
 class Conversion(Part):
-    """Where consumers put their parts of one operand, in the dtype and order that wgmma takes."""
+    """Holds the shared memory where consumers put an operand, in wgmma's dtype and order."""
 
     smem: Ref  # Each consumer has two stages.
     transposes: bool
@@ -57,7 +57,7 @@ class ConvertingMainloop(WgmmaMainloop):
     def _converted(
         self, side: int, stage: Index, own: tuple[Index, Index], number: Index
     ) -> tuple[Ref, bool]:
-        """A consumer's part of an operand, and whether that holds the transpose."""
+        """Converts a consumer's part of an operand. Returns it, and whether it is transposed."""
         operand, conversion = (self.a, self.b)[side], self.conversions[side]
         is_transposed, size = operand.matrices.transposed, self.warpgroup_tile[side]
         raw = tma.operand_part(operand.stage(stage), side ^ is_transposed, number, size, False)
@@ -73,7 +73,7 @@ class ConvertingMainloop(WgmmaMainloop):
 
 
 class ConvertingFp8Mainloop(ConvertingMainloop, PromotingMainloop):
-    """Its steps convert, and each one's sum is added up in f32."""
+    """Converts each step's operands, and adds each step's sum to an f32 total."""
 
 
 def _cast(tile: jax.Array, dtype: Any) -> jax.Array:
@@ -82,7 +82,7 @@ def _cast(tile: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _load_transposed(smem: Ref, dtype: Any) -> jax.Array:
-    """Lanes can exchange only whole registers, so bytes are widened on the way."""
+    """Loads the transpose. Lanes exchange only whole registers, so bytes are widened on the way."""
     layout = plgpu.Layout.WGMMA_TRANSPOSED
     tile = _cast(plgpu.load(smem.transpose((1, 0)), layout=layout, optimized=False), dtype)
     if dtype.itemsize > 1:
@@ -92,7 +92,7 @@ def _load_transposed(smem: Ref, dtype: Any) -> jax.Array:
 
 
 class UnpackingMainloop(WgmmaMainloop, Unpacking):
-    """It unpacks quantised weights in registers, on their way to a wgmma."""
+    """Unpacks quantised weights in registers, on their way to a wgmma."""
 
     def multiply(self, tile: WorkTile, place: Place) -> Planes:
         def add(step: Index, carry: tuple[Planes, Planes]) -> tuple[Planes, Planes]:

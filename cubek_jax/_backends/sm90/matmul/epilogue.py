@@ -1,4 +1,4 @@
-"""The subtiles of a matmul's epilogue, as TMA moves them."""
+"""Loads and stores the subtiles of a matmul's epilogue with TMA."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from cubek_jax._kernels.gemm.subtiles import Source, Subtile, SubtileEpilogue
 
 
 class TmaSource(Source):
-    """Each consumer has TMA fetch its own subtiles, two ahead."""
+    """Loads an epilogue's operand with TMA. Each consumer fetches its own subtiles, two ahead."""
 
     operand: Operand
     full: Ref
@@ -59,7 +59,7 @@ class TmaEpilogue(SubtileEpilogue):
 
 
 class UnalignedEpilogue(TmaEpilogue):
-    """Each warp reads a stage's rows and stores them itself, since TMA cannot address them."""
+    """Stores misaligned rows, which TMA cannot address, with each warp's own instructions."""
 
     def _send(self, at: Position, stage: Ref) -> None:
         matrices, shape = self.out.matrices, self.out.tile

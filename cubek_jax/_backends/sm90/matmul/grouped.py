@@ -1,4 +1,4 @@
-"""The main loop and the epilogue of a matmul whose rows come in groups.
+"""Holds the main loop and the epilogue of a matmul whose rows come in groups.
 
 TMA can load a tile only from a multiple of eight rows, and moves only whole boxes.
 """
@@ -23,7 +23,7 @@ from cubek_jax._kernels.gemm.scheduler import WorkTile
 
 
 class GroupRowsEpilogue(TmaEpilogue):
-    """Stores only the group's rows. A copy's size is fixed, so each bit of their count has one."""
+    """Stores only the group's rows. A copy has a fixed size, so each bit of the count gets one."""
 
     def _send(self, at: Position, stage: Ref) -> None:
         (height, width), matrices = self.out.tile, self.out.matrices
@@ -77,4 +77,4 @@ class GroupSumMainloop(WgmmaMainloop):
 
 
 class ConvertingGroupSumMainloop(GroupSumMainloop, ConvertingMainloop):
-    """Its steps zero, and then convert."""
+    """Zeroes the rows of other groups in each step, and then converts the operands."""

@@ -1,4 +1,4 @@
-"""A matmul's main loops: TMA fills the stages, and a subclass says how they are multiplied."""
+"""Holds the main loops whose stages TMA fills. A subclass says how they are multiplied."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ from cubek_jax._kernels.gemm.scheduler import WorkTile
 
 
 class Operand(TiledMatrices):
-    """A stack of matrices in device memory, and the stages of shared memory that its tiles use."""
+    """Holds a stack of matrices in device memory, and the shared memory stages for its tiles."""
 
     smem: Ref
     is_tiled: bool = False
@@ -45,7 +45,7 @@ class TmaMainloop(Mainloop):
     teams: int = 1  # Two play ping-pong: one stores its tile while the other multiplies the next.
 
     def load(self, tile: WorkTile) -> None:
-        """The producer loads every step of a tile."""
+        """Loads every step of a tile. The producer warpgroup calls this."""
 
         @pl.loop(0, tile.k_steps)
         def _(step: Index) -> None:
@@ -54,7 +54,7 @@ class TmaMainloop(Mainloop):
             self.fill(at, stage, self.pipeline.full_at(stage))
 
     def fill(self, at: Position, stage: Index, full: Ref) -> None:
-        """Blocks that lie side by side along n share A, and along m B."""
+        """Starts a stage's copies. A cluster along n multicasts A, and one along m multicasts B."""
         self.a.load(at, stage, full, multicast=self.cluster[N] > 1)
         self.b.load(at, stage, full, multicast=self.cluster[M] > 1)
 
@@ -111,7 +111,7 @@ class WgmmaMainloop(TmaMainloop):
 
 
 class DualMainloop(WgmmaMainloop):
-    """Two products that share one factor, as a gated linear unit has."""
+    """Computes two products that share one factor, as a gated linear unit needs."""
 
     second: Operand
     side: int  # This is `M` if `second` is a left factor, and `N` if it is a right one.
@@ -130,7 +130,7 @@ class DualMainloop(WgmmaMainloop):
 
 
 class PromotingMainloop(WgmmaMainloop):
-    """Tensor cores sum fp8 coarsely, so this adds up each step's sum in f32."""
+    """Adds each step's sum to an f32 total, because tensor cores accumulate fp8 coarsely."""
 
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
         def promote(step: Index, totals: list[jax.Array]) -> list[jax.Array]:

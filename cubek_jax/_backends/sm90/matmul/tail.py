@@ -49,7 +49,7 @@ class TailEpilogue(Part):
 
 @dataclass(frozen=True)
 class _Summed:
-    """Stands in for the main loop, whose work is done."""
+    """Stands in for the finished main loop: its `multiply` adds up the stored partial sums."""
 
     mainloop: Mainloop
     partials: Ref
