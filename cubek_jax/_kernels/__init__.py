@@ -1,1 +1,1 @@
-"""The parts that kernels are built from."""
+"""Holds the parts that kernels are built from."""

@@ -1,1 +1,1 @@
-"""Parts that suit any kernel on any architecture."""
+"""Holds the parts that suit any kernel on any architecture."""

@@ -1,4 +1,4 @@
-"""Sums of exponentials that cannot overflow, built up one element or one part at a time."""
+"""Sums exponentials without overflow, one element or one part at a time."""
 
 from collections.abc import Callable, Sequence
 
@@ -27,7 +27,7 @@ def gap(x: jax.Array, row_max: jax.Array) -> jax.Array:
 
 
 def merge(first: Sums, second: Sums) -> list[jax.Array]:
-    """Only the part with the lower maximum is rescaled, so this takes one exponential."""
+    """Merges two parts. Only the one with the lower maximum is rescaled, by one exponential."""
     (row_max, *sums), (other_max, *others) = first, second
     alpha, rises = exp(-jnp.abs(gap(other_max, row_max))), other_max > row_max
     merged = (
@@ -66,7 +66,7 @@ def shares(log_shares: jax.Array) -> jax.Array:
 
 
 def divisor(row_max: jax.Array, row_sum: jax.Array) -> jax.Array:
-    """Returns what divides a row. An empty row becomes zeros, and one with +inf becomes NaN."""
+    """Returns a row's denominator. An empty row then gives zeros, and one with +inf gives NaN."""
     return tile_ops.mask(
         tile_ops.mask(row_sum, row_max == -jnp.inf, jnp.inf), row_max == jnp.inf, jnp.nan
     )

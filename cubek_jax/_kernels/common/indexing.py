@@ -1,4 +1,4 @@
-"""Arithmetic on indices inside a kernel."""
+"""Does arithmetic on indices inside a kernel."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ type Position = dict[str, Index]  # An element's or a tile's number along each n
 
 
 def divide(index: Index, size: int) -> tuple[Index, Index]:
-    """`divmod` for indices, which are never negative. Unsigned, it takes fewer instructions."""
+    """Returns `divmod` of a non-negative index. Unsigned division takes fewer instructions."""
     if isinstance(index, int):
         return divmod(index, size)
     pair = index.astype(jnp.uint32), jnp.uint32(size)
@@ -19,7 +19,7 @@ def divide(index: Index, size: int) -> tuple[Index, Index]:
 
 
 def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
-    """The row-major coordinates of `index`. Along an axis of size 1 that is a plain 0."""
+    """Returns the row-major coordinates of `index`, with a Python 0 along an axis of size 1."""
     coordinates: list[Index] = [0] * len(shape)
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     for axis in reversed(axes[1:]):
@@ -35,7 +35,7 @@ def locate(index: Index, sizes: Mapping[str, int]) -> Position:
 
 
 def split_range(items: Index, splits: int, split: Index, start: Index = 0) -> tuple[Index, Index]:
-    """Deals `items` to `splits` in runs, and returns the start and the length of one run."""
+    """Divides `items` into `splits` near-equal runs, and returns one run's start and length."""
     each, extra = divide(items, splits)
     first = start + split * each
     if isinstance(extra, int) and not extra:

@@ -65,7 +65,7 @@ def issue(code: str) -> None:
 
 
 def letter(kind: Any) -> str:
-    """The constraint letter for a value of this type."""
+    """Returns the inline assembly constraint letter for an MLIR type."""
     return "l" if str(kind).startswith("!llvm.ptr") else _LETTERS[str(kind)]
 
 
@@ -85,7 +85,7 @@ def global_pointer(gmem: Any) -> Any:
 def store_where(
     gmem: Ref, values: jax.Array, offsets: jax.Array, keep: jax.Array, layout: Any
 ) -> None:
-    """Stores each kept value so many elements after the first of `gmem`.
+    """Stores `values` at `offsets`, in elements from the start of `gmem`, where `keep` is true.
 
     A predicate on each store stands in for TMA's clipping. The elements that `layout` has in one
     register go as their first does, and need only the alignment of that register.
@@ -103,7 +103,7 @@ def store_where(
 
 
 def load_where(gmem: Ref, offsets: jax.Array, keep: jax.Array, layout: Any) -> jax.Array:
-    """Reverses `store_where`, for 32 or 64 bits a register. What is not kept is zero."""
+    """Loads as `store_where` stores, 32 or 64 bits a register. What is not kept is zero."""
 
     @inline(pallas.read_only_ref(), layout, layout, gives=(offsets.shape, gmem.dtype, layout))
     def load(gmem: Any, offsets: Any, keep: Any) -> Iterator[Any]:
@@ -126,7 +126,7 @@ def _places(gmem: Any, offsets: Any, keep: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def draw_ticket(counter: Ref, smem: Ref) -> None:
-    """One thread adds one to a semaphore, and writes what it held before to `smem`.
+    """Adds one to a semaphore atomically, from one thread, and writes its old value to `smem`.
 
     Whoever draws later sees all that this thread has seen.
     """

@@ -1,4 +1,4 @@
-"""The one call that launches a kernel."""
+"""Holds `launch`, through which every kernel is launched."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -25,7 +25,7 @@ _SCRATCH = pl.MemoryRef, plgpu.Barrier, plgpu.ClusterBarrier
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Part:
-    """A part of a kernel: a frozen dataclass that holds its own arrays and scratch memory.
+    """Makes each subclass a frozen dataclass and pytree, with a kernel's arrays and scratch.
 
     `launch` gives the kernel a copy in which each of those is a reference.
     """
@@ -35,7 +35,7 @@ class Part:
 
 
 class Sliced(Part):
-    """An operand that the kernel sees only a box of. A copy that overhangs the box reads on."""
+    """Shows the kernel only a box of an operand. A copy that overhangs the box reads past it."""
 
     whole: jax.Array
     box: tuple[slice, ...]
@@ -43,7 +43,7 @@ class Sliced(Part):
 
 @dataclass(frozen=True)
 class Semaphores:
-    """Counters in device memory that all blocks share. Each launch finds them at zero."""
+    """Asks for counters in device memory that all blocks share. Each launch finds them at zero."""
 
     count: int
 
@@ -106,14 +106,14 @@ def launch(
     )
 
     def on_bytes(*arrays: jax.Array) -> Any:
-        """`_runtime/hlo/booleans.py` takes these casts out again."""
+        """Passes booleans as int8. `_runtime/hlo/booleans.py` takes these casts out again."""
         return kernel(*(x.astype(jnp.int8) if x.dtype == jnp.bool_ else x for x in arrays))
 
     return replacing(results, fenced(on_bytes)(*operands.values()))
 
 
 def _resolved(arguments: Any) -> Any:
-    """Semaphores are reserved here, because Mosaic would do it twice inside a branch."""
+    """Applies slices and reserves semaphores. Inside a branch, Mosaic would reserve them twice."""
 
     def resolve(x: Any) -> Any:
         if isinstance(x, Semaphores):

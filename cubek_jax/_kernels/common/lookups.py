@@ -1,4 +1,4 @@
-"""Loads from places that differ for each thread or element, which Pallas cannot do."""
+"""Loads from addresses that differ for each thread or element, which Pallas cannot do."""
 
 import functools
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def toeplitz(smem: Ref, corner: Index, sign: int, shape: tuple[int, int]) -> jax
 
 @replaceable
 def along_diagonals(smem: Ref, positions: jax.Array, sign: int) -> jax.Array:
-    """A thread's two rows share all but two diagonals, so an element takes half a load."""
+    """Loads a Toeplitz tile at half a load an element: a thread's two rows share most diagonals."""
     shape = positions.shape
 
     @inline(pallas.read_only_ref(), _TILE, gives=(shape, smem.dtype, _TILE))

@@ -1,4 +1,4 @@
-"""The softmax of a wgmma's rows, built up one tile of columns at a time.
+"""Computes the softmax of a wgmma's rows online, one tile of columns at a time.
 
 A logit is `score * softmax_scale`, and that scale is positive. With `uses_fma` an exponent takes
 one multiply-add, and otherwise a subtraction and a multiply, which are exact at a row's maximum.
@@ -93,7 +93,7 @@ class OnlineSoftmax(NamedTuple):
         return tile_ops.mask(1 / row_sum, is_empty, 0), tile_ops.mask(log_row_sum, is_empty, 0)
 
     def rounded_reciprocal(self) -> jax.Array:
-        """The factor that makes the rounded weights sum to one. An empty row gets zero."""
+        """Returns the factor that makes the rounded weights sum to one. Empty rows get zero."""
         assert self.rounded_row_sums is not None
         return tile_ops.mask(
             1 / lax.reduce_sum(self.rounded_row_sums, [1]), self.row_max == -jnp.inf, 0

@@ -1,4 +1,4 @@
-"""Loads and stores between device memory and registers, for memory-bound kernels.
+"""Moves tiles between device memory and registers, for memory-bound kernels.
 
 These have no hardware bounds check, so a tile never overhangs. The last one along a ragged axis
 is moved back to fit, and overlaps its neighbour.
@@ -32,7 +32,7 @@ def fill(shape: tuple[int, ...], value: Any, dtype: Any, layout: Any) -> jax.Arr
 
 
 def thread_layout(tile: ThreadTile, axes: Sequence[int]) -> Any:
-    """The layout of a value that has these of the tile's axes, in this order."""
+    """Returns the register layout of a value that has these of the tile's axes, in this order."""
     warps, lanes, vectors = (
         [level[axis] for axis in axes] for level in (tile.warps, tile.lanes, tile.vectors)
     )
@@ -49,7 +49,7 @@ def thread_layout(tile: ThreadTile, axes: Sequence[int]) -> Any:
 
 @dataclass(frozen=True)
 class Registers:
-    """A `ThreadTile` in a kernel. Values leave out the axes along which the tile has size 1."""
+    """Loads, reduces and stores a `ThreadTile`. Values omit the axes where the tile has size 1."""
 
     tile: ThreadTile
 
@@ -74,7 +74,7 @@ class Registers:
         return fill(self.shape, value, dtype, self.layout)
 
     def offsets(self, axis: int) -> jax.Array:
-        """Each element's index along `axis`, counted from the start of the tile."""
+        """Returns each element's index along `axis`, counted from the start of the tile."""
         if axis not in self.axes:
             return self.full(0, jnp.int32)
         dimension = self.axes.index(axis)
@@ -89,7 +89,7 @@ class Registers:
         *,
         without: int | None = None,
     ) -> jax.Array:
-        """Reads an array that has only `axes`, and repeats it along the others but `without`."""
+        """Reads an array that has only `axes`, and broadcasts it along the rest but `without`."""
         part, dtype = self.load_reduced(gmem, starts, axes), gmem.dtype if dtype is None else dtype
         kept = [axis for axis in self.axes if axis != without]
         shape, layout = tuple(self.tile.shape[axis] for axis in kept), self._layout_of(kept)
@@ -121,7 +121,7 @@ class Registers:
         return op(value, (at,))
 
     def broadcast(self, value: jax.Array, axis: int, size: int | None = None) -> jax.Array:
-        """Repeats along `axis`, to the tile's size or to `size`, a value that has the others."""
+        """Broadcasts a value that lacks `axis` along it, to the tile's size or to `size`."""
         if axis not in self.axes:
             return value
         others = [i for i, each in enumerate(self.axes) if each != axis]
@@ -129,7 +129,7 @@ class Registers:
         return plgpu.layout_cast(lax.broadcast_in_dim(value, shape, others), self.layout)
 
     def start(self, axis: int, number: Index) -> Index:
-        """Where tile `number` begins along `axis`."""
+        """Returns the index at which tile `number` begins along `axis`."""
         size, extent = self.tile.shape[axis], self.tile.extents[axis]
         if extent % size == 0:
             return number * size
@@ -137,7 +137,7 @@ class Registers:
         return jnp.minimum(number * (size // unit), (extent - size) // unit) * unit
 
     def repeated(self, axis: int, number: Index) -> jax.Array | None:
-        """Where tile `number` overlaps the one before it; None if no tile along `axis` does."""
+        """Marks where tile `number` overlaps the one before. Returns None if no tile does."""
         if self.tile.whole_tiles[axis] == self.tile.covering_tiles[axis]:
             return None
         return self.offsets(axis) < number * self.tile.shape[axis] - self.start(axis, number)
@@ -166,7 +166,7 @@ class Registers:
         descend(list(numbers), {})
 
     def _layout_of(self, axes: Sequence[int]) -> Any:
-        """The layout of a value that has only these axes, or None for a scalar."""
+        """Returns the layout of a value that has only these axes, or None for a scalar."""
         absent = tuple(i for i, axis in enumerate(self.axes) if axis not in axes)
         if len(absent) == len(self.axes):
             return None
@@ -188,7 +188,7 @@ class Registers:
 
 
 def _convert_scalar(x: jax.Array, dtype: Any) -> jax.Array:
-    """Mosaic converts fp8 only in a tile, so a scalar becomes a tile of one element."""
+    """Casts a scalar. Mosaic converts fp8 only in a tile, so that becomes a one-element tile."""
     if x.dtype.name not in FP8:
         return x.astype(dtype)
     layout = thread_layout(ThreadTile((1,), repeats=(1,), warps=(1,), lanes=(1,)), [0])
@@ -201,7 +201,7 @@ def _copies(available: int, used: Sequence[int]) -> list[Any]:
 
 
 def varying_zero(step: Index) -> Index:
-    """A zero that seems to change with `step`.
+    """Returns a zero that, to the compiler, seems to change with `step`.
 
     The compiler cannot hoist what is computed from it, such as wgmma descriptors, which would
     otherwise stay in registers through the loop and spill.

@@ -1,4 +1,4 @@
-"""Buffers in shared memory, and barriers between the threads that use them."""
+"""Allocates and slices shared memory, and synchronises the threads that use it."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def allocate(buffer: Buffer) -> object:
 
 
 def warpgroup_barrier() -> None:
-    """`commit_smem` is such a barrier, but it aborts LLVM on GPUs before Hopper."""
+    """Synchronises a warpgroup. `commit_smem` does so, but aborts LLVM on GPUs before Hopper."""
     if architecture.version() >= (9, 0):
         plgpu.commit_smem()
     else:
@@ -37,7 +37,7 @@ def warpgroup_barrier() -> None:
 
 
 def span(number: Index, size: int, granule: int = mosaic.SWIZZLE_ROWS) -> pl.Slice:
-    """The `number`th run of `size` elements, which may overhang the array.
+    """Returns the slice of the `number`th run of `size` elements, which may overhang the array.
 
     Nothing checks an offset that is known only at run time, and a misaligned one reads the wrong
     data on a GPU alone. So every offset is made here, as a multiple of a size that is checked.
@@ -49,7 +49,7 @@ def span(number: Index, size: int, granule: int = mosaic.SWIZZLE_ROWS) -> pl.Sli
 
 
 def operand_part(smem: Ref, axis: int, number: Index, size: int, transposed: bool) -> Ref:
-    """One worker's rows (`axis` 0) or columns (1) of a stage, which may hold the transpose."""
+    """Returns a worker's rows (`axis` 0) or columns (1) of a stage, which may be `transposed`."""
     stored_axis = 1 - axis if transposed else axis
     if size != smem.shape[stored_axis]:
         smem = smem.at[(slice(None),) * stored_axis + (span(number, size),)]

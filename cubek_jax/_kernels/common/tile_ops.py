@@ -1,4 +1,4 @@
-"""Operations on a tile in registers, whatever its layout. They serve plain arrays too."""
+"""These functions act on a tile in registers, whatever its layout, and on plain arrays too."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -10,7 +10,7 @@ from cubek_jax._core import View
 
 
 def to_view(x: jax.Array, axes: str, view: View) -> jax.Array:
-    """A letter that only one of `axes` and `view` has must be an axis of size 1."""
+    """Reshapes `x` from `axes` to `view`. A letter that only one of them has must have size 1."""
     sizes = dict(zip(axes, x.shape, strict=True))
     shape = [math.prod(sizes.get(c, 1) for c in axis) for axis in view]
     return _reorder(x, axes, "".join(view), sizes).reshape(shape)

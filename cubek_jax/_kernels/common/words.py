@@ -1,4 +1,4 @@
-"""Arithmetic on one thread's own int32s, inside `inline_mgpu`. It costs no tracing."""
+"""Does arithmetic on one thread's own int32s, inside `inline_mgpu`, with no cost in tracing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ def _binary(operation: Callable[[Any, Any], Any]) -> Callable[["Word", "Word | i
 
 @dataclass(frozen=True)
 class Word:
-    """An unsigned word. An int may stand on either side of an operator that commutes."""
+    """Holds a uint32. A Python int may stand on the right of an operator, or left of + and *."""
 
     value: Any
 

@@ -1,1 +1,1 @@
-"""Parts of a matmul that suit any architecture."""
+"""Holds the parts of a matmul that suit any architecture."""

@@ -1,4 +1,4 @@
-"""The elementwise work that follows a matmul."""
+"""Describes the elementwise work that follows a matmul."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,7 +8,7 @@ type Tile = Any  # This is a tile in a kernel's registers, or a whole array in p
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`D = apply(A @ B + addend)`, on sums that have not been rounded. This one changes nothing.
+    """Computes `D = apply(A @ B + addend)` on unrounded sums. This base class changes nothing.
 
     Its `operands` are the primitive's, after A and B. Each comes broadcast to the tile's shape, in
     the tile's dtype, which is f32 if the result is a float. Where no kernel can, XLA runs `plain`.
@@ -22,11 +22,11 @@ class Epilogue:
 
     @property
     def name(self) -> str:
-        """It goes into tuning keys, so it must not change."""
+        """Returns the name that goes into tuning keys, so it must not change."""
         return "" if type(self) is Epilogue else type(self).__name__
 
     def addend(self, *operands: Tile) -> Tile | None:
-        """A kernel may start its sums from this, or add it last."""
+        """Returns a term to add to the product. A kernel may start from it, or add it last."""
         return None
 
     def apply(self, total: Tile, *operands: Tile) -> Tile:

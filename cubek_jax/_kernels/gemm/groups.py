@@ -1,4 +1,4 @@
-"""Schedulers for a matmul whose rows come in groups, of sizes that only the kernel learns.
+"""Schedules the tiles of a matmul whose rows come in groups, with sizes known only at run time.
 
 Tiles keep their usual places. The rows of other groups are either not stored, or are zeros when
 they are summed.
@@ -20,7 +20,7 @@ START, STOP = "start", "stop"
 
 
 class VisitScheduler(PersistentScheduler):
-    """Its grid counts visits, in place of tiles of rows. Those that have no rows are skipped."""
+    """Schedules visits, each one group's rows in one tile of rows, and skips the empty ones."""
 
     visits: Ref  # [4, visits]: the tile, the group or else -1, `START` and `STOP`.
     groups: str  # This names the groups' axis.
@@ -40,7 +40,7 @@ class VisitScheduler(PersistentScheduler):
 
 
 class GroupSumScheduler(PersistentScheduler):
-    """A tile takes the steps that have any of its group's rows."""
+    """Gives a tile only the steps along k that hold any of its group's rows."""
 
     bounds: Ref  # [2, groups]
     groups: str

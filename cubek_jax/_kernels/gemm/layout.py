@@ -13,7 +13,7 @@ _TYPICAL_BLOCK = TileSize(128, 128, 64)
 
 @dataclass(frozen=True)
 class Matrices:
-    """One array as a stack of matrices. Its last axis is a side of them, so TMA can copy it."""
+    """Views an array as a stack of matrices. The last axis is one of their sides, as TMA needs."""
 
     view: View
     shape: tuple[int, ...]
@@ -44,7 +44,7 @@ class Matrices:
 
 @dataclass(frozen=True)
 class MatmulLayout:
-    """`out = lhs @ rhs`, over the `batch` axes and summed over the `summed` ones.
+    """Describes `out = lhs @ rhs`, over the `batch` axes and summed over the `summed` ones.
 
     An array that lacks one of those axes is shared along it, which costs no copy. The result is
     never transposed: where it would be, the operands are `swapped`.
@@ -64,7 +64,7 @@ class MatmulLayout:
 
     @cached_property
     def along_k(self) -> tuple[Matrices, Matrices]:
-        """lhs and rhs with the contracted axis last, which may need a transpose."""
+        """Returns lhs and rhs with the contracted axis last, which may need a transpose."""
         k = self.lhs.columns
         return self.lhs.contiguous_along(k), self.rhs.contiguous_along(k)
 
@@ -78,7 +78,7 @@ class MatmulLayout:
 
 
 def choose(signature: Signature, sizes: Mapping[str, int], others: Sequence[str]) -> MatmulLayout:
-    """Takes the arrays as they lie, unless gathering their short axes is worth a transpose.
+    """Keeps the arrays' own axis order, unless merging their short axes is worth a transpose.
 
     `others` are the axes of the epilogue's operands. One that an operand has is never folded into
     one that it lacks.
@@ -94,7 +94,7 @@ def choose(signature: Signature, sizes: Mapping[str, int], others: Sequence[str]
 
 
 def _rough_seconds(layout: MatmulLayout) -> float:
-    """It assumes 16 bits on an H100, since a blueprint must mean one layout on every device."""
+    """Estimates for 16 bits on an H100, since a blueprint must mean one layout on every device."""
     volume = math.prod(map(round_up, layout.size, _TYPICAL_BLOCK))
     flops = 2 * volume * layout.batch_count * layout.summed_count
     copied = [math.prod(array.shape) for array in layout.arrays if array.reordered]

@@ -1,4 +1,4 @@
-"""What every main loop of a matmul has, however its tiles are loaded and multiplied."""
+"""Defines what a matmul's main loops share, however they load and multiply their tiles."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ type Place = Sequence[Index]  # This says where a consumer is in its block, alon
 
 
 class TiledMatrices(Part):
-    """A stack of matrices in device memory, cut into tiles."""
+    """Holds a stack of matrices in device memory, cut into tiles."""
 
     gmem: Ref
     matrices: Matrices
@@ -24,7 +24,7 @@ class TiledMatrices(Part):
 
     @property
     def sides(self) -> dict[str, int]:
-        """A tile's size along the two axes that it has."""
+        """Maps the names of the row and column axes to a tile's size along each."""
         return {self.matrices.rows: self.tile[0], self.matrices.columns: self.tile[1]}
 
 
@@ -37,7 +37,7 @@ class Mainloop(Part):
 
     @property
     def layout(self) -> Any:
-        """The register layout of the sums that `multiply` returns."""
+        """Returns the register layout of the sums that `multiply` returns."""
         raise NotImplementedError
 
     def multiply(self, tile: WorkTile, place: Place) -> list[jax.Array]:
@@ -50,7 +50,7 @@ class Mainloop(Part):
 
 
 class Writer(Protocol):
-    """An epilogue: it runs the main loop on a tile, and stores what becomes of the sums."""
+    """Describes an epilogue, which runs the main loop on a tile and stores the results."""
 
     @property
     def results(self) -> list[Ref]: ...

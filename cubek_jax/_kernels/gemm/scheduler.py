@@ -1,4 +1,4 @@
-"""Which tiles of a matmul's result each block works on, and in what order."""
+"""Decides which tiles of a matmul's result each block works on, and in what order."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,13 +14,13 @@ from cubek_jax._kernels.common.launch import BLOCK, CLUSTER, Part
 
 
 class WorkTile(NamedTuple):
-    """One tile of the result, or one split of it."""
+    """Describes one tile of the result, or one split of it along k."""
 
     position: Position
     k_start: Index  # This is its first step along the contracted axes.
     k_steps: Index
-    steps_before: Index  # This block took so many steps for earlier tiles.
-    wave: Index = 0  # This block has had so many tiles before.
+    steps_before: Index  # This counts the steps of the block's earlier tiles.
+    wave: Index = 0  # This counts the block's earlier tiles.
     tail: tuple[Index, Index] | None = None  # Which of the last wave's tiles, and which part of it.
 
 

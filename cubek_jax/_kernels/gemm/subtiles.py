@@ -1,4 +1,4 @@
-"""How a matmul's sums leave a consumer: by subtiles, through an `Epilogue`."""
+"""Applies an `Epilogue` to a consumer's sums, and stores them one subtile at a time."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ class Subtile(NamedTuple):
 
 
 class Broadcast(Part):
-    """An operand of the epilogue that varies along one side of the result, or along neither."""
+    """Holds an epilogue's operand that varies along one side of the result, or along neither."""
 
     gmem: Ref
     view: View
@@ -51,7 +51,7 @@ class Broadcast(Part):
 
 
 class Source(Part):
-    """An operand of the epilogue with the result's shape, such as a residual: CUTLASS's C."""
+    """Loads an epilogue's operand with the result's shape, such as a residual (CUTLASS's C)."""
 
     def fetch(self, subtile: Subtile) -> None:
         """Starts to load a subtile. It is called two subtiles before `read`."""
@@ -75,7 +75,7 @@ class SubtileEpilogue(Part):
         return [self.out.gmem, *self.further]
 
     def run(self, mainloop: Mainloop, tile: WorkTile, warpgroup: Index, place: Place) -> None:
-        """Stores `mainloop.multiply`'s result. It calls that itself, to start its loads first."""
+        """Runs `mainloop.multiply` and stores its result. The epilogue's loads start first."""
         (height, width), layout = self.out.tile, mainloop.layout
         counts = [n // size for n, size in zip(mainloop.warpgroup_tile, self.out.tile, strict=True)]
         order = list(itertools.product(*map(range, counts)))

@@ -1,4 +1,4 @@
-"""Quantised weights, which go from shared memory to tensor cores in registers.
+"""Unpacks quantised weights in registers, between shared memory and the tensor cores.
 
 The weight is the left operand, so a tile needs only 16 tokens. It is read as 16-bit words, each
 with two or four neighbouring columns. Those *planes* each make a product of their own, so no weight
@@ -51,7 +51,7 @@ class Unpacking(Mainloop):
         return [plgpu.load(x, layout=self.layout.reduce(N), optimized=False) for x in windows]
 
     def unpacked(self, words: jax.Array, plane: int, dtype: Any) -> jax.Array:
-        """An integer's bits become the low ones of a float, from which a subtraction leaves it."""
+        """Converts a plane to floats: integers go into a mantissa, and an offset is subtracted."""
         if self.weight_dtype in FP8:
             return tile_ops.fp8_from_halves(words, plane, self.weight_dtype, dtype)
         bits = 16 // self.planes

@@ -22,7 +22,7 @@ _MAX_THREAD_ELEMENTS = 32  # This applies with several rows per worker, whose st
 
 @dataclass(frozen=True)
 class Rows:
-    """Each row runs along `view[axis]`, which is never the first. An operand may lack any axis."""
+    """Views arrays as rows along `view[axis]`, never the first. An operand may lack any axis."""
 
     view: View
     extents: tuple[int, ...]
@@ -74,17 +74,17 @@ class Pass:
 
     @property
     def partial_shape(self) -> tuple[int, ...]:
-        """The result holds one value for each split of each row."""
+        """Returns the shape of the partial results: one value for each split of each row."""
         return self.blueprint.splits, *(self.rows.extents[axis] for axis in self.rows.kept)
 
     @property
     def tiles(self) -> int:
-        """This many tiles cover one row."""
+        """Counts the tiles that cover one row."""
         return ceil_div(self.rows.length, self.tile.shape[self.rows.axis])
 
     @cached_property
     def reads_flat_rows(self) -> bool:
-        """A long, misaligned row gets its own block, which reads the aligned middle in vectors."""
+        """Says whether each long, misaligned row gets a block, which vectorises its middle."""
         rows, nbytes = self.rows, self.rows.length * self.rows.itemsize
         return (
             self.blueprint.routine == "cube"
@@ -120,7 +120,7 @@ class Pass:
 
     @property
     def room(self) -> int:
-        """A thread has this many registers for rows. Strided or narrow loads leave fewer."""
+        """Counts the registers that a thread has for rows. Strided or narrow loads leave fewer."""
         is_plain = self.rows.is_contiguous and self.tile.vector * self.rows.itemsize == VECTOR_BYTES
         return _MAX_HELD_REGISTERS if is_plain else _MAX_HELD_REGISTERS // 2
 

@@ -19,7 +19,7 @@ from cubek_jax._kernels.common.registers import Registers, Starts
 
 @dataclass(frozen=True)
 class RowTile:
-    """This is one tile of the rows. `repeated` marks the elements that another tile counts."""
+    """Describes one tile of the rows. `repeated` marks the elements that another tile counts."""
 
     registers: Registers
     axis: int
