@@ -11,7 +11,7 @@ _BANKS, _WORD = 32, 4
 
 @dataclass
 class Counts:
-    """These are the totals of one kernel launch."""
+    """Holds the instruction, flop and bank conflict totals of one kernel launch."""
 
     kernel: str
     # The key is a warpgroup's number within its block, and the value is summed over the blocks.

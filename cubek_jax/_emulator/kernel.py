@@ -28,7 +28,7 @@ _MAX_GRID, _MAX_CLUSTER, _MAX_THREADS = (2**31 - 1, 65_535, 65_535), 16, 1024
 
 
 class Kernel:
-    """`registers` is the number that ptxas gives each thread at the start."""
+    """Holds a parsed PTX kernel. `registers` is how many ptxas gives each thread at the start."""
 
     def __init__(self, text: str, launch: Launch, registers: int, obeys_setmaxnreg: bool) -> None:
         module = ptx.parse(text)
@@ -50,7 +50,7 @@ class Kernel:
         *,
         cancel: threading.Event,
     ) -> list[np.ndarray]:
-        """`results` have shapes and dtypes, and `aliases` maps an operand to its result."""
+        """Runs the kernel. `results` have shapes and dtypes; `aliases` maps operands to results."""
         buffers = allocate(operands, results, aliases)
         limit = settings.max_instructions or _INSTRUCTIONS + sum(x.nbytes for x in buffers) // 8
         try:

@@ -9,7 +9,7 @@ from cubek_jax._emulator.settings import WARP, WARPGROUP
 
 
 class Lanes:
-    """Make these with `lanes_of`, which caches them by their mask."""
+    """Holds a set of a warpgroup's threads. Make one with `lanes_of`, which caches by mask."""
 
     def __init__(self, mask: np.ndarray) -> None:
         self.mask, self.threads = mask, np.flatnonzero(mask)

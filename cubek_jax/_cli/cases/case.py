@@ -79,7 +79,7 @@ class BenchCase:
 
     @property
     def held_bytes(self) -> int:
-        """The inputs and the results of one call take this much memory."""
+        """Counts the bytes of one call's inputs and results."""
         return memory.nbytes((self.inputs, jax.eval_shape(self.contenders[XLA][0], *self.inputs)))
 
     def inputs_of(self, contender: str) -> Sequence[Input]:

@@ -51,7 +51,7 @@ class ThreadClocks:
         return self.stamps(lanes.leaders, step).tolist()
 
     def accessor(self, threads: np.ndarray, step: int) -> Accessor:
-        """`threads` names the thread of each address."""
+        """Describes an access for the race check. `threads` names the thread of each address."""
         rows = self._row_of.take(threads)[:, None] if len(self._rows) > 1 else 0
         readers = self.first_agent, _WARP_OF_THREAD.take(threads)
         stamps = self.stamps(threads, step)[:, None]

@@ -21,7 +21,7 @@ _BIAS_DEPTH = 6  # A bias is searched for a mask this many steps back.
 
 
 class NotFusedError(Exception):
-    """Its message says why a softmax between two matmuls cannot be fused as attention."""
+    """Says why a softmax between two matmuls cannot be fused as attention."""
 
 
 class Softmax(NamedTuple):
@@ -91,7 +91,7 @@ def _weighing(trail: Trail, name: str, operands: list[Value], at: int) -> tuple[
 
 
 def _choice(trail: Trail, op: str, operands: list[Value], at: int) -> tuple[Visible, float] | None:
-    """If a `where` picks operand `at` or a constant, returns where it does, and the constant."""
+    """Returns the condition and constant of a `where` that picks operand `at` or a constant."""
     is_where = op == "select_n" and len(operands) == 3 and at > 0
     if not is_where or (fill := trail.constant(operands[3 - at])) is None:
         return None

@@ -156,7 +156,7 @@ def _element(array: jax.Array, at: Sequence[jax.Array]) -> jax.Array:
 
 
 def _flag(flags: jax.Array, at: Sequence[jax.Array]) -> jax.Array:
-    """A score function stores 32 bits for each element, so a mask of every logit is packed."""
+    """Reads a mask. A score function stores 32 bits an element, so a full mask is bit-packed."""
     if 1 in flags.shape[2:]:
         return _element(flags, at)
     padded = jnp.pad(flags, [*[(0, 0)] * 3, (0, -flags.shape[3] % _WORD)])

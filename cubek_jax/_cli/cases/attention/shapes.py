@@ -89,7 +89,7 @@ class AttentionShape:
 
     @property
     def flops(self) -> int:
-        """The forward pass takes this many flops, counting only the visible logits."""
+        """Counts the forward pass's flops, for the visible logits only."""
         row = np.arange(self.queries)
         ids = self._segment_ids()[0] if self.documents else np.zeros(self._keys, int)
         start, stop = (
@@ -104,7 +104,7 @@ class AttentionShape:
 
     @property
     def filled_bytes(self) -> int:
-        """Decoding must read this many bytes of the KV cache."""
+        """Counts the bytes of the KV cache that decoding must read."""
         per_key = (self.key_heads or self.heads) * self.dim * self.inputs[1].dtype.itemsize
         return 2 * per_key * int(self._lengths().sum())
 

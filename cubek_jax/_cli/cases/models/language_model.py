@@ -19,7 +19,7 @@ _DECODED_BATCH = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A model with Llama 3 8B's sizes, whose input is the tokens after their embedding."""
+    """Describes a model with Llama 3 8B's sizes, whose input is the embedded tokens."""
 
     layers: int
     length: int = 8192
@@ -32,7 +32,7 @@ class Model:
 
     @property
     def weights(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """The last norm's scale and the head come first, and then each layer's arrays."""
+        """Lists the weights: the last norm's scale and the head, and then each layer's arrays."""
         width, each = self.width, [self.experts] * bool(self.experts)
         norm, square, key = (width,), (width, width), (width, self.key_width)
         shapes = [norm, norm, square, key, key, square]

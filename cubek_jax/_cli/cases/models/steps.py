@@ -15,7 +15,7 @@ from cubek_jax._cli.cases.models.snippets import MOST_TRAFFIC, WITH_CUDNN, timed
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    """A pre-norm block in plain JAX. A decoder's is causal and gated; an encoder's has biases."""
+    """Runs a pre-norm block in plain JAX: causal and gated if a decoder, with biases if not."""
 
     batch: int
     length: int
