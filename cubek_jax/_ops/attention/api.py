@@ -26,7 +26,7 @@ type ScoreMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
 
 
 def _is_constant(name: str, number: Any) -> bool:
-    """A constant scale and a zero offset are not traced, because they make simpler kernels."""
+    """Says whether a number stays static: a scale or a zero offset, for a simpler kernel."""
     return name == "scale" or (name == "query_offset" and number == 0)
 
 

@@ -122,7 +122,7 @@ def integers(name: str, value: Any) -> jax.Array:
 
 
 def as_int32(name: str, value: Any) -> jax.Array:
-    """Values that are out of range saturate."""
+    """Checks for integers and casts them to int32. Values that are out of range saturate."""
     return saturated_int32(integers(name, value))
 
 

@@ -1,4 +1,4 @@
-"""Attention's hints and blueprint."""
+"""Defines attention's blueprint, and the hints that constrain it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,7 +8,7 @@ from cubek_jax._core import Checked, Hints, TileMatmulKind, require_one_of
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBlueprint(Checked):
-    """Every choice that shapes an attention kernel.
+    """Holds every choice that shapes an attention kernel.
 
     A block holds some queries and loops over the keys. For the gradients of keys and values it
     holds keys and loops over the queries. A warpgroup takes 64 or 128 of what is held.
@@ -48,7 +48,7 @@ class AttentionBlueprint(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionHints(Hints):
-    """Constraints on an `AttentionBlueprint`, whose fields these are.
+    """Holds constraints on an `AttentionBlueprint`, whose fields these are.
 
     Attributes:
         tile_matmul: What multiplies one tile. The fused kernels use `WGMMA` or `MMA`. With
@@ -61,5 +61,5 @@ class AttentionHints(Hints):
     splits: int | None = None
 
     def with_tile_matmul(self, kind: TileMatmulKind) -> Self:
-        """A copy that asks for `kind`."""
+        """Returns a copy that asks for `kind`."""
         return replace(self, tile_matmul=kind)

@@ -25,9 +25,9 @@ def run(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
 
 
 def _in_two_parts(plan: Plan, problem: Any, *operands: jax.Array) -> list[jax.Array]:
-    """A scale's tangent reaches the kernel in f32, times the query. Rounding it would be magnified.
+    """Launches twice, as rounding `d_scaled_query` from f32 to 16 bits would magnify its error.
 
-    So a second launch takes what the first has rounded away.
+    It holds the scale's tangent times the query. The second launch takes what was rounded away.
     """
     given = dict(zip(problem.roles, operands, strict=True))
     first = rounded(whole := given["d_scaled_query"], problem.dtype)

@@ -27,7 +27,7 @@ from cubek_jax._ops.attention.score_mod.program import TABLES
 
 @dataclass(frozen=True)
 class Logits:
-    """This covers `count` queries, starting at `first`. No operand has an axis from `vmap`."""
+    """Applies the options to `count` queries from `first` on. No operand has a `vmap` axis."""
 
     problem: AttentionProblem
     given: Named
@@ -56,7 +56,7 @@ class Logits:
 
     @cached_property
     def visible(self) -> jax.Array | None:
-        """This mask broadcasts to the logits' shape. It is None if every logit is visible."""
+        """Returns a mask that broadcasts to the logits, or None if every logit is visible."""
         problem = self.problem
         row = lax.broadcasted_iota(jnp.int32, (1, 1, 1, self.count, 1), 3) + self.first
         column = lax.broadcasted_iota(jnp.int32, (1, 1, 1, 1, problem.sizes["s"]), 4)

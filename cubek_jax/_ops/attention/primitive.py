@@ -112,7 +112,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
 
 
 def _through_scaled_query(given: Operands, wrt: Operands) -> dict[str, Operand]:
-    """The scale and the query act only through their product, so one tangent serves both."""
+    """Merges the scale's and the query's tangents into one, as only their product matters."""
     query, scale = given["query"], given["scale"]
     axes = "".join(c for c in scale.axes if c not in query.axes) + query.axes
     sizes = {c: n for x in (query, scale) for c, n in zip(x.axes, x.value.shape, strict=True)}

@@ -56,7 +56,7 @@ _IN_TUNING_KEYS = {"row_max": "top", "log_row_sum": "log_total"}
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionProblem(Problem):
-    """The results are the output, the logsumexp, `row_max`, `log_row_sum` and any remainder."""
+    """Describes a forward call, which gives O, the logsumexp, row statistics and any remainder."""
 
     roles: tuple[str, ...]  # Each operand has a name from `ROLES`.
     scale: float | None  # This is positive. A traced, negative or extreme scale is an operand.
@@ -87,7 +87,7 @@ class AttentionProblem(Problem):
 
     @property
     def has_remainder(self) -> bool:
-        """Only a call that is differentiated computes the remainder."""
+        """Says whether the output's rounding error is a result, as it is under a derivative."""
         return len(self.signature.outputs) == 5
 
     @property
@@ -120,7 +120,7 @@ class AttentionProblem(Problem):
 
     @property
     def nbytes(self) -> int:
-        """A paged KV cache counts only as many pages as the table can name."""
+        """Counts the bytes moved. Of a paged KV cache, only pages the table can name count."""
         if not self.has("page_table"):
             return super().nbytes
         named = self.sizes["b"] * self.sizes[PAGE_TABLE[1]] / self.sizes[PAGED[0]]
@@ -141,22 +141,22 @@ class AttentionProblem(Problem):
 
     @property
     def is_shift_invariant(self) -> bool:
-        """If true, adding one number to all of a row's `query . key` products changes no weight."""
+        """Says whether adding a constant to a row of `query . key` leaves its weights alone."""
         return not self.soft_cap and (not self.score_mod or self.score_mod.only_adds)
 
     @property
     def weight_parts(self) -> int:
-        """On tensor cores, each weight or its derivative is a sum of this many 16-bit terms."""
+        """Counts the 16-bit terms that sum to each weight, or its derivative, on tensor cores."""
         return 2 if self.splits_weights else self.parts
 
     @property
     def weight_dtype(self) -> str:
-        """Weights are rounded to this dtype before they are split into `weight_parts` terms."""
+        """Returns the dtype that weights are rounded to before they split into `weight_parts`."""
         return "float32" if self.weight_parts > 1 else self.dtype
 
     @property
     def per_logit(self) -> tuple[str, ...]:
-        """These operands, and tangents, act on the logits or the weights element by element."""
+        """Lists the operands and tangents that act elementwise on the logits or the weights."""
         return tuple(x for x in self.roles if x.removeprefix("d_").rstrip(digits) in _PER_LOGIT)
 
     @property
@@ -209,7 +209,7 @@ _OPTIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class DerivativeProblem(AttentionProblem):
-    """This maps changes in `wrt` to changes in the output and the logsumexp, or the reverse.
+    """Describes a JVP from `wrt` to the output and the logsumexp, or its transpose, the VJP.
 
     The operands are attention's own, then `RESIDUALS`, then the tangents or cotangents. Besides
     operands, `wrt` may name "scaled_query", through which a change in the scale acts.

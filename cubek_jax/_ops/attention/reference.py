@@ -36,7 +36,7 @@ _MIN_CHUNK_QUERIES = 8
 def reference(
     problem: AttentionProblem, *operands: jax.Array, in_chunks: bool = False
 ) -> list[jax.Array]:
-    """`in_chunks` takes a few queries at a time, so that memory is linear in the length."""
+    """Computes attention. `in_chunks` takes a few queries at a time, to keep memory linear."""
     attend = _attend_in_chunks if in_chunks else _attend
     return _mapped(problem, functools.partial(attend, problem), operands)
 
@@ -44,7 +44,7 @@ def reference(
 def tangent_reference(
     problem: DerivativeProblem, *operands: jax.Array, in_chunks: bool = False
 ) -> list[jax.Array]:
-    """Like `gradient_reference`, this reads no residual, so it can be differentiated again."""
+    """Computes the JVP. Like the gradient, it reads no residual, so it is differentiable too."""
 
     def push(given: Named) -> Sequence[jax.Array]:
         function, primals = _function_of(problem, given, in_chunks)
@@ -64,7 +64,7 @@ def gradient_reference(
 
 
 def keys_and_values(given: Named) -> list[jax.Array]:
-    """Returns them out of any pages, in the query's dtype, and zeroed past their lengths."""
+    """Returns the keys and values unpaged, in the query's dtype, and zeroed past their lengths."""
     both = [given["key"], given["value"]]
     if "page_table" in given:
         both = [cache.in_order(x, given["page_table"]) for x in both]

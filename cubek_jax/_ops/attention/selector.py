@@ -14,7 +14,7 @@ _NARROWEST_SCORES = 64  # Every backend has a block with so few columns.
 
 
 def infer(problem: AttentionProblem, device: Device, hints: AttentionHints) -> AttentionBlueprint:
-    """The choice ignores the remainder, so that `grad` does not change the output's bits."""
+    """Picks a blueprint. It ignores the remainder, so that `grad` keeps the output's bits."""
     search, candidates = Search(problem.tuned_as, device, hints), _candidates(device, hints)
     choices = ranked(candidates.choices(search))
     return choices[0].blueprint if choices else candidates.least_demanding(search)
@@ -33,7 +33,7 @@ def _candidates(device: Device, hints: AttentionHints) -> Candidates[Search, Att
 
 
 def sums_keys_and_values_together(problem: AttentionProblem) -> bool:
-    """Whether dK and dV both fit in registers, beside the narrowest S and dP, on any GPU."""
+    """Says whether dK and dV both fit in registers, beside the narrowest S and dP, on any GPU."""
     if problem.why_no_kernel():
         return True
     columns = sum(head_width(problem.sizes[dim]) for dim in "de")

@@ -26,7 +26,7 @@ from cubek_jax._runtime.target import Target
 
 
 def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
-    """If the keys are sharded, each shard attends alone, and their outputs are then weighted."""
+    """Attends on one shard. If the keys are sharded, it merges the outputs by softmax weight."""
     problem, over_split_keys = shard.problem, functools.partial(_over_split_keys, shard)
     if shard.mesh_axes("s"):
         return centring.on_centred_keys(over_split_keys, problem, *operands)
@@ -54,7 +54,7 @@ def _over_split_keys(
 
 
 def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:
-    """The residuals are those of whole rows, so each shard's results need only be summed."""
+    """Differentiates on one shard. Residuals cover whole rows, so the results need only a psum."""
     problem = shard.problem
     arrays, changes = for_binding(_relative_to_shard(shard, operands), problem.signature.outputs)
     summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))

@@ -1,4 +1,4 @@
-"""This attention stores every logit, for callers who need the weights or `REGISTER` tiles."""
+"""Computes attention with every logit stored, for callers who need the weights or `REGISTER`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -39,7 +39,7 @@ def shift(problem: AttentionProblem, given: Operands) -> Operand:
 
 
 def shift_tangent(problem: AttentionProblem, given: Operands, tangents: Operands) -> Operand:
-    """`tangents` holds the tangent of either the query or the query times the scale."""
+    """Returns the shift's tangent, from that of either the query or the query times the scale."""
     terms, axes = _terms(problem, given[CENTRE], tangents.get("query") or tangents["scaled_query"])
     product = Operand(terms.sum(-1), axes)
     return _scaled(problem, given, product) if "query" in tangents else product

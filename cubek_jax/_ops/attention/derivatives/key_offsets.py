@@ -79,7 +79,7 @@ def _centre(key: jax.Array, seen: jax.Array) -> jax.Array:
 
 @_centre.def_vmap
 def _mapped_centre(size: int, is_mapped: Sequence[bool], key: Any, seen: Any) -> tuple[Any, bool]:
-    """Examples that share their keys share a centre, or each would need a copy of them."""
+    """Batches `_centre`. Examples that share keys share a centre, or each would copy the keys."""
     if not is_mapped[0]:
         return _centre(key, seen.any(0)), False
     return _centre(key, jnp.broadcast_to(seen, key.shape[:-1])), True

@@ -1,1 +1,1 @@
-"""What attention's kernels share, whichever instruction multiplies their tiles."""
+"""Holds the code that attention's kernels share, whichever instruction multiplies their tiles."""

@@ -23,7 +23,7 @@ EMPTY, PARTIAL, FULL = range(3)
 
 _ID_WORDS = 4  # A block's set of segment ids is kept modulo 32 times this.
 _NUMBER_BITS = 24
-_FUSED_LOGITS = 2**26  # XLA gets so many at a time, in case it stores a mask to reduce it.
+_FUSED_LOGITS = 2**26  # XLA gets this many at a time, as it may store a mask to reduce it.
 
 
 def table(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
@@ -47,7 +47,7 @@ def table(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
 
 
 class _Masks:
-    """Arrays here are `[*stack, queries, keys]`, by the element, the cell or the block."""
+    """Classifies blocks. Arrays are `[*stack, queries, keys]`, by the element, cell or block."""
 
     def __init__(self, geometry: Geometry, arrays: Mapping[str, jax.Array]) -> None:
         self.geometry, self.problem, self.arrays = geometry, geometry.problem, arrays
@@ -107,14 +107,14 @@ class _Masks:
         return jnp.moveaxis(strips(lax.iota(jnp.int32, height)), 0, -2)
 
     def _by_block(self, cells: jax.Array) -> jax.Array:
-        """A block that overhangs the cells is at most partial."""
+        """Reduces the cells' kinds to the blocks'. A block that overhangs is at most partial."""
         sides = zip(self.sides, cells.shape[-2:], strict=True)
         sizes = [self.geometry.block(side) // self.cell if n > 1 else 1 for side, n in sides]
         blocks = _in_groups(cells, sizes)
         return _kind(blocks.max((-3, -1)) > EMPTY, blocks.min((-3, -1)) == FULL)
 
     def _of_segments(self) -> Iterator[jax.Array]:
-        """Two blocks share no id if their ranges of ids do not meet, or their sets do not."""
+        """Classifies blocks by segment id. One is empty if the ids' ranges or sets are disjoint."""
         queries, keys = (self._aligned(f"{x}_segments") for x in ("query", "key"))
         queries = queries.reshape(*queries.shape[:-2], -1, 1, self.geometry.block("t"))
         keys = keys.reshape(*keys.shape[:-2], 1, -1, self.geometry.block("s"))

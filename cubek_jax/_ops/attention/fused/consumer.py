@@ -1,4 +1,4 @@
-"""A warpgroup that multiplies, as the algorithms see it. Each instruction has a subclass."""
+"""Defines the interface of a consumer: a warpgroup that multiplies. Each backend subclasses it."""
 
 import abc
 import math
@@ -45,7 +45,7 @@ def transposed(parts: Parts) -> Parts:
 
 
 def orders(left: int, right: int, *, is_transposed: bool = False) -> list[tuple[int, int]]:
-    """The products of parts that matter, smallest first: three of four, or six of nine.
+    """Lists the products of bf16 parts that matter, smallest first: 3 of 4, or 6 of 9.
 
     `K Q^T` `is_transposed`, and must be summed in the order of `Q K^T` to have the same bits.
     """
@@ -65,7 +65,7 @@ def added_in_strips(total: jax.Array, product: Callable[[int, int], jax.Array]) 
 
 
 def field_of(name: str) -> tuple[int, ...]:
-    """The statistics share one array, so each has an index there."""
+    """Returns a statistic's index in the array that they all share, or () for any other name."""
     return (STATISTICS.index(name),) if name in STATISTICS else ()
 
 
@@ -83,7 +83,7 @@ class Consumer(abc.ABC):
 
     @abc.abstractmethod
     def wait_for_operands(self, block: Block) -> dict[str, Parts]:
-        """Waits for one step's factors. Of the row operands it returns only its own rows."""
+        """Waits for one step's matmul operands. Row operands are cut to this warpgroup's rows."""
 
     @abc.abstractmethod
     def wait_for_auxiliary(self, block: Block) -> Index:
@@ -107,7 +107,7 @@ class Consumer(abc.ABC):
     def accumulate(
         self, totals: Tiles, factors: Mapping[str, Pairs], release: Callable[[], None]
     ) -> Tiles:
-        """Adds its products to each total. It may call `release` once the factors are read."""
+        """Adds each total's products to it. It may call `release` once the factors are read."""
 
     @abc.abstractmethod
     def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:
@@ -121,7 +121,7 @@ class Consumer(abc.ABC):
 
     @property
     def tile(self) -> Index:
-        """Where its rows lie among all rows, counted in warpgroups."""
+        """Returns the index of this warpgroup's rows among all rows, in `consumer_rows` units."""
         return self.tile_at(self.position)
 
     def tile_at(self, position: Position) -> Index:
@@ -133,7 +133,7 @@ class Consumer(abc.ABC):
         )
 
     def load_row_vectors(self, work: WorkTile) -> Vectors:
-        """What varies along the rows alone stays in registers through the loop."""
+        """Loads the operands that vary only by row. They stay in registers through the loop."""
         geometry, vectors = self.geometry, {}
         for role, array in geometry.operands.items():
             if role not in (*geometry.stages, "sinks") and geometry.sides(array.view):

@@ -41,7 +41,7 @@ def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Arra
 
 
 def _along_diagonals(geometry: Geometry, x: jax.Array) -> jax.Array:
-    """Rows are cut one element longer than they were laid out, which makes diagonals columns."""
+    """Sums each diagonal. Recutting the rows one element longer turns diagonals into columns."""
     (*outer, rows, _), unpadded = x.shape, [(0, 0)] * (x.ndim - 2)
     x = jnp.pad(x, [*unpadded, (0, 0), (rows, 0)]).reshape(*outer, -1)
     sums = jnp.pad(x, [*unpadded, (0, rows)]).reshape(*outer, rows, -1).sum(-2)

@@ -1,4 +1,4 @@
-"""The steps of the backward pass that follow its first two matmuls, S and dP."""
+"""Holds the steps of the backward pass that follow its first two matmuls, S and dP."""
 
 import functools
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Which rows a tile has, and the one walk over the blocks of columns that they see.
+"""Assigns rows to each tile, and walks over the blocks of columns that those rows see.
 
 This is where masks save work: a block of columns that is wholly hidden is never visited.
 `ScoreTile.mask` hides the rest, in the *partial* blocks. The *full* ones have a loop of their own,
@@ -30,7 +30,7 @@ type Vectors = Mapping[str, jax.Array]
 
 
 class WorkTile(NamedTuple):
-    """One tile of rows, in one matrix of scores."""
+    """Describes one tile of rows in one matrix of scores, and the blocks that it sees."""
 
     position: Position  # It has an index for each letter of the stack, and the rows' tile.
     scalars: Mapping[str, jax.Array]
@@ -40,7 +40,7 @@ class WorkTile(NamedTuple):
 
 
 class Block(NamedTuple):
-    """One step of the main loop."""
+    """Describes one step of the main loop, which visits one block of columns."""
 
     work: WorkTile
     index: Index  # This lies within `work.blocks`.
@@ -50,7 +50,7 @@ class Block(NamedTuple):
 
     @property
     def number(self) -> Index:
-        """Where the block lies along the columns."""
+        """Returns the block's index along the columns, looked up in the block table if any."""
         return self.work.listed(self.index) if self.work.listed else self.index
 
 
@@ -129,7 +129,7 @@ class Scheduler(Part):
             return down(start, full_start, True, state) if before else state
 
         def partial_then_full(side: Index, state: tuple[Index, C]) -> tuple[Index, C]:
-            """The second time it finds no full block. So the masked loop's code is there once."""
+            """Visits one side's partial blocks, then any full ones. It emits the mask only once."""
             low, high = full_stop + side * (start - full_stop), stop + side * (full_start - stop)
             full_count = (full_stop - full_start) * (1 - side)
             return down(full_start, full_start + full_count, False, down(low, high, True, state))
@@ -141,7 +141,7 @@ class Scheduler(Part):
         return {role: self.operands[role][self.stacked(role, position) or ...] for role in present}
 
     def stacked(self, role: str, position: Position) -> tuple[Index, ...]:
-        """The indices of an operand along the stack, where its other axes come last."""
+        """Returns an operand's batch and head indices, which must come before its other axes."""
         view = self.geometry.operands[role].view
         return tuple(position[axis] for axis in view if axis in self.geometry.stack)
 
@@ -170,7 +170,7 @@ class Scheduler(Part):
         return WorkTile(position, scalars, band, blocks, listed)
 
     def _owned(self, position: Position) -> Blocks:
-        """The one block of this tile that the thread block owns, if the table shows it."""
+        """Returns the one block of this tile that the thread block owns, unless it is masked."""
         geometry, own = self.geometry, position["s"]
         if geometry.spec is DBIAS_PER_DIAGONAL:
             own -= geometry.skew(position["t"])
@@ -196,7 +196,7 @@ class _Walk[C](NamedTuple):
     def down(
         self, start: Index, stop: Index, is_partial: bool, state: tuple[Index, C]
     ) -> tuple[Index, C]:
-        """One counter gives both the step and the block."""
+        """Visits blocks `stop - 1` down to `start`. One counter gives the step and the block."""
         first, carry = state
 
         def block(step: Index, carry: C) -> C:

@@ -1,4 +1,4 @@
-"""What happens to one tile of S = Q K^T around the softmax: scores, masks and dropout."""
+"""Applies the scale, bias, score function, masks and dropout to one tile of S = Q K^T."""
 
 import functools
 import operator
@@ -28,7 +28,7 @@ from cubek_jax._ops.attention.planning.geometry import STATISTICS
 from cubek_jax._ops.attention.planning.specs import FORWARD
 from cubek_jax._ops.attention.problem import DIAGONALS, ROLES
 
-# Multiplies by the logits' derivative by "product", which is `scale * s`, "bias" or a term.
+# A slope multiplies by d logits / d name. The name is "product" (`scale * s`), "bias" or a term's.
 type Slope = Callable[[jax.Array, str], jax.Array]
 
 _HARMLESS_CAP = 128  # Up to here, a rough tanh errs less than the rounding of the weights.
@@ -44,7 +44,7 @@ def unless_saturated(terms: jax.Array, p: jax.Array) -> jax.Array:
 
 
 class ScoreTile:
-    """Making a tile waits for its step's masks, bias and statistics. `release` frees them."""
+    """Transforms a step's scores. It waits for masks, bias and statistics; `release` frees them."""
 
     def __init__(self, consumer: Consumer, block: Block) -> None:
         self.consumer, self.block = consumer, block
@@ -60,7 +60,7 @@ class ScoreTile:
         return definitions.softmax_scale_of(self.problem, self.scale)
 
     def modify(self, s: jax.Array) -> tuple[jax.Array, Slope]:
-        """The one hook that changes scores in any kernel. A logit is `softmax_scale` times one."""
+        """Returns the modified scores, which `softmax_scale` makes logits, and their slope."""
         problem, tanh = self.problem, None
         if not problem.scores_are_logits:  # The exponent's multiply then applies the scale.
             return s if problem.scale else s * lax.sign(self.scale), lambda x, _: x
@@ -99,7 +99,7 @@ class ScoreTile:
         return operations.evaluator(program.steps, read_input, constant, read=self._look_up)
 
     def weights(self, s: jax.Array) -> jax.Array:
-        """P = exp(S - L), for a derivative. L is in two parts, as `problem.RESIDUALS` explains."""
+        """Recomputes P = exp(S - L) for a derivative. L is in two parts: see `RESIDUALS`."""
         s -= self.read("row_max")
         return lax.exp2(s * (self.softmax_scale * LOG2_E) - self.read("log2_row_sum"))
 

@@ -1,4 +1,4 @@
-"""What a forward kernel does between its two matmuls, and after the last."""
+"""Runs the online softmax between a forward kernel's two matmuls, and stores its results."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
 
 
 def _sums_rounded(consumer: Consumer) -> bool:
-    """With dropout the weights that are multiplied would not sum to one in any case."""
+    """Says whether to sum the rounded weights too. With dropout they never sum to one anyway."""
     problem = consumer.geometry.problem
     return problem.has_remainder and problem.weight_parts == 1 and not problem.dropout_rate
 
@@ -80,7 +80,7 @@ def store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Arr
 def _share_of_keys(
     consumer: Consumer, work: WorkTile, row_max: jax.Array, scale: Any, log_row_sum: jax.Array
 ) -> jax.Array | float:
-    """The fraction of each row's softmax that falls on real keys, and not on the sink."""
+    """Returns the fraction of each row's softmax that falls on real keys, and not on the sink."""
     if "sinks" not in consumer.geometry.operands:
         return 1.0
     gap = consumer.load_row_vector(work, "sinks") - row_max * scale
@@ -90,7 +90,7 @@ def _share_of_keys(
 def _with_remainder(
     o: jax.Array, reciprocal: jax.Array, rounded_reciprocal: jax.Array, dtype: str
 ) -> tuple[jax.Array, jax.Array]:
-    """The barriers have a strip rounded in pairs, and its registers freed before the next."""
+    """Returns a strip of O and its remainder. Barriers pair the casts, and free registers early."""
     out = lax.optimization_barrier((o * along_rows(reciprocal, o.shape)).astype(dtype))
     rest = remainder.between(out.astype(jnp.float32), o * along_rows(rounded_reciprocal, o.shape))
     return out, lax.optimization_barrier(rest.astype(dtype))

@@ -1,4 +1,4 @@
-"""Attention's forward-mode derivative, in one pass over the keys. A dot marks a tangent.
+"""Computes attention's forward-mode derivative in one pass over the keys. A dot marks a tangent.
 
 for each block that is not hidden:
     S = Q K^T,  S. = Q. K^T + Q K.^T       and the tangents of the bias and the terms

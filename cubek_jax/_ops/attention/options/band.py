@@ -31,7 +31,7 @@ def clip(x: Integers, low: Integers, high: Integers) -> Integers:
 
 
 class Window(NamedTuple):
-    """A query sees this many keys on each side of its own position. None means no limit."""
+    """Holds how many keys a query sees on each side of its own position. None means no limit."""
 
     left: int | None
     right: int | None
@@ -49,7 +49,7 @@ CAUSAL = Window(None, 0)
 
 
 class Blocks(NamedTuple):
-    """Blocks outside `start:stop` are wholly hidden, and those in `full_*` wholly visible."""
+    """Holds the range of blocks that are at least partly visible, and of those that are wholly."""
 
     start: Integers
     stop: Integers
@@ -59,7 +59,7 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Band:
-    """A row below `rows` sees the columns below `columns` from `row + low` to `row + high`."""
+    """Describes a mask: row `r < rows` sees each column `< columns` in `[r + low, r + high]`."""
 
     low: Integers | None
     high: Integers | None

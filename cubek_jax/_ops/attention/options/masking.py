@@ -45,7 +45,7 @@ class Masking(NamedTuple):
         segment_ids: Any = None,
         keep: jax.Array | None = None,
     ) -> Self:
-        """`keep` is a boolean array, for a caller whose `mask` is an object."""
+        """Parses the masking arguments. `keep` is a boolean array to go with a mask object."""
         window, program = CAUSAL if is_causal else UNLIMITED, None
         operands = _offset(query_offset, sizes["b"])
         if local_window_size is not None:

@@ -1,1 +1,1 @@
-"""What a blueprint implies for an attention kernel. It imports no JAX."""
+"""Works out what a blueprint implies for an attention kernel. It imports no JAX."""

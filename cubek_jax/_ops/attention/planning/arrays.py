@@ -1,4 +1,4 @@
-"""How an attention kernel sees its arrays, whatever the blueprint."""
+"""Describes the axes of an attention kernel's arrays, which do not depend on the blueprint."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,7 @@ from cubek_jax._ops.attention.planning.specs import FORWARD, KernelSpec, spec_fo
 from cubek_jax._ops.attention.problem import BAND, DIAGONALS, LETTERS, PAGED, AttentionProblem
 
 SCALARS = ("scale", *BAND)
-_KEYS_THAT_REPAY_A_COPY = 8  # Packing copies queries, so each needs so many keys.
+_KEYS_THAT_REPAY_A_COPY = 8  # Packing heads copies the queries; it needs this many keys for each.
 
 # Each of these axes is a letter that no signature has.
 SPLIT, FIELD, TILE, PART = "#", "*", "@", "+"
@@ -17,7 +17,7 @@ SPLIT, FIELD, TILE, PART = "#", "*", "@", "+"
 
 @dataclass(frozen=True)
 class Array:
-    """An array in device memory, padded as the kernel needs it."""
+    """Describes an array in device memory, padded as the kernel needs it."""
 
     view: View
     shape: tuple[int, ...]
@@ -25,7 +25,7 @@ class Array:
 
 
 def head_width(dim: int) -> int:
-    """The columns that a head takes on chip. Copies fill those that the array lacks with zeros."""
+    """Returns the head dim as padded on chip. Copies fill the extra columns with zeros."""
     if dim <= 64:
         return max(16, 1 << (dim - 1).bit_length())
     return dim if dim % 16 == 0 else round_up(dim, 32)
@@ -41,7 +41,7 @@ class Arrays:
 
     @cached_property
     def accumulated(self) -> dict[str, str]:
-        """The axes of each of the spec's results."""
+        """Maps each result that the kernel accumulates to its axes."""
         outputs = self.problem.signature.outputs
         if self.spec.is_tangent:  # XLA sums over any letter that the result lacks.
             outputs = ("".join(c for c in self.stack if c not in outputs[0]) + outputs[0],)
@@ -49,7 +49,7 @@ class Arrays:
 
     @cached_property
     def queries(self) -> str:
-        """The queries' axis: "t", or "gt" if a group's heads have so few that they share a tile."""
+        """Names the query axis: "t", or "gt" if a GQA group's heads are packed into one tile."""
         problem, queries = self.problem, self.problem.sizes["t"]
         varying = {c for c in "gt" if problem.sizes[c] > 1}
         masks = [set(problem.axes(role)) for role in problem.per_logit]
@@ -73,7 +73,7 @@ class Arrays:
 
     @cached_property
     def stack(self) -> str:
-        """The letters that number the matrices of logits."""
+        """Returns the batch, head and `vmap` axes, which index the matrices of logits."""
         problem = self.problem
         every = problem.axes("cotangent") if problem.has("cotangent") else problem.signature.output
         every += "".join(problem.sizes)
@@ -82,14 +82,14 @@ class Arrays:
 
     @cached_property
     def repeated(self) -> str:
-        """The part of the stack that one block sums over, with the same rows on chip."""
+        """Returns the `stack` axes that one block sums over, with the same rows on chip."""
         resident = () if self.spec.streams_rows else map(self.problem.axes, self.spec.rows)
         fixed = "".join([*self.accumulated.values(), *resident])
         return "".join(c for c in self.stack if c not in fixed)
 
     @property
     def grid_axes(self) -> str:
-        """The part of the stack that goes to different blocks."""
+        """Returns the `stack` axes that are spread over the grid's thread blocks."""
         return "".join(c for c in self.stack if c not in self.repeated)
 
     def extent(self, axes: str) -> int:
@@ -99,7 +99,7 @@ class Arrays:
         return tuple(c for c in dict.fromkeys(axes) if c in self.stack)
 
     def heads_view(self, axes: str) -> View:
-        """The view of a query, key or value. If its dim is last, that is how it lies in memory."""
+        """Returns the view of a query, key or value. If its dim is last, no transpose is needed."""
         dim = "d" if "d" in axes else "e"
         if "t" in axes and self.queries != "t":
             return (*self.stacked(axes), self.queries, dim)
@@ -107,7 +107,7 @@ class Arrays:
         return (*(PAGED if c == PAGED[1] else c for c in kept), dim)
 
     def per_logit_view(self, axes: str) -> View:
-        """The view of a bias or a mask. One that varies along neither side gets the queries'."""
+        """Returns the view of a bias or mask. If it has neither side, it gets the query axis."""
         if DIAGONALS in axes:
             return (*self.stacked(axes), DIAGONALS)
         has_queries = any(c in axes for c in self.queries) or "s" not in axes
@@ -121,5 +121,5 @@ class Arrays:
         return head_width(self.extent(view[-1]))
 
     def swizzle(self, view: View) -> int:
-        """The swizzle of the buffer for a query, key or value."""
+        """Returns the swizzle, in bytes, of the shared memory for a query, key or value."""
         return mosaic.widest_swizzle(self.width(view) * ITEMSIZE[self.problem.mma_dtype])

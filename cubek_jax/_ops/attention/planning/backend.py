@@ -1,4 +1,4 @@
-"""What an instruction supplies to run attention: its buffers, limits, costs and kernel."""
+"""Defines what a backend supplies to run attention: its buffers, limits, costs and kernel."""
 
 import abc
 import importlib
@@ -14,12 +14,12 @@ from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL
 
 
 class AttentionBackend(abc.ABC):
-    """One instruction's side of a `Geometry`."""
+    """Holds the parts of a `Geometry` that depend on the tensor-core instruction."""
 
     rows: ClassVar[tuple[int, ...]]  # These are the legal heights of a block, least first.
     columns: ClassVar[tuple[int, ...]]  # These are its legal widths.
     max_accumulator_registers: ClassVar[int]
-    moved_elements: ClassVar[int]  # A thread takes so many at once of a row that it addresses.
+    moved_elements: ClassVar[int]  # A thread moves this many at once: see `moved_by_threads`.
     # If true, the masked loop's code is always emitted once and run twice, which takes registers.
     always_walks_twice: ClassVar[bool] = True
 
@@ -52,13 +52,13 @@ class AttentionBackend(abc.ABC):
 
     @property
     def named_sides(self) -> list[tuple[str, int]]:
-        """The blueprint's fields for the rows and for the columns, with their values."""
+        """Returns the blueprint's (field, value) for a block's rows, and for its columns."""
         sides = [(name, getattr(self.blueprint, name)) for name in ("block_queries", "block_keys")]
         return sides[::-1] if self.spec.holds_keys else sides
 
     @abc.abstractmethod
     def seconds(self) -> float:
-        """The kernel's estimated time."""
+        """Estimates the kernel's run time."""
 
     def launch(self, name: str, operands: Mapping[str, Any], results: Mapping[str, Any]) -> Any:
         """Calls `run` in the `kernel` module beside the subclass, which needs Pallas."""
@@ -70,26 +70,26 @@ class AttentionBackend(abc.ABC):
     @property
     @abc.abstractmethod
     def consumer_rows(self) -> int:
-        """How many of a block's rows one warpgroup takes."""
+        """Counts the rows of a block that one warpgroup takes."""
 
     @property
     @abc.abstractmethod
     def accumulator_registers(self) -> int:
-        """A thread's registers for the results, for S and, where it is needed, for dP."""
+        """Counts a thread's registers for the results, for S and, where it is needed, for dP."""
 
     @property
     @abc.abstractmethod
     def buffers(self) -> dict[str, Buffer]:
-        """A block's shared memory. The kernel allocates these, and validation counts them."""
+        """Lists a block's shared memory, which the kernel allocates and `validate` counts."""
 
     @property
     @abc.abstractmethod
     def widened(self) -> tuple[str, ...]:
-        """The fp8 operands that the kernel widens. XLA widens any others."""
+        """Lists the fp8 operands that the kernel upcasts to 16 bits. XLA upcasts any others."""
 
     @cached_property
     def narrow_buffers(self) -> dict[str, Buffer]:
-        """The stages in which each `widened` operand arrives, by its name among `buffers`."""
+        """Returns the fp8 stages in which each `widened` operand arrives, named as in `buffers`."""
         geometry, found = self.geometry, {}
         for role in self.widened:
             shape, dtype = geometry.stages[role].shape, geometry.operands[role].dtype
@@ -99,22 +99,22 @@ class AttentionBackend(abc.ABC):
 
     @abc.abstractmethod
     def logit_swizzle(self, dtype: str) -> int | None:
-        """The swizzle of an operand that has an element for each logit, such as a bias."""
+        """Returns the swizzle of an operand that has an element for each logit, such as a bias."""
 
     # How it needs arrays to lie in device memory.
 
     @abc.abstractmethod
     def tiled(self, view: View, dtype: str, swizzle: Any, *, is_heads: bool = False) -> Array:
-        """An array that is copied to or from a tiled buffer: a matmul's factor, if `is_heads`."""
+        """Pads an array for copies to or from a tiled buffer. `is_heads` marks a matmul operand."""
 
     @abc.abstractmethod
     def stored_elements(self, dtype: str) -> int:
-        """A result that leaves through no operand's buffer has rows of a multiple of this."""
+        """Returns the multiple that a result's rows are padded to, unless it reuses a buffer."""
 
     @abc.abstractmethod
     def can_read(self, role: str, part: Slice) -> bool:
-        """Whether the copies can take an operand out of a larger array."""
+        """Says whether the kernel can read an operand in place, as a slice of a larger array."""
 
     @abc.abstractmethod
     def flat_shape(self, axes: str) -> tuple[int, ...]:
-        """The shape in which the kernel gets an array that is `moved_by_threads`."""
+        """Returns the shape in which the kernel gets an array that is `moved_by_threads`."""

@@ -1,4 +1,4 @@
-"""The work of an attention kernel, from which its time is estimated."""
+"""Estimates an attention kernel's run time from the work that it does."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ _DROPOUT_CYCLES = 3  # It takes a multiply, a comparison and a select.
 
 
 def seconds(geometry: Geometry, tile: float, step: float, waiting: float = 0.0) -> float:
-    """The kernel's time, from the seconds of each tile's start and end, and of each step."""
+    """Estimates the kernel's time from each tile's fixed cost and each step's, in seconds."""
     device, splits, lengths = geometry.device, geometry.blueprint.splits, _loop_lengths(geometry)
     share = math.prod(geometry.repeats.values()) / splits
     typical, longest = (
@@ -33,7 +33,7 @@ def seconds(geometry: Geometry, tile: float, step: float, waiting: float = 0.0) 
 
 
 def _loop_lengths(geometry: Geometry) -> list[float]:
-    """The steps of some tiles, if lengths are full and an offset aligns the last query and key."""
+    """Counts sampled tiles' steps, assuming full lengths and an offset that aligns the ends."""
     problem, height = geometry.problem, geometry.block(geometry.rows)
     queries, keys = problem.sizes["t"], problem.sizes["s"]
     offset = keys - queries if problem.has("offset") else 0
@@ -57,7 +57,7 @@ def cycles_per_logit(problem: AttentionProblem) -> int:
 
 
 def multiplied_depth(geometry: Geometry) -> int:
-    """The multiply-adds for each logit."""
+    """Counts the tensor-core multiply-adds for each logit."""
     multiplied = (*geometry.spec.rows, *(x for x in geometry.spec.columns if x.startswith("d_")))
     depth = sum(geometry.stages[role].shape[-1] for role in multiplied)
     depth += sum(geometry.result_width(x) for x in geometry.spec.results if x != "dbias")

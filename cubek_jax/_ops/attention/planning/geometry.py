@@ -1,4 +1,4 @@
-"""What a blueprint implies for attention's arrays, in device memory and in shared memory."""
+"""Works out the shapes that a blueprint gives attention's arrays, in device and shared memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ TABLE_HEADER = 2  # A tile's list starts with its count of blocks, and of full o
 
 @dataclass(frozen=True)
 class Geometry(Tiles):
-    """The facts that hold for any instruction. It asks its `backend` for the rest."""
+    """Describes a kernel's arrays and stages. Its `backend` gives what the instruction decides."""
 
     @cached_property
     def operands(self) -> dict[str, Array]:
@@ -45,7 +45,7 @@ class Geometry(Tiles):
 
     @cached_property
     def results(self) -> dict[str, Array]:
-        """A result that XLA has yet to sum or merge is f32, with those axes first."""
+        """Lists the results. One that XLA must still sum or merge is f32, with those axes first."""
         split, results = (SPLIT,) if self.blueprint.splits > 1 else (), {}
         dtypes = self.problem.result_dtypes
         for (name, axes), dtype in zip(self.accumulated.items(), dtypes, strict=False):
@@ -64,7 +64,7 @@ class Geometry(Tiles):
 
     @property
     def writes_remainder(self) -> bool:
-        """An f32 output is not rounded, so it has no remainder."""
+        """Says whether the kernel stores the output's rounding error. An f32 output has none."""
         return self.problem.has_remainder and self.problem.parts == 1
 
     def result_width(self, name: str) -> int:
@@ -76,7 +76,7 @@ class Geometry(Tiles):
         return self.consumer_rows, self.result_width(name)
 
     def reused_operand(self, name: str, dtype: str) -> str | None:
-        """The row operand through whose buffer a result leaves, which saves shared memory."""
+        """Names the row operand whose buffer a result is stored from, to save shared memory."""
         role = self.spec.rows[self.spec.results.index(name)]
         width = self.width(self.heads_view(self.problem.axes(role)))
         is_alike = dtype == self.problem.mma_dtype and width == self.result_width(name)
@@ -101,7 +101,7 @@ class Geometry(Tiles):
         )
 
     def slice_of(self, role: str) -> Slice | None:
-        """Where the operand lies in a larger array, if the kernel can read it from there."""
+        """Returns the operand's slice of a larger array, if the kernel can read it in place."""
         problem, array = self.problem, self.operands[role]
         part = problem.slice_of(problem.roles.index(role))
         is_as_given = array.dtype == problem.operand(role).dtype == problem.mma_dtype
@@ -114,7 +114,7 @@ class Geometry(Tiles):
 
     @cached_property
     def stages(self) -> dict[str, Buffer]:
-        """One stage of each operand that passes through shared memory. Threads load the rest."""
+        """Describes one stage of each operand that uses shared memory. Threads load the rest."""
         found = {}
         for role, array in self.operands.items():
             view, sides = array.view, self.sides(array.view)
@@ -133,7 +133,7 @@ class Geometry(Tiles):
         return found
 
     def parts(self, role: str) -> int:
-        """How many of its `stages` an operand takes in a step. An f32 is a sum of bf16 parts."""
+        """Counts the `stages` that an operand takes in a step: one for each bf16 part of an f32."""
         return self.problem.parts if role in self.spec.operands else 1
 
     def stage_bytes(self, role: str) -> int:
@@ -141,13 +141,13 @@ class Geometry(Tiles):
 
     @cached_property
     def streamed(self) -> tuple[str, ...]:
-        """The operands that each step loads."""
+        """Lists the operands that each step of the main loop loads."""
         resident = () if self.spec.streams_rows else self.spec.rows
         return tuple(role for role in self.stages if role not in resident)
 
     @cached_property
     def auxiliary(self) -> tuple[str, ...]:
-        """The masks, the bias, the terms and the statistics that change at each step."""
+        """Lists the masks, the bias, the terms and the statistics that change at each step."""
         return tuple(role for role in self.stages if role not in self.spec.operands)
 
     def shared_memory_bytes(self, buffers: Mapping[str, Buffer]) -> int:
@@ -155,7 +155,7 @@ class Geometry(Tiles):
         return shared_memory_bytes(buffers.values(), reduces=reduces)
 
     def accumulator_registers(self, rows: int) -> int:
-        """A thread's registers for S, dP and the results, if its warpgroup has so many rows."""
+        """Counts a thread's registers for S, dP and the results, if its warpgroup has `rows`."""
         scores = self.block(self.columns) * (1 + self.spec.needs_dp)
         return rows * (scores + sum(map(self.result_width, self.spec.results))) // WARPGROUP_THREADS
 
@@ -204,6 +204,6 @@ class Geometry(Tiles):
         return self.backend.tiled(view, dtype, self.swizzle(view), is_heads=True)
 
     def _clipped(self, view: View, dtype: str) -> Array:
-        """A result whose stores check their bounds, so that only its rows need padding."""
+        """Describes a result whose stores check their bounds, so only its last axis is padded."""
         *outer, last = map(self.size, view)
         return Array(view, (*outer, round_up(last, self.backend.stored_elements(dtype))), dtype)

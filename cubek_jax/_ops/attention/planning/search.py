@@ -1,4 +1,4 @@
-"""What every backend needs to list its candidate blueprints for attention."""
+"""Holds the helpers with which each backend lists its candidate blueprints for attention."""
 
 import math
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ class Search(Arrays):
 
     @property
     def hinted_sides(self) -> tuple[int | None, int | None]:
-        """The hints for a block's rows and for its columns."""
+        """Returns the hinted sizes of a block's rows and of its columns."""
         queries, keys = self.hints.block_queries, self.hints.block_keys
         return (keys, queries) if self.spec.holds_keys else (queries, keys)
 
     def sizes(self, side: int, legal: Sequence[int]) -> Sequence[int]:
-        """The sizes of a block's rows (0) or columns (1) that are worth trying."""
+        """Lists the sizes worth trying for a block's rows (`side` 0) or columns (`side` 1)."""
         wanted = self.hinted_sides[side]
         return [wanted] if wanted else up_to(legal, self.extent((self.rows, self.columns)[side]))
 

@@ -1,4 +1,4 @@
-"""The attention kernels, and what each keeps on chip.
+"""Lists the attention kernels, and what each keeps on chip.
 
 A kernel works on tiles of the scores. Their *rows* are what a thread block holds, and their
 *columns* what it loops over: queries and keys, or for dK and dV the reverse. "cotangent" is dO.
@@ -41,7 +41,7 @@ class KernelSpec:
 
     @property
     def column_groups(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The column operands that a step needs first, with their tangents, and then the rest."""
+        """Returns the column operands that a step needs first, with tangents, and then the rest."""
         first = tuple(x for x in self.columns if x.removeprefix("d_") == self.columns[0])
         return first, tuple(x for x in self.columns if x not in first)
 

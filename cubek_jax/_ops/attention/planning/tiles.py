@@ -1,4 +1,4 @@
-"""How a blueprint cuts attention's scores into tiles, and what the masks imply for each."""
+"""Cuts attention's scores into a blueprint's tiles, and works out how the masks affect each."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cubek_jax._ops.attention.planning.backend import AttentionBackend
 
 _FEW_BLOCKS = 2  # So short a walk repays neither a second loop nor a table.
-_L2_SHARE = 0.4  # guessed: what the column operands can count on
+_L2_SHARE = 0.4  # guessed: the share of L2 that the column operands can count on
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Tiles(Arrays):
 
     @property
     def granule(self) -> int:
-        """The side of a square that divides every block."""
+        """Returns the side of a square that divides every block."""
         return min(WGMMA.m, self.blueprint.block_queries, self.blueprint.block_keys)
 
     @property
     def warpgroup_tile(self) -> tuple[int, int]:
-        """The scores that one consumer has in one step."""
+        """Returns the shape of the scores that one warpgroup computes in one step."""
         return self.consumer_rows, self.block(self.columns)
 
     @property
@@ -62,22 +62,22 @@ class Tiles(Arrays):
 
     @property
     def row_tiles(self) -> int:
-        """How many tiles of rows go to different thread blocks."""
+        """Counts the tiles of rows that go to different thread blocks."""
         return 1 if self.spec is DBIAS_PER_DIAGONAL else self.tiles(self.rows)
 
     @property
     def owners(self) -> int:
-        """How many thread blocks share a row of blocks. For a bias's gradient, each owns one."""
+        """Counts the thread blocks that share a row of blocks: 1, except for a bias's gradient."""
         if self.spec is DBIAS_PER_DIAGONAL:
             return self.tiles("s") + self.skew(0)
         return self.tiles("s") if self.spec is DBIAS else 1
 
     def skew(self, tile: Integers) -> Integers:
-        """A block's diagonal, less its column. The bottom left block is on diagonal 0."""
+        """Returns a block's diagonal minus its column. The bottom left block is on diagonal 0."""
         return (self.tiles("t") - 1 - tile) * (self.block("t") // self.block("s"))
 
     def first_diagonals(self, query_tile: Integers, key_tile: Integers) -> Integers:
-        """The first run of `granule` diagonals that crosses a block: see `inputs.laid_out`."""
+        """Finds the first run of `granule` diagonals to cross a block: see `inputs._operand`."""
         down, across = (self.block(side) // self.granule for side in "ts")
         return (self.tiles("t") - 1 - query_tile) * down + key_tile * across
 
@@ -87,7 +87,7 @@ class Tiles(Arrays):
 
     @cached_property
     def heads_in_flight(self) -> int:
-        """How many matrices of logits the grid interleaves. It divides their count."""
+        """Counts the matrices of logits that the grid interleaves: a divisor of their total."""
         if self.spec.streams_rows:
             return 1
         count = self.extent(self.grid_axes)
@@ -98,25 +98,25 @@ class Tiles(Arrays):
 
     @cached_property
     def repeats(self) -> dict[str, int]:
-        """What one thread block goes through in turn, and how many there are of each."""
+        """Maps each axis that one thread block loops over, outside its main loop, to its size."""
         sizes = {c: self.extent(c) for c in self.repeated}
         return sizes | {"t": self.tiles("t")} if self.spec is DBIAS_PER_DIAGONAL else sizes
 
     @property
     def splits_columns(self) -> bool:
-        """Splits take whole repeats where there are enough, and else parts of each loop."""
+        """Says whether splits divide the main loop, which they do if `repeats` are too few."""
         return self.blueprint.splits > math.prod(self.repeats.values())
 
     @property
     def clips_rows(self) -> bool:
-        """Rows past the array's end need no mask, unless they are summed with others."""
+        """Says whether rows past the end need a mask: with lengths, or if rows are summed."""
         sums_rows = self.spec.adds_dq or self.spec is DBIAS_PER_DIAGONAL
         if sums_rows and self.extent(self.rows) % self.block(self.rows):
             return True
         return self.problem.has("key_lengths" if self.spec.holds_keys else "query_lengths")
 
     def seen_by(self, of_queries: Band, tile: Integers) -> tuple[Band, Blocks]:
-        """The band with the kernel's rows as its own, and the blocks that it leaves to a tile."""
+        """Returns the band, transposed if the rows are keys, and the blocks that a tile sees."""
         band, height = (
             of_queries.transposed() if self.spec.holds_keys else of_queries,
             self.block(self.rows),
@@ -132,7 +132,7 @@ class Tiles(Arrays):
 
     @property
     def is_irregular(self) -> bool:
-        """Whether a mask may hide what no band does."""
+        """Says whether a mask object, a mask array or segment ids apply, beyond any band."""
         problem = self.problem
         return bool(problem.mask) or problem.has("keep") or problem.has("key_segments")
 
@@ -142,12 +142,12 @@ class Tiles(Arrays):
 
     @property
     def has_table(self) -> bool:
-        """Whether XLA lists the blocks that each tile sees: see `block_table.py`."""
+        """Says whether XLA lists the blocks that each tile sees: see `block_table.py`."""
         return self.is_irregular and self.tiles(self.columns) > 1
 
     @property
     def edges(self) -> tuple[bool, bool]:
-        """Whether partial blocks may lie before a tile's full ones, and whether after them."""
+        """Says whether partly masked blocks may come before, and after, a tile's full ones."""
         if self.is_irregular and not self.spec.streams_rows:  # A table lists them last.
             return False, True
         window = self.problem.window
@@ -156,7 +156,7 @@ class Tiles(Arrays):
 
     @property
     def has_one_block_after(self) -> bool:
-        """Whether no tile of queries has more than one partial block after its full ones."""
+        """Says whether every tile of queries has at most one partial block after its full ones."""
         problem, blueprint = self.problem, self.blueprint
         is_on_diagonal = problem.window.right == 0 and not self._may_move
         is_on_diagonal &= blueprint.block_queries <= blueprint.block_keys
@@ -165,7 +165,7 @@ class Tiles(Arrays):
 
     @property
     def may_see_nothing(self) -> bool:
-        """Whether a tile of queries may have no block to visit."""
+        """Says whether a tile of queries may have no block to visit."""
         left, right = self.problem.window
         is_cut = left is not None or (right or 0) < 0 or self.blueprint.splits > 1
         return is_cut or self._may_move or self._has_lengths or self.has_table
@@ -177,7 +177,7 @@ class Tiles(Arrays):
 
     @property
     def has_long_score_mod(self) -> bool:
-        """Whether the score function does more than add its terms to the score."""
+        """Says whether the score function does more than add its terms to the score."""
         program = self.problem.score_mod
         return bool(
             program
@@ -186,7 +186,7 @@ class Tiles(Arrays):
 
     @property
     def _may_move(self) -> bool:
-        """Whether the band's right edge is known only at run time."""
+        """Says whether the band's right edge is known only at run time."""
         return self.problem.has("offset") or self.problem.has("right")
 
     @property
@@ -195,6 +195,6 @@ class Tiles(Arrays):
 
     @property
     def _has_ends(self) -> bool:
-        """Whether a length, or the end of an array, may cut through a tile."""
+        """Says whether a length, or the end of an array, may cut through a tile."""
         is_ragged = self.extent(self.columns) % self.block(self.columns) != 0
         return is_ragged or self._has_lengths or self.clips_rows
