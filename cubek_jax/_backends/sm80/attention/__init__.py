@@ -1,1 +1,1 @@
-"""Attention on `mma.sync`, after FlashAttention-2."""
+"""Implements attention on `mma.sync`, following FlashAttention-2."""

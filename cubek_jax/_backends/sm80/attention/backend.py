@@ -1,4 +1,4 @@
-"""The registers, buffers, limits and costs of attention on `mma.sync`. Every cost is guessed."""
+"""Plans the registers, buffers, limits and costs of attention on `mma.sync`. Costs are guessed."""
 
 import math
 from functools import cached_property
@@ -41,7 +41,7 @@ class MmaAttention(AttentionBackend):
 
     @cached_property
     def consumer_rows(self) -> int:
-        """With 128 rows, a warp has two tiles of 16, and loads half as many fragments for each."""
+        """Picks 64 or 128 rows for a warpgroup. With 128, it loads half the fragments per row."""
         has_room = self.excess_registers(ROWS[1]) <= 0
         rows = self.geometry.block(self.geometry.rows)
         return ROWS[1] if rows > ROWS[1] or (rows == ROWS[1] and has_room) else ROWS[0]
@@ -81,7 +81,7 @@ class MmaAttention(AttentionBackend):
 
     @property
     def staggers(self) -> bool:
-        """With one stage each, V loads while K is multiplied, and the next K while V is."""
+        """Says whether K and V have one stage each, and each loads while the other multiplies."""
         return self.spec is FORWARD and self.blueprint.pipeline_depth == 1 and not self.widened
 
     def depth(self, role: str) -> int:
@@ -90,7 +90,7 @@ class MmaAttention(AttentionBackend):
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:
-        """Each part of an operand, and each consumer's share of the rows, counts as a stage."""
+        """Lists the buffers. Each bf16 part, and each consumer's share of the rows, is a stage."""
         geometry, found = self.geometry, dict(self.narrow_buffers)
         for role, stage in geometry.stages.items():
             shares = geometry.consumers if role in self.spec.rows else 1
@@ -107,7 +107,7 @@ class MmaAttention(AttentionBackend):
         return mosaic.dividing_swizzle(keys * ITEMSIZE[dtype])
 
     def tiled(self, view: View, dtype: str, swizzle: Any, *, is_heads: bool = False) -> Array:
-        """Copies check their bounds, so rows need only start on 16-byte boundaries."""
+        """Pads rows to 16-byte boundaries, which is enough because copies check their bounds."""
         *outer, last = map(self.geometry.size, view)
         return Array(view, (*outer, round_up(last, VECTOR_BYTES // ITEMSIZE[dtype])), dtype)
 
@@ -127,7 +127,7 @@ class MmaAttention(AttentionBackend):
         return estimates.seconds(self.geometry, _BLOCK_SECONDS / sharing, self._step(sharing))
 
     def _step(self, sharing: int) -> float:
-        """The seconds of one block's step, on an SM that `sharing` blocks share."""
+        """Estimates the seconds of one block's step, on an SM that `sharing` blocks share."""
         geometry, device, spec = self.geometry, self.device, self.spec
         logits, nbytes = math.prod(geometry.warpgroup_tile), geometry.stage_bytes
         rate = cost.mma_flops_per_second(device) / device.cycles_per_second

@@ -1,4 +1,4 @@
-"""Attention's blueprints on `mma.sync`: the blocks that spill least, at each depth."""
+"""Lists attention's blueprints on `mma.sync`: the blocks that spill least, at each depth."""
 
 import itertools
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def _drafts(search: Search) -> Iterator[MmaAttention]:
 
 
 def _completed(search: Search, draft: AttentionBlueprint) -> Iterator[Choice[AttentionBlueprint]]:
-    """The draft with each depth that is legal, and each count of splits that may be of use."""
+    """Yields the draft with each legal pipeline depth, and each count of splits worth trying."""
     for depth in _DEPTHS:
         deep = _backend(search, replace(draft, pipeline_depth=depth))
         places = search.device.sm_count * min(deep.blocks_on_an_sm, 2)

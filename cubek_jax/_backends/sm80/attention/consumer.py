@@ -1,4 +1,4 @@
-"""A warpgroup that multiplies with `mma.sync`. Each warp has 16 of every 64 of its rows."""
+"""Defines the warpgroup that multiplies with `mma.sync`. Each warp has 16 of every 64 rows."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _WARPS = Warps((WARPGROUP_WARPS, 1))
 
 @dataclass(frozen=True)
 class Staged:
-    """A matrix in shared memory."""
+    """Refers to a matrix in one stage of shared memory, which may be read transposed."""
 
     stages: Stages
     stage: Index
@@ -86,7 +86,7 @@ class Consumer(consumer.Consumer):
         return {name: add(totals[name], pairs) for name, pairs in factors.items()}
 
     def add_row_sums(self, sums: jax.Array, parts: Parts) -> jax.Array:
-        """Each column of `sums` gets an equal share. It saves widening and adding each element."""
+        """Spreads row sums evenly over the columns of `sums` by a matmul, saving casts and adds."""
         columns = sums.shape[1]
         shares = fill((columns, _DEPTH), 1 / columns, parts[0].dtype, _WARPS.factor_layout(1, 2))
         for part in parts:

@@ -1,4 +1,4 @@
-"""FlashAttention-2 (its Algorithms 1 and 2), with warps that divide the rows and share the columns.
+"""Runs FlashAttention-2 (its Algorithms 1 and 2). Warps divide the rows and share the columns.
 
     for each block that is not hidden:                                    `Consumer.walk`
         forward:   S = Q K^T,  P = softmax(S),  O = alpha O + P V

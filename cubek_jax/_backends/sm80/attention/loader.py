@@ -19,7 +19,7 @@ from cubek_jax._ops.attention.problem import DIAGONALS, PAGED
 
 
 class Loader(Part):
-    """A walk goes down from its last block, and the `n`th that it meets has stage `n % depth`."""
+    """Loads blocks with `cp.async`, from last to first. The `n`th goes to stage `n % depth`."""
 
     backend: MmaAttention
     scheduler: Scheduler
@@ -97,14 +97,14 @@ class Loader(Part):
             self._fetch(self.geometry.spec.columns[:1], block.work, block.index - 1)
 
     def finish(self) -> None:
-        """A block that saw nothing has not yet waited for its rows."""
+        """Waits for every copy, since a thread block with no steps has not waited for its rows."""
         self.threads.commit()
         self.threads.wait(0)
 
     def _fetch(
         self, roles: Iterable[str], work: WorkTile, index: Index, *, is_sure: bool = False
     ) -> None:
-        """Past the first block it commits an empty group, so that every wait counts alike."""
+        """Starts a block's copies. Out of range it commits an empty group, so waits count alike."""
 
         @pl.when(is_sure or index >= work.blocks.start)
         def _() -> None:
@@ -131,7 +131,7 @@ class Loader(Part):
         return window_of(geometry, role, view, self.scheduler.operands[role], position, first_row)
 
     def _of_keys(self, window: Window, role: str, work: WorkTile) -> Window:
-        """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
+        """Follows any page table, and stops at the length: a zero weight would not cancel a NaN."""
         geometry, axis = self.geometry, window.row_axis
         if not geometry.problem.has("page_table"):
             is_cut = geometry.problem.has("key_lengths")
@@ -166,7 +166,7 @@ def window_of(
     axes = (problem.axes(name) if name == "query" else problem.signature.output)[:-1]
 
     def gather(row: Index) -> list[Index]:
-        """A tile holds a few queries of several heads, as with FlashAttention-3's PackGQA."""
+        """Maps a row of a tile of packed heads (FlashAttention-3's PackGQA) to the array's row."""
         own = position | dict(zip("gt", divide(row, geometry.extent("t")), strict=True))
         return [sum(own.get(c, 0) * geometry.extent(axes[n + 1 :]) for n, c in enumerate(axes))]
 
