@@ -1,1 +1,1 @@
-"""Attention on wgmma, after FlashAttention-3."""
+"""Implements attention on wgmma, following FlashAttention-3."""

@@ -1,4 +1,4 @@
-"""The pipelines, buffers, padding, limits and costs of an attention kernel on wgmma."""
+"""Plans the pipelines, buffers, padding, limits and costs of an attention kernel on wgmma."""
 
 import math
 from functools import cached_property
@@ -54,7 +54,7 @@ class WgmmaAttention(AttentionBackend):
 
     @property
     def overlaps_softmax(self) -> bool:
-        """Whether a forward step can hold the last block's P and V beside this one's S and V."""
+        """Says whether a forward step can hold the last block's P and V beside its own S and V."""
         geometry, problem = self.geometry, self.problem
         tile = math.prod(geometry.warpgroup_tile) // WARPGROUP_THREADS
         fits = self.accumulator_registers + tile // 2 <= _OVERLAP_REGISTERS
@@ -64,24 +64,24 @@ class WgmmaAttention(AttentionBackend):
 
     @property
     def draws_tickets(self) -> bool:
-        """Whether blocks take their tiles from a `TicketQueue`."""
+        """Says whether thread blocks take their tiles from a `TicketQueue`."""
         geometry = self.geometry
         is_balanced = geometry.has_equal_tiles or geometry.blocks == geometry.work_tiles
         return self.spec.adds_dq or (self.device.can.use_semaphores and not is_balanced)
 
     @property
     def zeroed_tail(self) -> tuple[str, ...]:
-        """The operands that are summed over the keys, if they may hold junk past their length."""
+        """Lists the operands to zero past the key length: those that are summed over the keys."""
         has_tail = self.problem.has("key_lengths") and not self.spec.holds_keys
         return self.spec.reread if has_tail else ()
 
     @property
     def page_run(self) -> int:
-        """How many keys of a paged cache one copy takes. They share a page and a block."""
+        """Counts the keys of a paged cache that one copy takes. They share a page and a block."""
         return math.gcd(self.geometry.extent(PAGED[1]), self.geometry.block("s"))
 
     def copies(self, role: str) -> int:
-        """How many copies fill one stage from device memory."""
+        """Counts the TMA copies that fill one stage from device memory."""
         geometry = self.geometry
         is_paged = PAGED in geometry.operands[role].view
         return geometry.block("s") // self.page_run if is_paged else geometry.parts(role)
@@ -129,7 +129,7 @@ class WgmmaAttention(AttentionBackend):
 
     @cached_property
     def widened(self) -> tuple[str, ...]:
-        """TMA cannot tile fp8 rows that are not a whole number of swizzles."""
+        """Lists the fp8 operands that the kernel upcasts. TMA needs rows of whole swizzles."""
         fits = all(self.geometry.width((c,)) % mosaic.SWIZZLE_BYTES[-1] == 0 for c in "de")
         return self.spec.columns if self.problem.operand("key").dtype in FP8 and fits else ()
 

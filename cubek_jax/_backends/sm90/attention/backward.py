@@ -1,4 +1,4 @@
-"""The backward pass of FlashAttention-2 (its Algorithm 2), with every sum in a fixed order.
+"""Runs the backward pass of FlashAttention-2 (its Algorithm 2), with every sum in a fixed order.
 
     D = rowsum(dO * O) - dL                  before the kernels, in `inputs._statistics`
     for each block that is not hidden:       `Scheduler.for_each_block`
@@ -90,7 +90,7 @@ def _accumulate_all(
     ds: Any,
     accs: Tiles,
 ) -> None:
-    """dV's matmul runs while dS goes to the other consumer, and dK's while dQ leaves."""
+    """Issues dV's matmul while dS is shared, then dQ's, then dK's while dQ is sent out."""
 
     def with_dq(dq_acc: Ref) -> None:
         plgpu.wgmma(dq_acc, *pooled)  # dQ = dS K

@@ -1,4 +1,4 @@
-"""Attention's blueprints on wgmma: the best width of a block, for each count of consumers."""
+"""Lists attention's blueprints on wgmma: the best width of a block, for each count of consumers."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def _best(search: Search, rows: int) -> Choice[AttentionBlueprint] | None:
 
 
 def _completed(search: Search, rows: int, columns: int) -> Choice[AttentionBlueprint] | None:
-    """The block with its best splits, and the deepest pipeline that is legal and of use."""
+    """Gives a block size its best splits, and the deepest pipeline that is legal and of use."""
     draft, completed = search.draft(rows, columns, None), []
     for splits in search.useful_splits(search.geometry(draft), search.device.sm_count):
         could_persist = _could_persist(search.geometry(replace(draft, splits=splits)))
@@ -66,14 +66,14 @@ def _tile(columns: int) -> TileSize:
 
 
 def _could_persist(geometry: Geometry) -> bool:
-    """Beside a large forward tile, a table's counts would spill from tile to tile."""
+    """Says whether to try a persistent kernel. A large forward tile with a table would spill."""
     is_large = geometry.backend.accumulator_registers >= _LARGE_TILE_REGISTERS
     spills = geometry.spec is FORWARD and geometry.has_table and is_large
     return geometry.work_tiles > geometry.device.sm_count and not spills
 
 
 def _has_spare_registers(geometry: Geometry) -> bool:
-    """A wide tile that fills the registers is legal, but spills if the logits need more."""
+    """Says whether registers are left for work on the logits. If not, a legal tile would spill."""
     problem, registers = geometry.problem, geometry.backend.accumulator_registers
     columns = geometry.warpgroup_tile[1]
     if problem.parts > 2 and geometry.consumers > 1 and registers >= _LARGE_TILE_REGISTERS:

@@ -1,4 +1,4 @@
-"""A warpgroup that multiplies with wgmma, while the producer loads."""
+"""Defines the warpgroup that multiplies with wgmma, while the producer loads."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -24,14 +24,14 @@ from cubek_jax._ops.attention.fused.scheduler import Block
 
 @dataclass(frozen=True)
 class Consumer(consumer.Consumer):
-    """Each consumer has 64 of its thread block's rows."""
+    """Multiplies and stores 64 of its thread block's rows."""
 
     shared: SharedStorage
     assignment: Assignment
 
     @property
     def row_stage(self) -> Index:
-        """The pipeline stage that holds the row operands, which stay for the whole tile."""
+        """Returns the pipeline stage of the row operands, which stay for the whole tile."""
         return self.shared.pipelines[self.geometry.spec.rows].stage(self.assignment.wave)
 
     def wait_for_rows(self) -> None:
@@ -39,7 +39,7 @@ class Consumer(consumer.Consumer):
             pipeline.consumer_wait(self.assignment.wave)
 
     def release_rows(self) -> None:
-        """Results leave through their buffers, so this comes after the epilogue."""
+        """Frees the row operands. Results are stored from their buffers, so call this last."""
         if self.geometry.blocks < self.geometry.work_tiles:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             if "query" not in self.geometry.moved_by_threads:

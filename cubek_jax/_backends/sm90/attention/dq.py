@@ -1,4 +1,4 @@
-"""How the backward kernel that holds keys adds up dQ, as FlashAttention-3 does.
+"""Accumulates dQ in the backward kernel that holds keys, as FlashAttention-3 does.
 
 The two consumers pool their dS in shared memory, and each multiplies out half of the step's dQ.
 A spare warp of the producer adds that half to an f32 array, by TMA. A semaphore for each half
@@ -61,7 +61,7 @@ class DqExchange(Part):
         plgpu.barrier_arrive(self.pooled)
 
     def operands(self, consumer: Consumer, step: Index) -> tuple[Ref, Ref]:
-        """The parts of dS and of K whose product is this consumer's half."""
+        """Waits for all of dS, and returns the slices of dS and K for this consumer's half."""
         plgpu.barrier_wait(self.pooled)
         zero = varying_zero(step)
         down, across = self._place(consumer.warpgroup)
@@ -78,12 +78,12 @@ class DqExchange(Part):
         plgpu.barrier_arrive(self.full.at[half])
 
     def finish(self) -> None:
-        """dK leaves through K's buffer, which the other consumer may still be reading."""
+        """Waits until the other consumer has read K, since dK is stored from K's buffer."""
         plgpu.barrier_arrive(self.pooled)
         plgpu.barrier_wait(self.pooled)
 
     def produce(self, producer: Producer, dq: Ref, assignment: Assignment) -> Index:
-        """The producer's first warp loads, and the next two each add one consumer's halves."""
+        """Runs the producer: warp 0 loads, and warps 1 and 2 each add one consumer's half of dQ."""
         geometry, scheduler = self.geometry, producer.scheduler
 
         def load() -> None:
@@ -133,7 +133,7 @@ class DqExchange(Part):
         return self.subtiles.at[half * (DQ_PART // self.subtiles.shape[-1]) + number]
 
     def _place(self, half: Index) -> tuple[Index, Index]:
-        """Where a half of dQ lies, along the queries and along the head dim."""
+        """Returns the index of a half of dQ along the queries, and along the head dim."""
         return (half, 0) if self.geometry.block("t") > DQ_PART else (0, half)
 
     def _stride(self, axis: str) -> int:

@@ -1,4 +1,4 @@
-"""The limits and the buffers of the backward kernel that adds up dQ beside dK and dV."""
+"""Defines the limits and buffers of the backward kernel that adds up dQ beside dK and dV."""
 
 from cubek_jax._arch import Buffer, mosaic
 from cubek_jax._core import ITEMSIZE, MAX_EXTENT, require, require_one_of
@@ -10,7 +10,7 @@ DQ_PART = 64  # In each step, one consumer computes a square of dQ with this sid
 
 
 def buffers(geometry: Geometry) -> dict[str, Buffer]:
-    """Two stages of dS^T, and the subtiles in which the consumers' halves of dQ leave."""
+    """Returns two stages of dS^T, and the subtiles from which the halves of dQ are stored."""
     swizzle, blueprint = mosaic.SWIZZLE_BYTES[0], geometry.blueprint
     ds = Buffer((blueprint.block_keys, blueprint.block_queries), geometry.problem.dtype, swizzle)
     dq = Buffer.one_swizzle_wide((DQ_PART, swizzle // ITEMSIZE["float32"]), "float32")
@@ -18,12 +18,12 @@ def buffers(geometry: Geometry) -> dict[str, Buffer]:
 
 
 def halves(geometry: Geometry) -> int:
-    """How many halves of blocks dQ has. Each has a semaphore."""
+    """Counts the half blocks of dQ. Each has a semaphore."""
     return geometry.extent(geometry.stack) * geometry.tiles("t") * geometry.consumers
 
 
 def _why_dq_is_apart(geometry: Geometry) -> str | None:
-    """Why no kernel can add up dQ beside dK and dV.
+    """Says why no kernel can add up dQ beside dK and dV, or returns None if one can.
 
     Tiles of keys take turns at each block of dQ. That needs the first to visit every block, and
     each of the others to visit none that the one before it skips.

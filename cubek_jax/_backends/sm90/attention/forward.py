@@ -1,4 +1,4 @@
-"""The forward pass of FlashAttention-3 (its Algorithm 2): an online softmax between two matmuls.
+"""Runs FlashAttention-3's forward pass (its Algorithm 2): an online softmax between two matmuls.
 
     S = Q K^T,  P = softmax(S)                 for the last block        `_first_step`
     for each block before it that is not hidden:                         `Scheduler.walk`
@@ -126,12 +126,12 @@ def _operand(consumer: Consumer, role: str, step: Index) -> Parts:
 
 
 def _unhoisted(consumer: Consumer, step: Index) -> Index:
-    """The descriptors of several parts are too many to keep in registers."""
+    """Returns a zero that stops f32's many descriptors from being hoisted into registers."""
     return varying_zero(step) if consumer.geometry.problem.parts > 1 else 0
 
 
 def _wait_for(consumer: Consumer, role: str, step: Index) -> None:
-    """Call this before allocating S, or ptxas writes out the zeros that S starts from."""
+    """Waits for an operand. Call it before allocating S, or ptxas writes out S's initial zeros."""
     consumer.shared.pipeline(role).consumer_wait(step)
 
 

@@ -29,7 +29,7 @@ def store(consumer: Any, gmem: Ref, matrix: jax.Array) -> None:
 
 
 def _places(consumer: Any, axes: str, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Each element's offset in an array with these axes, and whether the array has it."""
+    """Returns each element's offset in an array with these axes, and whether it is in bounds."""
     geometry = consumer.geometry
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, x, layout=TILE) for x in (0, 1))
     zero = varying_zero(consumer.assignment.steps_before)  # This keeps the offsets in the loop.

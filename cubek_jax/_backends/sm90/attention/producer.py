@@ -1,4 +1,4 @@
-"""The warpgroup that fills an attention kernel's pipelines."""
+"""Defines the producer: the warpgroup that fills an attention kernel's pipelines by TMA."""
 
 import functools
 from collections.abc import Sequence
@@ -84,7 +84,7 @@ class Producer:
         return block.work.band.columns - block.number * self.geometry.block("s")
 
     def zero_tail(self, role: str, block: Block, stage: Index) -> None:
-        """A cache may hold anything past its length, and a weight of zero does not cancel a NaN."""
+        """Zeroes the rows past the key length, since a weight of zero does not cancel a NaN."""
         swizzle = self.geometry.swizzle(self.geometry.operands[role].view)
         for smem in self.shared.parts(role, stage):
             tma.zero_rows_from(smem, self.filled(block), swizzle)
@@ -113,7 +113,7 @@ class Producer:
             tma.load(gmem, smem, barrier)
 
     def _copy_pages(self, role: str, block: Block, smem: Ref, barrier: Ref) -> None:
-        """Past an example's last key it aims beyond the cache, where TMA reads nothing."""
+        """Copies a block's pages. Past the last key it aims out of bounds, so TMA reads nothing."""
         geometry, run, position = self.geometry, self.backend.page_run, block.work.position
         pages, runs_in_page = geometry.extent(PAGED[0]), geometry.extent(PAGED[1]) // run
 

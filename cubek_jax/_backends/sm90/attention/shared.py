@@ -1,4 +1,4 @@
-"""A thread block's shared memory."""
+"""Holds a thread block's shared memory: its buffers, pipelines and barriers."""
 
 from collections import OrderedDict
 from collections.abc import Mapping

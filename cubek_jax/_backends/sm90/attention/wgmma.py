@@ -1,4 +1,4 @@
-"""Attention's matmuls, as wgmmas."""
+"""Issues attention's matmuls as wgmma instructions."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ def product(shape: tuple[int, int], pairs: Pairs) -> jax.Array:
 def accumulate(
     totals: Mapping[str, jax.Array], factors: Mapping[str, Pairs], release: Callable[[], None]
 ) -> dict[str, jax.Array]:
-    """Adds its products to each total. `release` must wait for the wgmmas."""
+    """Adds each total's products to it. `release` must wait for the wgmmas."""
     if all(len(left) > 2 for left, _ in itertools.chain(*factors.values())):
         added = {name: _added_in_strips(totals[name], pairs) for name, pairs in factors.items()}
         release()

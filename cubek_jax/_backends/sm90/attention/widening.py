@@ -1,4 +1,4 @@
-"""A producer for fp8 keys and values. It loads them ahead, and widens them for the consumers."""
+"""Defines a producer that loads fp8 keys and values ahead, and upcasts them for the consumers."""
 
 import functools
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _COLUMNS_AT_ONCE = 128  # The producer's registers hold the loads for so many.
 
 
 class NarrowStages(Part):
-    """The stages in which fp8 arrives. Only the producer reads them, so they need no release."""
+    """Holds the stages in which fp8 arrives. Only the producer reads them, so none is released."""
 
     buffers: Mapping[str, Ref]
     full: Mapping[str, Ref]
@@ -41,7 +41,7 @@ class WideningProducer(Producer):
     narrow: NarrowStages
 
     def load_columns(self, position: Position, first: Index) -> Index:
-        """Each turn widens one block, and then fetches a later one into the stage that it left."""
+        """Upcasts one block at a time, and then fetches a later one into the stage that it left."""
         work, depth = self.scheduler.work_tile(position), self.geometry.blueprint.pipeline_depth
         count = work.blocks.stop - work.blocks.start
 
@@ -78,7 +78,7 @@ class WideningProducer(Producer):
 
 
 def _widen(narrow: Ref, wide: Ref) -> None:
-    """Neighbouring lanes take the same columns of eight rows, which the swizzles spread out."""
+    """Upcasts a stage. Adjacent lanes take the same columns of 8 rows, which swizzles spread."""
     layout = pallas.tiled_layout([(_ROWS, _COLUMNS), (8, _COLUMNS), (1, 8)], [-6], [-3, -4])
     rows, columns = narrow.shape
 
