@@ -35,7 +35,7 @@ class Buffer(NamedTuple):
 
     @property
     def flat(self) -> Self:
-        """The same buffer, with its first two axes merged."""
+        """Returns the same buffer, with its first two axes merged."""
         return self._replace(shape=(self.shape[0] * self.shape[1], *self.shape[2:]))
 
 

@@ -1,4 +1,4 @@
-"""The GPUs that can be planned for."""
+"""Lists the GPUs that the planner knows, and finds one by its name or from a JAX device."""
 
 import re
 from dataclasses import replace

@@ -20,24 +20,24 @@ _SATURATING_SHARE = 0.75  # guessed: the share of the SMs that it takes to keep 
 _REGISTER_GRANULE = 8  # datasheet: a thread is given a multiple of this
 _LIGHT_REGISTERS = 64  # guessed: for a caller that allows for heavier kernels itself
 _MMA_SHARE = 0.65  # borrowed: of wgmma's rate, on a Hopper
-_HALF_WIDTH_RATE = 0.85  # guessed: what is left each time that loads are half as wide
+_HALF_WIDTH_RATE = 0.85  # guessed: the share of bandwidth kept each time that load width halves
 _FULL_RATE_RUN_BYTES = 128  # guessed: shorter runs waste memory transactions
 
 
 def copy_seconds(device: Device, nbytes: int) -> float:
-    """The time of an XLA pad, slice or transpose that writes `nbytes`."""
+    """Estimates the time of an XLA pad, slice or transpose that writes `nbytes`."""
     return device.launch_seconds + 2 * nbytes / device.memory_bytes_per_second
 
 
 def memory_seconds(device: Device, nbytes: float, tiles: int) -> float:
-    """The time to move `nbytes` once, in a persistent kernel that may leave SMs idle."""
+    """Estimates the time to move `nbytes` once, in a persistent kernel that may leave SMs idle."""
     busy = tiles / round_up(tiles, device.sm_count)
     rate = device.memory_bytes_per_second * min(1.0, busy / _SATURATING_SHARE)
     return device.launch_seconds + nbytes / rate
 
 
 def resident_blocks(device: Device, registers: int = _LIGHT_REGISTERS) -> int:
-    """How many blocks of one warpgroup run at once, if each thread takes `registers`."""
+    """Counts the one-warpgroup blocks that the GPU runs at once, at `registers` a thread."""
     threads = min(
         device.arch.sm_threads, device.arch.sm_registers // round_up(registers, _REGISTER_GRANULE)
     )
@@ -52,13 +52,13 @@ def blocks_on_an_sm(arch: Arch, warpgroups: int, registers: int, shared_bytes: i
 
 
 def mma_flops_per_second(device: Device) -> float:
-    """The rate at which one SM multiplies 16-bit numbers with `mma.sync`."""
+    """Returns the rate at which one SM multiplies 16-bit numbers with `mma.sync`."""
     share = _MMA_SHARE if device.arch.has_wgmma else 1
     return share * device.tensor_flops_per_second / device.sm_count
 
 
 def load_efficiency(load_bytes: int, run_bytes: int) -> float:
-    """The share of the memory's rate that loads of this width get, in contiguous runs this long."""
+    """Estimates the share of memory bandwidth that loads of this width get, in runs this long."""
     coalescing = min(1.0, 0.5 + 0.5 * run_bytes / _FULL_RATE_RUN_BYTES)
     return coalescing * _HALF_WIDTH_RATE ** math.log2(VECTOR_BYTES / load_bytes)
 
@@ -73,7 +73,7 @@ def streaming_seconds(
     itemsize: int,
     registers: int,
 ) -> float:
-    """The time of a memory-bound kernel whose blocks each wait for `steps` loads in turn."""
+    """Estimates the time of a memory-bound kernel whose blocks wait for `steps` loads in turn."""
     efficiency = load_efficiency(
         tile.load_elements(itemsize) * itemsize, tile.contiguous_elements * itemsize
     )

@@ -1,4 +1,4 @@
-"""What the planner knows about a GPU."""
+"""Describes a GPU to the planner: its architecture's limits, and its model's rates."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -14,7 +14,7 @@ RESERVED_SHARED_BYTES = 1024  # The driver takes so much shared memory for each 
 
 @dataclass(frozen=True, kw_only=True)
 class Arch:
-    """An architecture's limits are exact, and decide which blueprints are legal."""
+    """Holds an architecture's limits, which are exact and decide which blueprints are legal."""
 
     compute_capability: str
     shared_memory_bytes: int  # One block can have at most this much.
@@ -39,7 +39,7 @@ class Arch:
         return self.shared_memory_bytes + RESERVED_SHARED_BYTES
 
     def readable(self, dtype: str) -> str:
-        """The dtype in which a kernel gets an array of `dtype`. It holds every value of that."""
+        """Returns the dtype in which a kernel gets an array of `dtype`. The cast is lossless."""
         return "bfloat16" if dtype in FP8 and not self.has_fp8 else dtype
 
     def mma_sizes(self, dtype: str) -> list[TileSize]:
@@ -50,7 +50,7 @@ class Arch:
 
 
 class Capabilities(NamedTuple):
-    """What a plan may count on. Every GPU has all of these, but an executor may lack some."""
+    """Lists the features that a plan may use. Every GPU has them all, but an executor may not."""
 
     use_semaphores: bool = True  # Blocks can order their work through counters in device memory.
     slice_operands: bool = True  # A kernel can read an operand out of a larger array.
@@ -64,7 +64,7 @@ _EVERYTHING = Capabilities()
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """A GPU model. Its rates only rank legal blueprints, so an error in one costs only speed."""
+    """Describes a GPU model. Its rates only rank legal blueprints, so an error costs only speed."""
 
     name: str
     kind: str  # This is JAX's `device_kind`.

@@ -1,4 +1,4 @@
-"""How Mosaic lays out shared memory, and the limits that it adds to any architecture's."""
+"""Describes how Mosaic lays out shared memory, and the limits that it adds on any architecture."""
 
 import math
 
@@ -16,6 +16,6 @@ def widest_swizzle(row_bytes: int) -> int:
 
 
 def dividing_swizzle(row_bytes: int) -> int | None:
-    """The widest swizzle that divides a row. An odd count of 16 bytes has none, and needs none."""
+    """Returns the widest swizzle that divides a row. An odd multiple of 16 bytes needs none."""
     width = math.gcd(row_bytes, SWIZZLE_BYTES[0])
     return width if width in SWIZZLE_BYTES else None

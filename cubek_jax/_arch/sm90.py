@@ -16,7 +16,7 @@ SM90 = Arch(
 
 
 class WGMMA:
-    """The limits of Hopper's own tensor-core instruction, and of the copies that feed it."""
+    """Holds the limits of Hopper's tensor-core instruction, and of the TMA copies that feed it."""
 
     # One instruction is `m` by a multiple of `n_step` by `k_bytes`.
     m, n_step, max_n, k_bytes = 64, 8, 256, 32

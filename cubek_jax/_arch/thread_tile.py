@@ -1,4 +1,4 @@
-"""How the 128 threads of a warpgroup share one tile of an array."""
+"""Describes how the 128 threads of a warpgroup share one tile of an array."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ MAX_TILE_SPAN = 2**31 - 1
 
 @dataclass(frozen=True)
 class ThreadTile:
-    """A tile of an array of shape `extents`, and never larger than it.
+    """Describes a tile of an array of shape `extents`. The tile is never larger than the array.
 
     Along each axis the tile is `repeats` times `warps` times `lanes` threads' worth. Along the
     last axis a thread holds `vector` neighbours. Threads that are left over hold copies.
@@ -62,13 +62,13 @@ class ThreadTile:
 
     @property
     def holds_whole_rows(self) -> bool:
-        """Whether a thread has several neighbouring rows to itself, which it reads as one run."""
+        """Says whether a thread has several neighbouring rows to itself, to read as one run."""
         has_rows = len(self.extents) > 1 and self.vectors[-2] > 1
         return has_rows and self.repeats[-1] * self.vectors[-1] == self.extents[-1]
 
     @property
     def contiguous_elements(self) -> int:
-        """The longest run of neighbouring elements that one warp touches at a time."""
+        """Counts the longest run of neighbouring elements that one warp touches at a time."""
         run = self.extents[-1] if self.holds_whole_rows else self.lanes[-1] * self.vectors[-1]
         for axis in reversed(range(len(self.extents) - 1)):
             if run != math.prod(self.extents[axis + 1 :]):
@@ -77,7 +77,7 @@ class ThreadTile:
         return run
 
     def load_elements(self, itemsize: int) -> int:
-        """How many elements one load moves, once the compiler has merged what it can."""
+        """Counts the elements that one load moves, once the compiler has merged what it can."""
         if not self.holds_whole_rows:
             return self.vector
         rows = math.gcd(self.vectors[-2], self.extents[-2])
@@ -85,7 +85,7 @@ class ThreadTile:
 
 
 def widest_vector(row_length: int, itemsizes: Iterable[int]) -> int:
-    """The most elements a thread can move at once with every row's accesses still aligned."""
+    """Returns the most elements that a thread can move at once, with every row still aligned."""
     return math.gcd(row_length, VECTOR_BYTES // max(itemsizes))
 
 
@@ -149,10 +149,10 @@ class ThreadTileBuilder:
 
 
 def fits(size: int, extent: int) -> bool:
-    """Whether tiles of `size` cover `extent` without repeating much of it."""
+    """Says whether tiles of `size` cover `extent` without repeating much of it."""
     return size <= extent and round_up(extent, size) <= extent * (1 + _MAX_OVERLAP)
 
 
 def tile_span(shape: Sequence[int], extents: Sequence[int]) -> int:
-    """The distance in elements from a tile's first element to its last."""
+    """Returns the distance in elements from a tile's first element to its last."""
     return sum((size - 1) * math.prod(extents[axis + 1 :]) for axis, size in enumerate(shape))
