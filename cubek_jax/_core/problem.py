@@ -44,7 +44,7 @@ class Problem:
 
     @property
     def variant(self) -> str:
-        """Spells the parameters that affect speed. Stored tuning keys depend on this spelling."""
+        """Formats the parameters that affect speed. Stored tuning keys depend on the format."""
         return ""
 
     @property
@@ -54,7 +54,7 @@ class Problem:
 
     @property
     def typical_values(self) -> dict[int, Any]:
-        """Maps an operand's position to the value to time it with, where random will not do."""
+        """Maps operand positions to the values to time with, where random ones are unsuitable."""
         return {}
 
     @property
@@ -105,7 +105,7 @@ class Problem:
         return self.slices[operand] if operand < len(self.slices) else None
 
     def shape_of(self, view: View | str) -> tuple[int, ...]:
-        """A string has one axis for each letter."""
+        """Returns the shape of a view, or of a string with one axis for each letter."""
         return tuple(extent(axis, self.sizes) for axis in view)
 
     def why_no_kernel(self) -> str | None:
@@ -122,7 +122,7 @@ class Problem:
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedProblem(Problem):
-    """This describes a call whose mask is either a mask object or a boolean last operand."""
+    """Describes a call whose mask is either a mask object or a boolean last operand."""
 
     mask: Any  # This is the mask object as an `_expr` program, or None.
     mask_axes: str  # These are the letters of the mask object's row and column.
@@ -130,7 +130,7 @@ class MaskedProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class DifferentiableProblem(Problem):
-    """This describes an operation, its tangent (JVP), or its gradient (the tangent's transpose).
+    """Describes an operation, its tangent (JVP), or its gradient (the tangent's transpose).
 
     A derivative is linear in all but its first `fixed` operands. A tangent maps changes in the
     operands at positions `wrt` to changes in the results, and a gradient maps the other way.

@@ -29,5 +29,5 @@ class Survey:
     refusals: list[str] = field(default_factory=list)
 
 
-# While this holds a survey, it gains the blueprints that are scored and the reasons for refusals.
+# While this is set, its `Survey` collects each scored blueprint and each validation error.
 listener: contextvars.ContextVar[Survey] = contextvars.ContextVar("survey")

@@ -20,7 +20,7 @@ def letters(count: int, *, avoid: str = "") -> str:
 
 @dataclass(frozen=True)
 class Signature:
-    """Each axis has a letter. An operand that lacks a letter is broadcast along that axis."""
+    """Names each axis with a letter. An operand that lacks a letter is broadcast along it."""
 
     inputs: tuple[str, ...]
     output: str

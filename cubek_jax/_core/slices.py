@@ -7,7 +7,7 @@ from cubek_jax._core.signature import View
 
 @dataclass(frozen=True)
 class Slice:
-    """The slice has `shape` and begins at `starts`, in an array whose shape is `whole`."""
+    """Describes a slice of `shape` that begins at `starts`, in an array of shape `whole`."""
 
     starts: tuple[int, ...]
     shape: tuple[int, ...]

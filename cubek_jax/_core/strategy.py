@@ -50,7 +50,7 @@ class Inferred(BlueprintStrategy):
 
 @dataclass(frozen=True)
 class Inherited(Inferred):
-    """A derivative follows these hints where it can, and ignores them where it cannot."""
+    """Holds hints from a forward call. Its derivatives ignore them if they are illegal there."""
 
 
 def inherited(strategy: BlueprintStrategy, hints_type: type) -> Inferred:
