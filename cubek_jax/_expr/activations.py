@@ -55,7 +55,7 @@ def rough_tanh(tile: jax.Array, factor: jax.Array | float) -> jax.Array:
 
 
 def tanh(x: jax.Array) -> jax.Array:
-    """The result errs in its last few bits. Near zero a polynomial avoids cancellation."""
+    """Computes tanh to within a few ulps. Near zero, a polynomial avoids cancellation."""
     square, size = x * x, lax.abs(x)
     series = square * _TANH_TERMS[0] + _TANH_TERMS[1]
     for term in _TANH_TERMS[2:]:

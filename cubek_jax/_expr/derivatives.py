@@ -1,4 +1,4 @@
-"""Has JAX differentiate a program, and records the derivatives as more steps."""
+"""Differentiates a program with JAX, and records the derivatives as more steps."""
 
 from collections.abc import Sequence
 from typing import Any

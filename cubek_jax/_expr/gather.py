@@ -20,7 +20,7 @@ def take(table: jax.Array, indices: jax.Array) -> jax.Array:
 
 @take.defjvp
 def _take_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The tangent is the same gather, written so that its transpose is an ordered sum."""
+    """Computes the tangent as a gather whose transpose sums in a fixed order."""
     (table, indices), (change, _) = primals, tangents
     result = take(table, indices)
     if not jnp.issubdtype(table.dtype, jnp.floating):
@@ -37,7 +37,7 @@ def _by_comparing(table: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 def _by_sorting(table: jax.Array, indices: jax.Array) -> jax.Array:
-    """The first of each run of equal indices fetches its row, and hands it down the run."""
+    """Gathers by sorting the indices, reading each distinct row once, and copying it by a scan."""
     places = lax.iota(indices.dtype, len(indices))
     ranked, order = lax.sort_key_val(indices, places)
     is_first = (places == 0) | (ranked != jnp.roll(ranked, 1))

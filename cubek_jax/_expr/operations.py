@@ -24,7 +24,7 @@ _SERIES_RANGE = 2.0**-5
 
 
 def obstacle(steps: Sequence[Step], dtypes: Collection[str] = _DTYPES) -> str | None:
-    """Says why no kernel can run these steps, as the rest of a sentence, or returns None."""
+    """Says why no kernel can run these steps, in a phrase such as "uses sort", or returns None."""
     if wide := next((x.dtype for x in steps if x.op == "input" and x.dtype.itemsize > 4), None):
         return f"reads {wide} for each logit, and kernels take 32 bits; cast it first"
     for step in sorted((x for x in steps if x.primitive), key=lambda x: x.op in RULES):
@@ -107,7 +107,7 @@ def _reciprocal(x: jax.Array) -> jax.Array:
 
 
 def _quotient(x: jax.Array, y: jax.Array, reciprocal: jax.Array) -> jax.Array:
-    """Divides with IEEE rounding, given a rough `1 / y`. A user may compare or floor it."""
+    """Divides with IEEE rounding, given a rough `1 / y`. Users may compare or floor the result."""
     rough = x * reciprocal
     return _corrected(rough, x - rough * y, reciprocal)
 
@@ -119,7 +119,7 @@ def _corrected(rough: jax.Array, residual: jax.Array, slope: jax.Array) -> jax.A
 
 
 def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    """An integer over zero gives all ones, as in XLA. LLVM leaves that undefined."""
+    """Divides. Integer division by zero, which LLVM leaves undefined, gives all ones as in XLA."""
     if x.dtype == np.float32:
         return _quotient(x, y, _reciprocal(y))
     is_zero = y == 0
@@ -142,7 +142,7 @@ def _sqrt(x: jax.Array) -> jax.Array:
 
 
 def _sigmoid(x: jax.Array) -> jax.Array:
-    """The result is exactly a half at zero, where a user may compare it."""
+    """Computes a sigmoid that is exactly 0.5 at zero, since a user may compare it with 0.5."""
     return mask(activations.sigmoid(x), x == 0, 0.5)
 
 
@@ -157,7 +157,7 @@ def _expm1(x: jax.Array) -> jax.Array:
 
 
 def _not(x: jax.Array) -> jax.Array:
-    """Mosaic cannot compile `~` for booleans."""
+    """Computes `~x` as an XOR, since Mosaic cannot compile `~` for booleans."""
     return lax.bitwise_xor(x, lax.full(x.shape, ~x.dtype.type(0), x.dtype))
 
 

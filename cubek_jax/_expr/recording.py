@@ -16,7 +16,7 @@ _NO_ARITHMETIC = "pvary", "pcast", "reshard", "mesh_cast", "copy", "name"
 
 
 class UnsupportedError(Exception):
-    """A function does something that this use of a program does not allow."""
+    """Signals that a traced function uses something that this kind of program does not allow."""
 
 
 class Recorder:
@@ -27,7 +27,7 @@ class Recorder:
     """
 
     def __init__(self, *, opens_custom_calls: bool = False) -> None:
-        """Opening a `custom_jvp` or a `custom_vjp` loses its derivative rule."""
+        """`opens_custom_calls` inlines `custom_jvp` and `custom_vjp`, which loses their rules."""
         self.steps: list[Step] = []
         self.closed_over: dict[int, Any] = {}  # These arrays are inputs, named by their positions.
         self.varying: set[int] = set()  # These steps depend on a scalar input.

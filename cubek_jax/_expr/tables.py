@@ -15,7 +15,7 @@ from cubek_jax._expr.recording import RESHAPES, Recorder
 
 
 class Box(NamedTuple):
-    """A box is a slice of a table that has not been read yet. A table depends on no index."""
+    """Describes an unread slice of a table, which is an array that depends on no scalar input."""
 
     table: int
     start: int  # This step gives the flat position of the first element.
@@ -66,7 +66,7 @@ class TableRecorder(Recorder):
         return _reshaped(source, shape) if name != "slice" and not params.get("strides") else None
 
     def _sliced(self, box: Box, starts: Sequence[int], shape: Sequence[int]) -> Box:
-        """The starts are clamped to keep the slice inside the box, as they are in XLA."""
+        """Slices `box`, and clamps the starts to keep the slice in bounds, as XLA does."""
 
         def position(first: jax.Array, *starts: jax.Array) -> jax.Array:
             for start, stride, whole, size in zip(starts, *box[2:], shape, strict=True):
@@ -127,7 +127,7 @@ def saturated_int32(x: jax.Array) -> jax.Array:
 
 
 def _reshaped(box: Box, shape: tuple[int, ...]) -> Box | None:
-    """Returns None unless the reshape only adds or removes axes of size 1."""
+    """Reshapes `box`, or returns None if that does more than add or remove axes of size 1."""
     if [n for n in box.shape if n != 1] != [n for n in shape if n != 1]:
         return None
     strides = (stride for stride, size in zip(box.strides, box.shape, strict=True) if size != 1)
