@@ -1,1 +1,1 @@
-"""Every primitive is planned, batched, sharded, lowered and run by this package."""
+"""This package plans, batches, shards, lowers and runs every primitive."""

@@ -102,7 +102,7 @@ def _bind_on_explicit_axes(
 
 
 def _without_deferred_sums(x: jax.Array) -> jax.Array:
-    """Auto axes cannot be `reduced` or `unreduced`, so such a sum is made here and not later."""
+    """Reshards `x` to drop its `reduced` and `unreduced` mesh axes, which Auto axes cannot be."""
     sharding = jax.typeof(x).sharding
     if not (sharding.spec.reduced or sharding.spec.unreduced):
         return x
@@ -144,7 +144,7 @@ def _batch(
     signature: Signature,
     **params: Any,
 ) -> tuple[Any, Any]:
-    """`vmap` changes only the signature, so no operand is transposed or broadcast."""
+    """Batches a call by changing only its signature, so no operand is transposed or broadcast."""
     at = None if all(position is None for position in positions) else 0
     if at is not None:
         signature, mapped = signature.batched(positions), mapped_mesh_axes(axis_data)

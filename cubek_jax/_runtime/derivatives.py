@@ -1,4 +1,4 @@
-"""The operations' derivative rules share these parts."""
+"""Holds the JVP and transpose rules that several operations share."""
 
 import dataclasses
 import functools
@@ -16,10 +16,10 @@ from cubek_jax._runtime.operation import Operation
 
 
 class Derivatives:
-    """This defines a `DifferentiableProblem`'s tangent and gradient, each the other's transpose."""
+    """Defines a `DifferentiableProblem`'s tangent and gradient, each the other's transpose."""
 
     def __init__(self, operation: Operation[Any, Any, Any], **of_tangent: Any) -> None:
-        """Both are like `operation`, except that `of_tangent` replaces the tangent's fields."""
+        """Copies `operation` for both primitives. `of_tangent` replaces the tangent's fields."""
         tangent = dataclasses.replace(operation, name=f"{operation.name}_tangent", **of_tangent)
         gradient = dataclasses.replace(operation, name=f"{operation.name}_gradient")
         self.tangent_p, self.gradient_p = (
@@ -80,7 +80,7 @@ def product_rule(
 def bilinear_jvp(
     primitive: Primitive, primals: Any, tangents: Any, **params: Any
 ) -> tuple[jax.Array, Any]:
-    """This is the JVP rule of a bilinear primitive with one result."""
+    """Computes the JVP of a bilinear primitive with one result."""
     result = bind(primitive, *primals, **params)
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return result, no_tangent(result)
@@ -88,7 +88,7 @@ def bilinear_jvp(
 
 
 def jvp_by_reference(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
-    """This JVP rule keeps the primitive for the result, and differentiates its plain version."""
+    """Computes a JVP with the primitive for the result, and its reference for the tangent."""
     operation = OPERATIONS[primitive]
     plain = functools.partial(operation.reference, operation.problem(primals, **params))
     changes = tangent_of(plain, primals, tangents)

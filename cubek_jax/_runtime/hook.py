@@ -113,20 +113,20 @@ def _lower(usual: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str,
 
 
 def _usable(rewritten: Jaxpr, jaxpr: Jaxpr) -> Jaxpr:
-    """JAX has already fixed the order of the constants that it passes, so that may not change."""
+    """Returns `rewritten`, or `jaxpr` if the rewrite changed the constants that JAX will pass."""
     is_usable = rewritten is jaxpr or hoisted_constants(rewritten) == hoisted_constants(jaxpr)
     return rewritten if is_usable else jaxpr
 
 
 def _without_hook[T](retry: Callable[[], T], cause: str) -> T:
-    """If `retry` raises as well, the error is the program's own, and the hook stays."""
+    """Runs `retry`, then disables the hook. If `retry` raises too, the hook was not at fault."""
     result = retry()
     _step_aside(cause)
     return result
 
 
 def _is_working() -> bool:
-    """Lowers an empty program, on a new thread so that none of the caller's contexts apply."""
+    """Says whether JAX calls the hook. It tests on a new thread, free of the caller's contexts."""
 
     def reaches_hook() -> bool:
         jax.jit(lambda: ()).lower()

@@ -29,7 +29,7 @@ _POOR_FIT = 1.1  # A tuning for another size is ignored if its estimate is this 
 
 
 class Selector[P, Hints, Blueprint](Protocol):
-    """Each operation's `selector.py` has these functions, and its `kernel.py` lies beside it."""
+    """Declares the functions of an operation's `selector.py`. Its `kernel.py` lies beside it."""
 
     @property
     def __package__(self) -> str | None: ...
@@ -212,7 +212,7 @@ def _select(
 
 
 def _serves(entry: Entry, selector: Any, problem: Problem, device: Device, hints: Any) -> bool:
-    """An entry that was timed at another size of its bucket may be illegal here, or a poor fit."""
+    """Says whether a tuned blueprint is legal here and, if timed at another size, a good fit."""
     blueprint = entry.winner.blueprint
     if not (is_legal(selector.validate, problem, device, blueprint) and hints._allow(blueprint)):
         return False

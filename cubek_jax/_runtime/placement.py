@@ -15,7 +15,7 @@ type Split = Mapping[str, MeshAxes]  # It maps a signature's letter to the axes 
 
 @dataclass(frozen=True)
 class Placement:
-    """Every primitive has a placement. Rules pass it on, so a gradient runs where its call did."""
+    """Says where a call runs. Rules pass it on, so a gradient runs where its forward call did."""
 
     executor: Executor
     tuning: Table = Table()  # noqa: RUF009

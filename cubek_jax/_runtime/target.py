@@ -13,7 +13,7 @@ from cubek_jax._runtime.compiler import toolkit
 
 @dataclass(frozen=True)
 class Target:
-    """Any `obstacle` says why no kernel can run. With no GPU to describe, `device` is an H100."""
+    """Holds the GPU to plan for (an H100 if there is none), and any reason that no kernel runs."""
 
     device: Device = H100
     obstacle: str | None = None
@@ -23,7 +23,7 @@ class Target:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelPlan[P: Problem, Blueprint]:
-    """A kernel is built from these fields and nothing else."""
+    """Holds everything that a kernel is built from."""
 
     name: str
     problem: P

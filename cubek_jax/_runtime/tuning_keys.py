@@ -19,11 +19,11 @@ _BASES = {
 
 
 class Key(NamedTuple):
-    """Stored files hold these strings, so how they are spelled must not change."""
+    """Identifies a tuned call. Files store these strings, so their format must not change."""
 
     op: str
     device: str
-    layout: str  # It spells the signature, the dtypes, the problem's variant and any hints.
+    layout: str  # This joins the signature, the dtypes, the problem's variant and any hints.
     sizes: tuple[int, ...]
     level: AutotuneLevel
 
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 def tile_kind(blueprint: Any) -> Any:
-    """Kinds of tile round differently, so a timing never decides between them."""
+    """Returns the matmul instruction, which tuning never changes, as each rounds differently."""
     return getattr(blueprint, "tile_matmul", None)
 
 
@@ -69,7 +69,7 @@ def key_of(
 
 @dataclass(frozen=True)
 class Table:
-    """A tuning's table is a parameter of primitives, so it hashes quickly and prints briefly."""
+    """Holds a tuning's entries. As a primitive's parameter, it hashes fast and prints briefly."""
 
     entries: frozenset[Entry] = frozenset()
 

@@ -62,7 +62,7 @@ def _accesses(view: Any) -> Iterator[tuple[Any, int]]:
 
 
 def _is_access(operation: Any) -> bool:
-    """An access returns data or nothing, where other operations return another address."""
+    """Says whether `operation` reads or writes memory, and does not just compute an address."""
     if operation.name == "llvm.inline_asm":
         return any(x in operation.attributes["asm_string"].value for x in ("[", "wgmma"))
     return not operation.results or any(x in operation.name for x in ("load", "ldmatrix", "atomic"))

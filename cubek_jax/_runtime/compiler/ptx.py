@@ -38,12 +38,12 @@ class Compiled(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """Each thread starts with this many registers."""
+        """Returns the number of registers that each thread starts with."""
         return _figure(r"Used (\d+) registers", self.log)
 
     @property
     def shared_memory_bytes(self) -> int:
-        """The launch passes this figure after the sizes of its grid, cluster and block."""
+        """Reads the launch's shared memory size, which follows its grid, cluster and block."""
         return _figure(rf"call \w+ @{_LAUNCH}\(ptr [^,]*(?:, i32 [^,]*){{9}}, i32 (\d+)", self.host)
 
     @property
@@ -56,7 +56,7 @@ class Compiled(NamedTuple):
 
 
 def _figure(pattern: str, text: str) -> int:
-    """Raises when the figure is absent, which must never read as zero."""
+    """Reads a number from the compiler's output. A missing one raises, and never reads as zero."""
     if not (match := re.search(pattern, text)):
         raise RuntimeError(f"the compiler's report has no match for {pattern!r}")
     return int(match[1])

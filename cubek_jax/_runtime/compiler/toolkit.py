@@ -48,7 +48,7 @@ def why_miscompiling() -> str | None:
 
 
 def _from_12_9_0() -> str:
-    """Mosaic tells only its assembler's release, so every copy that it might take must be later."""
+    """Names each ptxas from CUDA 12.9.0. Mosaic does not say which it uses, so all are checked."""
     versions = {
         str(path): subprocess.run([path, "--version"], capture_output=True, text=True).stdout
         for path in programs("ptxas")

@@ -61,7 +61,7 @@ def emulating(device: Device, relay: Any, **settings: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def plain_faults() -> Iterator[None]:
-    """XLA puts a callback's traceback before its message, and takes a Ctrl-C for an error."""
+    """Strips XLA's traceback from a kernel's fault, and re-raises a Ctrl-C that XLA wrapped."""
     try:
         yield
     except KeyboardInterrupt:
@@ -107,7 +107,7 @@ def _lower(
 def _load(
     module: Any, device: str, emit_call: Callable[[], Any], *, has_bounds: bool
 ) -> kernel.Kernel:
-    """Only our kernels get bounds, since another's may reach from one buffer into the next."""
+    """Compiles and caches a kernel. Only ours get bounds, as others may read across buffers."""
     key = ptx.fingerprint(module, device) + ".bounded" * has_bounds
 
     def serialise() -> dict[str, Any]:

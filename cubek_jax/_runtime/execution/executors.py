@@ -33,10 +33,10 @@ class Executor:
     why_no_kernel: str | None = None  # An executor that never runs a kernel gives its reason here.
 
     def require(self, device: Device) -> None:
-        """Raises `KernelUnavailableError` if this machine lacks something that it needs."""
+        """Raises `KernelUnavailableError` if this machine cannot run the executor."""
 
     def target(self, found: Target | None, planned: Device) -> Target:
-        """`found` is where the program will run, or None for an export to an unnamed GPU."""
+        """Picks the GPU to plan for. `found` is None in an export for an unnamed GPU."""
         return found or Target(planned)
 
     def limited(self, device: Device) -> Device:
@@ -44,7 +44,7 @@ class Executor:
         return device
 
     def for_shards(self, module: Any = None) -> "Executor":
-        """Shards never fall back, since a kernel's partial results and XLA's may differ.
+        """Returns the shards' executor. It never falls back, as XLA's partial results may differ.
 
         `module` is the whole program's context, if XLA will ask for the shards while it compiles.
         """

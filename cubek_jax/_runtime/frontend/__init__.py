@@ -1,1 +1,1 @@
-"""The public functions use this package before they bind a primitive."""
+"""Checks, converts and jits the public functions' arguments before a primitive is bound."""

@@ -15,7 +15,7 @@ from cubek_jax.masks import Mask
 
 
 def as_array(function: str, name: str, value: Any) -> jax.Array:
-    """Like `jnp`, this refuses lists, which would be traced element by element."""
+    """Converts to an array. Like `jnp`, it refuses lists, which are traced element by element."""
     is_scalar = isinstance(value, int | float | complex | np.generic)
     if not (
         is_scalar or isinstance(value, jax.Array | np.ndarray) or hasattr(value, "__jax_array__")
@@ -63,7 +63,7 @@ def conform(x: jax.Array, result: jax.ShapeDtypeStruct, out_sharding: Any = None
 
 
 def drop_broadcast_axes(x: jax.Array, axes: str, shape: Sequence[int]) -> tuple[jax.Array, str]:
-    """Drops the axes of `x` that would broadcast to `shape`, and returns the letters left too."""
+    """Squeezes the axes of `x` that would broadcast to `shape`. Returns it with its letters."""
     axes, shape = axes[len(axes) - x.ndim :], shape[len(shape) - x.ndim :]
     stretched = [i for i, size in enumerate(shape) if x.shape[i] != size]
     return lax.squeeze(x, stretched), "".join(c for i, c in enumerate(axes) if i not in stretched)

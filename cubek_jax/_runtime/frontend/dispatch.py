@@ -65,13 +65,13 @@ def jitted[**P, R](
 
 
 def _is_arrays(value: Any) -> bool:
-    """Accepts an array, or a tuple of them such as a pair of segment ids."""
+    """Says whether `value` is an array, or a tuple of arrays such as a pair of segment ids."""
     parts = value if type(value) is tuple and value else [value]
     return all(isinstance(x, jax.Array | np.ndarray) for x in parts)
 
 
 def _spelling(value: Any) -> object:
-    """Tells equal values apart, such as 1 and True or 0.0 and -0.0. A mutable one gives None."""
+    """Returns a cache key that tells 1 from True and 0.0 from -0.0, or None for a mutable value."""
     if type(value) is tuple:
         parts = tuple(map(_spelling, value))
         return None if None in parts else parts

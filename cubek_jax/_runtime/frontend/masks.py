@@ -1,4 +1,4 @@
-"""The public functions use these helpers for a mask, which may be an array or an object."""
+"""Checks and converts a public function's mask, which may be an array or a mask object."""
 
 from typing import Any
 

@@ -69,7 +69,7 @@ def admit_aligned_slices(module: Any, *, is_export: bool) -> None:
 
 
 class _Program:
-    """`before` and `after` return the places that a barrier moves to, or None if it must stay."""
+    """Searches a module for the places that a barrier can move to. None means that it must stay."""
 
     def __init__(self, module: Any, is_export: bool) -> None:
         self._is_export = is_export  # An export's caller may write the results anywhere.

@@ -1,4 +1,4 @@
-"""Gives a kernel a boolean array as it is. XLA stores a byte for each element, as int8 does.
+"""Passes boolean arrays to kernels with no copy. XLA stores them as bytes, just like int8.
 
 Pallas must trace such an operand as int8, and StableHLO cannot say that the cast is free. But a
 kernel gets only pointers, so its call may as well take the array from before the cast.

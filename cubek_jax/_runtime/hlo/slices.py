@@ -16,7 +16,7 @@ _DEEPEST_INDEX = 8  # An index's arithmetic is followed through this many operat
 
 @dataclass(frozen=True)
 class Window:
-    """A window is a box in an array, which starts at a multiple of each axis's step."""
+    """Describes a slice or an update whose start is a multiple of `steps` along each axis."""
 
     array: Any  # This is the array's MLIR type.
     extents: Sequence[int]
@@ -57,7 +57,7 @@ def window_written(op: Any, operand_number: int) -> Window | None:
 
 
 def _clamped(array: Any, extents: Sequence[int], starts: Sequence[Any]) -> Window:
-    """A start that is out of range is moved to the last one that fits."""
+    """Returns a dynamic slice's window, allowing for XLA's clamping of out-of-range starts."""
     steps = []
     for size, extent, start in zip(array.shape, extents, starts, strict=True):
         step, is_exact = _step(start), _constant(start) is not None
@@ -66,7 +66,7 @@ def _clamped(array: Any, extents: Sequence[int], starts: Sequence[Any]) -> Windo
 
 
 def _scattered(op: Any) -> Window | None:
-    """`x.at[i].set(y)` is a scatter of one window, which XLA turns into an update."""
+    """Returns the window of a scatter like `x.at[i].set(y)`, which XLA turns into an update."""
     array, indices, update = op.operands
     axes = stablehlo.ScatterDimensionNumbers(op.scatter_dimension_numbers)
     if indices.type.rank != 1 or axes.index_vector_dim != 0:

@@ -36,7 +36,7 @@ class Spread:
 
 
 def spread_of(mesh: Any, devices: int, placement: Placement, *, is_export: bool = False) -> Spread:
-    """`mesh` is that of the call's result, and `devices` counts the whole computation's."""
+    """Decides how a call is sharded, from its result's mesh and the program's device count."""
     free = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
     unknown = [a for a in free if a not in placement.explicit_axes and mesh.shape[a] > 1]
     if not (unknown or (mesh.empty and devices > 1)):
@@ -87,7 +87,7 @@ class SplitCall:
     def over_auto_axes(
         self, devices: Sequence[Any], axis_sizes: Sequence[int]
     ) -> Callable[..., Any]:
-        """XLA propagates shardings by the signature, then asks for each call's shards."""
+        """Wraps the call in `custom_partitioning`, with the signature as its sharding rule."""
         # XLA may split an array by part of a mesh axis. Axes of prime sizes can name any part.
         primes = [p for size in axis_sizes or [len(devices)] for p in _prime_factors(size)]
         mesh = jax.sharding.Mesh(np.reshape(devices, primes), [f"_{n}" for n in range(len(primes))])
@@ -108,7 +108,7 @@ class SplitCall:
         return whole
 
     def _zeros(self, *_: jax.Array) -> Any:
-        """JAX traces this only for the results' types, and never runs it on several devices."""
+        """Gives JAX the results' types. It is only traced, and never runs on several devices."""
         return self._packed([jax.numpy.zeros(x.shape, x.dtype) for x in self.problem.results])
 
     def _rule(self) -> Any:

@@ -16,7 +16,7 @@ from cubek_jax._runtime.placement import MeshAxes, Placement, Split
 
 @dataclass(frozen=True)
 class Shard[P: Problem]:
-    """An operation's `per_shard(shard, *operands)` calls `run`, and combines the results."""
+    """Describes one device's share of a call. `per_shard` calls `run`, and combines the results."""
 
     primitive: Primitive
     problem: P  # It has this shard's shapes.
@@ -68,7 +68,7 @@ class Shard[P: Problem]:
 
 
 def summed_over_shards(shard: Shard[Any], *operands: jax.Array) -> Any:
-    """This `per_shard` sums each result, in f32, over the sharded letters that it lacks."""
+    """Runs a shard, and sums each result in f32 over the sharded axes that the result lacks."""
     problem = shard.problem
     summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
     pairs = list(zip(summed, problem.result_dtypes, strict=True))
