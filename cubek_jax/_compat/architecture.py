@@ -20,7 +20,7 @@ _version: contextvars.ContextVar[Any] = contextvars.ContextVar("architecture", d
 
 @contextlib.contextmanager
 def building_for(version: tuple[int, ...]) -> Iterator[None]:
-    """Kernels that are traced and lowered in this block are built for that compute capability."""
+    """Builds the kernels that are traced and lowered in this block for that compute capability."""
     with holding(_version, version), _patches.applied():
         yield
 

@@ -18,7 +18,7 @@ def newest_ptx() -> int | None:
 
 @functools.cache
 def before_compiling(check: Callable[[Any, Any], None]) -> None:
-    """From now on, JAX calls `check(device, module)` before it compiles a program.
+    """Makes JAX call `check(device, module)` before it compiles each later program.
 
     If JAX's function has changed, this call raises, and no other program is affected.
     """

@@ -43,7 +43,7 @@ def marked(mark: str, gpu: Any) -> Iterator[None]:
 
 
 def patches(handler: Handler, gpu_of: Callable[[str], Any]) -> list[Patch]:
-    """With these patches `handler` lowers each marked kernel, which is built for `gpu_of(mark)`."""
+    """Lists the patches that make `handler` lower each marked kernel, for `gpu_of(mark)`."""
     emit = functools.partial(_emit, mosaic_core._mosaic_gpu_lowering_rule, handler)
     by_platform, default_device = mlir._platform_specific_lowerings, backend.get_default_device
     pallas, direct = mlir._lowerings[mpmd.mpmd_map_p], by_platform["cuda"][mosaic_core.mosaic_gpu_p]
@@ -68,7 +68,7 @@ def _mark_of(ctx: Any) -> str | None:
 
 
 def _lower(gpu_of: Callable[[str], Any], rule: Any, ctx: Any, *values: Any, **params: Any) -> Any:
-    """A marked kernel is lowered as for CUDA, whatever the platform."""
+    """Lowers a marked kernel as for CUDA, whatever the platform."""
     if not (mark := _mark_of(ctx)) or params.get("interpret"):
         return rule(ctx, *values, **params)
     for_cuda = ctx.module_context.replace(platforms=("cuda",))

@@ -19,7 +19,7 @@ _INTERPRETER_THREADS = 8  # A cluster's six warpgroups and their launch wait, an
 
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
-    """Kernels traced and run in here are interpreted, and a race raises."""
+    """Interprets the kernels that are traced and run in this block, and raises on a data race."""
     run_warpgroup = thread_map._run_jaxpr
 
     def run_warpgroup_apart(*arguments: Any) -> None:
@@ -40,7 +40,7 @@ def interpreting() -> Iterator[None]:
 
 
 def _call_with_numpy(usual: Any, *arrays: Any, **params: Any) -> Any:
-    """JAX would put each argument of a callback on a device, which dominates the run time."""
+    """Passes NumPy arrays to the interpreter's callbacks. JAX's `device_put`s would dominate."""
     function = params["callback"].callback_func
     module = getattr(getattr(function, "func", function), "__module__", "")
     if "mosaic_gpu.interpret" not in str(module):

@@ -41,7 +41,7 @@ def is_export(ctx: Any) -> bool:
 
 
 class ModuleFacts(NamedTuple):
-    """These facts say where a whole program will run."""
+    """Describes where a whole program will run."""
 
     platforms: Sequence[str]
     devices: Sequence[Any]

@@ -19,7 +19,7 @@ def store(ref: Any, value: jax.Array) -> None:
 def tiled_layout(
     tiles: Sequence[Sequence[int]], warp_dims: Sequence[Any], lane_dims: Sequence[Any]
 ) -> Any:
-    """Mosaic accepts only a layout's canonical form, and only a private flag gets there."""
+    """Builds a tiled layout in the canonical form that Mosaic requires, using a private flag."""
     tiling = plgpu.Tiling(tuple(map(tuple, tiles)))
     layout = mosaic_gpu.TiledLayout(
         tiling, tuple(warp_dims), tuple(lane_dims), -1, _check_canonical=False

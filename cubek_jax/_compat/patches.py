@@ -9,7 +9,7 @@ type Patch = tuple[dict[Any, Any], Any, Any]  # A registry or a module's `vars`,
 
 
 class Patches:
-    """The first thread to enter applies the patches, and the last to leave removes them.
+    """Applies patches when the first thread enters, and removes them when the last one leaves.
 
     Other threads see them meanwhile, so each must leave what is not our own call as it was.
     """

@@ -19,7 +19,7 @@ def spec_on(mesh: Any, sharding: Any, ndim: int) -> Any:
 
 
 def vary_alike(*operands: jax.Array) -> Sequence[jax.Array]:
-    """Under `shard_map`, casts the operands to vary over the same mesh axes."""
+    """Casts the operands to vary over the same mesh axes, under `shard_map`."""
     return private("jax._src.core:auto_insert_reshard")(*operands)
 
 
@@ -38,7 +38,7 @@ def without_varying_axes(ctx: Any) -> Any:
 
 @contextlib.contextmanager
 def outside_any_vmap() -> Iterator[None]:
-    """An eager call is lowered inside its vmap, whose mesh axes shard_map would refuse."""
+    """Hides the vmap around an eager call's lowering, whose mesh axes shard_map would refuse."""
     tracing, top = private("jax._src.core:trace_ctx"), private("jax._src.core:top_axis_env")
     outer = tracing.axis_env
     tracing.set_axis_env(top if outer.explicit_mesh_axis_names else outer)
@@ -55,7 +55,7 @@ def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def as_in_shard_map(avals: Sequence[Any]) -> Iterator[None]:
-    """If any of `avals` varies over a mesh axis, JAX tracks that for what this block traces."""
+    """Traces this block as if under `shard_map`, if any of `avals` varies over a mesh axis."""
     if not (varying := [x for x in avals if x.mat.varying]):
         yield
         return

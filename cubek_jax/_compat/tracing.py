@@ -36,7 +36,7 @@ def has_constraints(call: Any) -> bool:
 
 
 def may_inline(arrays: Sequence[Any]) -> bool:
-    """Before 0.12, an eager gradient runs an inlined `jit`'s backward pass one step at a time."""
+    """Says whether to inline a `jit`. Before JAX 0.12, an eager gradient then runs op by op."""
     if jax.__version_info__ >= (0, 12):
         return True
     tracers = [x for x in arrays if isinstance(x, jax.core.Tracer)]
