@@ -10,7 +10,7 @@ _SHARE_OF_THE_CARD = 0.75
 
 
 class TooLargeError(Exception):
-    """The work needs more memory than this GPU has. That is no fault of a kernel's."""
+    """Signals that the work needs more memory than this GPU has, which is not a kernel's fault."""
 
 
 def nbytes(arrays: Any) -> int:

@@ -23,7 +23,7 @@ from cubek_jax._tuning.candidates import candidates
 MAX_CANDIDATES = 12
 _RUNS = 5
 _NOISE = 1.02  # A candidate must beat the selector's choice by more than this.
-# The keys are a float's bytes. Orders of summation differ by less, and a wrong tile by far more.
+# The keys are item sizes. Summation orders differ by less than this, and a wrong tile by far more.
 _TOLERANCE = {1: 2**-2, 2: 2**-5, 4: 2**-10}
 _TF32_BITS = 8, 10  # These are the bits of the exponent and of the mantissa.
 
@@ -65,7 +65,7 @@ class Search:
     clock: Callable[[], float] = time.monotonic
 
     def tunable(self, calls: Iterable[Call]) -> dict[Key, Call]:
-        """Returns one call for each key. The costliest come first, and so get a short budget."""
+        """Returns one call for each key, slowest first, so that a short budget goes to those."""
         found: dict[Key, Call] = {}
         for call in sorted(calls, key=lambda call: -(call.plan.estimated_seconds or 0)):
             if call.plan.blueprint is not None and not isinstance(call.strategy, Forced):
