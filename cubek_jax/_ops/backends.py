@@ -20,7 +20,7 @@ _FOLDERS = {
 
 
 class Candidates[Search, Blueprint](Protocol):
-    """A backend's module of the blueprints that are worth trying for one operation."""
+    """Declares a backend's module that proposes candidate blueprints for one operation."""
 
     def choices(self, search: Search) -> list[Choice[Blueprint]]:
         """Lists its legal blueprints that obey the hints, each with its estimated time."""
@@ -30,7 +30,7 @@ class Candidates[Search, Blueprint](Protocol):
 
 
 class Backend(NamedTuple):
-    """What a folder's `__init__.py` exports as `BACKEND`. None of it imports JAX."""
+    """Holds what a backend's `__init__.py` exports as `BACKEND`. None of it imports JAX."""
 
     matmul: Callable[..., Any]  # It makes a geometry's `MatmulBackend`.
     matmul_candidates: Candidates[Any, Any]
@@ -44,5 +44,5 @@ def backend_of(kind: TileMatmulKind) -> Backend:
 
 
 def tensor_cores(device: Device, kind: TileMatmulKind | None = None) -> TileMatmulKind:
-    """The tensor-core instruction that is asked for, or else the best that the device has."""
+    """Returns `kind` if it is a tensor-core instruction, or else the device's best one."""
     return device.arch.tensor_cores[0] if kind in (None, TileMatmulKind.REGISTER) else kind

@@ -26,7 +26,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
 
 
 def _per_shard(shard: Shard[CrossEntropyProblem], *operands: jax.Array) -> list[jax.Array]:
-    """With a sharded vocabulary, shards exchange three numbers per token, and dx in a gradient."""
+    """Runs one shard. Vocabulary shards exchange three numbers per token, or dx in a gradient."""
     x, weight, labels, *others = operands
     labels = jnp.maximum(labels, -1) - shard.start(VOCABULARY)
     if shard.problem.wrt or not (axes := shard.mesh_axes(VOCABULARY)):

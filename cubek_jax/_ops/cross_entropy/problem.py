@@ -13,7 +13,7 @@ CHUNK = 4096  # Where logits are stored at all, this many per token are in memor
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropyProblem(DifferentiableProblem):
-    """This maps x, the weight and the labels to each token's `row_sum`, `chosen` and `row_max`.
+    """Describes a map from x, weight and labels to each token's `row_sum`, `chosen` and `row_max`.
 
     `row_max` is the largest logit, and counts as a constant. `row_sum` is the sum of
     `exp(z - row_max)`. One logsumexp in their place would round that sum away among large logits.
@@ -33,7 +33,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @property
     def typical_scales(self) -> dict[int, float]:
-        """With weights near 1, nearly every exponential in a gradient would be 0 or 1."""
+        """Scales the weight down, or nearly every exponential in a gradient would be 0 or 1."""
         return {1: self.sizes[FEATURES] ** -0.5}
 
     @property
@@ -42,7 +42,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @property
     def tuned_as(self) -> Self:
-        """Stored tuning keys leave `row_max` out of both the operands and the results."""
+        """Drops `row_max` from the operands and the results, since stored tuning keys lack it."""
         inputs, (output, *further) = self.signature.inputs, self.signature.outputs
         return replace(
             self,
@@ -57,7 +57,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @cached_property
     def tokens(self) -> str:
-        """These are the letters of the token axes, including any that `vmap` added."""
+        """Returns the letters of the token axes, including any that `vmap` added."""
         every = self.signature.inputs[-1] if self.is_gradient else self.signature.output
         return "".join(c for c in self.sizes if c not in every + FEATURES + VOCABULARY) + every
 
@@ -93,7 +93,7 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     @property
     def keeps_rounding_errors(self) -> bool:
-        """If true, dx is corrected for the rounding of the logits' gradient to 16 bits."""
+        """Says whether dx is corrected for the rounding of the logits' gradient to 16 bits."""
         return self.is_gradient and 0 in self.wrt and self.dtype in HALVES
 
     def why_no_kernel(self) -> str | None:

@@ -33,7 +33,7 @@ _LOST = 2  # The loop's totals hold dx at 0, dw at 1, and each row's rounding er
 
 @dataclass(frozen=True)
 class LogitsGradient(Epilogue):
-    """This computes `exp(z - row_max) * d_sum`, or `at_label` at the label, times a cap's slope."""
+    """Computes `exp(z - row_max) * d_sum`, or `at_label` at the label, times a soft cap's slope."""
 
     soft_cap: float | None
     rounds_to: str | None  # If set, a second result holds the error of rounding to this dtype.
@@ -241,7 +241,7 @@ class _Chunks:
         return broadcast(self.operands[number], axes, problem.tokens, shape)
 
     def _varying(self, x: jax.Array) -> jax.Array:
-        """A loop's carry must vary over the same mesh axes from the start."""
+        """Casts a loop's first carry to vary over the operands' mesh axes, as JAX requires."""
         return vary_alike(x, *self.operands)[0]
 
 

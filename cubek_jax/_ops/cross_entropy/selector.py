@@ -39,7 +39,7 @@ def first_matmul(problem: CrossEntropyProblem) -> MatmulProblem:
 
 
 def is_fused(problem: CrossEntropyProblem, kind: TileMatmulKind | None) -> bool:
-    """Says whether one kernel serves. If not, matmuls take the vocabulary a chunk at a time."""
+    """Says whether one kernel does it all. If not, matmuls take the vocabulary in chunks."""
     if problem.wrt or kind is TileMatmulKind.REGISTER:
         return False
     product = whole_product(problem)

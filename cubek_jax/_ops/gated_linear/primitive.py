@@ -50,7 +50,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
 
 
 def _per_shard(shard: Shard[GatedProblem], *operands: jax.Array) -> list[jax.Array]:
-    """If the contracted axis is sharded, both products are summed before the gate is applied."""
+    """Runs one shard. If the contracted axis is sharded, it sums both products before the gate."""
     problem = shard.problem
     if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
         return shard.run(*operands)

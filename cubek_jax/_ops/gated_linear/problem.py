@@ -10,7 +10,7 @@ from cubek_jax._ops.matmul.problem import MatmulProblem
 
 @dataclass(frozen=True, kw_only=True)
 class GatedProblem(Problem):
-    """The operands are x and the two weights. The two products may follow the result."""
+    """Describes a call on x and two weights. It may also return the gate and up products."""
 
     precision: Any
     activation: str | None
@@ -32,7 +32,7 @@ class GatedProblem(Problem):
 
     @cached_property
     def matmul(self) -> MatmulProblem:
-        """The kernel is planned for this product, which has all of the call's results."""
+        """Returns the matmul that the kernel is planned as, which has all the call's results."""
         product = self.product(self.out_dtype)
         return replace(product, signature=replace(self.signature, inputs=product.signature.inputs))
 
@@ -42,6 +42,6 @@ class GatedProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class GateProblem(DifferentiableProblem):
-    """This describes a derivative of `activation(gate) * up`, which is elementwise."""
+    """Describes a derivative of `activation(gate) * up`, which is elementwise."""
 
     activation: str | None

@@ -35,7 +35,7 @@ class Gate(Epilogue):
 
 @dataclass(frozen=True)
 class GateGradient(Epilogue):
-    """This turns the result's gradient, fresh from a matmul, into the two products' gradients."""
+    """Turns the result's gradient, as a matmul computes it, into the two products' gradients."""
 
     activation: str | None
 

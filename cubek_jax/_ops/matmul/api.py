@@ -251,7 +251,7 @@ def signature_of(lhs_rank: int, rhs_rank: int, dimension_numbers: Any) -> Signat
 
 
 def _can_fuse(x: jax.Array, product: jax.ShapeDtypeStruct, result: jax.ShapeDtypeStruct) -> bool:
-    """A bias is not fused if it enlarges the product, or involves integers other than int32."""
+    """Says whether a bias fuses. It must not enlarge the product, and integers must be int32."""
     if result.shape[result.ndim - product.ndim :] != product.shape:
         return False
     if product.dtype == result.dtype == jnp.int32:

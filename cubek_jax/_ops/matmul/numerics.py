@@ -13,7 +13,7 @@ _ALGORITHMS = (*_ROUNDING_ALGORITHMS, "TF32_TF32_F32", "F32_F32_F32")
 
 @dataclass(frozen=True)
 class Numerics:
-    """The kernel multiplies the dtypes in `operands`. XLA first converts an array of any other."""
+    """Holds the dtypes that a kernel multiplies. XLA first converts an operand of any other."""
 
     operands: tuple[str, str]
     allows_tensor_cores: bool
@@ -38,7 +38,7 @@ def why_unserved(a: str, b: str, out: str, precision: Any) -> str | None:
 
 
 def choose(a: str, b: str, out: str, precision: Any, terms: int) -> Numerics:
-    """`terms` is how many products go into one element of the result."""
+    """Chooses how to multiply. `terms` counts the products summed into one result element."""
     if not _is_float(a):
         return _for_integers(a, out, terms)
     algorithm = _algorithm(precision)
@@ -55,7 +55,7 @@ def choose(a: str, b: str, out: str, precision: Any, terms: int) -> Numerics:
 
 
 def _for_integers(dtype: str, out: str, terms: int) -> Numerics:
-    """An integer result wraps, as int32 arithmetic does. A float result must not."""
+    """Chooses how to multiply integers. An integer result wraps in int32; a float one must not."""
     dtype = dtype if dtype in INTEGERS else "int8"  # Booleans and int4 widen to int8.
     if _is_float(out) and (dtype != "int8" or terms > _MAX_INT8_TERMS):
         dtype = "bfloat16" if dtype.endswith("8") else "float32"

@@ -23,7 +23,7 @@ from cubek_jax._runtime.sharding.shard import Shard
 
 
 def _linear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
-    """The tangent is built from matmuls, so `linear` itself is never transposed."""
+    """Builds the tangent from plain matmuls, so that `linear` itself is never transposed."""
     signature, activation = params["signature"], params["epilogue"].activation
     # The slope of relu shows in its result. The others need their argument.
     is_fused = activation in (None, "relu")
@@ -54,7 +54,7 @@ def _linear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any
 
 
 def _per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
-    """If the contracted axis is sharded, the products are summed before epilogue and rounding."""
+    """Runs one shard. A sharded contraction is summed before the epilogue and the rounding."""
     problem = shard.problem
     if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
         return shard.run(a, b, *others)

@@ -15,7 +15,7 @@ from cubek_jax._ops.matmul.numerics import Numerics
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulProblem(Problem):
-    """The operands are A and B, then those of the epilogue.
+    """Describes a matmul whose operands are A and B, then those of the epilogue.
 
     Each letter of A or B is in the other or in the result, and stays so under vmap and grad.
     """
@@ -55,7 +55,7 @@ class MatmulProblem(Problem):
 
     @property
     def epilogue_dtype(self) -> str:
-        """A kernel's epilogue computes in this dtype."""
+        """Returns the dtype in which a kernel computes the epilogue."""
         is_plain = self.epilogue == Epilogue()
         return "float32" if self.out_dtype in FLOATS and not is_plain else self.numerics.accumulator
 
@@ -77,7 +77,7 @@ class MatmulProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class LinearProblem(MatmulProblem):
-    """A bias may widen the result. The gradients of A and B are not widened with it."""
+    """Describes `linear`. A bias may widen the result's dtype, but not the gradients of A and B."""
 
     product_dtype: str
 

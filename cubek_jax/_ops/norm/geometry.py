@@ -17,7 +17,7 @@ class _WholeRows(Pass):
 
 @dataclass(frozen=True)
 class Geometry:
-    """In a gradient, `splits` blocks share the rows, and each sums the weights' gradients."""
+    """Derives a kernel's sizes. In a gradient, `splits` blocks each sum the weights' gradients."""
 
     problem: NormProblem
     blueprint: ReduceBlueprint
@@ -36,22 +36,22 @@ class Geometry:
 
     @property
     def thread_elements(self) -> int:
-        """Each thread handles this many elements of a whole row."""
+        """Counts the elements that each thread handles over a whole row."""
         return self.each.tiles * self.tile.thread_elements
 
     @property
     def held_registers(self) -> float:
-        """A thread needs this many registers to keep its rows and the weights' sums on chip."""
+        """Counts the registers that a thread needs for its rows and the weights' gradients."""
         return self._row_registers + self.thread_elements * len(self.summed)
 
     @property
     def holds_rows(self) -> bool:
-        """Rows that fit in registers are read only once."""
+        """Says whether the rows fit in registers, and so are read only once."""
         return self._row_registers <= self.each.room
 
     @cached_property
     def summed(self) -> list[str]:
-        """The kernel has room to sum these weights' gradients. XLA sums the others."""
+        """Lists the weights whose gradients the kernel has room to sum. XLA sums the others."""
         count = int(max(self.each.room - self._row_registers, 0) // self.thread_elements)
         return [role for role in self.problem.moving if role != "x"][:count]
 
@@ -62,12 +62,12 @@ class Geometry:
 
     @property
     def partial_shape(self) -> tuple[int, ...]:
-        """A block keeps a sum for each row of its tile."""
+        """Returns the shape of a weight's partial gradients: one for each row of each block."""
         return math.prod(self.grid), self.tile.shape[0], self.problem.rows.length
 
     @property
     def _row_registers(self) -> float:
-        """When registers are short, ptxas keeps a gradient's 16-bit rows packed, as loaded."""
+        """Counts the registers for rows. If short, ptxas packs a gradient's 16-bit rows."""
         problem = self.problem
         is_packed = problem.is_gradient and self.tile.vector > 1
         share = ITEMSIZE[problem.operands[0].dtype] / 4 if is_packed else 1

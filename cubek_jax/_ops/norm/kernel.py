@@ -100,7 +100,7 @@ def _body(geometry: Geometry, arrays: Mapping[str, Ref], outs: Mapping[str, Ref]
 
 @dataclass(frozen=True)
 class _Rows:
-    """These are one tile's rows. Each sweep reads them from registers, or else from memory."""
+    """Normalises one tile's rows. Each sweep reads them from registers, or else from memory."""
 
     geometry: Geometry
     arrays: Mapping[str, Ref]

@@ -11,7 +11,7 @@ FEATURES = "n"
 
 @dataclass(frozen=True, kw_only=True)
 class NormProblem(DifferentiableProblem):
-    """A derivative recomputes the mean and variance, so it needs no residual but x."""
+    """Describes a norm. Derivatives recompute the mean and variance, so x is the only residual."""
 
     roles: tuple[str, ...]  # These name the operands: "x", then any of "scale" and "bias".
     centres: bool
@@ -33,12 +33,12 @@ class NormProblem(DifferentiableProblem):
 
     @property
     def moving(self) -> tuple[str, ...]:
-        """These are the roles of the operands that are being differentiated."""
+        """Returns the roles of the operands that are being differentiated."""
         return tuple(self.roles[at] for at in self.wrt)
 
     @cached_property
     def outer(self) -> str:
-        """These are the axes that `vmap` gave a weight or its gradient. No block spans them."""
+        """Returns the axes that `vmap` gave a weight or its gradient. No block spans them."""
         pairs = zip(self.moving * self.is_gradient, self.signature.outputs, strict=False)
         weights = *self.signature.inputs[1 : len(self.roles)], *(x for r, x in pairs if r != "x")
         return "".join(c for c in self.sizes if c != FEATURES and c in "".join(weights))
@@ -49,7 +49,7 @@ class NormProblem(DifferentiableProblem):
 
     @cached_property
     def rows(self) -> Rows:
-        """These are the rows at one index of the `outer` axes."""
+        """Describes the rows at one index of the `outer` axes."""
         view = self.inner, FEATURES
         streamed = self.operands[0].dtype, self.out_dtype
         itemsize = max(ITEMSIZE[x] for x in streamed[: 1 + ("x" in self.moving or not self.wrt)])

@@ -105,7 +105,7 @@ def _bounds(sizes: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
     group, other = jnp.indices(sizes.shape * 2, jnp.int32)
 
     def total(is_counted: jax.Array) -> jax.Array:
-        """Unlike a cumsum, this can be sharded by group. The float sum detects an overflow."""
+        """Sums sizes by a mask, which shards where a cumsum cannot. The f32 sum spots overflow."""
         terms = jnp.where(is_counted, sizes, 0)
         exact, rough = terms.sum(1, jnp.uint32), terms.sum(1, jnp.float32)
         limit = jnp.uint32(rows)

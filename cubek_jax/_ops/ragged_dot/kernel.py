@@ -39,7 +39,7 @@ def _one(plan: Plan, *operands: jax.Array) -> jax.Array:
 
 
 def _for_rows(geometry: Geometry, a: Any, b: Any, bounds: Any) -> tuple[Any, ...]:
-    """A tile of rows is visited once for each group that has any of them."""
+    """Builds the parts of a kernel that visits a tile of rows once for each group in it."""
     rows, height = geometry.variant.rows, geometry.tiling.block.m
     # The rows before and after the groups count as two more groups.
     most_visits = min(ceil_div(rows, height) + geometry.variant.row_groups + 1, rows)
@@ -73,7 +73,7 @@ def _visits(starts: jax.Array, stops: jax.Array, rows: int, height: int, count: 
 
 
 def _for_sums(geometry: Geometry, a: Any, b: Any, bounds: Any) -> tuple[Any, ...]:
-    """Each group has a result of its own, for which it takes its own steps along the rows."""
+    """Builds the parts of a kernel that sums over each group's rows, as rhs's gradient does."""
     fields, epilogue = parts.scheduler_fields(geometry), parts.epilogue(geometry)
     groups, step_k, out = geometry.variant.summed_groups, geometry.backend.step_k, epilogue.out
     fields["stack"] += ((GROUPS, groups),)

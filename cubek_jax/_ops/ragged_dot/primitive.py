@@ -17,7 +17,7 @@ from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 
 
 def _transposed(primitive: Primitive, at: int, a: Any, b: Any, *bounds: Any, **params: Any) -> Any:
-    """Only the second operand may have the groups' axis."""
+    """Binds the transpose, and swaps A and B if needed, since only B may have the groups' axis."""
     lhs, rhs, *others, out = params["signature"].arrays
     if GROUPS in lhs:
         a, b, params["signature"] = b, a, Signature((rhs, lhs, *others), out)
@@ -25,7 +25,7 @@ def _transposed(primitive: Primitive, at: int, a: Any, b: Any, *bounds: Any, **p
 
 
 def _per_shard(shard: Shard[RaggedProblem], a: jax.Array, b: jax.Array, *bounds: jax.Array) -> Any:
-    """If the groups are sharded, each shard gives zeros for the rows of the others' groups."""
+    """Runs one shard. If the groups are sharded, it gives zeros for other shards' rows."""
     local = (jnp.clip(x - shard.start(ROWS), 0, shard.problem.sizes[ROWS]) for x in bounds)
     return summed_over_shards(shard, a, b, *local)
 

@@ -15,7 +15,7 @@ _GRANULE = 16
 
 @dataclass(frozen=True, kw_only=True)
 class RaggedProblem(Problem):
-    """The operands are A and B, then the first row and the end row (exclusive) of each group.
+    """Describes a call on A and B, and on each group's first row and end row (exclusive).
 
     The groups are in order, with no gaps. Either B has the `GROUPS` axis, or the result has it and
     is summed over each group's rows. Axes that `vmap` adds are looped over, one example at a time.
@@ -37,19 +37,19 @@ class RaggedProblem(Problem):
 
     @cached_property
     def axes(self) -> list[str]:
-        """These are the axes of A, B and the result, without those that `vmap` added."""
+        """Lists the axes of A, B and the result, without those that `vmap` added."""
         arrays = *self.signature.inputs[:2], self.signature.output
         return ["".join(c for c in axes if c in OWN) for axes in arrays]
 
     @property
     def written_dtype(self) -> str:
-        """Each example's result has this dtype, which is f32 if the examples are then summed."""
+        """Returns the dtype of each example's result: f32 if the examples are then summed."""
         is_summed = not set(self.mapped) <= set(self.signature.output)
         return "float32" if is_summed and self.out_dtype in FLOATS else self.out_dtype
 
     @cached_property
     def matmul(self) -> MatmulProblem:
-        """This describes one group with every row. Sizes are padded so that no axis is dropped."""
+        """Describes one group with every row. Sizes are padded so that no axis is dropped."""
         sizes = {c: n if c == ROWS else round_up(n, _GRANULE) for c, n in self.sizes.items()}
         sizes[ROWS] = max(sizes[ROWS], _GRANULE)
         dtypes = self.operands[0].dtype, self.operands[1].dtype, self.written_dtype

@@ -42,7 +42,7 @@ def for_each_example(
 def _one(
     problem: RaggedProblem, a: jax.Array, b: jax.Array, starts: jax.Array, stops: jax.Array
 ) -> jax.Array:
-    """Groups start at row 0 here: only sharded groups start later, and they run the kernel."""
+    """Computes one example. Groups start at row 0: sharded ones, which do not, run the kernel."""
     lhs, rhs, out = problem.axes
     (summed,) = set(lhs) & set(rhs)
     order = GROUPS * problem.sums_rows + "".join(c for c in lhs + rhs if c not in summed + GROUPS)

@@ -31,7 +31,7 @@ def highest(dtype: Any) -> float:
 
 @dataclass(frozen=True)
 class Reduction:
-    """This base class serves reductions whose state is one value. `plain` computes one in JAX."""
+    """Defines a reduction whose state is one value. `plain` computes it in plain JAX."""
 
     identity: Callable[[Any], float]  # It maps a dtype to the element that changes nothing.
     op: Callable[[jax.Array, jax.Array], jax.Array]
@@ -58,7 +58,7 @@ class Reduction:
 
 
 class _Position(Reduction):
-    """The state is the extreme and its index. The first NaN wins, or else the first extreme.
+    """Defines argmax or argmin, which tracks a value and its index. The first NaN or extreme wins.
 
     If nothing beats the identity, every element equals it, and position 0 is right.
     """
@@ -103,7 +103,7 @@ def _reaches(x: jax.Array, extreme: jax.Array) -> jax.Array:
 
 
 def _logsumexp(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """XLA computes `x` twice, and may round it in two ways. The clamps make that harmless."""
+    """Computes logsumexp, with clamps because XLA may compute `x` twice and round it two ways."""
     if jnp.iscomplexobj(x):
         return jax.nn.logsumexp(x, axes)
     row_max = x.max(axes, keepdims=True, initial=-jnp.inf)
@@ -116,7 +116,7 @@ def _average(total: jax.Array, count: Any) -> jax.Array:
 
 
 def _magnitude(x: jax.Array, dtype: Any) -> jax.Array:
-    """As in `jnp.abs`, the lowest signed integer has no opposite and stays as it is."""
+    """Returns `abs(x)` in `dtype`. As in `jnp.abs`, the lowest signed integer stays as it is."""
     wide = x.astype(dtype)
     if jnp.issubdtype(x.dtype, jnp.signedinteger):
         return tile_ops.mask(jnp.abs(wide), wide == lowest(x.dtype), lowest(x.dtype))

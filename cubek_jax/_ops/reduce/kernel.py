@@ -45,7 +45,7 @@ def run(plan: KernelPlan[ReduceProblem, ReduceBlueprint], *operands: jax.Array) 
 
 @dataclass(frozen=True)
 class _Kernel:
-    """The first pass reads x and perhaps a mask. A later one reads what the one before wrote."""
+    """Runs one pass. The first reads x and any mask, and later ones read the previous pass."""
 
     problem: ReduceProblem
     blocks: RowBlocks
@@ -59,7 +59,7 @@ class _Kernel:
 
     @property
     def identity(self) -> float:
-        """A fully masked row gives this, so it must survive the cast to the result's dtype."""
+        """Returns what a fully masked row gives, which must survive the cast to the result."""
         return self.reduction.identity(jnp.dtype(self.problem.value_dtype))
 
     def visit(self, iterator: RowIterator, split: Index, *gmems: Ref) -> None:

@@ -24,7 +24,7 @@ _DTYPES = ("bool", *INTEGERS, *FLOATS)
 
 @dataclass(frozen=True)
 class Remainder:
-    """These arrays must still be reduced to the `kept` axes. A pass takes the longest other."""
+    """Describes arrays still to be reduced to the `kept` axes. A pass takes the longest other."""
 
     axes: str
     inputs: tuple[str, ...]
@@ -52,7 +52,7 @@ class Remainder:
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceProblem(Problem):
-    """The operands are x and perhaps a boolean mask. Axes that the result lacks are reduced."""
+    """Describes a reduction of x, under any boolean mask, over the axes that the result lacks."""
 
     reduction: str
 
@@ -61,28 +61,28 @@ class ReduceProblem(Problem):
 
     @property
     def axes(self) -> str:
-        """These are x's letters, preceded by any that only the mask has."""
+        """Returns x's letters, preceded by any that only the mask has."""
         own = self.signature.inputs[0]
         return "".join(c for c in self.sizes if c not in own) + own
 
     @property
     def kept(self) -> str:
-        """These are the result's letters, in the order of `axes`."""
+        """Returns the result's letters, in the order of `axes`."""
         return "".join(c for c in self.axes if c in self.signature.output)
 
     @property
     def count(self) -> int:
-        """This many elements go into each element of the result."""
+        """Counts the elements that go into each element of the result."""
         return math.prod(size for c, size in self.sizes.items() if c not in self.signature.output)
 
     @property
     def value_dtype(self) -> str:
-        """The accumulated value has this dtype before it is widened."""
+        """Returns the dtype of the accumulated value, before it is widened."""
         return self.operands[0].dtype if self.reduction in POSITIONS else self.out_dtype
 
     @property
     def partial_dtypes(self) -> tuple[str, ...]:
-        """One pass hands these dtypes to the next. Registers hold elements in the first."""
+        """Returns the dtypes that one pass hands to the next. The first is the accumulator's."""
         dtype = self.value_dtype
         wide = "float32" if dtype in FLOATS else "uint32" if dtype.startswith("u") else "int32"
         return (wide, "int32") if self.reduction in POSITIONS else (wide,)

@@ -13,7 +13,7 @@ from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 
 @dataclass(frozen=True)
 class Elements:
-    """This broadcasts, masks and reduces one call's arrays, in steps that XLA can fuse."""
+    """Broadcasts, masks and reduces one call's arrays, in steps that XLA can fuse."""
 
     problem: ReduceProblem
     masks: tuple[jax.Array, ...]

@@ -25,7 +25,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
 
 
 def _transposed(primitive: Primitive, at: int, *operands: Any, **params: Any) -> Any:
-    """The cotangent takes the place of x, even in the scale's gradient."""
+    """Binds the transpose, with the cotangent in the place of x even for the scale's gradient."""
     *inputs, out = params["signature"].arrays
     order = at, 1 - at, *range(2, len(operands))
     params |= {"signature": Signature(tuple(inputs[n] for n in order), out), "fill": _ZERO}

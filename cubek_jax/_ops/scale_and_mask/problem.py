@@ -10,7 +10,7 @@ from cubek_jax._core import ITEMSIZE, MaskedProblem, View, fold_axes, why_unsupp
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleAndMaskProblem(MaskedProblem):
-    """The operands are x, the scale, and perhaps a boolean array.
+    """Describes a call whose operands are x, the scale, and any boolean mask.
 
     Users pass a scalar scale. It gains axes under vmap, and in the gradient of the scale, which
     is this same operation on x and the cotangent.

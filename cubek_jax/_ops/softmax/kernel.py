@@ -60,7 +60,7 @@ class _Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class _Kernel:
-    """A row's state is its largest logit, its sum of exponentials, and any sum of its tangent."""
+    """Holds the kernels. A row's state is its max, its sum of exponentials and any tangent sum."""
 
     problem: SoftmaxProblem
     blocks: RowBlocks
@@ -109,7 +109,7 @@ class _Kernel:
 
     @property
     def _weighted(self) -> int:
-        """This many arrays of the state are the largest logit, or are scaled relative to it."""
+        """Counts the state's leading arrays: the row's max, and the sums rescaled with it."""
         return 3 if self._is_weighted else 2
 
     def _gather(self, iterator: RowIterator, split: Index, gmems: Sequence[Ref]) -> State:

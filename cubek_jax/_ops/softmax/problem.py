@@ -10,7 +10,7 @@ from cubek_jax._kernels.rows.geometry import Rows
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxProblem(MaskedProblem):
-    """The operands are x, the scale, any tangent, and perhaps a boolean array."""
+    """Describes a softmax. Its operands are x, the scale, any tangent, and any boolean mask."""
 
     axis: str  # Rows run along the axis with this letter.
     is_log: bool
@@ -24,7 +24,7 @@ class SoftmaxProblem(MaskedProblem):
 
     @cached_property
     def axes(self) -> str:
-        """These are x's letters, preceded by any that only the result has."""
+        """Returns x's letters, preceded by any that only the result has."""
         own = self.signature.inputs[0]
         return "".join(c for c in self.signature.output if c not in own) + own
 
@@ -46,7 +46,7 @@ class SoftmaxProblem(MaskedProblem):
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxTangentProblem(SoftmaxProblem):
-    """This applies the Jacobian in the logits, or its transpose, to the third operand.
+    """Describes the product of softmax's Jacobian, or its transpose, with the third operand.
 
     The probabilities are recomputed from x, so that they are not rounded to its dtype.
     """
@@ -58,12 +58,12 @@ class SoftmaxTangentProblem(SoftmaxProblem):
 
     @property
     def weighs_tangent(self) -> bool:
-        """If true, a row's sum of the tangent is weighted by the probabilities."""
+        """Says whether a row's sum of the tangent is weighted by the probabilities."""
         return not (self.is_log and self.is_transposed)
 
     @property
     def forward(self) -> SoftmaxProblem:
-        """This is the softmax that is differentiated, with x broadcast to the result's shape."""
+        """Returns the softmax that is differentiated, with x broadcast to the result's shape."""
         (x, scale, _, *keep), (*inputs, out) = self.operands, self.signature.arrays
         own = {field.name: getattr(self, field.name) for field in fields(SoftmaxProblem)}
         own["operands"] = ArrayType(self.result.shape, x.dtype), scale, *keep

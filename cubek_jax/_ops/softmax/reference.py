@@ -30,7 +30,7 @@ def apply_jacobian(
     operands: Sequence[jax.Array],
     total: jax.Array | None = None,
 ) -> jax.Array:
-    """If rows are sharded, the caller passes `total`, the sum over each whole row."""
+    """Applies softmax's Jacobian. For sharded rows, pass each whole row's sum as `total`."""
     _, scale, tangent = widened(problem, operands)
     is_live = live(problem, operands)
     tangent = jnp.where(is_live, tangent, 0)
@@ -66,7 +66,7 @@ def live(problem: SoftmaxProblem, operands: Sequence[jax.Array]) -> jax.Array:
 
 
 def _normalised(problem: SoftmaxProblem, logits: jax.Array, *, is_log: bool) -> jax.Array:
-    """XLA makes one fusion of this form. An empty row gives zeros, and a row with +inf NaN."""
+    """Computes softmax as one XLA fusion. An all -inf row gives zeros, and one with +inf NaN."""
     axis, lowest = _axis(problem), jnp.finfo(logits.dtype).min
     if isinstance(problem, SoftmaxTangentProblem):
         # If this were written as below, XLA might share and store the f32 exponentials.

@@ -41,7 +41,7 @@ def infer(problem: SoftmaxProblem, device: Device, hints: ReduceHints) -> Reduce
 
 
 def _with_fewer_loads(problem: SoftmaxProblem, each: Pass) -> Iterator[Pass]:
-    """Also tries one load, since a short row's spare loads go to more rows, which may not fit."""
+    """Yields `each`, and a version with one load, as more loads take more rows and may not fit."""
     yield each
     if each.blueprint.splits == 1 and _held(problem, each) > LIGHT_ELEMENTS:
         lighter = Pass(each.rows, replace(each.blueprint, loads=1))

@@ -1,4 +1,4 @@
-"""Runs either routine for a quantised weight."""
+"""Multiplies by a quantised weight, which the kernel unpacks on chip or XLA dequantises first."""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -33,7 +33,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
     # These are recomputed in the backward pass, so that the only residuals are the operands.
     @jax.checkpoint
     def through_weight(x: jax.Array, *factors: jax.Array) -> jax.Array:
-        """An f16 x is widened, since the dequantised weight's gradient may overflow f16."""
+        """Multiplies by the dequantised weight. Its gradient may overflow f16, so x is widened."""
         x = x.astype(wide) if x.dtype == jnp.float16 else x
         dense = shared | {"signature": problem.widened.signature}
         return bind(matmul_p, *reference.widened(problem, x, *factors), **dense)

@@ -23,7 +23,7 @@ class Scaling(Epilogue):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantisedProblem(Problem):
-    """The operands are x, the weight and its scale. In x's gradient the cotangent replaces x."""
+    """Describes a call on x, a weight and its scale. In x's gradient, the cotangent replaces x."""
 
     precision: Any
 
@@ -44,7 +44,7 @@ class QuantisedProblem(Problem):
 
     @cached_property
     def widened(self) -> MatmulProblem:
-        """This is the matmul with the weight dequantised. Axes that only x has are summed first."""
+        """Returns the matmul with the weight dequantised. Axes that only x has are summed first."""
         (x, weight, scale), out = self.signature.inputs, self.signature.output
         weight = "".join(c for c in scale if c not in weight) + weight
         inputs = "".join(c for c in x if c in weight + out), weight
@@ -57,7 +57,7 @@ class QuantisedProblem(Problem):
 
     @cached_property
     def scaled(self) -> MatmulProblem:
-        """This is `widened` with the scale moved to an epilogue, where it rounds no weight."""
+        """Returns `widened` with the scale moved to an epilogue, where it rounds no weight."""
         plain, out = self.widened, self.signature.output
         axes = "".join(c for c in self.signature.inputs[2] if c in out and c != GROUPS)
         dtype = "float64" if plain.operands[0].dtype == "float64" else "float32"
@@ -70,7 +70,7 @@ class QuantisedProblem(Problem):
 
     @property
     def planes(self) -> int:
-        """Each 16-bit word packs this many weights, which are neighbours along n."""
+        """Counts the weights that each 16-bit word packs, which are neighbours along n."""
         return WORD_BITS // BITS[self.operands[1].dtype]
 
     @property
@@ -104,7 +104,7 @@ class QuantisedProblem(Problem):
 
     @cached_property
     def packed(self) -> MatmulProblem:
-        """This matmul treats the packed words as floats. The weight is its left operand."""
+        """Returns the matmul whose left operand is the weight's packed words, typed as floats."""
         depth, dtype = extent(self.summed, self.sizes), self.operands[0].dtype
         tokens = max(self.token_count, _LEAST_SIDE)
         shapes = (depth, self.sizes["n"] // self.planes), (tokens, depth)

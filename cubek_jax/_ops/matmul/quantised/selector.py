@@ -14,16 +14,16 @@ from cubek_jax._ops.matmul.tiled import search
 from cubek_jax._ops.matmul.tiled import selector as matmul
 from cubek_jax._ops.matmul.tiled.geometry import Geometry, Variant
 
-_FEW_TOKENS = 64  # For so few tokens the weight is never widened, whatever the estimates.
+_FEW_TOKENS = 64  # Up to this many tokens, the weight is never widened, whatever the estimates.
 
 
 def geometry_of(problem: QuantisedProblem, device: Device, blueprint: MatmulBlueprint) -> Geometry:
-    """The tile's m counts words, and its n tokens. Each weight of a word makes one product."""
+    """Returns the geometry, where m counts packed words and n tokens. Each plane is a product."""
     return Geometry(problem.packed, device, blueprint, _variant(problem))
 
 
 def group_size(problem: QuantisedProblem) -> int:
-    """How many rows of the weight share a scale, or 0 if all of them do."""
+    """Counts the rows of the weight that share a scale, or returns 0 if all of them do."""
     return problem.sizes["k"] if GROUPS in problem.summed else 0
 
 

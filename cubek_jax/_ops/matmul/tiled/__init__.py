@@ -1,1 +1,1 @@
-"""The matmul's selector, and what its kernels have in common on every backend."""
+"""Holds the matmul's selector, and the kernel code that every backend shares."""

@@ -1,4 +1,4 @@
-"""What an instruction supplies to run the matmuls: its buffers, limits, costs and kernel parts."""
+"""Declares what a matmul backend supplies: its buffers, limits, costs and kernel parts."""
 
 import abc
 import importlib
@@ -15,7 +15,7 @@ from cubek_jax._ops.matmul.tiled.geometry import Geometry
 
 
 class MatmulBackend(abc.ABC):
-    """One instruction's side of a `Geometry`. The defaults suit a pipeline of shared memory."""
+    """Holds a `Geometry`'s instruction-specific part. Defaults suit a shared-memory pipeline."""
 
     kernel_module: ClassVar[str] = "kernel"  # It lies beside the subclass, and follows `Parts`.
     uses_tensor_cores: ClassVar[bool] = True
@@ -26,10 +26,10 @@ class MatmulBackend(abc.ABC):
     converts: Sequence[bool] = False, False  # These say whether lhs and rhs are converted on chip.
     stores_unaligned: bool = False  # If true, threads store the rows that TMA cannot address.
     reaches_epilogue_operands: bool = True  # If not, XLA runs the epilogue.
-    warpgroups: tuple[int, int] = 1, 1  # A block's consumers are arranged so, along m and n.
-    warps: tuple[int, int] = 4, 1  # A warpgroup's four warps are arranged so, along m and n.
-    subtile: tuple[int, int] = 1, 1  # One copy stores so many rows and columns of the result.
-    registers: int = 0  # A consumer's thread needs so many for its tiles.
+    warpgroups: tuple[int, int] = 1, 1  # This counts a block's consumers along m and n.
+    warps: tuple[int, int] = 4, 1  # This counts a warpgroup's warps along m and n.
+    subtile: tuple[int, int] = 1, 1  # One copy stores this many rows and columns of the result.
+    registers: int = 0  # A consumer's thread needs this many registers for its tiles.
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry, self.variant, self.device = geometry, geometry.variant, geometry.device
@@ -41,50 +41,50 @@ class MatmulBackend(abc.ABC):
 
     @abc.abstractmethod
     def seconds(self) -> float:
-        """The kernel's estimated time, without XLA's copies."""
+        """Estimates the kernel's run time, without XLA's copies."""
 
     @property
     def kernel(self) -> Any:
-        """The module that loads, multiplies and stores. It needs Pallas, so it is imported late."""
+        """Imports the backend's kernel module. It needs Pallas, so it is imported on first use."""
         package = type(self).__module__.rpartition(".")[0]
         return importlib.import_module(f"{package}.{self.kernel_module}")
 
-    # What it reads from device memory.
+    # These describe what the kernel reads from device memory.
 
     @property
     def factors(self) -> Sequence[Matrices]:
-        """lhs and rhs as the kernel is given them. XLA transposes one that lies otherwise."""
+        """Returns the layouts in which the kernel reads lhs and rhs. XLA transposes to them."""
         return self.geometry.layout.arrays[:2]
 
     def padded_shape(self, array: Matrices) -> tuple[int, ...]:
-        """The shape in which the kernel sees lhs, rhs or the result."""
+        """Returns the padded shape in which the kernel sees lhs, rhs or the result."""
         return pipeline.padded_shape(self.geometry, array)
 
     def can_read(self, operand: Matrices, part: Slice) -> bool:
-        """Whether the copies can take an operand out of a larger array."""
+        """Says whether the kernel can load an operand directly from a slice of a larger array."""
         return False
 
     def is_rounded_by_xla(self, operand: Matrices) -> bool:
-        """Whether XLA rounds an f32 operand to TF32 before the kernel reads it."""
+        """Says whether XLA rounds an f32 operand to TF32 before the kernel reads it."""
         return False
 
-    # What it keeps in shared memory.
+    # These describe what the kernel keeps in shared memory.
 
     @property
     def step_k(self) -> int:
         return self.tiling.block.k
 
     def stage(self, side: int, plain: Buffer) -> Buffer:
-        """One step of lhs (0) or rhs (1), with the layout that the instruction needs."""
+        """Returns one pipeline stage of lhs (0) or rhs (1), in the instruction's layout."""
         return plain
 
     def subtile_buffer(self, dtype: str) -> Buffer:
-        """One subtile of the result, or of an epilogue's operand."""
+        """Returns the buffer for one subtile of the result, or of an epilogue's operand."""
         return Buffer(self.subtile, dtype, is_tiled=False)
 
     @cached_property
     def stages(self) -> list[Buffer]:
-        """One stage of each copy that a step makes."""
+        """Lists the buffers of one pipeline stage, one for each operand that a step loads."""
         geometry, found = self.geometry, []
         for side in geometry.sides:
             operand, tile = geometry.arrays[side], geometry.factor_tile(side)
@@ -97,14 +97,14 @@ class MatmulBackend(abc.ABC):
 
     @property
     def further_buffers(self) -> dict[str, Buffer]:
-        """The buffers that it needs beside the stages and the result's subtiles."""
+        """Returns the buffers that the kernel needs beside the stages and the result's subtiles."""
         return {}
 
     def for_each_consumer(self, buffer: Buffer) -> Buffer:
         return buffer.repeated(self.geometry.consumers, mosaic.STORE_STAGES)
 
     def buffers(self, depth: int) -> dict[str, Buffer]:
-        """A block's shared memory. The kernel allocates these, and validation counts them."""
+        """Returns a block's shared-memory buffers, for both the kernel and validation."""
         found = {f"stages {n}": x.repeated(depth) for n, x in enumerate(self.stages)}
         if self.variant.stores_result:
             subtile = self.subtile_buffer(self.geometry.written_dtype)
@@ -114,23 +114,23 @@ class MatmulBackend(abc.ABC):
     def buffer(self, name: str) -> Buffer:
         return self.buffers(self.blueprint.pipeline_depth)[name]
 
-    # What the selector tries, and how it breaks ties.
+    # These say what the selector tries, and how it breaks ties.
 
     def alternatives(self) -> list[MatmulBlueprint]:
-        """Other blueprints with this tiling that may be faster."""
+        """Lists other blueprints with this tiling that may be faster."""
         return []
 
     def scheduled(self) -> MatmulBlueprint:
-        """The blueprint with its best pipeline depth, cluster and band."""
+        """Returns the blueprint with its best pipeline depth, cluster and band."""
         return pipeline.scheduled(self.geometry)
 
     @property
     def occupancy(self) -> tuple[int, int]:
-        """How many blocks there are, and how many of them the device runs at once."""
+        """Returns the number of blocks, and how many of them the device runs at once."""
         return self.geometry.cluster_tiles(), self.device.sm_count
 
     @property
     def complexity(self) -> tuple[float, float]:
-        """A step's instructions, and the traffic on the chip. Of equal times, the least wins."""
+        """Returns a step's instruction count and the L2 traffic. The least breaks a tie in time."""
         partition = self.tiling.partition
         return partition.m * partition.n, pipeline.traffic(self.geometry)

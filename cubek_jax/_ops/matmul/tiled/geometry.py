@@ -1,4 +1,4 @@
-"""What a blueprint implies for a matmul: the arrays that its kernel sees, and its steps."""
+"""Derives from a matmul's blueprint the arrays that its kernel sees, and its tiles and steps."""
 
 import math
 from collections.abc import Callable
@@ -33,7 +33,7 @@ SPLIT = ","  # This names the axis of the partial sums. No signature has it.
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
-    """How another operation's kernel differs from a plain matmul's. It needs tensor cores."""
+    """Says how another operation's kernel differs from a plain matmul's. It needs tensor cores."""
 
     name: str = ""  # Error messages use it.
     is_gated: bool = False  # A second weight makes a second product from the same activations.
@@ -46,7 +46,7 @@ class Variant:
 
     @property
     def products(self) -> int:
-        """How many accumulators each element of a tile has."""
+        """Counts the accumulators for each element of a tile."""
         return self.planes or 1 + self.is_gated
 
 
@@ -54,7 +54,7 @@ PLAIN = Variant()
 
 
 class Geometry:
-    """The facts that hold for any instruction. It asks its `backend` for the rest."""
+    """Derives the sizes that hold for any instruction, and asks its `backend` for the rest."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Geometry:
         require(max(blocks, steps_in_a_row) <= MAX_EXTENT, "tile", tuple(self.tiling.tile), limit)
 
     def shared_memory_bytes(self, depth: int) -> int:
-        """What a block needs at this pipeline depth, counted from the buffers that it allocates."""
+        """Returns the bytes of shared memory that a block allocates at this pipeline depth."""
         reduces = not (self.backend.uses_tensor_cores and self.variant.stores_result)
         return shared_memory_bytes(self.backend.buffers(depth).values(), reduces=reduces)
 
@@ -103,25 +103,25 @@ class Geometry:
 
     @property
     def k_grid(self) -> dict[str, int]:
-        """The steps that make one tile of the result: along each summed axis, then along k."""
+        """Counts one result tile's main-loop steps along each summed axis, and then along k."""
         along_k = ceil_div(self.layout.size.k, self.backend.step_k)
         return {**dict(self.layout.summed), self.lhs.columns: along_k}
 
     @cached_property
     def steps(self) -> int:
-        """The steps of one tile. Groups are taken to be of equal size."""
+        """Counts the main-loop steps of one tile, assuming that any groups are of equal size."""
         if groups := self.variant.summed_groups:
             return ceil_div(self.variant.rows, groups * self.backend.step_k) + (groups > 1)
         return math.prod(self.k_grid.values())
 
     @property
     def split_steps(self) -> int:
-        """The steps that one block takes for its split of a tile."""
+        """Counts the steps that one block takes for its split-K share of a tile."""
         return ceil_div(self.steps, self.blueprint.splits)
 
     @property
     def teams(self) -> int:
-        """How many sets of consumers take tiles in turn."""
+        """Counts the teams of consumer warpgroups that take tiles in turn: two in ping-pong."""
         return 2 if self.blueprint.ping_pong else 1
 
     @property
@@ -130,22 +130,22 @@ class Geometry:
 
     @property
     def warpgroup_tile(self) -> tuple[int, int]:
-        """The rows and columns of a block that one warpgroup computes."""
+        """Returns the rows and columns of a block that one warpgroup computes."""
         block, warpgroups = self.tiling.block, self.backend.warpgroups
         return block.m // warpgroups[0], block.n // warpgroups[1]
 
     @property
     def sides(self) -> tuple[int, ...]:
-        """For each copy of a step: 0 if it loads a left factor, and 1 if a right one."""
+        """Returns the side of each operand that a step loads: 0 for left, and 1 for right."""
         return (0, 1, int(not self.layout.swapped)) if self.variant.is_gated else (0, 1)
 
     def factor_tile(self, side: int) -> tuple[int, int]:
-        """The rows and columns of one step of lhs (0) or rhs (1)."""
+        """Returns the shape of the tile of lhs (0) or rhs (1) that one step loads."""
         size, depth = self.tiling.block[side], self.backend.step_k
         return (depth, size) if side else (size, depth)
 
     def cluster_grid(self, cluster: tuple[int, int]) -> tuple[int, int]:
-        """How many clusters cover one result matrix, along m and n."""
+        """Counts the clusters that cover one result matrix, along m and n."""
         size, block = self.layout.size, self.tiling.block
         down = ceil_div(size.m, block.m * cluster[0])
         if groups := self.variant.row_groups:  # A tile is visited once for each group in it.
@@ -162,7 +162,7 @@ class Geometry:
 
     @property
     def covered(self) -> list[int]:
-        """The rows and columns of a result matrix that the blocks cover, overhang included."""
+        """Returns the rows and columns of a result that the blocks cover, overhang included."""
         cluster = self.blueprint.cluster
         levels = zip(self.cluster_grid(cluster), cluster, self.tiling.block[:2], strict=True)
         return list(map(math.prod, levels))
@@ -173,13 +173,13 @@ class Geometry:
 
     @property
     def tail_tiles(self) -> int:
-        """How many clusters' tiles are left after one or more whole waves."""
+        """Counts the cluster tiles in a partial last wave, or 0 if no full wave precedes it."""
         waves, left = divmod(self.cluster_tiles(self.blueprint.cluster), self.resident_clusters)
         return left if waves else 0
 
     @property
     def tail_parts(self) -> int:
-        """How many clusters share each tile of the last wave."""
+        """Counts the clusters that share each tile of the last wave."""
         if not (self.tail_tiles and self.device.can.use_semaphores):
             return 1
         steps = self.steps // self.blueprint.splits
@@ -189,7 +189,7 @@ class Geometry:
 
     @cached_property
     def fuses_epilogue(self) -> bool:
-        """Whether the kernel applies the epilogue and rounds. If not, XLA does, after it."""
+        """Says whether the kernel applies the epilogue and rounds. If not, XLA does afterwards."""
         problem = self.problem
         has_rows = self.layout.out.rows[0] in "".join(problem.epilogue_axes)
         is_plain = not has_rows and len(problem.results) == 1
@@ -208,12 +208,12 @@ class Geometry:
 
     @property
     def epilogue(self) -> Epilogue:
-        """The epilogue that the kernel runs."""
+        """Returns the epilogue that the kernel runs, which is the identity if XLA runs it."""
         return self.problem.epilogue if self.fuses_epilogue else Epilogue()
 
     @cached_property
     def epilogue_views(self) -> list[View]:
-        """The axes of the epilogue's operands, in the order that the kernel reads them."""
+        """Lists the axes of each epilogue operand, in the order that the kernel reads them."""
         out, operands = self.layout.out, self.problem.epilogue_axes if self.fuses_epilogue else ()
         if not self._reads_rows:
             batch = [axis for axis, _ in self.layout.batch]
@@ -224,13 +224,13 @@ class Geometry:
 
     @cached_property
     def sources(self) -> dict[int, str]:
-        """The dtypes of the epilogue's operands that vary along both sides, by their numbers."""
+        """Maps the number of each epilogue operand that varies along both m and n to its dtype."""
         operands = enumerate(zip(self.problem.operands[2:], self.epilogue_views, strict=False))
         sides = {self.out.rows, self.out.columns}
         return {number: x.dtype for number, (x, view) in operands if sides <= set(view)}
 
     def epilogue_shape(self, number: int) -> tuple[int, ...]:
-        """An operand's padded shape. Vectors are read a subtile at a time, with no bounds check."""
+        """Pads an epilogue operand's shape, as vectors are read by subtile with no bounds check."""
         view, sides = self.epilogue_views[number], (self.out.rows, self.out.columns)
         shape = self.layout.out.shape_of(view)
         if not set(view) & set(sides):
@@ -254,7 +254,7 @@ class Geometry:
 
     @property
     def results(self) -> int:
-        """How many arrays like `out` the kernel writes."""
+        """Counts the arrays like `out` that the kernel writes."""
         return self.variant.planes or (len(self.problem.results) if self.fuses_epilogue else 1)
 
     @property
@@ -263,21 +263,21 @@ class Geometry:
 
     @cached_property
     def out_itemsize(self) -> int:
-        """Cross-entropy's exponentials are estimated to take as long as storing one byte."""
+        """Returns the bytes stored per element. Cross-entropy's exponential is costed as one."""
         return ITEMSIZE[self.written_dtype] if self.variant.stores_result else 1
 
     def number_of(self, operand: Matrices) -> int:
         return self.numbers[operand is self.rhs]
 
     def loaded_dtype(self, array: Matrices) -> str:
-        """The dtype in which the kernel is given an array."""
+        """Returns the dtype that an array has in device memory, as the kernel sees it."""
         if array is self.out:
             return self.written_dtype
         number, converts = self.number_of(array), self.backend.converts[array is self.rhs]
         return self.problem.operands[number].dtype if converts else self.dtypes[number]
 
     def slice_of(self, operand: Matrices) -> Slice | None:
-        """Where the operand lies in a larger array, if the kernel can read it from there."""
+        """Returns the operand's slice of a larger array, if the kernel can read it in place."""
         problem, number = self.problem, self.number_of(operand)
         part = problem.slice_of(number)
         part = part and part.in_view(problem.product.inputs[number], operand.view)
@@ -297,13 +297,13 @@ class Geometry:
 
     @property
     def moved_bytes(self) -> int:
-        """The least that the kernel reads of its factors, and writes."""
+        """Returns the fewest bytes that the kernel must move for its factors and its results."""
         read = sum(self.nbytes(self.arrays[side]) for side in self.sides)
         return read + self.nbytes(self.out) * self.results
 
     @property
     def copied(self) -> list[Matrices]:
-        """The arrays that XLA pads, slices, transposes, converts, rounds or finishes."""
+        """Lists the arrays that XLA pads, slices, transposes, casts, rounds or post-processes."""
         stored = self.arrays if self.variant.stores_result else self.arrays[:2]
         return [x for x in stored if self._is_changed(x) or self.backend.padded_shape(x) != x.shape]
 

@@ -19,19 +19,19 @@ from cubek_jax._ops.matmul.tiled.geometry import SPLIT, Geometry
 
 
 class Parts(Protocol):
-    """A backend's kernel module. One without a pipeline needs only `matmul`."""
+    """Declares a backend's kernel module. A backend without a pipeline needs only `matmul`."""
 
     def matmul(self, geometry: Geometry, name: str, a: Any, b: Any, operands: Any) -> list[Any]:
-        """Runs a plain matmul. With a pipeline, this module's own `matmul` serves."""
+        """Runs a plain matmul. A pipelined backend can reuse `parts.matmul`."""
 
     def mainloop(self, geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
-        """The part that loads and multiplies, for the geometry's variant."""
+        """Returns the main loop, which loads and multiplies, for the geometry's variant."""
 
     def epilogue(self, geometry: Geometry, out: Any, **fields: Any) -> Writer:
-        """The part that stores the result."""
+        """Returns the epilogue, which stores the result."""
 
     def source(self, geometry: Geometry, number: int, x: Any, matrices: Matrices) -> Source:
-        """The part that loads an epilogue's operand which has the result's shape."""
+        """Returns the loader for an epilogue operand that has the result's shape."""
 
     def launch(self, geometry: Geometry, name: str, *parts: Any) -> list[jax.Array]:
         """Runs a scheduler, a main loop and an epilogue, and returns the epilogue's results."""
@@ -75,7 +75,7 @@ def scheduler_fields(geometry: Geometry) -> dict[str, Any]:
 
 
 def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Any:
-    """`factors` has an array for each of `geometry.sides`. `fields` are a variant's own."""
+    """Builds the main loop from an array for each of `geometry.sides`, and a variant's `fields`."""
     return _of(geometry).mainloop(
         geometry,
         *factors,
@@ -111,7 +111,7 @@ def written(geometry: Geometry) -> jax.ShapeDtypeStruct:
 
 
 def laid_out(geometry: Geometry, array: Matrices, operands: Sequence[jax.Array]) -> Any:
-    """lhs or rhs as the kernel takes it. For the usual layouts XLA copies nothing."""
+    """Casts, reshapes and pads lhs or rhs for the kernel. The usual layouts need no copy."""
     problem, number = geometry.problem, geometry.number_of(array)
     x, dtype = operands[number], geometry.loaded_dtype(array)
     if part := geometry.slice_of(array):
@@ -133,7 +133,7 @@ def rounded(geometry: Geometry, array: Matrices, x: jax.Array) -> jax.Array:
 
 
 def lay_out_for_epilogue(geometry: Geometry, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The epilogue's operands, if the kernel applies it."""
+    """Reshapes and pads the epilogue's operands. The list is empty if XLA runs the epilogue."""
     arrays = zip(operands, geometry.problem.epilogue_axes, geometry.epilogue_views, strict=False)
     return [
         pad_to(
@@ -145,7 +145,7 @@ def lay_out_for_epilogue(geometry: Geometry, operands: Sequence[jax.Array]) -> l
 
 
 def as_product(geometry: Geometry, out: jax.Array) -> jax.Array:
-    """What a kernel wrote, without its padding and with its splits added up."""
+    """Turns a kernel's output into the product: strips its padding, and sums its split-K parts."""
     problem, out = geometry.problem, out[tuple(map(slice, geometry.out.shape))]
     out = out.sum(0) if geometry.blueprint.splits > 1 else out
     return from_view(out, problem.layout.out.view, problem.product.output, problem.sizes)

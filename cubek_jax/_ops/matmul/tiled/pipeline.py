@@ -1,4 +1,4 @@
-"""The limits and costs of a matmul whose operands pass through stages of shared memory.
+"""Checks the limits and estimates the time of a matmul that is pipelined through shared memory.
 
 Every constant of the estimate is guessed.
 """
@@ -14,7 +14,7 @@ from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
 
 MIN_DEPTH = 2  # One stage is still being read while the next is multiplied.
-UNPACKING_CYCLES = 1.25  # It takes so long to unpack one plane of a row of 64 quantised words.
+UNPACKING_CYCLES = 1.25  # This many cycles unpack one plane of a row of 64 quantised words.
 
 _MAX_USEFUL_DEPTH, _MAX_MULTISTAGE_DEPTH = 8, 5
 _BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads the least.
@@ -52,7 +52,7 @@ def require_short_fp8_steps(geometry: Geometry) -> None:
 
 
 def padded_shape(geometry: Geometry, array: Matrices) -> tuple[int, ...]:
-    """Copies need rows that start on 16-byte boundaries, and TMA needs room where it cannot clip.
+    """Pads rows to 16 bytes, as copies require, and pads a result where TMA cannot clip stores.
 
     Mosaic stores an unswizzled subtile that is contiguous in the result as one flat run. On a GPU,
     what overhangs a matrix would then land in the next row or matrix.
@@ -69,7 +69,7 @@ def padded_shape(geometry: Geometry, array: Matrices) -> tuple[int, ...]:
 
 
 def scheduled(geometry: Geometry) -> MatmulBlueprint:
-    """Derives the depth, the cluster and the band."""
+    """Returns the blueprint with its best pipeline depth, cluster and band."""
     limit, steps = geometry.device.arch.shared_memory_bytes, geometry.split_steps
     if geometry.backend.uses_tma:
         steps *= geometry.waves
@@ -108,7 +108,7 @@ def _cluster(geometry: Geometry) -> tuple[int, int]:
 
 
 def tiles_in_flight(geometry: Geometry) -> int:
-    """How many tiles one SM works on, so that one's epilogue runs beside another's main loop."""
+    """Counts the tiles that an SM works on at once, overlapping epilogues with main loops."""
     if geometry.backend.uses_tma:
         return geometry.teams
     nbytes = geometry.shared_memory_bytes(geometry.blueprint.pipeline_depth)
@@ -117,19 +117,19 @@ def tiles_in_flight(geometry: Geometry) -> int:
 
 
 def step_bytes(geometry: Geometry) -> float:
-    """What one block reads from L2 in one step."""
+    """Returns the bytes that one block reads from L2 in one step."""
     (lhs, *rhs), cluster = geometry.backend.stages, geometry.blueprint.cluster
     return lhs.nbytes / cluster[1] + sum(x.nbytes for x in rhs) / cluster[0]
 
 
 def traffic(geometry: Geometry) -> float:
-    """What all blocks read from L2."""
+    """Returns the bytes that the whole kernel reads from L2."""
     tiles = geometry.cluster_tiles() / geometry.blueprint.splits
     return tiles * geometry.steps * step_bytes(geometry)
 
 
 def seconds(geometry: Geometry, compute: float, *, loading: float = 1, storing: float = 1) -> float:
-    """The kernel's time, if each step multiplies for `compute` seconds while later steps load.
+    """Estimates the kernel's time, if each step multiplies for `compute` seconds while others load.
 
     `loading` and `storing` say how many times longer than usual those take.
     """

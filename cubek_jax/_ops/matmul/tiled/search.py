@@ -20,13 +20,13 @@ _MAX_TAIL = 4  # One block reads back every part of a tile.
 
 
 def estimate(geometry: Geometry) -> float:
-    """The seconds of the kernel, and of the copies that XLA makes before and after it."""
+    """Estimates the seconds of the kernel, and of the copies that XLA makes around it."""
     copies = sum(cost.copy_seconds(geometry.device, geometry.nbytes(x)) for x in geometry.copied)
     return geometry.backend.seconds() + copies
 
 
 def obeying(wanted: Hint, candidates: Iterable[Sequence[int]]) -> list[TileSize]:
-    """The candidates with the hinted axes written over them, without repeats."""
+    """Overwrites the hinted axes of each candidate size, and drops duplicates."""
     sizes = (
         TileSize(*(want or have for want, have in zip(wanted or OPEN, size, strict=True)))
         for size in candidates
@@ -44,25 +44,25 @@ class Search:
 
     @property
     def dtype(self) -> str:
-        """The dtype in which the left operand is multiplied."""
+        """Returns the dtype in which the left operand is multiplied."""
         return self.device.arch.readable(self.problem.numerics.operands[0])
 
     @property
     def is_thin(self) -> bool:
-        """Whether most of a tensor-core tile would be padding, and no hint asks for a size."""
+        """Says whether a tensor-core tile would be mostly padding, and no hint sets a size."""
         size, hints = self.problem.layout.size, self.hints
         is_small = min(size) <= _THIN_SIDE or size.m * size.n <= _SMALL_MATRIX
         return is_small and not any((hints.tile, hints.partition, hints.stage))
 
     def draft(self, kind: TileMatmulKind, *levels: Sequence[int]) -> MatmulBlueprint:
-        """A blueprint with this tile, partition and stage, but for the sizes that are hinted."""
+        """Builds a blueprint from a tile, partition and stage. Hinted sizes override them."""
         hinted = zip((self.hints.tile, self.hints.partition, self.hints.stage), levels, strict=True)
         tile, partition, stage = (obeying(wanted, [level])[0] for wanted, level in hinted)
         tiling = TilingScheme(tile=tile, partition=partition, stage=stage)
         return MatmulBlueprint(tiling=tiling, tile_matmul=kind, pipeline_depth=MIN_DEPTH)
 
     def complete(self, draft: MatmulBlueprint) -> Choice[MatmulBlueprint] | None:
-        """The best blueprint with the tiling and the kernel of `draft`, or None if none is legal.
+        """Returns the best legal blueprint with the tiling and kernel of `draft`, or None.
 
         `draft` has the least pipeline depth that its kernel allows.
         """
@@ -84,7 +84,7 @@ class Search:
         return Geometry(self.problem, self.device, blueprint, self.variant)
 
     def _balanced(self, geometry: Geometry) -> list[Geometry]:
-        """The geometry as it is, and with its last wave spread over the SMs that would be idle."""
+        """Lists the geometry, and versions that spread its last wave over the idle SMs."""
         if not geometry.backend.splits_tails or self.hints.splits or not geometry.tail_tiles:
             return [geometry]
         counts = range(2, min(geometry.resident_clusters // geometry.tail_tiles, _MAX_TAIL) + 1)
@@ -93,7 +93,7 @@ class Search:
         return [geometry, *(x for x in whole if is_legal(x.validate))]
 
     def _useful_splits(self, geometry: Geometry) -> list[int]:
-        """The splits that just fill the device once, or twice if once leaves too much idle."""
+        """Lists the split-K counts that fill the GPU once, or twice if once leaves much idle."""
         tiles, places = geometry.backend.occupancy
         fillings = {places // tiles, 2 * places // tiles if 4 * tiles > places else 1}
         return sorted({min(n, geometry.steps // _MIN_SPLIT_STEPS) for n in fillings} - {0, 1})

@@ -25,13 +25,13 @@ def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulB
         choices = units if units and is_f32_vector else choices + units
     if choices:
         return ranked(choices)[0].blueprint
-    # Validating this names the limit that the hints pass.
+    # No blueprint is legal. Return one whose validation error names the limit that the hints break.
     meant = cores if may_be_cores and (kind or not _hints_a_unit_tile(search)) else fma
     return replace(meant.least_demanding(search), splits=hints.splits or 1)
 
 
 def infer_variant(search: Search) -> MatmulBlueprint:
-    """`infer`, for an operation that runs a `Variant` of the tensor-core kernels."""
+    """Picks the blueprint of an operation that runs a `Variant` of the tensor-core kernels."""
     kind = search.hints.tile_matmul
     cores = _candidates(tensor_cores(search.device, kind))
     is_refused = kind is TileMatmulKind.REGISTER
@@ -59,7 +59,7 @@ def _candidates(kind: TileMatmulKind) -> Candidates[Search, MatmulBlueprint]:
 
 
 def _hints_a_unit_tile(search: Search) -> bool:
-    """Whether the hinted tile has so few rows that it cannot be meant for the best tensor cores."""
+    """Says whether the hinted tile has so few rows that it must be meant for FMAs, not wgmma."""
     rows = search.hints.tile and search.hints.tile[0]
     is_tall = tensor_cores(search.device) is not TileMatmulKind.MMA
     return bool(rows and rows <= MAX_UNIT_SIDE and is_tall)
