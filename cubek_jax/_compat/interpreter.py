@@ -8,10 +8,9 @@ from typing import Any
 from unittest import mock
 
 import jax
-import numpy as np
-from jax._src import callback, lib
+from jax._src import lib
 from jax._src.pallas.mosaic.interpret import thread_map
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 _INTERPRETER_THREADS = 8  # A cluster's six warpgroups and their launch wait, and one works.
@@ -31,25 +30,8 @@ def interpreting() -> Iterator[None]:
         enter(plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)))
         enter(jax.default_device(_interpreter_device()))
         enter(mock.patch.object(thread_map, "_run_jaxpr", run_warpgroup_apart))
-        if hasattr(shared_memory, "_to_int"):  # These only save time, so other versions go without.
-            with_numpy = functools.partial(_call_with_numpy, callback.io_callback_impl)
-            enter(mock.patch.object(callback, "io_callback_impl", with_numpy))
-            enter(mock.patch.object(shared_memory, "_to_int", _to_int))
         stack.callback(gpu_callbacks.reset_gpu_interpret_mode_state)
         yield
-
-
-def _call_with_numpy(usual: Any, *arrays: Any, **params: Any) -> Any:
-    """Passes NumPy arrays to the interpreter's callbacks. JAX's `device_put`s would dominate."""
-    function = params["callback"].callback_func
-    module = getattr(getattr(function, "func", function), "__module__", "")
-    if "mosaic_gpu.interpret" not in str(module):
-        return usual(*arrays, **params)
-    return [np.asarray(x) for x in params["callback"](*map(np.array, arrays))]
-
-
-def _to_int(x: Any) -> Any:
-    return x if isinstance(x, jax.core.Tracer) else int(x)
 
 
 @functools.cache

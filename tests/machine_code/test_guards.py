@@ -77,11 +77,9 @@ def test_a_selected_integer_keeps_its_sign():
 
 def test_kernels_select_only_through_the_guard():
     """Every file is searched but those named as plain JAX, so a kernel cannot move out of sight."""
-    package, plain = Path(ck.__file__).parent, "reference|primitive|shard|cases|snippets|flax|/api"
-    plain += (
-        "|_recognition|score_mod/|gather|block_table|visits|attention/(unfused|logits|definitions)"
-    )
-    plain += "|attention/(centring|whole_rows)|rounding"
+    package, plain = Path(ck.__file__).parent, "reference|primitive|shard|cases|/api"
+    plain += "|recognise/|score_mod/|_expr/(gather|tables)|block_table|ragged_dot/kernel|rounding"
+    plain += "|attention/(unfused|logits|definitions|derivatives/)"
     sources = {x.relative_to(package).as_posix(): x.read_text() for x in package.rglob("*.py")}
     for name, text in sources.items():
         assert not (re.search(plain, name) and re.search("plgpu|launch\\(", text)), name
@@ -90,7 +88,7 @@ def test_kernels_select_only_through_the_guard():
         for name, text in sources.items()
         if re.search(r"(lax\.select\w*|jnp\.(where|select))\(", text) and not re.search(plain, name)
     ]
-    assert selecting == ["tile_ops.py"]
+    assert selecting == ["selection.py"]
 
 
 def test_a_tile_whose_offsets_overflow_is_refused():

@@ -13,10 +13,7 @@ from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._ops.matmul.quantised import reference, selector
 from cubek_jax._ops.matmul.quantised.problem import QuantisedProblem
 from cubek_jax._runtime.define import bind, define
-from cubek_jax._runtime.derivatives import (
-    by_swapping,
-    inherited_by,
-)
+from cubek_jax._runtime.derivatives import by_swapping, inherited_by
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import summed_over_shards

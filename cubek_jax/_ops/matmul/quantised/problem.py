@@ -48,12 +48,8 @@ class QuantisedProblem(Problem):
         (x, weight, scale), out = self.signature.inputs, self.signature.output
         weight = "".join(c for c in scale if c not in weight) + weight
         inputs = "".join(c for c in x if c in weight + out), weight
-        return MatmulProblem(
-            operands=tuple(ArrayType(self.shape_of(x), self.operands[0].dtype) for x in inputs),
-            signature=Signature(inputs, out),
-            out_dtype=self.out_dtype,
-            precision=self.precision,
-        )
+        factors = ((axes, self.operands[0].dtype) for axes in inputs)
+        return MatmulProblem.of(self.sizes, self.precision, *factors, (out, self.out_dtype))
 
     @cached_property
     def scaled(self) -> MatmulProblem:
@@ -107,13 +103,9 @@ class QuantisedProblem(Problem):
         """Returns the matmul whose left operand is the weight's packed words, typed as floats."""
         depth, dtype = extent(self.summed, self.sizes), self.operands[0].dtype
         tokens = max(self.token_count, _LEAST_SIDE)
-        shapes = (depth, self.sizes["n"] // self.planes), (tokens, depth)
-        return MatmulProblem(
-            operands=tuple(ArrayType(shape, dtype) for shape in shapes),
-            signature=Signature(("kw", "tk"), "wt"),
-            out_dtype="float32",
-            precision=self.precision,
-        )
+        sizes = {"k": depth, "w": self.sizes["n"] // self.planes, "t": tokens}
+        arrays = ("kw", dtype), ("tk", dtype), ("wt", "float32")
+        return MatmulProblem.of(sizes, self.precision, *arrays)
 
     def why_no_kernel(self) -> str | None:
         return super().why_no_kernel() or self.widened.why_no_kernel()
