@@ -112,19 +112,17 @@ def shares_of_the_bound(name, dtype, seed=0):
     return {key: error / (2 * usual + one) for key, (error, usual, one) in found.items() if error}
 
 
-def limit(name, dtype, kind, result):
+def limit(name, dtype):
     """The exceptions that the manual lists. In each, a row's mean term comes from its output."""
     if name.startswith("attention") and dtype == "exact":
         # No coarser rounding hides the last bits, and an offset or the logsumexp may expose more.
         return 8 if name in EXPOSED else 2
-    # The output's 16 stored bits meet the product of both offsets.
-    corner = "attention, a bent score", "bf16", "saturated, with offsets", "tangent 0"
-    return 2 if (name, dtype, kind, result) == corner else 1
+    return 1
 
 
 def assert_within_the_bound(name, dtype):
     shares = shares_of_the_bound(name, dtype).items()
-    assert not {key: f"{x:.3g}" for key, x in shares if not x <= limit(name, dtype, *key)}
+    assert not {key: f"{x:.3g}" for key, x in shares if not x <= limit(name, dtype)}
 
 
 @pytest.mark.sampled

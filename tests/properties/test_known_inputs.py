@@ -256,3 +256,28 @@ def test_a_wide_norms_gradient_stores_no_f32_copy(norm, device):
     arrays = x, like(16384, dtype=F32), x
     report = ck.testing.compile_for(with_gradients(norm), *arrays, device=device)
     assert report.temporary_bytes < 5 * 2**20
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("shared_with", [None, "a sink", "another device"])
+def test_a_tangent_drops_the_common_part_of_whole_rows_only(shared_with):
+    """The keys' offset adds about 100 to each logit's tangent, and the values' multiplies that."""
+    q, k, v = (normal(1, 64, 2, 16, seed=seed) for seed in range(3))
+    q, k, v, tangents = q - q.mean(-1, keepdims=True), k + 100, v + 100, normal(3, *q.shape, seed=3)
+    ids, sinks = np.zeros((1, 64), np.int32), F32([-8, -8]) if shared_with == "a sink" else None
+
+    def derivatives(attention, q, k, v, tangents):
+        return jax.vmap(lambda dq: jax.jvp(lambda q: attention(q, k, v), [q], [dq])[1])(tangents)
+
+    with jax.enable_x64(True):
+        exact = functools.partial(derivatives, lambda *x: plain.attention(*x, sinks=sinks)[0])
+        want = np.asarray(exact(*map(wide, (q, k, v, tangents))))
+    if shared_with == "another device":
+        along_keys = jax.NamedSharding(jax.make_mesh((2,), "s"), jax.P(None, "s"))
+        k, v = jax.device_put((k, v), along_keys)
+    ours = functools.partial(ck.dot_product_attention, segment_ids=ids, sinks=sinks)
+    with ck.implementation("emulate"):
+        got = jax.jit(functools.partial(derivatives, ours))(q, k, v, tangents)
+    # In a shard the common part must stay, and it multiplies the error of the output's 16 bits.
+    stored = 300 * 100 * 2.0**-16 if shared_with == "another device" else 0
+    assert abs(wide(got) - want).max() <= 2.0**-7 * abs(want).max() + stored

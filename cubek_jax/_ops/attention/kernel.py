@@ -47,8 +47,12 @@ def _run(plan: Plan, problem: AttentionProblem, *operands: jax.Array) -> list[ja
         if part
     }
     results = {name: _result(geometry, name) for name in geometry.results}
-    written = geometry.backend.launch(plan.name, inputs.laid_out(geometry, given, wholes), results)
-    return finishing.results(geometry, given, written)
+
+    def launch(**more: jax.Array) -> Any:
+        arrays = inputs.laid_out(geometry, given | more, wholes)
+        return geometry.backend.launch(plan.name, arrays, results)
+
+    return finishing.results(geometry, given, launch)
 
 
 def _result(geometry: Geometry, name: str) -> jax.ShapeDtypeStruct:

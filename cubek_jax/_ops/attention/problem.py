@@ -150,6 +150,11 @@ class AttentionProblem(Problem):
         return 2 if self.splits_weights else self.parts
 
     @property
+    def may_shift_tangent(self) -> bool:
+        """Says whether the kernel can subtract a number from each row of the logits' tangent."""
+        return self.has("out") and not self.has("cotangent") and self.weight_parts > self.parts
+
+    @property
     def weight_dtype(self) -> str:
         """Returns the dtype that weights are rounded to before they split into `weight_parts`."""
         return "float32" if self.weight_parts > 1 else self.dtype

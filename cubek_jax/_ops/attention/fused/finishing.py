@@ -1,8 +1,12 @@
 """Turns what an attention kernel wrote into its primitive's results, with XLA."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from cubek_jax._expr.selection import select
 from cubek_jax._kernels.common.views import from_view
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.definitions import Named
@@ -14,13 +18,18 @@ from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, FORWARD
 from cubek_jax._ops.attention.problem import DIAGONALS
 from cubek_jax._runtime.frontend.arguments import broadcast
 
+type Launch = Callable[..., Named]  # It runs the kernel, and returns what that wrote.
 
-def results(geometry: Geometry, given: Named, written: Named) -> list[jax.Array]:
-    problem = geometry.problem
+_MOST_CANCELLED = 2.0**6  # Past this ratio, the output's 16 stored bits leave a tangent under 10.
+_ROUNDING_NOISE = 2.0**-18  # A whole row's weights sum to one within this.
+
+
+def results(geometry: Geometry, given: Named, launch: Launch) -> list[jax.Array]:
+    if geometry.spec.is_tangent:
+        return _tangents(geometry, given, launch)
+    problem, written = geometry.problem, launch()
     if geometry.spec is FORWARD:
         return _forward(geometry, given, written)
-    if geometry.spec.is_tangent:
-        return _tangents(geometry, given, written)
     if geometry.spec.adds_dq and problem.scale:
         written = {**written, "dq": written["dq"] * problem.scale}
     gradients = zip(geometry.results, problem.signature.outputs, problem.result_dtypes, strict=True)
@@ -68,17 +77,35 @@ def _forward(geometry: Geometry, given: Named, written: Named) -> list[jax.Array
     return [out, lse, row_max, log_row_sum, *remainders]
 
 
-def _tangents(geometry: Geometry, given: Named, written: Named) -> list[jax.Array]:
+def _tangents(geometry: Geometry, given: Named, launch: Launch) -> list[jax.Array]:
     problem, every = geometry.problem, geometry.accumulated["d_out"]
-    per_query = every.replace("e", "")
-    weighted = _in_axes(geometry, "d_out", written["d_out"], every).sum(0)
-    d_lse, rounded = (
-        _in_axes(geometry, x, written[x], per_query).sum(0) for x in geometry.spec.per_query
-    )
-    lost = broadcast(rounded, per_query, every, weighted.shape)
-    d_out = weighted / (1 - problem.dropout_rate) - lost * inputs.precise_output(
-        geometry, given, every
-    )
+    per_query, out = every.replace("e", ""), inputs.precise_output(geometry, given, every)
+
+    def per_element(x: jax.Array) -> jax.Array:
+        return broadcast(x, per_query, every, out.shape)
+
+    def finished(written: Named) -> tuple[jax.Array, jax.Array]:
+        weighted = _in_axes(geometry, "d_out", written["d_out"], every).sum(0)
+        d_lse, rounded = (
+            _in_axes(geometry, x, written[x], per_query).sum(0) for x in geometry.spec.per_query
+        )
+        return weighted / (1 - problem.dropout_rate) - per_element(rounded) * out, d_lse
+
+    d_out, d_lse = finished(launch())
+    if problem.may_shift_tangent:
+        # `d_lse` multiplies the stored output's error. Subtracting it from the logits' tangent
+        # avoids that, and changes nothing else in a row that has all of its weight in this call.
+        common, largest = (abs(x).max(every.index("e")) for x in (per_element(d_lse) * out, d_out))
+        cancels = common > _MOST_CANCELLED * largest
+
+        def again(d_out: jax.Array) -> jax.Array:
+            shifted, left = finished(launch(shift=d_lse))
+            if problem.has("sinks") and problem.out_dtype == problem.dtype:  # A shard's is f32.
+                shifted, left = shifted + per_element(left) * out, 0 * left  # The sink had that.
+            is_whole = abs(left) <= _ROUNDING_NOISE * abs(d_lse)
+            return select(per_element(cancels & is_whole), shifted, d_out)
+
+        d_out = lax.cond(cancels.any(), again, lambda x: x, d_out)
     pairs = zip((d_out, d_lse), (every, per_query), problem.signature.outputs, strict=True)
     summed = (jnp.einsum(f"{own}->{axes}", x) for x, own, axes in pairs)
     return [x.astype(dtype) for x, dtype in zip(summed, problem.result_dtypes, strict=True)]

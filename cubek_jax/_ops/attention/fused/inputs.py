@@ -84,9 +84,11 @@ def _statistics(geometry: Geometry, given: Named) -> jax.Array:
     problem, array = geometry.problem, geometry.operands["statistics"]
     roles = filter(problem.has, ("cotangent", "out", "remainder", "lse_cotangent", "row_max"))
     axes = "".join(dict.fromkeys("".join(map(problem.axes, roles)).replace("e", "")))
+    if problem.may_shift_tangent:
+        axes = geometry.accumulated["d_out"].replace("e", "")
     wide = functools.partial(widened, geometry, given, axes=axes)
     row_max = wide("row_max")
-    delta = jnp.zeros_like(row_max)
+    delta = given.get("shift", jnp.zeros_like(row_max))
     if not geometry.spec.is_tangent:  # D = rowsum(dO * O) - dL
         delta = (wide("cotangent") * precise_output(geometry, given, axes)).sum(-1)
         delta -= wide("lse_cotangent")

@@ -44,6 +44,8 @@ def _step(consumer: Consumer, block: Block, totals: Tiles) -> Tiles:
     changes = [slope(x, "product") for x in changes]
     for name in (x.removeprefix("d_") for x in problem.per_logit if x.startswith("d_")):
         changes.append(slope(tile.read(f"d_{name}").astype(jnp.float32), name))
+    if problem.may_shift_tangent:
+        changes.append(-tile.read("delta"))
     weighted = functools.reduce(lax.add, changes) * p if changes else None
     weighted, weights = tile.mask((weighted, p if "d_value" in operands else None), 0)
     pairs, totals = [], dict(totals)

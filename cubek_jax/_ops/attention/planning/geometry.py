@@ -33,7 +33,7 @@ class Geometry(Tiles):
             arrays[role] = Array(view, tuple(map(self.extent, view)), problem.operand(role).dtype)
         if self.spec is not FORWARD:
             roles = filter(problem.has, ("cotangent", "lse_cotangent", "out", "row_max"))
-            axes = "".join(map(problem.axes, roles))
+            axes = "".join([*map(problem.axes, roles), *self.stack * problem.may_shift_tangent])
             arrays["statistics"] = self._vectors((*self.stacked(axes), FIELD, "t"), "float32")
         if self.has_table:
             masks = filter(problem.has, ("keep", "query_segments", "key_segments", *BAND))
