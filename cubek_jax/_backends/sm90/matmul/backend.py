@@ -250,11 +250,10 @@ class WgmmaMatmul(MatmulBackend):
         geometry, in_place = self.geometry, self.blueprint.in_place
         takes_turns = geometry.waves > 1 and geometry.consumers == 1
         copies = self._could_store_unaligned or any(map(self._could_convert, (0, 1)))
-        # So short a loop is unrolled, and a large tile then spills beside the unaligned store.
-        is_large = math.prod(geometry.warpgroup_tile) >= _LARGE_TILE
-        copies &= not (
-            self._could_store_unaligned and is_large and geometry.steps <= _UNROLLED_STEPS
-        )
+        # The unaligned store spills with two results, or with a large tile in an unrolled loop.
+        spills = math.prod(geometry.warpgroup_tile) >= _LARGE_TILE
+        spills = (spills and geometry.steps <= _UNROLLED_STEPS) or len(geometry.problem.results) > 1
+        copies &= not (self._could_store_unaligned and spills)
         flags = sorted(itertools.product({False, takes_turns}, {in_place, in_place or copies}))
         return [replace(self.blueprint, ping_pong=x, in_place=y) for x, y in flags[1:]]
 
