@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import operator
 from collections.abc import Callable, Collection
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
@@ -12,19 +12,14 @@ from cubek_jax._core.ranking import Survey, listener
 from cubek_jax.errors import InvalidBlueprintError
 
 
-def refuse(field: str, value: object, limit: str) -> NoReturn:
-    listener.get(Survey()).refusals.append(message := f"{field}={value!r}: {limit}")
-    raise InvalidBlueprintError(message)
-
-
 def require(holds: bool, field: str, value: object, limit: str) -> None:
     if not holds:
-        refuse(field, value, limit)
+        listener.get(Survey()).refusals.append(message := f"{field}={value!r}: {limit}")
+        raise InvalidBlueprintError(message)
 
 
 def require_one_of(field: str, value: object, allowed: Collection[object]) -> None:
-    if value not in allowed:
-        refuse(field, value, f"it must be one of {', '.join(map(repr, allowed))}")
+    require(value in allowed, field, value, f"it must be one of {', '.join(map(repr, allowed))}")
 
 
 def is_legal(validate: Callable[..., object], *arguments: Any) -> bool:
@@ -60,16 +55,7 @@ class Checked:
 
 def counts(field: str, value: Any, axes: str, *, optional: bool = False) -> tuple[Any, ...]:
     """Checks that `value` has one positive int (or None, if `optional`) for each of `axes`."""
-    if isinstance(value, tuple | list) and len(value) == len(axes):
-        parts = [
-            part and operator.index(part)
-            for part in value
-            if is_count(part) or (optional and part is None)
-        ]
-        if len(parts) == len(axes):
-            return tuple(parts)
-    refuse(
-        field,
-        value,
-        f"it must be ({', '.join(axes)}), each a positive integer{' or None' * optional}",
-    )
+    limit = f"it must be ({', '.join(axes)}), each a positive integer{' or None' * optional}"
+    require(isinstance(value, tuple | list) and len(value) == len(axes), field, value, limit)
+    require(all(is_count(x) or (optional and x is None) for x in value), field, value, limit)
+    return tuple(x and operator.index(x) for x in value)
