@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from cubek_jax._arch import Device
 from cubek_jax._core import holding, is_legal
@@ -13,12 +13,8 @@ from cubek_jax._runtime.tuning_keys import Timing, tile_kind
 _COUNTS = "splits", "loads", "pipeline_depth"
 
 
-class Candidates(NamedTuple):
-    estimated: list[Timing]  # The selector's choice is first, and the rest are fastest first.
-    refusals: list[str]
-
-
-def candidates(call: Call, device: Device) -> Candidates:
+def candidates(call: Call, device: Device) -> tuple[list[Timing], list[str]]:
+    """Returns the selector's choice and then the rest, fastest first, and any refusals."""
     selector, problem = call.operation.selector, call.plan.problem
     hints = call.strategy.hints or call.operation.hints_type()
     with holding(listener, Survey()) as heard:
@@ -30,7 +26,7 @@ def candidates(call: Call, device: Device) -> Candidates:
     alike = [each for each in legal if tile_kind(each) == tile_kind(choice)]
     first, *rest = (Timing(x, selector.estimate(problem, device, x)) for x in (choice, *alike))
     rest.sort(key=lambda timing: timing.seconds)
-    return Candidates([first, *rest], list(dict.fromkeys(heard.refusals)))
+    return [first, *rest], list(dict.fromkeys(heard.refusals))
 
 
 def _neighbours(blueprint: Any) -> Iterator[Any]:

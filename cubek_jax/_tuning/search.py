@@ -85,11 +85,9 @@ class Search:
                 return
             try:
                 timings = self._time(call, now + (end - now) / (len(calls) - started))
-            except memory.TooLargeError as error:
-                _warn(f"{call.plan.op} of {call.plan.problem} is skipped: {error}")
-                continue
             except Exception as error:  # What has been tuned is worth keeping.
-                _warn(f"{call.plan.op} of {call.plan.problem} is left untuned: {error}")
+                fate = "skipped" if isinstance(error, memory.TooLargeError) else "left untuned"
+                _warn(f"{call.plan.op} of {call.plan.problem} is {fate}: {error}")
                 continue
             faster = (each for each in timings if each.seconds * _NOISE < timings[0].seconds)
             winner = min(faster, key=lambda each: each.seconds, default=timings[0])
@@ -111,7 +109,7 @@ class Search:
             # Any further result is rounding error, which differs between blueprints.
             return jax.tree.leaves(results)[: len(problem.tuned_as.results)], seconds
 
-        usual, *others = (x.blueprint for x in candidates(call, self.device).estimated)
+        usual, *others = (x.blueprint for x in candidates(call, self.device)[0])
         expected, seconds = run(usual)
         timings = [Timing(usual, seconds())]
         for blueprint in others[: MAX_CANDIDATES - 1]:

@@ -43,7 +43,7 @@ def test_other_candidates_give_right_values(prefix, request):
     arguments = jax.eval_shape(case.ours, *case.inputs), *case.inputs
     calls = [x for x in _explain.calls_of(function, arguments, Target()) if x.plan.blueprint]
     random, count = np.random.default_rng(0), request.config.getoption("--candidates")
-    others = [[x.blueprint for x in candidates(call, H100).estimated[1:]] for call in calls]
+    others = [[x.blueprint for x in candidates(call, H100)[0][1:]] for call in calls]
     picks = [[each[n] for n in random.permutation(len(each))[:count]] for each in others]
     assert any(picks)
     for blueprints in itertools.zip_longest(*picks):
