@@ -1,10 +1,9 @@
 """This module derives a norm kernel's tile, grid and register use from its blueprint."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
-from cubek_jax._arch import ThreadTile
 from cubek_jax._core import ITEMSIZE, extent
 from cubek_jax._kernels.rows.blueprint import ReduceBlueprint
 from cubek_jax._kernels.rows.geometry import Pass
@@ -15,29 +14,16 @@ class _WholeRows(Pass):
     reads_flat_rows = False  # A weight's gradient needs each column in one thread.
 
 
-@dataclass(frozen=True)
 class Geometry:
     """Derives a kernel's sizes. In a gradient, `splits` blocks each sum the weights' gradients."""
 
-    problem: NormProblem
-    blueprint: ReduceBlueprint
-
-    @cached_property
-    def each(self) -> Pass:
-        return _WholeRows(self.problem.rows, replace(self.blueprint, splits=1))
-
-    @property
-    def tile(self) -> ThreadTile:
-        return self.each.tile
-
-    @property
-    def inputs(self) -> int:
-        return 1 + self.problem.is_gradient
-
-    @property
-    def thread_elements(self) -> int:
-        """Counts the elements that each thread handles over a whole row."""
-        return self.each.tiles * self.tile.thread_elements
+    def __init__(self, problem: NormProblem, blueprint: ReduceBlueprint) -> None:
+        self.problem, self.blueprint = problem, blueprint
+        self.each = _WholeRows(problem.rows, replace(blueprint, splits=1))
+        self.tile = self.each.tile
+        self.inputs = 1 + problem.is_gradient
+        # Each thread handles this many elements over a whole row.
+        self.thread_elements = self.each.tiles * self.tile.thread_elements
 
     @property
     def held_registers(self) -> float:

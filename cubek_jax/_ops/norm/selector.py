@@ -75,4 +75,4 @@ def _with_splits(geometry: Geometry, device: Device) -> Geometry:
     busy = device.sm_count * ceil_div(_BYTES_IN_FLIGHT, nbytes)
     blocks = min(busy, cost.resident_blocks(device, registers(geometry))) // geometry.grid[0]
     splits = max(1, min(blocks, geometry.tile.whole_tiles[0]))
-    return replace(geometry, blueprint=replace(geometry.blueprint, splits=splits))
+    return Geometry(geometry.problem, replace(geometry.blueprint, splits=splits))

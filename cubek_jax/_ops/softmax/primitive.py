@@ -122,7 +122,6 @@ _TANGENT = dataclasses.replace(
     _SOFTMAX,
     name="softmax_derivative",
     problem_type=SoftmaxTangentProblem,
-    reference=reference.tangent_reference,
     per_shard=_tangent_per_shard,
 )
 softmax_p: Primitive = define(_SOFTMAX, jvp=_jvp)

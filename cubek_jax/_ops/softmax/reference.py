@@ -14,14 +14,11 @@ from cubek_jax._runtime.rounding import rounded
 def reference(problem: SoftmaxProblem, *operands: jax.Array) -> jax.Array:
     x, scale, *_ = widened(problem, operands)
     keep = visible(problem, operands)
-    result = _normalised(problem, jnp.where(keep, x * scale, -jnp.inf), is_log=problem.is_log)
+    logits = jnp.where(keep, x * scale, -jnp.inf)
+    if isinstance(problem, SoftmaxTangentProblem):
+        return apply_jacobian(problem, _normalised(problem, logits, is_log=False), operands)
+    result = _normalised(problem, logits, is_log=problem.is_log)
     return jnp.where(keep, result, -jnp.inf if problem.is_log else 0).astype(problem.out_dtype)
-
-
-def tangent_reference(problem: SoftmaxTangentProblem, *operands: jax.Array) -> jax.Array:
-    x, scale, _ = widened(problem, operands)
-    logits = jnp.where(visible(problem, operands), x * scale, -jnp.inf)
-    return apply_jacobian(problem, _normalised(problem, logits, is_log=False), operands)
 
 
 def apply_jacobian(
