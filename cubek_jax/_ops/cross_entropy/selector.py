@@ -9,9 +9,9 @@ from cubek_jax._ops.backends import tensor_cores
 from cubek_jax._ops.cross_entropy.problem import CHUNK, VOCABULARY, CrossEntropyProblem
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
-from cubek_jax._ops.matmul.tiled import search
 from cubek_jax._ops.matmul.tiled import selector as matmul
 from cubek_jax._ops.matmul.tiled.geometry import Geometry, Variant
+from cubek_jax._ops.matmul.tiled.search import Search
 
 
 def _validate_rows(geometry: Geometry) -> None:
@@ -53,7 +53,7 @@ def is_fused(problem: CrossEntropyProblem, kind: TileMatmulKind | None) -> bool:
 def infer(problem: CrossEntropyProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
     if not is_fused(problem, hints.tile_matmul):
         return infer_for_logits(first_matmul(problem), device, hints)
-    return matmul.infer_variant(search.Search(whole_product(problem), device, hints, _VARIANT))
+    return matmul.infer_variant(Search(whole_product(problem), device, hints, _VARIANT))
 
 
 def infer_for_logits(product: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
@@ -79,7 +79,7 @@ def validate(problem: CrossEntropyProblem, device: Device, blueprint: MatmulBlue
 
 def estimate(problem: CrossEntropyProblem, device: Device, blueprint: MatmulBlueprint) -> float:
     if is_fused(problem, blueprint.tile_matmul):
-        return search.estimate(geometry_of(problem, device, blueprint))
+        return geometry_of(problem, device, blueprint).estimate()
     first = first_matmul(problem)  # The others are taken to last as long.
     chunk = matmul.estimate(first, device, blueprint) * (1 + len(problem.wrt))
     chunk += cost.copy_seconds(device, first.operands[1].nbytes) * max(len(problem.wrt), 1)

@@ -3,8 +3,8 @@
 from cubek_jax._arch import Device, cost
 from cubek_jax._ops.gated_linear.problem import GatedProblem
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
-from cubek_jax._ops.matmul.tiled import search
 from cubek_jax._ops.matmul.tiled.geometry import Geometry, Variant
+from cubek_jax._ops.matmul.tiled.search import Search
 from cubek_jax._ops.matmul.tiled.selector import infer_variant
 
 _VARIANT = Variant(name="gated_linear", is_gated=True)
@@ -15,7 +15,7 @@ def geometry_of(problem: GatedProblem, device: Device, blueprint: MatmulBlueprin
 
 
 def infer(problem: GatedProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
-    return infer_variant(search.Search(problem.matmul, device, hints, _VARIANT))
+    return infer_variant(Search(problem.matmul, device, hints, _VARIANT))
 
 
 def validate(problem: GatedProblem, device: Device, blueprint: MatmulBlueprint) -> None:
@@ -27,4 +27,4 @@ def estimate(problem: GatedProblem, device: Device, blueprint: MatmulBlueprint) 
     copies = sum(x != axes for x in problem.signature.inputs[1:])
     copies += geometry.arrays[geometry.sides[2]] in geometry.copied
     copying = copies * cost.copy_seconds(device, problem.operands[1].nbytes)
-    return search.estimate(geometry) + copying
+    return geometry.estimate() + copying

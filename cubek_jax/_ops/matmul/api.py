@@ -140,11 +140,10 @@ def linear(
     result = jax.eval_shape(finish, product)
     if scale is not None:
         wide = accumulator_dtype(product.dtype) if biases or activation else product.dtype
-        total = quantised.multiply(x, weight, scale, wide, precision, strategy, spec_of(product))
+        product = product.update(dtype=wide)
+        total = quantised.multiply(x, weight, scale, product, precision, strategy)
         with jax.numpy_dtype_promotion("standard"):
-            return finish(conform(total, product.update(dtype=wide), out_sharding)).astype(
-                result.dtype
-            )
+            return finish(conform(total, product, out_sharding)).astype(result.dtype)
     x, weight, signature = _as_matmul(x, weight, product)
     if not (biases or activation) or not _can_fuse(x, product, result):
         total = contract(x, weight, signature, product.dtype, precision, strategy, spec_of(product))

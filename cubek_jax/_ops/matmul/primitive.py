@@ -13,7 +13,7 @@ from jax.interpreters import ad
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul import reference
 from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
-from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem, product_signature
+from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem
 from cubek_jax._ops.matmul.tiled import selector
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import bilinear_jvp, by_swapping, product_rule
@@ -28,7 +28,7 @@ def _linear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any
     # The slope of relu shows in its result. The others need their argument.
     is_fused = activation in (None, "relu")
     z = bind(primitive, *primals, **params | ({} if is_fused else {"epilogue": BiasActivation()}))
-    wide, product = accumulator_dtype(z.dtype), product_signature(signature)
+    wide, product = accumulator_dtype(z.dtype), _LINEAR.problem(primals, **params).product
     product_params = {name: params[name] for name in ("precision", "strategy", "placement")}
     product_params |= {"signature": product, "out_dtype": params["product_dtype"]}
     products = product_rule(matmul_p, primals[:2], tangents[:2], **product_params)
@@ -76,7 +76,6 @@ _MATMUL = Operation(
     per_shard=_per_shard,
     is_dot=True,
 )
+_LINEAR = dataclasses.replace(_MATMUL, name="linear", problem_type=LinearProblem)
 matmul_p = define(_MATMUL, jvp=bilinear_jvp, transpose=by_swapping())
-linear_p = define(
-    dataclasses.replace(_MATMUL, name="linear", problem_type=LinearProblem), jvp=_linear_jvp
-)
+linear_p = define(_LINEAR, jvp=_linear_jvp)

@@ -42,7 +42,9 @@ class MatmulProblem(Problem):
 
     @cached_property
     def product(self) -> Signature:
-        return product_signature(self.signature)
+        """Drops the epilogue's operands, and the axes that only they have."""
+        a, b = self.signature.inputs[:2]
+        return Signature((a, b), "".join(c for c in self.signature.output if c in a + b))
 
     @cached_property
     def layout(self) -> MatmulLayout:
@@ -80,9 +82,3 @@ class LinearProblem(MatmulProblem):
     """Describes `linear`. A bias may widen the result's dtype, but not the gradients of A and B."""
 
     product_dtype: str
-
-
-def product_signature(signature: Signature) -> Signature:
-    """Drops the epilogue's operands, and the axes that only they have."""
-    a, b = signature.inputs[:2]
-    return Signature((a, b), "".join(c for c in signature.output if c in a + b))

@@ -4,8 +4,8 @@ from cubek_jax._arch import Device
 from cubek_jax._core import TileMatmulKind, extent, require
 from cubek_jax._ops.backends import tensor_cores
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
-from cubek_jax._ops.matmul.tiled import search
 from cubek_jax._ops.matmul.tiled.geometry import Geometry, Variant
+from cubek_jax._ops.matmul.tiled.search import Search
 from cubek_jax._ops.matmul.tiled.selector import infer_variant
 from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
 
@@ -18,7 +18,7 @@ def infer(problem: RaggedProblem, device: Device, hints: MatmulHints) -> MatmulB
     transposes = problem.sums_rows and problem.matmul.numerics.operands[0] == "float32"
     transposes &= tensor_cores(device, hints.tile_matmul) is TileMatmulKind.WGMMA
     variant = _variant(problem)
-    return infer_variant(search.Search(problem.matmul, device, hints, variant, transposes))
+    return infer_variant(Search(problem.matmul, device, hints, variant, transposes))
 
 
 def validate(problem: RaggedProblem, device: Device, blueprint: MatmulBlueprint) -> None:
@@ -27,7 +27,7 @@ def validate(problem: RaggedProblem, device: Device, blueprint: MatmulBlueprint)
 
 def estimate(problem: RaggedProblem, device: Device, blueprint: MatmulBlueprint) -> float:
     examples = extent(problem.mapped, problem.sizes)
-    return search.estimate(geometry_of(problem, device, blueprint)) * examples
+    return geometry_of(problem, device, blueprint).estimate() * examples
 
 
 def _variant(problem: RaggedProblem) -> Variant:

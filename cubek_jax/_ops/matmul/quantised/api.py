@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import Signature, letters
@@ -42,13 +41,7 @@ def checked_scale(x: jax.Array, weight: jax.Array, scale: Any) -> jax.Array:
 
 
 def multiply(
-    x: jax.Array,
-    weight: jax.Array,
-    scale: jax.Array,
-    dtype: Any,
-    precision: Any,
-    strategy: Any,
-    result_spec: Any,
+    x: jax.Array, weight: jax.Array, scale: jax.Array, result: Any, precision: Any, strategy: Any
 ) -> jax.Array:
     rows, summed = letters(x.ndim - 1, avoid=GROUPS + "kn"), "k"
     if scale.ndim == 2:
@@ -62,10 +55,10 @@ def multiply(
         signature=Signature(
             (rows + summed, summed + "n", ("", "n", GROUPS + "n")[scale.ndim]), rows + "n"
         ),
-        out_dtype=jnp.dtype(dtype),
+        out_dtype=result.dtype,
         strategy=strategy,
         precision=resolve_precision(precision),
-        result_spec=result_spec,
+        result_spec=spec_of(result),
     )
 
 

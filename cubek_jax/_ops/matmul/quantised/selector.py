@@ -10,9 +10,9 @@ from cubek_jax._arch import Device, cost
 from cubek_jax._core import Choice, is_legal, ranked, require
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.quantised.problem import GROUPS, QuantisedProblem
-from cubek_jax._ops.matmul.tiled import search
 from cubek_jax._ops.matmul.tiled import selector as matmul
 from cubek_jax._ops.matmul.tiled.geometry import Geometry, Variant
+from cubek_jax._ops.matmul.tiled.search import Search
 
 _FEW_TOKENS = 64  # Up to this many tokens, the weight is never widened, whatever the estimates.
 
@@ -45,7 +45,7 @@ def always_unpacks(problem: QuantisedProblem) -> bool:
 def infer(problem: QuantisedProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
     blueprints = [replace(matmul.infer(problem.scaled, device, hints), in_place=False)]
     if not problem.why_not_packed:
-        packed = search.Search(problem.packed, device, hints, _variant(problem), in_place=True)
+        packed = Search(problem.packed, device, hints, _variant(problem), in_place=True)
         blueprints.append(matmul.infer_variant(packed))
     legal = [x for x in blueprints if is_legal(validate, problem, device, x)]
     if legal and legal[-1].in_place and always_unpacks(problem):
@@ -63,7 +63,7 @@ def validate(problem: QuantisedProblem, device: Device, blueprint: MatmulBluepri
 
 def estimate(problem: QuantisedProblem, device: Device, blueprint: MatmulBlueprint) -> float:
     if blueprint.in_place:  # XLA then puts the planes side by side.
-        seconds = search.estimate(geometry_of(problem, device, blueprint))
+        seconds = geometry_of(problem, device, blueprint).estimate()
         return seconds + cost.copy_seconds(device, 2 * problem.result.nbytes * blueprint.splits)
     widening = cost.copy_seconds(device, problem.widened.operands[1].nbytes * 3 // 4)
     return matmul.estimate(problem.scaled, device, blueprint) + widening

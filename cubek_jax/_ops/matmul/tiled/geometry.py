@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from cubek_jax._arch import VECTOR_BYTES, Device, shared_memory_bytes
+from cubek_jax._arch import VECTOR_BYTES, Device, cost, shared_memory_bytes
 from cubek_jax._core import (
     FLOATS,
     FP8,
@@ -42,7 +42,7 @@ class Variant:
     row_groups: int = 0  # Each group of the result's rows has a right operand of its own.
     summed_groups: int = 0  # Each group along the contracted axis has a result of its own.
     planes: int = 0  # Each 16-bit word of the left operand holds this many quantised weights.
-    validate: Callable[[Any], None] | None = None  # It checks the operation's own limits.
+    validate: Callable[[Any], None] = lambda geometry: None  # It checks the operation's limits.
 
     @property
     def products(self) -> int:
@@ -84,8 +84,7 @@ class Geometry:
             if not self.variant.planes:
                 require(blueprint.splits == 1, "splits", blueprint.splits, limit)
         self.backend.validate()
-        if self.variant.validate:
-            self.variant.validate(self)
+        self.variant.validate(self)
 
     def validate_grid(self, blocks: int, steps_in_a_row: int) -> None:
         block, splits = self.tiling.block, self.blueprint.splits
@@ -93,6 +92,11 @@ class Geometry:
         require(splits <= self.steps, "splits", splits, limit)
         limit = f"a block of {block} cuts this problem into more than {MAX_EXTENT} pieces"
         require(max(blocks, steps_in_a_row) <= MAX_EXTENT, "tile", tuple(self.tiling.tile), limit)
+
+    def estimate(self) -> float:
+        """Estimates the seconds of the kernel, and of the copies that XLA makes around it."""
+        copies = sum(cost.copy_seconds(self.device, self.nbytes(x)) for x in self.copied)
+        return self.backend.seconds() + copies
 
     def shared_memory_bytes(self, depth: int) -> int:
         """Returns the bytes of shared memory that a block allocates at this pipeline depth."""

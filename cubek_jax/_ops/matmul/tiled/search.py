@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from cubek_jax._arch import Device, cost
+from cubek_jax._arch import Device
 from cubek_jax._core import Choice, TileMatmulKind, TileSize, TilingScheme, is_legal, ranked
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
@@ -17,12 +17,6 @@ MAX_UNIT_SIDE = 16  # No side of an FMA thread's tile is longer.
 _THIN_SIDE, _SMALL_MATRIX = 16, 32 * 32
 _MIN_SPLIT_STEPS = 2
 _MAX_TAIL = 4  # One block reads back every part of a tile.
-
-
-def estimate(geometry: Geometry) -> float:
-    """Estimates the seconds of the kernel, and of the copies that XLA makes around it."""
-    copies = sum(cost.copy_seconds(geometry.device, geometry.nbytes(x)) for x in geometry.copied)
-    return geometry.backend.seconds() + copies
 
 
 def obeying(wanted: Hint, candidates: Iterable[Sequence[int]]) -> list[TileSize]:
@@ -109,4 +103,4 @@ class Search:
             blueprint.ping_pong,
             *geometry.backend.complexity,
         )
-        return Choice(blueprint, estimate(geometry), complexity)
+        return Choice(blueprint, geometry.estimate(), complexity)

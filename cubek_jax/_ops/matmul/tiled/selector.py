@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from cubek_jax._arch import Device
 from cubek_jax._core import TileMatmulKind, ranked
-from cubek_jax._ops.backends import Candidates, backend_of, tensor_cores
+from cubek_jax._ops.backends import backend_of, tensor_cores
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.problem import MatmulProblem
-from cubek_jax._ops.matmul.tiled import search as searching
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._ops.matmul.tiled.search import MAX_UNIT_SIDE, Search
 
 
 def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
     search, kind = Search(problem, device, hints), hints.tile_matmul
-    cores, fma = _candidates(tensor_cores(device, kind)), _candidates(TileMatmulKind.REGISTER)
+    cores = backend_of(tensor_cores(device, kind)).matmul_candidates
+    fma = backend_of(TileMatmulKind.REGISTER).matmul_candidates
     is_wanted = kind not in (None, TileMatmulKind.REGISTER)
     may_be_cores = is_wanted or (not kind and problem.numerics.allows_tensor_cores)
     # XLA multiplies an f32 vector exactly at any precision, and TF32 would not be faster.
@@ -33,7 +33,7 @@ def infer(problem: MatmulProblem, device: Device, hints: MatmulHints) -> MatmulB
 def infer_variant(search: Search) -> MatmulBlueprint:
     """Picks the blueprint of an operation that runs a `Variant` of the tensor-core kernels."""
     kind = search.hints.tile_matmul
-    cores = _candidates(tensor_cores(search.device, kind))
+    cores = backend_of(tensor_cores(search.device, kind)).matmul_candidates
     is_refused = kind is TileMatmulKind.REGISTER
     if not is_refused and (choices := cores.choices(search)):
         return ranked(choices)[0].blueprint
@@ -51,11 +51,7 @@ def validate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint)
 
 
 def estimate(problem: MatmulProblem, device: Device, blueprint: MatmulBlueprint) -> float:
-    return searching.estimate(Geometry(problem, device, blueprint))
-
-
-def _candidates(kind: TileMatmulKind) -> Candidates[Search, MatmulBlueprint]:
-    return backend_of(kind).matmul_candidates
+    return Geometry(problem, device, blueprint).estimate()
 
 
 def _hints_a_unit_tile(search: Search) -> bool:
