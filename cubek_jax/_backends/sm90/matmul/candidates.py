@@ -1,8 +1,8 @@
 """Lists a matmul's blueprints on wgmma: the best tile for each arrangement of warpgroups."""
 
+import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from cubek_jax._arch import WGMMA
 from cubek_jax._core import (
@@ -29,10 +29,8 @@ def choices(search: Search) -> list[Choice[MatmulBlueprint]]:
     # Shorter steps are tried only if the hints leave no room for longer ones.
     for k_tiles in reversed(up_to(_K_TILES, size.k / _tile(search, 0).k)):
         partitions = obeying(hints.partition, [(count, 1, k_tiles) for count in m_tiles])
-        arrangements = (
-            _Arrangement(search, *each) for each in itertools.product(partitions, stages)
-        )
-        if found := [choice for each in arrangements if (choice := each.best())]:
+        best = (_best(search, *each) for each in itertools.product(partitions, stages))
+        if found := list(filter(None, best)):
             return found
     return []
 
@@ -41,46 +39,33 @@ def least_demanding(search: Search) -> MatmulBlueprint:
     return search.draft(TileMatmulKind.WGMMA, _tile(search, _TILE_WIDTHS[0]), (1, 1, 1), (1, 1, 1))
 
 
-@dataclass
-class _Arrangement:
+def _best(search: Search, partition: TileSize, stage: TileSize) -> Choice[MatmulBlueprint] | None:
     """Finds the best tile for one partition and stage."""
+    size, wanted = search.problem.layout.size, search.hints.tile or OPEN
 
-    search: Search
-    partition: TileSize
-    stage: TileSize
-    tried: dict[tuple[int, ...], Choice[MatmulBlueprint] | None] = field(default_factory=dict)
+    @functools.cache
+    def choice(*tile: int) -> Choice[MatmulBlueprint] | None:
+        return search.complete(search.draft(TileMatmulKind.WGMMA, tile, partition, stage))
 
-    def best(self) -> Choice[MatmulBlueprint] | None:
-        wanted = self.search.hints.tile or OPEN
-        tile = find_instruction_size(
-            self.search.problem.layout.size,
-            wanted,
-            lambda m, n, k: self._choice(m, n, k) is not None,
-            lambda: self._every_legal_tile(wanted[1]),
-            ladder=self._ladder,
-        )
-        return self._choice(*tile) if tile else None
-
-    def _ladder(self, size: TileSize) -> list[TileSize]:
-        needed = size.n / (self.partition.n * self.stage.n)
+    def ladder(size: TileSize) -> list[TileSize]:
+        needed = size.n / (partition.n * stage.n)
         # A narrow tile of an operand that is contiguous along n narrows both operands' rows.
         widths = up_to(_TILE_WIDTHS, max(needed, WGMMA.m))
         # Narrow tiles are slow, and serve only to give idle SMs something to do.
-        if size.m * size.n > _TILE_WIDTHS[-1] * WGMMA.m * self.search.device.sm_count:
+        if size.m * size.n > _TILE_WIDTHS[-1] * WGMMA.m * search.device.sm_count:
             widths = [n for n in widths if n >= WGMMA.m] or widths[-1:]
-        legal = filter(None, (self._choice(*_tile(self.search, n)) for n in widths))
-        return [choice.blueprint.tiling.tile for choice in ranked(legal)]
+        legal = filter(None, (choice(*_tile(search, n)) for n in widths))
+        return [each.blueprint.tiling.tile for each in ranked(legal)]
 
-    def _every_legal_tile(self, width: int | None) -> Iterator[TileSize]:
-        for n in [width] if width else range(WGMMA.n_step, WGMMA.max_n + 1, WGMMA.n_step):
-            if self._choice(*(tile := _tile(self.search, n))):
+    def every_legal_tile() -> Iterator[TileSize]:
+        for n in [wanted[1]] if wanted[1] else range(WGMMA.n_step, WGMMA.max_n + 1, WGMMA.n_step):
+            if choice(*(tile := _tile(search, n))):
                 yield tile
 
-    def _choice(self, *tile: int) -> Choice[MatmulBlueprint] | None:
-        if tile not in self.tried:
-            draft = self.search.draft(TileMatmulKind.WGMMA, tile, self.partition, self.stage)
-            self.tried[tile] = self.search.complete(draft)
-        return self.tried[tile]
+    tile = find_instruction_size(
+        size, wanted, lambda m, n, k: choice(m, n, k) is not None, every_legal_tile, ladder=ladder
+    )
+    return choice(*tile) if tile else None
 
 
 def _tile(search: Search, n: int) -> TileSize:
