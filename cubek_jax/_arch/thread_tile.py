@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from cubek_jax._arch.device import VECTOR_BYTES, WARP_THREADS, WARPGROUP_WARPS
 from cubek_jax._core import MAX_EXTENT, ceil_div, require, round_up
@@ -103,17 +103,13 @@ class ThreadTileBuilder:
     """Hands lanes, warps and loads to axes. Each axis takes what fits and leaves the rest."""
 
     def __init__(self, extents: Sequence[int], vector: int, loads: int) -> None:
-        self._extents = tuple(extents)
-        self._vector = vector
+        ones = (1,) * len(extents)
+        self._tile = ThreadTile(tuple(extents), ones, ones, ones, vector, runs=(*ones[1:], vector))
         self._left = {"lanes": WARP_THREADS, "warps": WARPGROUP_WARPS, "repeats": loads}
-        self._given = {level: [1] * len(extents) for level in self._left}
-        self._shape = [1] * (len(extents) - 1) + [vector]
-        self._runs = list(self._shape)
 
     def run(self, axis: int, size: int) -> Self:
         """Gives each thread `size` neighbours along `axis`."""
-        self._runs[axis] *= size
-        self._shape[axis] *= size
+        self._tile = self._grown("runs", axis, size)
         return self
 
     def lanes(self, *axes: int, at_most: int = WARP_THREADS) -> Self:
@@ -126,26 +122,25 @@ class ThreadTileBuilder:
         return self._give("repeats", axes, range(self._left["repeats"], 1, -1))
 
     def build(self) -> ThreadTile:
-        levels = {level: tuple(given) for level, given in self._given.items()}
-        return ThreadTile(
-            extents=self._extents, vector=self._vector, runs=tuple(self._runs), **levels
-        )
+        return self._tile
 
     def _give(self, level: str, axes: Sequence[int], factors: Sequence[int]) -> Self:
         for axis in axes:
             factor = next((n for n in factors if n <= self._left[level] and self._fits(axis, n)), 1)
-            self._given[level][axis] *= factor
-            self._shape[axis] *= factor
+            self._tile = self._grown(level, axis, factor)
             self._left[level] //= factor
         return self
 
+    def _grown(self, level: str, axis: int, factor: int) -> ThreadTile:
+        sizes = list(getattr(self._tile, level))
+        sizes[axis] *= factor
+        change: dict[str, Any] = {level: tuple(sizes)}
+        return replace(self._tile, **change)
+
     def _fits(self, axis: int, factor: int) -> bool:
-        shape = list(self._shape)
+        shape, extents = list(self._tile.shape), self._tile.extents
         shape[axis] *= factor
-        return (
-            fits(shape[axis], self._extents[axis])
-            and tile_span(shape, self._extents) <= MAX_TILE_SPAN
-        )
+        return fits(shape[axis], extents[axis]) and tile_span(shape, extents) <= MAX_TILE_SPAN
 
 
 def fits(size: int, extent: int) -> bool:
