@@ -29,22 +29,21 @@ class TileQueue(Part):
 
     def for_each(self, visit: Callable[[Assignment], Index], *, is_producer: bool) -> None:
         """Visits the block's tiles, on every warpgroup. `visit` returns the steps taken so far."""
-        number = self._numbers(is_producer)
 
         def turn(assignment: Assignment) -> Assignment:
             steps, wave = visit(assignment), assignment.wave + 1
             # If ptxas can work the steps out, it counts them in every lane's registers.
-            return Assignment(number(wave), wave, lax.optimization_barrier(steps))
+            return Assignment(self._tile(wave, is_producer), wave, lax.optimization_barrier(steps))
 
-        first = Assignment(number(jnp.int32(0)), jnp.int32(0), jnp.int32(0))
+        first = Assignment(self._tile(jnp.int32(0), is_producer), jnp.int32(0), jnp.int32(0))
         if self.tiles == self.blocks:
             visit(first._replace(wave=0))
         else:
             lax.while_loop(lambda x: x.tile < self.tiles, turn, first)
 
-    def _numbers(self, is_producer: bool) -> Callable[[Index], Index]:
-        """Returns a function from a wave to this block's tile in it."""
-        return lambda wave: lax.axis_index(BLOCK) + wave * self.blocks
+    def _tile(self, wave: Index, is_producer: bool) -> Index:
+        """Returns this block's tile in a wave."""
+        return lax.axis_index(BLOCK) + wave * self.blocks
 
 
 class TicketQueue(TileQueue):
@@ -68,19 +67,13 @@ class TicketQueue(TileQueue):
             pipeline=Pipeline.create(stages=TICKETS.shape[0], copies=1, consumers=consumers),
         )
 
-    def _numbers(self, is_producer: bool) -> Callable[[Index], Index]:
-        return self._draw if is_producer else self._receive
-
-    def _draw(self, wave: Index) -> Index:
-        stage = self.pipeline.producer_acquire(wave)
-        inline_ptx.draw_ticket(self.counter.at[0], self.tickets.at[stage])
-        plgpu.barrier_arrive(self.pipeline.full_at(stage))
-        return self._read(wave)
-
-    def _receive(self, wave: Index) -> Index:
-        ticket = self._read(wave)
-        self.pipeline.release_after_loads(wave)
+    def _tile(self, wave: Index, is_producer: bool) -> Index:
+        """The producer draws a ticket, and every warpgroup reads it."""
+        if is_producer:
+            stage = self.pipeline.producer_acquire(wave)
+            inline_ptx.draw_ticket(self.counter.at[0], self.tickets.at[stage])
+            plgpu.barrier_arrive(self.pipeline.full_at(stage))
+        ticket = inline_ptx.uniform(self.tickets[self.pipeline.consumer_wait(wave)])
+        if not is_producer:
+            self.pipeline.release_after_loads(wave)
         return ticket
-
-    def _read(self, wave: Index) -> Index:
-        return inline_ptx.uniform(self.tickets[self.pipeline.consumer_wait(wave)])
