@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, cast
 
 import jax
@@ -21,32 +20,23 @@ from cubek_jax._ops.matmul.tiled.geometry import Geometry
 
 def matmul(geometry: Geometry, name: str, *arrays: Any) -> list[jax.Array]:
     """Launches the kernel. `arrays` are A, B and a list of the epilogue's operands."""
-    kernel = _Kernel(geometry, cast(DirectMatmul, geometry.backend))
+    kernel = _Kernel(geometry)
     options: Any = dict(name=name, blocks=math.prod(kernel.backend.grid), approximate=True)
     return [launch.launch(kernel.body, *arrays, parts.written(geometry), **options)[-1]]
 
 
-@dataclass(frozen=True)
 class _Kernel:
-    geometry: Geometry
-    backend: DirectMatmul
-
-    @cached_property
-    def _k(self) -> int:
-        return self.backend.axes((self.geometry.lhs.columns,))[0]
-
-    @cached_property
-    def _products(self) -> Registers:
-        return Registers(self.backend.threads)
-
-    @cached_property
-    def _sums(self) -> Registers:
-        """Lays out the sums. Threads that share k reduce it at the end, and others at each step."""
-        threads, k = self.backend.threads, self._k
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self.backend = geometry, cast(DirectMatmul, geometry.backend)
+        self._k = k = self.backend.axes((geometry.lhs.columns,))[0]
+        threads = self.backend.threads
+        self._products = Registers(threads)
+        # Threads that share k reduce it at the end, and others at each step.
         repeats, runs = list(threads.repeats), list(threads.runs)
-        repeats[k], runs[k] = 1, runs[k] if self.geometry.tiling.stage.k > 1 else 1
+        repeats[k], runs[k] = 1, runs[k] if geometry.tiling.stage.k > 1 else 1
         vector = min(threads.vector, runs[-1])
-        return Registers(replace(threads, repeats=tuple(repeats), runs=tuple(runs), vector=vector))
+        sums = replace(threads, repeats=tuple(repeats), runs=tuple(runs), vector=vector)
+        self._sums = Registers(sums)
 
     def body(self, lhs_gmem: Ref, rhs_gmem: Ref, others: Sequence[Ref], out_gmem: Ref) -> None:
         geometry, sums = self.geometry, self._sums

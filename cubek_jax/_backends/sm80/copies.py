@@ -83,7 +83,7 @@ def _move(
     # One pointer serves every row, unless they are gathered.
     for first, group in itertools.groupby(pieces, lambda x: x.down if window.gather else 0):
         indices = window.indices(row + first, column) if window.gather else window.corner
-        _emit(emit, window, stages, size, list(group), first, [stage, row, column, *indices])
+        _emit(emit, window, stages, size, list(group), [stage, row, column, *indices])
 
 
 def _pieces(
@@ -109,7 +109,6 @@ def _emit(
     stages: Stages,
     size: int,
     pieces: Sequence[_Piece],
-    first_row: int,
     scalars: Sequence[Index],
 ) -> None:
     addressing, itemsize, row_axis = stages.addressing, stages.itemsize, window.row_axis
@@ -127,8 +126,10 @@ def _emit(
             pointer = _own(pointer, row, strides[row_axis or 0], column * itemsize, addressing.rows)
         for (down, across), predicates in zip(steps, conditions, strict=True):
             shared = addressing.address(start, (row, column * itemsize), (down, across * itemsize))
-            far = (down - first_row) * strides[row_axis or 0] + across * itemsize
-            base, far = (pointer, far) if far < _MAX_IMMEDIATE else (_plus(pointer, far), 0)
+            far = (down - pieces[0].down) * strides[row_axis or 0] + across * itemsize
+            base = pointer
+            if far >= _MAX_IMMEDIATE:
+                base, far = arith.addi(pointer, utils.c(far, pointer.type)), 0
             is_inside, exists = (_predicate(x) for x in predicates)
             emit(size, shared, (base, far), is_inside, exists)
 
@@ -153,10 +154,6 @@ def _own(corner: Any, row: Word, stride: int, byte: Word, rows: int) -> Any:
     if stride >= 2**32:
         return arith.addi(corner, _wide_product(row, stride))
     return run(f"mad.wide.u32 $0, $1, {stride}, $2;", row.value, corner, gives="l")[0]
-
-
-def _plus(pointer: Any, nbytes: int) -> Any:
-    return arith.addi(pointer, utils.c(nbytes, pointer.type))
 
 
 def _predicate(condition: Any) -> Any:

@@ -89,5 +89,4 @@ class Stages(Part):
     @property
     def ref_type(self) -> Any:
         """Returns the type with which `smem` is passed to inline PTX."""
-        own = self.buffer
-        return pallas.ref_type(shared_memory.transforms(own.dtype, own.swizzle, tiled=own.is_tiled))
+        return pallas.ref_type(shared_memory.transforms(self.buffer))

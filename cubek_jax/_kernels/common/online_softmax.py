@@ -31,11 +31,6 @@ def along_rows(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), TILE)
 
 
-def as_stored(x: jax.Array, dtype: str) -> jax.Array:
-    """Rounds to `dtype`, and returns the result in f32."""
-    return x.astype(dtype).astype(jnp.float32)
-
-
 class OnlineSoftmax(NamedTuple):
     row_max: jax.Array  # This is each row's largest score.
     shift: jax.Array  # Exponents count from this. It is finite, so -inf gives zero, not NaN.
@@ -89,7 +84,7 @@ class OnlineSoftmax(NamedTuple):
             log_row_sum -= exponent * math.log(2)
             # Its weight was then rounded, which must not scale a row that has no other.
             weight = lax.exp2(exponent)
-            row_sum *= as_stored(weight, dtype) / weight
+            row_sum *= weight.astype(dtype).astype(jnp.float32) / weight
         return tile_ops.mask(1 / row_sum, is_empty, 0), tile_ops.mask(log_row_sum, is_empty, 0)
 
     def rounded_reciprocal(self) -> jax.Array:

@@ -14,18 +14,17 @@ from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import BLOCK, Ref
 
 
-def transforms(dtype: Any, swizzle: int | None, *, tiled: bool) -> tuple[Any, ...]:
-    found: list[Any] = [plgpu.SwizzleTransform(swizzle)] if swizzle else []  # type: ignore[abstract]
-    if tiled and swizzle:
-        tile = mosaic.SWIZZLE_ROWS, swizzle // jnp.dtype(dtype).itemsize
-        found.insert(0, plgpu.TilingTransform(tile))  # type: ignore[abstract]
-    return tuple(found)
+def transforms(buffer: Buffer) -> tuple[Any, ...]:
+    if not buffer.swizzle:
+        return ()
+    swizzle = plgpu.SwizzleTransform(buffer.swizzle)  # type: ignore[abstract]
+    tile = mosaic.SWIZZLE_ROWS, buffer.swizzle // jnp.dtype(buffer.dtype).itemsize
+    return (plgpu.TilingTransform(tile), swizzle) if buffer.is_tiled else (swizzle,)  # type: ignore[abstract]
 
 
 def allocate(buffer: Buffer) -> object:
     """Makes the scratch memory that `launch` turns into a reference."""
-    layout = transforms(buffer.dtype, buffer.swizzle, tiled=buffer.is_tiled)
-    return plgpu.SMEM(buffer.shape, jnp.dtype(buffer.dtype), transforms=layout)
+    return plgpu.SMEM(buffer.shape, jnp.dtype(buffer.dtype), transforms=transforms(buffer))
 
 
 def warpgroup_barrier() -> None:

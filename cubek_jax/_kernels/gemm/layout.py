@@ -72,10 +72,6 @@ class MatmulLayout:
     def batch_count(self) -> int:
         return math.prod(size for _, size in self.batch)
 
-    @cached_property
-    def summed_count(self) -> int:
-        return math.prod(size for _, size in self.summed)
-
 
 def choose(signature: Signature, sizes: Mapping[str, int], others: Sequence[str]) -> MatmulLayout:
     """Keeps the arrays' own axis order, unless merging their short axes is worth a transpose.
@@ -96,7 +92,7 @@ def choose(signature: Signature, sizes: Mapping[str, int], others: Sequence[str]
 def _rough_seconds(layout: MatmulLayout) -> float:
     """Estimates for 16 bits on an H100, since a blueprint must mean one layout on every device."""
     volume = math.prod(map(round_up, layout.size, _TYPICAL_BLOCK))
-    flops = 2 * volume * layout.batch_count * layout.summed_count
+    flops = 2 * volume * layout.batch_count * math.prod(size for _, size in layout.summed)
     copied = [math.prod(array.shape) for array in layout.arrays if array.reordered]
     copies = sum(cost.copy_seconds(H100, 2 * elements) for elements in copied)
     return flops / H100.tensor_flops_per_second + copies

@@ -50,10 +50,8 @@ class MmaMatmul(MatmulBackend):
         return along_rows * ITEMSIZE[self.geometry.loaded_dtype(operand)] % VECTOR_BYTES == 0
 
     def stage(self, side: int, plain: Buffer) -> Buffer:
-        itemsize, is_transposed = (
-            self.geometry.itemsize,
-            self.geometry.arrays[side].transposed != side,
-        )
+        itemsize = self.geometry.itemsize
+        is_transposed = self.geometry.arrays[side].transposed != side
         swizzle = mosaic.dividing_swizzle(plain.shape[1] * itemsize)
         return plain._replace(swizzle=swizzle, interleaves=itemsize == 4 and is_transposed)
 

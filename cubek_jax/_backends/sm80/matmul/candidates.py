@@ -44,13 +44,13 @@ def choices(search: Search) -> list[Choice[MatmulBlueprint]]:
 
 
 def least_demanding(search: Search) -> MatmulBlueprint:
-    usual = next(iter(_sizes(search)), TileSize(16, 8, 8))
+    usual = next(iter(search.device.arch.mma_sizes(search.dtype)), TileSize(16, 8, 8))
     return search.draft(TileMatmulKind.MMA, usual, (1, 1, 1), (2, 2, 1))
 
 
 def _tile(search: Search) -> TileSize | None:
     """Picks the deepest `mma.sync` tile, unless the contracted axis would fill only half of it."""
-    sizes = _sizes(search)
+    sizes = search.device.arch.mma_sizes(search.dtype)
     return find_instruction_size(
         search.problem.layout.size,
         search.hints.tile or OPEN,
@@ -58,10 +58,6 @@ def _tile(search: Search) -> TileSize | None:
         lambda: sizes,
         ladder=lambda problem: (x for x in sizes if 2 * problem.k > x.k or x is sizes[-1]),
     )
-
-
-def _sizes(search: Search) -> list[TileSize]:
-    return search.device.arch.mma_sizes(search.dtype)
 
 
 def _is_snug(block: TileSize, size: TileSize, overhang: int) -> bool:

@@ -16,7 +16,7 @@ from cubek_jax._backends.sm90.pipeline import release_after_wgmma
 from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import indexing, tile_ops
 from cubek_jax._kernels.common.indexing import Index
-from cubek_jax._kernels.common.launch import Part, Ref
+from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._kernels.gemm.mainloop import M, N, Place
 from cubek_jax._kernels.gemm.scheduler import WorkTile
@@ -25,17 +25,12 @@ from cubek_jax._kernels.gemm.unpacking import Planes, Unpacking
 _TILE = plgpu.Layout.WGMMA
 
 
-class Conversion(Part):
-    """Holds the shared memory where consumers put an operand, in wgmma's dtype and order."""
-
-    smem: Ref  # Each consumer has two stages.
-    transposes: bool
-
-
 class ConvertingMainloop(WgmmaMainloop):
     """Each step converts its operands on chip, while the wgmmas of the step before are running."""
 
-    conversions: Sequence[Conversion | None]  # A has the first, and B the second.
+    # Consumers put A and B here in wgmma's dtype and order, each in two stages of its own.
+    converted: Sequence[Ref]  # An operand that needs no conversion has None.
+    transposes: Sequence[bool]
 
     def _step(self, accumulators: Sequence[Ref], first: Index, step: Index, place: Place) -> None:
         stage, count = self.wait(first + step, place), len(accumulators)
@@ -43,7 +38,7 @@ class ConvertingMainloop(WgmmaMainloop):
         own = consumer + place[N], indexing.divide(first + step, 2)[1]
         plgpu.commit_smem()  # Every warp has then seen the end of the wgmmas that read this stage.
         (a, a_is_transposed), (b, b_is_transposed) = (
-            self._converted(side, stage, own, place[side]) for side in (M, N)
+            self._convert(side, stage, own, place[side]) for side in (M, N)
         )
         plgpu.commit_smem()
         for number, accumulator in enumerate(accumulators):
@@ -54,22 +49,22 @@ class ConvertingMainloop(WgmmaMainloop):
             )
         release_after_wgmma([self.pipeline], first + step - 1, in_flight=count, when=step > 0)
 
-    def _converted(
+    def _convert(
         self, side: int, stage: Index, own: tuple[Index, Index], number: Index
     ) -> tuple[Ref, bool]:
         """Converts a consumer's part of an operand. Returns it, and whether it is transposed."""
-        operand, conversion = (self.a, self.b)[side], self.conversions[side]
+        operand, stages = (self.a, self.b)[side], self.converted[side]
         is_transposed, size = operand.matrices.transposed, self.warpgroup_tile[side]
         raw = tma.operand_part(operand.stage(stage), side ^ is_transposed, number, size, False)
-        if not conversion:
+        if stages is None:
             return raw, is_transposed
-        smem = conversion.smem.at[own]
-        if conversion.transposes:
+        smem = stages.at[own]
+        if self.transposes[side]:
             tile = _load_transposed(raw, smem.dtype)
         else:
             tile = _cast(plgpu.load(raw, layout=_TILE, optimized=False), smem.dtype)
         pallas.store(smem, tile_ops.to_nearest_tf32(tile) if smem.dtype == jnp.float32 else tile)
-        return smem, is_transposed != conversion.transposes
+        return smem, is_transposed != self.transposes[side]
 
 
 class ConvertingFp8Mainloop(ConvertingMainloop, PromotingMainloop):

@@ -60,7 +60,11 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
     backend, variant = cast(WgmmaMatmul, geometry.backend), geometry.variant
     fields |= loads(geometry, *factors) | {"instruction_n": geometry.tiling.tile.n}
     if converts := any(backend.converts):
-        fields["conversions"] = [_conversion(backend, side) for side in (0, 1)]
+        fields["converted"] = [
+            tma.allocate(backend.buffer(f"converted {side}")) if backend.converts[side] else None
+            for side in (0, 1)
+        ]
+        fields["transposes"] = [backend.transposes(side) for side in (0, 1)]
     if variant.is_gated:
         return loops.DualMainloop(**fields, side=geometry.sides[2])
     if variant.planes:
@@ -97,13 +101,6 @@ def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:
             is_tiled=buffer.is_tiled,
         )
     return fields
-
-
-def _conversion(backend: WgmmaMatmul, side: int) -> conversion.Conversion | None:
-    if not backend.converts[side]:
-        return None
-    smem = tma.allocate(backend.buffer(f"converted {side}"))
-    return conversion.Conversion(smem=smem, transposes=backend.transposes(side))
 
 
 def epilogue(geometry: Geometry, out: Any, **fields: Any) -> Writer:

@@ -99,10 +99,8 @@ class WgmmaMainloop(TmaMainloop):
         release_after_wgmma([self.pipeline], first + step - 1, in_flight=count, when=step > 0)
 
     def _factors(self, stage: Index, place: Place) -> list[tuple[Ref, Ref]]:
-        a, count = (
-            self._part(self.a, stage, M, place[M]),
-            self.warpgroup_tile[N] // self.instruction_n,
-        )
+        a = self._part(self.a, stage, M, place[M])
+        count = self.warpgroup_tile[N] // self.instruction_n
         return [(a, self._part(self.b, stage, N, place[N] * count + x)) for x in range(count)]
 
     def _part(self, operand: Operand, stage: Index, side: int, number: Index) -> Ref:
