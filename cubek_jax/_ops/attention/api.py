@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 from cubek_jax._core import BlueprintStrategy
 from cubek_jax._ops.attention import arguments, unfused
 from cubek_jax._ops.attention.arguments import Operand, Operands
-from cubek_jax._ops.attention.options import cache, dropout
-from cubek_jax._ops.attention.options.masking import Masking
+from cubek_jax._ops.attention.options import cache, dropout, masking
 from cubek_jax._ops.attention.primitive import attention_p
 from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES
 from cubek_jax._ops.attention.score_mod import hoisting
@@ -151,7 +150,7 @@ def attend(
     """Returns the output, then the first `statistics` of the logsumexp, row max and log row sum.
 
     `kept` says which weights dropout keeps, in place of `dropout_rng`. `hiding` goes to
-    `Masking.parse`. `watch_weights` is called with the weights, so attention is then unfused.
+    `masking.parse`. `watch_weights` is called with the weights, so attention is then unfused.
     """
     named = zip(("query", "key", "value"), heads, strict=True)
     query, key, value = (as_array(arguments.FUNCTION, *pair) for pair in named)
@@ -162,8 +161,8 @@ def attend(
         operands["bias"] = arguments.parse_bias(bias, query.dtype, sizes)
     if sinks is not None:
         operands["sinks"] = arguments.parse_sinks(sinks, query.dtype, sizes)
-    masking = Masking.parse(sizes, **hiding)
-    operands |= masking.operands
+    window, mask, masking_operands = masking.parse(sizes, **hiding)
+    operands |= masking_operands
     offset, program = operands["offset"].value if "offset" in operands else None, None
     if score_mod is not None:
         program, terms = hoisting.parse(score_mod, sizes, offset, accumulator_dtype(query.dtype))
@@ -177,8 +176,8 @@ def attend(
         out_dtype=query.dtype.name,
         scale=scale,
         soft_cap=parse_soft_cap(soft_cap),
-        window=masking.window,
-        mask=masking.program,
+        window=window,
+        mask=mask,
         score_mod=program,
         dropout_rate=dropout_rate,
         parts=arguments.parse_parts(precision, query.dtype),

@@ -81,10 +81,10 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
     is_shift = "bias" in wrt and "s" not in wrt["bias"].axes
     shifts = [wrt.pop("bias")] if is_shift and not (problem.score_mod or "sinks" in given) else []
     d_sinks = wrt.pop("sinks", None)
-    remedies = key_offsets.remedies(problem, wrt)
-    if remedies.centres:
+    centres, splits_weights = key_offsets.remedies(problem, wrt)
+    if centres:
         given[CENTRE] = key_offsets.centre_of(given)
-    if remedies.splits_weights:
+    if splits_weights:
         params["splits_weights"] = True
     further = (axes, axes, axes, out_axes) if wrt or d_sinks else outputs[1:]
     values, own = for_binding(given, (out_axes, *further))
@@ -102,7 +102,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
     if shifts or d_sinks:
         terms.append(whole_rows.tangents(problem, given, lse, shifts, d_sinks))
     results = results[: len(outputs)]
-    if remedies.centres:
+    if centres:
         results[2] = centring.uncentred_row_max(problem, given)
     changes: list[Any] = [no_tangent(x) for x in results]
     for at, each in enumerate(zip(*terms, strict=True)):
@@ -159,12 +159,9 @@ def _gradient_transpose(_: Primitive, cotangents: Any, *operands: Any, **params:
     named |= {f"d_{name}": x for name, x in zip(params["wrt"], mapped, strict=True)}
     types = [(x.axes, _aval(x.value).dtype) for x in linear.values()]
     results = _derivative(tangent_p, named, params["wrt"], types, params)
-    wanted = {
-        role: result
-        for (role, x), result in zip(linear.items(), results, strict=True)
-        if ad.is_undefined_primal(x.value)
-    }
-    return [wanted.get(role) for role in params["roles"]]
+    transposed = dict(zip(linear, results, strict=True))
+    pairs = zip(params["roles"], operands, strict=True)
+    return [transposed.get(role) if ad.is_undefined_primal(x) else None for role, x in pairs]
 
 
 def _in_xla(function: Any) -> dict[str, Any]:

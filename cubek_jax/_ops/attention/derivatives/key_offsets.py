@@ -7,7 +7,7 @@ to two 16-bit parts costs matmuls, and serves any offset. In f32 they always hav
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,20 +25,16 @@ SAVED_NAME = "cubek_attention_centre"
 HIDING_ROLES = "key_lengths", "keep", "bias"  # Only these operands affect the centre.
 
 
-class Remedies(NamedTuple):
-    centres: bool = False
-    splits_weights: bool = False
-
-
-def remedies(problem: AttentionProblem, wrt: Collection[str]) -> Remedies:
+def remedies(problem: AttentionProblem, wrt: Collection[str]) -> tuple[bool, bool]:
+    """Returns whether to centre the keys, and whether to split the weights."""
     moves_scale = "scaled_query" in wrt
     # A call with a remainder is a derivative's forward pass, whose residuals must stay as they are.
     if problem.has_remainder or not (moves_scale or "query" in wrt):
-        return Remedies()
+        return False, False
     # A scale's gradient also cancels each row's largest logit, and exact f32 has no bits to spare.
     needs_both = moves_scale or problem.parts == 3
     centres = problem.is_shift_invariant and (needs_both or not _may_group_keys(problem))
-    return Remedies(centres, problem.dtype in HALVES and (moves_scale or not centres))
+    return centres, problem.dtype in HALVES and (moves_scale or not centres)
 
 
 def _may_group_keys(problem: AttentionProblem) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,67 +26,53 @@ from cubek_jax._runtime.frontend.arguments import as_array, on_auto_axes
 from cubek_jax._runtime.frontend.masks import as_keep
 
 
-class Masking(NamedTuple):
-    window: Window  # Kernels skip the blocks outside the window.
-    program: Program | None
-    operands: dict[str, Operand]
-
-    @classmethod
-    def parse(
-        cls,
-        sizes: Sizes,
-        *,
-        mask: Any,
-        is_causal: bool,
-        local_window_size: Any = None,
-        query_offset: Any = 0,
-        query_seq_lengths: Any = None,
-        key_value_seq_lengths: Any = None,
-        segment_ids: Any = None,
-        keep: jax.Array | None = None,
-    ) -> Self:
-        """Parses the masking arguments. `keep` is a boolean array to go with a mask object."""
-        window, program = CAUSAL if is_causal else UNLIMITED, None
-        operands = _offset(query_offset, sizes["b"])
-        if local_window_size is not None:
-            known, traced = _window(local_window_size)
-            window, operands = window & known, operands | traced
-        if isinstance(mask, masks.Mask):
-            window, mask = _merged_into_window(window, mask)
-        if isinstance(mask, masks.Mask):
-            offset = operands["offset"].value if "offset" in operands else None
-            resolved = resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
-            if isinstance(resolved, Program):
-                program = resolved
-            else:
-                operands["keep"] = squeezed(resolved, "bts"[-resolved.ndim :])
-                keep = None if keep is None else keep & resolved[None, None]
-        elif mask is not None:
-            operands["keep"] = per_logit("mask", as_keep(FUNCTION, "mask", mask, ValueError), sizes)
-        if keep is not None:
-            operands["keep"] = per_logit("mask", keep, sizes)
-        if query_seq_lengths is not None:
-            operands["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, sizes)
-        if key_value_seq_lengths is not None:
-            operands["key_lengths"] = _lengths(
-                "key_value_seq_lengths", key_value_seq_lengths, sizes
-            )
-        if segment_ids is not None:
-            operands.update(_segments(segment_ids, sizes))
-        unknown = (x for x in Window._fields if x in operands and getattr(window, x) is None)
-        return cls(window._replace(**dict.fromkeys(unknown, MAX_WINDOW)), program, operands)
+def parse(
+    sizes: Sizes,
+    *,
+    mask: Any,
+    is_causal: bool,
+    local_window_size: Any = None,
+    query_offset: Any = 0,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    segment_ids: Any = None,
+    keep: jax.Array | None = None,
+) -> tuple[Window, Program | None, dict[str, Operand]]:
+    """Parses the masking arguments. `keep` is a boolean array to go with a mask object."""
+    window, program = CAUSAL if is_causal else UNLIMITED, None
+    operands = _offset(query_offset, sizes["b"])
+    if local_window_size is not None:
+        known, traced = _window(local_window_size)
+        window, operands = window & known, operands | traced
+    if isinstance(mask, masks.Mask):  # Kernels skip the blocks outside the window.
+        window, mask = _merged_into_window(window, mask)
+    if isinstance(mask, masks.Mask):
+        offset = operands["offset"].value if "offset" in operands else None
+        resolved = resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
+        if isinstance(resolved, Program):
+            program = resolved
+        else:
+            operands["keep"] = squeezed(resolved, "bts"[-resolved.ndim :])
+            keep = None if keep is None else keep & resolved[None, None]
+    elif mask is not None:
+        operands["keep"] = per_logit("mask", as_keep(FUNCTION, "mask", mask, ValueError), sizes)
+    if keep is not None:
+        operands["keep"] = per_logit("mask", keep, sizes)
+    if query_seq_lengths is not None:
+        operands["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, sizes)
+    if key_value_seq_lengths is not None:
+        operands["key_lengths"] = _lengths("key_value_seq_lengths", key_value_seq_lengths, sizes)
+    if segment_ids is not None:
+        operands.update(_segments(segment_ids, sizes))
+    unknown = (x for x in Window._fields if x in operands and getattr(window, x) is None)
+    return window._replace(**dict.fromkeys(unknown, MAX_WINDOW)), program, operands
 
 
 def _window(size: Any) -> tuple[Window, dict[str, Operand]]:
     """Returns the window's static sides, and operands for its traced ones."""
     try:
-        sides = dict(
-            zip(
-                Window._fields,
-                size if isinstance(size, tuple | list) else (size, size),
-                strict=True,
-            )
-        )
+        pair = size if isinstance(size, tuple | list) else (size, size)
+        sides = Window(*pair)._asdict()
         traced = {name: x for name, x in sides.items() if isinstance(x, jax.core.Tracer)}
         if any(x.ndim for x in traced.values()):
             raise ValueError
