@@ -175,17 +175,14 @@ class AttentionProblem(Problem):
     @property
     def typical_values(self) -> dict[int, Any]:
         queries, keys = self.sizes["t"], self.sizes["s"]
-        values = {"query_lengths": queries, "key_lengths": keys, "offset": max(keys - queries, 0)}
+        values: dict[str, Any] = {"query_lengths": queries, "key_lengths": keys}
         values |= {"query_segments": 0, "key_segments": 0, "row_max": 0, CENTRE: 0}
-        values |= {"left": keys, "right": keys}
-        every: dict[str, Any] = values | {
-            "scale": self.sizes["d"] ** -0.5,
-            "log_row_sum": math.log(keys),
-        }
+        values |= {"left": keys, "right": keys, "offset": max(keys - queries, 0)}
+        values |= {"scale": self.sizes["d"] ** -0.5, "log_row_sum": math.log(keys)}
         if self.has("page_table"):  # Repeated pages would all come from L2.
             shape = self.operand("page_table").shape
-            every["page_table"] = np.arange(math.prod(shape)).reshape(shape) % self.sizes[PAGED[0]]
-        return {at: every[role] for at, role in enumerate(self.roles) if role in every}
+            values["page_table"] = np.arange(math.prod(shape)).reshape(shape) % self.sizes[PAGED[0]]
+        return {at: values[role] for at, role in enumerate(self.roles) if role in values}
 
     def has(self, role: str) -> bool:
         return role in self.roles

@@ -37,8 +37,7 @@ def reference(
     problem: AttentionProblem, *operands: jax.Array, in_chunks: bool = False
 ) -> list[jax.Array]:
     """Computes attention. `in_chunks` takes a few queries at a time, to keep memory linear."""
-    attend = _attend_in_chunks if in_chunks else _attend
-    return _mapped(problem, functools.partial(attend, problem), operands)
+    return _mapped(problem, functools.partial(_attend, problem, in_chunks=in_chunks), operands)
 
 
 def tangent_reference(
@@ -75,16 +74,12 @@ def keys_and_values(given: Named) -> list[jax.Array]:
     return [jnp.where(place < given["key_lengths"].reshape(-1, 1, 1, 1), x, 0) for x in both]
 
 
-def _attend(problem: AttentionProblem, given: Named) -> list[jax.Array]:
-    return _attend_rows(Logits(problem, given, 0, problem.sizes["t"]), *keys_and_values(given))
-
-
-def _attend_in_chunks(problem: AttentionProblem, given: Named) -> list[jax.Array]:
+def _attend(problem: AttentionProblem, given: Named, in_chunks: bool) -> list[jax.Array]:
     queries, per_query = problem.sizes["t"], extent("bkgs", problem.sizes)
-    count = max(_MIN_CHUNK_QUERIES, _CHUNK_LOGITS // per_query)
-    if queries <= count:
-        return _attend(problem, given)
+    count = max(_MIN_CHUNK_QUERIES, _CHUNK_LOGITS // per_query) if in_chunks else queries
     key, value = keys_and_values(given)
+    if queries <= count:
+        return _attend_rows(Logits(problem, given, 0, queries), key, value)
 
     @jax.checkpoint
     def chunk(first: jax.Array) -> list[jax.Array]:
@@ -158,10 +153,10 @@ def _function_of(
     problem: DerivativeProblem, given: Named, in_chunks: bool
 ) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
     """Returns (output, logsumexp) as a function of the operands in `wrt`, and their values."""
-    attend = _attend_in_chunks if in_chunks else _attend
 
     def function(*moved: jax.Array) -> list[jax.Array]:
-        return attend(problem, {**given, **dict(zip(problem.wrt, moved, strict=True))})[:2]
+        changed = dict(zip(problem.wrt, moved, strict=True))
+        return _attend(problem, {**given, **changed}, in_chunks)[:2]
 
     unchanged = jnp.zeros_like(given["query"], accumulator_dtype(given["query"].dtype))
     return function, [given.get(name, unchanged) for name in problem.wrt]

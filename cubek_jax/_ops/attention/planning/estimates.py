@@ -34,19 +34,12 @@ def seconds(geometry: Geometry, tile: float, step: float, waiting: float = 0.0) 
 
 def _loop_lengths(geometry: Geometry) -> list[float]:
     """Counts sampled tiles' steps, assuming full lengths and an offset that aligns the ends."""
-    problem, height = geometry.problem, geometry.block(geometry.rows)
+    problem, tiles = geometry.problem, geometry.tiles(geometry.rows)
     queries, keys = problem.sizes["t"], problem.sizes["s"]
     offset = keys - queries if problem.has("offset") else 0
     band = Band.of_queries(problem.window, offset, queries, keys)
-    band = band.transposed() if geometry.spec.holds_keys else band
-    tiles = ceil_div(band.rows, height)
     sampled = range(tiles - 1, -1, -ceil_div(tiles, _SAMPLED_TILES))
-    lengths = (
-        band.blocks(
-            tile * height, (tile + 1) * height - 1, geometry.warpgroup_tile[1], clips_rows=False
-        )
-        for tile in sampled
-    )
+    lengths = (geometry.seen_by(band, tile)[1] for tile in sampled)
     return [(blocks.stop - blocks.start) / geometry.owners for blocks in lengths]
 
 

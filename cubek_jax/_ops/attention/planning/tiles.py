@@ -178,11 +178,8 @@ class Tiles(Arrays):
     @property
     def has_long_score_mod(self) -> bool:
         """Says whether the score function does more than add its terms to the score."""
-        program = self.problem.score_mod
-        return bool(
-            program
-            and any(x.op not in ("input", "constant", "add", "sub", "neg") for x in program.steps)
-        )
+        steps = self.problem.score_mod.steps if self.problem.score_mod else ()
+        return any(x.op not in ("input", "constant", "add", "sub", "neg") for x in steps)
 
     @property
     def _may_move(self) -> bool:
