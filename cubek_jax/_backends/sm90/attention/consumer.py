@@ -1,7 +1,7 @@
 """Defines the warpgroup that multiplies with wgmma, while the producer loads."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import jax
@@ -18,7 +18,7 @@ from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._ops.attention.fused import consumer
-from cubek_jax._ops.attention.fused.consumer import Pairs, Parts, Tiles
+from cubek_jax._ops.attention.fused.consumer import Pairs, Parts
 from cubek_jax._ops.attention.fused.scheduler import Block
 
 
@@ -45,10 +45,6 @@ class Consumer(consumer.Consumer):
             if "query" not in self.geometry.moved_by_threads:
                 pipeline = self.shared.pipelines[self.geometry.spec.rows]
                 pipeline.release_after_loads(self.assignment.wave)
-
-    def own_rows(self, role: str) -> Ref:
-        stage = self.shared.stage(role, self.row_stage)
-        return tma.operand_part(stage, 0, self.warpgroup, WGMMA.m, False)
 
     def own_parts(self, role: str, stage: Index = None) -> list[Ref]:
         parts = self.shared.parts(role, self.row_stage if stage is None else stage)
@@ -91,10 +87,7 @@ class Consumer(consumer.Consumer):
     def product(self, pairs: Pairs) -> jax.Array:
         return wgmma.product(self.geometry.warpgroup_tile, pairs)
 
-    def accumulate(
-        self, totals: Tiles, factors: Mapping[str, Pairs], release: Callable[[], None]
-    ) -> Tiles:
-        return wgmma.accumulate(totals, factors, release)
+    accumulate = staticmethod(wgmma.accumulate)
 
     def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:
         geometry, array, owner = self.geometry, self.geometry.results[name], after or name
@@ -102,20 +95,21 @@ class Consumer(consumer.Consumer):
         def destination(across: Index, width: int) -> Ref:
             if geometry.spec.streams_rows:
                 across += self.position["s"] * (matrix.shape[1] // width)
-            sides = {geometry.rows: (self.tile, len(matrix)), array.view[-1]: (across, width)}
+            down = self.tile_at(self.position)
+            sides = {geometry.rows: (down, len(matrix)), array.view[-1]: (across, width)}
             parts = [sides.get(axis) or (self.position[axis], None) for axis in array.view]
             return tma.window(self.results[name], parts, tiled=True)
 
         if name in geometry.moved_by_threads:
             packed_rows.store(self, self.results[name], matrix)
         elif role := geometry.reused_operand(owner, array.dtype):
-            smem = self.own_rows(role)
+            (smem,) = self.own_parts(role)
             if after:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             plgpu.commit_smem()  # Every warp's wgmmas are then done with the operand.
             smem[...] = matrix.astype(array.dtype)
             plgpu.commit_smem()
-            stage = self.shared.stage_to_copy(role, self.row_stage)
+            (stage,) = self.shared.parts_to_copy(role, self.row_stage)
             own = tma.operand_part(stage, 0, self.warpgroup, len(matrix), False)
             plgpu.copy_smem_to_gmem(own, destination(0, matrix.shape[1]))
         else:

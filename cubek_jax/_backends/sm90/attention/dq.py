@@ -104,7 +104,8 @@ class DqExchange(Part):
     def _add(self, dq: Ref, half: Index, block: Block, _: None) -> None:
         geometry, position, number = self.geometry, block.work.position, block.number
         for axis in geometry.stack:
-            number += position[axis] * geometry.tiles("t") * self._stride(axis)
+            stride = geometry.extent(geometry.stack.partition(axis)[2])
+            number += position[axis] * geometry.tiles("t") * stride
         turn, keys = self.turns.at[number * geometry.consumers + half], position["s"]
         plgpu.semaphore_wait(turn, keys, decrement=False, memory_scope="gpu")
         plgpu.barrier_wait(self.full.at[half])
@@ -135,6 +136,3 @@ class DqExchange(Part):
     def _place(self, half: Index) -> tuple[Index, Index]:
         """Returns the index of a half of dQ along the queries, and along the head dim."""
         return (half, 0) if self.geometry.block("t") > DQ_PART else (0, half)
-
-    def _stride(self, axis: str) -> int:
-        return self.geometry.extent(self.geometry.stack.partition(axis)[2])

@@ -17,7 +17,7 @@ from cubek_jax._kernels.common.registers import varying_zero
 
 
 def load_query(consumer: Any) -> None:
-    smem, axes = consumer.own_rows("query"), consumer.geometry.problem.axes("query")
+    (smem,), axes = consumer.own_parts("query"), consumer.geometry.problem.axes("query")
     places = _places(consumer, axes, smem.shape)
     smem[...] = inline_ptx.load_where(consumer.scheduler.operands["query"], *places, TILE)
     plgpu.commit_smem()
@@ -33,7 +33,7 @@ def _places(consumer: Any, axes: str, shape: tuple[int, ...]) -> tuple[jax.Array
     geometry = consumer.geometry
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, x, layout=TILE) for x in (0, 1))
     zero = varying_zero(consumer.assignment.steps_before)  # This keeps the offsets in the loop.
-    row, column = row + consumer.tile * shape[0] + zero, column + zero
+    row, column = row + consumer.tile_at(consumer.position) * shape[0] + zero, column + zero
     head, query = indexing.divide(row, geometry.extent("t"))
     at, offsets = consumer.position | {"g": head, "t": query}, column
     for number, axis in enumerate(axes[:-1]):

@@ -46,14 +46,11 @@ class SharedStorage(Part):
     def stage(self, role: str, stage: Index) -> Ref:
         return tma.as_read(self.buffers[role]).at[stage]
 
-    def stage_to_copy(self, role: str, stage: Index) -> Ref:
-        return tma.as_copied(self.buffers[role]).at[stage]
-
     def parts(self, role: str, stage: Index) -> list[Ref]:
         return [self.stage(role, at) for at in self._places(role, stage)]
 
     def parts_to_copy(self, role: str, stage: Index) -> list[Ref]:
-        return [self.stage_to_copy(role, at) for at in self._places(role, stage)]
+        return [tma.as_copied(self.buffers[role]).at[at] for at in self._places(role, stage)]
 
     def _places(self, role: str, stage: Index) -> list[Index]:
         count = self.backend.geometry.parts(role)

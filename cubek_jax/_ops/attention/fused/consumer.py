@@ -119,12 +119,8 @@ class Consumer(abc.ABC):
         at = *(self.position[axis] for axis in stack), self.rows_at(self.position)
         pallas.store(self.results[name].at[at], vector)
 
-    @property
-    def tile(self) -> Index:
-        """Returns the index of this warpgroup's rows among all rows, in `consumer_rows` units."""
-        return self.tile_at(self.position)
-
     def tile_at(self, position: Position) -> Index:
+        """Returns the index of this warpgroup's rows among all rows, in `consumer_rows` units."""
         return position[self.geometry.rows] * self.geometry.consumers + self.warpgroup
 
     def rows_at(self, position: Position) -> pl.Slice:

@@ -22,14 +22,11 @@ _STRIP = 16  # Every head's width is a multiple of this many columns.
 
 
 def nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
-    o = fill(consumer.geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
-    return OnlineSoftmax.start(len(o), sums_rounded=_sums_rounded(consumer)), o
-
-
-def _sums_rounded(consumer: Consumer) -> bool:
-    """Says whether to sum the rounded weights too. With dropout they never sum to one anyway."""
     problem = consumer.geometry.problem
-    return problem.has_remainder and problem.weight_parts == 1 and not problem.dropout_rate
+    o = fill(consumer.geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
+    # A remainder needs the rounded weights' sum too. With dropout they never sum to one anyway.
+    sums_rounded = problem.has_remainder and problem.weight_parts == 1 and not problem.dropout_rate
+    return OnlineSoftmax.start(len(o), sums_rounded=sums_rounded), o
 
 
 def rounded(consumer: Consumer, update: Update) -> tuple[OnlineSoftmax, Parts]:
@@ -65,7 +62,8 @@ def store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Arr
     )
     reciprocal *= factor
     if geometry.writes_remainder:
-        precise = softmax.rounded_reciprocal() * factor if _sums_rounded(consumer) else reciprocal
+        sums_rounded = softmax.rounded_row_sums is not None
+        precise = softmax.rounded_reciprocal() * factor if sums_rounded else reciprocal
         reciprocals, dtype = (reciprocal, precise), geometry.results["out"].dtype
         strips = [_with_remainder(x, *reciprocals, dtype) for x in tile_ops.cut(o, 1, _STRIP)]
         out, rest = (lax.concatenate(each, 1) for each in zip(*strips, strict=True))
