@@ -131,30 +131,30 @@ class Decoder:
         return int(text, 0) if re.fullmatch(r"-?\d\w*", text) else self.refuse(f"operand {text}")
 
     def table(self, at: int) -> list[int]:
-        name, scopes = self._name(at), self.instruction.scope.outwards()
+        name, scopes = self._name(at), self.instruction.scopes
         return list(map(self.label, next(x.tables[name] for x in scopes if name in x.tables)))
 
     def label(self, operand: int | str) -> int:
         name = self._name(operand)
-        return next(x.labels[name] for x in self.instruction.scope.outwards() if name in x.labels)
+        return next(x.labels[name] for x in self.instruction.scopes if name in x.labels)
 
     def slot(self, operand: int | str, kind: Type) -> int:
         """Returns the register slot of a source operand, and notes that it is read."""
         name = self._name(operand)
-        slot = self._file.register(name, self.instruction.scope)
+        slot = self._file.register(name, self.instruction.scopes)
         self.reads.append(self._file.constant(name, kind) if slot is None else slot)
         return self.reads[-1]
 
     def target(self, operand: int | str, kind: Type) -> int:
         name = self._name(operand)
-        slot = self._file.register(name, self.instruction.scope)
+        slot = self._file.register(name, self.instruction.scopes)
         if slot is None:
             slot = self._file.sink(kind) if name == "_" else self.refuse(f"the register {name}")
         self.writes.append(slot)
         return slot
 
     def is_predicate(self, at: int) -> bool:
-        slot = self._file.register(self._name(at).lstrip("!"), self.instruction.scope)
+        slot = self._file.register(self._name(at).lstrip("!"), self.instruction.scopes)
         return slot is not None and self._file.initial[slot].dtype == bool
 
     def width(self, slot: int) -> int:

@@ -44,23 +44,17 @@ type Operand = str | tuple[str, ...] | Address
 class Scope:
     """Inline assembly declares its registers and labels between braces of its own."""
 
-    parent: "Scope | None" = None
     # This maps a name or prefix to its type.
     registers: dict[str, str] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)  # Each is the next instruction's number.
     tables: dict[str, list[str]] = field(default_factory=dict)  # A branch table lists labels.
-
-    def outwards(self) -> Iterator["Scope"]:
-        yield self
-        if self.parent:
-            yield from self.parent.outwards()
 
 
 class Instruction(NamedTuple):
     opcode: str
     operands: tuple[Operand, ...]
     guard: str | None
-    scope: Scope
+    scopes: tuple[Scope, ...]  # The innermost is first.
     line: int
     text: str
     used_bytes: int | None  # This is set if the compiler made a load wider than it needs.
@@ -90,22 +84,22 @@ def parse(text: str) -> Module:
         raise UnknownInstructionError("the PTX has no kernel")
     outside = re.sub(r"\.func\b.*?[;{]", "", text[: entry.start()], flags=re.DOTALL)
     module = Module(entry[1], [*_variables(outside), *_variables(entry[2])], [])
-    scope: Scope | None = Scope()
+    scopes: tuple[Scope, ...] = (Scope(),)
     at, line, used_bytes = entry.end(), text.count("\n", 0, entry.end()) + 1, None
     files = {number: _ranges(bounds) for number, bounds in _BOUNDS_FILE.findall(text)}
     buffers: tuple[range, ...] = ()
-    while scope and (match := _STATEMENT.match(text, at)):
+    while scopes and (match := _STATEMENT.match(text, at)):
         line += text.count("\n", at, match.start(1))
         statement, at = match[1], match.end()
         if statement in "{}":
-            scope = Scope(scope) if statement == "{" else scope.parent
+            scopes = (Scope(), *scopes) if statement == "{" else scopes[1:]
         elif statement.endswith(":"):
-            scope.labels[statement[:-1]] = len(module.instructions)
+            scopes[0].labels[statement[:-1]] = len(module.instructions)
         elif statement.startswith(".reg"):
             kind, *names = re.findall(r"[%\w$]+<?", re.sub(r"\d+>", "", statement[4:]))
-            scope.registers |= dict.fromkeys(names, kind)
+            scopes[0].registers |= dict.fromkeys(names, kind)
         elif statement.startswith(".branchtargets"):
-            scope.tables[list(scope.labels)[-1]] = re.findall(r"[\w$]+", statement)[1:]
+            scopes[0].tables[list(scopes[0].labels)[-1]] = re.findall(r"[\w$]+", statement)[1:]
         elif location := re.match(r"\.loc\s+(\d+)\s+(\d+)", statement):
             # Line 0 is that of an instruction which the compiler made from several.
             buffers = files.get(location[1], ()) if location[2] != "0" else ()
@@ -116,7 +110,7 @@ def parse(text: str) -> Module:
         elif parts := _INSTRUCTION.fullmatch(statement[:-1]):
             operands = tuple(map(_operand, _OPERAND.findall(parts[3])))
             notes = line, statement[:-1], used_bytes, buffers
-            module.instructions.append(Instruction(parts[2], operands, parts[1], scope, *notes))
+            module.instructions.append(Instruction(parts[2], operands, parts[1], scopes, *notes))
             used_bytes = None
         elif statement != ";":
             raise UnknownInstructionError(f"cannot parse `{statement}`, on line {line} of the PTX")

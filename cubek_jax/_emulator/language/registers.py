@@ -3,7 +3,7 @@
 import functools
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -60,14 +60,14 @@ class RegisterFile:
         self.special: dict[str, int] = {}
         self._slots: dict[Any, int] = {}
 
-    def register(self, name: str, scope: Scope) -> int | None:
+    def register(self, name: str, scopes: Sequence[Scope]) -> int | None:
         if name in SPECIAL_REGISTERS:
             self.special[name] = self._slot(name, name, _unwritten(U32))
             return self.special[name]
         if name == CARRY:
             return self._slot(name, name, _unwritten(PRED))
         prefix = name.rstrip("0123456789") + "<"
-        for each in scope.outwards():
+        for each in scopes:
             if kind := each.registers.get(name) or each.registers.get(prefix):
                 return self._slot((id(each), name), name, _unwritten(TYPES[kind]))
         return None
