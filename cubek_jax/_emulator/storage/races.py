@@ -39,6 +39,8 @@ class Shadow(abc.ABC):
     verb that a report uses for it.
     """
 
+    _ROWS = 1  # A table of writes has a row of stamps, and may have a second of their clusters.
+
     def __init__(self, nbytes: int, granule: int = CHUNK) -> None:
         self.nbytes, self.granule = nbytes, granule
         self._tables: dict[Any, np.ndarray] = {}
@@ -64,7 +66,12 @@ class Shadow(abc.ABC):
         is_repeat = self._require_ordered((_WROTE, _ALSO_WROTE), pieces, size, who, unchanged)
         self._require_ordered(_UPDATED, pieces, size, who)
         self._require_ordered((_READ,), pieces, size, after_reads)
-        self._overwrite(pieces, size, who, keeps_last=is_repeat)
+        writes = self._table((_WROTE, 0), size, self._ROWS)
+        if is_repeat:  # The last write stored the same values, so a later change must follow both.
+            self._table((_ALSO_WROTE, 0), size, self._ROWS)[:, pieces] = writes[:, pieces]
+        writes[0][pieces] = who.stamps
+        if self._ROWS > 1:
+            writes[1][pieces] = who.clocks.number
 
     def _require_ordered(
         self,
@@ -108,21 +115,17 @@ class Shadow(abc.ABC):
     @abc.abstractmethod
     def _add(self, did: str, pieces: np.ndarray, size: int, who: Accessor) -> None: ...
 
-    @abc.abstractmethod
-    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
-        """If the last write stored the same values, a later change must be ordered after both."""
-
     def _refine(self, size: int) -> None:
         if size < self.granule:
             finer = self.granule // size
             self._tables = {key: x.repeat(finer, -1) for key, x in self._tables.items()}
             self.granule = size
 
-    def _table(self, key: Any, size: int, *leading: int) -> np.ndarray:
-        """Returns a table shaped [*leading, the memory's pieces of `size`, the entries of one]."""
+    def _table(self, key: Any, size: int, rows: int) -> np.ndarray:
+        """Returns a table shaped [rows, the memory's pieces of `size`, the entries of one]."""
         if key not in self._tables:
-            self._tables[key] = np.zeros((*leading, self.nbytes // self.granule), np.int64)
-        return self._tables[key].reshape(*leading, -1, size // self.granule)
+            self._tables[key] = np.zeros((rows, self.nbytes // self.granule), np.int64)
+        return self._tables[key].reshape(rows, -1, size // self.granule)
 
 
 class SharedShadow(Shadow):
@@ -147,24 +150,20 @@ class SharedShadow(Shadow):
         count = WARPS if agent < who.clocks.threads else 1
         self._table((did, agent), size, count)[rows, pieces] = who.stamps
 
-    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
-        (writes,) = self._table((_WROTE, 0), size, 1)
-        if keeps_last:
-            self._table((_ALSO_WROTE, 0), size, 1)[0, pieces] = writes[pieces]
-        writes[pieces] = who.stamps
-
 
 class GlobalShadow(Shadow):
     """Any block may access global memory, so stamps carry a cluster, and reads share layers."""
 
+    _ROWS = 2
+
     def _unordered(
         self, kinds: tuple[str, ...], pieces: np.ndarray, size: int, who: Accessor
     ) -> Iterator[_Entries]:
-        for did, layer, column in self._tables:
-            if did in kinds and column == "stamps":
-                every_stamp, every_cluster = self._layer(did, layer, size)
-                if np.count_nonzero(stamps := every_stamp.take(pieces, 0)):
-                    clusters = every_cluster.take(pieces, 0)
+        for did, layer in self._tables:
+            if did in kinds:
+                table = self._table((did, layer), size, self._ROWS)
+                if np.count_nonzero(stamps := table[0].take(pieces, 0)):
+                    clusters = table[1].take(pieces, 0)
                     if (racing := _is_unknown(stamps, clusters, who)).any():
                         yield did, stamps, clusters, racing
 
@@ -173,7 +172,7 @@ class GlobalShadow(Shadow):
         left = np.ones(len(pieces), bool)
         own = np.broadcast_to(who.stamps, (len(pieces), 1))
         for layer in range(_MAX_LAYERS):
-            stamps, clusters = self._layer(did, layer, size)
+            stamps, clusters = self._table((did, layer), size, self._ROWS)
             found, owners = stamps[pieces], clusters[pieces]
             taken = (_is_unknown(found, owners, who) & ~_of_own_warp(found, owners, who)).any(1)
             here = left if layer == _MAX_LAYERS - 1 else left & ~taken
@@ -182,17 +181,6 @@ class GlobalShadow(Shadow):
             left &= ~_of_own_warp(stamps[pieces, :1], clusters[pieces, :1], who)[:, 0] | taken
             if not left.any():
                 return
-
-    def _overwrite(self, pieces: np.ndarray, size: int, who: Accessor, *, keeps_last: bool) -> None:
-        stamps, clusters = self._layer(_WROTE, 0, size)
-        if keeps_last:
-            kept_stamps, kept_clusters = self._layer(_ALSO_WROTE, 0, size)
-            kept_stamps[pieces], kept_clusters[pieces] = stamps[pieces], clusters[pieces]
-        stamps[pieces], clusters[pieces] = who.stamps, who.clocks.number
-
-    def _layer(self, did: str, layer: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-        stamps, clusters = (self._table((did, layer, x), size) for x in ("stamps", "clusters"))
-        return stamps, clusters
 
 
 def _of_own_warp(stamps: np.ndarray, clusters: np.ndarray, who: Accessor) -> np.ndarray:
