@@ -1,4 +1,4 @@
-"""This module defines threads' loads and stores, and the conversions of their addresses."""
+"""This module defines threads' loads and stores."""
 
 import functools
 from collections.abc import Iterable
@@ -8,43 +8,15 @@ import numpy as np
 from cubek_jax._emulator.faults import RuleError, require
 from cubek_jax._emulator.instructions.memory import atomics, spaces
 from cubek_jax._emulator.lanes import Lanes
-from cubek_jax._emulator.language.decoding import (
-    Decoder,
-    Effect,
-    Polled,
-    Pure,
-    Reader,
-    assign,
-    means,
-)
+from cubek_jax._emulator.language.decoding import Decoder, Effect, Polled, Reader, assign, means
 from cubek_jax._emulator.language.registers import U32, UNSIGNED
 from cubek_jax._emulator.machine import Warpgroup
 from cubek_jax._emulator.settings import WARP, WARPGROUP
-from cubek_jax._emulator.storage import addresses
 from cubek_jax._emulator.storage.tensor_map import CHUNK
 from cubek_jax._emulator.sync.clocks import Scope, stamp
 
 _MATRIX_ROWS = 8
 _WIDEST = 2 * CHUNK  # Blackwell moves 32 bytes at once, which we track as two chunks.
-
-
-@means("cvta")
-def _convert_address(op: Decoder) -> Pure:
-    is_from_generic, space, kind = op.flag("to"), spaces.take_space(op), op.type()
-    start = np.uint64(addresses.of_window(spaces.WINDOWS.get(space.partition("::")[0], 0)))
-    return op.compute(lambda x: x - start if is_from_generic else x + start, kind, kind)
-
-
-@means("mapa")
-def _map_address(op: Decoder) -> Pure:
-    spaces.take_space(op)
-    kind = op.type()
-    kept = ~kind.dtype.type(0xFF << addresses.RANK_BITS)
-
-    def in_block(address: np.ndarray, rank: np.ndarray) -> np.ndarray:
-        return address & kept | (rank + 1).astype(kind.dtype) << addresses.RANK_BITS
-
-    return op.compute(in_block, kind, kind, U32)
 
 
 def _ignore_cache_hints(op: Decoder) -> None:

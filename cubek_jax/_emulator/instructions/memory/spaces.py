@@ -1,4 +1,4 @@
-"""This module finds the memory that an address names, in each of PTX's state spaces."""
+"""This module converts addresses between PTX's state spaces, and finds the memory they name."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from cubek_jax._emulator.faults import RuleError
 from cubek_jax._emulator.lanes import Lanes
-from cubek_jax._emulator.language.decoding import Decoder
+from cubek_jax._emulator.language.decoding import Decoder, Pure, means
+from cubek_jax._emulator.language.registers import U32
 from cubek_jax._emulator.machine import Block, Warpgroup
 from cubek_jax._emulator.storage import addresses
 from cubek_jax._emulator.storage.memory import Memory
 
-WINDOWS = {"shared": addresses.SHARED, "param": addresses.PARAM, "local": addresses.LOCAL}
-
+_WINDOWS = {"shared": addresses.SHARED, "param": addresses.PARAM, "local": addresses.LOCAL}
 _SPACES = "global", "const", "local", "param", "param::entry", "shared", "shared::cta"
 _REMOTE = "shared::cluster"
 _WITHIN_WINDOW = (1 << addresses.WINDOW_BITS) - 1
@@ -25,6 +25,25 @@ def take_space(op: Decoder) -> str:
     """Consumes a state space modifier. It returns "" for the generic space."""
     space = op.choice(*_SPACES, _REMOTE)
     return space if space == _REMOTE else space.partition("::")[0].replace("const", "global")
+
+
+@means("cvta")
+def _convert_address(op: Decoder) -> Pure:
+    is_from_generic, space, kind = op.flag("to"), take_space(op), op.type()
+    start = np.uint64(addresses.of_window(_WINDOWS.get(space.partition("::")[0], 0)))
+    return op.compute(lambda x: x - start if is_from_generic else x + start, kind, kind)
+
+
+@means("mapa")
+def _map_address(op: Decoder) -> Pure:
+    take_space(op)
+    kind = op.type()
+    kept = ~kind.dtype.type(0xFF << addresses.RANK_BITS)
+
+    def in_block(address: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return address & kept | (rank + 1).astype(kind.dtype) << addresses.RANK_BITS
+
+    return op.compute(in_block, kind, kind, U32)
 
 
 def locator(op: Decoder, at: int, space: str, size: int, used: int | None = None) -> Locate:
@@ -48,8 +67,8 @@ def resolve(
     """Returns the memory that these threads access, and every thread's address in it."""
     if space == "shared":
         return group.block.shared, address
-    if space in WINDOWS:
-        address = address + addresses.of_window(WINDOWS[space])
+    if space in _WINDOWS:
+        address = address + addresses.of_window(_WINDOWS[space])
     window = addresses.SHARED
     if space != _REMOTE:
         window = lanes.uniform(address >> addresses.WINDOW_BITS)
