@@ -20,7 +20,7 @@ from cubek_jax._emulator.storage.races import SharedShadow
 from cubek_jax._emulator.storage.tensor_map import CHUNK, TensorMap
 from cubek_jax._emulator.sync.async_groups import AsyncGroups
 from cubek_jax._emulator.sync.bulk_groups import BulkGroups
-from cubek_jax._emulator.sync.clocks import GROUP_AGENTS, Accessor, Clocks, Knowledge, Scope
+from cubek_jax._emulator.sync.clocks import GROUP_AGENTS, Accessor, Clocks, Knowledge, Scope, stamp
 from cubek_jax._emulator.sync.fences import Fences
 from cubek_jax._emulator.sync.mbarrier import Mbarrier
 from cubek_jax._emulator.sync.tensor_core import TensorCore
@@ -112,9 +112,6 @@ class Block:
             return barrier
         raise RuleError(f"{self.mbarrier_name(address)} has not been initialised")
 
-    def owns(self, barrier: Mbarrier) -> bool:
-        return barrier.rank == self.rank
-
     def mbarrier_name(self, address: int) -> str:
         return f"the mbarrier at byte {address - RESERVED_SHARED_BYTES} of {self}"
 
@@ -153,13 +150,17 @@ class Warpgroup:
     def accessor(self, lanes: Lanes) -> Accessor:
         return self.known.accessor(lanes.threads, self.step)
 
+    def async_accessor(self, clock: np.ndarray, space: str, agent: int, time: int) -> Accessor:
+        seen, own = self.clocks.through_proxy(clock, space)[None], stamp(agent, time, self.step)
+        return Accessor(self.clocks, seen, 0, own, (agent, 0), unfenced=clock)
+
     def pass_on(self, barrier: Mbarrier, clock: np.ndarray, scope: Scope) -> None:
         """Releases `clock` through an mbarrier.
 
         Only strict mode holds a release to its scope, because Mosaic's `ClusterBarrier` has `.cta`
         scope and other people's kernels rely on it across blocks.
         """
-        if self.block.owns(barrier) or not self.grid.is_strict:
+        if barrier.rank == self.block.rank or not self.grid.is_strict:
             barrier.gather(clock)
         else:
             barrier.gather_remotely(clock, scope)

@@ -44,9 +44,7 @@ def _multiply(op: Decoder) -> Effect:
         require(lanes.is_all, "divergence: a wgmma needs all 128 threads of a warpgroup")
         registers, core = group.registers, group.tensor_core
         clock = group.known.of_all(lanes)
-        who = Accessor.asynchronous(
-            group.clocks, clock, "shared", core.agent, core.open_group, group.step
-        )
+        who = group.async_accessor(clock, "shared", core.agent, core.open_group)
         fetch = functools.partial(_from_shared, group.block.shared, who)
         b = fetch(b_buffer, _same(b_descriptor(registers)), n, b_is_transposed, widen_b)
         if a_descriptor:

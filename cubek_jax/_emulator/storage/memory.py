@@ -90,6 +90,8 @@ class Memory:
             raise RuleError(f"race: two of these threads store different values at {place}", at)
 
     def view(self, window: Window) -> np.ndarray:
+        if 0 in window.shape:  # A copy that moves nothing cannot be out of bounds.
+            return np.empty(window.shape, np.uint8)
         offset = window.address - self.start
         if not 0 <= offset <= self.nbytes - window.span:
             place = self._place(offset)

@@ -31,10 +31,6 @@ class Window(NamedTuple):
         return cls(address, (nbytes,), (1,), (nbytes,), (slice(None),))
 
     @property
-    def is_empty(self) -> bool:
-        return 0 in self.shape
-
-    @property
     def span(self) -> int:
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 

@@ -154,13 +154,6 @@ class Accessor(NamedTuple):
     unfenced: np.ndarray | None = None  # Async work gives its clock before `through_proxy`.
     finished_reads: np.ndarray | None = None  # If set, this replaces `known` against reads.
 
-    @classmethod
-    def asynchronous(
-        cls, clocks: Clocks, clock: np.ndarray, space: str, agent: int, time: int, step: int
-    ) -> "Accessor":
-        seen = clocks.through_proxy(clock, space)[None]
-        return cls(clocks, seen, 0, stamp(agent, time, step), (agent, 0), unfenced=clock)
-
     def has_done(self, stamps: np.ndarray) -> Any:
         """Marks the stamps, of this cluster, that each address's thread made or waited for."""
         if not self.own:

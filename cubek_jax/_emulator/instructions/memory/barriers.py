@@ -153,7 +153,7 @@ def _arrive(op: Decoder) -> Effect:
         group.registers[state] = np.full(WARPGROUP, parts[0][1].phase, np.uint64)
         group.grid.signals += 1
         for (part, barrier), arrived in zip(parts, stamps, strict=True):
-            needed = Scope.CTA if group.block.owns(barrier) else Scope.CLUSTER
+            needed = Scope.CTA if barrier.rank == group.block.rank else Scope.CLUSTER
             group.pass_on(barrier, _released(group, part, order.kind, needed), order.scope)
             total = int(part.of(amount(group.registers)).sum())
             if expects:

@@ -44,10 +44,6 @@ class _GlobalSide(NamedTuple):
             )
         return block.shared.chunks(_box_span(address, self.nbytes, self.swizzle), self.buffer)
 
-    def view(self) -> np.ndarray:
-        window = self.window
-        return np.empty(window.shape, np.uint8) if window.is_empty else self.memory.view(window)
-
     def pieces(self) -> tuple[np.ndarray, int]:
         offsets, size = self.window.pieces(self.window.address - self.memory.start)
         return offsets // size, size
@@ -142,11 +138,7 @@ def _start_load(
 ) -> None:
     barrier, clock, shared = block.mbarrier(barrier_at), group.known.release(lanes), block.shared
     barrier.join_phase(clock)
-    chunks, source = side.chunks(block, address), side.view()
-
-    def accessor(space: str) -> Accessor:
-        time = barrier.phase + 1
-        return Accessor.asynchronous(group.clocks, clock, space, barrier.agent, time, group.step)
+    chunks, source = side.chunks(block, address), side.memory.view(side.window)
 
     def land() -> None:
         box = np.zeros(side.window.box, np.uint8)  # What lies outside the array reads as zero.
@@ -154,12 +146,13 @@ def _start_load(
         shared.scatter(chunks, box.reshape(-1, CHUNK))
 
     assert shared.shadow
-    writer = accessor("shared")
+    writer = group.async_accessor(clock, "shared", barrier.agent, barrier.phase + 1)
     if not group.grid.is_strict:
         writer = writer._replace(finished_reads=_finished_reads(group, writer))
     shared.shadow.write(chunks, CHUNK, writer, None)
     if side.memory.shadow and source.size:
-        side.memory.shadow.read(*side.pieces(), accessor("global"))
+        reader = group.async_accessor(clock, "global", barrier.agent, barrier.phase + 1)
+        side.memory.shadow.read(*side.pieces(), reader)
     group.pass_on(barrier, clock, Scope.CLUSTER)
     barrier.start_copy(side.nbytes, land, group.step)
 
@@ -191,35 +184,26 @@ def _store(op: Decoder, locate: _Locate) -> Callable[[Warpgroup, Lanes], None]:
         side.memory.require_writable()
         if lanes.first not in group.bulk_groups:
             group.bulk_groups[lanes.first] = BulkGroups(group.known, lanes)
-        stores, target = group.bulk_groups[lanes.first], side.view()
+        stores, target = group.bulk_groups[lanes.first], side.memory.view(side.window)
 
-        def accessor(space: str, agent: int) -> Accessor:
-            time = stores.open_group
-            return Accessor.asynchronous(group.clocks, clock, space, agent, time, group.step)
+        def write(data: np.ndarray) -> None:
+            inside = data.reshape(side.window.box)[side.window.within_box]
+            if update and target.size:
+                inside = update(target.view(side.dtype), inside.view(side.dtype)).view(np.uint8)
+            target[...] = inside
 
         assert shared.shadow
         assert side.memory.shadow
-        shared.shadow.read(chunks, CHUNK, accessor("shared", stores.reader))
+        reader = group.async_accessor(clock, "shared", stores.reader, stores.open_group)
+        writer = group.async_accessor(clock, "global", stores.writer, stores.open_group)
+        shared.shadow.read(chunks, CHUNK, reader)
         if target.size and update:
-            side.memory.shadow.update(*side.pieces(), accessor("global", stores.writer), Scope.GPU)
+            side.memory.shadow.update(*side.pieces(), writer, Scope.GPU)
         elif target.size:
-            side.memory.shadow.write(*side.pieces(), accessor("global", stores.writer), None)
-        read = functools.partial(shared.gather, chunks, CHUNK)
-        stores.issue(read, functools.partial(_write, side, target, update), group.step)
+            side.memory.shadow.write(*side.pieces(), writer, None)
+        stores.issue(functools.partial(shared.gather, chunks, CHUNK), write, group.step)
 
     return issue
-
-
-def _write(
-    side: _GlobalSide,
-    target: np.ndarray,
-    update: Callable[..., np.ndarray] | None,
-    data: np.ndarray,
-) -> None:
-    inside = data.reshape(side.window.box)[side.window.within_box]
-    if update and target.size:
-        inside = update(target.view(side.dtype), inside.view(side.dtype)).view(np.uint8)
-    target[...] = inside
 
 
 @means("cp.async.bulk.commit_group")
