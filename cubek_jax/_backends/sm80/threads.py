@@ -46,7 +46,7 @@ class Threads(Part):
 
 @replaceable
 def block_barrier(warpgroups: int) -> Any:
-    """Returns None: the hardware has a block-wide barrier, so only the interpreter needs one."""
+    """Returns None, since the hardware has a block-wide barrier. A stand-in allocates one."""
     return None
 
 
