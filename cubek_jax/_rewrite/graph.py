@@ -123,7 +123,14 @@ def is_made_of(equation: Equation, names: set[str]) -> bool:
     if body := body_of(equation):
         return not has_constraints(equation) and all(is_made_of(each, names) for each in body.eqns)
     atoms = *equation.invars, *equation.outvars
-    return equation.primitive.name in names and all(map(has_fixed_shape, atoms))
+    is_named = equation.primitive.name in names or retypes(equation)
+    return is_named and all(map(has_fixed_shape, atoms))
+
+
+def retypes(equation: Equation) -> bool:
+    """Says whether this reshard only turns Explicit mesh axes into Auto ones, or back."""
+    atoms = (*equation.invars, *equation.outvars) if equation.primitive.name == "reshard" else ()
+    return len({x.aval.sharding.mesh for x in atoms}) > 1
 
 
 def spliced(

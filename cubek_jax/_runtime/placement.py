@@ -28,6 +28,9 @@ class Placement:
         tuning = [repr(self.tuning)] if self.tuning.entries else []
         return " ".join([self.executor.name, *tuning, *(f"{c}@{axes}" for c, axes in self.split)])
 
+    def runs_like(self, other: Self) -> bool:
+        return replace(self, wanted=other.wanted) == other
+
     def batched(self, letter: str, axes: MeshAxes) -> Self:
         """Adds a `vmap` axis that `axes` shard. Any other letter gives those mesh axes up."""
         kept = [(c, own) for c, own in self.split if c != letter and not set(own) & set(axes)]

@@ -50,7 +50,8 @@ class AttentionRules(Rules):
             return
         for group in (n for n in range(heads, 1, -1) if heads % n == 0):
             grouped = _with_group(call, group)
-            if all(map(self._is_repeated, grouped.operands[1:3])):
+            # The devices must still be able to share the fewer key heads.
+            if grouped.split == call.split and all(map(self._is_repeated, grouped.operands[1:3])):
                 yield from itertools.islice(self.in_place(grouped), 1)
                 return
 

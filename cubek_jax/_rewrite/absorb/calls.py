@@ -1,7 +1,7 @@
 """Describes a call of one of our primitives while it is rewritten, and estimates its time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -9,14 +9,17 @@ from typing import Any, Self
 
 import jax
 from jax import lax
+from jax.extend import core
 
 from cubek_jax._arch import cost
 from cubek_jax._core import Plan, Signature
+from cubek_jax._rewrite.absorb.explicit import auto_mesh, on_auto_axes
 from cubek_jax._rewrite.graph import Atom, Equation, spliced
 from cubek_jax._rewrite.views import Operand
 from cubek_jax._runtime.define import OPERATIONS, bind
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.sharding.partitioning import Spread, spread_of
+from cubek_jax._runtime.placement import Split, constraints
+from cubek_jax._runtime.sharding.partitioning import SplitCall, Spread, spread_of, usable
 from cubek_jax._runtime.target import Target
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
@@ -50,6 +53,20 @@ class Call:
         avals = [jax.ShapeDtypeStruct(x.shape, x.atom.aval.dtype) for x in self.operands]
         return self.operation.problem(avals, **self.params)
 
+    @property
+    def split(self) -> Split:
+        """Maps each letter that Explicit axes shard to those axes."""
+        mesh = self.equation.outvars[0].aval.sharding.mesh
+        return usable(self.problem, dict(self.params["placement"].split), mesh.shape)
+
+    def gathers(self, number: int) -> bool:
+        """Says whether Explicit axes may shard an operand in a way that the call cannot use."""
+        atom, shape, axes, _ = self.operands[number]
+        spec = atom.aval.sharding.spec.partitions
+        if atom.aval.shape != shape:
+            return any(spec)
+        return not set(constraints(axes, spec)) <= set(self.split.items())
+
     def changed(self, *, saving: int = 0, **params: Any) -> Self:
         saved = self.saved_bytes + saving
         return replace(self, params={**self.params, **params}, saved_bytes=saved)
@@ -67,6 +84,14 @@ class Call:
         results = *self.results[:number], *equations[-1].outvars, *self.results[number + 1 :]
         return replace(self, results=results, followers=(*self.followers, *equations))
 
+    def as_shards(self) -> Any:
+        """Returns the jaxpr that runs the call on each device of its Explicit axes."""
+        strategy, placement = self.params["strategy"], self.params["placement"]
+        call = SplitCall(self.equation.primitive, self.operation, self.problem, strategy, placement)
+        avals = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.problem.operands]
+        with jax.sharding.use_abstract_mesh(mesh := auto_mesh(self.equation)):
+            return jax.make_jaxpr(call.over_explicit_axes(mesh))(*avals)
+
     def equations(self) -> list[Equation]:
         def function(*arrays: jax.Array) -> list[jax.Array]:
             operands = map(lax.reshape, arrays, (x.shape for x in self.operands))
@@ -75,7 +100,9 @@ class Call:
                 lax.reshape(x, y.aval.shape) for x, y in zip(results, self.results, strict=True)
             ]
 
-        return spliced(function, [x.atom for x in self.operands], self.results, self.equation)
+        is_explicit = self.params["placement"].explicit_axes
+        whole = on_auto_axes(function, self.equation, self.results) if is_explicit else function
+        return spliced(whole, [x.atom for x in self.operands], self.results, self.equation)
 
 
 @dataclass(frozen=True)
@@ -108,10 +135,11 @@ class Site:
         return call.operation.plan(call.problem, strategy, placement, self.target_of(call.equation))
 
     def is_tuned(self, call: Call) -> bool:
-        tuning, device = call.params["placement"].tuning, self.target_of(call.equation).device
-        return bool(
-            tuning.matches(call.operation.name, call.problem, call.params["strategy"], device)
-        )
+        placement, device = call.params["placement"], self.target_of(call.equation).device
+        if placement.tuning.entries and call.split:  # A tuning's keys describe the shards.
+            return any(map(self.is_tuned, map(Call.of, _calls_in(call.as_shards()))))
+        strategy = call.params["strategy"]
+        return bool(placement.tuning.matches(call.operation.name, call.problem, strategy, device))
 
     def seconds(self, call: Call) -> float:
         """Estimates the call's time, less what XLA is spared. Without a kernel it is infinite."""
@@ -122,3 +150,11 @@ class Site:
         device = self.target_of(call.equation).device
         spared = cost.copy_seconds(device, call.saved_bytes // 2) if call.saved_bytes > 0 else 0.0
         return seconds - spared - min(call.saved_bytes, 0) / device.memory_bytes_per_second
+
+
+def _calls_in(jaxpr: Any) -> Iterator[Equation]:
+    for equation in jaxpr.eqns:
+        if equation.primitive in OPERATIONS:
+            yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _calls_in(inner)

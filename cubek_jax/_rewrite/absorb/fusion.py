@@ -16,6 +16,7 @@ from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
 from cubek_jax._ops.reduce.primitive import reduce_p
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
+from cubek_jax._rewrite.absorb import explicit
 from cubek_jax._rewrite.absorb.attention import AttentionRules, join_gradients
 from cubek_jax._rewrite.absorb.calls import Call, Site
 from cubek_jax._rewrite.absorb.matmul import MatmulRules, join_gate_gradients
@@ -78,8 +79,7 @@ def _may_gain(equation: Equation, site: Site) -> bool:
 
 
 def _runs_a_kernel(equation: Equation, site: Site) -> bool:
-    # On Explicit axes a call is bound between two reshards, which hide its neighbours.
-    if equation.primitive not in _RULES or equation.params["placement"].explicit_axes:
+    if equation.primitive not in _RULES:
         return False
     if equation.params["placement"].executor.why_no_kernel or site.target_of(equation).obstacle:
         return False
@@ -90,6 +90,7 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     join_gradients(graph, site)
     _inline_views(graph)
     widen_after_barriers(graph)
+    _drop_reshards(graph)
     traffic = Traffic(graph, needs_memory=lambda equation: False)
     # Masked scales go last. A softmax that took one over would skip any cast that it had absorbed.
     for equation in sorted(graph.equations, key=lambda x: x.primitive is scale_and_mask_p):
@@ -99,14 +100,27 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
                 # An epilogue may need later arrays. Other results may have earlier readers.
                 where = min if len(call.results) > 1 else max
                 graph.replace([equation, *call.followers], call.equations(), where)
+    _drop_reshards(graph)
     traffic = Traffic(graph, needs_memory=_needs_memory)
     for equation in graph.equations:
         if equation in graph and _runs_a_kernel(equation, site) and _may_use_xla(equation):
             rules = _RULES[equation.primitive](graph, traffic, takes_slices=False)
             _leave_to_xla(rules, Call.of(equation), site)
+    for equation in filter(_is_explicit, graph.equations):
+        graph.replace([equation], Call.of(equation).equations())
     join_gate_gradients(graph, site)
     assert graph.is_in_order
     return graph.equations
+
+
+def _is_explicit(equation: Equation) -> bool:
+    return equation.primitive in _RULES and bool(equation.params["placement"].explicit_axes)
+
+
+def _drop_reshards(graph: Graph) -> None:
+    for equation in filter(_is_explicit, graph.equations):
+        if equation in graph:
+            explicit.drop_reshards(graph, equation)
 
 
 def _inline_views(graph: Graph) -> None:

@@ -1,7 +1,9 @@
 """These rules serve the memory-bound operations, whose neighbours XLA would fuse at no cost."""
 
+import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from cubek_jax._ops.reduce.primitive import STORED
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.selector import holds_rows
 from cubek_jax._rewrite.absorb.calls import Call
+from cubek_jax._rewrite.absorb.explicit import before_reshard, retyped
 from cubek_jax._rewrite.absorb.rules import Move, Rules, is_exact
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, nbytes, spliced
 from cubek_jax._rewrite.views import Operand, constant, copies, reciprocal, unreshaped
@@ -111,7 +114,7 @@ class SoftmaxRules(RowRules):
             or inner.problem.out_dtype not in (inner.problem.operands[0].dtype, "float32")
             or float.fromhex(inner.problem.fill) != -math.inf
             or inner.params["strategy"] != Inferred()
-            or inner.params["placement"] != call.params["placement"]
+            or not inner.params["placement"].runs_like(call.params["placement"])
             or inner.signature.inputs[0] != inner.signature.output
             or x.shape != x.atom.aval.shape
         ):
@@ -182,12 +185,13 @@ def widen_after_barriers(graph: Graph) -> None:
         is_ours = equation.primitive is lax.optimization_barrier_p and len(equation.invars) == 1
         if is_ours and STORED in str(equation.source_info.name_stack) and equation in graph:
             (old,), (result,) = equation.invars, equation.outvars
-            cast = graph.producer(old)
+            cast = graph.producer(before_reshard(graph, old))
             if cast and cast.primitive is lax.convert_element_type_p:
                 (source,) = cast.invars
                 if source.aval.dtype.name in HALVES and old.aval.dtype == jnp.float32:
-                    graph.replace([equation], spliced(_widened, [source], [result], equation))
+                    widened = functools.partial(_widened, result.aval.sharding)
+                    graph.replace([equation], spliced(widened, [source], [result], equation))
 
 
-def _widened(x: jax.Array) -> jax.Array:
-    return lax.optimization_barrier(x).astype(jnp.float32)
+def _widened(sharding: Any, x: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(retyped(x, sharding)).astype(jnp.float32)

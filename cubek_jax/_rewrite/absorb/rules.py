@@ -97,6 +97,8 @@ class Rules:
             new = source.as_operand(old.axes)
             if not new or (new.part and not self.takes_slices):
                 continue
+            if new.atom.aval.dtype.itemsize > old.atom.aval.dtype.itemsize and call.gathers(number):
+                continue  # The devices would exchange the array before its cast had narrowed it.
             if (new.axes, new.part, new.dtype) == (old.axes, None, old.dtype):
                 break
             is_sized = set(old.axes) <= set(new.axes + others)  # Each axis needs an operand.

@@ -72,7 +72,7 @@ class SplitCall:
             return self.operation.per_shard(shard, *operands)
 
     def over_explicit_axes(self, mesh: Any) -> Callable[..., Any]:
-        split = self._usable(dict(self.placement.split), mesh.shape)
+        split = usable(self.problem, dict(self.placement.split), mesh.shape)
         scatter = self._scattered(split, self.placement.wanted, mesh.shape)
         in_specs, out_specs = self._specs(split, scatter, lambda *entries: jax.P(*entries))
         return jax.shard_map(
@@ -97,7 +97,8 @@ class SplitCall:
             *specs, wanted = (spec_on(mesh, x.sharding, x.ndim) for x in arrays)
             if self.operation.is_dot:  # An epilogue's operands follow the product.
                 specs[2:] = [()] * len(specs[2:])
-            split = self._usable(choose_split(self.problem.signature, specs, wanted), mesh.shape)
+            chosen = choose_split(self.problem.signature, specs, wanted)
+            split = usable(self.problem, chosen, mesh.shape)
             of_result = constraints(self.problem.signature.output, wanted)
             scatter = self._scattered(split, of_result, mesh.shape)
             ins, outs = self._specs(split, scatter, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
@@ -122,22 +123,12 @@ class SplitCall:
         whole = tuple(name for letter, name in names.items() if letter in self.problem.whole)
         return custom.SdyShardingRule(operands, results, need_replication_factors=whole)
 
-    def _usable(self, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
-        """Keeps the letters that divide into equal shards, unless the kernel needs them whole."""
-        sizes, whole = self.problem.sizes, self.problem.whole
-        counts = {c: math.prod(mesh_sizes[axis] for axis in axes) for c, axes in split.items()}
-        return {
-            c: axes
-            for c, axes in split.items()
-            if c in sizes and c not in whole and counts[c] > 1 and sizes[c] % counts[c] == 0
-        }
-
     def _scattered(self, split: Split, wanted: Any, mesh_sizes: Mapping[Any, int]) -> Split:
         if not self.operation.is_dot:
             return {}
         signature = self.problem.signature
         of_product = [x for x in wanted if x[0] in "".join(signature.inputs[:2])]
-        return self._usable(scattered(split, of_product, signature.output), mesh_sizes)
+        return usable(self.problem, scattered(split, of_product, signature.output), mesh_sizes)
 
     def _specs(self, split: Split, scatter: Split, make: Callable[..., Any]) -> tuple[Any, Any]:
         signature = self.problem.signature
@@ -150,6 +141,17 @@ class SplitCall:
 
     def _packed(self, results: list[Any]) -> Any:
         return results if self.operation.multiple_results else results[0]
+
+
+def usable(problem: Problem, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
+    """Keeps the letters that divide into equal shards, unless the kernel needs them whole."""
+    sizes, whole = problem.sizes, problem.whole
+    counts = {c: math.prod(mesh_sizes[axis] for axis in axes) for c, axes in split.items()}
+    return {
+        c: axes
+        for c, axes in split.items()
+        if c in sizes and c not in whole and counts[c] > 1 and sizes[c] % counts[c] == 0
+    }
 
 
 def _unscattered(x: jax.Array, axes: str, scatter: Split) -> jax.ShapeDtypeStruct:
