@@ -35,7 +35,7 @@ def signature_of(dot: Equation) -> Signature:
 
 
 def _replace_dot(graph: Graph, dot: Equation) -> None:
-    """Transposes go into the signature now, since `absorb` cannot see them on Explicit axes."""
+    """Transposes go into the signature now, so that the derivatives read them in place too."""
     old, operands, (*inputs, output) = [dot], list(dot.invars), signature_of(dot).arrays
     for at, before in enumerate(map(graph.producer, dot.invars)):
         if before and before.primitive is lax.transpose_p:

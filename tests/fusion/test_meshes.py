@@ -1,0 +1,123 @@
+"""Calls absorb their neighbours under Explicit mesh axes, and exchange no more for it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P
+
+import cubek_jax as ck
+from cubek_jax import _explain
+from cubek_jax._arch import H100
+from cubek_jax._cli.cases.models import snippets
+from cubek_jax._cli.cases.plain import JAX
+from cubek_jax._cli.timed.traffic import traffic
+from cubek_jax._core import AutotuneLevel
+from cubek_jax._runtime import tuning_keys
+from cubek_jax._runtime.compiler import absent_gpu
+from cubek_jax._runtime.target import Target
+from fusion.test_values import CASES, left_to_xla
+from integration.sharding_cases import AUTO, EXPLICIT
+from integration.test_sharding import collectives, placed
+from support import BF16, F32, assert_close, in_float64, like
+
+ROWS, WHOLE, COLUMNS = P("x"), P(), P(None, "x")
+HEADS = P(None, None, "x")
+SPECS = {
+    "transpose": [ROWS, WHOLE],
+    "transposed result": [WHOLE, COLUMNS],
+    "residual": [ROWS, WHOLE, ROWS],
+    "f32 residual, narrowed": [WHOLE, COLUMNS, COLUMNS],
+    "bias and gelu": [WHOLE, COLUMNS, ROWS],
+    "a scale for each row and column": [ROWS, ROWS, ROWS, WHOLE],
+    "widened logsumexp": [COLUMNS],
+    "temperature": [ROWS, WHOLE],
+    "masked scale, then softmax, with its gradient": [COLUMNS, COLUMNS],
+    "head-major": [COLUMNS] * 3,
+    "repeated heads": [ROWS] * 3,
+}
+
+
+def mesh_of(devices, axis_type=EXPLICIT):
+    return jax.sharding.Mesh(devices[:2], "x", (axis_type,))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", SPECS)
+def test_neighbours_are_absorbed_and_the_values_are_right(name):
+    function, inputs, allowed = CASES[name]
+    ours = functools.partial(function, ck)
+    with jax.set_mesh(mesh_of(jax.devices("cpu"))), ck.implementation("emulate"):
+        arrays = list(map(jax.device_put, inputs, SPECS[name]))
+        assert left_to_xla(ours, arrays) <= {"reshard", *allowed.split()}
+        got, types = jax.jit(ours)(*arrays), jax.eval_shape(ours, *arrays)
+    want = in_float64(functools.partial(function, JAX), *inputs)
+    for x, aval, truth in zip(*map(jax.tree.leaves, (got, types, want)), strict=True):
+        assert x.sharding.spec == aval.sharding.spec
+        assert_close(x, truth, roundings=8)
+
+
+# The others contract the sharded axis, slice it, or move more than XLA on purpose.
+COUNTED = {
+    name: snippet
+    for name, snippet in (snippets._ROWS | snippets._MATMULS | snippets._ATTENTION).items()
+    if name not in ("gradient through w.T", "layer of a stacked cache", *snippets._COMPUTE_BOUND)
+}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+@pytest.mark.parametrize("name", COUNTED)
+def test_a_snippet_on_two_h100s_moves_no_more_than_xla(name, axis_type):
+    (call, *inputs), mesh = COUNTED[name], mesh_of(absent_gpu.devices("h100", 2), axis_type)
+    specs = [ROWS if x.shape[:1] == inputs[0].shape[:1] else WHOLE for x in inputs]
+
+    def nbytes(ops):
+        lowered = jax.jit(functools.partial(call, ops)).lower(*placed(mesh, inputs, specs))
+        return traffic(lowered.compile().as_text()).nbytes
+
+    with jax.set_mesh(mesh):
+        assert nbytes(ck) <= snippets.MOST_TRAFFIC * nbytes(JAX)
+
+
+def with_master_weights(x, w):
+    return ck.matmul(x, w.astype(BF16), out_sharding=ROWS)
+
+
+@pytest.mark.compiles
+def test_a_sharded_weight_is_gathered_after_its_cast():
+    mesh = mesh_of(absent_gpu.devices("h100", 2))
+    arrays = placed(mesh, [like(16, 4096), like(4096, 14336, dtype=F32)], [ROWS, COLUMNS])
+    with jax.set_mesh(mesh), ck.implementation("kernel"):
+        hlo = jax.jit(with_master_weights).lower(*arrays).compile().as_text()
+    assert collectives(hlo) == [("all-gather", {"bf16"})]
+
+
+def test_key_heads_stay_repeated_if_the_devices_could_not_share_them():
+    def attend(q, k):
+        k = jax.reshard(jnp.repeat(k, 4, 2), HEADS)
+        return ck.dot_product_attention(q, k, k)
+
+    mesh = mesh_of(jax.devices("cpu"))
+    arrays = placed(mesh, [like(2, 512, 4, 64), like(2, 512, 1, 64)], [HEADS, WHOLE])
+    with jax.set_mesh(mesh):
+        (plan,) = ck.explain(attend, *arrays, device="h100").plans
+    assert plan.problem.sizes["k"] * plan.problem.sizes["g"] == 2
+
+
+def test_a_shard_that_was_tuned_unfused_keeps_its_tuning():
+    mesh = mesh_of(jax.devices("cpu"))
+    (timed,) = _explain.calls_of(ck.matmul, [like(8, 4096), like(4096, 14336)], Target())
+    problem = timed.plan.problem
+    key = tuning_keys.key_of("matmul", problem, ck.Inferred(), H100, AutotuneLevel.FULL)
+    entry = tuning_keys.Entry(key, key.sizes, tuning_keys.Timing(timed.plan.blueprint, 1.0))
+    arrays = placed(mesh, [like(16, 4096), like(4096, 14336, dtype=F32)], [ROWS, WHOLE])
+
+    def plan():
+        with jax.set_mesh(mesh):
+            return ck.explain(lambda *x: with_master_weights(*x), *arrays, device="h100").plans[0]
+
+    assert plan().problem.operands[1].dtype == "float32"
+    with ck.Tuning._of([entry]):
+        assert plan().reason == "tuned for one shard"
