@@ -129,8 +129,10 @@ def is_made_of(equation: Equation, names: set[str]) -> bool:
 
 def retypes(equation: Equation) -> bool:
     """Says whether this reshard only turns Explicit mesh axes into Auto ones, or back."""
-    atoms = (*equation.invars, *equation.outvars) if equation.primitive.name == "reshard" else ()
-    return len({x.aval.sharding.mesh for x in atoms}) > 1
+    if equation.primitive.name != "reshard":
+        return False
+    old, new = (x.aval.sharding.mesh for x in (*equation.invars, *equation.outvars))
+    return old != new and (old.empty or old.shape_tuple == new.shape_tuple)
 
 
 def spliced(

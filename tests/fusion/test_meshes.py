@@ -94,6 +94,30 @@ def test_a_sharded_weight_is_gathered_after_its_cast():
     assert collectives(hlo) == [("all-gather", {"bf16"})]
 
 
+@pytest.mark.compiles
+def test_an_epilogue_gathers_no_operand():
+    mesh = mesh_of(absent_gpu.devices("h100", 2))
+    arrays = placed(mesh, [like(4096, 4096)] * 3, [WHOLE, WHOLE, COLUMNS])
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(lambda x, w, r: ck.matmul(x, w) + r).lower(*arrays)
+    assert collectives(lowered.compile().as_text()) == []
+
+
+def test_a_matmul_that_sums_across_devices_keeps_its_kernel():
+    def dequantised(x, w, scale):
+        return ck.matmul(x, scale * w.astype(BF16), out_sharding=WHOLE)
+
+    mesh, arrays = mesh_of(jax.devices("cpu")), snippets._INT8
+    with jax.set_mesh(mesh):
+        whole, summed = (
+            ck.explain(dequantised, *placed(mesh, arrays, specs), device="h100").plans[0]
+            for specs in ([WHOLE] * 3, [COLUMNS, ROWS, WHOLE])
+        )
+    assert whole.blueprint is None
+    assert summed.blueprint
+    assert summed.problem.out_dtype == "float32"
+
+
 def test_key_heads_stay_repeated_if_the_devices_could_not_share_them():
     def attend(q, k):
         k = jax.reshard(jnp.repeat(k, 4, 2), HEADS)

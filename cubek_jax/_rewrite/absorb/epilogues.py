@@ -132,5 +132,7 @@ class _EpilogueRecorder(Recorder):
             if new and not new.part and is_exact(new.dtype, atom.aval.dtype.name):
                 saving = self.rules.traffic.to_read(source) - self.rules.traffic.to_store(source)
                 self.call = call.with_operand(len(call.operands), new).changed(saving=saving)
-                return self.input(len(call.operands) - 1, np.float32)
+                if not self.call.gathers(len(call.operands)):
+                    return self.input(len(call.operands) - 1, np.float32)
+                break
         raise UnsupportedError

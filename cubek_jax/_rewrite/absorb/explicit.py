@@ -14,8 +14,9 @@ from cubek_jax._rewrite.graph import Atom, Equation, Graph, retypes
 
 def drop_reshards(graph: Graph, call: Equation) -> Equation:
     """Joins a call to the arrays beyond its reshards, and returns the call that replaces it."""
-    operands = [before_reshard(graph, x) for x in call.invars]
-    exits = {x: y for x in call.outvars if (y := graph.sole_reader(x)) and retypes(y)}
+    operands = [before_reshard(graph, x) if _is_inside(x, call) else x for x in call.invars]
+    inner = (x for x in call.outvars if _is_inside(x, call))
+    exits = {x: y for x in inner if (y := graph.sole_reader(x)) and retypes(y)}
     results = [exits[x].outvars[0] if x in exits else x for x in call.outvars]
     # An epilogue may take only the equations that share the call's context, which has the mesh.
     context = next(iter(exits.values()), call).ctx
@@ -43,6 +44,12 @@ def on_auto_axes(
         return [retyped(x, y.aval.sharding) for x, y in zip(values, results, strict=True)]
 
     return wrapped
+
+
+def _is_inside(atom: Atom, call: Equation) -> bool:
+    """Says whether the call's Explicit axes are Auto in this array's type."""
+    explicit = atom.aval.sharding.mesh.explicit_axes
+    return set(explicit).isdisjoint(call.params["placement"].explicit_axes)
 
 
 def before_reshard(graph: Graph, atom: Atom) -> Atom:
