@@ -75,6 +75,17 @@ def test_the_collectives_on_four_h100s(name, axis_type):
 
 
 @pytest.mark.compiles
+@pytest.mark.parametrize(("spec", "exchanges"), [(P(None, "y"), 0), (P("y"), 1)])
+def test_a_mesh_may_have_both_kinds_of_axis(spec, exchanges):
+    mesh = jax.sharding.Mesh(h100s(AUTO).devices, ("x", "y"), (EXPLICIT, AUTO))
+    arrays = placed(mesh, [like(4096, 4096)] * 2, [P("x"), spec])
+    with jax.set_mesh(mesh):
+        hlo = jax.jit(ck.matmul).lower(*arrays).compile().as_text()
+    assert hlo.count('custom_call_target="mosaic_gpu') == 1
+    assert collectives(hlo) == [("all-reduce", {"f32"})] * exchanges
+
+
+@pytest.mark.compiles
 @axis_types
 def test_a_training_step_gathers_nothing(axis_type):
     def loss(w, x):

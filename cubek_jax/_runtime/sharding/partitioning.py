@@ -102,7 +102,13 @@ class SplitCall:
             of_result = constraints(self.problem.signature.output, wanted)
             scatter = self._scattered(split, of_result, mesh.shape)
             ins, outs = self._specs(split, scatter, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
-            return mesh, functools.partial(self.per_shard, split, scatter), outs, ins
+
+            def per_shard(*shards: jax.Array) -> Any:
+                # XLA asks while the user's mesh is set, whose Explicit axes a shard must not see.
+                with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                    return self.per_shard(split, scatter, *shards)
+
+            return mesh, per_shard, outs, ins
 
         whole = custom.custom_partitioning(self._zeros)
         whole.def_partition(partition, decode_shardings=False, sharding_rule=self._rule())
