@@ -10,8 +10,6 @@ import jax
 
 from cubek_jax._ops.attention.derivatives import key_offsets
 from cubek_jax._ops.attention.primitive import attention_p
-from cubek_jax._ops.gated_linear.primitive import gated_linear_p
-from cubek_jax._ops.matmul.quantised.primitive import quantised_p
 from cubek_jax._runtime.define import OPERATIONS
 
 __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
@@ -25,19 +23,23 @@ def attention_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
 
 
 def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """Saves our matmuls, `linear` and attention, and what JAX's `dots_saveable` does."""
-    is_ours = attention_saveable(primitive, *avals, **params) or _is_dot(primitive)
+    """Saves what JAX's `dots_saveable` does, and each of our operations that holds a matmul.
+
+    Those are the matmuls, `gated_linear`, `ragged_dot`, attention and cross-entropy. The last two
+    save their results and a few numbers for each row, and never their logits.
+    """
+    is_ours = attention_saveable(primitive, *avals, **params) or _is_dot(primitive, params)
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
 
 
 def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """Saves the results of JAX's matmuls and ours, if their operands share no batch axis."""
-    if _is_dot(primitive):
+    """Saves what `dots_saveable` does, but not attention, nor a matmul with a batch axis."""
+    if _is_dot(primitive, params):
         signature = params["signature"]
         return not set(signature.output).intersection(*signature.inputs[:2])
     return jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *avals, **params)
 
 
-def _is_dot(primitive: Any) -> bool:
-    is_ours = primitive in OPERATIONS and OPERATIONS[primitive].is_dot
-    return is_ours or primitive in (gated_linear_p, quantised_p)
+def _is_dot(primitive: Any, params: dict[str, Any]) -> bool:
+    """Says whether a call of ours is built on the matmul. Only those have a precision."""
+    return primitive in OPERATIONS and "precision" in params
