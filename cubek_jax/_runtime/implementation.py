@@ -36,9 +36,9 @@ def implementation(
     default comes from the variable `CUBEK_JAX_IMPLEMENTATION`, read at import.
 
     Args:
-        name: `"auto"` runs the kernel on a Hopper GPU, unless XLA would fuse the call's neighbours
-            and move fewer bytes. On other NVIDIA GPUs from Ampere on it runs the kernels that
-            save memory, and those with a hint or a tuning. Otherwise it runs plain XLA.
+        name: `"auto"` runs the kernel on a Hopper GPU, unless XLA would move fewer bytes or was
+            faster in a tuning. On other NVIDIA GPUs from Ampere on it runs the kernels that save
+            memory, have a hint or won in a tuning. Otherwise it runs plain XLA.
             `"kernel"` runs the kernel. `"emulate"` compiles it and runs its PTX on the CPU; it
             needs the `compile` extra. `"interpret"` runs it in JAX's CPU interpreter; it needs
             JAX 0.12. Those three raise `KernelUnavailableError` in place of falling back. `"xla"`

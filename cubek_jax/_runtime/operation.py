@@ -150,19 +150,29 @@ class Operation[P: Problem, Hints, Blueprint]:
             f"{'' if reason or executor.runs_on_host else on_cpu}."
         )
 
+    def may_choose_xla(self, problem: P, strategy: BlueprintStrategy) -> bool:
+        """Says whether speed alone may send a call to XLA.
+
+        XLA obeys no hints, and a call that fits when it is timed alone may not fit in a program.
+        """
+        is_free = not (_has_constraints(strategy) or isinstance(strategy, Inherited))
+        return is_free and not self.saves_memory(problem)
+
     def why_left_to_xla(
         self, problem: P, strategy: BlueprintStrategy, placement: Placement, target: Target
     ) -> str | None:
-        """Says why `"auto"` chooses XLA, on a GPU for which the kernels have not been tuned."""
+        """Says why `"auto"` chooses XLA: it won in a tuning, or the kernels suit another GPU."""
         executor, device = placement.executor, target.device
-        if device.arch.is_tuned or self.saves_memory(problem) or target.assumes_tuning:
+        if target.assumes_tuning or executor.why_no_kernel:
             return None
-        if not executor.falls_back or executor.why_no_kernel or _has_constraints(strategy):
+        if not self.may_choose_xla(problem, strategy):
             return None
-        if isinstance(strategy, Inherited):
-            return None
-        tuning = placement.tuning
-        if not problem.why_no_kernel() and tuning.matches(self.name, problem, strategy, device):
+        tuning = Table() if problem.why_no_kernel() else placement.tuning
+        entry = next(iter(tuning.matches(self.name, problem, strategy, device)), None)
+        if entry and entry.prefers_xla and executor.heeds_xla_times and not target.obstacle:
+            theirs, ours = entry.xla_seconds * 1e6, entry.winner.seconds * 1e6
+            return f"tuned, as it took {theirs:.1f} us and the fastest kernel {ours:.1f} us"
+        if entry or device.arch.is_tuned or not executor.falls_back:
             return None
         return (
             f'on {device}, "auto" takes only the kernels that save memory; '

@@ -1,5 +1,6 @@
 """Stores the blueprints that autotuning has timed, and finds them by a call's key."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -36,8 +37,13 @@ class Timing(NamedTuple):
 class Entry(NamedTuple):
     key: Key
     timed_sizes: tuple[int, ...]  # These are the key's sizes before they were rounded up.
-    winner: Timing
+    winner: Timing  # This is the fastest kernel, even if XLA is faster.
     candidates: tuple[Timing, ...] = ()
+    xla_seconds: float = math.inf  # It is infinite if plain XLA was not timed.
+
+    @property
+    def prefers_xla(self) -> bool:
+        return self.xla_seconds <= self.winner.seconds
 
 
 def tile_kind(blueprint: Any) -> Any:

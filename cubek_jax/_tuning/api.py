@@ -29,7 +29,7 @@ _entered: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars
 
 @dataclass(repr=False, unsafe_hash=True)
 class Tuning:
-    """Holds the fastest blueprints that `ck.autotune` found. `Tuning()` is empty.
+    """Holds the fastest blueprints that `ck.autotune` found, and XLA's times. `Tuning()` is empty.
 
     Calls that are traced inside `with tuning:` use them unless forced, and `jit` traces again for
     another tuning. `a | b` merges two, and `b` wins where they differ. `len` counts tuned calls.
@@ -88,6 +88,8 @@ def autotune(
 ) -> Tuning:
     """Times the candidate blueprints of each of our operations in `fn`, on the local GPU.
 
+    Plain XLA is a candidate too, unless the call has hints or its kernel saves memory.
+
     `fn` is only traced. Its kernels run alone, on random inputs, and a candidate counts only if it
     gives the values of the selector's choice. With no such GPU this warns, and the result is empty.
     With several processes all must call it; the first does the timing, and all get its result.
@@ -95,7 +97,7 @@ def autotune(
     Args:
         fn: A function of arrays. Any `jax.grad` in it is tuned too.
         *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them.
-        budget_seconds: No candidate starts after this long. Compiling counts.
+        budget_seconds: No further call or blueprint is tried after this long. Compiling counts.
         level: How coarsely sizes are bucketed. A call's `ReduceHints` bring their own.
         progress: Whether to show a progress bar.
     """

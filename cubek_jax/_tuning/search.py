@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from cubek_jax._arch import Device
 from cubek_jax._core import AutotuneLevel, Forced, Problem
 from cubek_jax._explain import Call
 from cubek_jax._runtime.execution.settings import default_settings
+from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.target import KernelPlan
 from cubek_jax._runtime.tuning_keys import Entry, Key, Timing, key_of
 from cubek_jax._tuning import memory, timers
@@ -36,12 +38,16 @@ def run_on_gpu(
     operands: Arrays,
     running: Callable[..., Any] = lambda *_: contextlib.nullcontext(),
 ) -> tuple[Any, Any]:
-    """Returns the kernel's results, and a function that times it. `running` guards each run."""
-    with default_settings():
-        kernel = jax.jit(lambda *arrays: call.operation.kernel(plan, *arrays))
-        compiled = kernel.lower(*operands).compile()
+    """Returns a candidate's results, and a function that times it. `running` guards each run.
 
-    watch = functools.partial(running, str(plan.blueprint))
+    A plan with no blueprint stands for plain XLA.
+    """
+    run = Operation.kernel if plan.blueprint else _in_xla
+    with default_settings():
+        program = jax.jit(lambda *arrays: run(call.operation, plan, *arrays))
+        compiled = program.lower(*operands).compile()
+
+    watch = functools.partial(running, _name(plan.blueprint))
 
     def seconds() -> float:
         sets = [list(map(jnp.copy, operands)) for _ in range(timers.input_set_count(operands) - 1)]
@@ -53,6 +59,14 @@ def run_on_gpu(
 
     with watch(0):
         return jax.block_until_ready(compiled(*operands)), seconds
+
+
+def _in_xla(operation: Operation[Any, Any, Any], plan: KernelPlan[Any, Any], *operands: Any) -> Any:
+    return operation.reference(plan.problem, *operands)
+
+
+def _name(blueprint: Any) -> str:
+    return str(blueprint or "plain XLA")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,17 +98,20 @@ class Search:
                 _warn(f"the budget ran out with {len(calls) - started} calls untuned")
                 return
             try:
-                timings = self._time(call, now + (end - now) / (len(calls) - started))
+                timings, xla = self._time(call, now + (end - now) / (len(calls) - started))
             except Exception as error:  # What has been tuned is worth keeping.
                 fate = "skipped" if isinstance(error, memory.TooLargeError) else "left untuned"
                 _warn(f"{call.plan.op} of {call.plan.problem} is {fate}: {error}")
                 continue
             faster = (each for each in timings if each.seconds * _NOISE < timings[0].seconds)
             winner = min(faster, key=lambda each: each.seconds, default=timings[0])
-            yield Entry(key, tuple(call.plan.problem.sizes.values()), winner, timings)
+            yield Entry(key, tuple(call.plan.problem.sizes.values()), winner, timings, xla)
 
-    def _time(self, call: Call, deadline: float) -> tuple[Timing, ...]:
-        """Times the selector's choice, and then each other candidate that gives the same values."""
+    def _time(self, call: Call, deadline: float) -> tuple[tuple[Timing, ...], float]:
+        """Returns the times of the kernels, the selector's choice first, and that of plain XLA.
+
+        A candidate counts only if it gives the values of that choice.
+        """
         problem = replace(call.plan.problem, slices=())
         inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in problem.operands]
         # The selector's results and a candidate's are kept while a third are being made.
@@ -111,20 +128,23 @@ class Search:
 
         usual, *others = (x.blueprint for x in candidates(call, self.device)[0])
         expected, seconds = run(usual)
-        timings = [Timing(usual, seconds())]
-        for blueprint in others[: MAX_CANDIDATES - 1]:
-            if self.clock() >= deadline:
+        times = {usual: seconds()}
+        xla = [None] if call.operation.may_choose_xla(call.plan.problem, call.strategy) else []
+        for blueprint in *xla, *others[: MAX_CANDIDATES - 1]:
+            # XLA is timed however late it is, or the winner might be slower than it.
+            if blueprint and self.clock() >= deadline:
                 break
             try:
                 results, seconds = run(blueprint)
             except Exception as error:
-                _warn(f"{blueprint} did not run for {call.plan.op} of {problem}: {error}")
+                _warn(f"{_name(blueprint)} did not run for {call.plan.op} of {problem}: {error}")
                 continue
             if all(jax.tree.leaves(jax.tree.map(_agree, results, expected))):
-                timings.append(Timing(blueprint, seconds()))
+                times[blueprint] = seconds()
             else:
-                _warn(f"{blueprint} gave other values for {call.plan.op} of {problem}")
-        return tuple(timings)
+                _warn(f"{_name(blueprint)} gave other values for {call.plan.op} of {problem}")
+        xla_seconds = times.pop(None, math.inf)
+        return tuple(map(Timing._make, times.items())), xla_seconds
 
 
 def _warn(message: str) -> None:

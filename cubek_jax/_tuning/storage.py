@@ -76,7 +76,8 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
         fields = {k: v for k, v in dataclasses.asdict(x.blueprint).items() if v is not None}
         return {"blueprint": fields, "seconds": x.seconds}
 
-    others = {"candidates": list(map(timing, entry.candidates))} if entry.candidates else {}
+    others: dict[str, Any] = {"xla_seconds": x} if (x := entry.xla_seconds) < math.inf else {}
+    others |= {"candidates": list(map(timing, entry.candidates))} if entry.candidates else {}
     return entry.key._asdict() | {"timed_sizes": entry.timed_sizes} | timing(entry.winner) | others
 
 
@@ -91,19 +92,24 @@ def _entry(number: int, fields: Any) -> Entry:
             raise ValueError(f"sizes must be integers, got {sizes} and {timed_sizes}")
         key = Key(op, device, layout, sizes, AutotuneLevel(fields["level"]))
         winner, *others = (_timing(kinds[op], x) for x in (fields, *fields.get("candidates", ())))
+        xla_seconds = _seconds(fields, "xla_seconds") if "xla_seconds" in fields else math.inf
     except KeyError as error:
         raise ValueError(f"entry {number} lacks {error}") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"entry {number}: {error}") from None
-    return Entry(key, timed_sizes, winner, tuple(others))
+    return Entry(key, timed_sizes, winner, tuple(others), xla_seconds)
 
 
 def _timing(kind: type, fields: Any) -> Timing:
     given = _typed(fields, "blueprint", dict)
     blueprint = kind(**{k: _NESTED[k](x) if k in _NESTED else x for k, x in given.items()})
-    if not 0 < (seconds := float(_typed(fields, "seconds", int | float))) < math.inf:
-        raise ValueError(f"seconds must be positive and finite, got {seconds}")
-    return Timing(blueprint, seconds)
+    return Timing(blueprint, _seconds(fields, "seconds"))
+
+
+def _seconds(fields: Any, name: str) -> float:
+    if not 0 < (seconds := float(_typed(fields, name, int | float))) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {seconds}")
+    return seconds
 
 
 def _typed(fields: Any, name: str, kind: Any) -> Any:

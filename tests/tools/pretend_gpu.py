@@ -13,9 +13,10 @@ from cubek_jax._cli.pool.worker import Message, serve
 from cubek_jax._runtime import lowering
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.target import Target
-from cubek_jax._tuning import timers
+from cubek_jax._tuning import search, timers
 
 GIB = 2**30
+XLA_MILLISECONDS = 3  # Every kernel beats it.
 DEVICE = SimpleNamespace(
     device_kind="NVIDIA H100 80GB HBM3",
     compute_capability="9.0",
@@ -91,11 +92,16 @@ def _kernel(operation, plan, *operands):
     return launch(results, 2 / getattr(plan.blueprint, "splits", 1))
 
 
+def _in_xla(*args, usual=search._in_xla):
+    return launch(usual(*args), XLA_MILLISECONDS)
+
+
 @contextlib.contextmanager
 def installed():
     with (
         mock.patch.object(jax, "local_devices", return_value=[DEVICE]),
         mock.patch.object(Operation, "kernel", _kernel),
+        mock.patch.object(search, "_in_xla", _in_xla),
         mock.patch.object(lowering, "without_kernels", return_value=Target()),
         mock.patch.object(jax.profiler, "trace", CUPTI.trace),
         mock.patch.object(timers, "_MAX_INPUT_SETS", 2),  # Its L2 is small.

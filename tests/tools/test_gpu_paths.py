@@ -126,6 +126,16 @@ def test_many_long_calls_in_a_row_get_a_longer_deadline(gpu, monkeypatch, timer)
 
 
 @pytest.mark.filterwarnings("error:ck.autotune")
+def test_autotune_times_xla_too_and_takes_it_where_it_wins(gpu, monkeypatch):
+    monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
+    monkeypatch.setattr("tools.pretend_gpu.XLA_MILLISECONDS", 0.125)
+    with ck.autotune(ck.matmul, A, B, progress=False):
+        plan = only_plan(ck.matmul, A, B, device="h100")
+    assert plan.blueprint is None
+    assert plan.reason.startswith("tuned, as it took 125.0 us")
+
+
+@pytest.mark.filterwarnings("error:ck.autotune")
 def test_autotune_picks_what_cupti_times_fastest(gpu):
     usual = only_plan(ck.matmul, A, B, device="h100").blueprint
     tuning = ck.autotune(ck.matmul, A, B)

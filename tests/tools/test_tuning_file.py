@@ -180,6 +180,7 @@ def replaced(old, new):
         (replaced(b'"block_keys"', b'"blok_keys"'), "entry 1.*blok_keys"),
         (replaced(b'"sizes": [', b'"sizes": [[], '), "entry 1: sizes"),
         (replaced(b'"seconds": ', b'"seconds": -'), "entry 1: seconds"),
+        (replaced(b'"seconds": ', b'"xla_seconds": 0, "seconds": '), "entry 1: xla_seconds"),
         (replaced(b'"entries": [', b'"entries": [7,'), "entry 1"),
     ],
 )

@@ -21,6 +21,7 @@ from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Split, constraints
 from cubek_jax._runtime.sharding.partitioning import SplitCall, Spread, spread_of, usable
 from cubek_jax._runtime.target import Target
+from cubek_jax._runtime.tuning_keys import Table
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
 
 
@@ -132,7 +133,10 @@ class Site:
 
     def plan(self, call: Call) -> Plan:
         strategy, placement = call.params["strategy"], call.params["placement"]
-        return call.operation.plan(call.problem, strategy, placement, self.target_of(call.equation))
+        target = self.target_of(call.equation)
+        if target.assumes_tuning:  # A winner's estimate could favour a form that was never timed.
+            placement = replace(placement, tuning=Table())
+        return call.operation.plan(call.problem, strategy, placement, target)
 
     def is_tuned(self, call: Call) -> bool:
         placement, device = call.params["placement"], self.target_of(call.equation).device

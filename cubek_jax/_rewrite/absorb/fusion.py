@@ -138,7 +138,8 @@ def _absorbing(rules: Rules, original: Call, site: Site) -> Call | None:
         call = min([call, *move(call)], key=hoped.seconds)
     # A call that was tuned keeps the form in which it was timed.
     is_timed = site.is_tuned(original) and not site.is_tuned(call)
-    return None if call is original or is_timed or site.seconds(call) == math.inf else call
+    has_plan = site.seconds(call) < math.inf or site.is_tuned(call)  # A tuning may choose XLA.
+    return call if call is not original and has_plan and not is_timed else None
 
 
 def _may_use_xla(equation: Equation) -> bool:

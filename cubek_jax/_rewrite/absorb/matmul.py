@@ -91,5 +91,6 @@ def join_gate_gradients(graph: Graph, site: Site) -> None:
         )
         device = site.target_of(matmul).device
         apart = site.seconds(before) + cost.copy_seconds(device, after.problem.nbytes // 2)
-        if site.seconds(Call.of(joined)) < apart and not site.is_tuned(before):
+        gains = site.is_tuned(Call.of(joined)) or site.seconds(Call.of(joined)) < apart
+        if gains and not site.is_tuned(before):
             graph.replace([matmul, gate], [joined])

@@ -29,6 +29,7 @@ class Executor:
 
     name: ClassVar[str] = "kernel"
     falls_back: ClassVar[bool] = False  # If so, plain XLA runs a call that no kernel can.
+    heeds_xla_times: ClassVar[bool] = False  # If so, XLA runs a call that it won in a tuning.
     runs_on_host: ClassVar[bool] = False  # If so, kernels run in a callback on any platform.
     why_no_kernel: str | None = None  # An executor that never runs a kernel gives its reason here.
 
@@ -48,7 +49,7 @@ class Executor:
 
         `module` is the whole program's context, if XLA will ask for the shards while it compiles.
         """
-        return Executor()
+        return _AutoShard() if self.heeds_xla_times else Executor()
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
         from cubek_jax._compat.architecture import building_for
@@ -59,8 +60,12 @@ class Executor:
             return emit(ctx, values, functools.partial(kernel, plan))
 
 
+class _AutoShard(Executor):
+    heeds_xla_times = True  # A tuning compares XLA's values with the kernel's on the shard itself.
+
+
 class Auto(Executor):
-    name, falls_back = "auto", True
+    name, falls_back, heeds_xla_times = "auto", True, True
 
     def target(self, found: Target | None, planned: Device) -> Target:
         unknown = 'the GPU is not known; "kernel" builds for `device=` without one'
