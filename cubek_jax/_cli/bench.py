@@ -13,7 +13,7 @@ import jax
 import cubek_jax as ck
 from cubek_jax._arch import Device, device_named
 from cubek_jax._cli.cases.case import OURS, PEERS, XLA, has_mosaic_peer
-from cubek_jax._cli.cases.catalog import Cases, cases_and_ceilings, cases_for
+from cubek_jax._cli.cases.catalog import Cases, cases_and_ceilings, cases_for, counted_cases
 from cubek_jax._cli.output import UsageError, saving, say
 from cubek_jax._cli.pool import ordering, runs, worker
 from cubek_jax._cli.pool.journal import Row
@@ -26,7 +26,8 @@ _FORMAT_VERSION = 1
 _NO_GPU = "Nothing was timed: {}. `bench --compile-only` and `check` need no GPU."
 
 
-def main(options: runs.Options, cases: Cases = cases_and_ceilings) -> int:
+def main(options: runs.Options, cases: Cases | None = None) -> int:
+    cases = cases or (counted_cases if options.compile_only else cases_and_ceilings)
     if options.compile_only and options.report:
         raise UsageError("--compile-only times nothing, so there is no --report to write.")
     if options.device and not options.compile_only:
@@ -37,7 +38,8 @@ def main(options: runs.Options, cases: Cases = cases_and_ceilings) -> int:
         raise UsageError("--report draws plots. Run `pip install matplotlib` first.")
     if not has_mosaic_peer():
         say("JAX's Mosaic kernels are left out: they need `pip install absl-py`.")
-    with runs.Run("bench", options, len(order)) as run:
+    environment = runs.WITHOUT_GPU if options.compile_only else runs.ON_DEMAND
+    with runs.Run("bench", options, len(order), environment) as run:
         if options.compile_only:
             return counts.build_all(run, cases, device, order)
         device = run.require(require_gpu, _NO_GPU)

@@ -1,6 +1,7 @@
 """Calls absorb their neighbours under Explicit mesh axes, and exchange no more for it."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,10 @@ from jax import P
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import H100
+from cubek_jax._cli.cases.case import OURS, XLA, BenchCase
 from cubek_jax._cli.cases.models import snippets
 from cubek_jax._cli.cases.plain import JAX
-from cubek_jax._cli.timed.traffic import traffic
+from cubek_jax._cli.timed import counts
 from cubek_jax._core import AutotuneLevel
 from cubek_jax._runtime import tuning_keys
 from cubek_jax._runtime.compiler import absent_gpu
@@ -58,27 +60,25 @@ def test_neighbours_are_absorbed_and_the_values_are_right(name):
         assert_close(x, truth, roundings=8)
 
 
-# The others contract the sharded axis, slice it, or move more than XLA on purpose.
-COUNTED = {
-    name: snippet
-    for name, snippet in (snippets._ROWS | snippets._MATMULS | snippets._ATTENTION).items()
-    if name not in ("gradient through w.T", "layer of a stacked cache", *snippets._COMPUTE_BOUND)
-}
+COUNTED = {case.name: case for case in snippets.on_meshes()}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("name", COUNTED)
+def test_a_snippet_on_two_h100s_moves_no_more_than_xla(name):
+    assert re.fullmatch(r"ours \(moves .*\), xla \(moves .*\)", counts.count(COUNTED[name], H100))
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-@pytest.mark.parametrize("name", COUNTED)
-def test_a_snippet_on_two_h100s_moves_no_more_than_xla(name, axis_type):
-    (call, *inputs), mesh = COUNTED[name], mesh_of(absent_gpu.devices("h100", 2), axis_type)
-    specs = [ROWS if x.shape[:1] == inputs[0].shape[:1] else WHOLE for x in inputs]
+def test_the_count_is_of_one_shard_and_fails_a_case_that_moves_more(axis_type):
+    def twice(x):
+        return -jax.lax.optimization_barrier(-x)
 
-    def nbytes(ops):
-        lowered = jax.jit(functools.partial(call, ops)).lower(*placed(mesh, inputs, specs))
-        return traffic(lowered.compile().as_text()).nbytes
-
-    with jax.set_mesh(mesh):
-        assert nbytes(ck) <= snippets.MOST_TRAFFIC * nbytes(JAX)
+    contenders, inputs = {OURS: [twice], XLA: [jnp.negative]}, (like(4096, 4096),)
+    case = BenchCase("twice", inputs, contenders, most_traffic=1.1, axis_type=axis_type)
+    with pytest.raises(RuntimeError, match="we move 64 MiB, and XLA 32 MiB"):
+        counts.count(case, H100)
 
 
 def with_master_weights(x, w):

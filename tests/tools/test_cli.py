@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -101,6 +102,15 @@ def test_bench_compiles_without_a_gpu(capsys):
     assert "3 built for the H100, 0 failed" in capsys.readouterr().out
 
 
+@pytest.mark.compiles
+@pytest.mark.slow
+def test_bench_counts_bytes_under_each_type_of_mesh_axis(capsys):
+    assert main(["bench", "--compile-only", "--only", "snippet: column sum,"]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    for axis_type in "Auto", "Explicit":
+        assert re.search(rf"{axis_type} mesh of 2 ours \(moves 3\d MiB", text)  # It has 64 in all.
+
+
 def test_a_filter_that_matches_nothing_is_an_error(capsys):
     assert main(["bench", "--compile-only", "--only", "softmux"]) == 2
     assert "softmux" in capsys.readouterr().err
@@ -136,6 +146,18 @@ def test_bench_sums_up_the_model_matmuls(capsys):
     rows = [timed(name, {OURS: 1.0, XLA: each}, 1) for name, each in seconds.items()]
     bench.report_all([], list(seconds), rows, "a mock", None)
     assert "2 of 2 timed: geometric mean 2.00x, worst 0.50x" in capsys.readouterr().out
+
+
+def test_bench_compares_the_rate_on_documents_with_the_rate_without(capsys):
+    rows = [
+        timed(f"causal{STEP_SUFFIX}", {OURS: 4.0}, 80),
+        timed(f"causal, 8 documents{STEP_SUFFIX}", {OURS: 1.0}, 15),
+        timed("window, 8 documents", {OURS: 1.0}, 15),
+    ]
+    bench.report_all([], [row["name"] for row in rows], rows, "a mock", None)
+    text = capsys.readouterr().out
+    assert f"8 documents{STEP_SUFFIX}: 0.75 of our rate without documents" in text
+    assert text.count("without documents") == 1
 
 
 def test_the_report_has_losses_failures_and_plots(tmp_path):

@@ -1,5 +1,7 @@
 """The benchmark's peers compute what we do, as far as a CPU can show."""
 
+from dataclasses import replace
+
 import jax
 import pytest
 
@@ -7,6 +9,7 @@ import cubek_jax as ck
 from cubek_jax._cli.cases import attention as cases
 from cubek_jax._cli.cases.attention.shapes import AttentionShape
 from cubek_jax._cli.cases.case import CUDNN, MOSAIC, OURS, XLA
+from cubek_jax._cli.cases.models import language_model
 from cubek_jax._cli.timed import agreement, timing
 
 _ROUNDING = 0.05
@@ -32,6 +35,13 @@ def test_jaxs_attention_kernel_gets_real_numbers_and_a_scale():
         assert difference(case, MOSAIC) < _ROUNDING
 
 
+def shrunk(model):
+    sizes = {"length": 32, "width": 32, "dim": 8, "hidden": 16, "vocabulary": 32}
+    windows = (model.windows[0] and 3, None)
+    experts = {"experts": min(model.experts, 4), "chosen_experts": 4}  # No rounding can reroute.
+    return replace(model, layers=2, windows=windows, **sizes, **experts)
+
+
 def small_cases():
     shapes = [
         AttentionShape(2, 32, 2, 8, has_bias=True),
@@ -43,6 +53,8 @@ def small_cases():
     for each in cases.FEATURES_TIMED:
         shape = cache if each.is_paged else AttentionShape(2, 32, 2, 8)
         yield from cases.of_shapes(cases.having(shape, each.feature))
+    for name, model in language_model.TRAINED.items():
+        yield language_model.whole_step(name, shrunk(model))
 
 
 @pytest.mark.sampled
@@ -57,3 +69,10 @@ def test_jaxs_attention_gets_arguments_that_mean_the_same(case, monkeypatch):
     )
     for peer in {XLA, CUDNN} & case.contenders.keys():
         assert (difference(case, peer) < _ROUNDING) == (peer not in case.unlike), peer
+
+
+def test_a_steps_flops_count_only_the_visible_logits():
+    whole = shrunk(language_model.Model(layers=2))
+    packed = replace(whole, documents=2, windows=(3, None))  # The documents have 8 and 24 tokens.
+    hidden = 2 * sum(range(33)) - (3 * 32 - 2 * 3) - (sum(range(9)) + sum(range(25)))
+    assert whole.training_flops - packed.training_flops == 14 * whole.heads * whole.dim * hidden

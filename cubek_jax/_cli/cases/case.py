@@ -22,6 +22,7 @@ CHUNKED = "xla in chunks"
 PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS, PLAIN, CHUNKED
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
+MESH_SIZE = 2
 MMA = "on mma.sync"  # A case with this in its name runs the kernels of other GPUs on a Hopper.
 
 # Without this option XLA may pick its Triton matmul, as it may in a user's program.
@@ -76,6 +77,8 @@ class BenchCase:
     adjusted: Callable[..., list[Any]] | None = None
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # The keys are contenders.
     unlike: tuple[str, ...] = ()  # These contenders give other values than ours, by design.
+    # If this is set, the batch is split over a mesh axis of this type. Such a case is only counted.
+    axis_type: jax.sharding.AxisType | None = None
 
     @property
     def held_bytes(self) -> int:

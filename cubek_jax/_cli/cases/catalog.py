@@ -41,6 +41,11 @@ def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
     ]
 
 
+def counted_cases(sm_count: int) -> list[BenchCase]:
+    """Adds the cases on meshes, which `bench --compile-only` counts and nothing times."""
+    return [*cases_and_ceilings(sm_count), *snippets.on_meshes()]
+
+
 def cases_for(cases: Cases, device: Device) -> dict[str, BenchCase]:
     """Returns the cases that this GPU can run, by name, each without the peers that it cannot."""
 

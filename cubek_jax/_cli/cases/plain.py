@@ -67,6 +67,16 @@ def linear_cross_entropy(x: Array, weight: Array, labels: Any) -> Array:
     return jax.nn.logsumexp(logits, -1) - chosen
 
 
+def dot_product_attention(*arguments: Any, segment_ids: Any = None, **options: Any) -> Array:
+    """`jax.nn` knows no documents, so they become a mask. cuDNN then needs any window in it too."""
+    if segment_ids is not None:
+        mask = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+        if window := options.pop("local_window_size", None):
+            mask = jnp.triu(jnp.tril(mask, window[1]), -window[0])
+        options["mask"] = mask
+    return jax.nn.dot_product_attention(*arguments, **options)
+
+
 _REDUCTIONS = "sum", "prod", "mean", "max", "min", "any", "all", "argmax", "argmin"
 JAX = SimpleNamespace(
     **{name: getattr(jnp, name) for name in (*_REDUCTIONS, "matmul", "einsum")},
@@ -75,7 +85,7 @@ JAX = SimpleNamespace(
     logsumexp=jax.nn.logsumexp,
     softmax=functools.partial(_softmax, jax.nn.softmax),
     log_softmax=functools.partial(_softmax, jax.nn.log_softmax),
-    dot_product_attention=jax.nn.dot_product_attention,
+    dot_product_attention=dot_product_attention,
     ragged_dot=lax.ragged_dot,
     with_kernels=lambda function: function,
 )

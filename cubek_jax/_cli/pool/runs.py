@@ -22,6 +22,8 @@ _UNFINISHED = 3
 
 # JAX would otherwise reserve three quarters of the GPU in each worker.
 ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# A process that has opened a GPU assembles kernels for no other architecture.
+WITHOUT_GPU = {"JAX_PLATFORMS": "cpu"}
 # XLA's autotuner runs kernels, so only a compile without it can do without a turn on the GPU.
 # Nothing that is timed may be compiled this way.
 WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0}

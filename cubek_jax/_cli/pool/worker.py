@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import jax
+
 _SLACK = 3  # A GPU that heats up, or is being profiled, runs slower than it did at first.
 
 
@@ -30,6 +32,8 @@ def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
     global _pool
     _pool = pipe
     os.environ.update(environment)
+    if "JAX_PLATFORMS" in environment:  # JAX read this one when it was imported.
+        jax.config.update("jax_platforms", environment["JAX_PLATFORMS"])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills us.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,6 +12,7 @@ from cubek_jax._cli.cases.case import CUDNN, OURS, TOKAMAX, XLA, BenchCase
 from cubek_jax._cli.cases.catalog import Cases, cases_for
 from cubek_jax._cli.output import say
 from cubek_jax._cli.pool import runs
+from cubek_jax._cli.timed import meshes
 from cubek_jax._cli.timed.traffic import traffic
 from cubek_jax._tuning.memory import gibibytes
 
@@ -35,36 +36,47 @@ def _require_compiler() -> None:
 
 
 def _compile_case(cases: Cases, device: Device, name: str) -> dict[str, Any]:
-    case = cases_for(cases, device)[name]
+    return {"built": count(cases_for(cases, device)[name], device)}
+
+
+def count(case: BenchCase, device: Device) -> str:
+    """Builds a case and describes its costs. Raises if ours spills, or moves too many bytes."""
     names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # Those two need a GPU.
     with ck.implementation("kernel", device=device.name):
-        reports = {contender: _build(case, contender) for contender in names}
+        builds = {contender: _build(case, contender, device) for contender in names}
     if case.most_traffic:
-        ours, theirs = (traffic(reports[x].hlo).nbytes for x in (OURS, XLA))
+        ours, theirs = (traffic(builds[x].hlo).nbytes for x in (OURS, XLA))
         if ours > case.most_traffic * theirs:
             raise RuntimeError(f"we move {_mebibytes(ours)}, and XLA {_mebibytes(theirs)}")
-    return {"built": ", ".join(_described(case, *pair) for pair in reports.items())}
+    return ", ".join(_described(case, *pair) for pair in builds.items())
 
 
-def _build(case: BenchCase, name: str) -> Any:
-    """Returns a contender's `CompileReport`. A peer whose figures are unused is only lowered."""
+class _Build(NamedTuple):
+    hlo: str = ""
+    report: ck.testing.CompileReport | None = None  # A build for a mesh has none.
+
+
+def _build(case: BenchCase, name: str, device: Device) -> _Build:
+    """Compiles a contender. A peer whose figures are unused is only lowered."""
+    if case.axis_type:
+        return _Build(meshes.hlo_of(case, name, device))
     if name != OURS and not (case.reports_memory or case.most_traffic):
         for function in case.contenders[name]:
             jax.jit(function).trace(*case.inputs_of(name)).lower(lowering_platforms=("cuda",))
-        return None
+        return _Build()
     (function,) = case.contenders[name]
     report = ck.testing._compile(function, case.inputs_of(name), None, case.compiler_options)
     if spilled := sum(kernel.spill_bytes for kernel in report.kernels):
         raise RuntimeError(f"our kernel spills {spilled} bytes")
-    return report
+    return _Build(report.hlo, report)
 
 
-def _described(case: BenchCase, name: str, report: Any) -> str:
-    figures = []
+def _described(case: BenchCase, name: str, build: _Build) -> str:
+    figures, report = [], build.report
     if case.most_traffic:
-        nbytes, launches = traffic(report.hlo)
+        nbytes, launches = traffic(build.hlo)
         figures.append(f"moves {_mebibytes(nbytes)} in {launches}")
-    if case.reports_memory:
+    if report and case.reports_memory:
         figures.append(f"peak {gibibytes(case.held_bytes + report.temporary_bytes)}")
     if report and not figures:
         figures.append(f"{' + '.join(str(x.registers) for x in report.kernels)} registers")

@@ -1,6 +1,7 @@
 """Shows the benchmark's results: on the terminal, and as Markdown with plots."""
 
 import itertools
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -130,6 +131,9 @@ def _notes(report: dict[str, Any]) -> Iterator[str]:
         if step and (seconds := step["seconds"][OURS] - row["seconds"][OURS]) > 0:
             rate = (step["work"] - row["work"]) / seconds
             yield f"{name}, backward alone: {_tera(rate, 'flop/s')}"
+        unpacked = timed.get(re.sub(r", \d+ documents", "", name), row)
+        if unpacked is not row:
+            yield f"{name}: {row['rate'] / unpacked['rate']:.2f} of our rate without documents"
 
 
 def _tera(rate: float, unit: str) -> str:

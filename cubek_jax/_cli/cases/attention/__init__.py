@@ -47,6 +47,8 @@ TIMED = (
     AttentionShape(384, 384, 4, 64, has_bias=True),
     AttentionShape(2, 8192, 16, 128, window=(1023, 0)),
     AttentionShape(2, 8192, 16, 128, is_causal=True, documents=8),
+    AttentionShape(2, 8192, 32, 128, key_heads=8, is_causal=True),
+    AttentionShape(2, 8192, 32, 128, key_heads=8, is_causal=True, documents=8),
     AttentionShape(1, 1, 32, 128, keys=131072, key_heads=8),
     AttentionShape(32, 1, 32, 128, keys=8192, key_heads=8),
 )

@@ -91,7 +91,7 @@ class AttentionShape:
     def flops(self) -> int:
         """Counts the forward pass's flops, for the visible logits only."""
         row = np.arange(self.queries)
-        ids = self._segment_ids()[0] if self.documents else np.zeros(self._keys, int)
+        ids = self.segment_ids()[0] if self.documents else np.zeros(self._keys, int)
         start, stop = (
             np.searchsorted(ids, ids[: self.queries], side) for side in ("left", "right")
         )
@@ -117,7 +117,7 @@ class AttentionShape:
         if self.has_bias:
             options |= {"bias": learned[0], "mask": self._padding()}
         if self.documents:
-            options["segment_ids"] = self._segment_ids()
+            options["segment_ids"] = self.segment_ids()
         match self.feature:
             case "ALiBi" | "table bias":
                 options["score_mod"] = score_mod
@@ -207,7 +207,7 @@ class AttentionShape:
     def _padding(self) -> jax.Array:
         return jnp.arange(self._keys) < self._lengths()[:, None, None, None]
 
-    def _segment_ids(self) -> np.ndarray:
+    def segment_ids(self) -> np.ndarray:
         ids = np.sqrt(np.arange(self.queries) / self.queries) * (self.documents or 1)
         return np.tile(ids.astype(np.int32) + 1, (self.batch, 1))
 
@@ -221,7 +221,7 @@ class AttentionShape:
 
     def _array_mask(self) -> Any:
         if self.documents:
-            ids = jnp.asarray(self._segment_ids())
+            ids = jnp.asarray(self.segment_ids())
             return ids[:, None, :, None] == ids[:, None, None, :]
         if self.feature == "quarter mask":
             return ~self._stripes.should_mask(*self._indices()[1:])

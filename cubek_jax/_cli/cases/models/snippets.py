@@ -9,17 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AxisType
 
 import cubek_jax as ck
 from cubek_jax._cli.cases import case
 from cubek_jax._cli.cases.case import BF16, CUDNN, F32, OURS, BenchCase, Function, array, calling
-from cubek_jax._cli.cases.plain import jax_with
+from cubek_jax._cli.cases.plain import JAX, jax_with
 
 MOST_TRAFFIC = 1.1
 _FP8 = "float8_e4m3fn"
 _TOKENS, _WIDTH, _HIDDEN = 8192, 4096, 14336
 
-_CUDNN_ATTENTION = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+_CUDNN_ATTENTION = functools.partial(JAX.dot_product_attention, implementation="cudnn")
 WITH_CUDNN = {CUDNN: [jax_with(dot_product_attention=_CUDNN_ATTENTION)]}
 
 
@@ -35,9 +36,20 @@ def timed_under_auto(name: str, call: Function, *inputs: Any, **fields: Any) -> 
 
 
 def benchmarks() -> Iterator[BenchCase]:
-    for name, (call, *inputs) in (_ROWS | _MATMULS | _ATTENTION).items():
-        most = math.inf if name in _COMPUTE_BOUND else MOST_TRAFFIC
-        yield timed_under_auto(f"snippet: {name}", call, *inputs, most_traffic=most)
+    return map(_timed, _SNIPPETS)
+
+
+def on_meshes() -> Iterator[BenchCase]:
+    """Repeats the snippets with their batch split over GPUs, under each type of mesh axis."""
+    for whole in (_timed(x) for x in _SNIPPETS if x not in (*_COMPUTE_BOUND, *_MORE_ON_A_MESH)):
+        for axis_type in AxisType.Auto, AxisType.Explicit:
+            name = f"{whole.name}, {axis_type.name} mesh of {case.MESH_SIZE}"
+            yield replace(whole, name=name, axis_type=axis_type)
+
+
+def _timed(name: str) -> BenchCase:
+    most = math.inf if name in _COMPUTE_BOUND else MOST_TRAFFIC
+    return timed_under_auto(f"snippet: {name}", *_SNIPPETS[name], most_traffic=most)
 
 
 def _wide(x: jax.Array) -> jax.Array:
@@ -161,3 +173,6 @@ _ATTENTION: dict[str, tuple[Any, ...]] = {
         array(256, 197, 2304),
     ),
 }
+_SNIPPETS = _ROWS | _MATMULS | _ATTENTION
+# We sum a weight's gradient across devices in f32, and a slice of a sharded cache is copied.
+_MORE_ON_A_MESH = "gradient through w.T", "layer of a stacked cache"
