@@ -116,7 +116,8 @@ def compiled(function, *args):
 
 def assert_stores_are_clipped(function, *args, machine_code):
     """UBLKCP is a flat copy, which TMA does not clip to a matrix. Then nothing may overhang."""
-    plan = only_plan(function, *args, device="h100")
+    with ck.implementation("kernel"):
+        plan = only_plan(function, *args, device="h100")
     geometry = Geometry(plan.problem, H100, plan.blueprint)
     if "UBLKCP" in machine_code:
         shape, block = geometry.backend.padded_shape(geometry.out), plan.blueprint.tiling.block

@@ -60,6 +60,25 @@ class Call:
         mesh = self.equation.outvars[0].aval.sharding.mesh
         return usable(self.problem, dict(self.params["placement"].split), mesh.shape)
 
+    @property
+    def one_shard(self) -> Self:
+        """Returns the call at the shapes of one device's share. It serves only for estimates."""
+        mesh = self.equation.outvars[0].aval.sharding.mesh
+        counts = {c: math.prod(map(mesh.shape.get, axes)) for c, axes in self.split.items()}
+
+        def share(x: Operand) -> Operand:
+            sizes = zip(x.axes, x.shape, strict=True)
+            return x._replace(shape=tuple(n // counts.get(c, 1) for c, n in sizes))
+
+        return replace(self, operands=tuple(map(share, self.operands)))
+
+    @property
+    def exchanges(self) -> bool:
+        """Says whether Explicit axes make the devices sum or gather the call's arrays."""
+        placement = self.params["placement"]
+        sums_shards = not set(self.split) <= set(self.signature.output)
+        return sums_shards or not set(placement.wanted) <= set(placement.split)
+
     def gathers(self, number: int) -> bool:
         """Says whether Explicit axes may shard an operand in a way that the call cannot use."""
         atom, shape, axes, _ = self.operands[number]

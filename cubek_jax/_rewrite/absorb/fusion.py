@@ -16,7 +16,7 @@ from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
 from cubek_jax._ops.reduce.primitive import reduce_p
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
-from cubek_jax._rewrite.absorb import explicit
+from cubek_jax._rewrite.absorb import explicit, padding
 from cubek_jax._rewrite.absorb.attention import AttentionRules, join_gradients
 from cubek_jax._rewrite.absorb.calls import Call, Site
 from cubek_jax._rewrite.absorb.matmul import MatmulRules, join_gate_gradients
@@ -96,7 +96,11 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     for equation in sorted(graph.equations, key=lambda x: x.primitive is scale_and_mask_p):
         if equation in graph and _runs_a_kernel(equation, site.if_tuned(equation)):
             rules = _RULES[equation.primitive](graph, traffic, not site.spread(equation).is_split)
-            if call := _absorbing(rules, Call.of(equation), site):
+            call = _absorbing(rules, original := Call.of(equation), site)
+            if counts := _counts_with_padding(graph, call or original, site):
+                # XLA gets the call as it was written. A fused one would store its product in f32.
+                _leave_to_xla(graph, original, "needs no padded copies", counts)
+            elif call:
                 # An epilogue may need later arrays. Other results may have earlier readers.
                 where = min if len(call.results) > 1 else max
                 graph.replace([equation, *call.followers], call.equations(), where)
@@ -105,7 +109,10 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     for equation in graph.equations:
         if equation in graph and _runs_a_kernel(equation, site) and _may_use_xla(equation):
             rules = _RULES[equation.primitive](graph, traffic, takes_slices=False)
-            _leave_to_xla(rules, Call.of(equation), site)
+            call = Call.of(equation)
+            counts = rules.bytes_moved(call, site.plan(call), site.target_of(equation).device)
+            if counts and _favours_xla(call, counts, site):
+                _leave_to_xla(graph, call, "fuses the call's neighbours", counts)
     for equation in filter(_is_explicit, graph.equations):
         graph.replace([equation], Call.of(equation).equations())
     join_gate_gradients(graph, site)
@@ -153,12 +160,23 @@ def _needs_memory(equation: Equation) -> bool:
     return not (is_memory_bound and _may_use_xla(equation))
 
 
-def _leave_to_xla(rules: Rules, call: Call, site: Site) -> None:
-    counts = rules.bytes_moved(call, site.plan(call), site.target_of(call.equation).device)
-    if counts and counts[0] > counts[1] * _MARGIN and not site.is_tuned(call):
-        reason = (
-            f"it fuses the call's neighbours and moves {counts[1]:,} bytes, "
-            f"where the kernel would move {counts[0]:,} bytes"
-        )
-        call = call.changed(placement=replace(call.params["placement"], executor=Xla(reason)))
-        rules.graph.replace([call.equation], [call.equation.replace(params=call.params)])
+def _counts_with_padding(graph: Graph, call: Call, site: Site) -> tuple[int, int] | None:
+    """Returns the kernel's bytes and XLA's, if padded copies should send the call to XLA."""
+    # `autotune` times a kernel with its copies, and so needs no count to choose.
+    if not _may_use_xla(call.equation) or site.target_of(call.equation).assumes_tuning:
+        return None
+    counts = padding.bytes_moved(graph, call, site)
+    return counts if counts and _favours_xla(call, counts, site) else None
+
+
+def _favours_xla(call: Call, counts: tuple[int, int], site: Site) -> bool:
+    return counts[0] > counts[1] * _MARGIN and not site.is_tuned(call)
+
+
+def _leave_to_xla(graph: Graph, call: Call, advantage: str, counts: tuple[int, int]) -> None:
+    reason = (
+        f"it {advantage} and moves {counts[1]:,} bytes, "
+        f"where the kernel would move {counts[0]:,} bytes"
+    )
+    call = call.changed(placement=replace(call.params["placement"], executor=Xla(reason)))
+    graph.replace([call.equation], [call.equation.replace(params=call.params)])

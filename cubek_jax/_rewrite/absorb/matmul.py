@@ -42,9 +42,7 @@ class MatmulRules(Rules):
 
     def bytes_moved(self, call: Call, plan: Plan, device: Device) -> tuple[int, int] | None:
         """XLA's own matmuls read through casts, views and the scales of quantised weights."""
-        placement = call.params["placement"]
-        sums_shards = not set(call.split) <= set(call.signature.output)
-        if sums_shards or not set(placement.wanted) <= set(placement.split):
+        if call.exchanges:
             return None  # XLA would choose its own exchanges, and may sum them in 16 bits.
         geometry = Geometry(call.problem, device, plan.blueprint)
         traffic = Traffic(self.graph, needs_memory=lambda other: other is not call.equation)

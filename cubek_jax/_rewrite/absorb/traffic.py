@@ -77,6 +77,7 @@ class Traffic:
         if equation.primitive not in OPERATIONS:
             return is_fused(equation)
         is_elementwise = equation.outvars[0].aval.size >= equation.invars[0].aval.size
+        is_elementwise &= "precision" not in equation.params  # A matmul stores its result.
         return bool(equation.params["placement"].executor.why_no_kernel) and is_elementwise
 
     def _joins_arrays(self, equation: Equation) -> bool:

@@ -14,6 +14,12 @@ def plan(m, n, k, strategy=None, dtype="bfloat16", **options):
     return only_plan(matmul, like(m, k, dtype=dtype), like(k, n, dtype=dtype), device="h100")
 
 
+@pytest.fixture
+def even_if_padded():
+    with ck.implementation("kernel"):
+        yield
+
+
 @pytest.mark.parametrize("size", [4096, 8192])
 def test_large_squares_get_the_tuned_recipe(size):
     expected = forced_matmul(256, stage=(2, 1, 1), pipeline_depth=4, cluster=(2, 1), band=8)
@@ -26,12 +32,12 @@ def test_no_multicast_for_one_wave_or_a_batch():
     assert only_plan(ck.matmul, batched, batched).blueprint.cluster == (1, 1)
 
 
-def test_the_tile_comes_from_find_instruction_size(monkeypatch):
+def test_the_tile_comes_from_find_instruction_size(monkeypatch, even_if_padded):
     monkeypatch.setattr(wgmma, "find_instruction_size", lambda *_, **__: ck.TileSize(64, 80, 16))
     assert plan(1001, 1002, 1003).blueprint.tiling.tile == (64, 80, 16)
 
 
-def test_padding_is_in_the_estimate():
+def test_padding_is_in_the_estimate(even_if_padded):
     assert plan(4096, 4096, 4095).estimated_seconds > plan(4096, 4096, 4096).estimated_seconds * 1.1
 
 

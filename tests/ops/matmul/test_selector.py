@@ -19,7 +19,8 @@ each_shape = pytest.mark.parametrize("shape", MODEL_SHAPES, ids=lambda shape: sh
 
 
 def geometry_for(function, *args):
-    plan = only_plan(function, *args, device="h100")
+    with ck.implementation("kernel"):  # "auto" leaves a padded call to XLA.
+        plan = only_plan(function, *args, device="h100")
     return Geometry(plan.problem, H100, plan.blueprint)
 
 

@@ -128,6 +128,7 @@ _MATMULS: dict[str, tuple[Any, ...]] = {
         lambda ops, x, w, scale: ops.matmul(x, scale * w.astype(x.dtype)),
         *_INT8,
     ),
+    "batched matmul with odd sides": (calling("matmul"), array(96, 197, 197), array(96, 197, 64)),
     "fp8 decoding": (
         calling("matmul", preferred_element_type=F32),
         *(array(32, _WIDTH, dtype=_FP8), array(_WIDTH, _HIDDEN, dtype=_FP8)),
