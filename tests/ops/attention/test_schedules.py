@@ -21,6 +21,16 @@ from tools.tuning_support import tuned
 attend = ck.dot_product_attention
 causal = functools.partial(attend, is_causal=True)
 TWO_SMS = H100.with_sms(2)
+LENGTHS = {"query_seq_lengths": [300, 70, 200], "key_value_seq_lengths": [130, 400, 0]}
+DOCUMENTS = np.stack([np.repeat([1, 2, 3], [40, 400, 80]), np.repeat([2, 4, 2], [130, 260, 130])])
+EVERY_OPTION = {
+    "segment_ids": DOCUMENTS,
+    "local_window_size": (300, 0),
+    "query_offset": [0, 20],
+    "query_seq_lengths": [520, 400],
+    "key_value_seq_lengths": [470, 200],
+    "logits_soft_cap": 5.0,
+}
 
 
 def on_two_sms():
@@ -57,6 +67,20 @@ def test_persistent_blocks_take_tile_after_tile(options):
         ((2, 197, 300, 2, 2, 64, 64, F16), {"scale": jax.numpy.float32(-0.1)}),
         ((1, 300, 520, 2, 2, 56, 48), {"is_causal": True}),
         ((1, 400, 400, 4, 4, 120, 64), {"mask": ck.masks.Window(10**9 * 2, 70)}),
+        ((1, 520, 520, 3, 1, 128), {"local_window_size": (140, 0)}),
+        ((2, 400, 300, 2, 1, 64), {"local_window_size": (30, 9), "query_offset": [-200, 150]}),
+        ((3, 300, 400, 2, 1, 128), LENGTHS | {"is_causal": True}),
+        ((1, 300, 300, 2, 1, 128), {"logits_soft_cap": 2.0}),
+        ((2, 520, 520, 2, 1, 64), {"segment_ids": DOCUMENTS, "is_causal": True}),
+        ((2, 520, 520, 1, 1, 128), {"segment_ids": (DOCUMENTS, DOCUMENTS[::-1])}),
+        ((2, 100, 520, 2, 1, 64), {"segment_ids": (DOCUMENTS[:, :100], DOCUMENTS)}),
+        (
+            (2, 520, 520, 2, 1, 128),
+            {"mask": DOCUMENTS[:, None, None] > DOCUMENTS[..., None, :, None]},
+        ),
+        ((1, 300, 520, 2, 1, 64), {"mask": Prefix(300), "is_causal": True, "query_offset": 90}),
+        ((2, 520, 520, 2, 1, 128), EVERY_OPTION),
+        ((2, 520, 520, 2, 1, 64, 64, F16), EVERY_OPTION),
     ],
 )
 def test_one_kernel_gives_all_three_gradients(sizes, options, monkeypatch):
@@ -80,12 +104,23 @@ def test_keys_past_the_end_add_nothing_to_dq(queries, is_causal, monkeypatch):
 
 
 @pytest.mark.emulator
-def test_dq_has_the_same_bits_whatever_order_the_blocks_start_in():
+def test_keys_past_their_length_may_hold_anything(monkeypatch):
+    q, k, v = heads(2, 200, 300, 2, 1, 128)
+    for x in k, v:
+        x[0, 150:], x[1, 7:] = np.nan, np.inf
+    monkeypatch.setattr(one_pass, "is_better", lambda *_: True)
+    with ck.implementation("emulate"):
+        assert_right(q, k, v, key_value_seq_lengths=[150, 7])
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("options", [{}, {"segment_ids": np.repeat([[1, 2]], [500, 140], 1)}])
+def test_dq_has_the_same_bits_whatever_order_the_blocks_start_in(options, monkeypatch):
     """Two SMs hold two of the ten blocks, so waiting for one that has not started would hang."""
     arrays = *heads(1, 640, 640, 2, 2, 64), normal(1, 640, 2, 64, seed=3)
-    first, *others = (
-        emulated_on(TWO_SMS, with_gradients(causal), *arrays, seed=n) for n in range(3)
-    )
+    monkeypatch.setattr(one_pass, "is_better", lambda *_: True)
+    step = with_gradients(functools.partial(causal, **options))
+    first, *others = (emulated_on(TWO_SMS, step, *arrays, seed=n) for n in range(3))
     for other in others:
         jax.tree.map(np.testing.assert_array_equal, first, other)
 
@@ -95,8 +130,17 @@ X, PAIR = like(4, 4096, 16, 128), [("key", "value"), ("query",)]
 
 def test_the_backward_pass_is_one_kernel_where_that_can_serve():
     assert routines(attend, X, X, X) == routines(causal, X, X, X) == [ALL_THREE]
-    for options in {"local_window_size": 9}, {"query_offset": 1, "mask": Prefix(5)}:
-        assert routines(functools.partial(attend, **options), X, X, X) == PAIR
+    served = {
+        "segment_ids": np.zeros(X.shape[:2], np.int32),
+        "local_window_size": (2048, 0),
+        "query_offset": np.ones(4, np.int32),
+        "key_value_seq_lengths": np.ones(4, np.int32),
+        "logits_soft_cap": 30.0,
+        "mask": Prefix(5),
+    }
+    for options in *({name: x} for name, x in served.items()), served:
+        assert routines(functools.partial(attend, **options), X, X, X) == [ALL_THREE]
+    assert routines(functools.partial(attend, score_mod=lambda s, *_: 2 * s), X, X, X) == PAIR
     assert routines(attend, *[like(4, 4096, 16, 96)] * 3) == PAIR
     assert routines(jax.vmap(attend, (None, 0, 0)), X, *[like(2, *X.shape)] * 2) == PAIR
     assert routines(two_backward_kernels(attend), X, X, X) == PAIR

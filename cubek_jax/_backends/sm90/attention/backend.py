@@ -23,7 +23,6 @@ _OVERLAP_REGISTERS = 160  # These hold O, S and P. With more, a mask or another 
 
 _BLOCK_SECONDS = 3.7e-6  # borrowed: a fit to published Mosaic timings at dim 128
 _PERSISTENT_SHARE = 0.5  # guessed: so much of that is left when a tile's loads start early
-_TURN_SECONDS = 1.5e-6  # guessed: from one block's add to dQ until the next one's
 _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 
 type Pipelines = dict[tuple[str, ...], int]  # Operands that arrive together, and their stages.
@@ -173,11 +172,12 @@ class WgmmaAttention(AttentionBackend):
         geometry, device = self.geometry, self.device
         fixed = _BLOCK_SECONDS * (_PERSISTENT_SHARE if self.blueprint.persistent else 1)
         waiting, rounding = _BLOCK_SECONDS - fixed, 0.0
-        if self.spec.adds_dq:  # The first wave queues for its turns, and XLA rounds the sums.
-            queue = min(geometry.tiles("s"), device.sm_count / geometry.heads_in_flight) - 1
-            waiting += queue * _TURN_SECONDS
+        step = self._step_seconds
+        if self.spec.adds_dq:  # XLA rounds the sums.
+            waiting += dq_limits.queueing_seconds(geometry)
+            step *= dq_limits.slowdown(geometry)
             rounding = cost.copy_seconds(device, math.prod(geometry.results["dq"].shape) * 3)
-        return estimates.seconds(geometry, fixed, self._step_seconds, waiting) + rounding
+        return estimates.seconds(geometry, fixed, step, waiting) + rounding
 
     @property
     def _step_seconds(self) -> float:

@@ -10,8 +10,9 @@ Each kernel in `planning/specs.py` runs the lines that its results need. One tha
 transposes of S, P, dP and dS, which are what dK and dV take. `DKVQ` runs every line, as the paper
 does, and `dq.py` orders its adds to dQ. Where it cannot serve, dQ has a kernel of its own.
 
-Four things differ from the paper. O includes its remainder, and dL is the logsumexp's cotangent.
+Five things differ from the paper. O includes its remainder, and dL is the logsumexp's cotangent.
 The mask acts on P and dS, after the exponential. A constant scale multiplies dQ and dK at the end.
+Where the weights have two parts, only dQ takes both.
 Dropout drops the same elements of dP and of the P that dV takes.
 """
 
@@ -40,7 +41,8 @@ type Operands = dict[str, Parts]  # These are one step's operands, in shared mem
 def consume(consumer: Consumer, exchange: DqExchange | None) -> Index:
     """Computes one tile, and returns the count of steps so far."""
     visit = functools.partial(_step, consumer, exchange)
-    steps, totals = consumer.walk(visit, gradients.zeros(consumer))
+    prepare = functools.partial(exchange.begin, consumer) if exchange else None
+    steps, totals = consumer.walk(visit, gradients.zeros(consumer), prepare)
     if exchange:
         exchange.finish()
     gradients.store(consumer, totals)
@@ -93,14 +95,15 @@ def _accumulate_all(
     """Issues dV's matmul while dS is shared, then dQ's, then dK's while dQ is sent out."""
 
     def with_dq(dq_acc: Ref) -> None:
-        plgpu.wgmma(dq_acc, *pooled)  # dQ = dS K
-        wgmma.issue(accs["dk"], ds, operands["query"])  # dK += dS^T Q
+        wgmma.issue(dq_acc, *pooled)  # dQ = dS K
+        wgmma.issue(accs["dk"], ds[:1], operands["query"])  # dK += dS^T Q
         consumer.release(["cotangent"], block.step, in_flight=1)
+        exchange.release()
         exchange.send(consumer, block.step, plgpu.wgmma_accumulator_load(dq_acc, wait_n=None))
         consumer.release(["query"], block.step)
 
-    wgmma.issue(accs["dv"], p, operands["cotangent"])  # dV += P^T dO
-    exchange.share(consumer, block.step, *ds)
+    wgmma.issue(accs["dv"], p[:1], operands["cotangent"])  # dV += P^T dO
+    exchange.share(consumer, block.step, ds)
     pooled = exchange.operands(consumer, block.step)
     pl.run_scoped(with_dq, plgpu.ACC((DQ_PART, DQ_PART), jnp.float32))
 

@@ -54,8 +54,13 @@ class Consumer(consumer.Consumer):
         pipelines = [self.shared.pipeline(role) for role in roles]
         release_after_wgmma(pipelines, step, in_flight=in_flight)
 
-    def walk[C](self, visit: Callable[[Block, C], C], carry: C) -> tuple[Index, C]:
+    def walk[C](
+        self, visit: Callable[[Block, C], C], carry: C, prepare: Callable[[], None] | None = None
+    ) -> tuple[Index, C]:
+        """Walks as the base class says, and calls `prepare` once the row operands have arrived."""
         self.wait_for_rows()
+        if prepare:
+            prepare()
         state = self.assignment.steps_before, carry
         return self.scheduler.for_each_block(self.position, visit, state, self.load_row_vectors)
 

@@ -2,8 +2,8 @@
 
 The two consumers pool their dS in shared memory, and each multiplies out half of the step's dQ.
 A spare warp of the producer adds that half to an f32 array, by TMA. A semaphore for each half
-counts the tiles of keys that have added to it, and a tile waits for its own number. So the order
-of the sum is fixed. A `TicketQueue` makes sure that the tiles waited for are running.
+counts the tiles of keys that have added to it, and a tile waits for its `Scheduler.turn`. So the
+order of the sum is fixed. A `TicketQueue` makes sure that the tiles waited for are running.
 """
 
 import functools
@@ -25,8 +25,13 @@ from cubek_jax._kernels.common import indexing, inline_ptx, tile_ops
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref, Semaphores
 from cubek_jax._kernels.common.registers import varying_zero
-from cubek_jax._ops.attention.fused.scheduler import Block
+from cubek_jax._ops.attention.definitions import Named
+from cubek_jax._ops.attention.fused import block_table
+from cubek_jax._ops.attention.fused.consumer import Parts
+from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler
 from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.problem import BAND
+from cubek_jax._runtime.frontend.arguments import broadcast
 
 # This orders a thread's accesses to device memory with its TMA copies, either way round.
 _FENCE = "fence.proxy.async.global;"
@@ -34,7 +39,7 @@ _FENCE = "fence.proxy.async.global;"
 
 class DqExchange(Part):
     geometry: Geometry
-    ds: Ref  # dS^T has two stages, so that one barrier a step is enough.
+    ds: Ref  # This holds two steps' dS^T, so that one barrier a step is enough, or its two parts.
     pooled: Ref
     subtiles: Ref  # Each consumer's half of dQ leaves through these,
     full: Ref  # with a barrier each way.
@@ -54,20 +59,50 @@ class DqExchange(Part):
             turns=Semaphores(halves(geometry)),
         )
 
-    def share(self, consumer: Consumer, step: Index, ds: jax.Array) -> None:
-        stage = self.ds.at[indexing.divide(step, 2)[1]]
-        tma.operand_part(stage, 0, consumer.warpgroup, len(ds), False)[...] = ds
+    @property
+    def _has_one_stage(self) -> bool:
+        return self.geometry.problem.weight_parts > 1
+
+    def begin(self, consumer: Consumer) -> None:
+        """Zeroes K past the key length, since a weight of zero does not cancel a NaN."""
+        geometry = self.geometry
+        if geometry.problem.has("key_lengths"):
+            scheduler = consumer.scheduler
+            at = scheduler.stacked("key_lengths", consumer.position)
+            length = jnp.maximum(scheduler.operands["key_lengths"][at or ...], 0)
+            filled = jnp.clip(length - consumer.tile_at(consumer.position) * DQ_PART, 0, DQ_PART)
+            (keys,) = consumer.own_parts("key")
+            tma.zero_rows_from(keys, filled, geometry.swizzle(geometry.operands["key"].view))
+            plgpu.commit_smem()
+        self.release()
+
+    def share(self, consumer: Consumer, step: Index, ds: Parts) -> None:
+        if self._has_one_stage:
+            plgpu.barrier_wait(self.pooled)
+        for smem, part in zip(self._parts(step), ds, strict=True):
+            tma.operand_part(smem, 0, consumer.warpgroup, len(part), False)[...] = part
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.pooled)
 
-    def operands(self, consumer: Consumer, step: Index) -> tuple[Ref, Ref]:
+    def operands(self, consumer: Consumer, step: Index) -> tuple[Parts, Parts]:
         """Waits for all of dS, and returns the slices of dS and K for this consumer's half."""
         plgpu.barrier_wait(self.pooled)
         zero = varying_zero(step)
         down, across = self._place(consumer.warpgroup)
         keys = consumer.shared.stage("key", zero)
-        ds = tma.operand_part(self.ds.at[indexing.divide(step, 2)[1]], 0, down, DQ_PART, True)
-        return ds, tma.operand_part(keys, 1, across, DQ_PART, False)
+        ds = [tma.operand_part(x, 0, down, DQ_PART, True) for x in self._parts(step)]
+        return ds, [tma.operand_part(keys, 1, across, DQ_PART, False)]
+
+    def release(self) -> None:
+        """Says that this consumer's matmul has read dS, if the next step must wait for that."""
+        if self._has_one_stage:
+            plgpu.barrier_arrive(self.pooled)
+
+    def _parts(self, step: Index) -> list[Ref]:
+        if self._has_one_stage:
+            zero = varying_zero(step)
+            return [self.ds.at[zero], self.ds.at[zero + 1]]
+        return [self.ds.at[indexing.divide(step, 2)[1]]]
 
     def send(self, consumer: Consumer, step: Index, dq: jax.Array) -> None:
         half = consumer.warpgroup
@@ -79,7 +114,8 @@ class DqExchange(Part):
 
     def finish(self) -> None:
         """Waits until the other consumer has read K, since dK is stored from K's buffer."""
-        plgpu.barrier_arrive(self.pooled)
+        if not self._has_one_stage:
+            plgpu.barrier_arrive(self.pooled)
         plgpu.barrier_wait(self.pooled)
 
     def produce(self, producer: Producer, dq: Ref, assignment: Assignment) -> Index:
@@ -91,7 +127,7 @@ class DqExchange(Part):
 
         def add_all(half: Index) -> None:
             plgpu.barrier_arrive(self.empty.at[half])
-            add = functools.partial(self._add, dq, half)
+            add = functools.partial(self._add, scheduler, dq, half)
             scheduler.for_each_block(scheduler.locate(assignment.tile), add, (jnp.int32(0), None))
 
         @plgpu.warp_map
@@ -101,23 +137,23 @@ class DqExchange(Part):
 
         return assignment.steps_before  # A block has no second tile.
 
-    def _add(self, dq: Ref, half: Index, block: Block, _: None) -> None:
+    def _add(self, scheduler: Scheduler, dq: Ref, half: Index, block: Block, _: None) -> None:
         geometry, position, number = self.geometry, block.work.position, block.number
         for axis in geometry.stack:
             stride = geometry.extent(geometry.stack.partition(axis)[2])
             number += position[axis] * geometry.tiles("t") * stride
-        turn, keys = self.turns.at[number * geometry.consumers + half], position["s"]
-        plgpu.semaphore_wait(turn, keys, decrement=False, memory_scope="gpu")
+        added, turn = self.turns.at[number * geometry.consumers + half], scheduler.turn(block)
+        plgpu.semaphore_wait(added, turn, decrement=False, memory_scope="gpu")
         plgpu.barrier_wait(self.full.at[half])
         inline_ptx.issue(_FENCE)
         copy = functools.partial(self._copy, dq, position | {"t": block.number}, half)
         # The first tile of keys stores, so nobody has to zero the array.
-        lax.cond(keys == 0, functools.partial(copy, None), functools.partial(copy, "add"))
+        lax.cond(turn == 0, functools.partial(copy, None), functools.partial(copy, "add"))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.barrier_arrive(self.empty.at[half])
         plgpu.wait_smem_to_gmem(0)
         inline_ptx.issue(_FENCE)
-        plgpu.semaphore_signal(turn, memory_scope="gpu")
+        plgpu.semaphore_signal(added, memory_scope="gpu")
 
     def _copy(
         self, dq: Ref, position: Position, half: Index, reduction: Literal["add"] | None
@@ -136,3 +172,19 @@ class DqExchange(Part):
     def _place(self, half: Index) -> tuple[Index, Index]:
         """Returns the index of a half of dQ along the queries, and along the head dim."""
         return (half, 0) if self.geometry.block("t") > DQ_PART else (0, half)
+
+
+def zero_unvisited(geometry: Geometry, arrays: Named, dq: jax.Array) -> jax.Array:
+    """Zeroes the blocks of dQ that no tile wrote. XLA fuses this into the cast that follows."""
+    (left, right), view = geometry.problem.window, geometry.results["dq"].view
+    if (
+        left is None
+        and (right or 0) >= 0
+        and not (geometry.has_table or any(map(geometry.problem.has, BAND)))
+    ):
+        return dq
+    rows = jnp.repeat(block_table.visited(geometry, arrays), geometry.block("t"), -1)
+    rows = rows[..., : geometry.extent("t")]
+    return jnp.where(
+        broadcast(rows, "".join(geometry.mask_stack) + "t", "".join(view), dq.shape), dq, 0
+    )

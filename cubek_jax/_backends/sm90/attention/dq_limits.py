@@ -1,16 +1,19 @@
-"""Defines the limits and buffers of the backward kernel that adds up dQ beside dK and dV."""
+"""Defines the limits, buffers and waits of the backward kernel that adds up dQ beside dK and dV."""
 
 from cubek_jax._arch import Buffer, mosaic
 from cubek_jax._core import ITEMSIZE, MAX_EXTENT, require, require_one_of
 from cubek_jax._ops.attention.planning.arrays import head_width
 from cubek_jax._ops.attention.planning.geometry import Geometry
-from cubek_jax._ops.attention.problem import BAND
 
 DQ_PART = 64  # In each step, one consumer computes a square of dQ with this side.
+_MAX_LISTED = 2**28  # With more blocks, a block's number and its turn may not fit in one word.
+
+_TURN_SECONDS = 1.5e-6  # guessed: from one block's add to dQ until the next one's
+_OUTER_SLOWDOWN = 1.5  # replayed: `test_turns.py` plays the turns through
 
 
 def buffers(geometry: Geometry) -> dict[str, Buffer]:
-    """Returns two stages of dS^T, and the subtiles from which the halves of dQ are stored."""
+    """Returns the two buffers of dS^T, and the subtiles from which dQ's halves are stored."""
     swizzle, blueprint = mosaic.SWIZZLE_BYTES[0], geometry.blueprint
     ds = Buffer((blueprint.block_keys, blueprint.block_queries), geometry.problem.dtype, swizzle)
     dq = Buffer.one_swizzle_wide((DQ_PART, swizzle // ITEMSIZE["float32"]), "float32")
@@ -22,20 +25,33 @@ def halves(geometry: Geometry) -> int:
     return geometry.extent(geometry.stack) * geometry.tiles("t") * geometry.consumers
 
 
-def _why_dq_is_apart(geometry: Geometry) -> str | None:
-    """Says why no kernel can add up dQ beside dK and dV, or returns None if one can.
+def queueing_seconds(geometry: Geometry) -> float:
+    """Estimates how long the first wave's tiles queue for their first block of dQ."""
+    tiles = min(geometry.tiles("s"), geometry.device.sm_count / geometry.heads_in_flight)
+    if (left := geometry.problem.window.left) is not None and not geometry.problem.has("left"):
+        tiles = min(tiles, max(left, 0) / geometry.block("s") + 1)  # Others start elsewhere.
+    return (tiles - 1) * _TURN_SECONDS
 
-    Tiles of keys take turns at each block of dQ. That needs the first to visit every block, and
-    each of the others to visit none that the one before it skips.
+
+def slowdown(geometry: Geometry) -> float:
+    """Estimates the time with turns over that with none, once the first wave has started.
+
+    A tile that walks its blocks more than once must wait each time for the longest tile before it.
     """
-    problem, (left, right) = geometry.problem, geometry.problem.window
-    limits = *BAND, "keep", "key_segments"
+    return _OUTER_SLOWDOWN if geometry.outer_repeats and not geometry.has_equal_tiles else 1.0
+
+
+def _why_dq_is_apart(geometry: Geometry) -> str | None:
+    """Says why no kernel can add up dQ beside dK and dV, or returns None if one can."""
+    problem = geometry.problem
     if not geometry.device.can.use_semaphores:
         return "this implementation has no semaphores"
-    if left is not None or (right or 0) < 0 or any(map(problem.has, limits)):
-        return "it takes no mask but a causal one"
-    if problem.mask or problem.scores_are_logits or problem.dropout_rate or problem.parts > 1:
-        return "it has no registers left for a mask object, a change to the scores, dropout or f32"
+    if problem.has("bias") or problem.score_mod or problem.dropout_rate or problem.parts > 1:
+        return "it has no registers left for a bias, a score function, dropout or f32"
+    if geometry.has_table and geometry.tiles("t") * geometry.tiles("s") > _MAX_LISTED:
+        return "its table of blocks would be too large"
+    if problem.has("key_lengths") and set(problem.axes("key_lengths")) & set(geometry.repeats):
+        return "matrices that share their keys have different key lengths"
     if head_width(problem.sizes["d"]) not in (DQ_PART, 2 * DQ_PART):
         return "it takes head dims of about 64 or 128"
     if set(geometry.stack) - set(problem.signature.outputs[2]):

@@ -7,7 +7,7 @@ from typing import Any
 from cubek_jax._backends.sm90.attention import backward, forward
 from cubek_jax._backends.sm90.attention.backend import WgmmaAttention
 from cubek_jax._backends.sm90.attention.consumer import Consumer
-from cubek_jax._backends.sm90.attention.dq import DqExchange
+from cubek_jax._backends.sm90.attention.dq import DqExchange, zero_unvisited
 from cubek_jax._backends.sm90.attention.producer import Producer
 from cubek_jax._backends.sm90.attention.shared import SharedStorage
 from cubek_jax._backends.sm90.attention.widening import NarrowStages, WideningProducer
@@ -41,6 +41,8 @@ def run(backend: WgmmaAttention, name: str, arrays: Named, results: Mapping[str,
         warpgroups=geometry.consumers + 1,
         approximate=True,
     )
+    if geometry.spec.adds_dq:
+        return {**written, "dq": zero_unvisited(geometry, arrays, written["dq"])}
     return written
 
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -71,11 +70,10 @@ class Producer:
             lax.cond(self.filled(block) < geometry.block("s"), copy_and_zero, lambda: copy(full))
         elif role == "keep" and skips_masks and len(geometry.stages[role].shape) == 2:
             # Nobody reads a full block's mask. The forward pass takes its first block as partial.
-            blocks = block.work.blocks
-            is_full = block.index < jnp.minimum(
-                blocks.full_stop, blocks.stop - (geometry.spec is FORWARD)
-            )
-            lax.cond(is_full, arrive, lambda: copy(full))
+            is_partial = self.scheduler.is_partial(block.work, block.index)
+            if geometry.spec is FORWARD:
+                is_partial |= block.index == block.work.blocks.stop - 1
+            lax.cond(is_partial, lambda: copy(full), arrive)
         else:
             copy(full)
 

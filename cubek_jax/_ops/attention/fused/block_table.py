@@ -7,12 +7,13 @@ and for every layer with the same mask, so XLA computes it once.
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._core import ceil_div
+from cubek_jax._core import MAX_EXTENT, ceil_div
 from cubek_jax._expr import masks
 from cubek_jax._kernels.common.views import pad_to
 from cubek_jax._ops.attention import definitions
@@ -26,24 +27,57 @@ _NUMBER_BITS = 24
 _FUSED_LOGITS = 2**26  # XLA gets this many at a time, as it may store a mask to reduce it.
 
 
+class Entry(NamedTuple):
+    """Describes a block in the table of a kernel that adds to dQ. One word holds all three."""
+
+    number: Any
+    turn: Any  # So many earlier tiles visit the block.
+    is_partial: Any
+
+    def packed(self, geometry: Geometry) -> jax.Array:
+        return (self.number << _turn_bits(geometry) | self.turn) << 1 | self.is_partial
+
+    @classmethod
+    def unpacked(cls, geometry: Geometry, word: jax.Array) -> Self:
+        bits = _turn_bits(geometry)
+        return cls(word >> (bits + 1), (word >> 1) & (2**bits - 1), word & 1)
+
+
+def _turn_bits(geometry: Geometry) -> int:
+    return (geometry.tiles("s") - 1).bit_length()
+
+
 def table(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
     """Lists each tile's count of visible blocks, of full ones, and their numbers, full first.
 
-    A kernel whose thread blocks each own a block gets every block's kind instead.
-    `arrays` are as the kernel gets them.
+    A kernel that adds to dQ gets an `Entry` for each block, in order. One whose thread blocks each
+    own a block gets every block's kind instead. `arrays` are as the kernel gets them.
     """
-    kinds = functools.reduce(jnp.minimum, _Masks(geometry, arrays).kinds()).astype(jnp.int32)
+    kinds = _kinds(geometry, arrays)
     shape = *geometry.operands["blocks"].shape[:-1], geometry.tiles(geometry.columns)
     if geometry.spec.streams_rows:
         return jnp.broadcast_to(kinds, shape)
-    keys = (FULL - kinds) << _NUMBER_BITS | lax.broadcasted_iota(
-        jnp.int32, kinds.shape, kinds.ndim - 1
-    )
-    numbers = lax.sort(keys, is_stable=False) & (2**_NUMBER_BITS - 1)
+    numbers = lax.broadcasted_iota(jnp.int32, kinds.shape, kinds.ndim - 1)
+    if geometry.spec.adds_dq:
+        turns = jnp.cumsum(kinds > EMPTY, -2, jnp.int32) - 1
+        entries = Entry(numbers, turns, kinds == PARTIAL).packed(geometry)
+        listed = lax.sort(jnp.where(kinds > EMPTY, entries, MAX_EXTENT), is_stable=False)
+    else:
+        keys = (FULL - kinds) << _NUMBER_BITS | numbers
+        listed = lax.sort(keys, is_stable=False) & (2**_NUMBER_BITS - 1)
     counts = [(kinds >= x).sum(-1, jnp.int32, keepdims=True) for x in (PARTIAL, FULL)]
     return jnp.broadcast_to(
-        jnp.concatenate([*counts, numbers], -1), geometry.operands["blocks"].shape
+        jnp.concatenate([*counts, listed], -1), geometry.operands["blocks"].shape
     )
+
+
+def visited(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
+    """Marks the blocks of columns that any tile visits, as `[*mask_stack, blocks]`."""
+    return (_kinds(geometry, arrays) > EMPTY).any(-2)
+
+
+def _kinds(geometry: Geometry, arrays: Mapping[str, jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.minimum, _Masks(geometry, arrays).kinds()).astype(jnp.int32)
 
 
 class _Masks:
@@ -52,12 +86,12 @@ class _Masks:
     def __init__(self, geometry: Geometry, arrays: Mapping[str, jax.Array]) -> None:
         self.geometry, self.problem, self.arrays = geometry, geometry.problem, arrays
         self.cell = geometry.granule
-        self.stack, self.sides = geometry.operands["blocks"].view[:-2], (geometry.queries, "s")
+        self.stack, self.sides = geometry.mask_stack, (geometry.queries, "s")
 
     def kinds(self) -> Iterator[jax.Array]:
         """Yields what each mask alone makes of every block, as `[*stack, tiles, blocks]`."""
         yield self._of_band()
-        for kinds in self._of_others():
+        for kinds in self._of_others() if self.geometry.has_table else ():
             yield kinds.mT if self.geometry.spec.holds_keys else kinds
 
     def _of_band(self) -> jax.Array:

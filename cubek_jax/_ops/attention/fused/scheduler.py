@@ -4,10 +4,15 @@ This is where masks save work: a block of columns that is wholly hidden is never
 `ScoreTile.mask` hides the rest, in the *partial* blocks. The *full* ones have a loop of their own,
 with no mask in it. `is_causal`, a window and lengths leave one run of blocks, which is worked out
 here. For any other mask the walk goes through a list from `block_table.py`.
+
+Tiles of keys take *turns* to add to a block of dQ, lowest tile first. So that no tile waits long,
+they all visit blocks from last to first, and go through a group's heads at each block.
 """
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -19,7 +24,7 @@ from cubek_jax._kernels.common import indexing, lookups
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.fused.block_table import FULL, PARTIAL
+from cubek_jax._ops.attention.fused.block_table import FULL, PARTIAL, Entry
 from cubek_jax._ops.attention.options.band import Band, Blocks, clip, overlap
 from cubek_jax._ops.attention.planning.arrays import SCALARS, SPLIT
 from cubek_jax._ops.attention.planning.geometry import TABLE_HEADER, Geometry
@@ -46,7 +51,7 @@ class Block(NamedTuple):
     index: Index  # This lies within `work.blocks`.
     step: Index  # The pipelines have carried so many blocks before it.
     row_vectors: Vectors
-    is_partial: bool  # If true, some of its scores may be masked.
+    is_partial: bool | None  # If true, some scores may be masked. If None, ask the `Scheduler`.
 
     @property
     def number(self) -> Index:
@@ -86,13 +91,13 @@ class Scheduler(Part):
         A consumer passes `begin`, which runs before each and gives its blocks' `row_vectors`.
         """
         geometry, splits = self.geometry, self.geometry.blueprint.splits
-        sizes = geometry.repeats
+        sizes = geometry.outer_repeats
 
         def matrix(repeat: Index, state: tuple[Index, C]) -> tuple[Index, C]:
             work = self.work_tile(position | indexing.locate(repeat, sizes))
             if begin:
                 return self.walk(work, begin(work), visit, state)
-            return _Walk(work, {}, visit).down(*work.blocks[:2], True, state)
+            return _Walk(geometry, work, {}, visit).down(*work.blocks[:2], True, state)
 
         if not sizes:
             return matrix(0, state)
@@ -111,7 +116,7 @@ class Scheduler(Part):
         skips_last: bool = False,
     ) -> tuple[Index, C]:
         """Visits the blocks from last to first: partial ones, then full ones, then partial ones."""
-        geometry, down = self.geometry, _Walk(work, vectors, visit).down
+        geometry, down = self.geometry, _Walk(self.geometry, work, vectors, visit).down
         start, stop, (before, after) = work.blocks.start, work.blocks.stop, geometry.edges
         if skips_last:
             stop, after = stop - 1, after and not geometry.has_one_block_after
@@ -121,6 +126,8 @@ class Scheduler(Part):
             return down(start, stop, False, state)
         if geometry.has_few_blocks:
             return down(start, stop, True, state)
+        if geometry.spec.adds_dq:  # With a second loop, ptxas often spills an accumulator.
+            return down(start, stop, None, state)
         full_stop = clip(work.blocks.full_stop, start, stop) if after else stop
         full_start = clip(work.blocks.full_start, start, full_stop) if before else start
         if not ((before and after) or geometry.backend.always_walks_twice):
@@ -135,6 +142,21 @@ class Scheduler(Part):
             return down(full_start, full_start + full_count, False, down(low, high, True, state))
 
         return lax.fori_loop(0, 2, partial_then_full, state)
+
+    def is_partial(self, work: WorkTile, index: Index) -> jax.Array:
+        if self.geometry.has_table and self.geometry.spec.adds_dq:
+            return self._entry(work.position, index).is_partial != 0
+        is_outside = index < work.blocks.full_start, index >= work.blocks.full_stop
+        return functools.reduce(operator.or_, itertools.compress(is_outside, self.geometry.edges))
+
+    def turn(self, block: Block) -> Index:
+        """Counts the earlier tiles of keys that add to this block of dQ."""
+        geometry, work = self.geometry, block.work
+        if geometry.has_table:
+            return self._entry(work.position, block.index).turn
+        # The tiles that a band gives a block are consecutive, from that of the block's first key.
+        first_key = work.band.transposed().start(block.index * geometry.block("t"))
+        return work.position["s"] - indexing.divide(first_key, geometry.block("s"))[0]
 
     def scalars(self, position: Position) -> dict[str, jax.Array]:
         present = (role for role in SCALARS if role in self.operands)
@@ -161,7 +183,7 @@ class Scheduler(Part):
         if geometry.spec.streams_rows:
             blocks = overlap(blocks, self._owned(position))
         elif geometry.has_table:
-            blocks = Blocks(0, self._entry(position, 0), 0, self._entry(position, 1))
+            blocks = Blocks(0, self._word(position, 0), 0, self._word(position, 1))
             listed = functools.partial(self._listed, position)
         if geometry.splits_columns:  # Only visible blocks count, so a short cache fills the SMs.
             visible, splits = jnp.int32(blocks.stop - blocks.start), geometry.blueprint.splits
@@ -176,32 +198,46 @@ class Scheduler(Part):
             own -= geometry.skew(position["t"])
         if not geometry.has_table:
             return Blocks(own, own + 1, own, own + 1)
-        kind = self._entry(position, clip(own, 0, geometry.tiles("s") - 1))
+        kind = self._word(position, clip(own, 0, geometry.tiles("s") - 1))
         stop, full_stop = (own + (kind >= x).astype(jnp.int32) for x in (PARTIAL, FULL))
         return Blocks(own, stop, own, full_stop)
 
     def _listed(self, position: Position, index: Index) -> Index:
-        return self._entry(position, index + TABLE_HEADER)
+        if self.geometry.spec.adds_dq:
+            return self._entry(position, index).number
+        return self._word(position, index + TABLE_HEADER)
 
-    def _entry(self, position: Position, at: Index) -> Index:
+    def _entry(self, position: Position, index: Index) -> Entry:
+        """Reads the table of a kernel that adds to dQ."""
+        return Entry.unpacked(self.geometry, self._word(position, index + TABLE_HEADER))
+
+    def _word(self, position: Position, at: Index) -> Index:
         tile = position[self.geometry.rows]
         return self.operands["blocks"][(*self.stacked("blocks", position), tile, at)]
 
 
 class _Walk[C](NamedTuple):
+    geometry: Geometry
     work: WorkTile
     vectors: Vectors
     visit: Callable[[Block, C], C]
 
     def down(
-        self, start: Index, stop: Index, is_partial: bool, state: tuple[Index, C]
+        self, start: Index, stop: Index, is_partial: bool | None, state: tuple[Index, C]
     ) -> tuple[Index, C]:
-        """Visits blocks `stop - 1` down to `start`. One counter gives the step and the block."""
-        first, carry = state
+        """Visits blocks `stop - 1` down to `start`.
+
+        One counter gives the step, the block and the head, since nested loops would spill.
+        """
+        (first, carry), sizes = state, self.geometry.inner_repeats
+        count = math.prod(sizes.values())
 
         def block(step: Index, carry: C) -> C:
-            index = first + stop - 1 - step
-            return self.visit(Block(self.work, index, step, self.vectors, is_partial), carry)
+            index, work = first + stop * count - 1 - step, self.work
+            if sizes:
+                index, repeat = indexing.divide(index, count)
+                work = work._replace(position=work.position | indexing.locate(repeat, sizes))
+            return self.visit(Block(work, index, step, self.vectors, is_partial), carry)
 
-        end = first + stop - start
+        end = first + stop * count - start * count
         return end, lax.fori_loop(first, end, block, carry)

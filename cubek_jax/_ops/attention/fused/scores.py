@@ -118,7 +118,7 @@ class ScoreTile:
     def mask[T](self, tiles: T, value: float) -> T:
         """Writes `value` wherever a key is hidden. For a full block it emits nothing."""
         geometry = self.geometry
-        if not (self.block.is_partial and any(geometry.edges)):
+        if self.block.is_partial is False or not any(geometry.edges):
             return tiles
 
         def masked(tiles: T) -> T:
@@ -128,9 +128,12 @@ class ScoreTile:
         has_options = self.problem.roles != ROLES[:3] or self.problem.mask or geometry.edges[0]
         if geometry.spec is FORWARD and not has_options:
             return masked(tiles)  # One comparison, with nothing else to make room for.
-        # The branch is always taken. It keeps ptxas from starting on the mask while the
-        # matmuls still fill the registers.
-        is_taken = varying_zero(self.block.step) == 0
+        # Even where it is always taken, the branch keeps ptxas from starting on the mask while
+        # the matmuls still fill the registers.
+        if self.block.is_partial:
+            is_taken = varying_zero(self.block.step) == 0
+        else:
+            is_taken = self.consumer.scheduler.is_partial(self.block.work, self.block.index)
         return lax.cond(is_taken, masked, lambda tiles: tiles, tiles)
 
     def read(self, name: str) -> jax.Array:

@@ -90,17 +90,18 @@ class Band:
     def blocks(self, first: Integers, last: Integers, width: int, *, clips_rows: bool) -> Blocks:
         """Finds the blocks of `width` columns, a power of two, that rows `first` to `last` see."""
         shift, final = width.bit_length() - 1, minimum(last, self.rows - 1)
-        start, stop = self._start(first), self._stop(final)
+        start, stop = self.start(first), self._stop(final)
         stop = (stop + width - 1) * ((first <= final) & (start < stop))
         full_stop = self._stop(first) * (last < self.rows) if clips_rows else self._stop(first)
         return Blocks(
             start >> shift,
             maximum(start, stop) >> shift,
-            (self._start(final) + width - 1) >> shift,
+            (self.start(final) + width - 1) >> shift,
             maximum(full_stop, 0) >> shift,
         )
 
-    def _start(self, row: Integers) -> Integers:
+    def start(self, row: Integers) -> Integers:
+        """Returns the first column that a row may see."""
         return 0 if self.low is None else maximum(row + self.low, 0)
 
     def _stop(self, row: Integers) -> Integers:

@@ -87,6 +87,12 @@ class Arrays:
         fixed = "".join([*self.accumulated.values(), *resident])
         return "".join(c for c in self.stack if c not in fixed)
 
+    @cached_property
+    def mask_stack(self) -> View:
+        """Returns the `stack` axes along which the masks vary."""
+        masks = filter(self.problem.has, ("keep", "query_segments", "key_segments", *BAND))
+        return self.stacked("".join(map(self.problem.axes, masks)))
+
     @property
     def grid_axes(self) -> str:
         """Returns the `stack` axes that are spread over the grid's thread blocks."""

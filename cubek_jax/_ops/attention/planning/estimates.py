@@ -54,5 +54,8 @@ def multiplied_depth(geometry: Geometry) -> int:
     multiplied = (*geometry.spec.rows, *(x for x in geometry.spec.columns if x.startswith("d_")))
     depth = sum(geometry.stages[role].shape[-1] for role in multiplied)
     depth += sum(geometry.result_width(x) for x in geometry.spec.results if x != "dbias")
-    depth += geometry.stages["key"].shape[-1] * geometry.spec.adds_dq
-    return depth * geometry.problem.parts * (geometry.problem.parts + 1) // 2
+    problem, spec, dim = geometry.problem, geometry.spec, geometry.stages["key"].shape[-1]
+    depth += dim * spec.adds_dq
+    if spec.adds_dq or "dq" in spec.results:
+        depth += dim * (problem.weight_parts - problem.parts)
+    return depth * problem.parts * (problem.parts + 1) // 2

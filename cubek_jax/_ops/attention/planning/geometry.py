@@ -9,7 +9,7 @@ from cubek_jax._core import MAX_EXTENT, Slice, View, round_up
 from cubek_jax._ops.attention.planning.arrays import FIELD, PART, SCALARS, SPLIT, TILE, Array
 from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, FORWARD
 from cubek_jax._ops.attention.planning.tiles import Tiles
-from cubek_jax._ops.attention.problem import BAND, DIAGONALS, PAGE_TABLE
+from cubek_jax._ops.attention.problem import DIAGONALS, PAGE_TABLE
 from cubek_jax._ops.attention.score_mod.program import TABLES
 
 STATISTICS = ("row_max", "log2_row_sum", "delta")  # A derivative reads these for each query.
@@ -36,8 +36,7 @@ class Geometry(Tiles):
             axes = "".join([*map(problem.axes, roles), *self.stack * problem.may_shift_tangent])
             arrays["statistics"] = self._vectors((*self.stacked(axes), FIELD, "t"), "float32")
         if self.has_table:
-            masks = filter(problem.has, ("keep", "query_segments", "key_segments", *BAND))
-            stack = self.stacked("".join(map(problem.axes, masks)))
+            stack = self.mask_stack
             entries = self.tiles(self.columns) + TABLE_HEADER * (not self.spec.streams_rows)
             shape = *map(self.extent, stack), self.tiles(self.rows), entries
             arrays["blocks"] = Array((*stack, TILE, FIELD), shape, "int32")

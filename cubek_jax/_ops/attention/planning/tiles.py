@@ -102,6 +102,18 @@ class Tiles(Arrays):
         sizes = {c: self.extent(c) for c in self.repeated}
         return sizes | {"t": self.tiles("t")} if self.spec is DBIAS_PER_DIAGONAL else sizes
 
+    @cached_property
+    def inner_repeats(self) -> dict[str, int]:
+        """Returns the `repeats` that are run at each block: those that share masks and scalars."""
+        if not self.spec.adds_dq:
+            return {}
+        scale = self.problem.axes("scale") if self.problem.has("scale") else ""
+        return {c: n for c, n in self.repeats.items() if c not in (*self.mask_stack, *scale)}
+
+    @cached_property
+    def outer_repeats(self) -> dict[str, int]:
+        return {c: n for c, n in self.repeats.items() if c not in self.inner_repeats}
+
     @property
     def splits_columns(self) -> bool:
         """Says whether splits divide the main loop, which they do if `repeats` are too few."""
