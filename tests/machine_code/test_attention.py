@@ -105,6 +105,28 @@ def test_full_blocks_run_no_mask():
         assert all(a < b + 32 for a, b in zip(counts, plain, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("shape", "key_heads", "options", "matmuls"),
+    [
+        ((1, 40960, 8, 64), 8, {}, 5),
+        ((2, 8192, 32, 64), 8, {}, 5),
+        ((2, 8192, 64, 64), 8, {"local_window_size": (127, 0)}, 5),
+        ((2, 8192, 32, 128), 8, {"local_window_size": (4095, 0), "query_offset": [0, 9]}, 5),
+        ((2, 8000, 28, 128), 4, {"key_value_seq_lengths": [8000, 9]}, 5),
+        ((2, 8192, 32, 128), 8, {"segment_ids": np.ones((2, 8192), np.int32)}, 6),
+        ((2, 8192, 32, 64), 4, {"segment_ids": np.ones((2, 8192), np.int32)}, 6),
+        ((2, 8192, 32, 128), 16, {"logits_soft_cap": 50.0, "local_window_size": (4095, 0)}, 6),
+    ],
+)
+def test_real_models_take_one_backward_kernel_that_does_not_spill(
+    shape, key_heads, options, matmuls
+):
+    q, k = like(*shape), like(*shape[:2], key_heads, shape[3])
+    _, backward = compiled(step(functools.partial(causal, **options)), q, q, k, k).kernels
+    widths = re.findall(r"HGMMA\.64x(\d+)x16", "\n".join(main_loop(backward.machine_code)))
+    assert 16 * sum(map(int, widths)) == matmuls * 64 * 128  # Queries times the head dim.
+
+
 def test_a_few_queries_of_grouped_heads_cost_no_copy():
     cache = like(64, 512, 8, 128)
     assert not copies(compiled(attend, like(64, 4, 32, 128), cache, cache))

@@ -36,6 +36,8 @@ CHECKED_ON_A_GPU = (
     AttentionShape(3, 2000, 16, 64),
     AttentionShape(2, 4096, 8, 128, key_heads=2, is_causal=True),
     AttentionShape(2, 2048, 16, 128, window=(500, 0)),
+    AttentionShape(2, 2048, 16, 64, key_heads=2, is_causal=True, documents=5, window=(700, 0)),
+    AttentionShape(2, 2048, 16, 128, key_heads=4, window=(500, 0), soft_cap=5.0),
 )
 TIMED = (
     AttentionShape(32, 512, 16, 128, is_causal=True),
@@ -174,10 +176,10 @@ def _contenders(x: AttentionShape) -> tuple[dict[str, Function], dict[str, Funct
     if x.feature:
         forward |= {} if x.is_paged else {case.PLAIN: x.without_feature}
         return forward, forward
-    if x.keys or x.window or x.documents or x.has_bias or x.on_mma:
+    if x.keys or x.has_bias or x.on_mma:
         return forward, forward
     backward = forward | ({case.TWO_KERNELS: two_backward_kernels(x.ours)} if x.dim <= 128 else {})
-    if case.has_mosaic_peer():
+    if case.has_mosaic_peer() and not (x.window or x.documents):
         forward[MOSAIC] = functools.partial(
             hopper_attention_peer, is_causal=x.is_causal, block_keys=128 if x.dim <= 128 else 64
         )
