@@ -71,16 +71,16 @@ def test_persistent_blocks_take_tile_after_tile(options):
         ((2, 400, 300, 2, 1, 64), {"local_window_size": (30, 9), "query_offset": [-200, 150]}),
         ((3, 300, 400, 2, 1, 128), LENGTHS | {"is_causal": True}),
         ((1, 300, 300, 2, 1, 128), {"logits_soft_cap": 2.0}),
-        ((2, 520, 520, 2, 1, 64), {"segment_ids": DOCUMENTS, "is_causal": True}),
+        ((2, 520, 520, 2, 1, 128), {"segment_ids": DOCUMENTS, "is_causal": True}),
         ((2, 520, 520, 1, 1, 128), {"segment_ids": (DOCUMENTS, DOCUMENTS[::-1])}),
-        ((2, 100, 520, 2, 1, 64), {"segment_ids": (DOCUMENTS[:, :100], DOCUMENTS)}),
+        ((2, 60, 520, 2, 1, 128), {"segment_ids": (DOCUMENTS[:, :60], DOCUMENTS)}),
         (
             (2, 520, 520, 2, 1, 128),
             {"mask": DOCUMENTS[:, None, None] > DOCUMENTS[..., None, :, None]},
         ),
-        ((1, 300, 520, 2, 1, 64), {"mask": Prefix(300), "is_causal": True, "query_offset": 90}),
+        ((1, 300, 520, 2, 1, 128), {"mask": Prefix(300), "is_causal": True, "query_offset": 90}),
         ((2, 520, 520, 2, 1, 128), EVERY_OPTION),
-        ((2, 520, 520, 2, 1, 64, 64, F16), EVERY_OPTION),
+        ((2, 520, 520, 2, 1, 128, 64, F16), EVERY_OPTION),
     ],
 )
 def test_one_kernel_gives_all_three_gradients(sizes, options, monkeypatch):
@@ -117,7 +117,8 @@ def test_keys_past_their_length_may_hold_anything(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"segment_ids": np.repeat([[1, 2]], [500, 140], 1)}])
 def test_dq_has_the_same_bits_whatever_order_the_blocks_start_in(options, monkeypatch):
     """Two SMs hold two of the ten blocks, so waiting for one that has not started would hang."""
-    arrays = *heads(1, 640, 640, 2, 2, 64), normal(1, 640, 2, 64, seed=3)
+    dim = 128 if options else 64
+    arrays = *heads(1, 640, 640, 2, 2, dim), normal(1, 640, 2, dim, seed=3)
     monkeypatch.setattr(one_pass, "is_better", lambda *_: True)
     step = with_gradients(functools.partial(causal, **options))
     first, *others = (emulated_on(TWO_SMS, step, *arrays, seed=n) for n in range(3))
