@@ -16,7 +16,7 @@ import turns
 from cubek_jax import _versions
 from cubek_jax._arch import described, device_named
 from cubek_jax._cli.main import use_cpu_without_a_driver
-from cubek_jax._runtime.execution import interpreter
+from cubek_jax._runtime.execution import executors, interpreter
 from cubek_jax._runtime.target import local_gpu
 
 use_cpu_without_a_driver()
@@ -125,6 +125,15 @@ def forget_compiled_code():
         interpreter.callback.cache_clear()
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def forget_patched_kernels(request):
+    """A process traces each kernel once, so a test that patches its source must not share it."""
+    forget = executors._traced_once.clear_cache if "monkeypatch" in request.fixturenames else int
+    forget()
+    yield
+    forget()
 
 
 @pytest.fixture(autouse=True)

@@ -116,7 +116,8 @@ def _capability(device: str) -> str:
 def fingerprint(module: Any, device: str) -> str:
     """Hashes a module without source locations, so that it is compiled once for all its callers."""
     text = module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True)
-    return _key(text.encode(), device)
+    # Mosaic numbers the modules of a process in this attribute, to name their dumps.
+    return _key(re.sub(r'mosaic_gpu\.dump_basename = "[^"]*"', "", text).encode(), device)
 
 
 def _key(module: bytes, device: str) -> str:

@@ -52,16 +52,23 @@ class Executor:
         return _AutoShard() if self.heeds_xla_times else Executor()
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
+        from cubek_jax._compat import shortcuts
         from cubek_jax._compat.architecture import building_for
 
         if not self.runs_on_host:
             one_architecture.guard(plan.device)
-        with default_settings(), building_for(plan.device.arch.version):
-            return emit(ctx, values, functools.partial(kernel, plan))
+        with default_settings(), building_for(plan.device.arch.version), shortcuts.taken():
+            return emit(ctx, values, functools.partial(_traced_once, kernel, plan))
 
 
 class _AutoShard(Executor):
     heeds_xla_times = True  # A tuning compares XLA's values with the kernel's on the shard itself.
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _traced_once(kernel: Kernel, plan: KernelPlan[Any, Any], *operands: jax.Array) -> Any:
+    """Lets programs share a kernel. Over Auto axes, each call is a program of its own."""
+    return kernel(plan, *operands)
 
 
 class Auto(Executor):
