@@ -1,4 +1,4 @@
-"""`ck.with_kernels` rewrites a function so that our kernels run its matmuls and its attention."""
+"""`ck.with_kernels` rewrites a function so that our kernels run its matmuls, attention and loss."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from jax.extend import core, linear_util
 from cubek_jax._compat.tracing import RULES_THAT_GIVE_A_JAXPR
 from cubek_jax._rewrite.graph import Equation, Graph
 from cubek_jax._rewrite.recognise.attention import with_attention
+from cubek_jax._rewrite.recognise.loss.replacement import with_cross_entropy
 from cubek_jax._rewrite.recognise.matmuls import replace_matmuls
 from cubek_jax._rewrite.walk import Pass
 from cubek_jax._runtime import implementation
@@ -20,14 +21,16 @@ _ARRAY = object()  # It stands for a traced result, which must not outlive its t
 
 
 def with_kernels[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
-    """Returns `fn` with its attention fused, and its matmuls and `ragged_dot`s on our kernels.
+    """Returns `fn` with its attention and cross-entropy fused, and its matmuls on our kernels.
 
     It reaches through `jit`, `scan`, `while_loop`, `cond`, `checkpoint`, `shard_map` and custom
-    derivatives. Each matmul absorbs the casts and transposes before it, and the bias, activation,
-    scale or residual after it. Other elementwise work and reductions stay with XLA.
+    derivatives, and takes `ragged_dot` too. Each matmul absorbs the casts and transposes before it,
+    and the bias, activation, scale or residual after it. Other work stays with XLA.
 
     Attention is a matmul, any scales, caps, biases and masks, a softmax, any dropout and a matmul.
-    `ck.explain` says which were fused, and why any was not.
+    Cross-entropy is a matmul whose logits serve only for their logsumexp and one label's logit.
+    `ck.explain` says which were fused, and why any was not. On a GPU, large attention that stays
+    unfused gives a `FallbackWarning`.
 
     `fn` is traced, as under `jit`, so it must be pure: split an NNX module first. Its arguments and
     results may be any pytrees, Equinox modules included, and what is not an array stays as it is.
@@ -59,7 +62,8 @@ class _Recognition(Pass):
 
     def edit(self, jaxpr: Any) -> list[Equation]:
         with implementation.restored(self.placement):
-            graph = Graph(list(map(self.enter, with_attention(jaxpr))), jaxpr.outvars)
+            fused = with_attention(with_cross_entropy(jaxpr))
+            graph = Graph(list(map(self.enter, fused.eqns)), jaxpr.outvars)
             replace_matmuls(graph)
         return graph.equations
 

@@ -16,4 +16,4 @@ class TuningFileError(ValueError):
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU fell back to plain XLA, because no kernel can run it."""
+    """A call on a GPU fell back to plain XLA, or `with_kernels` left large attention unfused."""

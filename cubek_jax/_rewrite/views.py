@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from cubek_jax._core import Slice
-from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, has_fixed_shape, is_fused
+from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, is_fused
 
 UNIT = "."  # Where axes are named by letters, this names any axis of size 1.
 
@@ -188,17 +188,3 @@ def is_reshape(equation: Equation) -> bool:
     if len(equation.outvars) != 1 or contiguous_start(equation, equation.outvars[0]) is None:
         return False
     return equation.invars[0].aval.size == equation.outvars[0].aval.size
-
-
-def axes_before(equation: Equation, axes: str) -> str | None:
-    """Names the operand's axes from the result's `axes`, if the view keeps each of them whole."""
-    (operand, *_), (result, *_) = equation.invars, equation.outvars
-    if not (has_fixed_shape(operand) and has_fixed_shape(result)):
-        return None
-    source = Strided.whole(operand.aval.shape)
-    if not (view := source.after(equation, result)):
-        return None
-    named = dict(zip(zip(view.shape, view.strides, strict=True), axes, strict=True))
-    pairs = zip(source.shape, source.strides, strict=True)
-    letters = "".join(UNIT if pair[0] == 1 else named.get(pair, "") for pair in pairs)
-    return letters if len(letters) == len(source.shape) else None

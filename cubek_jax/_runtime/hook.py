@@ -106,7 +106,8 @@ def _lower(usual: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str,
                 alignment.admit_aligned_slices(lowered.module, is_export=facts.is_export)
         return lowered
     except Exception as error:
-        if not is_our_doing:
+        # A warning that the user has made an error is no fault of the hook's.
+        if not is_our_doing or isinstance(error, FallbackWarning):
             raise
         cause = repr(error)
     return _without_hook(functools.partial(usual, *args, **keywords), cause)

@@ -52,7 +52,70 @@ def zeroed(q, k, v, bias):
     )(q, k, v, bias)
 
 
+def regrouped(change=lambda x, _: x, softmax=jax.nn.softmax):
+    """As in DeepMind's gemma: the matmuls see groups of heads, and the softmax sees one axis."""
+
+    def attend(q, k, v, bias):
+        grouped = jnp.einsum("btkgd,bskd->btkgs", q.reshape(B, T, 2, -1, D), k[:, :, :2])
+        weights = softmax(change(grouped.reshape(B, T, H, T), bias)).reshape(grouped.shape)
+        return jnp.einsum("btkgs,bskd->btkgd", weights, v[:, :, :2]).reshape(q.shape)
+
+    return attend
+
+
+def as_in_gemma(x, _):
+    """Positions come from the padding, so the window is an array."""
+    at = jnp.cumsum(jnp.asarray(PADDING), -1)
+    keep = PADDING[:, None] * jnp.tri(T, dtype=bool) * (at[:, None] > at[..., None] - 3)
+    return jnp.where(keep[:, :, None], jnp.tanh(x / 5) * 5, -2.3819763e38)
+
+
+def joined(x, sinks):
+    return jnp.concatenate([x, jnp.broadcast_to(sinks, (*x.shape[:-1], 1))], -1)
+
+
+def as_in_gpt_oss(q, k, v, bias):
+    """One sequence, with a sink for each of its grouped heads, and an added window."""
+    logits = jnp.einsum("thgd,shd->hgts", q[0].reshape(T, 2, 2, D), k[0, :, :2]) * D**-0.5
+    hidden = jnp.full((T, T), -jnp.inf)
+    logits += jnp.where(jnp.tri(T, dtype=bool) & ~jnp.tri(T, k=-4, dtype=bool), 0, hidden)
+    weights = jax.nn.softmax(joined(logits, bias[:, 0, 0].reshape(2, 2, 1, 1)))[..., :-1]
+    return jnp.einsum("hgts,shd->thgd", weights, v[0, :, :2])
+
+
+def with_sinks(change, sinks=lambda bias: bias[:, :1, :1], cut=lambda p: p[..., :-1]):
+    return by_hand(lambda x, bias: joined(change(x), sinks(bias)), after=cut)
+
+
+def in_two_jits(q, k, v, _):
+    weights = jax.jit(lambda q, k: jax.nn.softmax(jnp.einsum("bthd,bshd->bhts", q, k)))(q, k)
+    return jax.jit(functools.partial(jnp.einsum, "bhts,bshd->bthd"))(weights, v)
+
+
 FUSED = {
+    "gemma": regrouped(as_in_gemma),
+    "regrouped, with a bias for each head": regrouped(lambda x, bias: x + bias.swapaxes(0, 1)),
+    "regrouped, with a mask of the heads' indices": regrouped(
+        lambda x, _: jnp.where(jnp.arange(H)[:, None] * 2 >= jnp.arange(T), x, -1e9)
+    ),
+    "regrouped, with sinks": regrouped(
+        lambda x, bias: joined(x, bias[:, 0, :1]), lambda x: jax.nn.softmax(x)[..., :-1]
+    ),
+    "gpt-oss": as_in_gpt_oss,
+    "sinks take all of an empty row": with_sinks(lambda x: jnp.where(BOTH, x, -1e9)),
+    "sinks as low as the fill": with_sinks(
+        lambda x: jnp.where(BOTH, x, -1e4), lambda bias: bias[:, :1, :1] - 1e4
+    ),
+    "a sink of zero": with_sinks(lambda x: jnp.where(BOTH, x, -jnp.inf), lambda _: 0.0),
+    "a sink for each query": with_sinks(
+        lambda x: jnp.where(causal(), x, -1e9), lambda bias: bias[:B, None, :, :1]
+    ),
+    "sinks first, less the maximum": by_hand(
+        lambda x, bias: jnp.concatenate([jnp.broadcast_to(bias[:, :1, :1], (B, H, T, 1)), x], -1),
+        softmax=lambda x: jnp.split(jax.nn.softmax(x - x.max(-1, keepdims=True)), [1], -1)[1],
+    ),
+    "in two jits": in_two_jits,
+    "rounded to its own format": by_hand(lambda x, _: jax.lax.reduce_precision(x, 8, 23)),
     "plain": by_hand(lambda x, _: x, softmax=own_softmax),
     "matmul, with a traced scale": head_major,
     "causal": by_hand(lambda x, _: jnp.where(causal() == 0, -jnp.inf, x)),
@@ -110,6 +173,19 @@ FUSED = {
     )(q.reshape(B, T, -1)),
 }
 LEFT = {
+    "other than to drop one sink": with_sinks(lambda x: x, cut=lambda p: p[..., 1:]),
+    "sliced, other than": by_hand(
+        lambda x, bias: joined(x, bias[:, :1, :1]) * 2, after=lambda p: p[..., :-1]
+    ),
+    "a reshape of its logits splits": lambda q, k, v, _: (
+        jax.nn.softmax((q @ k.mT).reshape(-1, H, H)) @ v.reshape(-1, H, D)
+    ),
+    "inside a checkpoint": by_hand(lambda x, _: x, softmax=jax.checkpoint(jax.nn.softmax)),
+    "through reduce_precision": by_hand(lambda x, _: jax.lax.reduce_precision(x, 8, 2)),
+    "weights pass through rev": by_hand(lambda x, _: x, after=lambda p: p[..., ::-1]),
+    "sums over 2 axes": lambda q, k, v, _: jnp.einsum(
+        "bthsg,bsgd->bthd", jax.nn.softmax(jnp.einsum("bthd,bsgd->bthsg", q, k), (3, 4)), v
+    ),
     "used elsewhere": lambda q, k, v, _: (p := jax.nn.softmax(q @ k.mT)) @ v + p.max(),
     "through sin": by_hand(lambda x, _: jnp.sin(x)),
     "through select_n": by_hand(lambda x, bias: jnp.where(causal(), x, bias)),
@@ -163,7 +239,9 @@ def test_it_is_fused_and_means_the_same(name):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["jax.nn", "a bias after the mask", "hidden weights are zeroed"])
+@pytest.mark.parametrize(
+    "name", ["jax.nn", "a bias after the mask", "hidden weights are zeroed", "gemma", "gpt-oss"]
+)
 def test_on_the_kernels(name):
     assert_means_the_same(FUSED[name])
 
@@ -258,6 +336,34 @@ def test_a_mask_that_is_resharded_on_explicit_axes():
         fused = ck.with_kernels(function)
         assert [plan.op for plan in ck.explain(fused, *inputs).plans] == ["attention"]
         np.testing.assert_allclose(fused(*inputs), function(*inputs), atol=1e-5)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_regrouped_heads_and_their_sinks_may_be_sharded_scanned_and_rematerialised(kind):
+    def layer(q, kv, sinks):
+        grouped = jnp.einsum("btkgd,bskd->btkgs", q.reshape(B, T, 2, -1, D), kv)
+        logits = jnp.where(jnp.tri(T, dtype=bool)[:, None], grouped.reshape(B, T, H, T), -1e30)
+        spec = jax.typeof(logits).sharding if kind == jax.sharding.AxisType.Explicit else None
+        column = jnp.broadcast_to(sinks[:, None], (B, T, H, 1), out_sharding=spec)
+        weights = jax.nn.softmax(jnp.concatenate([logits, column], -1))[..., :-1]
+        return jnp.einsum("btkgs,bskd->btkgd", weights.reshape(grouped.shape), kv).reshape(q.shape)
+
+    def function(q, kv, sinks):
+        return jax.lax.scan(jax.checkpoint(lambda q, x: (layer(q, kv, x), None)), q, sinks)[0]
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)):
+        (q, k, _, bias), heads = arrays(), jax.P("data", None, "model")
+        inputs = jax.device_put(
+            [q, k[:, :, :2], bias[:, 0, :2].T], [heads, heads, jax.P(None, "model")]
+        )
+        assert {x.op for x in ck.explain(ck.with_kernels(function), *inputs).plans} == {"attention"}
+        got, want = (
+            jax.jit(jax.grad(lambda *x, f=f: jnp.sin(f(*x)).sum(), (0, 1, 2)))(*inputs)
+            for f in (ck.with_kernels(function), function)
+        )
+    for x, y in zip(got, want, strict=True):
+        np.testing.assert_allclose(x, y, atol=2**-8 * np.abs(y).max())
 
 
 def test_axes_that_a_mesh_keeps_apart_are_not_merged():

@@ -1,4 +1,4 @@
-"""`with_kernels(f)` means what `f` does, for generated programs that look like attention.
+"""`with_kernels(f)` means what `f` does, for generated programs like attention or a loss.
 
 Queries and keys are small integers times a power of two, and so are the scales. The scores are then
 exact in every dtype, so the two programs can differ only by what is done to the scores afterwards.
@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import cubek_jax as ck
 from support import BF16, F16, F32, wide
 
-B, H, T, S, D = 2, 2, 6, 8, 8
+B, H, T, S, D = 2, 4, 6, 8, 8
 BIAS_SHAPES = (B, H, T, S), (1, H, T, S), (B, 1, 1, S), (1, H, 1, S), (B, 1, T, 1), ()
 DTYPES = BF16, F16, F32
 ROW, COLUMN = (functools.partial(jax.lax.broadcasted_iota, jnp.int32, (T, S), n) for n in (0, 1))
@@ -76,6 +77,8 @@ class Program:
     softmax: str
     after: str
     condition: str  # It serves the softmax, and what is done after it.
+    key_heads: int  # With fewer than H, the heads are merged between the matmuls.
+    sinks: str  # It says at which end sinks are joined to the logits, if at all.
 
     @classmethod
     def generate(cls, seed):
@@ -102,12 +105,14 @@ class Program:
             pick(["jax.nn", "jax.nn", "in f32", "by hand", "where"]),
             pick(["", "", "", "zeroed", "dropout", "scaled dropout"]),
             condition,
+            pick([H, 2, 2, 1]),
+            pick(["", "", "", "last", "last", "first"]),
         )
 
     def logits(self, floats, keeps):
-        x = jnp.einsum(
-            "bthd,bshd->bhts", floats["q"], floats["k"], preferred_element_type=self.scores
-        )
+        q = floats["q"].reshape(B, T, self.key_heads, -1, D)
+        x = jnp.einsum("btkgd,bskd->bkgts", q, floats["k"], preferred_element_type=self.scores)
+        x = x.reshape(B, H, T, S)
         for number, step in enumerate(self.steps):
             match step:
                 case "cast", dtype:
@@ -126,14 +131,22 @@ class Program:
                     x = jnp.maximum(x, -1)
         return x
 
-    def weights(self, x, keeps):
-        keep = keeps[self.condition]
+    def weights(self, x, floats, keeps):
+        keep, has_sinks = keeps[self.condition], self.sinks and self.softmax != "where"
+        if has_sinks:
+            parts = (
+                x,
+                jnp.broadcast_to(floats["sinks"][:, None, None], (B, H, T, 1)).astype(x.dtype),
+            )
+            x = jnp.concatenate(parts if self.sinks == "last" else parts[::-1], -1)
         if self.softmax == "by hand":
             terms = jnp.exp(x - x.max(-1, keepdims=True))
             p = terms / terms.sum(-1, keepdims=True)
         else:
             x = x.astype(F32) if self.softmax == "in f32" else x
             p = jax.nn.softmax(x, where=keep if self.softmax == "where" else None)
+        if has_sinks:
+            p = p[..., :-1] if self.sinks == "last" else p[..., 1:]
         if self.after == "zeroed":
             return jnp.where(keep, p, 0)
         if self.after == "dropout":
@@ -142,8 +155,9 @@ class Program:
 
     def __call__(self, floats, data):
         keeps = conditions(data)
-        weights = self.weights(self.logits(floats, keeps), keeps).astype(self.dtype)
-        return jnp.einsum("bhts,bshd->bthd", weights, floats["v"])
+        weights = self.weights(self.logits(floats, keeps), floats, keeps).astype(self.dtype)
+        weights = weights.reshape(B, self.key_heads, -1, T, S)
+        return jnp.einsum("bkgts,bskd->btkgd", weights, floats["v"]).reshape(B, T, H, D)
 
     @property
     def epsilon(self):
@@ -158,11 +172,12 @@ class Program:
         ) ** large_scores
         floats = {
             "q": generator.integers(-2, 3, (B, T, H, D)) * size * (1 + large_scores),
-            "k": generator.integers(-2, 3, (B, S, H, D)) * size,
-            "v": generator.standard_normal((B, S, H, D)),
+            "k": generator.integers(-2, 3, (B, S, self.key_heads, D)) * size,
+            "v": generator.standard_normal((B, S, self.key_heads, D)),
         }
         floats = {name: x.astype(self.dtype) for name, x in floats.items()}
         floats["scale"] = F32(generator.choice([0.5, 0.125, -0.5]))
+        floats["sinks"] = self._bias(generator, (H,), F32, large_biases)
         for number, (kind, *details) in enumerate(self.steps):
             if kind == "bias":
                 floats[f"bias {number}"] = self._bias(generator, *details[1:3], large_biases)
@@ -204,13 +219,13 @@ def as_written(run, program, floats, data, cotangent):
     if run is values:
         return results, {"out": jnp.ones(1)}
     weights = jnp.nan_to_num(jax.nn.softmax(jnp.maximum(logits.astype(F32), -3e38)))
-    weights = jnp.maximum(weights, jnp.nan_to_num(program.weights(logits, keeps)))
+    weights = jnp.maximum(weights, jnp.nan_to_num(program.weights(logits, floats, keeps)))
     noise = np.random.default_rng(0).standard_normal((4, *logits.shape), F32) * D**0.5
     # A cap's slope is `1 - tanh**2`, whose terms cancel too.
     uncapped = replace(program, steps=[() if x == ("cap",) else x for x in program.steps])
     _, pullback = jax.vjp(lambda floats: uncapped.logits(floats, keeps), floats)
     (terms,) = jax.vmap(pullback)((weights * noise).astype(logits.dtype))
-    return results, terms | dict.fromkeys(["out", "v"], jnp.ones(1))
+    return results, terms | dict.fromkeys(["out", "v", "sinks"], jnp.ones(1))
 
 
 def is_fused(program):
@@ -272,3 +287,102 @@ def test_a_program_keeps_its_meaning_on_the_kernels(seed):
 @pytest.mark.slow
 def test_most_of_the_programs_are_fused():
     assert np.mean([is_fused(Program.generate(x)) for x in (*VALUES, *GRADIENTS)]) >= 0.75
+
+
+V = 24
+# Each changes the logits, or does the same to the tokens of both the logits and the labels.
+CHANGES = {
+    "bias": lambda z, bias: z + bias,
+    "less the bias": lambda z, bias: z - bias,
+    "scale": lambda z, _: z / 4,
+    "cap": lambda z, _: jnp.tanh(z / 8) * 8,
+    "cast": lambda z, _: z.astype(F32),
+    "foreign": lambda z, _: jnp.maximum(z, -1),
+}
+MOVES = {
+    "shift": lambda x, rank: x[(slice(None),) * (rank - 1) + (slice(1, None),)],
+    "stride": lambda x, _: jax.lax.slice_in_dim(x, 0, None, 2),
+    "swap": lambda x, rank: x.swapaxes(0, rank - 1),
+    "flatten": lambda x, rank: x.reshape(-1, *x.shape[rank:]),
+    "expand": lambda x, _: x[None],
+}
+NORMALISERS = {
+    "log_softmax": jax.nn.log_softmax,
+    "logsumexp": lambda z: z - jax.nn.logsumexp(z, -1, keepdims=True),
+    "by hand": lambda z: (
+        (y := z - z.max(-1, keepdims=True)) - jnp.log(jnp.exp(y).sum(-1))[..., None]
+    ),
+    "afterwards": lambda z: z,
+}
+PICKS = {
+    "take": lambda z, y: jnp.take_along_axis(z, y[..., None], -1)[..., 0],
+    "clip": lambda z, y: jnp.take_along_axis(z, y[..., None], -1, mode="clip")[..., 0],
+    "index": lambda z, y: z.reshape(-1, V)[jnp.arange(y.size), y.ravel()].reshape(y.shape),
+    "one-hot": lambda z, y: (jax.nn.one_hot(y, V) * z).sum(-1),
+    "optax": lambda z, y: -optax.softmax_cross_entropy_with_integer_labels(z, y),
+}
+
+
+@dataclass(frozen=True)
+class LossProgram:
+    is_tied: bool
+    before: tuple[str, ...]  # These changes and moves come before the normaliser.
+    normaliser: str
+    after: tuple[str, ...]
+    pick: str
+
+    @classmethod
+    def generate(cls, seed):
+        generator = random.Random(seed)
+        before = generator.sample([*CHANGES, *MOVES], generator.randint(0, 4))
+        after = generator.sample([x for x in MOVES if x not in before], generator.randint(0, 1))
+        normaliser, pick = (generator.choice([*x]) for x in (NORMALISERS, PICKS))
+        normaliser = "afterwards" if pick == "optax" else normaliser
+        return cls(generator.random() < 0.5, tuple(before), normaliser, tuple(after), pick)
+
+    def __call__(self, floats, y):
+        x, weight = floats["x"], floats["weight"]
+        z = jnp.einsum("btd,vd->btv", x, weight) if self.is_tied else x @ weight.T
+        for step in (*self.before, None, *self.after):
+            if step in MOVES:
+                z, y = (MOVES[step](each, y.ndim) for each in (z, y))
+            else:
+                z = CHANGES[step](z, floats["bias"]) if step else NORMALISERS[self.normaliser](z)
+        is_raw = self.normaliser == "afterwards" and self.pick != "optax"
+        return (jax.nn.logsumexp(z, -1) if is_raw else 0) - PICKS[self.pick](z, y)
+
+    def inputs(self, seed):
+        generator = np.random.default_rng(seed)
+        floats = {
+            "x": generator.integers(-2, 3, (4, T, D)) * 2.0 ** generator.choice([-2, 3]),
+            "weight": generator.integers(-2, 3, (V, D)),
+            "bias": generator.standard_normal(V),
+        }
+        labels = generator.integers(*((-2 * V, 2 * V) if seed % 2 else (0, V)), (4, T), np.int32)
+        return {name: x.astype(F32) for name, x in floats.items()}, labels
+
+
+LOSSES = range(24)
+
+
+@pytest.mark.parametrize("seed", sampled(LOSSES, always=2))
+def test_a_loss_keeps_its_values_and_gradients_for_any_label(seed):
+    def run(function, floats, labels):
+        out, pullback = jax.vjp(lambda floats: function(floats, labels), floats)
+        return {"out": out, **pullback(jnp.cos(jnp.arange(out.size)).reshape(out.shape))[0]}
+
+    program = LossProgram.generate(seed)
+    ours, theirs = (jax.jit(functools.partial(run, f)) for f in (ck.with_kernels(program), program))
+    for inputs in map(program.inputs, range(6)):
+        with ck.implementation("xla"), jax.default_matmul_precision("highest"):
+            got, want = ours(*inputs), theirs(*inputs)
+        for name, x in want.items():
+            atol = 2**-14 * np.nanmax(np.abs(x), initial=1)
+            np.testing.assert_allclose(got[name], x, atol=atol, err_msg=f"{name} of {program}")
+
+
+@pytest.mark.slow
+def test_most_of_the_losses_are_fused():
+    programs = map(LossProgram.generate, LOSSES)
+    plans = [ck.explain(ck.with_kernels(x), *x.inputs(0)).plans for x in programs]
+    assert np.mean([x[0].op == "cross_entropy" for x in plans]) >= 0.6

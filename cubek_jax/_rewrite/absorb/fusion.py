@@ -25,6 +25,7 @@ from cubek_jax._rewrite.absorb.rules import GradientRules, Rules
 from cubek_jax._rewrite.absorb.traffic import Traffic
 from cubek_jax._rewrite.graph import VIEWS, Equation, Graph, body_of, is_made_of, opened
 from cubek_jax._rewrite.recognise.transposable import transposable_p
+from cubek_jax._rewrite.recognise.warning import warn_of_unfused_attention
 from cubek_jax._rewrite.walk import Pass
 from cubek_jax._runtime.execution.executors import Xla
 from cubek_jax._runtime.execution.settings import default_settings
@@ -68,6 +69,7 @@ def for_module(jaxpr: Any, module: ModuleFacts) -> Any:
     if module.platforms[0] in ("cuda", "gpu"):
         gpus = (x for x in module.devices if x.platform in ("gpu", "cuda"))
         target = next(map(target_of, gpus), None)
+        warn_of_unfused_attention(jaxpr)
     return Fusion(Site(target, module.device_count, module.is_export))(jaxpr)
 
 

@@ -15,7 +15,8 @@ from cubek_jax._expr.masks import DTYPES, INDICES, OPS
 from cubek_jax._expr.program import Step, Steps, Values, evaluator
 from cubek_jax._expr.recording import Recorder, UnsupportedError
 from cubek_jax._ops.attention.options.band import MAX_WINDOW
-from cubek_jax._rewrite.recognise.values import Trail, Value, fold, labelled
+from cubek_jax._rewrite.recognise.values import Trail, Value, fold, grouped
+from cubek_jax._rewrite.views import UNIT
 
 _MAX_FORMULA = 200  # A formula may have this many steps, counting a shared one each time.
 _DEEPEST = 12  # A mask is followed this many steps back.
@@ -87,7 +88,7 @@ def _is_flag(trail: Trail, value: Value, room: int = _DEEPEST) -> bool:
 
 def _sliced(trail: Trail, value: Value) -> Value:
     """Returns the array that `value` is a slice of."""
-    return labelled(trail.producer(value).invars[0], trail.source(value).axes)
+    return grouped(trail.producer(value).invars[0], trail.source(value).groups)
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,7 +150,7 @@ def _record(rec: Recorder, trail: Trail, value: Value, sides: tuple[str, str], r
     if (number := trail.constant(value)) is not None:
         return rec.constant(number, value.dtype)
     name, operands = trail.step(value)
-    if (letter := _counted_along(trail, value, name)) in sides:
+    if (letter := counted_along(trail, value)) in sides:
         return rec.input(INDICES[sides.index(letter)], np.int32)
     if name not in OPS or not operands:
         raise UnsupportedError
@@ -159,12 +160,16 @@ def _record(rec: Recorder, trail: Trail, value: Value, sides: tuple[str, str], r
     return rec.add(Step(name, tuple(inputs), value.dtype, (), params, 0, equation.primitive))
 
 
-def _counted_along(trail: Trail, value: Value, name: str) -> str | None:
+def counted_along(trail: Trail, value: Value) -> str | None:
     """Returns the letter of the axis along which `value` counts 0, 1, 2 and so on, if any."""
-    if name == "iota":
-        return value.axes[trail.producer(value).params["dimension"]]
-    array = trail.known(value.atom) if len(value.axes) == 1 else None
-    return value.axes if array is not None and (array == np.arange(len(array))).all() else None
+    value = trail.source(value)
+    if trail.step(value)[0] == "iota":
+        return value.letters_of(trail.producer(value).params["dimension"])
+    letter = value.axes.replace(UNIT, "")
+    array = (
+        trail.known(value.atom) if len(letter) == 1 == sum(n != 1 for n in value.shape) else None
+    )
+    return letter if array is not None and (array.ravel() == np.arange(array.size)).all() else None
 
 
 def _linear(step: Step, form: Values[Any]) -> np.ndarray | None:

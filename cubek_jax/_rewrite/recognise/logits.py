@@ -74,8 +74,8 @@ def masks_in(node: Node) -> list[Visible]:
     return list(dict.fromkeys(x.visible for x in nodes(node) if isinstance(x, Masked)))
 
 
-def arrays_in(node: Node) -> list[Value]:
-    return [x for x in nodes(node) if isinstance(x, Value)]
+def arrays_in(node: Node | None) -> list[Value]:
+    return [] if node is None else [x for x in nodes(node) if isinstance(x, Value)]
 
 
 def evaluate(node: Node, leaf: Callable[[Any], Any], holds: Callable[[Visible], Any]) -> Any:

@@ -8,20 +8,19 @@ from typing import Any, NamedTuple
 
 from cubek_jax._core import FLOATS
 from cubek_jax._ops.attention.problem import MAX_HEAD_DIM
-from cubek_jax._rewrite.graph import Atom, Equation, Graph, has_fixed_shape, is_variable
+from cubek_jax._rewrite.graph import Equation, Graph, has_fixed_shape
 from cubek_jax._rewrite.recognise import logits
 from cubek_jax._rewrite.recognise.conditions import Condition, Visible, conjuncts, two_valued
 from cubek_jax._rewrite.recognise.logits import OPS, Masked, Node, Op, Scores
 from cubek_jax._rewrite.recognise.matmuls import signature_of
-from cubek_jax._rewrite.recognise.values import CAST, Trail, Value, labelled
+from cubek_jax._rewrite.recognise.reasons import NotFusedError
+from cubek_jax._rewrite.recognise.values import CAST, Trail, Value, grouped, labelled
+from cubek_jax._rewrite.views import Strided
 
 _DIM = "D"
 _STEPS_AFTER, _STEPS_BEFORE = 4, 16  # This many steps may follow the softmax, and lead to it.
 _BIAS_DEPTH = 6  # A bias is searched for a mask this many steps back.
-
-
-class NotFusedError(Exception):
-    """Says why a softmax between two matmuls cannot be fused as attention."""
+_NO_SINK = "its weights are sliced, other than to drop one sink that was joined on just before"
 
 
 class Softmax(NamedTuple):
@@ -31,6 +30,7 @@ class Softmax(NamedTuple):
     summed: Visible  # The softmax's sum counts only the keys where these conditions hold.
     kept: Visible = ()  # Afterwards a weight is set to zero unless these hold.
     factor: float = 1.0  # The weights that are kept are multiplied by this.
+    sinks: Node | None = None  # Each row's softmax has this logit too, and its weight is dropped.
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,6 @@ def match(trail: Trail, equation: Equation) -> Match | None:
     for weights, value in operands, operands[::-1]:
         if softmax := _softmax_behind(trail, weights, keys):
             return _completed(trail, equation, softmax, value, keys)
-    if any(_resembles_a_softmax(trail.graph, x.atom) for x in operands):
-        raise NotFusedError("its weights are not exp(x) / sum(exp(x)) along the keys")
     return None
 
 
@@ -70,12 +68,47 @@ def _softmax_behind(trail: Trail, x: Value, keys: str, room: int = _STEPS_AFTER)
     name, operands = trail.step(x, casts=True)
     if name == "div" and (softmax := _as_softmax(trail, operands[0], operands[1], keys)):
         return softmax
+    if name in ("slice", "split"):
+        return _with_sinks(trail, trail.source(x, casts=True), keys)
     for at, operand in enumerate(operands if room and name != "dot_general" else ()):
         found = operand.letters == x.letters and _softmax_behind(trail, operand, keys, room - 1)
         if found:
             kept, factor = _weighing(trail, name, operands, at)
             return found._replace(kept=(*found.kept, *kept), factor=found.factor * factor)
     return None
+
+
+def _with_sinks(trail: Trail, weights: Value, keys: str) -> Softmax | None:
+    """Describes the weights that are left of a softmax's, when a sink's is cut off at one end."""
+    cut, groups = trail.producer(weights), weights.groups
+    whole = grouped(cut.invars[0], groups)
+    name, operands = trail.step(whole, casts=True)
+    if name != "div" or not (softmax := _as_softmax(trail, operands[0], operands[1], keys)):
+        return None
+    joined = softmax.logits
+    while (step := trail.step(joined))[0] == CAST and joined.dtype == "float32":
+        (joined,) = step[1]
+    joined, error = trail.source(joined), NotFusedError(_NO_SINK)
+    if step[0] != "concatenate" or joined.letters != whole.letters or softmax.summed:
+        raise error
+    join = trail.producer(joined)
+    parts = [grouped(x, joined.groups) for x in join.invars]
+    if len(parts) != 2 or joined.letters_of(join.params["dimension"]) != keys:
+        raise error
+    # The weights that are kept must be exactly those of one part, and the other has one column.
+    view = Strided.whole(cut.invars[0].aval.shape).after(cut, weights.atom)
+    view = view and view.reshaped(weights.shape)
+    starts = [0, view.strides[weights.axes.index(keys)]] if view else []
+    for start, kept, sinks in zip(starts, parts, parts[::-1], strict=False):
+        is_kept = view and view.offset == start and _sizes(kept) == _sizes(weights)
+        if is_kept and keys not in sinks.letters:
+            node = _term(trail, sinks)
+            return Softmax(kept, (), sinks=sinks if logits.masks_in(node) else node)
+    raise error
+
+
+def _sizes(x: Value) -> dict[str, int]:
+    return {c: n for c, n in zip(x.axes, x.shape, strict=True) if n != 1}
 
 
 def _weighing(trail: Trail, name: str, operands: list[Value], at: int) -> tuple[Visible, float]:
@@ -101,7 +134,7 @@ def _choice(trail: Trail, op: str, operands: list[Value], at: int) -> tuple[Visi
 def _as_softmax(trail: Trail, top: Value, bottom: Value, keys: str) -> Softmax | None:
     """Describes `top / bottom`, if that is a softmax along the keys."""
     name, exponents = trail.step(top, casts=True)
-    if name != "exp" or not (terms := _summed(trail, bottom, keys)):
+    if name != "exp" or not (terms := _reduced(trail, bottom, keys, "sum")):
         return None
     (name, chosen), summed = trail.step(terms, casts=True), tuple[Condition, ...]()
     # `softmax(where=)` sums only some of the terms.
@@ -111,29 +144,28 @@ def _as_softmax(trail: Trail, top: Value, bottom: Value, keys: str) -> Softmax |
         return None
     name, operands = trail.step(exponents[0], casts=True)
     is_shifted = name == "sub" and keys not in trail.source(operands[1], casts=True).letters
-    return Softmax(operands[0] if is_shifted else exponents[0], summed)
+    return Softmax(_unshifted(trail, operands[0] if is_shifted else exponents[0], keys), summed)
 
 
-def _resembles_a_softmax(graph: Graph, atom: Atom) -> bool:
-    """Says whether a few steps, among them an `exp` and a reduction, lead back to a matmul."""
-    names, level = set(), {atom}
-    for _ in range(2 * _STEPS_BEFORE):
-        equations = set(filter(None, map(graph.producer, level)))
-        names |= {x.primitive.name for x in equations}
-        followed = (x for x in equations if x.primitive.name != "dot_general")
-        level = {x for each in followed for x in each.invars if is_variable(x)}
-    return {"exp", "dot_general"} <= names and bool({"reduce_max", "reduce_sum"} & names)
+def _unshifted(trail: Trail, x: Value, keys: str) -> Value:
+    """Returns what `x` was before its maximum was subtracted, as some do ahead of a softmax."""
+    name, operands = trail.step(x, casts=True)
+    if name != "sub":
+        return x
+    name, stopped = trail.step(operands[1])
+    terms = _reduced(trail, stopped[0] if name == "stop_gradient" else operands[1], keys, "max")
+    return operands[0] if terms and trail.source(terms) == trail.source(operands[0]) else x
 
 
-def _summed(trail: Trail, total: Value, keys: str) -> Value | None:
-    """Returns the array that `total` is a sum of, if it is summed along the keys alone."""
-    total = trail.source(total, casts=True)
-    if trail.step(total)[0] != "reduce_sum" or keys in total.letters:
+def _reduced(trail: Trail, total: Value, keys: str, how: str) -> Value | None:
+    """Returns the array whose sum or max `total` is, if that is taken along the keys alone."""
+    total = trail.source(total, casts=how == "sum")
+    if trail.step(total)[0] != f"reduce_{how}" or keys in total.letters:
         return None
     (terms,), axes = trail.producer(total).invars, trail.producer(total).params["axes"]
     if len(axes) != 1:
         return None
-    return labelled(terms, total.axes[: axes[0]] + keys + total.axes[axes[0] :])
+    return grouped(terms, [*total.groups[: axes[0]], ((keys, 0),), *total.groups[axes[0] :]])
 
 
 def _scores_behind(trail: Trail, value: Value, room: int = _STEPS_BEFORE) -> tuple[Value, Node]:
@@ -143,7 +175,10 @@ def _scores_behind(trail: Trail, value: Value, room: int = _STEPS_BEFORE) -> tup
         raise NotFusedError("its logits do not come from a matmul")
     if name == "dot_general" and source.dtype.name in FLOATS:
         return source, Scores(source.dtype)
-    error = NotFusedError(f"its logits pass through {name}; score_mod takes any such function")
+    if name == "reshape":
+        raise NotFusedError("a reshape of its logits splits an axis of its second matmul")
+    hint = "; score_mod takes any elementwise function" * bool(trail.step(value)[1])
+    error = NotFusedError(f"its logits pass through {name}{hint}")
     operands, build = _step(trail, source)
     for operand in dict.fromkeys(operands[: 1 if name == "div" else 2] if room else ()):
         try:
@@ -199,9 +234,9 @@ def _completed(trail: Trail, last: Equation, softmax: Softmax, value: Value, key
     node = _masked(softmax.summed, -math.inf, node)
     result = labelled(last.outvars[0], signature_of(last).output)
     first, signature = trail.producer(scores), signature_of(trail.producer(scores))
-    letters = dict(zip(signature.output, scores.axes, strict=True))
+    groups = dict(zip(signature.output, scores.groups, strict=True))
     factors = (
-        labelled(atom, "".join(letters.get(c, _DIM) for c in axes))
+        grouped(atom, (groups.get(c, ((_DIM, 0),)) for c in axes))
         for atom, axes in zip(first.invars, signature.inputs, strict=True)
     )
     query, key = sorted(factors, key=lambda x: keys in x.letters)
@@ -219,7 +254,7 @@ def _completed(trail: Trail, last: Equation, softmax: Softmax, value: Value, key
     for x in query, key, value:
         if x.dtype.name not in FLOATS or not x.atom.aval.size:
             raise NotFusedError(f"it multiplies {x.atom.aval.str_short()}")
-        dims = (n for c, n in zip(x.axes, x.atom.aval.shape, strict=True) if c in (_DIM, *own))
+        dims = (n for c, n in zip(x.axes, x.shape, strict=True) if c in (_DIM, *own))
         if (dim := next(dims, 1)) > MAX_HEAD_DIM:
             raise NotFusedError(f"its head dim is {dim}, and the kernels take {MAX_HEAD_DIM}")
     if result.dtype.name not in FLOATS:
@@ -227,7 +262,7 @@ def _completed(trail: Trail, last: Equation, softmax: Softmax, value: Value, key
     precisions = first.params["precision"], last.params["precision"]
     between = _between(trail.graph, first, last)
     conditions = (x.value for each in (softmax.kept, *logits.masks_in(node)) for x in each)
-    read = value, *logits.arrays_in(node), *conditions
+    read = value, *logits.arrays_in(node), *logits.arrays_in(softmax.sinks), *conditions
     if any(trail.graph.producer(x.atom) in between for x in read):
         raise NotFusedError("its logits are used elsewhere")
     return Match(query, key, value, result, keys, node, softmax, precisions, between)

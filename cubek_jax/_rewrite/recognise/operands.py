@@ -1,6 +1,7 @@
 """Arranges the arrays and masks of a match in the forms that attention takes."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from cubek_jax import masks
 from cubek_jax._core import extent
 from cubek_jax._rewrite.graph import Atom, is_variable
 from cubek_jax._rewrite.recognise.conditions import Condition, as_mask, as_segments
-from cubek_jax._rewrite.recognise.matching import Match, NotFusedError
+from cubek_jax._rewrite.recognise.logits import arrays_in
+from cubek_jax._rewrite.recognise.matching import Match
+from cubek_jax._rewrite.recognise.reasons import NotFusedError
 from cubek_jax._rewrite.recognise.values import Trail, Value
 from cubek_jax._rewrite.views import UNIT
 from cubek_jax._runtime.frontend.arguments import broadcast, conform, spec_of
@@ -26,28 +29,34 @@ class Axes:
     """Each of attention's axes is a group of the pattern's letters, and may be empty."""
 
     def __init__(self, match: Match, conditions: Sequence[Condition]) -> None:
-        """If several axes could be the queries, one that a condition varies along is chosen."""
+        """If several axes could be the queries, one that a condition varies along is chosen.
+
+        Attention takes a sink for each head, so every axis that the sinks vary along is a head's.
+        """
         query, key, self._result = match.query, match.key, match.result
         self.sizes = {
             c: n
             for x in (query, key, match.value, match.result)
-            for c, n in zip(x.axes, x.atom.aval.shape, strict=True)
+            for c, n in zip(x.axes, x.shape, strict=True)
         }
         outer = [c for c in query.axes if c in match.result.letters]
         shared, free = ([c for c in outer if (c in key.axes) == x] for x in (True, False))
         masked = "".join(x.value.axes for x in conditions)
-        self.queries = max(free, key=lambda c: (c in masked, self.sizes[c]), default="")
+        of_sinks = "".join(x.axes for x in arrays_in(match.softmax.sinks))
+        rows = (c for c in free if c not in of_sinks)
+        self.queries = max(rows, key=lambda c: (c in masked, self.sizes[c]), default="")
         self.keys, self.group = match.keys, "".join(c for c in free if c != self.queries)
         batch = len(shared) if outer[:1] == shared else len(shared) - 1
-        self.batch, self.key_heads = "".join(shared[:batch]), "".join(shared[batch:])
+        self.batch = "".join(itertools.takewhile(lambda c: c not in of_sinks, shared[:batch]))
+        self.key_heads = "".join(shared[len(self.batch) :])
         self.heads, self.sides = self.key_heads + self.group, (self.queries, self.keys)
 
     def require_mergeable(self, values: Sequence[Value]) -> None:
         """Axes that are merged into one can keep only the sharding of the first."""
         later = self.batch[1:] + self.heads[1:]
         for x in *values, self._result:
-            splits = zip(x.axes, spec_of(x.atom.aval), strict=False)
-            if any(entry and c in later for c, entry in splits):
+            splits = zip(x.groups, spec_of(x.atom.aval), strict=False)
+            if any(entry and group[0][0] in later for group, entry in splits):
                 raise NotFusedError("an inner one of its batch or head axes is split over devices")
 
     def count(self, letters: str) -> int:
@@ -95,7 +104,8 @@ class Operands:
 
     def arranged(self, x: Value, *groups: str) -> jax.Array:
         """Gives `x`'s array an axis for each group of letters, of size 1 if it has none of them."""
-        array = lax.squeeze(self.array(x), [at for at, c in enumerate(x.axes) if c == UNIT])
+        array = self.array(x).reshape(x.shape)
+        array = lax.squeeze(array, [at for at, c in enumerate(x.axes) if c == UNIT])
         present = [group if x.letters & set(group) else "" for group in groups]
         every = "".join(present)
         shape = tuple(self.axes.sizes[c] for c in every)

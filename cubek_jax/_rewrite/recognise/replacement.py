@@ -24,8 +24,9 @@ from cubek_jax._rewrite.graph import is_variable
 from cubek_jax._rewrite.recognise import logits
 from cubek_jax._rewrite.recognise.conditions import Visible
 from cubek_jax._rewrite.recognise.logits import Interval, Node, Scores
-from cubek_jax._rewrite.recognise.matching import Match, NotFusedError
+from cubek_jax._rewrite.recognise.matching import Match
 from cubek_jax._rewrite.recognise.operands import Axes, Forms, Operands
+from cubek_jax._rewrite.recognise.reasons import NotFusedError
 from cubek_jax._rewrite.recognise.values import CAST, Trail, Value
 from cubek_jax._runtime.notes import noted
 
@@ -54,7 +55,7 @@ class Replacement:
         self.axes = Axes(match, conditions)
         self.forms = Forms(trail, self.axes, conditions)
         read = [*self.heads, *logits.arrays_in(match.logits), *self.forms.values]
-        read += [x.value for x in self.kept]
+        read += [*(x.value for x in self.kept), *logits.arrays_in(match.softmax.sinks)]
         self.axes.require_mergeable(read)
         self.atoms = list(dict.fromkeys(x.atom for x in read if is_variable(x.atom)))
 
@@ -100,9 +101,10 @@ class Replacement:
 
     @property
     def _weighs_only_fills(self) -> bool:
-        """Says whether no score, bias or dropout reaches the weights of a row that sees nothing."""
+        """Says whether a row that sees nothing is free of scores, biases, dropout and sinks."""
         parts = (x for mask in self.masks for x in logits.nodes(self.match.logits, mask))
-        return not (self.match.softmax.kept or any(isinstance(x, Scores | Value) for x in parts))
+        is_plain = not self.match.softmax.kept and self.match.softmax.sinks is None
+        return is_plain and not any(isinstance(x, Scores | Value) for x in parts)
 
     def _mean(self, value: jax.Array) -> jax.Array:
         mean = (value.astype(jnp.float32) / value.shape[1]).sum(1, keepdims=True)
@@ -165,6 +167,7 @@ class Replacement:
             scale=given.arranged(scale) if isinstance(scale, Value) else scale,
             soft_cap=scores.cap,
             bias=bias,
+            sinks=self._sinks(given),
             score_mod=None if node is scores else replayed,
             precision="highest" if precise else "default",
             kept=kept,
@@ -174,6 +177,13 @@ class Replacement:
             **hiding,
         )
         return out, lse[..., None]
+
+    def _sinks(self, given: Operands) -> jax.Array | None:
+        if (node := self.match.softmax.sinks) is None:
+            return None
+        heads = self.axes.heads
+        sinks = logits.evaluate(node, lambda x: given.arranged(x, heads), given.as_array)
+        return jnp.broadcast_to(sinks, (self.axes.count(heads),))
 
     def _arranged_heads(self, given: Operands) -> list[jax.Array]:
         axes = self.axes

@@ -1,5 +1,6 @@
 """Follows a jaxpr's arrays back through views, with a letter for each axis."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cubek_jax._core import FLOATS
-from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, is_variable
-from cubek_jax._rewrite.views import UNIT, axes_before
+from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, has_fixed_shape, is_variable
+from cubek_jax._rewrite.views import UNIT, Strided
 
 CAST = "convert_element_type"
 # Derivatives are still to be taken, so `stop_gradient` counts as work. Shardings are ignored.
@@ -24,14 +25,22 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: cases[int(np.clip(which, 0, len(cases) - 1))],
     **dict.fromkeys([CAST, "stop_gradient"], np.asarray),
 }
+_UNNAMED = "?"
 _WHOLE = 2**31  # An integer under this size is folded, since a float then holds it exactly.
 
 
+type Group = tuple[tuple[str, int], ...]  # It lists the letters and sizes that one axis merges.
+
+
 class Value(NamedTuple):
-    """A value is an array with a letter for each axis, or `UNIT` for one of size 1."""
+    """A value is `atom` reshaped to `shape`, with a letter for each axis, or `UNIT` for size 1.
+
+    That reshape only splits axes, such as heads that are elsewhere key heads and their groups.
+    """
 
     atom: Atom
-    axes: str
+    axes: str = ""
+    shape: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
         return hash((id(self.atom), self.axes))  # A literal has no hash.
@@ -44,11 +53,62 @@ class Value(NamedTuple):
     def dtype(self) -> np.dtype:
         return self.atom.aval.dtype
 
+    @property
+    def groups(self) -> list[Group]:
+        """Lists what each of `atom`'s own axes is split into."""
+        groups = _regrouped(zip(self.axes, self.shape, strict=True), self.atom.aval.shape)
+        assert groups is not None
+        return groups
 
-def labelled(atom: Atom, axes: str) -> Value:
-    """Names `atom`'s axes from those of a result that it broadcasts to."""
-    pairs = zip(axes, atom.aval.shape, strict=False)
-    return Value(atom, "".join(UNIT if size == 1 else c for c, size in pairs))
+    def letters_of(self, axis: int) -> str:
+        return "".join(c for c, _ in self.groups[axis])
+
+
+def grouped(atom: Atom, groups: Iterable[Group]) -> Value:
+    """Names `atom`'s axes from the groups of a result that it broadcasts to."""
+    pairs = zip(groups, atom.aval.shape, strict=False)
+    parts = [x for group, size in pairs for x in _resized(group, size)]
+    return Value(atom, "".join(c for c, _ in parts), tuple(n for _, n in parts))
+
+
+def labelled(atom: Atom, axes: Iterable[str]) -> Value:
+    """Names `atom`'s axes from those of a result that it broadcasts to, with a letter each."""
+    return grouped(atom, (((c, 0),) for c in axes))
+
+
+def _resized(group: Group, size: int) -> Group:
+    """Fits a group to an axis. An axis of merged letters whose size differs is named by none."""
+    if size == 1:
+        return ((UNIT, 1),)
+    if math.prod(n for _, n in group) == size:
+        return group
+    return ((group[0][0] if len(group) == 1 else _UNNAMED, size),)
+
+
+def _regrouped(parts: Iterable[tuple[str, int]], shape: Iterable[int]) -> list[Group] | None:
+    """Shares letters out among the axes of `shape`, in order, if none has to be split for that."""
+    left, groups = [x for x in parts if x[1] != 1], []
+    for size in shape:
+        group: Group = ((UNIT, 1),) if size == 1 else ()
+        while math.prod(n for _, n in group) != size:
+            if not left:
+                return None
+            group += (left.pop(0),)
+        groups.append(group)
+    return groups
+
+
+def _before(view: Equation, value: Value) -> Value | None:
+    """Returns the operand of the view that made `value`, unless it splits one of the letters."""
+    operand = view.invars[0]
+    if not (has_fixed_shape(operand) and has_fixed_shape(value.atom) and operand.aval.size):
+        return None
+    strided = Strided.whole(operand.aval.shape).after(view, value.atom)
+    if not (strided := strided and strided.reshaped(value.shape)):
+        return None
+    parts = sorted(zip(strided.strides, value.axes, value.shape, strict=True), reverse=True)
+    groups = _regrouped(((c, n) for stride, c, n in parts if stride), operand.aval.shape)
+    return None if groups is None else grouped(operand, groups)
 
 
 class Trail:
@@ -64,9 +124,9 @@ class Trail:
     def source(self, value: Value, *, casts: bool = False) -> Value:
         """Returns what `value` is a view of. With `casts`, that may have another float dtype."""
         while (equation := self.graph.producer(value.atom)) and _is_view(equation, casts):
-            if (axes := axes_before(equation, value.axes)) is None:
+            if not (before := _before(equation, value)):
                 break
-            value = labelled(equation.invars[0], axes)
+            value = before
         return value
 
     def step(self, value: Value, *, casts: bool = False) -> tuple[str, list[Value]]:
@@ -75,7 +135,7 @@ class Trail:
         if not (equation := self.graph.producer(value.atom)):
             return "", []
         fits = all(_broadcasts(x.aval.shape, value.atom.aval.shape) for x in equation.invars)
-        operands = [labelled(x, value.axes) for x in equation.invars] if fits else []
+        operands = [grouped(x, value.groups) for x in equation.invars] if fits else []
         return equation.primitive.name, operands
 
     def producer(self, value: Value) -> Equation:
@@ -90,7 +150,7 @@ class Trail:
         return None if array is None else _as_number(array.item(), atom.aval.dtype)
 
     def _folded(self, equation: Equation) -> float | None:
-        numbers = (self.constant(Value(x, "")) for x in equation.invars)
+        numbers = (self.constant(Value(x)) for x in equation.invars)
         return next(numbers) if equation.primitive.name in _VIEWS else fold(equation, numbers)
 
     def known(self, atom: Atom) -> np.ndarray | None:
@@ -133,6 +193,9 @@ def _broadcasts(shape: tuple[Any, ...], to: tuple[Any, ...]) -> bool:
 
 
 def _is_view(equation: Equation, casts: bool) -> bool:
+    if equation.primitive.name == "reduce_precision":  # To an array's own format, it does nothing.
+        own, bits = jnp.finfo(equation.invars[0].aval.dtype), equation.params
+        return bits["exponent_bits"] >= own.nexp and bits["mantissa_bits"] >= own.nmant
     if equation.primitive.name != CAST:
         return equation.primitive.name in _VIEWS
     dtypes = {x.aval.dtype.name for x in (*equation.invars, *equation.outvars)}
