@@ -95,6 +95,9 @@ def _empty_branch() -> Any:
 
 def _indexing_once(usual: Function, function: functools.partial[Any], avals: Any) -> Any:
     """Pallas traces a new `partial` whenever a tiled buffer is indexed, so no cache would hit."""
+    # A union of buffers has `refs`, and once it has been indexed JAX fails to hash it.
+    if any(hasattr(x, "refs") for x in function.args):
+        return usual(function, avals)
     return usual(_stable_partial(function.func, *function.args), avals)
 
 

@@ -124,3 +124,10 @@ def test_the_shortcuts_change_no_module(function, arrays, spy, monkeypatch):
     monkeypatch.setattr(shortcuts, "ARE_TAKEN", False)
     assert shortened
     assert [x == y for x, y in zip(shortened, modules(), strict=True)] == [True] * len(shortened)
+
+
+def test_a_buffer_with_two_views_is_indexed():
+    """An odd number of tokens gives the weight's gradient such a buffer, which has no hash."""
+    gradient = jax.grad(lambda x, w, y: ck.linear_cross_entropy(x, w.T, y).sum(), (0, 1))
+    arrays = like(1023, 256), like(4096, 256), like(1023, dtype="int32")
+    assert "mosaic_gpu" in lower(gradient, *arrays).as_text()
