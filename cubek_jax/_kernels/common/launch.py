@@ -1,5 +1,6 @@
 """Holds `launch`, through which every kernel is launched."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -41,6 +43,17 @@ class Sliced(Part):
     box: tuple[slice, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Updated:
+    """Holds an array that the kernel reads and overwrites. Several leaves may be this one."""
+
+    array: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+
 @dataclass(frozen=True)
 class Semaphores:
     """Asks for counters in device memory that all blocks share. Each launch finds them at zero."""
@@ -60,8 +73,8 @@ def launch(
     """Runs `body(*arguments)` in `blocks` clusters of `cluster_size` blocks.
 
     The arguments are pytrees. In them an array is an operand, a `ShapeDtypeStruct` is a result,
-    and shared memory, barriers and `Semaphores` are scratch. `body` gets a reference in place of
-    each. This returns the arguments, with the results in their places.
+    an `Updated` is both, and shared memory, barriers and `Semaphores` are scratch. `body` gets a
+    reference in place of each. This returns the arguments, with the results in their places.
 
     The grid has one axis, because CUDA limits the others to 65,535. Boolean operands arrive as
     int8, because Mosaic reads a boolean buffer as packed bits where XLA stores bytes. Every
@@ -73,6 +86,10 @@ def launch(
     `approximate` makes `exp2`, `log` and `rsqrt` single instructions, good to about 2^-22.
     """
     leaves = jax.tree.leaves(arguments)
+    if any(isinstance(x, Updated) for x in leaves):
+        grid: Any = {"blocks": blocks, "cluster_size": cluster_size, "warpgroups": warpgroups}
+        run = functools.partial(launch, body, name=name, approximate=approximate, **grid)
+        return _in_place(run, arguments)
     kinds: list[Any] = [jax.Array, jax.ShapeDtypeStruct, _SCRATCH]
     operands, results, scratch = (
         {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, kind)} for kind in kinds
@@ -112,10 +129,42 @@ def launch(
     return replacing(results, fenced(on_bytes)(*operands.values()))
 
 
+def _in_place(run: Callable[..., Any], arguments: Any) -> Any:
+    """Runs a launch whose kernel closes over references, which Pallas makes aliased results."""
+    leaves, tree = jax.tree.flatten(arguments)
+    # A stateful function returns only its references, so the other results pass through some too.
+    leaves = [Updated(lax.empty(x.shape, x.dtype)) if _is_result(x) else x for x in leaves]
+    updated = list(dict.fromkeys(x for x in leaves if isinstance(x, Updated)))
+
+    def holding(values: Iterable[Any]) -> Any:
+        of = dict(zip(updated, values, strict=True))
+        return jax.tree.unflatten(tree, (of[x] if isinstance(x, Updated) else x for x in leaves))
+
+    def stateful(refs: list[Ref]) -> None:
+        run(*holding(map(_Captured, refs)))
+
+    return holding(
+        fenced(lambda *xs: pl.run_state(stateful)(list(xs)))(*(x.array for x in updated))
+    )
+
+
+@dataclass(frozen=True)
+class _Captured:
+    """Hides a reference from `launch`, which would take its tracer for an operand."""
+
+    ref: Ref
+
+
+def _is_result(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
 def _resolved(arguments: Any) -> Any:
     """Applies slices and reserves semaphores. Inside a branch, Mosaic would reserve them twice."""
 
     def resolve(x: Any) -> Any:
+        if isinstance(x, _Captured):
+            return x.ref
         if isinstance(x, Semaphores):
             return pl.get_global(plgpu.SemaphoreType.REGULAR((x.count,)))
         return x.whole.at[x.box] if isinstance(x, Sliced) else x

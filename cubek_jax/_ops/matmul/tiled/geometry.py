@@ -38,6 +38,7 @@ class Variant:
     name: str = ""  # Error messages use it.
     is_gated: bool = False  # A second weight makes a second product from the same activations.
     stores_result: bool = True  # Cross-entropy keeps only statistics of each row.
+    reduces_rows: bool = False  # If it stores a result too, it needs shared memory for both.
     rows: int = 0  # This many rows are divided into groups, whose sizes only the kernel learns.
     row_groups: int = 0  # Each group of the result's rows has a right operand of its own.
     summed_groups: int = 0  # Each group along the contracted axis has a result of its own.
@@ -101,6 +102,7 @@ class Geometry:
     def shared_memory_bytes(self, depth: int) -> int:
         """Returns the bytes of shared memory that a block allocates at this pipeline depth."""
         reduces = not (self.backend.uses_tensor_cores and self.variant.stores_result)
+        reduces |= self.variant.reduces_rows
         return shared_memory_bytes(self.backend.buffers(depth).values(), reduces=reduces)
 
     # The steps and the tiles.

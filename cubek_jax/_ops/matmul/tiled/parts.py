@@ -86,15 +86,18 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Any:
     )
 
 
-def epilogue(geometry: Geometry, operands: Sequence[jax.Array] = ()) -> Any:
-    out = written(geometry)
+def epilogue(geometry: Geometry, operands: Sequence[Any] = (), results: Sequence[Any] = ()) -> Any:
+    """Builds the epilogue. `results` may give it wider arrays to write, or `Updated` ones."""
+    out, *further = results or [written(geometry)] * geometry.results
     return _of(geometry).epilogue(
         geometry,
         out,
         epilogue=geometry.epilogue,
         operands=[_epilogue_operand(geometry, *x) for x in enumerate(operands)],
-        dtype=geometry.problem.epilogue_dtype if geometry.fuses_epilogue else out.dtype.name,
-        further=[out] * (geometry.results - 1),
+        dtype=geometry.problem.epilogue_dtype
+        if geometry.fuses_epilogue
+        else geometry.written_dtype,
+        further=further,
     )
 
 
