@@ -32,6 +32,7 @@ from cubek_jax._kernels.rows.blueprint import ReduceBlueprint, ReduceHints, redu
 from cubek_jax._ops.attention.api import dot_product_attention
 from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.cross_entropy.api import linear_cross_entropy
+from cubek_jax._ops.cross_entropy.hints import CrossEntropyHints
 from cubek_jax._ops.gated_linear.api import gated_linear
 from cubek_jax._ops.matmul.api import dot_general, linear, matmul
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
@@ -76,6 +77,7 @@ __all__ = [
     "AutotuneLevel",
     "BlueprintStrategy",
     "CatalogEntry",
+    "CrossEntropyHints",
     "FallbackWarning",
     "Forced",
     "Inferred",

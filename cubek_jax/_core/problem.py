@@ -53,6 +53,11 @@ class Problem:
         return self
 
     @property
+    def alone(self) -> Self:
+        """Returns the problem as it is timed: on arrays of its own, and on one device."""
+        return replace(self, slices=())
+
+    @property
     def typical_values(self) -> dict[int, Any]:
         """Maps operand positions to the values to time with, where random ones are unsuitable."""
         return {}

@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -112,7 +112,7 @@ class Search:
 
         A candidate counts only if it gives the values of that choice.
         """
-        problem = replace(call.plan.problem, slices=())
+        problem = call.plan.problem.alone
         inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in problem.operands]
         # The selector's results and a candidate's are kept while a third are being made.
         held = 3 * sum(x.nbytes for x in problem.results)

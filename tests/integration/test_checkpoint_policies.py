@@ -38,7 +38,7 @@ def count(op, function, policy):
     """Counts the calls of `op` in a gradient that needs its result."""
     block = jax.checkpoint(lambda x: jnp.sin(function(x).astype(F32)).sum(), policy=policy)
     plans = ck.explain(jax.value_and_grad(block), X, device="h100").plans
-    return [plan.op for plan in plans].count(op)
+    return sum(plan.op in (op, f"{op}_step") for plan in plans)  # A step holds a forward pass.
 
 
 @pytest.mark.parametrize("op", CALLS)

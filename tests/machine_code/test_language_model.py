@@ -15,9 +15,11 @@ MIB = 2**20
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_cross_entropy_fits_in_400_mib(is_tied):
+def test_a_cross_entropy_that_recomputes_fits_in_400_mib(is_tied):
     def loss(x, weight, labels):
-        return ck.linear_cross_entropy(x, weight.T if is_tied else weight, labels).mean()
+        hint = ck.Inferred(ck.CrossEntropyHints(recompute=True))
+        head = weight.T if is_tied else weight
+        return ck.linear_cross_entropy(x, head, labels, strategy=hint).mean()
 
     weight = like(128256, 4096) if is_tied else like(4096, 128256)
     report = compiled(

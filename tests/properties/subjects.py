@@ -129,6 +129,11 @@ def _groups(draw):
     return {kind: (*x, sizes) for kind, x in _factors(draw, [(3, 72, 64)]).items()}
 
 
+_recomputing = functools.partial(
+    ck.linear_cross_entropy, strategy=ck.Inferred(ck.CrossEntropyHints(recompute=True))
+)
+
+
 def _logits(vocabulary):
     def inputs(draw):
         def labelled(x, weight, right=0.5):
@@ -265,6 +270,12 @@ SUBJECTS = {
         plain.linear_cross_entropy,
         _logits(CHUNK - 7),
         logits_soft_cap=30.0,
+    ),
+    "cross-entropy, recomputed": Subject(
+        _recomputing, plain.linear_cross_entropy, _logits(CHUNK + 5)
+    ),
+    "cross-entropy, recomputed and capped": _pair(
+        _recomputing, plain.linear_cross_entropy, _logits(CHUNK - 7), logits_soft_cap=30.0
     ),
     "rms_norm": _along_rows(ck.rms_norm, plain.rms_norm, _rows("scale")),
     "layer_norm": _along_rows(ck.layer_norm, plain.layer_norm, _rows("scale", "bias")),

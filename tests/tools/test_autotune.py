@@ -190,7 +190,8 @@ def test_huge_results_do_not_make_every_candidate_agree():
 
 
 @pytest.mark.sampled
-def test_a_cross_entropys_gradient_is_tried_on_logits_that_do_not_overflow(monkeypatch):
+@pytest.mark.parametrize("op", ["cross_entropy_step", "cross_entropy_gradient"])
+def test_a_cross_entropys_gradient_is_tried_on_logits_that_do_not_overflow(op, monkeypatch):
     monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
     largest = {}
 
@@ -199,9 +200,10 @@ def test_a_cross_entropys_gradient_is_tried_on_logits_that_do_not_overflow(monke
         largest[call.plan.op] = max(abs(wide(x)).max() for x in values)
         return values
 
-    loss = jax.grad(lambda x, w: ck.linear_cross_entropy(x, w, jnp.arange(8)).sum())
+    hint = ck.Inferred(ck.CrossEntropyHints(recompute=op.endswith("gradient")))
+    loss = jax.grad(lambda x, w: ck.linear_cross_entropy(x, w, jnp.arange(8), strategy=hint).sum())
     tuned(loss, like(8, 2048), like(2048, 64), seconds=prefers_splits, results=results)
-    assert largest["cross_entropy_gradient"] < 1e3
+    assert largest[op] < 1e3
 
 
 def test_the_budget_goes_to_the_costliest_calls_first():

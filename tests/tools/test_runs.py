@@ -196,6 +196,7 @@ def kernels_of(function, *inputs):
         if op in (
             "cross_entropy",
             "cross_entropy_gradient",
+            "cross_entropy_step",
             "gated_linear",
             "ragged_dot",
             "quantised_matmul",

@@ -16,6 +16,9 @@ from cubek_jax._cli.cases.case import BF16, F16, F32, BenchCase, CheckCase, Inpu
 
 type NamedInputs = tuple[str, tuple[Input, ...]]
 
+_RECOMPUTED = ", in four matmuls"
+_RECOMPUTING = case.ours_with(ck.Inferred(ck.CrossEntropyHints(recompute=True)))
+
 
 def checks() -> list[CheckCase]:
     return [*_norms(), *_cross_entropies(), *_gated_units(), *_ragged_dots(), *_quantised()]
@@ -23,7 +26,7 @@ def checks() -> list[CheckCase]:
 
 def benchmarks() -> list[BenchCase]:
     others = *_timed_gated_units(), *_timed_ragged_dots(), *_timed_quantised()
-    return [*_timed_norms(), _timed_cross_entropy(), *others]
+    return [*_timed_norms(), *_timed_cross_entropies(), *others]
 
 
 def _norm(op: str, rows: int, length: int, dtype: str) -> NamedInputs:
@@ -71,7 +74,19 @@ def _cross_entropies() -> Iterator[CheckCase]:
     for needs_gpu, sizes in (False, (72, 64, 4200)), (True, (2050, 768, 50257)):
         name, inputs = _head(*sizes)
         yield (last := checked(name, _losses, *inputs, needs_gpu=needs_gpu))
+        yield checked(name + _RECOMPUTED, _losses, *inputs, ours=_RECOMPUTING, needs_gpu=needs_gpu)
     yield case.on_mma(last)
+    for needs_gpu, sizes, mebibytes in (False, (1172, 32, 264), 1), (True, (4172, 768, 50257), 448):
+        name, inputs = _head(*sizes)
+        ours = plain.jax_with(linear_cross_entropy=partial(_by_both_routines, mebibytes * 2**20))
+        yield checked(f"{name}, by both routines", _losses, *inputs, ours=ours, needs_gpu=needs_gpu)
+
+
+def _by_both_routines(memory_bytes: int, x: Array, weight: Array, labels: Any) -> Array:
+    """Gives 72 tokens four matmuls. The others take three, in several chunks for lack of room."""
+    hint = ck.Inferred(ck.CrossEntropyHints(memory_bytes=memory_bytes))
+    first = _RECOMPUTING.linear_cross_entropy(x[:72], weight, labels[:72])
+    return jnp.append(first, ck.linear_cross_entropy(x[72:], weight, labels[72:], strategy=hint))
 
 
 def _in_chunks_of_the_vocabulary(*arguments: Any) -> Array:
@@ -85,13 +100,22 @@ def _in_chunks_of_tokens(x: Array, weight: Array, labels: Any) -> Array:
     return jax.lax.map(chunk, (x.reshape(8, -1, x.shape[-1]), labels.reshape(8, -1))).ravel()
 
 
-def _timed_cross_entropy() -> BenchCase:
-    name, (x, embedding) = _head(8192, 4096, 128256)
+def _timed_cross_entropies() -> Iterator[BenchCase]:
+    yield _timed_cross_entropy(8192, 4096, 128256)  # Its tokens make one chunk.
+    yield _timed_cross_entropy(16384, 2304, 262144)
+    yield _timed_cross_entropy(8192, 4096, 128256, _RECOMPUTED, _RECOMPUTING)
+
+
+def _timed_cross_entropy(
+    tokens: int, features: int, vocabulary: int, note: str = "", ours: Any = ck
+) -> BenchCase:
+    name, (x, embedding) = _head(tokens, features, vocabulary)
     chunked = _in_chunks_of_the_vocabulary, _in_chunks_of_tokens
     return case.timed(
-        name + case.STEP_SUFFIX,
+        name + note + case.STEP_SUFFIX,
         jax.value_and_grad(lambda *arguments: _losses(*arguments).mean(), (1, 2)),
         *(x, embedding),
+        ours=ours,
         peers={case.CHUNKED: [plain.jax_with(linear_cross_entropy=f) for f in chunked]},
         flops=6 * len(x) * embedding.size,
         adjusted=_small_embedding,

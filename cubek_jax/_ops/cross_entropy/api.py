@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from cubek_jax._compat.tracing import resolve_precision
 from cubek_jax._core import BlueprintStrategy, Signature, letters
 from cubek_jax._expr.tables import saturated_int32
+from cubek_jax._ops.cross_entropy.hints import taken_apart
 from cubek_jax._ops.cross_entropy.primitive import cross_entropy_p
 from cubek_jax._ops.cross_entropy.problem import FEATURES, VOCABULARY
 from cubek_jax._ops.matmul.api import promoted
@@ -32,8 +33,9 @@ def linear_cross_entropy(
 ) -> Any:
     """Computes the softmax cross-entropy of the logits `z = x @ weight`, without storing them.
 
-    The logits are not rounded to `x`'s dtype. The gradient recomputes them in chunks, so it saves
-    the memory too. Second derivatives use plain XLA.
+    The logits are not rounded to `x`'s dtype. Under `jit`, the loss and its gradients take three
+    matmuls, a chunk of tokens at a time, and hold up to 4% of the GPU's memory. Where they cannot,
+    a fourth computes the logits again. Second derivatives use plain XLA.
 
     Args:
         x: `[..., features]`. It must be finite, even where the label is negative.
@@ -43,7 +45,7 @@ def linear_cross_entropy(
         logits_soft_cap: A constant `c`, which turns logits into `c * tanh(logits / c)`.
         return_logsumexp: Whether to return `logsumexp(z)` too. It is differentiable, for a z-loss.
         precision: As in `matmul`.
-        strategy: As in `matmul`, for the forward kernel.
+        strategy: As in `matmul`, for the forward kernel. It also takes `CrossEntropyHints`.
 
     Returns:
         Each token's `logsumexp(z) - z[label]`, in f32 and in the shape of `labels`. With
@@ -72,9 +74,9 @@ def linear_cross_entropy(
         ),
         out_dtype=dtype,
         further_dtypes=(dtype.name,) * 2,
-        strategy=strategy,
         precision=resolve_precision(precision),
         soft_cap=parse_soft_cap(logits_soft_cap),
+        **taken_apart(strategy),
     )
     log_row_sum = jnp.log(row_sum)
     validity = jnp.where(labels < weight.shape[1], 1, jnp.nan).astype(dtype)

@@ -9,11 +9,11 @@ from jax.extend.core import Primitive
 from cubek_jax._core import Signature
 from cubek_jax._ops.cross_entropy import selector
 from cubek_jax._ops.cross_entropy.problem import VOCABULARY, CrossEntropyProblem
-from cubek_jax._ops.cross_entropy.reference import merged, reference
+from cubek_jax._ops.cross_entropy.reference import merged_over, reference
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import Derivatives, no_tangent
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.sharding.shard import Shard, from_every_shard, summed_over_shards
+from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
@@ -25,14 +25,17 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
     return results, [*changes, no_tangent(results[2])]
 
 
-def _per_shard(shard: Shard[CrossEntropyProblem], *operands: jax.Array) -> list[jax.Array]:
+def per_shard(shard: Shard[CrossEntropyProblem], *operands: jax.Array) -> list[jax.Array]:
     """Runs one shard. Vocabulary shards exchange three numbers per token, or dx in a gradient."""
-    x, weight, labels, *others = operands
-    labels = jnp.maximum(labels, -1) - shard.start(VOCABULARY)
+    x, weight, labels, *others = with_local_labels(shard, *operands)
     if shard.problem.wrt or not (axes := shard.mesh_axes(VOCABULARY)):
         return summed_over_shards(shard, x, weight, labels, *others)
-    every = from_every_shard(jnp.stack(shard.run(x, weight, labels)), axes)
-    return merged(*every.swapaxes(0, 1))
+    return merged_over(axes, shard.run(x, weight, labels))
+
+
+def with_local_labels(shard: Shard[Any], *operands: jax.Array) -> list[jax.Array]:
+    x, weight, labels, *others = operands
+    return [x, weight, jnp.maximum(labels, -1) - shard.start(VOCABULARY), *others]
 
 
 _CROSS_ENTROPY = Operation(
@@ -40,7 +43,7 @@ _CROSS_ENTROPY = Operation(
     problem_type=CrossEntropyProblem,
     selector=selector,
     reference=reference,
-    per_shard=_per_shard,
+    per_shard=per_shard,
     multiple_results=True,
     saves_memory=lambda problem: True,
 )

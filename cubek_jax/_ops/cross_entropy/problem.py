@@ -23,6 +23,8 @@ class CrossEntropyProblem(DifferentiableProblem):
 
     precision: Any
     soft_cap: float | None
+    recomputes: bool = False  # If so, the call is never joined with its gradient into a `step`.
+    room: int | None = None  # A step may hold so many bytes, and by default a share of the memory.
 
     whole = FEATURES
 

@@ -21,7 +21,9 @@ from cubek_jax._ops.cross_entropy.problem import CHUNK, FEATURES, VOCABULARY, Cr
 from cubek_jax._ops.matmul import epilogues
 from cubek_jax._ops.matmul import reference as matmul
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
+from cubek_jax._runtime.placement import MeshAxes
 from cubek_jax._runtime.rounding import rounded, shared_offset
+from cubek_jax._runtime.sharding.shard import from_every_shard
 
 type Multiply = Callable[..., Any]  # It takes (MatmulProblem, *operands).
 
@@ -57,8 +59,8 @@ class LogitsGradient(Epilogue):
 
 
 def _through_softmax(exp: Any, gap: jax.Array, tanh: Any, *operands: jax.Array) -> jax.Array:
-    d_sum, at_label, label, column = operands
-    dz = tile_ops.select(column == label, at_label, exp(gap) * d_sum)
+    d_sum, own, label, column = operands
+    dz = tile_ops.select(column == label, own, exp(gap) * d_sum)
     return dz if tanh is None else dz * (1.0 - tanh * tanh)
 
 
@@ -72,6 +74,29 @@ def merged(row_sums: jax.Array, chosen: jax.Array, row_maxes: jax.Array) -> list
     row_max = row_maxes.max(0)
     gaps = exponentials.gap(row_maxes, jnp.broadcast_to(row_max, row_maxes.shape))
     return [(row_sums * jnp.exp(gaps)).sum(0), chosen.sum(0), row_max]
+
+
+def merged_over(axes: MeshAxes, statistics: list[jax.Array]) -> list[jax.Array]:
+    """Combines the statistics of the devices among which `axes` divide the vocabulary."""
+    if not axes:
+        return statistics
+    return merged(*from_every_shard(jnp.stack(statistics), axes).swapaxes(0, 1))
+
+
+def at_label(
+    chosen: jax.Array, row_max: jax.Array, d_sum: jax.Array, d_chosen: jax.Array
+) -> jax.Array:
+    """Returns the gradient of each label's logit, without a soft cap's slope.
+
+    Its two terms cancel for a confident label, so both come from the forward pass.
+    """
+    return jnp.exp(_not_positive(chosen - row_max)) * d_sum + d_chosen
+
+
+def centre_of(weight: jax.Array, axis: int) -> jax.Array:
+    """Returns the offset that the weight's columns share. The vocabulary lies along `axis`."""
+    sample = lax.slice_in_dim(weight, 0, min_dim(weight.shape[axis], _SAMPLE), axis=axis)
+    return shared_offset(sample, axis)
 
 
 def reference(
@@ -120,11 +145,9 @@ class _Chunks:
         terms = max(
             math.prod(problem.sizes[c] for c in problem.tokens if c not in x) for x in pairs
         )
-        scale = _f16_scale(changes, terms) if problem.dtype == "float16" else None
+        scale = f16_scale(changes, terms) if problem.dtype == "float16" else None
         d_sum, d_chosen = changes if scale is None else [each * scale for each in changes]
-        # These two terms cancel for a confident label, so both come from the forward pass.
-        at_label = jnp.exp(_not_positive(chosen - row_max)) * d_sum + d_chosen
-        vectors, wide = (row_max, d_sum, at_label), row_max.dtype
+        vectors, wide = (row_max, d_sum, at_label(chosen, row_max, d_sum, d_chosen)), row_max.dtype
         rounds_to = problem.dtype if problem.keeps_rounding_errors else None
         epilogue = LogitsGradient(problem.soft_cap, rounds_to)
 
@@ -165,8 +188,7 @@ class _Chunks:
         errors do not sum to zero, and the offset multiplies them.
         """
         problem, own = self.problem, self.problem.signature.inputs[1]
-        sample = self._columns(1, 0, min_dim(problem.sizes[VOCABULARY], _SAMPLE))
-        centre = shared_offset(sample, own.index(VOCABULARY)).astype(lost.dtype)
+        centre = centre_of(self.operands[1], own.index(VOCABULARY)).astype(lost.dtype)
         every = problem.tokens + FEATURES
         a, b = (
             broadcast(*pair, every, problem.shape_of(every))
@@ -245,7 +267,7 @@ class _Chunks:
         return vary_alike(x, *self.operands)[0]
 
 
-def _f16_scale(changes: Sequence[jax.Array], terms: int) -> jax.Array:
+def f16_scale(changes: Sequence[jax.Array], terms: int) -> jax.Array:
     """Returns a power of two that lifts the logits' gradient into f16's range."""
     largest = lax.stop_gradient(sum(map(jnp.abs, changes), jnp.float32(0))).max(initial=0) * terms
     return jnp.ldexp(jnp.float32(1), jnp.clip(_F16_EXPONENT - jnp.frexp(largest)[1], -100, 100))

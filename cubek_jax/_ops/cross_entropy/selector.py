@@ -14,13 +14,13 @@ from cubek_jax._ops.matmul.tiled.geometry import Geometry, Variant
 from cubek_jax._ops.matmul.tiled.search import Search
 
 
-def _validate_rows(geometry: Geometry) -> None:
+def validate_rows(geometry: Geometry) -> None:
     is_taken = geometry.backend.warps[1] == 1 or geometry.consumers == 1
     stage = tuple(geometry.tiling.stage)
     require(is_taken, "stage", stage, "only in a block of 4 can warps share a row")
 
 
-_VARIANT = Variant(name="linear_cross_entropy", stores_result=False, validate=_validate_rows)
+_VARIANT = Variant(name="linear_cross_entropy", stores_result=False, validate=validate_rows)
 
 
 def geometry_of(

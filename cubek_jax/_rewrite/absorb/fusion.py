@@ -10,6 +10,7 @@ from cubek_jax._compat.lowering import ModuleFacts
 from cubek_jax._core import Inferred
 from cubek_jax._ops.attention.primitive import attention_p, gradient_p
 from cubek_jax._ops.cross_entropy.primitive import cross_entropy_gradient_p, cross_entropy_p
+from cubek_jax._ops.cross_entropy.step.primitive import cross_entropy_step_p
 from cubek_jax._ops.gated_linear.primitive import gated_linear_p
 from cubek_jax._ops.matmul.primitive import linear_p, matmul_p
 from cubek_jax._ops.ragged_dot.primitive import ragged_dot_p
@@ -19,6 +20,7 @@ from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
 from cubek_jax._rewrite.absorb import explicit, padding
 from cubek_jax._rewrite.absorb.attention import AttentionRules, join_gradients
 from cubek_jax._rewrite.absorb.calls import Call, Site
+from cubek_jax._rewrite.absorb.cross_entropy import join_steps, side_by_side
 from cubek_jax._rewrite.absorb.matmul import MatmulRules, join_gate_gradients
 from cubek_jax._rewrite.absorb.rows import ReduceRules, RowRules, SoftmaxRules, widen_after_barriers
 from cubek_jax._rewrite.absorb.rules import GradientRules, Rules
@@ -43,6 +45,7 @@ _RULES: dict[Primitive, type[Rules]] = {
     gated_linear_p: Rules,
     cross_entropy_p: Rules,
     cross_entropy_gradient_p: GradientRules,
+    cross_entropy_step_p: Rules,
     ragged_dot_p: GradientRules,
 }
 _MARGIN = 1.05  # `"auto"` lets a kernel move at most this many times the bytes that XLA would.
@@ -54,7 +57,8 @@ class Fusion(Pass):
 
     def edit(self, jaxpr: Any) -> list[Equation]:
         inlined = (opened(x) if x.primitive is transposable_p else [x] for x in jaxpr.eqns)
-        equations = [self.enter(x) for each in inlined for x in each]
+        equations = side_by_side([x for each in inlined for x in each], self.site)
+        equations = list(map(self.enter, equations))
         if not any(_may_gain(x, self.site) for x in equations):
             return equations
         with default_settings():
@@ -107,6 +111,7 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
                 where = min if len(call.results) > 1 else max
                 graph.replace([equation, *call.followers], call.equations(), where)
     _drop_reshards(graph)
+    join_steps(graph, site)
     traffic = Traffic(graph, needs_memory=_needs_memory)
     for equation in graph.equations:
         if equation in graph and _runs_a_kernel(equation, site) and _may_use_xla(equation):

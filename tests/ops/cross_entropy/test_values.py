@@ -31,6 +31,7 @@ def formula(x, weight, labels, logits_soft_cap=None, **_):
 
 
 ours = functools.partial(ck.linear_cross_entropy, return_logsumexp=True)
+RECOMPUTE = ck.Inferred(ck.CrossEntropyHints(recompute=True))
 
 
 def arrays(tokens, features, vocabulary, dtype=BF16):
@@ -59,7 +60,9 @@ def assert_right(x, weight, labels, *, is_tied=False, **options):
     ("tokens", "features", "vocabulary", "dtype", "options"),
     [
         ((2, 70), 64, 517, BF16, {"logits_soft_cap": 3.0}),
+        ((2, 70), 64, 517, BF16, {"logits_soft_cap": 3.0, "strategy": RECOMPUTE}),
         ((9,), 32, 2 * CHUNK + 3, BF16, {"is_tied": True}),
+        ((9,), 32, 2 * CHUNK + 3, BF16, {"is_tied": True, "strategy": RECOMPUTE}),
         ((20,), 24, 50, F32, {"precision": "highest"}),
     ],
 )

@@ -1,0 +1,72 @@
+"""This module defines a step's primitive. Only the rewriting pass binds it, after `grad`."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import lax
+
+from cubek_jax._arch import Device
+from cubek_jax._core import BlueprintStrategy
+from cubek_jax._ops.cross_entropy import primitive as parts
+from cubek_jax._ops.cross_entropy.problem import FEATURES, VOCABULARY, CrossEntropyProblem
+from cubek_jax._ops.cross_entropy.step import selector
+from cubek_jax._ops.cross_entropy.step.problem import StepProblem
+from cubek_jax._ops.cross_entropy.step.reference import reference
+from cubek_jax._ops.cross_entropy.step.schedule import schedule_of
+from cubek_jax._runtime.define import define
+from cubek_jax._runtime.derivatives import inherited_by, jvp_by_reference
+from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.sharding.shard import Shard
+
+
+def why_apart(problem: StepProblem, strategy: BlueprintStrategy, device: Device) -> str | None:
+    """Says why one device should run this step as two calls, or returns None if it should not."""
+    kind = getattr(strategy.blueprint or strategy.hints, "tile_matmul", None)
+    return problem.why_no_kernel() or schedule_of(problem, device, kind).why_not
+
+
+def _per_shard(shard: Shard[StepProblem], *operands: jax.Array) -> list[jax.Array]:
+    """Runs one shard. Only now is its size known, and so whether three matmuls have room."""
+    problem, placement = shard.problem, shard.placement
+    # The call itself sums over the vocabulary, a chunk at a time. Other sums wait, and are in f32.
+    outputs = problem.signature.outputs
+    summed = [shard.mesh_axes_lacking(x + FEATURES + VOCABULARY) for x in outputs]
+    pairs = list(zip(summed, problem.result_dtypes, strict=True))
+    first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
+    own = replace(
+        problem,
+        out_dtype=first,
+        further_dtypes=tuple(further),
+        vocabulary_axes=shard.mesh_axes(VOCABULARY),
+    )
+    if why_apart(own, shard.strategy, placement.executor.limited(placement.device)):
+        return reference(problem, *operands, run=functools.partial(_run_part, shard))
+    results = replace(shard, problem=own).run(*parts.with_local_labels(shard, *operands))
+    return [lax.psum(x, axes).astype(to) for x, (axes, to) in zip(results, pairs, strict=True)]
+
+
+def _run_part(
+    shard: Shard[Any], problem: CrossEntropyProblem, *operands: jax.Array
+) -> list[jax.Array]:
+    shard = replace(shard, primitive=parts.cross_entropy_p, problem=problem)
+    if problem.is_gradient:
+        primitive = parts.cross_entropy_gradient_p
+        strategy = inherited_by(primitive, {"strategy": shard.strategy})
+        shard = replace(shard, primitive=primitive, strategy=strategy)
+    return parts.per_shard(shard, *operands)
+
+
+cross_entropy_step_p = define(
+    Operation(
+        name="cross_entropy_step",
+        problem_type=StepProblem,
+        selector=selector,
+        reference=reference,
+        per_shard=_per_shard,
+        multiple_results=True,
+        saves_memory=lambda problem: True,
+    ),
+    jvp=jvp_by_reference,
+)
