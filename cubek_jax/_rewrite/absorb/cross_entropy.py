@@ -12,7 +12,6 @@ from typing import Any
 
 from jax.extend.core import Primitive
 
-from cubek_jax._compat.tracing import has_constraints
 from cubek_jax._core import Signature
 from cubek_jax._expr.operations import RULES
 from cubek_jax._expr.program import Program, Step
@@ -22,14 +21,16 @@ from cubek_jax._ops.cross_entropy.step.primitive import cross_entropy_step_p, wh
 from cubek_jax._ops.cross_entropy.step.problem import STATISTICS
 from cubek_jax._rewrite.absorb.calls import Call, Site
 from cubek_jax._rewrite.absorb.explicit import drop_reshards
-from cubek_jax._rewrite.graph import Atom, Equation, Graph, body_of, is_variable, opened
+from cubek_jax._rewrite.absorb.inlining import inlined
+from cubek_jax._rewrite.graph import Atom, Equation, Graph, body_of, is_variable
 from cubek_jax._rewrite.views import Operand, is_reshape
 from cubek_jax._runtime.notes import noted
 
 _PAIR = cross_entropy_p, cross_entropy_gradient_p
 _CHOSEN, _ROW_MAX, _COTANGENTS = 3, 4, slice(5, 7)  # These are a gradient's operands.
 _ELEMENTWISE = {*RULES, "pow", "reduce_precision"}
-_UNCHANGED = "pvary", "pcast", "reshard", "sharding_constraint", "copy", "name"
+# These keep every element if they keep the size. A sum over axes of size 1 is a gradient's reshape.
+_UNCHANGED = "pvary", "pcast", "reshard", "sharding_constraint", "copy", "name", "reduce_sum"
 
 _held: weakref.WeakKeyDictionary[Any, list[Equation]] = weakref.WeakKeyDictionary()
 
@@ -49,10 +50,10 @@ def side_by_side(equations: list[Equation], site: Site) -> list[Equation]:
         forwards, gradients = ([x for x in hiding if x.primitive is each] for each in _PAIR)
         cotangents = [atom for x in gradients for atom in x.invars[_COTANGENTS]]
         hiding |= _between(graph, [atom for x in forwards for atom in x.outvars], cotangents)
-        inlined = [y for x in equations for y in (_opened(x) if x in hiding else [x])]
-        if inlined == equations:
+        opened = [y for x in equations for y in (inlined(x) if x in hiding else [x])]
+        if opened == equations:
             return equations
-        equations = inlined
+        equations = opened
 
 
 def _kinds_in(equation: Equation, site: Site) -> set[Primitive]:
@@ -67,17 +68,6 @@ def _calls_in(equation: Equation) -> list[Equation]:
     if body not in _held:
         _held[body] = [x for each in body.eqns for x in _calls_in(each)]
     return _held[body]
-
-
-def _opened(call: Equation) -> list[Equation]:
-    """Inlines a plain call, and keeps the names by which a profile shows its equations."""
-    if not (body := body_of(call)) or has_constraints(call) or (inner := opened(call)) == [call]:
-        return [call]
-    stacks = (call.source_info.name_stack + x.source_info.name_stack for x in body.eqns)
-    return [
-        new.replace(source_info=old.source_info.replace(name_stack=stack))
-        for new, old, stack in zip(inner, body.eqns, stacks, strict=True)
-    ]
 
 
 def join_steps(graph: Graph, site: Site) -> None:
@@ -163,8 +153,10 @@ def _keeps_elements(equation: Equation) -> bool:
     """Says whether the equation's result has its one operand's elements, in the same order."""
     if len(equation.invars) != 1 or len(equation.outvars) != 1:
         return False
-    is_same = equation.primitive.name in _UNCHANGED or is_reshape(equation)
-    return is_same and equation.invars[0].aval.dtype == equation.outvars[0].aval.dtype
+    (operand,), (result,) = equation.invars, equation.outvars
+    if not (equation.primitive.name in _UNCHANGED or is_reshape(equation)):
+        return False
+    return (operand.aval.size, operand.aval.dtype) == (result.aval.size, result.aval.dtype)
 
 
 class _Cotangents:

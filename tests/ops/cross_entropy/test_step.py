@@ -13,7 +13,10 @@ from jax import P, lax
 import cubek_jax as ck
 from cubek_jax._arch import H100, device_named
 from cubek_jax._ops.cross_entropy.step import schedule
+from cubek_jax._rewrite.absorb.calls import Site
+from cubek_jax._rewrite.absorb.fusion import Fusion
 from cubek_jax._runtime.compiler import absent_gpu
+from cubek_jax._runtime.target import Target
 from integration.sharding_cases import AUTO, EXPLICIT
 from ops.cross_entropy.test_values import RECOMPUTE, arrays, formula, ours
 from support import (
@@ -154,13 +157,16 @@ def test_a_weight_or_a_gradient_for_each_example(axes, monkeypatch):
 
 @pytest.mark.kernels
 def test_a_jitted_loss_that_maps_its_tokens_and_weighs_them_by_position():
+    """It closes over an array, and returns an argument, a number, and one result twice."""
+
     def make(head):
         @jax.jit
         def loss(x, weight, labels):
             losses, lse = jax.vmap(head, (1, None, 1))(x, weight, labels)
-            return (lse**2 * jnp.arange(5.0)).mean() + jnp.minimum(losses.ravel(), 4).sum()
+            total = (lse**2 * np.arange(5, dtype=F32)).mean() + jnp.minimum(losses.ravel(), 4).sum()
+            return total + (lse[..., None] ** 2).mean(), (total, total, weight, jnp.float32(3))
 
-        return jax.value_and_grad(loss, (0, 1))
+        return jax.value_and_grad(loss, (0, 1), has_aux=True)
 
     assert_right(make, *arrays((5, 3), 16, 40))
 
@@ -252,6 +258,27 @@ JOINED = {
 @pytest.mark.parametrize("name", JOINED)
 def test_these_take_three_matmuls(name, device):
     assert ops(JOINED[name], *HEAD, device=device) == STEP
+
+
+def test_an_inlined_jit_keeps_its_scopes():
+    @jax.jit
+    def loss(*arrays):
+        with jax.named_scope("my_head"):
+            return head_loss(*arrays)
+
+    with ck.implementation("kernel"):
+        jaxpr = Fusion(Site(Target(H100), 1))(jax.make_jaxpr(jax.grad(loss))(*HEAD))
+    (step,) = (x for x in jaxpr.eqns if x.primitive.name == "cubek_cross_entropy_step")
+    assert "my_head" in str(step.source_info.name_stack)
+
+
+def test_an_unchanged_model_takes_three_matmuls():
+    def loss(x, weight, labels):
+        z = (x @ weight).astype(F32)
+        lse = jax.nn.logsumexp(z, -1, keepdims=True)
+        return (1e-4 * lse**2 - jnp.take_along_axis(z - lse, labels[..., None], -1)).mean()
+
+    assert ops(jax.grad(ck.with_kernels(loss), (0, 1)), *HEAD, device="h100") == STEP
 
 
 def test_remat_adds_only_its_own_forward_pass():
