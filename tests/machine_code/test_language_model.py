@@ -2,6 +2,7 @@
 
 import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -66,6 +67,10 @@ def test_decoding_makes_no_wide_copy_of_a_weight(dtype, scale, most):
 
 
 @pytest.mark.slow
-def test_two_layers_and_the_head_fit_in_3000_mib():
-    model = Model(layers=2)
-    assert compiled(model.training_step(ck), *model.inputs).temporary_bytes < 3000 * MIB
+@pytest.mark.parametrize("recompute", [False, True])
+def test_two_layers_and_the_head_fit_in_3000_mib_beside_any_kept_logits(recompute):
+    model, hint = Model(layers=2), ck.Inferred(ck.CrossEntropyHints(recompute=recompute))
+    head = functools.partial(ck.linear_cross_entropy, strategy=hint)
+    step = model.training_step(SimpleNamespace(**vars(ck) | {"linear_cross_entropy": head}))
+    kept = 0 if recompute else 8192 * 128256 * 2
+    assert compiled(step, *model.inputs).temporary_bytes < 3000 * MIB + kept
