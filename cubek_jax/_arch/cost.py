@@ -16,6 +16,7 @@ ISSUE_RATE = {1: 0.65, 2: 0.9}  # guessed: a second warp on a scheduler hides th
 STEP_CYCLES = 40  # guessed: a main loop's barriers and counters take this long in each step
 LINE_BYTES = 128  # datasheet: an SM reads so much of its cache or shared memory in a cycle
 
+_SPECIAL_FUNCTIONS = 16  # datasheet: an SM computes so many exponentials or roots in a cycle
 _SATURATING_SHARE = 0.75  # guessed: the share of the SMs that it takes to keep memory busy
 _REGISTER_GRANULE = 8  # datasheet: a thread is given a multiple of this
 _LIGHT_REGISTERS = 64  # guessed: for a caller that allows for heavier kernels itself
@@ -34,6 +35,12 @@ def memory_seconds(device: Device, nbytes: float, tiles: int) -> float:
     busy = tiles / round_up(tiles, device.sm_count)
     rate = device.memory_bytes_per_second * min(1.0, busy / _SATURATING_SHARE)
     return device.launch_seconds + nbytes / rate
+
+
+def sigmoid_seconds(device: Device, count: int, warpgroups: int) -> float:
+    """Estimates an SM's time for `count` sigmoids, each an exponential and a reciprocal root."""
+    rate = _SPECIAL_FUNCTIONS * ISSUE_RATE[min(warpgroups, 2)]
+    return 2 * count / rate / device.cycles_per_second
 
 
 def resident_blocks(device: Device, registers: int = _LIGHT_REGISTERS) -> int:

@@ -36,7 +36,7 @@ H100 = Device(
     memory_bytes_per_second=3.0e12,  # borrowed: what a device copy is reported to reach
     l2_bytes=50 * 2**20,  # datasheet
     l2_bytes_per_second=8e12,  # guessed
-    tensor_flops_per_second=750e12,  # guessed: cuBLAS is reported at 740 to 800 at 16 bits
+    tensor_flops_per_second=700e12,  # borrowed: XLA sustains 660 to 740 in tokamax's timings
     cycles_per_second=1.75e9,  # guessed: under load, below the datasheet's boost of 1.98e9
 )
 H200 = replace(

@@ -25,6 +25,11 @@ class Epilogue:
         """Returns the name that goes into tuning keys, so it must not change."""
         return "" if type(self) is Epilogue else type(self).__name__
 
+    @property
+    def sigmoids(self) -> int:
+        """Counts the sigmoids or tanhs for each element, which take most of an epilogue's time."""
+        return 0
+
     def addend(self, *operands: Tile) -> Tile | None:
         """Returns a term to add to the product. A kernel may start from it, or add it last."""
         return None

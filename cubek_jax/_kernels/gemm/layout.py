@@ -9,6 +9,7 @@ from cubek_jax._arch import H100, cost
 from cubek_jax._core import Signature, TileSize, View, extent, fold_axes, letters, round_up
 
 _TYPICAL_BLOCK = TileSize(128, 128, 64)
+_FLOPS_PER_SECOND = 750e12  # It is never refitted, since stored blueprints rely on their layouts.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _rough_seconds(layout: MatmulLayout) -> float:
     flops = 2 * volume * layout.batch_count * math.prod(size for _, size in layout.summed)
     copied = [math.prod(array.shape) for array in layout.arrays if array.reordered]
     copies = sum(cost.copy_seconds(H100, 2 * elements) for elements in copied)
-    return flops / H100.tensor_flops_per_second + copies
+    return flops / _FLOPS_PER_SECOND + copies
 
 
 def _layout_for(

@@ -9,7 +9,7 @@ from cubek_jax._expr import activations
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.gated_linear.problem import GatedProblem, GateProblem
 from cubek_jax._ops.matmul import reference as matmul
-from cubek_jax._ops.matmul.epilogues import ACTIVATIONS
+from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, WITH_A_SIGMOID
 from cubek_jax._runtime.frontend.arguments import (
     accumulator_dtype,
     broadcast,
@@ -42,6 +42,10 @@ class GateGradient(Epilogue):
     @property
     def name(self) -> str:
         return f"gradient of a {self.activation} gate"
+
+    @property
+    def sigmoids(self) -> int:
+        return int(self.activation in WITH_A_SIGMOID)
 
     def apply(self, total: jax.Array, *products: jax.Array) -> list[jax.Array]:
         activated, slope = activations.with_slope(products[0], self.activation)

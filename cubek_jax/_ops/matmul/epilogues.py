@@ -14,6 +14,7 @@ from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._runtime.rounding import as_float16, rounded
 
 CAST = "convert_element_type"
+WITH_A_SIGMOID = "gelu", "silu", "logistic", "tanh"  # Kernels compute each of these from one.
 ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
     None: lambda x: x,
     "relu": jax.nn.relu,
@@ -33,6 +34,10 @@ class BiasActivation(Epilogue):
     @property
     def name(self) -> str:
         return self.activation or ""
+
+    @property
+    def sigmoids(self) -> int:
+        return int(self.activation in WITH_A_SIGMOID)
 
     def addend(self, *operands: jax.Array) -> jax.Array | None:
         return operands[0] if operands else None
@@ -64,6 +69,10 @@ class Elementwise(Epilogue):
     def name(self) -> str:
         names = (x.dtype.name if x.op == CAST else x.op for x in self.program.steps if x.inputs)
         return " ".join(names) or "cast"
+
+    @property
+    def sigmoids(self) -> int:
+        return sum(x.op in WITH_A_SIGMOID for x in self.program.steps)
 
     def apply(self, total: jax.Array, *operands: jax.Array) -> jax.Array:
         steps, inputs = self.program.steps, (total, *operands).__getitem__

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -26,7 +27,16 @@ def test_large_squares_get_the_tuned_recipe(size):
     assert plan(size, size, size).blueprint == expected.blueprint
 
 
-def test_no_multicast_for_one_wave_or_a_batch():
+@pytest.mark.parametrize("m", [128, 192, 256, 384, 512])
+def test_one_wave_that_would_wait_for_l2_gets_a_cluster(m):
+    chosen = plan(m, 4096, 4096)
+    alone = plan(m, 4096, 4096, ck.Forced(dataclasses.replace(chosen.blueprint, cluster=(1, 1))))
+    assert chosen.estimated_seconds * 1.2 < alone.estimated_seconds
+
+
+def test_no_multicast_for_any_other_single_wave_or_a_batch():
+    assert plan(512, 512, 512).blueprint.cluster == (1, 1)
+    assert plan(8, 4096, 4096).blueprint.cluster == (1, 1)
     assert plan(2048, 2048, 2048).blueprint.cluster == (1, 1)
     batched = like(64, 1024, 1024)
     assert only_plan(ck.matmul, batched, batched).blueprint.cluster == (1, 1)

@@ -23,6 +23,7 @@ from support import (
     compiled,
     emulated_on,
     forced,
+    in_float64,
     like,
     normal,
     only_plan,
@@ -195,3 +196,21 @@ def test_ragged_rows_under_a_block_that_is_too_tall_for_one_copy():
     with ck.implementation("emulate"):
         got = ck.einsum("mk,nk->mn", a, b, strategy=strategy)
     assert_close(got, wide(a) @ wide(b).T)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_single_wave_of_clusters_with_an_idle_block_and_a_gated_epilogue(splits):
+    """Three blocks of rows leave half a cluster idle. The sigmoid narrows the subtiles."""
+    strategy = ck.Inferred(
+        ck.MatmulHints(tile_matmul=WGMMA, tile=(64, 64, 16), stage=(1, 1, 1), splits=splits)
+    )
+
+    def gated(matmul, a, b, up):
+        return jax.nn.silu(matmul(a, b)) * up
+
+    ours = functools.partial(gated, functools.partial(ck.matmul, strategy=strategy))
+    arrays = normal(184, 2048), (normal(2048, 192) / 32).astype(BF16), normal(184, 192)
+    assert only_plan(ours, *arrays).blueprint.cluster == (2, 1)
+    want = in_float64(functools.partial(gated, jnp.matmul), *arrays)
+    assert_close(jax.jit(ours)(*arrays), want, roundings=2)

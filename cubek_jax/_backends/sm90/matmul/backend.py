@@ -16,11 +16,13 @@ from cubek_jax._ops.matmul.tiled.geometry import Geometry
 
 _CONVERTIBLE = (*FLOATS, *FP8, "int8")
 _SUBTILE_REGISTERS = 32  # These hold a second subtile, read back from shared memory.
+_NARROW_SUBTILE = 32  # With more columns, sigmoids spill while a source is awaited.
 _LARGE_TILE, _UNROLLED_STEPS = 64 * 256, 4
 
 _FP8_PROMOTION = {1: 1.6, 2: 1.1}  # A second warpgroup multiplies while the first adds up.
 _CONVERSION_INSTRUCTIONS = {False: 3, True: 6}  # An element takes more if it is transposed.
 _UNALIGNED_STORE = 3  # It takes this many times as long as TMA's.
+_SPILLING = 1.5  # This is large enough that the selector takes any fair tile that does not spill.
 _WAIT_CYCLES = 300  # A consumer that unpacks waits this long for each step's wgmmas.
 
 
@@ -138,7 +140,10 @@ class WgmmaMatmul(MatmulBackend):
     def subtile(self) -> tuple[int, int]:  # type: ignore[override]
         geometry = self.geometry
         widest = max([geometry.out_itemsize, *(ITEMSIZE[x] for x in geometry.sources.values())])
-        return WGMMA.m, math.gcd(self.tiling.tile.n, mosaic.SWIZZLE_BYTES[0] // widest)
+        columns = mosaic.SWIZZLE_BYTES[0] // widest
+        if geometry.sources and geometry.epilogue.sigmoids:
+            columns = min(columns, _NARROW_SUBTILE)
+        return WGMMA.m, math.gcd(self.tiling.tile.n, columns)
 
     def subtile_buffer(self, dtype: str) -> Buffer:
         return Buffer.one_swizzle_wide(self.subtile, dtype)
@@ -269,7 +274,17 @@ class WgmmaMatmul(MatmulBackend):
         # TMA takes as long over a narrow row as over a full one.
         narrowness = mosaic.SWIZZLE_BYTES[0] / self._shared_swizzle
         storing = _UNALIGNED_STORE if self.stores_unaligned else 1
-        return pipeline.seconds(geometry, step, loading=narrowness, storing=storing)
+        seconds = pipeline.seconds(geometry, step, loading=narrowness, storing=storing)
+        return seconds * (_SPILLING if self._activation_spills else 1)
+
+    @property
+    def _activation_spills(self) -> bool:
+        """Says whether a subtile's sigmoids lack registers. Such a blueprint is still legal."""
+        geometry = self.geometry
+        sums = math.prod(geometry.warpgroup_tile) * self.variant.products // WARPGROUP_THREADS
+        subtiles = 1 + bool(geometry.sources) + (self.blueprint.tail_splits > 1)
+        is_full = sums + _SUBTILE_REGISTERS * subtiles > WGMMA.max_accumulator_registers
+        return is_full and pipeline.sigmoids(geometry) > 0
 
     @property
     def _conversion_cycles(self) -> float:

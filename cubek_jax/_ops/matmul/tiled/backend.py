@@ -133,4 +133,6 @@ class MatmulBackend(abc.ABC):
     def complexity(self) -> tuple[float, float]:
         """Returns a step's instruction count and the L2 traffic. The least breaks a tie in time."""
         partition = self.tiling.partition
-        return partition.m * partition.n, pipeline.traffic(self.geometry)
+        # A team loads a whole tile for itself, so under ping-pong L2 is the nearer limit.
+        instructions = 1 if self.blueprint.ping_pong else partition.m * partition.n
+        return instructions, pipeline.traffic(self.geometry)

@@ -1,6 +1,6 @@
 """Checks the limits and estimates the time of a matmul that is pipelined through shared memory.
 
-Every constant of the estimate is guessed.
+The constants in this file are guessed.
 """
 
 import math
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from cubek_jax._arch import VECTOR_BYTES, WGMMA, cost, mosaic
 from cubek_jax._arch.device import RESERVED_SHARED_BYTES
-from cubek_jax._core import ITEMSIZE, ceil_div, require, round_up
+from cubek_jax._core import ITEMSIZE, Choice, ceil_div, ranked, require, round_up
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
@@ -20,6 +20,7 @@ _MAX_USEFUL_DEPTH, _MAX_MULTISTAGE_DEPTH = 8, 5
 _BAND_ROWS = 2048  # A wave of 132 blocks of 128x256 is then square, so it reads the least.
 _ADDRESSES = 40  # A thread needs these registers beside its tiles.
 _TILE_SECONDS = 0.4e-6  # With its store, a 128x256 tile then costs 1.5 us.
+_CLUSTER_SECONDS = 0.5e-6  # A cluster's blocks wait for each other as they start and end.
 
 
 def validate(geometry: Geometry) -> None:
@@ -82,21 +83,32 @@ def scheduled(geometry: Geometry) -> MatmulBlueprint:
     depth = min(_MAX_USEFUL_DEPTH, steps, room // sum(x.nbytes for x in geometry.backend.stages))
     while geometry.shared_memory_bytes(depth) > limit:
         depth -= 1  # Aligning the buffers took the last of the room.
+
+    def with_cluster(cluster: tuple[int, int]) -> MatmulBlueprint:
+        band = ceil_div(_BAND_ROWS, geometry.tiling.block.m * cluster[0])
+        return replace(
+            geometry.blueprint,
+            pipeline_depth=max(depth, MIN_DEPTH),
+            cluster=cluster,
+            band=min(band, geometry.cluster_grid(cluster)[0]),
+        )
+
+    def choice(blueprint: MatmulBlueprint) -> Choice[MatmulBlueprint]:
+        own = Geometry(geometry.problem, geometry.device, blueprint, geometry.variant)
+        return Choice(blueprint, own.backend.seconds(), (math.prod(blueprint.cluster),))
+
     cluster = _cluster(geometry)
-    band = ceil_div(_BAND_ROWS, geometry.tiling.block.m * cluster[0])
-    return replace(
-        geometry.blueprint,
-        pipeline_depth=max(depth, MIN_DEPTH),
-        cluster=cluster,
-        band=min(band, geometry.cluster_grid(cluster)[0]),
-    )
+    if cluster == (1, 1) or geometry.waves > 1:
+        return with_cluster(cluster)
+    # A single wave repays keeping two blocks in step only if they would wait for L2.
+    return ranked(choice(with_cluster(x)) for x in (cluster, (1, 1)))[0].blueprint
 
 
 def _cluster(geometry: Geometry) -> tuple[int, int]:
     block, pairs, waves = geometry.tiling.block, geometry.device.sm_count // 2, geometry.waves
-    # A single wave, a thin result or a batch does not repay keeping two blocks in step.
-    is_one_matrix = geometry.layout.batch_count * geometry.blueprint.splits == 1
-    if not (pairs and is_one_matrix and waves > 1 and 1 not in geometry.cluster_grid((1, 1))):
+    # A thin result, a batch or waves of split tiles do not repay keeping two blocks in step.
+    is_one_matrix = geometry.layout.batch_count == 1 and 1 in (waves, geometry.blueprint.splits)
+    if not (pairs and is_one_matrix and 1 not in geometry.cluster_grid((1, 1))):
         return 1, 1
     larger_operand_first = ((2, 1), (1, 2)) if block.n >= block.m else ((1, 2), (2, 1))
     for cluster in (x for x in larger_operand_first if x in geometry.backend.clusters):
@@ -128,6 +140,11 @@ def traffic(geometry: Geometry) -> float:
     return tiles * geometry.steps * step_bytes(geometry)
 
 
+def sigmoids(geometry: Geometry) -> int:
+    """Counts the sigmoids for each element of the result. A gate is taken to have one."""
+    return geometry.variant.is_gated + geometry.epilogue.sigmoids
+
+
 def seconds(geometry: Geometry, compute: float, *, loading: float = 1, storing: float = 1) -> float:
     """Estimates the kernel's time, if each step multiplies for `compute` seconds while others load.
 
@@ -144,10 +161,14 @@ def seconds(geometry: Geometry, compute: float, *, loading: float = 1, storing: 
     stored = geometry.out_itemsize * geometry.results * storing
     sources = sum(ITEMSIZE[dtype] for dtype in geometry.sources.values())
     epilogue = _TILE_SECONDS + block.m * block.n * (stored + sources) * per_byte
+    workers = geometry.consumers // geometry.teams
+    epilogue += cost.sigmoid_seconds(device, sigmoids(geometry) * block.m * block.n, workers)
     step = max(compute, step_bytes(geometry) * loading * per_byte, latency)
     # Under ping-pong a team's epilogue runs beside the other's main loop, all but the last time.
+    # Two epilogues would only compete for the same units.
     tile = steps * step + epilogue
-    on_chip = device.launch_seconds + tile + (waves - 1) * max(steps * step, tile / in_flight)
+    on_chip = tile + (waves - 1) * max(steps * step, epilogue, tile / in_flight)
+    on_chip += device.launch_seconds + _CLUSTER_SECONDS * (blueprint.cluster != (1, 1))
     if (parts := geometry.tail_parts) > 1:  # Each part writes its sums, and one reads them all.
         on_chip += (parts + 1) * block.m * block.n * 4 * per_byte + device.launch_seconds
         on_chip -= (steps - ceil_div(steps, parts)) * step
