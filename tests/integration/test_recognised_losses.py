@@ -217,6 +217,20 @@ def test_on_the_kernels_bf16_is_as_accurate_as_it_was(name):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("name", ["optax", "optax, one-hot", "indexed", "with a z-loss"])
+def test_on_the_kernels_any_label_means_the_same(name):
+    assert_means_the_same(model(LOSSES[name]), [ANY], roundings=2**9)  # A GPU multiplies in TF32.
+
+
+@pytest.mark.parametrize("name", ["optax, shifted", "optax, masked", "optax, one-hot", "by hand"])
+def test_a_training_step_takes_three_matmuls(name):
+    loss = ck.with_kernels(model(lambda z, y: LOSSES[name](z.astype(F32), y).mean()))
+    step = jax.value_and_grad(loss, (0, 1))
+    (plan,) = ck.explain(step, *arrays(BF16), ANY).plans
+    assert plan.op == "cross_entropy_step"
+
+
+@pytest.mark.kernels
 def test_an_f32_bias_keeps_its_bits_beside_bf16_weights_and_may_hide_words():
     x, w, b = *arrays(BF16)[:2], 100 + normal(V, dtype=F32)
     b[-2:] = -np.inf, np.finfo(F32).min
@@ -228,6 +242,17 @@ def test_an_f32_bias_keeps_its_bits_beside_bf16_weights_and_may_hide_words():
     np.testing.assert_allclose(got[0], want[0], atol=1e-4)
     for ours, truth in zip(got[1:], (*want[1:3], -want[3]), strict=True):
         assert np.linalg.norm(wide(ours) - truth) < 2**-7 * np.linalg.norm(truth)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_a_label_whose_bias_is_minus_infinity_has_an_infinite_loss(dtype):
+    x, w, b = arrays(dtype)
+    b[INSIDE[0, 0]] = -np.inf
+    function = model(head=lambda x, w, b: x @ w + b)
+    assert operations(function, x, w, b, INSIDE) == ["cross_entropy"]
+    got, want = (jax.jit(f)(x, w, b, INSIDE) for f in (ck.with_kernels(function), function))
+    assert got[0, 0] == np.inf
+    np.testing.assert_allclose(got, want, atol=2**-6)
 
 
 def in_chunks(x, w, b, y):

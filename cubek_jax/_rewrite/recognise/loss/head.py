@@ -109,12 +109,22 @@ class Head:
             weight = jnp.concatenate([weight, _sharded(rows, jax.typeof(weight).sharding)], axis)
         return x, weight.T if axis else weight
 
+    def with_hidden_words(self, losses: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+        """Gives an infinite loss to a label whose bias is -inf, since `operands` made it finite."""
+        if self.cap:
+            return losses
+        sharding = jax.typeof(labels).sharding
+        own = bias.at[labels].get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+        return losses + jnp.where(own.astype(jnp.float32) * self.bias_scale == -jnp.inf, jnp.inf, 0)
+
     def _summed(self, side: int) -> int:
         return self.dot.params["dimension_numbers"][0][side][0]
 
 
 def _pieces(bias: jax.Array, dtype: np.dtype) -> jax.Array:
     """Splits an f32 bias into rows that add up to it, which tensor cores read without rounding."""
+    # A kernel may pad the tokens with zeros, whose product with -inf would put NaN in dw.
+    bias = jnp.where(bias == -jnp.inf, float(jnp.finfo(dtype).min), bias)
     if dtype == "float16":
         return bias.astype(dtype)[None]
 

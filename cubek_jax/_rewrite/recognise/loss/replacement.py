@@ -103,7 +103,8 @@ def _computed(
     """Computes each of the results, from one call."""
     pick, head, results = loss.pick, loss.pick.head, []
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        x, weight = head.operands(x, weight, None if bias is None else bias.reshape(-1))
+        bias = None if bias is None else bias.reshape(-1)
+        x, weight = head.operands(x, weight, bias)
         x = moved(x, pick.moves, len(weight)).reshape(*pick.labels.shape, len(weight))
         labels = pick.labels.arranged(indices)
         nearest = jnp.clip(labels, 0, head.vocabulary - 1)
@@ -115,6 +116,7 @@ def _computed(
             return_logsumexp=True,
             precision=head.dot.params["precision"] or lax.Precision.DEFAULT,
         )
+        losses = losses if bias is None else head.with_hidden_words(losses, bias, nearest)
         symbols = {LSE: lse, pick: _picked(pick, losses, lse, labels == nearest)}
         for atom, form, shape, axes in loss.results:
             total = sum((n * symbols[x] for x, n in form.terms.items()), jnp.zeros_like(lse))
