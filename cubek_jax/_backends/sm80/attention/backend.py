@@ -17,6 +17,7 @@ ROWS = (64, 128, 256)
 COLUMNS = (16, 32, 64, 128)
 
 _OTHER_REGISTERS = 72  # These hold fragments, addresses and the softmax's state.
+_USUAL_DIM = 128
 _BLOCK_SECONDS = 2.5e-6  # A block's first loads and its stores take so long.
 _STEP_CYCLES = 100  # These go to a barrier, the copies' addresses and each row's statistics.
 _UNHIDDEN = 0.25  # So much of a warpgroup's arithmetic still shows beside another's matmuls.
@@ -67,6 +68,7 @@ class MmaAttention(AttentionBackend):
             (2 * tile, spec.is_tangent and is_blackwell),
             (16, is_tall and (all(geometry.edges) or geometry.is_irregular)),  # The masks' indices.
             (32, is_tall and (problem.parts > 1 or spec.is_tangent)),  # Further fragments.
+            (32, is_tall and spec is FORWARD and problem.sizes["d"] > _USUAL_DIM),  # Q's addresses.
             (3 * tile, "dbias" in spec.results and problem.has("bias")),  # Each element's address.
             (64 + 3 * tile, problem.parts > 2),  # A strip's own sums, and the parts.
         ]
