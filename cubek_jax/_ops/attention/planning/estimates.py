@@ -19,10 +19,8 @@ def seconds(geometry: Geometry, tile: float, step: float, waiting: float = 0.0) 
     """Estimates the kernel's time from each tile's fixed cost and each step's, in seconds."""
     device, splits, lengths = geometry.device, geometry.blueprint.splits, _loop_lengths(geometry)
     share = math.prod(geometry.repeats.values()) / splits
-    typical, longest = (
-        tile + math.ceil(steps * share) * step
-        for steps in (statistics.fmean(lengths), max(lengths))
-    )
+    each = [tile + math.ceil(steps * share) * step for steps in lengths]
+    typical, longest = statistics.fmean(each), max(each)
     waves = geometry.work_tiles / device.sm_count
     # Loops of unequal lengths fill each other's gaps.
     busy = max(longest, typical * (math.ceil(waves) if len(set(lengths)) == 1 else waves))
@@ -38,7 +36,8 @@ def _loop_lengths(geometry: Geometry) -> list[float]:
     queries, keys = problem.sizes["t"], problem.sizes["s"]
     offset = keys - queries if problem.has("offset") else 0
     band = Band.of_queries(problem.window, offset, queries, keys)
-    sampled = range(tiles - 1, -1, -ceil_div(tiles, _SAMPLED_TILES))
+    # With an even stride, every sampled tile would lie alike against a block of twice its size.
+    sampled = range(tiles - 1, -1, -(ceil_div(tiles, _SAMPLED_TILES) | 1))
     lengths = (geometry.seen_by(band, tile)[1] for tile in sampled)
     return [(blocks.stop - blocks.start) / geometry.owners for blocks in lengths]
 
