@@ -73,7 +73,7 @@ def test_a_causal_step(dim):
         assert 3 * kernel.registers >= loader + 2 * math
         order = schedule(main_loop(kernel.machine_code))
         if kernel.name == "cubek_attention":  # The turn, then K after Q K^T, and V after P V.
-            assert order == ("GGa1a0a" if dim < 256 else "G0a0Ga0a")
+            assert order == ("GGGa2a0a" if dim == 128 else "GG0a0Ga0a")
         elif dim < 256:  # dS is pooled beside dV's matmul, and dQ leaves beside dK's.
             assert re.fullmatch("GG10aG+aGG1aa0a0?", order)
         else:  # No stage is released between the issue of a wgmma and the wait for it.
@@ -82,7 +82,8 @@ def test_a_causal_step(dim):
 
 def schedule(loop):
     """Each group of wgmmas, each wait by the groups that it leaves, and each arrival."""
-    events = {"HGMMA.*gsb0": "G", "gsb0, 0x0": "0", "gsb0, 0x1": "1", r"SYNCS\.ARRIVE": "a"}
+    events = {"HGMMA.*gsb0": "G", "gsb0, 0x0": "0", r"SYNCS\.ARRIVE": "a"}
+    events |= {"gsb0, 0x1": "1", "gsb0, 0x2": "2"}
     return "".join(e for line in loop for key, e in events.items() if re.search(key, line))
 
 

@@ -152,6 +152,16 @@ def test_keys_that_share_an_offset(name, everywhere):
     assert relative_error(with_gradients(ours)(*given)[1][0], want[1][0]) < 0.003
 
 
+def test_documents_whose_first_key_lacks_their_offset(everywhere):
+    """No centre can be subtracted exactly from such keys, so documents need split weights."""
+    q, k, v = heads(1, 72, 72, 1, 1, 64)
+    k = np.where(np.arange(72)[:, None, None] % 32, wide(k) + 100, -0.37).astype(BF16)
+    ours = functools.partial(ck.dot_product_attention, segment_ids=_IDS[None])
+    given = q + BF16(0.5), k, v, normal(*q.shape, seed=3)
+    want = in_float64(with_gradients(lambda *xs: plain.attention(*xs, keep=_SAME)[0]), *given)
+    assert relative_error(with_gradients(ours)(*given)[1][0], want[1][0]) < 0.003
+
+
 def test_a_huge_query_past_its_length_leaves_the_sinks_gradient_alone(everywhere):
     q, k, v = heads(1, 16, 16, 2, 2, 64)
 

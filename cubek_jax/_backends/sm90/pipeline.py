@@ -95,6 +95,10 @@ class Pipeline(Part):
         plgpu.commit_smem()  # Orders the threads' loads before TMA's next write to the stage.
         self._release(step)
 
+    def release_unread(self, step: Index) -> None:
+        """Releases a stage that this warpgroup waited for but did not read, so with no fence."""
+        self._release(step)
+
     def _release(self, step: Index) -> None:
         plgpu.barrier_arrive(self.empty.at[self.stage(step)])
 

@@ -58,10 +58,16 @@ def load(gmem: Ref, smem: Ref, barrier: Ref, *, multicast: bool = False) -> None
     plgpu.copy_gmem_to_smem(gmem, smem, barrier, collective_axes=CLUSTER if multicast else None)
 
 
+def strip_layout(width: int) -> Any:
+    """Returns a register layout for eight rows of a buffer whose swizzle has `width` elements."""
+    tiles = (mosaic.SWIZZLE_ROWS, width), (2, width), (1, width // 16)
+    return pallas.tiled_layout(tiles, [-6], [-4, -3])
+
+
 def zero_rows_from(smem: Ref, first: Index, swizzle: int, stop: Index | None = None) -> None:
     """Zeroes rows `first` to `stop` or the end, eight at a time, to take few registers."""
     height, width = shape = mosaic.SWIZZLE_ROWS, swizzle // smem.dtype.itemsize
-    layout = pallas.tiled_layout([shape, (2, width), (1, width // 16)], [-6], [-4, -3])
+    layout = strip_layout(width)
 
     @pl.loop(
         divide(first, height)[0],

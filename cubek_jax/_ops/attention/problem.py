@@ -150,6 +150,11 @@ class AttentionProblem(Problem):
         return 2 if self.splits_weights else self.parts
 
     @property
+    def sums_rounded_weights(self) -> bool:
+        """Says whether a remainder needs that sum. With dropout it is never one anyway."""
+        return self.has_remainder and self.weight_parts == 1 and not self.dropout_rate
+
+    @property
     def may_shift_tangent(self) -> bool:
         """Says whether the kernel can subtract a number from each row of the logits' tangent."""
         return self.has("out") and not self.has("cotangent") and self.weight_parts > self.parts

@@ -11,10 +11,11 @@ from cubek_jax._core import FP8, ITEMSIZE, Slice, View, require
 from cubek_jax._ops.attention.planning import estimates
 from cubek_jax._ops.attention.planning.arrays import Array
 from cubek_jax._ops.attention.planning.backend import AttentionBackend
-from cubek_jax._ops.attention.planning.specs import FORWARD
+from cubek_jax._ops.attention.planning.specs import FORWARD, KernelSpec
 from cubek_jax._ops.attention.problem import PAGED
 
 ROWS = (64, 128)
+FORWARD_ROWS = (*ROWS, 256)  # In the tallest block, a consumer takes two slices in turn.
 COLUMNS = (64, 128, 256)
 
 _AUXILIARY_STAGES = 2
@@ -28,10 +29,18 @@ _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 type Pipelines = dict[tuple[str, ...], int]  # Operands that arrive together, and their stages.
 
 
+def rows_for(spec: KernelSpec) -> tuple[int, ...]:
+    return FORWARD_ROWS if spec is FORWARD else ROWS
+
+
 class WgmmaAttention(AttentionBackend):
-    rows, columns = ROWS, COLUMNS
+    columns = COLUMNS
     max_accumulator_registers, consumer_rows = WGMMA.max_accumulator_registers, WGMMA.m
     moved_elements = 2
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return rows_for(self.spec)
 
     def validate(self) -> None:
         limits.require_wgmma(self.device, self.blueprint.tile_matmul)
@@ -45,11 +54,15 @@ class WgmmaAttention(AttentionBackend):
 
     @property
     def accumulator_registers(self) -> int:
+        geometry = self.geometry
         # With three parts, `wgmma.accumulate` sums each strip in an accumulator of its own.
         strip = (
             WGMMA.m**2 // WARPGROUP_THREADS if self.problem.parts > 2 and self.spec.reread else 0
         )
-        return self.geometry.accumulator_registers(WGMMA.m) + strip
+        own = geometry.accumulator_registers(WGMMA.m) + strip
+        if geometry.slices == geometry.consumers:
+            return own
+        return own + math.prod(geometry.accumulator_shape("out")) // WARPGROUP_THREADS
 
     @property
     def overlaps_softmax(self) -> bool:
@@ -106,7 +119,14 @@ class WgmmaAttention(AttentionBackend):
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:
-        return self._buffers(self.pipelines)
+        geometry, found = self.geometry, self._buffers(self.pipelines)
+        if not self.problem.sums_rounded_weights:
+            return found
+        # A derivative keeps the plain call's blueprint, so `row_sums.py` must do without these too.
+        shape = 1, WGMMA.n_step, geometry.block("s")
+        more = found | {"shares": Buffer(shape, self.problem.dtype, mosaic.SWIZZLE_BYTES[0])}
+        fits = geometry.shared_memory_bytes(more) <= self.device.arch.shared_memory_bytes
+        return more if fits else found
 
     def _buffers(self, pipelines: Pipelines) -> dict[str, Buffer]:
         geometry, found = self.geometry, dict(self.narrow_buffers)
@@ -119,7 +139,7 @@ class WgmmaAttention(AttentionBackend):
             if not (geometry.reused_operand(name, dtype) or self.spec.sums_columns):
                 width = mosaic.widest_swizzle(columns * ITEMSIZE[dtype]) // ITEMSIZE[dtype]
                 subtile = Buffer.one_swizzle_wide((rows, width), dtype)
-                found[f"result {name}"] = subtile.repeated(geometry.consumers, mosaic.STORE_STAGES)
+                found[f"result {name}"] = subtile.repeated(geometry.slices, mosaic.STORE_STAGES)
         if self.spec.adds_dq:
             found |= dq_limits.buffers(geometry)
         if self.spec.adds_dq or self.blueprint.persistent:
@@ -191,7 +211,11 @@ class WgmmaAttention(AttentionBackend):
         hidden = (
             min(tensor / 2, arithmetic) if self.spec is FORWARD and self.overlaps_softmax else 0
         )
-        compute = max(geometry.consumers * tensor, tensor + arithmetic - hidden)
+        turns = geometry.slices // geometry.consumers
+        compute = max(geometry.slices * tensor, turns * (tensor + arithmetic - hidden))
+        if self.spec is FORWARD:  # At small dims the consumers wait for each other's exponentials.
+            shared = (_CYCLES_PER_STEP + turns * cycles) / device.cycles_per_second
+            compute = max(compute, geometry.consumers * shared)
         if self.spec.adds_dq:  # Its consumers keep in step, so they hide less of each other's work.
             compute += arithmetic / 2
         nbytes = sum(map(geometry.stage_bytes, geometry.streamed))

@@ -82,9 +82,9 @@ class Consumer(consumer.Consumer):
         pipeline = self.shared.pipelines.get(self.geometry.auxiliary)
         return pipeline.consumer_wait(block.step) if pipeline else None
 
-    def release_auxiliary(self, step: Index) -> None:
+    def release_auxiliary(self, step: Index, *, was_read: bool) -> None:
         if pipeline := self.shared.pipelines.get(self.geometry.auxiliary):
-            pipeline.release_after_loads(step)
+            (pipeline.release_after_loads if was_read else pipeline.release_unread)(step)
 
     def buffer(self, role: str) -> Ref:
         return tma.as_read(self.shared.buffers[role])

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from cubek_jax._backends.sm90.attention import backward, forward
+from cubek_jax._backends.sm90.attention import backward, forward, row_sums
 from cubek_jax._backends.sm90.attention.backend import WgmmaAttention
 from cubek_jax._backends.sm90.attention.consumer import Consumer
 from cubek_jax._backends.sm90.attention.dq import DqExchange, zero_unvisited
@@ -75,6 +75,7 @@ def _body(
         return steps
 
     def consume(warpgroup: Index) -> None:
+        row_sums.fill_shares(shared, warpgroup)
         with shared.ping_pong.playing(warpgroup):
             queue.for_each(functools.partial(take, warpgroup), is_producer=False)
 

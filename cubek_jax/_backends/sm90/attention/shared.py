@@ -17,6 +17,7 @@ from cubek_jax._ops.attention.planning.specs import FORWARD
 class SharedStorage(Part):
     buffers: Mapping[str, Ref]  # These hold each operand's stages.
     subtiles: Mapping[str, Ref]  # Each consumer's results leave through these.
+    shares: Ref  # Multiplying weights by these sums their rows: see `row_sums.py`.
     pipelines: Mapping[tuple[str, ...], Pipeline]
     tail_barrier: Ref  # The producer waits here for a block whose tail it must zero.
     ping_pong: PingPong
@@ -37,6 +38,7 @@ class SharedStorage(Part):
         return cls(
             buffers={role: tma.allocate(buffers[role]) for role in backend.geometry.stages},
             subtiles={name: tma.allocate(buffers[f"result {name}"]) for name in results},
+            shares=tma.allocate(buffers["shares"]) if "shares" in buffers else None,
             pipelines=pipelines,
             tail_barrier=plgpu.Barrier(num_arrivals=arrivals(tails[0])) if tails else None,
             ping_pong=PingPong.create(is_played=backend.spec is FORWARD and consumers == 2),

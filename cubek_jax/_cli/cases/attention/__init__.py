@@ -33,11 +33,12 @@ CHECKED_ON_A_GPU = (
     AttentionShape(8, 1000, 8, 64, has_bias=True),
     AttentionShape(3, 4, 32, 96, keys=16384, key_heads=8),
     AttentionShape(2, 2048, 8, 128, is_causal=True, offset=100),
-    AttentionShape(3, 2000, 16, 64),
+    AttentionShape(3, 2000, 16, 64),  # Its blocks have 256 queries.
     AttentionShape(2, 4096, 8, 128, key_heads=2, is_causal=True),
     AttentionShape(2, 2048, 16, 128, window=(500, 0)),
     AttentionShape(2, 2048, 16, 64, key_heads=2, is_causal=True, documents=5, window=(700, 0)),
     AttentionShape(2, 2048, 16, 128, key_heads=4, window=(500, 0), soft_cap=5.0),
+    AttentionShape(1, 4096, 16, 64, key_heads=4, is_causal=True),  # Its blocks have 256 keys.
 )
 TIMED = (
     AttentionShape(32, 512, 16, 128, is_causal=True),
@@ -51,6 +52,7 @@ TIMED = (
     AttentionShape(2, 8192, 16, 128, is_causal=True, documents=8),
     AttentionShape(2, 8192, 32, 128, key_heads=8, is_causal=True),
     AttentionShape(2, 8192, 32, 128, key_heads=8, is_causal=True, documents=8),
+    AttentionShape(4, 4096, 32, 64, is_causal=True),
     AttentionShape(1, 1, 32, 128, keys=131072, key_heads=8),
     AttentionShape(32, 1, 32, 128, keys=8192, key_heads=8),
 )

@@ -92,8 +92,8 @@ class Consumer(abc.ABC):
     def release(self, roles: Iterable[str], step: Index) -> None:  # noqa: B027
         """Says that no more matmuls will read a step's column operands."""
 
-    def release_auxiliary(self, step: Index) -> None:  # noqa: B027
-        """Says that a step's masks, bias and statistics have been read."""
+    def release_auxiliary(self, step: Index, *, was_read: bool) -> None:  # noqa: B027
+        """Says that a step's masks, bias and statistics will be read no more."""
 
     @abc.abstractmethod
     def buffer(self, role: str) -> Ref:
@@ -121,7 +121,7 @@ class Consumer(abc.ABC):
 
     def tile_at(self, position: Position) -> Index:
         """Returns the index of this warpgroup's rows among all rows, in `consumer_rows` units."""
-        return position[self.geometry.rows] * self.geometry.consumers + self.warpgroup
+        return position[self.geometry.rows] * self.geometry.slices + self.warpgroup
 
     def rows_at(self, position: Position) -> pl.Slice:
         return pl.ds(

@@ -30,6 +30,8 @@ from cubek_jax._ops.attention.problem import DIAGONALS, ROLES
 
 # A slope multiplies by d logits / d name. The name is "product" (`scale * s`), "bias" or a term's.
 type Slope = Callable[[jax.Array, str], jax.Array]
+type Places = Callable[[], tuple[jax.Array, jax.Array]]
+type Hiding = Callable[[Places], Iterator[jax.Array]]
 
 _HARMLESS_CAP = 128  # Up to here, a rough tanh errs less than the rounding of the weights.
 _SATURATED = 1 - 2.0**-21  # This is a weight of 1, less the rounding of `log_row_sum`.
@@ -50,10 +52,11 @@ class ScoreTile:
         self.consumer, self.block = consumer, block
         self.geometry, self.problem = consumer.geometry, consumer.geometry.problem
         self.stage = consumer.wait_for_auxiliary(block)
+        self.was_read = False  # A full block reads no mask, and so needs no fence.
         self.scale = definitions.scale_of(self.problem, block.work.scalars)
 
     def release(self) -> None:
-        self.consumer.release_auxiliary(self.block.step)
+        self.consumer.release_auxiliary(self.block.step, was_read=self.was_read)
 
     @property
     def softmax_scale(self) -> jax.Array | float:
@@ -121,12 +124,13 @@ class ScoreTile:
         if self.block.is_partial is False or not any(geometry.edges):
             return tiles
 
-        def masked(tiles: T) -> T:
-            hidden = functools.reduce(operator.or_, self._hidden())
+        def masked(tiles: T, sources: Sequence[Hiding] = (self._off_band, self._irregular)) -> T:
+            places = functools.cache(self._places)
+            hidden = functools.reduce(operator.or_, (x for each in sources for x in each(places)))
             return jax.tree.map(lambda tile: tile_ops.mask(tile, hidden, value), tiles)
 
         has_options = self.problem.roles != ROLES[:3] or self.problem.mask or geometry.edges[0]
-        if geometry.spec is FORWARD and not has_options:
+        if geometry.spec is FORWARD and not has_options and geometry.slices == geometry.consumers:
             return masked(tiles)  # One comparison, with nothing else to make room for.
         # Even where it is always taken, the branch keeps ptxas from starting on the mask while
         # the matmuls still fill the registers.
@@ -134,7 +138,14 @@ class ScoreTile:
             is_taken = varying_zero(self.block.step) == 0
         else:
             is_taken = self.consumer.scheduler.is_partial(self.block.work, self.block.index)
-        return lax.cond(is_taken, masked, lambda tiles: tiles, tiles)
+        if not (geometry.spec is FORWARD and geometry.has_table and geometry.has_band):
+            return lax.cond(is_taken, masked, lambda tiles: tiles, tiles)
+        # Many partial blocks lie inside the band, such as those that hold a document's start.
+        _, blocks = geometry.seen_by(self.block.work.band, self.block.work.position[geometry.rows])
+        number = self.block.number
+        is_cut = (number < blocks.full_start) | (number >= blocks.full_stop)
+        tiles = lax.cond(is_taken, lambda x: masked(x, [self._irregular]), lambda x: x, tiles)
+        return lax.cond(is_cut, lambda x: masked(x, [self._off_band]), lambda x: x, tiles)
 
     def read(self, name: str) -> jax.Array:
         """Reads an operand, or one of the statistics, broadcast to a whole tile."""
@@ -142,7 +153,7 @@ class ScoreTile:
         if name in self.block.row_vectors:
             return along_rows(self.block.row_vectors[name], shape)
         role = "statistics" if name in STATISTICS else name
-        buffer = self.consumer.buffer(role)
+        buffer, self.was_read = self.consumer.buffer(role), True
         if DIAGONALS in self.geometry.operands[role].view:
             return self._along_diagonals(buffer.at[self.stage])
         if len((smem := buffer.at[(self.stage, *field_of(name))]).shape) == 1:
@@ -164,15 +175,25 @@ class ScoreTile:
         gmem = scheduler.operands[table].at[(*scheduler.stacked(table, position), slice(None))]
         return lookups.gather(gmem, positions)
 
-    def _hidden(self) -> Iterator[jax.Array]:
+    def _places(self) -> tuple[jax.Array, jax.Array]:
+        """Returns each score's row and column in its matrix."""
         geometry, problem, work = self.geometry, self.problem, self.block.work
         tile = self.consumer.tile_at(work.position), self.block.number
         row, column = _indices(geometry.warpgroup_tile, tile)
         if geometry.queries != "t":
             row = indexing.divide(row, problem.sizes["t"])[1]
-        if geometry.has_band:  # `is_causal`, the window and the lengths.
-            yield work.band.hides(row, column, clips_rows=geometry.clips_rows)
+        return row, column
+
+    def _off_band(self, places: Places) -> Iterator[jax.Array]:
+        """Marks what `is_causal`, the window and the lengths hide."""
+        if self.geometry.has_band:
+            yield self.block.work.band.hides(*places(), clips_rows=self.geometry.clips_rows)
+
+    def _irregular(self, places: Places) -> Iterator[jax.Array]:
+        """Marks what each of the other masks hides."""
+        geometry, problem, work = self.geometry, self.problem, self.block.work
         if problem.mask:
+            row, column = places()
             query, key = (column, row) if geometry.spec.holds_keys else (row, column)
             yield masks.evaluate(problem.mask, query + work.scalars.get("offset", 0), key)
         if problem.has("keep"):

@@ -12,7 +12,7 @@ from cubek_jax._kernels.common.online_softmax import TILE, OnlineSoftmax, along_
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.derivatives import remainder
-from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, split
+from cubek_jax._ops.attention.fused.consumer import Consumer
 from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
 from cubek_jax._ops.attention.fused.scores import ScoreTile
 
@@ -24,15 +24,7 @@ _STRIP = 16  # Every head's width is a multiple of this many columns.
 def nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
     problem = consumer.geometry.problem
     o = fill(consumer.geometry.accumulator_shape("out"), 0, jnp.float32, TILE)
-    # A remainder needs the rounded weights' sum too. With dropout they never sum to one anyway.
-    sums_rounded = problem.has_remainder and problem.weight_parts == 1 and not problem.dropout_rate
-    return OnlineSoftmax.start(len(o), sums_rounded=sums_rounded), o
-
-
-def rounded(consumer: Consumer, update: Update) -> tuple[OnlineSoftmax, Parts]:
-    (softmax, p, alpha), problem = update, consumer.geometry.problem
-    softmax, p = softmax.round(p, alpha, problem.weight_dtype)
-    return softmax, split(p, problem)
+    return OnlineSoftmax.start(len(o), sums_rounded=problem.sums_rounded_weights), o
 
 
 def update_softmax(

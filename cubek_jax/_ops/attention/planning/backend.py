@@ -16,8 +16,7 @@ from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL
 class AttentionBackend(abc.ABC):
     """Holds the parts of a `Geometry` that depend on the tensor-core instruction."""
 
-    rows: ClassVar[tuple[int, ...]]  # These are the legal heights of a block, least first.
-    columns: ClassVar[tuple[int, ...]]  # These are its legal widths.
+    columns: ClassVar[tuple[int, ...]]  # These are the legal widths of a block, least first.
     max_accumulator_registers: ClassVar[int]
     moved_elements: ClassVar[int]  # A thread moves this many at once: see `moved_by_threads`.
     # If true, the masked loop's code is always emitted once and run twice, which takes registers.
@@ -51,6 +50,11 @@ class AttentionBackend(abc.ABC):
             require(columns[1] <= rows[1], *columns, cause)
 
     @property
+    @abc.abstractmethod
+    def rows(self) -> tuple[int, ...]:
+        """Lists the legal heights of a block, least first."""
+
+    @property
     def named_sides(self) -> list[tuple[str, int]]:
         """Returns the blueprint's (field, value) for a block's rows, and for its columns."""
         sides = [(name, getattr(self.blueprint, name)) for name in ("block_queries", "block_keys")]
@@ -70,7 +74,7 @@ class AttentionBackend(abc.ABC):
     @property
     @abc.abstractmethod
     def consumer_rows(self) -> int:
-        """Counts the rows of a block that one warpgroup takes."""
+        """Counts the rows of a block that one warpgroup takes at a time."""
 
     @property
     @abc.abstractmethod

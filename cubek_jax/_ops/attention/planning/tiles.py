@@ -17,6 +17,7 @@ from cubek_jax._ops.backends import backend_of
 if TYPE_CHECKING:
     from cubek_jax._ops.attention.planning.backend import AttentionBackend
 
+_MAX_CONSUMERS = 2
 _FEW_BLOCKS = 2  # So short a walk repays neither a second loop nor a table.
 _L2_SHARE = 0.4  # guessed: the share of L2 that the column operands can count on
 
@@ -38,8 +39,13 @@ class Tiles(Arrays):
         return ceil_div(self.extent(side), self.block(side))
 
     @property
-    def consumers(self) -> int:
+    def slices(self) -> int:
+        """Counts the runs of `consumer_rows` in a block. A consumer takes one, or two in turn."""
         return self.block(self.rows) // self.consumer_rows
+
+    @property
+    def consumers(self) -> int:
+        return min(self.slices, _MAX_CONSUMERS)
 
     @property
     def consumer_rows(self) -> int:
@@ -52,7 +58,7 @@ class Tiles(Arrays):
 
     @property
     def warpgroup_tile(self) -> tuple[int, int]:
-        """Returns the shape of the scores that one warpgroup computes in one step."""
+        """Returns the shape of the scores that one warpgroup computes at a time."""
         return self.consumer_rows, self.block(self.columns)
 
     @property
@@ -180,12 +186,12 @@ class Tiles(Arrays):
         """Says whether a tile of queries may have no block to visit."""
         left, right = self.problem.window
         is_cut = left is not None or (right or 0) < 0 or self.blueprint.splits > 1
-        return is_cut or self._may_move or self._has_lengths or self.has_table
+        return is_cut or self._may_move or self.has_lengths or self.has_table
 
     @property
     def has_equal_tiles(self) -> bool:
         is_regular = self.problem.window == UNLIMITED or self.tiles(self.rows) == 1
-        return is_regular and not (self._has_lengths or self.has_table)
+        return is_regular and not (self.has_lengths or self.has_table)
 
     @property
     def has_long_score_mod(self) -> bool:
@@ -199,11 +205,11 @@ class Tiles(Arrays):
         return self.problem.has("offset") or self.problem.has("right")
 
     @property
-    def _has_lengths(self) -> bool:
+    def has_lengths(self) -> bool:
         return self.problem.has("query_lengths") or self.problem.has("key_lengths")
 
     @property
     def _has_ends(self) -> bool:
         """Says whether a length, or the end of an array, may cut through a tile."""
         is_ragged = self.extent(self.columns) % self.block(self.columns) != 0
-        return is_ragged or self._has_lengths or self.clips_rows
+        return is_ragged or self.has_lengths or self.clips_rows
