@@ -129,6 +129,16 @@ class Model:
 # All have grouped heads, and are small enough to train on one GPU.
 TRAINED = {
     "16 layers on packed documents": Model(layers=16, documents=8, width=2048, dim=64, hidden=8192),
+    "12 layers with windows": Model(
+        layers=12,
+        windows=(*[512] * 5, None),
+        width=1152,
+        heads=4,
+        key_heads=1,
+        dim=256,
+        hidden=6912,
+        vocabulary=262144,
+    ),
     "4 layers of 32 experts on packed documents, with windows": Model(
         layers=4,
         documents=8,
