@@ -37,3 +37,9 @@ def test_a_fused_activation_does_not_spill(tokens, width, hidden):
     assert len(only_plan(gated_by_hand, *arrays, device="h100").problem.operands) == 3
     compiled(gated_by_hand, *arrays)
     compiled(lambda *xs: jax.nn.silu(ck.matmul(*xs)), x, weight)
+
+
+@pytest.mark.parametrize("width", [768, 1152, 4096])
+def test_a_projection_from_256_features_does_not_spill(width):
+    (kernel,) = compiled(ck.matmul, like(8192, 256), like(256, width)).kernels
+    assert kernel.spill_bytes == 0

@@ -275,16 +275,18 @@ class WgmmaMatmul(MatmulBackend):
         narrowness = mosaic.SWIZZLE_BYTES[0] / self._shared_swizzle
         storing = _UNALIGNED_STORE if self.stores_unaligned else 1
         seconds = pipeline.seconds(geometry, step, loading=narrowness, storing=storing)
-        return seconds * (_SPILLING if self._activation_spills else 1)
+        return seconds * (_SPILLING if self._spills else 1)
 
     @property
-    def _activation_spills(self) -> bool:
-        """Says whether a subtile's sigmoids lack registers. Such a blueprint is still legal."""
+    def _spills(self) -> bool:
+        """Says whether the sums leave too few registers. Such a blueprint is still legal."""
         geometry = self.geometry
         sums = math.prod(geometry.warpgroup_tile) * self.variant.products // WARPGROUP_THREADS
         subtiles = 1 + bool(geometry.sources) + (self.blueprint.tail_splits > 1)
         is_full = sums + _SUBTILE_REGISTERS * subtiles > WGMMA.max_accumulator_registers
-        return is_full and pipeline.sigmoids(geometry) > 0
+        # The largest tile spills in the longest loop that the compiler unrolls, as at k = 256.
+        is_unrolled = sums >= WGMMA.max_accumulator_registers and geometry.steps == _UNROLLED_STEPS
+        return is_unrolled or (is_full and pipeline.sigmoids(geometry) > 0)
 
     @property
     def _conversion_cycles(self) -> float:
