@@ -5,6 +5,7 @@ They are medians, in microseconds, from the autotuning data of tokamax 0.0.18
 tile differs from our choice, the estimate is for theirs.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -79,3 +80,26 @@ def test_the_gradient_of_a_grouped_matmuls_weight(m, k, n, groups, microseconds)
         return jax.linear_transpose(linear, like(groups, k, n))(cotangent)
 
     assert_fits(microseconds, gradient, like(m, k), like(groups, dtype="int32"), like(m, n))
+
+
+@pytest.mark.parametrize(
+    ("length", "dim", "whole", "causal"),
+    [
+        (2048, 64, 569, 399),
+        (4096, 64, 1073, 666),
+        (16384, 64, 4223, 2192),
+        (2048, 128, 453, 280),
+        (4096, 128, 843, 484),
+        (16384, 128, 3302, 1728),
+        (2048, 256, 420, 267),
+        (4096, 256, 788, 474),
+        (16384, 256, 3023, 1692),
+    ],
+)
+def test_attention(length, dim, whole, causal):
+    arrays = [like(16384 // length, length, 2048 // dim, dim)] * 3
+    for is_causal, microseconds in (False, whole), (True, causal):
+        attend = functools.partial(ck.dot_product_attention, is_causal=is_causal)
+        ours = only_plan(attend, *arrays, device="h100").blueprint
+        theirs = ck.Forced(dataclasses.replace(ours, persistent=False))
+        assert_fits(microseconds, functools.partial(attend, strategy=theirs), *arrays)

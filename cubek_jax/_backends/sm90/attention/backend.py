@@ -24,6 +24,7 @@ _OVERLAP_REGISTERS = 160  # These hold O, S and P. With more, a mask or another 
 
 _BLOCK_SECONDS = 3.7e-6  # borrowed: a fit to published Mosaic timings at dim 128
 _PERSISTENT_SHARE = 0.5  # guessed: so much of that is left when a tile's loads start early
+_MAXIMUM_CYCLES = 2  # borrowed: a fit at dim 64, for each logit's share of the maximum and rescale
 _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 
 type Pipelines = dict[tuple[str, ...], int]  # Operands that arrive together, and their stages.
@@ -205,7 +206,8 @@ class WgmmaAttention(AttentionBackend):
         logits = math.prod(geometry.warpgroup_tile)
         flops = 2 * logits * estimates.multiplied_depth(geometry)
         tensor = flops * device.sm_count / device.tensor_flops_per_second
-        cycles = estimates.cycles_per_logit(self.problem) * logits / WARPGROUP_THREADS
+        each = estimates.cycles_per_logit(self.problem) + _MAXIMUM_CYCLES * (self.spec is FORWARD)
+        cycles = each * logits / WARPGROUP_THREADS
         arithmetic = (_CYCLES_PER_STEP + cycles) / device.cycles_per_second
         # One warpgroup's arithmetic runs beside the other's matmuls, and may beside its own P V.
         hidden = (
