@@ -19,6 +19,8 @@ from cubek_jax._runtime.compiler import absent_gpu
 from cubek_jax._runtime.target import Target
 from integration.sharding_cases import AUTO, EXPLICIT
 from ops.cross_entropy.test_values import RECOMPUTE, arrays, formula, ours
+from properties.subjects import SUBJECTS
+from properties.test_hard_values import assert_within_the_bound
 from support import (
     BF16,
     F16,
@@ -96,6 +98,9 @@ def assert_right(make, x, weight, labels):
         ((3, 100), 64, 320, BF16, {}),
         ((300,), 40, 261, BF16, {"is_tied": True, "logits_soft_cap": 3.0}),
         ((130,), 24, 75, BF16, {"strategy": ck.Inferred(ck.MatmulHints(tile_matmul=MMA))}),
+        ((130,), 64, 70, BF16, {"is_tied": True, "strategy": forced_matmul(48)}),
+        ((130,), 64, 200, BF16, {"strategy": forced_matmul(64, stage=(1, 2, 1), cluster=(1, 2))}),
+        ((130,), 64, 200, BF16, {"strategy": forced_matmul(64, (2, 1, 4), ping_pong=True)}),
         ((256,), 32, 133, F16, {"logits_soft_cap": 5.0}),
         ((140,), 20, 70, F32, {}),
         ((140,), 32, 64, BF16, {"wrt": 0}),
@@ -134,6 +139,22 @@ def test_the_bits_do_not_depend_on_the_order_of_blocks(device, short_chunks):
     jax.tree.map(np.testing.assert_array_equal, first, second)
     want = in_float64(lambda *xs: training(formula, mean)(*xs, given[2]), *given[:2])
     jax.tree.map(functools.partial(assert_close, roundings=8), first, want)
+
+
+@pytest.mark.kernels
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_hard_values_across_chunks(dtype, short_chunks, monkeypatch):
+    """Tokens of one hard kind fill three chunks, which the bound's own test is too small to do."""
+    subject = SUBJECTS["cross-entropy"]
+
+    def inputs(draw):
+        found = subject.inputs(draw).items()
+        return {k: (np.tile(x, (11, 1)), weight, np.tile(y, 11)) for k, (x, weight, y) in found}
+
+    monkeypatch.setitem(SUBJECTS, "cross-entropy", subject._replace(inputs=inputs))
+    with np.errstate(all="ignore"):
+        assert_within_the_bound("cross-entropy", dtype)
 
 
 @pytest.mark.kernels
@@ -184,6 +205,22 @@ def test_tokens_and_words_split_over_a_mesh(axis_type, has_room, short_chunks, m
         assert ops(step(ours), *given) == (STEP if has_room or axis_type == AUTO else APART)
         got = jax.block_until_ready(jax.jit(step(ours))(*given))
     want = in_float64(lambda *xs: step(formula)(*xs, labels), x, weight.T)
+    jax.tree.map(functools.partial(assert_close, roundings=8), got, want)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    "kinds", [(EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=["explicit", "both"]
+)
+def test_a_weight_that_is_gathered_and_sequences_that_are_split(kinds):
+    x, weight, labels = arrays((2, 12), 32, 40, F16)
+    step = functools.partial(training, objective=with_z_loss)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "sequence"), kinds)):
+        tokens = P("data", "sequence")
+        given = jax.device_put((x, weight, labels), (tokens, P("data"), tokens))
+        assert ops(step(ours), *given) == STEP
+        got = jax.block_until_ready(jax.jit(step(ours))(*given))
+    want = in_float64(lambda *xs: step(formula)(*xs, labels), x, weight)
     jax.tree.map(functools.partial(assert_close, roundings=8), got, want)
 
 
