@@ -7,6 +7,7 @@ from functools import cached_property
 
 from cubek_jax._arch import VECTOR_BYTES, Device, cost
 from cubek_jax._core import ITEMSIZE, TileMatmulKind, ceil_div, extent, require, round_up
+from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._ops.backends import tensor_cores
 from cubek_jax._ops.cross_entropy.problem import CHUNK, FEATURES, VOCABULARY
@@ -51,6 +52,17 @@ _ADDING = Variant(name="linear_cross_entropy")
 
 
 @dataclass(frozen=True)
+class _Softmax(Epilogue):
+    """Changes nothing, and tells the cost model how long `RowStatistics` keeps a consumer."""
+
+    is_capped: bool
+
+    @property
+    def sigmoids(self) -> int:
+        return 1 + self.is_capped
+
+
+@dataclass(frozen=True)
 class Schedule:
     """Describes the work on one member of the problem's stack, `chunk` tokens at a time."""
 
@@ -72,7 +84,8 @@ class Schedule:
 
     @cached_property
     def logits(self) -> MatmulProblem:
-        return self._product(self._x, self._weight, self._dz)
+        product = self._product(self._x, self._weight, self._dz)
+        return replace(product, epilogue=_Softmax(bool(self.problem.soft_cap)))
 
     def to_logits(self, blueprint: MatmulBlueprint) -> Geometry:
         return Geometry(self.logits, self.device, blueprint, self._keeping)
