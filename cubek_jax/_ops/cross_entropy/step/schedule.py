@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cubek_jax._arch import VECTOR_BYTES, Device, cost
+from cubek_jax._arch import VECTOR_BYTES, WGMMA, Device, cost
 from cubek_jax._core import ITEMSIZE, TileMatmulKind, ceil_div, extent, require, round_up
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._kernels.gemm.layout import Matrices
@@ -34,20 +34,21 @@ _MOST_SUMS = 64 * 256  # With more in a warpgroup, the forward kernel's epilogue
 
 
 def _validate_keeping(geometry: Geometry) -> None:
+    """Refuses the forward kernels that were seen to spill."""
     validate_rows(geometry)
-    fits = math.prod(geometry.warpgroup_tile) <= _MOST_SUMS
-    limit = f"a warpgroup that keeps its exponentials has at most {_MOST_SUMS}"
-    require(fits, "partition", tuple(geometry.tiling.partition), limit)
-
-
-def _validate_capped(geometry: Geometry) -> None:
-    _validate_keeping(geometry)
-    limit = "with a soft cap, warps that share a row would spill"
-    require(geometry.backend.warps[1] == 1, "stage", tuple(geometry.tiling.stage), limit)
+    (rows, columns), is_wgmma = geometry.warpgroup_tile, geometry.backend.uses_tma
+    is_tight = is_wgmma and rows > WGMMA.m  # Each row's statistics take registers too.
+    if geometry.problem.epilogue == _Softmax(is_capped=True):
+        limit = "with a soft cap, warps that share a row would spill"
+        require(geometry.backend.warps[1] == 1, "stage", tuple(geometry.tiling.stage), limit)
+        overhangs = geometry.covered[1] > geometry.out.shape[-1]
+        is_tight |= not is_wgmma and geometry.itemsize == 4 and overhangs
+    most = _MOST_SUMS // 2 if is_tight else _MOST_SUMS
+    limit = f"here a warpgroup can keep at most {most} exponentials"
+    require(rows * columns <= most, "partition", tuple(geometry.tiling.partition), limit)
 
 
 _KEEPING = Variant(name="linear_cross_entropy", reduces_rows=True, validate=_validate_keeping)
-_CAPPED = replace(_KEEPING, validate=_validate_capped)
 _ADDING = Variant(name="linear_cross_entropy")
 
 
@@ -88,10 +89,10 @@ class Schedule:
         return replace(product, epilogue=_Softmax(bool(self.problem.soft_cap)))
 
     def to_logits(self, blueprint: MatmulBlueprint) -> Geometry:
-        return Geometry(self.logits, self.device, blueprint, self._keeping)
+        return Geometry(self.logits, self.device, blueprint, _KEEPING)
 
     def search(self, hints: MatmulHints) -> Search:
-        return Search(self.logits, self.device, hints, self._keeping)
+        return Search(self.logits, self.device, hints, _KEEPING)
 
     @cached_property
     def to_x(self) -> Geometry | None:
@@ -167,7 +168,7 @@ class Schedule:
     @cached_property
     def held_bytes(self) -> tuple[int, int]:
         """Counts the temporary bytes that do not grow with the chunk, and then those that do."""
-        problem, first = self.problem, self._planned(self.logits, self._keeping)
+        problem, first = self.problem, self._planned(self.logits, _KEEPING)
         features, tiles = problem.sizes[FEATURES], first.covered[1] // first.warpgroup_tile[1]
         fixed = self._dw_bytes + self._view_bytes + 4 * _VECTORS * problem.row_count
         row = self.kept_shape[1] * self._itemsize + features * self._itemsize + 4 * _VECTORS * tiles
@@ -239,10 +240,6 @@ class Schedule:
     @cached_property
     def _member(self) -> StepProblem:
         return self.problem.without(self.problem.stack)
-
-    @property
-    def _keeping(self) -> Variant:
-        return _CAPPED if self.problem.soft_cap else _KEEPING
 
     @property
     def _itemsize(self) -> int:
