@@ -453,3 +453,14 @@ def test_each_gpu_of_a_mesh_holds_4_percent(axis_type, specs):
     assert program.memory_analysis().temp_size_in_bytes <= ROOM
     assert kernel_calls(program.as_text()) == 4
     assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
+
+
+@pytest.mark.kernels
+def test_padded_tokens_make_no_nan_of_a_word_whose_logit_is_minus_infinity():
+    x, weight, labels = arrays((100,), 16, 30)
+    x[:, 0], weight[0, 7], labels[labels == 7] = 1, -np.inf, 8
+    step = training(ours, mean, wrt=1)
+    assert ops(step, x, weight, labels) == STEP
+    got, weight[0, 7] = jax.block_until_ready(jax.jit(step)(x, weight, labels)), -1e4
+    want = in_float64(lambda *xs: training(formula, mean, wrt=1)(*xs, labels), x, weight)
+    jax.tree.map(functools.partial(assert_close, roundings=8), got, want)

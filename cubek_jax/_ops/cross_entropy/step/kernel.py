@@ -60,7 +60,8 @@ def _for_each_chunk(plan: Plan, schedule: Schedule, operands: Sequence[jax.Array
     arrays += [x.ravel() for x in per_token(problem, operands, problem.rows)]
     chunks = _Chunks.of(plan, schedule, operands[1])
     if count == 1:
-        padded = (pad_to(x, (size, *x.shape[1:])) for x in arrays)
+        # A token of zeros would make NaNs of a weight that no real token's loss minds.
+        padded = (pad_to(x, (size, *x.shape[1:]), "edge") for x in arrays)
         results, totals = chunks.run(rows, True, chunks.no_totals(), *padded)
         results = [x[:rows] for x in results]
     else:
