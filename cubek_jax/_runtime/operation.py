@@ -169,10 +169,12 @@ class Operation[P: Problem, Hints, Blueprint]:
             return None
         tuning = Table() if problem.why_no_kernel() else placement.tuning
         entry = next(iter(tuning.matches(self.name, problem, strategy, device)), None)
-        if entry and entry.prefers_xla and executor.heeds_xla_times and not target.obstacle:
+        is_heeded = executor.heeds_xla_times and not target.obstacle
+        if entry and entry.prefers_xla and is_heeded and entry.is_aligned_like(problem):
             theirs, ours = entry.xla_seconds * 1e6, entry.winner.seconds * 1e6
             return f"tuned, as it took {theirs:.1f} us and the fastest kernel {ours:.1f} us"
-        if entry or device.arch.is_tuned or not executor.falls_back:
+        has_won = entry and not (entry.prefers_xla and is_heeded)
+        if has_won or device.arch.is_tuned or not executor.falls_back:
             return None
         return (
             f'on {device}, "auto" takes only the kernels that save memory; '

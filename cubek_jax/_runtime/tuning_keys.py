@@ -17,6 +17,7 @@ _BASES = {
     AutotuneLevel.BALANCED: Fraction(2),
     AutotuneLevel.MINIMAL: Fraction(5, 2),
 }
+_GRANULES = 8, 16  # A kernel may pad a side that is no multiple of one of these.
 
 
 class Key(NamedTuple):
@@ -44,6 +45,11 @@ class Entry(NamedTuple):
     @property
     def prefers_xla(self) -> bool:
         return self.xla_seconds <= self.winner.seconds
+
+    def is_aligned_like(self, problem: Problem) -> bool:
+        """Says whether a call would be padded as the timed one was, which can decide for XLA."""
+        pairs = zip(self.timed_sizes, problem.tuned_as.sizes.values(), strict=False)
+        return all((a % n == 0) == (b % n == 0) for a, b in pairs for n in _GRANULES)
 
 
 def tile_kind(blueprint: Any) -> Any:

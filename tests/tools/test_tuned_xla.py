@@ -59,6 +59,14 @@ def test_the_compiled_program_has_no_kernel():
         assert not ck.testing.compile_for(ck.matmul, A, B).kernels
 
 
+def test_a_timing_does_not_decide_for_a_call_that_is_padded_otherwise():
+    odd, even = [like(2047, 2047)] * 2, [like(2048, 2048)] * 2
+    with won_by_xla(ck.matmul, *odd):
+        assert only_plan(ck.matmul, *even, device="h100").blueprint
+    with tuned(ck.matmul, *even, seconds=lambda _: 1.0, xla_seconds=2.0):
+        assert "needs no padded copies" in only_plan(ck.matmul, *odd, device="h100").reason
+
+
 def test_it_wins_calls_as_they_are_fused():
     def loss(x, w):
         y = ck.matmul(ck.gated_linear(x, w, w * 2), w.T)

@@ -177,7 +177,10 @@ def _counts_with_padding(graph: Graph, call: Call, site: Site) -> tuple[int, int
 
 
 def _favours_xla(call: Call, counts: tuple[int, int], site: Site) -> bool:
-    return counts[0] > counts[1] * _MARGIN and not site.is_tuned(call)
+    if counts[0] <= counts[1] * _MARGIN:
+        return False
+    # A tuning's key may match a call that its kernel does not suit, and then nothing was timed.
+    return not (site.is_tuned(call) and site.plan(call.one_shard).reason == "tuned")
 
 
 def _leave_to_xla(graph: Graph, call: Call, advantage: str, counts: tuple[int, int]) -> None:

@@ -153,6 +153,8 @@ def test_a_tuning_of_the_two_kernels_keeps_them():
     with tuning:
         assert routines(causal, X, X, X) == PAIR
         assert {x.reason for x in ck.explain(with_gradients(causal), X, X, X, X).plans} == {"tuned"}
+    with tuning | tuned(with_gradients(causal), X, X, X, X, seconds=lambda _: 1.0):
+        assert routines(causal, X, X, X) == [ALL_THREE]
 
 
 @pytest.mark.parametrize(("spec", "want"), [(jax.P("x"), [ALL_THREE]), (jax.P(None, "x"), PAIR)])

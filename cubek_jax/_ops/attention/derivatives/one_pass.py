@@ -42,6 +42,6 @@ def is_better(
     seconds = [x.estimated_seconds or 0.0 for x in two]
     if not (one.estimated_seconds and all(seconds)):
         return False
-    if any(x.reason == "tuned" for x in two):
-        return False
-    return one.reason == "tuned" or one.estimated_seconds < sum(seconds)
+    if one.reason == "tuned":
+        return True
+    return all(x.reason != "tuned" for x in two) and one.estimated_seconds < sum(seconds)
