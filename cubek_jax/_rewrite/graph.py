@@ -104,6 +104,11 @@ def has_fixed_shape(atom: Atom) -> bool:
     return hasattr(atom.aval, "shape") and all(isinstance(n, int) for n in atom.aval.shape)
 
 
+def has_side_effects(equation: Equation) -> bool:
+    """Says whether it must keep its place. A collective's effect only names its mesh axis."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in equation.effects)
+
+
 def body_of(equation: Equation) -> Any:
     """Returns the jaxpr of a plain call, such as `jnp.where` makes, or else None."""
     return equation.params.get(_CALLS.get(equation.primitive.name))

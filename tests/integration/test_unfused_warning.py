@@ -64,6 +64,10 @@ def normed_elu(x):
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True)) @ x
 
 
+def decoding(cache):
+    return jax.nn.softmax(jnp.sin(cache[:, :1] @ cache.mT)) @ cache
+
+
 def routed(x):
     wide = x @ x.mT
     return wide * jax.nn.softmax(x @ x[0, :64]).max(-1, keepdims=True) @ x
@@ -78,8 +82,17 @@ def routed(x):
         (lambda x: jax.nn.softmax(x @ x.mT) @ x, LARGE, {}),
         (normed_elu, LARGE, {}),
         (routed, LARGE, {}),
+        (decoding, like(64, 4096, 128), {}),
     ],
-    ids=["small", "no GPU", "XLA was asked for", "fused", "an exp and a norm", "a router"],
+    ids=[
+        "small",
+        "no GPU",
+        "XLA was asked for",
+        "fused",
+        "an exp and a norm",
+        "a router",
+        "decoding",
+    ],
 )
 def test_it_is_otherwise_silent(function, x, options):
     assert not warnings_of(ck.with_kernels(function), x, **options)

@@ -17,14 +17,13 @@ from cubek_jax._expr.operations import RULES
 from cubek_jax._expr.program import Program, Step
 from cubek_jax._expr.recording import Recorder
 from cubek_jax._ops.cross_entropy.primitive import cross_entropy_gradient_p, cross_entropy_p
-from cubek_jax._ops.cross_entropy.step.primitive import cross_entropy_step_p, why_apart
+from cubek_jax._ops.cross_entropy.step.primitive import cross_entropy_step_p, note_apart, why_apart
 from cubek_jax._ops.cross_entropy.step.problem import STATISTICS
 from cubek_jax._rewrite.absorb.calls import Call, Site
 from cubek_jax._rewrite.absorb.explicit import drop_reshards
 from cubek_jax._rewrite.absorb.inlining import inlined
-from cubek_jax._rewrite.graph import Atom, Equation, Graph, body_of, is_variable
+from cubek_jax._rewrite.graph import Atom, Equation, Graph, body_of, has_side_effects, is_variable
 from cubek_jax._rewrite.views import Operand, is_reshape
-from cubek_jax._runtime.notes import noted
 
 _PAIR = cross_entropy_p, cross_entropy_gradient_p
 _CHOSEN, _ROW_MAX, _COTANGENTS = 3, 4, slice(5, 7)  # These are a gradient's operands.
@@ -79,7 +78,7 @@ def join_steps(graph: Graph, site: Site) -> None:
             _join(graph, site, gradient)
         except _ApartError as error:
             info = gradient.source_info
-            stack = info.name_stack.extend(noted(f"it computes the logits again, as {error}"))
+            stack = info.name_stack.extend(note_apart(error))
             graph.replace(
                 [gradient], [gradient.replace(source_info=info.replace(name_stack=stack))]
             )
@@ -115,7 +114,7 @@ def _join(graph: Graph, site: Site, gradient: Equation) -> None:
         return
     needed = _before(graph, [x.atom for x in cotangents.operands])
     late = sorted((x for x in needed if graph.place(x) > graph.place(forward)), key=graph.place)
-    if any(x.effects for x in late):
+    if any(map(has_side_effects, late)):
         raise _ApartError("its cotangents come from an operation with side effects")
     equations = step.equations()
     graph.replace([forward, *late, gradient], [*late, *equations], min)
@@ -187,7 +186,9 @@ class _Cotangents:
             return self._steps[equation.invars[0]]
         name, (result, *_) = equation.primitive.name, equation.outvars
         if name not in _ELEMENTWISE or result.aval.size != self._forward.results[0].aval.size:
-            raise _ApartError(f"a token's cotangent may depend on other tokens' losses, by {name}")
+            raise _ApartError(
+                f"its cotangents pass through {name}, and may depend on other tokens' losses"
+            )
         inputs = tuple(self._step_of(x, result) for x in equation.invars)
         params = tuple((k, None if k == "sharding" else v) for k, v in equation.params.items())
         step = Step(name, inputs, result.aval.dtype, value=params, primitive=equation.primitive)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import lax
 
-from cubek_jax._rewrite.graph import Equation, Graph, spliced
+from cubek_jax._rewrite.graph import Atom, Equation, Graph, spliced
 from cubek_jax._rewrite.recognise.inlining import exposed, trail_of, why_cut
 from cubek_jax._rewrite.recognise.matching import match
 from cubek_jax._rewrite.recognise.paths import Path, Paths
@@ -14,7 +14,7 @@ from cubek_jax._rewrite.recognise.reasons import RECOGNISED, NotFusedError, noti
 from cubek_jax._rewrite.recognise.replacement import Replacement
 from cubek_jax._rewrite.recognise.transposable import transposable
 from cubek_jax._rewrite.recognise.values import CAST
-from cubek_jax._rewrite.recognise.warning import UNFUSED_ATTENTION
+from cubek_jax._rewrite.recognise.warning import UNFUSED_ATTENTION, marked
 
 # A softmax may hold these after its `exp`, and so may a mask or dropout after the softmax.
 _OF_A_SOFTMAX = {CAST, "div", "mul", "select_n", "transpose", "broadcast_in_dim", "squeeze"}
@@ -25,12 +25,14 @@ def with_attention(jaxpr: Any) -> Any:
     if not (flat := exposed(jaxpr, _between_matmuls)):
         return jaxpr
     trail, found, reasons = trail_of(flat), dict[Equation, Replacement](), dict[Equation, str]()
-    paths, firsts = Paths(trail.graph), set()
+    paths, firsts, logits = Paths(trail.graph), set(), dict[Equation, Atom]()
     for path in _between_matmuls(paths):
         last, first = path[0], path[-1]
         # A backward pass reads the weights too, but only the forward pass has the true reason.
         if first in firsts or (last.calls and first.calls):
             continue
+        noted = (first if last.calls else last).equation
+        logits[noted] = first.equation.outvars[0]
         try:
             if not last.calls and (each := match(trail, last.equation)):
                 found[last.equation] = Replacement(trail, each)
@@ -38,7 +40,7 @@ def with_attention(jaxpr: Any) -> Any:
                 raise NotFusedError(_why_no_softmax(path))
         except NotFusedError as error:
             firsts.add(first)
-            reasons[(first if last.calls else last).equation] = why_cut(path) or str(error)
+            reasons[noted] = why_cut(path) or str(error)
     if not (found or reasons):
         return jaxpr
     trail = trail_of(flat, [x for each in found.values() for x in each.match.equations])
@@ -51,7 +53,10 @@ def with_attention(jaxpr: Any) -> Any:
             reasons[equation] = str(error)
         except Exception as error:  # The user's function did trace, so it can stay as it is.
             reasons[equation] = f"attention raises {error!r}"
-    return jaxpr.replace(eqns=with_reasons(trail.graph, UNFUSED_ATTENTION, reasons))
+    pairs = zip(
+        trail.graph.equations, with_reasons(trail.graph, UNFUSED_ATTENTION, reasons), strict=True
+    )
+    return jaxpr.replace(eqns=[marked(new, logits[x]) if x in reasons else x for x, new in pairs])
 
 
 def _between_matmuls(paths: Paths) -> Iterator[Path]:

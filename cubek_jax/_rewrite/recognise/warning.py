@@ -3,17 +3,27 @@
 It waits until the program is lowered, since only then are its platform and its size known.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from jax.extend import core
 
 from cubek_jax._ops.matmul.primitive import matmul_p
-from cubek_jax._rewrite.graph import Equation, has_fixed_shape
+from cubek_jax._rewrite.graph import Atom, Equation, has_fixed_shape
 from cubek_jax._runtime.lowering import warn_once
 from cubek_jax._runtime.notes import notes_on
 
 UNFUSED_ATTENTION = "not fused as attention"  # A note on a matmul starts with this.
 _LARGE = 2**25  # Attention is worth a warning from this many logits on.
+_OF_LOGITS = "cubek_logits"  # This scope holds a matmul whose largest array is the logits.
+
+
+def marked(matmul: Equation, logits: Atom) -> Equation:
+    """Marks a matmul as worth a warning, unless it has a larger array, as in decoding."""
+    if any(x.aval.size > logits.aval.size for x in _arrays_of(matmul)):
+        return matmul
+    stack = matmul.source_info.name_stack.extend(_OF_LOGITS)
+    return matmul.replace(source_info=matmul.source_info.replace(name_stack=stack))
 
 
 def warn_of_unfused_attention(jaxpr: Any) -> None:
@@ -31,5 +41,9 @@ def warn_of_unfused_attention(jaxpr: Any) -> None:
 def _is_large_matmul(equation: Equation) -> bool:
     if equation.primitive is not matmul_p or equation.params["placement"].executor.why_no_kernel:
         return False
-    arrays = filter(has_fixed_shape, (*equation.invars, *equation.outvars))
-    return any(x.aval.size >= _LARGE for x in arrays)
+    is_marked = _OF_LOGITS in str(equation.source_info.name_stack)
+    return is_marked and any(x.aval.size >= _LARGE for x in _arrays_of(equation))
+
+
+def _arrays_of(equation: Equation) -> Iterator[Atom]:
+    return filter(has_fixed_shape, (*equation.invars, *equation.outvars))

@@ -203,6 +203,8 @@ def test_tokens_and_words_split_over_a_mesh(axis_type, has_room, short_chunks, m
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "words"), (axis_type,) * 2)):
         given = jax.device_put((x, weight.T, labels), (P("data"), P("words"), P("data")))
         assert ops(step(ours), *given) == (STEP if has_room or axis_type == AUTO else APART)
+        if not has_room and axis_type == EXPLICIT:
+            assert "it has no room" in plans(step(ours), *given)[-1].reason
         got = jax.block_until_ready(jax.jit(step(ours))(*given))
     want = in_float64(lambda *xs: step(formula)(*xs, labels), x, weight.T)
     jax.tree.map(functools.partial(assert_close, roundings=8), got, want)
@@ -232,7 +234,9 @@ def test_inside_a_shard_map():
         def own(x, weight, labels):
             def loss(x, weight):
                 losses, lse = head(x, weight, labels)
-                return lax.psum((losses + 0.1 * lse**2).sum(), "data")
+                return lax.psum((losses + 0.1 * lse**2).sum(), "data") / lax.psum(
+                    (labels >= 0).sum(), "data"
+                )
 
             return jax.value_and_grad(loss, (0, 1))(x, weight)
 

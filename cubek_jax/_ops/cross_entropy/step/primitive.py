@@ -17,6 +17,7 @@ from cubek_jax._ops.cross_entropy.step.reference import reference
 from cubek_jax._ops.cross_entropy.step.schedule import schedule_of
 from cubek_jax._runtime.define import define
 from cubek_jax._runtime.derivatives import inherited_by, jvp_by_reference
+from cubek_jax._runtime.notes import noted
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard
 
@@ -25,6 +26,10 @@ def why_apart(problem: StepProblem, strategy: BlueprintStrategy, device: Device)
     """Says why one device should run this step as two calls, or returns None if it should not."""
     kind = getattr(strategy.blueprint or strategy.hints, "tile_matmul", None)
     return problem.why_no_kernel() or schedule_of(problem, device, kind).why_not
+
+
+def note_apart(reason: object) -> str:
+    return noted(f"it computes the logits again, as {reason}")
 
 
 def _per_shard(shard: Shard[StepProblem], *operands: jax.Array) -> list[jax.Array]:
@@ -41,8 +46,9 @@ def _per_shard(shard: Shard[StepProblem], *operands: jax.Array) -> list[jax.Arra
         further_dtypes=tuple(further),
         vocabulary_axes=shard.mesh_axes(VOCABULARY),
     )
-    if why_apart(own, shard.strategy, placement.executor.limited(placement.device)):
-        return reference(problem, *operands, run=functools.partial(_run_part, shard))
+    if reason := why_apart(own, shard.strategy, placement.executor.limited(placement.device)):
+        with jax.named_scope(note_apart(reason)):
+            return reference(problem, *operands, run=functools.partial(_run_part, shard))
     results = replace(shard, problem=own).run(*parts.with_local_labels(shard, *operands))
     return [lax.psum(x, axes).astype(to) for x, (axes, to) in zip(results, pairs, strict=True)]
 

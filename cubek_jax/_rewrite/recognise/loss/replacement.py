@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._ops.cross_entropy.api import linear_cross_entropy
-from cubek_jax._rewrite.graph import Atom, Equation, Graph, is_variable, spliced
+from cubek_jax._rewrite.graph import Atom, Equation, Graph, has_side_effects, is_variable, spliced
 from cubek_jax._rewrite.recognise.inlining import exposed, trail_of, why_cut
 from cubek_jax._rewrite.recognise.loss.following import Loss, follow
 from cubek_jax._rewrite.recognise.loss.forms import LSE, Pick, moved
@@ -88,7 +88,7 @@ def _replace(graph: Graph, loss: Loss) -> None:
         if is_early and _reads(equation.invars, late):
             late.update(equation.outvars)
             waiting.append(equation)
-    if _reads(atoms, late) or any(x.effects for x in waiting):
+    if _reads(atoms, late) or any(map(has_side_effects, waiting)):
         raise NotFusedError("its logsumexp is needed before its labels are known")
     graph.replace([*loss.equations, *waiting], [*equations, *waiting])
 
