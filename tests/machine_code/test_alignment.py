@@ -12,6 +12,7 @@ from jax import P, lax
 import cubek_jax as ck
 from cubek_jax._kernels.common import fences, launch
 from cubek_jax._runtime.compiler import absent_gpu, ptx
+from cubek_jax._runtime.execution import executors
 from integration.sharding_cases import AUTO, BOTH, EXPLICIT, mesh_of
 from support import BF16, F32, like
 
@@ -73,7 +74,9 @@ def unfenced(monkeypatch, function, *args):
     with monkeypatch.context() as patch:
         patch.setattr(launch, "fenced", lambda function: function)
         patch.setattr(fences, "fenced", lambda function, shards: function)
-        return function(*args)
+        result = function(*args)
+    executors._traced_once.clear_cache()  # Or the next call would get the unfenced kernel.
+    return result
 
 
 def loop(step, start):

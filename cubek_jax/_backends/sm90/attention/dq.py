@@ -184,7 +184,5 @@ def zero_unvisited(geometry: Geometry, arrays: Named, dq: jax.Array) -> jax.Arra
     ):
         return dq
     rows = jnp.repeat(block_table.visited(geometry, arrays), geometry.block("t"), -1)
-    rows = rows[..., : geometry.extent("t")]
-    return jnp.where(
-        broadcast(rows, "".join(geometry.mask_stack) + "t", "".join(view), dq.shape), dq, 0
-    )
+    axes, unseen = "".join(geometry.mask_stack) + "t", ~rows[..., : geometry.extent("t")]
+    return tile_ops.mask(dq, broadcast(unseen, axes, "".join(view), dq.shape), 0)

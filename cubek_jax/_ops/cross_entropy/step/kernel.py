@@ -124,8 +124,11 @@ class _Chunks:
         partials = [each[:, : schedule.chunk] for each in partials]
         found = reference.merged(*partials[:STATISTICS])
         _, chosen, row_max = found = reference.merged_over(problem.vocabulary_axes, found)
-        is_own = lax.iota(jnp.int32, schedule.chunk) < own
-        changes = [jnp.where(is_own, y, 0) for y in cotangents(problem, [*found, *others])]
+        is_other = lax.iota(jnp.int32, schedule.chunk) >= own
+        every = (
+            jnp.broadcast_to(y, is_other.shape) for y in cotangents(problem, [*found, *others])
+        )
+        changes = [tile_ops.mask(y, is_other, 0) for y in every]
         scale = reference.f16_scale(changes, 1) if schedule.is_scaled else jnp.float32(1)
         d_sum, d_chosen = (each * scale for each in changes)
         gaps = exponentials.gap(partials[2], jnp.broadcast_to(row_max, partials[2].shape))
@@ -143,7 +146,7 @@ class _Chunks:
         )
         if problem.keeps_rounding_errors:  # `_times_centre`, in the reference, says why.
             exact = (scales * partials[3 if problem.soft_cap else 0]).sum(0)
-            exact += jnp.where((labels >= 0) & (labels < words), d_chosen * slope, 0)
+            exact += tile_ops.mask(d_chosen * slope, (labels < 0) | (labels >= words), 0)
             dx += jnp.outer(exact - rounded, self.centre)
         dx = lax.psum(dx / scale, problem.vocabulary_axes)
         return [dx.astype(problem.wanted[0][1]), *found], totals
@@ -167,7 +170,7 @@ class _Chunks:
         factors = self._as_factor(geometry, dz), _laid_out(geometry, 1, x)
         if not schedule.totals:
             dw = self._multiply(geometry, "dw", *factors, *scalars)
-            return [dw if schedule.count == 1 else dw + jnp.where(is_first, 0, totals[0])]
+            return [dw if schedule.count == 1 else dw + tile_ops.mask(totals[0], is_first, 0)]
         updated = list(map(Updated, totals))
         writer = parts.epilogue(geometry, [*scalars, jnp.float32(is_first), *updated], updated)
         mainloop = parts.mainloop(geometry, *(factors[n] for n in geometry.numbers))
