@@ -33,6 +33,7 @@ class Call:
     results: tuple[Atom, ...]  # The primitive's results are reshaped to these.
     followers: tuple[Equation, ...] = ()  # The call now does the work of these equations.
     saved_bytes: int = 0  # XLA no longer has to move this many bytes.
+    ends_early: bool = False  # XLA must still launch a kernel for the rest of the followers.
 
     @classmethod
     def of(cls, equation: Equation) -> Self:
@@ -172,6 +173,7 @@ class Site:
             return math.inf
         device = self.target_of(call.equation).device
         spared = cost.copy_seconds(device, call.saved_bytes // 2) if call.saved_bytes > 0 else 0.0
+        spared -= device.launch_seconds if spared and call.ends_early else 0.0
         return seconds - spared - min(call.saved_bytes, 0) / device.memory_bytes_per_second
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class _EpilogueRecorder(Recorder):
     def __init__(self, rules: Rules, call: Call) -> None:
         super().__init__()
         self.rules, self.call = rules, call
+        self._spares = call.saved_bytes > 0 and not call.ends_early  # It spares a launch already.
 
     def start(self) -> int:
         """Records the epilogue that the matmul already has, and returns its result."""
@@ -74,7 +76,9 @@ class _EpilogueRecorder(Recorder):
         program = Program(tuple(steps[: last + 1]), (last,))
         epilogue = Elementwise(program) if last else call.problem.epilogue
         if dtype in FLOATS and (last or dtype != call.problem.out_dtype):
-            longer = call.followed_by(followers)
+            longer = replace(
+                call.followed_by(followers), ends_early=not (saving > 0 or self._spares)
+            )
             yield longer.changed(epilogue=epilogue, out_dtype=dtype, saving=saving)
 
     def literal(self, atom: Atom) -> Atom:

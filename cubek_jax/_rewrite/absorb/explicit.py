@@ -9,12 +9,12 @@ from typing import Any
 
 import jax
 
-from cubek_jax._rewrite.graph import Atom, Equation, Graph, retypes
+from cubek_jax._rewrite.graph import VIEWS, Atom, Equation, Graph, retypes
 
 
 def drop_reshards(graph: Graph, call: Equation) -> Equation:
     """Joins a call to the arrays beyond its reshards, and returns the call that replaces it."""
-    operands = [before_reshard(graph, x) if _is_inside(x, call) else x for x in call.invars]
+    operands = [_source(graph, x) if _is_inside(x, call) else x for x in call.invars]
     inner = (x for x in call.outvars if _is_inside(x, call))
     exits = {x: y for x in inner if (y := graph.sole_reader(x)) and retypes(y)}
     results = [exits[x].outvars[0] if x in exits else x for x in call.outvars]
@@ -50,6 +50,17 @@ def _is_inside(atom: Atom, call: Equation) -> bool:
     """Says whether the call's Explicit axes are Auto in this array's type."""
     explicit = atom.aval.sharding.mesh.explicit_axes
     return set(explicit).isdisjoint(call.params["placement"].explicit_axes)
+
+
+def _source(graph: Graph, atom: Atom) -> Atom:
+    """Steps back past a call's reshard, and past one that ends a view made on Auto axes.
+
+    JAX 0.11 makes such a view for `jnp.repeat`.
+    """
+    outer = before_reshard(graph, atom)
+    view = graph.producer(inner := before_reshard(graph, outer))
+    is_view = view and view.primitive.name in VIEWS and inner.aval.sharding == atom.aval.sharding
+    return inner if is_view else outer
 
 
 def before_reshard(graph: Graph, atom: Atom) -> Atom:

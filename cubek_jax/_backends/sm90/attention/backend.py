@@ -19,6 +19,7 @@ FORWARD_ROWS = (*ROWS, 256)  # In the tallest block, a consumer takes two slices
 COLUMNS = (64, 128, 256)
 
 _AUXILIARY_STAGES = 2
+_WIDEST_WITH_SHARES = 192
 _WIDENED_STAGES = 2  # The blueprint's depth goes to the fp8 stages, which wait for memory.
 _OVERLAP_REGISTERS = 160  # These hold O, S and P. With more, a mask or another option spills.
 
@@ -121,7 +122,9 @@ class WgmmaAttention(AttentionBackend):
     @cached_property
     def buffers(self) -> dict[str, Buffer]:
         geometry, found = self.geometry, self._buffers(self.pipelines)
-        if not self.problem.sums_rounded_weights:
+        # Beside the widest O and a window's second edge, one more accumulator would spill.
+        is_full = geometry.edges[0] and self.problem.sizes["e"] > _WIDEST_WITH_SHARES
+        if is_full or not self.problem.sums_rounded_weights:
             return found
         # A derivative keeps the plain call's blueprint, so `row_sums.py` must do without these too.
         shape = 1, WGMMA.n_step, geometry.block("s")

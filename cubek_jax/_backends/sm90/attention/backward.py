@@ -29,6 +29,7 @@ from cubek_jax._backends.sm90.attention.dq import DqExchange
 from cubek_jax._backends.sm90.attention.dq_limits import DQ_PART
 from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._ops.attention.fused import gradients
 from cubek_jax._ops.attention.fused.consumer import Parts, Tiles, orders, transposed
 from cubek_jax._ops.attention.fused.scheduler import Block
@@ -43,9 +44,14 @@ def consume(consumer: Consumer, exchange: DqExchange | None) -> Index:
     visit = functools.partial(_step, consumer, exchange)
     prepare = functools.partial(exchange.begin, consumer) if exchange else None
     steps, totals = consumer.walk(visit, gradients.zeros(consumer), prepare)
+    store = functools.partial(gradients.store, consumer, totals)
     if exchange:
         exchange.finish()
-    gradients.store(consumer, totals)
+    if exchange and consumer.geometry.problem.weight_parts > 1:
+        # The branch is always taken. Without it, the store's addresses would wait in registers.
+        pl.when(varying_zero(steps) == 0)(store)
+    else:
+        store()
     return steps
 
 

@@ -91,10 +91,12 @@ def _could_persist(geometry: Geometry) -> bool:
     is_wide = geometry.block("s") == COLUMNS[-1] and geometry.consumers > 1
     is_large = geometry.backend.accumulator_registers >= _LARGE_TILE_REGISTERS
     has_two_arrays = problem.has("keep") and problem.has("key_segments")
+    has_work = problem.scores_are_logits or problem.mask or problem.has("keep")
     spills = (
         geometry.slices > geometry.consumers,
         is_wide and (problem.roles != ROLES[:3] or problem.window.left is not None),
         is_large and geometry.has_table and (geometry.has_lengths or has_two_arrays),
+        geometry.block("s") > COLUMNS[0] and geometry.has_lengths and has_work,
     )
     return is_worthwhile and not any(spills)
 

@@ -2,7 +2,7 @@
 
 Threads would take three instructions for each weight to widen and add them. So the tensor cores
 multiply the weights by a matrix of equal *shares*, eight columns wide, beside P V. Threads do the
-work only if a blueprint leaves no shared memory for that matrix.
+work only if a blueprint leaves no room for that matrix or for its sums.
 """
 
 from jax.experimental import pallas as pl
