@@ -11,7 +11,7 @@ from jax import P
 import cubek_jax as ck
 from cubek_jax import _explain
 from cubek_jax._arch import H100
-from cubek_jax._cli.cases.case import OURS, XLA, BenchCase
+from cubek_jax._cli.cases.case import OURS, XLA, BenchCase, Sharded
 from cubek_jax._cli.cases.models import snippets
 from cubek_jax._cli.cases.plain import JAX
 from cubek_jax._cli.timed import counts
@@ -76,7 +76,14 @@ def test_the_count_is_of_one_shard_and_fails_a_case_that_moves_more(axis_type):
         return -jax.lax.optimization_barrier(-x)
 
     contenders, inputs = {OURS: [twice], XLA: [jnp.negative]}, (like(4096, 4096),)
-    case = BenchCase("twice", inputs, contenders, most_traffic=1.1, axis_type=axis_type)
+    case = BenchCase(
+        "twice",
+        inputs,
+        contenders,
+        most_traffic=1.1,
+        axis_type=axis_type,
+        sharded=Sharded({"x": 2}, [ROWS]),
+    )
     with pytest.raises(RuntimeError, match="we move 64 MiB, and XLA 32 MiB"):
         counts.count(case, H100)
 

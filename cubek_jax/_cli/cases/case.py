@@ -1,7 +1,8 @@
 """Defines the cases of `check` and `bench`, and makes them from a call that is written once."""
 
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ PEERS = XLA, CUDNN, MOSAIC, TOKAMAX, TWO_KERNELS, PLAIN, CHUNKED
 MODEL_PREFIX = "matmul of "
 STEP_SUFFIX = ", with gradients"
 MESH_SIZE = 2
+MOST_SENT = 1.05
 MMA = "on mma.sync"  # A case with this in its name runs the kernels of other GPUs on a Hopper.
 
 # Without this option XLA may pick its Triton matmul, as it may in a user's program.
@@ -59,6 +61,18 @@ class Adapter(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Sharded:
+    """Spreads a case over a mesh. `bench --compile-only` fails it if a device passes a limit."""
+
+    mesh: Mapping[str, int]  # It gives each axis's size.
+    specs: Sequence[jax.P]  # There is one for each input.
+    result_specs: Any = None  # These are `jit`'s `out_shardings`.
+    most_sent: float | None = MOST_SENT  # This is a multiple of the bytes that XLA's sends.
+    most_temporaries: float | None = None  # This is a multiple of XLA's.
+    most_temporary_bytes: float = math.inf
+
+
+@dataclass(frozen=True)
 class BenchCase:
     """`bench` times each contender. If one has several functions, the fastest counts.
 
@@ -77,8 +91,9 @@ class BenchCase:
     adjusted: Callable[..., list[Any]] | None = None
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # The keys are contenders.
     unlike: tuple[str, ...] = ()  # These contenders give other values than ours, by design.
-    # If this is set, the batch is split over a mesh axis of this type. Such a case is only counted.
+    # A case with these two is on a mesh whose axes have this type. It is counted, and never timed.
     axis_type: jax.sharding.AxisType | None = None
+    sharded: Sharded | None = None
 
     @property
     def held_bytes(self) -> int:
@@ -114,6 +129,13 @@ def timed(
     libraries = {OURS: [ours], XLA: [JAX], **(peers or {})}
     contenders = {who: [partial(call, ops) for ops in each] for who, each in libraries.items()}
     return BenchCase(name, inputs, contenders, **fields)
+
+
+def on_each_axis_type(case: BenchCase, sharded: Sharded) -> Iterator[BenchCase]:
+    """Puts a case on a mesh of Auto axes, and on one of Explicit axes."""
+    for axis_type in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
+        name = f"{case.name}, {axis_type.name} mesh of {'x'.join(map(str, sharded.mesh.values()))}"
+        yield replace(case, name=name, axis_type=axis_type, sharded=sharded)
 
 
 def ours_with(strategy: ck.BlueprintStrategy) -> SimpleNamespace:

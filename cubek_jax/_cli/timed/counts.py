@@ -1,7 +1,7 @@
 """`cubek-jax bench --compile-only` builds every case without a GPU, and counts its costs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from cubek_jax._cli.cases.catalog import Cases, cases_for
 from cubek_jax._cli.output import say
 from cubek_jax._cli.pool import runs
 from cubek_jax._cli.timed import meshes
+from cubek_jax._cli.timed.exchanges import bytes_sent, exchanges
 from cubek_jax._cli.timed.traffic import traffic
 from cubek_jax._tuning.memory import gibibytes
 
@@ -40,26 +41,39 @@ def _compile_case(cases: Cases, device: Device, name: str) -> dict[str, Any]:
 
 
 def count(case: BenchCase, device: Device) -> str:
-    """Builds a case and describes its costs. Raises if ours spills, or moves too many bytes."""
+    """Builds a case and describes its costs. Raises if ours spills, or passes a limit."""
     names = [x for x in case.contenders if x not in (CUDNN, TOKAMAX)]  # Those two need a GPU.
     with ck.implementation("kernel", device=device.name):
         builds = {contender: _build(case, contender, device) for contender in names}
-    if case.most_traffic:
-        ours, theirs = (traffic(builds[x].hlo).nbytes for x in (OURS, XLA))
-        if ours > case.most_traffic * theirs:
-            raise RuntimeError(f"we move {_mebibytes(ours)}, and XLA {_mebibytes(theirs)}")
+    _require(builds, "move", lambda x: traffic(x.hlo).nbytes, case.most_traffic)
+    if limits := case.sharded:
+        _require(builds, "send", lambda x: bytes_sent(x.hlo), limits.most_sent)
+        _require(builds, "hold", lambda x: x.temporary_bytes, limits.most_temporaries)
+        if (held := builds[OURS].temporary_bytes) > limits.most_temporary_bytes:
+            limit = _mebibytes(limits.most_temporary_bytes)
+            raise RuntimeError(f"we hold {_mebibytes(held)}, and the limit is {limit}")
     return ", ".join(_described(case, *pair) for pair in builds.items())
 
 
 class _Build(NamedTuple):
     hlo: str = ""
+    temporary_bytes: int = 0
     report: ck.testing.CompileReport | None = None  # A build for a mesh has none.
+
+
+def _require(
+    builds: Mapping[str, _Build], verb: str, figure: Callable[[_Build], int], most: float | None
+) -> None:
+    """Raises if our figure is over `most` times XLA's."""
+    if most and (ours := figure(builds[OURS])) > most * (theirs := figure(builds[XLA])):
+        raise RuntimeError(f"we {verb} {_mebibytes(ours)}, and XLA {_mebibytes(theirs)}")
 
 
 def _build(case: BenchCase, name: str, device: Device) -> _Build:
     """Compiles a contender. A peer whose figures are unused is only lowered."""
-    if case.axis_type:
-        return _Build(meshes.hlo_of(case, name, device))
+    if case.sharded:
+        program = meshes.compiled(case, name, device)
+        return _Build(program.as_text(), program.memory_analysis().temp_size_in_bytes)
     if name != OURS and not (case.reports_memory or case.most_traffic):
         for function in case.contenders[name]:
             jax.jit(function).trace(*case.inputs_of(name)).lower(lowering_platforms=("cuda",))
@@ -68,7 +82,7 @@ def _build(case: BenchCase, name: str, device: Device) -> _Build:
     report = ck.testing._compile(function, case.inputs_of(name), None, case.compiler_options)
     if spilled := sum(kernel.spill_bytes for kernel in report.kernels):
         raise RuntimeError(f"our kernel spills {spilled} bytes")
-    return _Build(report.hlo, report)
+    return _Build(report.hlo, report.temporary_bytes, report)
 
 
 def _described(case: BenchCase, name: str, build: _Build) -> str:
@@ -76,6 +90,10 @@ def _described(case: BenchCase, name: str, build: _Build) -> str:
     if case.most_traffic:
         nbytes, launches = traffic(build.hlo)
         figures.append(f"moves {_mebibytes(nbytes)} in {launches}")
+    if case.sharded:
+        is_open = any(x.is_open for x in exchanges(build.hlo))
+        figures.append(f"sends {_mebibytes(bytes_sent(build.hlo))}{' in one turn' * is_open}")
+        figures.append(f"holds {_mebibytes(build.temporary_bytes)}")
     if report and case.reports_memory:
         figures.append(f"peak {gibibytes(case.held_bytes + report.temporary_bytes)}")
     if report and not figures:
@@ -83,5 +101,5 @@ def _described(case: BenchCase, name: str, build: _Build) -> str:
     return f"{name} ({', '.join(figures)})" if figures else name
 
 
-def _mebibytes(nbytes: int) -> str:
-    return f"{nbytes / 2**20:,.0f} MiB"
+def _mebibytes(nbytes: float) -> str:
+    return f"{nbytes / 2**20:,.0f} MiB" if nbytes >= 2**22 else f"{nbytes:,.0f} bytes"

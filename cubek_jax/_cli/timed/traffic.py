@@ -4,10 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
-_INSTRUCTION = re.compile(
-    r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<reads>.*?)\)"
-)
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]*)\]")
+INSTRUCTION = re.compile(r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<reads>.*?)\)")
+ARRAY = re.compile(r"\b(?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]*)\]")
 _NO_LAUNCH = "parameter", "constant", "bitcast", "tuple", "get-tuple-element"
 
 
@@ -21,10 +19,10 @@ def traffic(hlo: str) -> Traffic:
     sizes: dict[str, int] = {}
     moved = []
     for line in hlo.partition("\nENTRY ")[2].splitlines():
-        if found := _INSTRUCTION.search(line):
-            arrays = list(_ARRAY.finditer(found["type"]))
+        if found := INSTRUCTION.search(line):
+            arrays = list(ARRAY.finditer(found["type"]))
             has_workspace = "__cublas" in line and len(arrays) > 1
-            sizes[found["name"]] = sum(map(_nbytes, arrays[:-1] if has_workspace else arrays))
+            sizes[found["name"]] = sum(map(nbytes_of, arrays[:-1] if has_workspace else arrays))
             if found["op"] not in _NO_LAUNCH:
                 names = {found["name"], *re.findall(r"%([\w.-]+)", found["reads"])}
                 moved.append(sum(sizes[name] for name in names))
@@ -33,6 +31,6 @@ def traffic(hlo: str) -> Traffic:
     return Traffic(sum(moved), len(moved))
 
 
-def _nbytes(array: re.Match[str]) -> int:
+def nbytes_of(array: re.Match[str]) -> int:
     elements = math.prod(int(size) for size in array["shape"].split(",") if size)
     return elements * int(array["bits"] or 8) // 8

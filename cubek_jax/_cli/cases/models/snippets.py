@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType
 
 import cubek_jax as ck
 from cubek_jax._cli.cases import case
@@ -42,9 +41,9 @@ def benchmarks() -> Iterator[BenchCase]:
 def on_meshes() -> Iterator[BenchCase]:
     """Repeats the snippets with their batch split over GPUs, under each type of mesh axis."""
     for whole in (_timed(x) for x in _SNIPPETS if x not in (*_COMPUTE_BOUND, *_MORE_ON_A_MESH)):
-        for axis_type in AxisType.Auto, AxisType.Explicit:
-            name = f"{whole.name}, {axis_type.name} mesh of {case.MESH_SIZE}"
-            yield replace(whole, name=name, axis_type=axis_type)
+        batch = whole.inputs[0].shape[:1]
+        specs = [jax.P("x") if x.shape[:1] == batch else jax.P() for x in whole.inputs]
+        yield from case.on_each_axis_type(whole, case.Sharded({"x": case.MESH_SIZE}, specs))
 
 
 def _timed(name: str) -> BenchCase:
