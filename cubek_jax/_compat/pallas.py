@@ -8,10 +8,13 @@ from jax.experimental.mosaic import gpu as mosaic_gpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
-def store(ref: Any, value: jax.Array) -> None:
-    """Stores `value`, even if the store is not coalesced or has bank conflicts."""
+def store(ref: Any, value: jax.Array, *, conflict_free: bool = False) -> None:
+    """Stores `value`. It may be uncoalesced or have bank conflicts, unless `conflict_free`.
+
+    An assignment would also emit a load of the old value, which only ptxas removes.
+    """
     if hasattr(plgpu, "store"):
-        plgpu.store(ref, value, optimized=False)
+        plgpu.store(ref, value, optimized=conflict_free)
     else:
         ref[...] = value
 

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
 
 from cubek_jax._compat import private
@@ -33,8 +34,21 @@ _modules: weakref.WeakKeyDictionary[Any, tuple[bytes, Any]] = weakref.WeakKeyDic
 @contextlib.contextmanager
 def taken() -> Iterator[None]:
     """Takes the shortcuts for the kernels that this block lowers."""
-    with holding(_is_ours, True), _patches.applied():
+    with _without_collections(), holding(_is_ours, True), _patches.applied():
         yield
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Defers Python's cycle collector, which a kernel's many objects would set off repeatedly."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @Patches
@@ -43,6 +57,7 @@ def _patches() -> list[Patch]:
         return []
     pallas = _pallas()
     shortcuts: list[Patch] = [
+        (vars(pallas.mgpu.core), "_run_serde_pass", _serialised_in_place),
         (vars(pallas), "lower_unpipelined_jaxpr_to_module", _module_once),
         (vars(pallas), "_lower_fn_with_avals", _indexing_once),
         *((rules, lax.cond_p, _branches_once) for rules in pallas.mosaic_lowering_rules.values()),
@@ -67,6 +82,21 @@ def _module_once(usual: Function, grid: Any, mesh: Any, body: Any, *args: Any, *
     bytecode = mlir.module_to_bytecode(result.module)
     _modules[body] = bytecode, dataclasses.replace(result, module=None)
     return result
+
+
+def _serialised_in_place(
+    _: Function, module: ir.Module, *, serialize: bool, ir_version: int | None = None
+) -> ir.Module:
+    """Mosaic would copy the module first, but each of ours is built or parsed for a single use."""
+    version = "" if ir_version is None else f" target-version={ir_version}"
+    serde = f"builtin.module(mosaic_gpu-serde{{serialize={str(serialize).lower()}{version}}})"
+    context, were_allowed = module.context, module.context.allow_unregistered_dialects
+    context.allow_unregistered_dialects = True
+    try:
+        passmanager.PassManager.parse(serde, context).run(module.operation)
+    finally:
+        context.allow_unregistered_dialects = were_allowed
+    return module
 
 
 def _branches_once(usual: Function, ctx: Any, index: Any, *args: Any, **params: Any) -> Any:

@@ -1,6 +1,8 @@
 """Counts the work of building kernels, none of which should be done twice."""
 
+import contextlib
 import functools
+import gc
 import re
 from unittest import mock
 
@@ -111,19 +113,43 @@ def causal(*arrays):
     ],
     ids=["matmul", "tail", "attention", "softmax"],
 )
-def test_the_shortcuts_change_no_module(function, arrays, spy, monkeypatch):
+def test_the_shortcuts_change_no_module(function, arrays, monkeypatch):
     def modules():
         jax.clear_caches()
-        emitted.reset_mock()
+        seen.clear()
         lower(function, *arrays)
-        found = (call.kwargs["module"].operation for call in emitted.call_args_list)
-        return [re.sub(r'dump_basename = "\w+"', "", str(module)) for module in found]
+        return [re.sub(r'dump_basename = "\w+"', "", text) for text in seen]
 
-    emitted = spy(mosaic_core, "_mosaic_gpu_lowering_rule")
+    def inspect(module):
+        """Mosaic asks this about a module both before and after it is serialised."""
+        seen.append(module.operation.get_asm(print_generic_op_form=True))
+        return usual(module)
+
+    seen, usual = [], mosaic_core.launch_context.uses_collective_metadata
+    monkeypatch.setattr(mosaic_core.launch_context, "uses_collective_metadata", inspect)
     shortened = modules()
     monkeypatch.setattr(shortcuts, "ARE_TAKEN", False)
-    assert shortened
+    assert any("stable_mosaic_gpu" in text for text in shortened)
     assert [x == y for x, y in zip(shortened, modules(), strict=True)] == [True] * len(shortened)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was_even_after_an_error(is_enabled, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if is_enabled else gc.disable)()
+    with contextlib.suppress(KeyError), shortcuts.taken():
+        assert not gc.isenabled()
+        raise KeyError
+    assert gc.isenabled() == is_enabled
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="this JAX has no store without a load")
+def test_a_matmul_does_not_load_the_stages_that_it_overwrites(spy):
+    loads, stores = (spy(mosaic_gpu.FragmentedArray, x) for x in ("load_tiled", "store_tiled"))
+    jax.clear_caches()
+    lower(ck.matmul, like(256, 256), like(256, 256))
+    assert stores.called
+    assert not loads.called
 
 
 def test_a_buffer_with_two_views_is_indexed():

@@ -104,9 +104,6 @@ def store_subtile(
     # An uneven count makes the first subtile reuse the stage of the previous tile's last.
     plgpu.wait_smem_to_gmem(0 if number == 0 and count % depth else depth - 1, wait_read_only=True)
     stage = stages.at[number % depth]
-    if conflict_free:
-        stage[...] = subtile.astype(stages.dtype)
-    else:
-        pallas.store(stage, subtile.astype(stages.dtype))
+    pallas.store(stage, subtile.astype(stages.dtype), conflict_free=conflict_free)
     plgpu.commit_smem()
     send(stage)

@@ -53,12 +53,14 @@ class Executor:
 
     def lower(self, ctx: Any, values: Any, kernel: Kernel, plan: KernelPlan[Any, Any]) -> Any:
         from cubek_jax._compat import shortcuts
-        from cubek_jax._compat.architecture import building_for
 
         if not self.runs_on_host:
             one_architecture.guard(plan.device)
-        with default_settings(), building_for(plan.device.arch.version), shortcuts.taken():
-            return emit(ctx, values, functools.partial(_traced_once, kernel, plan))
+        with shortcuts.taken():  # It also makes the first import of Pallas cheaper.
+            from cubek_jax._compat.architecture import building_for
+
+            with default_settings(), building_for(plan.device.arch.version):
+                return emit(ctx, values, functools.partial(_traced_once, kernel, plan))
 
 
 class _AutoShard(Executor):
