@@ -78,6 +78,10 @@ HEADS = {
     "scaled": lambda x, w, b: (x @ w * 0.5 + b) / 0.25,
     "padded": lambda x, w, b: x @ w + jnp.where(jnp.arange(V) == V - 1, -1e30, b),
     "in a jit": jax.jit(lambda x, w, b: jax.jit(lambda x: x @ w)(x) + b),
+    "in a jit with constants": jax.jit(lambda x, w, b: x @ w + np.linspace(0, 1, V, dtype=F32)),
+    "in a jit that returns an input": lambda x, w, b: jnp.add(
+        *jax.jit(lambda x, w, b: (x @ w, b))(x, w, b)
+    ),
 }
 LEFT = {
     "needed by argmax": lambda z, y: integer_labels(z, y) + (z.argmax(-1) == y),

@@ -21,9 +21,10 @@ from cubek_jax._ops.cross_entropy.step.primitive import cross_entropy_step_p, no
 from cubek_jax._ops.cross_entropy.step.problem import STATISTICS
 from cubek_jax._rewrite.absorb.calls import Call, Site
 from cubek_jax._rewrite.absorb.explicit import drop_reshards
-from cubek_jax._rewrite.absorb.inlining import inlined
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, body_of, has_side_effects, is_variable
+from cubek_jax._rewrite.inlining import inlined
 from cubek_jax._rewrite.views import Operand, is_reshape
+from cubek_jax._runtime.notes import in_scope
 
 _PAIR = cross_entropy_p, cross_entropy_gradient_p
 _CHOSEN, _ROW_MAX, _COTANGENTS = 3, 4, slice(5, 7)  # These are a gradient's operands.
@@ -49,7 +50,7 @@ def side_by_side(equations: list[Equation], site: Site) -> list[Equation]:
         forwards, gradients = ([x for x in hiding if x.primitive is each] for each in _PAIR)
         cotangents = [atom for x in gradients for atom in x.invars[_COTANGENTS]]
         hiding |= _between(graph, [atom for x in forwards for atom in x.outvars], cotangents)
-        opened = [y for x in equations for y in (inlined(x) if x in hiding else [x])]
+        opened = inlined(equations, hiding.__contains__)
         if opened == equations:
             return equations
         equations = opened
@@ -77,11 +78,7 @@ def join_steps(graph: Graph, site: Site) -> None:
         try:
             _join(graph, site, gradient)
         except _ApartError as error:
-            info = gradient.source_info
-            stack = info.name_stack.extend(note_apart(error))
-            graph.replace(
-                [gradient], [gradient.replace(source_info=info.replace(name_stack=stack))]
-            )
+            graph.replace([gradient], [in_scope(gradient, note_apart(error))])
 
 
 def _join(graph: Graph, site: Site, gradient: Equation) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from cubek_jax._compat.tracing import has_constraints
-from cubek_jax._rewrite.graph import Equation, Graph, body_of, fuses, opened
+from cubek_jax._rewrite.graph import Equation, Graph, body_of, fuses
+from cubek_jax._rewrite.inlining import inlined
 from cubek_jax._rewrite.recognise.paths import Path, Paths, crossed
 from cubek_jax._rewrite.recognise.values import Trail
 
@@ -29,10 +30,10 @@ def exposed(jaxpr: Any, find: Callable[[Paths], Iterable[Path]]) -> Any:
         if not any(crossed(x) or not x[0].calls for x in paths):
             return None
         cutting = {x for path in paths for x in crossed(path) if _is_plain(x)}
-        inlined = _inlined(equations, cutting.__contains__)
-        if inlined == list(equations):
-            return jaxpr.replace(eqns=_inlined(equations, _is_small))
-        equations = inlined
+        wider = inlined(equations, cutting.__contains__)
+        if wider == list(equations):
+            return jaxpr.replace(eqns=inlined(equations, _is_small))
+        equations = wider
 
 
 def trail_of(jaxpr: Any, replaced: Collection[Equation] | None = None) -> Trail:
@@ -45,7 +46,7 @@ def trail_of(jaxpr: Any, replaced: Collection[Equation] | None = None) -> Trail:
     calls = {
         x for x in jaxpr.eqns if _is_jaxs_own(x) and (replaced is None or x.outvars[0] in results)
     }
-    graph = Graph(_inlined(jaxpr.eqns, lambda x: x in calls or _is_small(x)), jaxpr.outvars)
+    graph = Graph(inlined(jaxpr.eqns, lambda x: x in calls or _is_small(x)), jaxpr.outvars)
     return Trail(graph, dict(zip(jaxpr.constvars, jaxpr.consts, strict=False)))
 
 
@@ -55,14 +56,6 @@ def why_cut(path: Path) -> str | None:
         return None
     name = _CLOSED.get(calls[0].primitive.name, "a function with a derivative rule of its own")
     return f"a part of it is inside {name}, and the rest outside"
-
-
-def _inlined(equations: Iterable[Equation], opens: Callable[[Equation], bool]) -> list[Equation]:
-    def inlined(equation: Equation) -> list[Equation]:
-        inner = opened(equation) if opens(equation) else [equation]
-        return inner if inner == [equation] else _inlined(inner, opens)
-
-    return [x for each in equations for x in inlined(each)]
 
 
 def _is_jaxs_own(equation: Equation) -> bool:
@@ -77,6 +70,7 @@ def _is_plain(equation: Equation) -> bool:
 
 def _is_small(equation: Equation) -> bool:
     """Says whether this is a `jit` of elementwise work. `jnp.where` may also reshard in one."""
-    return _is_plain(equation) and all(
-        fuses(x) or x.primitive.name == "reshard" for x in body_of(equation).eqns
-    )
+    # Inlining moves a call's constants into a `jit` of their own, which must then stay.
+    if not _is_plain(equation) or body_of(equation).constvars:
+        return False
+    return all(fuses(x) or x.primitive.name == "reshard" for x in body_of(equation).eqns)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from cubek_jax._rewrite.graph import Equation, Graph
-from cubek_jax._runtime.notes import noted
+from cubek_jax._runtime.notes import in_scope, noted
 
 RECOGNISED = "recognised by with_kernels"
 
@@ -13,8 +13,7 @@ class NotFusedError(Exception):
 
 
 def noting(equation: Equation, note: str) -> Equation:
-    stack = equation.source_info.name_stack.extend(noted(note))
-    return equation.replace(source_info=equation.source_info.replace(name_stack=stack))
+    return in_scope(equation, noted(note))
 
 
 def with_reasons(graph: Graph, heading: str, reasons: Mapping[Equation, str]) -> list[Equation]:

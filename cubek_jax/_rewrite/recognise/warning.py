@@ -11,7 +11,7 @@ from jax.extend import core
 from cubek_jax._ops.matmul.primitive import matmul_p
 from cubek_jax._rewrite.graph import Atom, Equation, has_fixed_shape
 from cubek_jax._runtime.lowering import warn_once
-from cubek_jax._runtime.notes import notes_on
+from cubek_jax._runtime.notes import in_scope, notes_on
 
 UNFUSED_ATTENTION = "not fused as attention"  # A note on a matmul starts with this.
 _LARGE = 2**25  # Attention is worth a warning from this many logits on.
@@ -22,8 +22,7 @@ def marked(matmul: Equation, logits: Atom) -> Equation:
     """Marks a matmul as worth a warning, unless it has a larger array, as in decoding."""
     if any(x.aval.size > logits.aval.size for x in _arrays_of(matmul)):
         return matmul
-    stack = matmul.source_info.name_stack.extend(_OF_LOGITS)
-    return matmul.replace(source_info=matmul.source_info.replace(name_stack=stack))
+    return in_scope(matmul, _OF_LOGITS)
 
 
 def warn_of_unfused_attention(jaxpr: Any) -> None:

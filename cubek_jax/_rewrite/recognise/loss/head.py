@@ -123,7 +123,7 @@ class Head:
 
 def _pieces(bias: jax.Array, dtype: np.dtype) -> jax.Array:
     """Splits an f32 bias into rows that add up to it, which tensor cores read without rounding."""
-    # A kernel may pad the tokens with zeros, whose product with -inf would put NaN in dw.
+    # A hidden word's gradient is zero, whose product with -inf would be NaN in the added dx.
     bias = jnp.where(bias == -jnp.inf, float(jnp.finfo(dtype).min), bias)
     if dtype == "float16":
         return bias.astype(dtype)[None]

@@ -1,5 +1,6 @@
 """Inlines a user's `jit`, whatever it closes over and returns, so that a rule can see across it."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,7 +11,17 @@ from cubek_jax._compat.tracing import has_constraints
 from cubek_jax._rewrite.graph import Equation, body_of, is_variable, opened, spliced
 
 
-def inlined(call: Equation) -> list[Equation]:
+def inlined(equations: Iterable[Equation], opens: Callable[[Equation], bool]) -> list[Equation]:
+    """Inlines the calls that `opens` picks, and then those that it picks inside them."""
+
+    def flattened(equation: Equation) -> list[Equation]:
+        inner = _inside(equation) if opens(equation) else [equation]
+        return inner if inner == [equation] else inlined(inner, opens)
+
+    return [x for each in equations for x in flattened(each)]
+
+
+def _inside(call: Equation) -> list[Equation]:
     """Returns the equations of a plain call, or else the equation alone.
 
     They keep their source lines and their scopes, by which a profile shows them.
