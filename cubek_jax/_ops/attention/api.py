@@ -1,7 +1,7 @@
 """This module defines `ck.dot_product_attention`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 from cubek_jax._core import BlueprintStrategy
 from cubek_jax._ops.attention import arguments, unfused
 from cubek_jax._ops.attention.arguments import Operand, Operands
+from cubek_jax._ops.attention.context import traced
 from cubek_jax._ops.attention.options import cache, dropout, masking
 from cubek_jax._ops.attention.primitive import attention_p
-from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES
+from cubek_jax._ops.attention.problem import OUT, PER_QUERY, ROLES, AttentionProblem
 from cubek_jax._ops.attention.score_mod import hoisting
 from cubek_jax._runtime import implementation
 from cubek_jax._runtime.define import OPERATIONS, bind
@@ -52,6 +53,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     page_table: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
     precision: lax.PrecisionLike = None,
     strategy: BlueprintStrategy | None = None,
 ) -> Any:
@@ -96,6 +98,10 @@ def dot_product_attention(
         dropout_rng: A random key. With `score_mod`'s four indices, it decides which are dropped.
         page_table: `[batch, pages per sequence]` integers, for a paged KV cache. `key` and `value`
             are then `[pages, page_size, key heads, dim]`. An example's keys are its pages in order.
+        axis_name: Inside `jax.shard_map`, the mesh axis (or a tuple of them) whose devices each
+            hold the next shard of the queries, keys and values. The result is this device's shard
+            of attention over the whole sequence. Positions and lengths are those of the whole.
+            A bias or a mask array has this device's queries and all the keys.
         precision: With f32 inputs, the default keeps 16 significant bits, and `HIGHEST` all 24.
         strategy: `ck.Forced` with an `AttentionBlueprint`, or `ck.Inferred` with `AttentionHints`.
 
@@ -116,6 +122,7 @@ def dot_product_attention(
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         page_table=page_table,
+        axis_name=axis_name,
         statistics=int(return_residual),
         precision=precision,
         strategy=strategy,
@@ -142,6 +149,7 @@ def attend(
     dropout_rng: jax.Array | None = None,
     kept: jax.Array | None = None,
     page_table: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
     statistics: int = 0,
     strategy: BlueprintStrategy | None = None,
     watch_weights: Callable[[jax.Array], None] | None = None,
@@ -155,22 +163,24 @@ def attend(
     named = zip(("query", "key", "value"), heads, strict=True)
     query, key, value = (as_array(arguments.FUNCTION, *pair) for pair in named)
     operands, sizes = arguments.parse_heads(query, key, value, page_table)
+    part = arguments.parse_axis_name(axis_name, sizes, is_paged=page_table is not None)
     if isinstance(scale := arguments.parse_scale(scale, query), Operand):
         operands["scale"], scale = scale, None
     if bias is not None:
-        operands["bias"] = arguments.parse_bias(bias, query.dtype, sizes)
+        operands["bias"] = arguments.parse_bias(bias, query.dtype, sizes, part)
     if sinks is not None:
         operands["sinks"] = arguments.parse_sinks(sinks, query.dtype, sizes)
-    window, mask, masking_operands = masking.parse(sizes, **hiding)
+    window, mask, masking_operands = masking.parse(sizes, part, **hiding)
     operands |= masking_operands
     offset, program = operands["offset"].value if "offset" in operands else None, None
     if score_mod is not None:
-        program, terms = hoisting.parse(score_mod, sizes, offset, accumulator_dtype(query.dtype))
+        wide = accumulator_dtype(query.dtype)
+        program, terms = hoisting.parse(score_mod, sizes, offset, wide, part)
         operands |= terms
     if kept is not None:
-        operands["kept"] = arguments.per_logit("kept", kept, sizes)
+        operands["kept"] = arguments.per_logit("kept", kept, sizes, part)
     elif dropout_rate := dropout.parse_rate(dropout_rate, dropout_rng):
-        operands |= dropout.seeds(dropout_rng, sizes, offset)
+        operands |= dropout.seeds(dropout_rng, sizes, offset, part)
     strategy = OPERATIONS[attention_p].checked_strategy(strategy)
     parameters: dict[str, Any] = dict(
         out_dtype=query.dtype.name,
@@ -182,18 +192,28 @@ def attend(
         dropout_rate=dropout_rate,
         parts=arguments.parse_parts(precision, query.dtype),
     )
-    if watch_weights or unfused.serves(strategy):
-        arrays, layout = _in_order(cache.plain(operands))
-        problem = OPERATIONS[attention_p].problem(arrays, **layout, **parameters)
-        out, *per_query = unfused.attend(
-            problem, arrays, precision, strategy, watch_weights, with_lse=bool(statistics)
+    placement = implementation.current()  # A derivative's rule may run outside the context.
+    fused = functools.partial(_fused, strategy=strategy, placement=placement, **parameters)
+
+    def problem_of(given: Operands) -> AttentionProblem:
+        arrays, layout = _in_order(given)
+        return OPERATIONS[attention_p].problem(arrays, **layout, **parameters)
+
+    def local(given: Operands) -> Sequence[jax.Array]:
+        if not (watch_weights or unfused.serves(strategy)):
+            return cache.attend(fused, given)[: 1 + statistics]
+        arrays, _ = _in_order(given := cache.plain(given))
+        return unfused.attend(
+            problem_of(given), arrays, precision, strategy, watch_weights, with_lse=bool(statistics)
         )
+
+    if watch_weights:  # It must see the weights of the whole sequence.
+        out, *per_query = local(operands)
     else:
-        placement = implementation.current()  # A derivative's rule may run outside the context.
-        fused = functools.partial(_fused, strategy=strategy, placement=placement, **parameters)
-        out, *per_query = cache.attend(fused, operands)
+        outputs = OUT, *[PER_QUERY] * statistics
+        out, *per_query = traced.attend(local, problem_of, operands, outputs, part.axes)
     order = [PER_QUERY.index(c) for c in OUT[:-1]]
-    per_query = [x.transpose(order).reshape(query.shape[:-1]) for x in per_query[:statistics]]
+    per_query = [x.transpose(order).reshape(query.shape[:-1]) for x in per_query]
     return [out.reshape(*query.shape[:-1], value.shape[-1]), *per_query]
 
 

@@ -34,6 +34,17 @@ class Operand(NamedTuple):
 type Operands = Mapping[str, Operand]  # The keys are roles.
 
 
+class Part(NamedTuple):
+    """Says which part of the sequence a call's arrays hold, inside a `shard_map`."""
+
+    axes: tuple[Any, ...] = ()  # These mesh axes share the sequence.
+    number: jax.Array | None = None
+    devices: int = 1
+
+
+WHOLE = Part()
+
+
 def by_role(values: Iterable[Any], params: Mapping[str, Any]) -> dict[str, Operand]:
     """Pairs a primitive's operands with their roles and their axes."""
     operands = map(Operand, values, params["signature"].inputs)
@@ -76,6 +87,34 @@ def parse_heads(
     operands["query"] = Operand(query.reshape(batch, queries, heads, group, dim), "btkgd")
     operands |= {"key": Operand(key, f"{outer}kd"), "value": Operand(value, f"{outer}ke")}
     return operands, dict(zip(LOGITS, (batch, heads, group, queries, keys), strict=True))
+
+
+def parse_axis_name(axis_name: Any, sizes: Sizes, *, is_paged: bool) -> Part:
+    if axis_name is None:
+        return WHOLE
+    axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not all(axis in manual for axis in axes) or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"axis_name={axis_name!r} must name an axis of the jax.shard_map around the call, or "
+            f"be a tuple of different ones, and here those are {tuple(manual)}. Outside a "
+            "shard_map, leave it out and shard query, key and value along their length"
+        )
+    if (devices := lax.axis_size(axes)) == 1:
+        return WHOLE
+    if is_paged:
+        raise ValueError(
+            f"axis_name={axis_name!r} splits the keys along their length, which a cache with a "
+            "page_table lacks; shard that cache by its heads"
+        )
+    # An axis of size 1 broadcasts, so an array could not say whether it has the length.
+    if min(sizes["t"], sizes["s"]) < 2:
+        raise ValueError(
+            f"with axis_name={axis_name!r}, each device must hold its own 2 or more queries and "
+            f"keys, got {sizes['t']} and {sizes['s']}. To decode from a cache that is split along "
+            "its length, call attention outside the shard_map"
+        )
+    return Part(axes, lax.axis_index(axes), devices)
 
 
 def _check_types(query: jax.Array, key: jax.Array, value: jax.Array, *, is_paged: bool) -> None:
@@ -146,13 +185,18 @@ def parse_sinks(sinks: Any, dtype: Any, sizes: Sizes) -> Operand:
     return by_head(sinks.astype(accumulator_dtype(dtype)).reshape(1, heads, 1, 1), sizes)
 
 
-def indices_of(sizes: Sizes, offset: jax.Array | None) -> list[jax.Array]:
-    """Returns a score function's batch, head, query and key indices, each along its own axis."""
+def indices_of(sizes: Sizes, offset: jax.Array | None, part: jax.Array | None) -> list[jax.Array]:
+    """Returns a score function's batch, head, query and key indices, each along its own axis.
+
+    `part` numbers the part of the sequence, which has these sizes.
+    """
     shape = sizes["b"], sizes["k"] * sizes["g"], sizes["t"], sizes["s"]
     batch, head, q, kv = (
         lax.broadcasted_iota(jnp.int32, [n if x == axis else 1 for x, n in enumerate(shape)], axis)
         for axis in range(len(shape))
     )
+    if part is not None:
+        q, kv = q + part * sizes["t"], kv + part * sizes["s"]
     return [batch, head, q if offset is None else q + offset.reshape(-1, 1, 1, 1), kv]
 
 
@@ -167,24 +211,29 @@ def parse_scale(scale: Any, query: jax.Array) -> float | Operand:
     return Operand(as_scale(FUNCTION, scale).astype(accumulator_dtype(query.dtype)), "")
 
 
-def parse_bias(bias: Any, dtype: Any, sizes: Sizes) -> Operand:
+def parse_bias(bias: Any, dtype: Any, sizes: Sizes, part: Part) -> Operand:
     bias = as_array(FUNCTION, "bias", bias)
     if jnp.iscomplexobj(bias):
         raise ValueError(f"bias must be real, got {bias.dtype}")
     if bias.dtype.name not in FLOATS:
         bias = bias.astype(accumulator_dtype(dtype))
-    return per_logit("bias", bias, sizes)
+    return per_logit("bias", bias, sizes, part)
 
 
-def per_logit(name: str, x: jax.Array, sizes: Sizes) -> Operand:
+def per_logit(name: str, x: jax.Array, sizes: Sizes, part: Part) -> Operand:
+    """Parses a bias or a mask. The result has all the keys if it has queries, else the part's."""
     batch, heads, group, queries, keys = sizes.values()
-    shape, given = (batch, heads * group, queries, keys), x.shape
-    x = lax.expand_dims(x, range(4 - x.ndim))
+    given, x = x.shape, lax.expand_dims(x, range(4 - x.ndim))
+    is_own = x.shape[2:] == (1, keys)
+    shape = batch, heads * group, queries, keys * (1 if is_own else part.devices)
     if x.ndim != 4 or any(n not in (1, size) for n, size in zip(x.shape, shape, strict=True)):
         raise ValueError(
             f"{name} of shape {given} does not broadcast to [batch, heads, queries, keys], "
             f"which is {shape}"
+            + ("; with axis_name, give it this device's queries and all keys" if part.axes else "")
         )
+    if part.number is not None and x.shape[2:] == (1, keys * part.devices):
+        x = lax.dynamic_slice_in_dim(x, part.number * keys, keys, 3)
     return by_head(x, sizes)
 
 

@@ -11,8 +11,8 @@ from jax import lax
 
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.arguments import Operand, by_role, for_binding
+from cubek_jax._ops.attention.context import positions
 from cubek_jax._ops.attention.derivatives import centring, one_pass, remainder
-from cubek_jax._ops.attention.options.band import MAX_OFFSET, UNLIMITED
 from cubek_jax._ops.attention.problem import (
     ALL_THREE,
     DIAGONALS,
@@ -78,16 +78,9 @@ def _relative_to_shard(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict
     """Makes positions, lengths and diagonals relative to the shard's first query and key."""
     problem = shard.problem
     given = by_role(operands, problem.parameters)
-    for role, side in ("query_lengths", "t"), ("key_lengths", "s"):
-        if role in given and shard.mesh_axes(side):
-            lengths = jnp.maximum(given[role].value, 0) - shard.start(side)
-            given[role] = given[role]._replace(value=lengths)
     if not shard.mesh_axes("ts"):
         return given
-    if problem.window != UNLIMITED or problem.mask:
-        offset, axes = given.get("offset", Operand(jnp.int32(0), ""))
-        offset = jnp.clip(offset, -MAX_OFFSET, MAX_OFFSET) + shard.start("t") - shard.start("s")
-        given["offset"] = Operand(offset, axes)
+    given = positions.counted_from(problem, given, shard.start("t"), shard.start("s"))
     count = problem.sizes["t"] + problem.sizes["s"] - 1
     for role, (x, axes) in given.items():
         if DIAGONALS in axes:

@@ -1,5 +1,7 @@
 """Attention with every option, in a few lines of plain JAX that JAX differentiates."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,12 +57,13 @@ def written_out(q, k, v, *, keep, kept, bias=0, score_mod=None, sinks=None, **op
 
 
 def assert_right(
-    q, k, v, *, learned=None, derivatives="grad", score_mod=None, transform=None, **options
+    q, k, v, *, learned=None, derivatives="grad", score_mod=None, transform=None, on=None, **options
 ):
     """Each result may err twice as far as plain JAX in its dtype, and by two roundings besides.
 
     `learned` are differentiated too. Those that are no keyword of attention go to `score_mod` as
     its first argument. NumPy values among `options` are traced. `transform` wraps our function.
+    `on` has a `mesh`, and an `attend` that shards the call over it.
     """
     arrays = {"query": q, "key": k, "value": v, **(learned or {})}
     table = options.get("page_table")
@@ -85,12 +88,12 @@ def assert_right(
 
     def ours(arrays):
         traced = [jax.lax.optimization_barrier(x) if _is_numpy(x) else x for x in leaves]
-        return call(
-            ck.dot_product_attention, arrays, return_residual=True, **tree.unflatten(traced)
-        )
+        attend = on.attend if on else ck.dot_product_attention
+        return call(attend, arrays, return_residual=True, **tree.unflatten(traced))
 
     seeds = _seeds(derivatives, arrays, jax.eval_shape(plain, arrays))
-    got = _differentiated((transform or (lambda f: f))(ours), derivatives)(arrays, seeds)
+    with jax.set_mesh(on.mesh) if on else contextlib.nullcontext():
+        got = _differentiated((transform or (lambda f: f))(ours), derivatives)(arrays, seeds)
     with jax.default_device(jax.devices("cpu")[0]):
         rounded = _differentiated(plain, derivatives)(arrays, seeds)
         with jax.enable_x64(True):

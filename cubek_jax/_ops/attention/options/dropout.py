@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cubek_jax._ops.attention.arguments import Operand, Sizes, by_head, indices_of
+from cubek_jax._ops.attention.arguments import Operand, Part, Sizes, by_head, indices_of
 from cubek_jax._runtime.frontend.arguments import on_auto_axes
 
 
@@ -26,7 +26,7 @@ def parse_rate(rate: Any, rng: Any) -> float:
     return float(rate)
 
 
-def seeds(rng: Any, sizes: Sizes, offset: Any) -> dict[str, Operand]:
+def seeds(rng: Any, sizes: Sizes, offset: Any, part: Part) -> dict[str, Operand]:
     try:
         words = jax.random.bits(rng, (2, 2), jnp.uint32)
     except (TypeError, ValueError) as error:
@@ -35,11 +35,11 @@ def seeds(rng: Any, sizes: Sizes, offset: Any) -> dict[str, Operand]:
             f"dropout_rng must be one random key, such as jax.random.key(0), got {given}"
         ) from error
 
-    def draw(words: jax.Array, offset: Any) -> tuple[jax.Array, jax.Array]:
-        batch, head, q, kv = indices_of(sizes, offset)
+    def draw(words: jax.Array, offset: Any, number: Any) -> tuple[jax.Array, jax.Array]:
+        batch, head, q, kv = indices_of(sizes, offset, number)
         return _drawn(words[0], batch, head, q), _drawn(words[1], kv)
 
-    of_queries, of_keys = on_auto_axes(draw, words, offset)
+    of_queries, of_keys = on_auto_axes(draw, words, offset, part.number)
     return {"query_seeds": by_head(of_queries, sizes), "key_seeds": by_head(of_keys, sizes)}
 
 

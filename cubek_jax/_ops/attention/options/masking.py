@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from cubek_jax import masks
 from cubek_jax._expr.masks import resolve
@@ -15,6 +16,7 @@ from cubek_jax._expr.program import Program
 from cubek_jax._ops.attention.arguments import (
     FUNCTION,
     Operand,
+    Part,
     Sizes,
     as_int32,
     integers,
@@ -28,6 +30,7 @@ from cubek_jax._runtime.frontend.masks import as_keep
 
 def parse(
     sizes: Sizes,
+    part: Part,
     *,
     mask: Any,
     is_causal: bool,
@@ -48,22 +51,25 @@ def parse(
         window, mask = _merged_into_window(window, mask)
     if isinstance(mask, masks.Mask):
         offset = operands["offset"].value if "offset" in operands else None
-        resolved = resolve(mask, sizes["t"], sizes["s"], row_offset=offset)
+        if part.number is not None:
+            offset = part.number * sizes["t"] + (0 if offset is None else offset)
+        resolved = resolve(mask, sizes["t"], sizes["s"] * part.devices, row_offset=offset)
         if isinstance(resolved, Program):
             program = resolved
         else:
             operands["keep"] = squeezed(resolved, "bts"[-resolved.ndim :])
             keep = None if keep is None else keep & resolved[None, None]
     elif mask is not None:
-        operands["keep"] = per_logit("mask", as_keep(FUNCTION, "mask", mask, ValueError), sizes)
+        mask = as_keep(FUNCTION, "mask", mask, ValueError)
+        operands["keep"] = per_logit("mask", mask, sizes, part)
     if keep is not None:
-        operands["keep"] = per_logit("mask", keep, sizes)
+        operands["keep"] = per_logit("mask", keep, sizes, part)
     if query_seq_lengths is not None:
         operands["query_lengths"] = _lengths("query_seq_lengths", query_seq_lengths, sizes)
     if key_value_seq_lengths is not None:
         operands["key_lengths"] = _lengths("key_value_seq_lengths", key_value_seq_lengths, sizes)
     if segment_ids is not None:
-        operands.update(_segments(segment_ids, sizes))
+        operands.update(_segments(segment_ids, sizes, part))
     unknown = (x for x in Window._fields if x in operands and getattr(window, x) is None)
     return window._replace(**dict.fromkeys(unknown, MAX_WINDOW)), program, operands
 
@@ -119,12 +125,12 @@ def _lengths(name: str, lengths: Any, sizes: Sizes) -> Operand:
     return Operand(lengths.reshape(batch), "b")
 
 
-def _segments(ids: Any, sizes: Sizes) -> Iterator[tuple[str, Operand]]:
+def _segments(ids: Any, sizes: Sizes, part: Part) -> Iterator[tuple[str, Operand]]:
     pair = ids if isinstance(ids, tuple) and len(ids) == 2 else (ids, ids)
     # Lists are refused, since two nested rows would pass for a pair.
     arrays = [integers("segment_ids", as_array(FUNCTION, "segment_ids", x)) for x in pair]
     if any(x.dtype.itemsize > 4 for x in arrays):
-        arrays = on_auto_axes(_numbered, *arrays)
+        arrays = on_auto_axes(functools.partial(_numbered, part.axes), *arrays)
     for name, side, x in zip(("query", "key"), "ts", arrays, strict=True):
         shape = sizes["b"], sizes[side]
         if x.shape not in (shape, (1, shape[1]), shape[1:]):
@@ -135,9 +141,10 @@ def _segments(ids: Any, sizes: Sizes) -> Iterator[tuple[str, Operand]]:
         yield f"{name}_segments", squeezed(x.astype(jnp.int32), f"b{side}"[-x.ndim :], keeping=side)
 
 
-def _numbered(*ids: jax.Array) -> list[jax.Array]:
+def _numbered(mesh_axes: tuple[Any, ...], *ids: jax.Array) -> list[jax.Array]:
     """Replaces 64-bit ids by their ranks, since the kernels compare only 32 bits."""
     wide = [x.astype(jnp.int64) for x in ids]
-    every = jnp.sort(jnp.concatenate([x.ravel() for x in wide]))
+    every = jnp.concatenate([x.ravel() for x in wide])
+    every = jnp.sort(lax.all_gather(every, mesh_axes, tiled=True) if mesh_axes else every)
     ranks = jnp.cumsum(every != jnp.roll(every, 1), dtype=jnp.int32)
     return [ranks[jnp.searchsorted(every, x)] for x in wide]

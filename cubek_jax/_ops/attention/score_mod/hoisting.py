@@ -22,7 +22,7 @@ from cubek_jax._expr.derivatives import with_derivatives
 from cubek_jax._expr.program import Step, Steps
 from cubek_jax._expr.tables import TableRecorder
 from cubek_jax._expr.xla import evaluator
-from cubek_jax._ops.attention.arguments import Operand, Sizes, by_head, indices_of
+from cubek_jax._ops.attention.arguments import Operand, Part, Sizes, by_head, indices_of
 from cubek_jax._ops.attention.problem import DIAGONALS, TERM
 from cubek_jax._ops.attention.score_mod.program import TABLES, ScoreProgram, table_for
 from cubek_jax._runtime.frontend.arguments import on_auto_axes
@@ -49,7 +49,7 @@ class _Dependence(NamedTuple):
 
 
 def parse(
-    score_mod: Any, sizes: Sizes, offset: Any, dtype: Any
+    score_mod: Any, sizes: Sizes, offset: Any, dtype: Any, part: Part
 ) -> tuple[ScoreProgram, dict[str, Operand]]:
     """Returns the program that runs on each score of this dtype, and the arrays that it reads."""
     whole = TableRecorder()
@@ -59,7 +59,8 @@ def parse(
     split.finish(logit)
     label = f"score_mod {getattr(score_mod, '__name__', type(score_mod).__name__)}"
     program = _program(tuple(split.rest.steps), label)
-    arrays = on_auto_axes(functools.partial(split.arrays, sizes), whole.closed_over, offset)
+    computed = functools.partial(split.arrays, sizes, part.devices)
+    arrays = on_auto_axes(computed, whole.closed_over, offset, part.number)
     operands = {name: Operand(arrays[name], TABLES[name]) for name in split.tables}
     for name, number in split.terms.items():
         side = split.dependences[number].side
@@ -180,17 +181,21 @@ class _Split:
             self.rest.steps[number] = replace(self.rest.steps[number], shape=(size,))
 
     def arrays(
-        self, sizes: Sizes, closed_over: dict[int, Any], offset: Any
+        self, sizes: Sizes, parts: int, closed_over: dict[int, Any], offset: Any, part: Any
     ) -> dict[str, jax.Array]:
-        """Computes the terms, as `[batch, heads, queries, keys or diagonals]`, and the tables."""
-        batch, head, q, kv = indices_of(sizes, offset)
+        """Computes the terms, as `[batch, heads, queries, keys or diagonals]`, and the tables.
+
+        `sizes` are those of one of the sequence's `parts`, but the diagonals are the whole's.
+        """
+        batch, head, q, kv = indices_of(sizes, offset, part)
         given: dict[Any, Any] = {"batch": batch, "head": head}
         given |= {n: lax.expand_dims(x, range(_RANK)) for n, x in closed_over.items()}
         # The first query meets every diagonal, if the keys go on to the left.
-        count = jax.core.max_dim(sizes["t"] + sizes["s"] - 1, 0)
-        diagonals = lax.broadcasted_iota(jnp.int32, (1, 1, 1, count), 3) + 1 - sizes["t"]
+        first, queries = indices_of(sizes, offset, None)[2][:, :, :1], sizes["t"] * parts
+        count = jax.core.max_dim(queries + sizes["s"] * parts - 1, 0)
+        diagonals = lax.broadcasted_iota(jnp.int32, (1, 1, 1, count), 3) + 1 - queries
         along_sides = evaluator(self.steps, given | {"q": q, "kv": kv}, _RANK)
-        along_diagonals = evaluator(self.steps, given | {"q": q[:, :, :1], "kv": diagonals}, _RANK)
+        along_diagonals = evaluator(self.steps, given | {"q": first, "kv": diagonals}, _RANK)
 
         def stored(number: int, dtype: Any) -> jax.Array:
             is_diagonal = self.dependences[number].side == DIAGONALS

@@ -1,0 +1,1 @@
+"""This package does context parallelism: attention on a sequence that several devices share."""
