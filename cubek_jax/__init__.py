@@ -37,6 +37,7 @@ from cubek_jax._ops.gated_linear.api import gated_linear
 from cubek_jax._ops.matmul.api import dot_general, linear, matmul
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint, MatmulHints
 from cubek_jax._ops.matmul.einsum import einsum
+from cubek_jax._ops.mixture_of_experts.api import mixture_of_experts
 from cubek_jax._ops.norm.api import layer_norm, rms_norm
 from cubek_jax._ops.ragged_dot.api import ragged_dot
 from cubek_jax._ops.reduce.api import (
@@ -119,6 +120,7 @@ __all__ = [
     "max_abs",
     "mean",
     "min",
+    "mixture_of_experts",
     "prod",
     "ragged_dot",
     "reduce_strategies",

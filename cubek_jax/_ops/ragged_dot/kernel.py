@@ -30,24 +30,34 @@ def run(plan: Plan, *operands: jax.Array) -> jax.Array:
 def _one(plan: Plan, *operands: jax.Array) -> jax.Array:
     problem = plan.problem
     geometry = selector.geometry_of(problem, plan.device, plan.blueprint)
-    a, b = (_laid_out(problem, geometry, x, operands) for x in (geometry.lhs, geometry.rhs))
-    assemble = _for_sums if problem.sums_rows else _for_rows
-    (out,) = parts.gemm(geometry, plan.name, *assemble(geometry, a, b, operands[2:]))
+    a, b = (laid_out(problem, geometry, x, operands) for x in (geometry.lhs, geometry.rhs))
+    (out,) = parts.gemm(geometry, plan.name, *assemble(geometry, [a, b], operands[2:]))
+    return as_result(problem, geometry, out)
+
+
+def assemble(geometry: Geometry, factors: Any, bounds: Any) -> tuple[Any, ...]:
+    """Builds the main loop, epilogue and scheduler. `bounds` has the groups' starts and stops."""
+    return (_for_sums if geometry.variant.summed_groups else _for_rows)(geometry, factors, bounds)
+
+
+def as_result(problem: RaggedProblem, geometry: Geometry, out: jax.Array) -> jax.Array:
     view = (GROUPS,) * problem.sums_rows + geometry.out.view
     out = out[tuple(map(slice, problem.shape_of(view)))]
     return from_view(out, view, problem.axes[2], problem.sizes)
 
 
-def _for_rows(geometry: Geometry, a: Any, b: Any, bounds: Any) -> tuple[Any, ...]:
+def _for_rows(geometry: Geometry, factors: Any, bounds: Any) -> tuple[Any, ...]:
     """Builds the parts of a kernel that visits a tile of rows once for each group in it."""
     rows, height = geometry.variant.rows, geometry.tiling.block.m
     # The rows before and after the groups count as two more groups.
     most_visits = min(ceil_div(rows, height) + geometry.variant.row_groups + 1, rows)
     table = _visits(bounds[0], bounds[1], rows, height, most_visits)
-    fields, mainloop = parts.scheduler_fields(geometry), parts.mainloop(geometry, a, b)
+    fields, mainloop = parts.scheduler_fields(geometry), parts.mainloop(geometry, *factors)
     fields["grid"] = most_visits, fields["grid"][1]
     scheduler = VisitScheduler(**fields, visits=table, groups=GROUPS)
-    return replace(mainloop, b=_stacked(mainloop.b, b)), parts.epilogue(geometry), scheduler
+    weights = zip(("b", "second"), factors[1:], strict=False)
+    stacks = {name: _stacked(getattr(mainloop, name), x) for name, x in weights}
+    return replace(mainloop, **stacks), parts.epilogue(geometry), scheduler
 
 
 def _visits(starts: jax.Array, stops: jax.Array, rows: int, height: int, count: int) -> jax.Array:
@@ -72,14 +82,14 @@ def _visits(starts: jax.Array, stops: jax.Array, rows: int, height: int, count: 
     return jnp.stack([tiles + numbers, jnp.where(has_group, spans - 1, -1), start, stop])
 
 
-def _for_sums(geometry: Geometry, a: Any, b: Any, bounds: Any) -> tuple[Any, ...]:
+def _for_sums(geometry: Geometry, factors: Any, bounds: Any) -> tuple[Any, ...]:
     """Builds the parts of a kernel that sums over each group's rows, as rhs's gradient does."""
     fields, epilogue = parts.scheduler_fields(geometry), parts.epilogue(geometry)
     groups, step_k, out = geometry.variant.summed_groups, geometry.backend.step_k, epilogue.out
     fields["stack"] += ((GROUPS, groups),)
     scheduler = GroupSumScheduler(**fields, bounds=jnp.stack(bounds), groups=GROUPS, step_k=step_k)
     out = _stacked(out, out.gmem.update(shape=(groups, *out.gmem.shape)))
-    return parts.mainloop(geometry, a, b), replace(epilogue, out=out), scheduler
+    return parts.mainloop(geometry, *factors), replace(epilogue, out=out), scheduler
 
 
 def _stacked(operand: TiledMatrices, gmem: Any) -> TiledMatrices:
@@ -87,7 +97,7 @@ def _stacked(operand: TiledMatrices, gmem: Any) -> TiledMatrices:
     return replace(operand, gmem=gmem, matrices=matrices)
 
 
-def _laid_out(
+def laid_out(
     problem: RaggedProblem, geometry: Geometry, array: Matrices, operands: Any
 ) -> jax.Array:
     number = geometry.number_of(array)

@@ -16,7 +16,7 @@ from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 
 
-def _transposed(primitive: Primitive, at: int, a: Any, b: Any, *bounds: Any, **params: Any) -> Any:
+def transposed(primitive: Primitive, at: int, a: Any, b: Any, *bounds: Any, **params: Any) -> Any:
     """Binds the transpose, and swaps A and B if needed, since only B may have the groups' axis."""
     lhs, rhs, *others, out = params["signature"].arrays
     if GROUPS in lhs:
@@ -40,5 +40,5 @@ ragged_dot_p = define(
         saves_memory=lambda problem: True,  # XLA makes a masked copy of the rows for every group.
     ),
     jvp=bilinear_jvp,
-    transpose=by_swapping(_transposed),
+    transpose=by_swapping(transposed),
 )

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cubek_jax._core import FLOATS, Problem, round_up, why_unsupported
 from cubek_jax._ops.matmul.problem import MatmulProblem
 
-ROWS, GROUPS, OWN = "m", "g", "mgkn"
+ROWS, GROUPS = "m", "g"
 _GRANULE = 16
 
 
@@ -23,6 +23,8 @@ class RaggedProblem(Problem):
 
     precision: Any
 
+    own: ClassVar[str] = "mgkn"  # Any other letter is from `vmap`.
+
     def __str__(self) -> str:
         a, b, *_ = self.operands
         return f"{a}, {b} -> {self.result} ({self.signature})"
@@ -33,13 +35,13 @@ class RaggedProblem(Problem):
 
     @cached_property
     def mapped(self) -> str:
-        return "".join(c for c in self.sizes if c not in OWN)
+        return "".join(c for c in self.sizes if c not in self.own)
 
     @cached_property
     def axes(self) -> list[str]:
         """Lists the axes of A, B and the result, without those that `vmap` added."""
         arrays = *self.signature.inputs[:2], self.signature.output
-        return ["".join(c for c in axes if c in OWN) for axes in arrays]
+        return ["".join(c for c in axes if c in self.own) for axes in arrays]
 
     @property
     def written_dtype(self) -> str:

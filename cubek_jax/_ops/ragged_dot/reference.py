@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,24 +20,25 @@ def reference(problem: RaggedProblem, *operands: jax.Array) -> jax.Array:
 
 
 def for_each_example(
-    problem: RaggedProblem, function: Callable[..., jax.Array], operands: Sequence[jax.Array]
-) -> jax.Array:
+    problem: RaggedProblem, function: Callable[..., Any], operands: Sequence[jax.Array]
+) -> Any:
     """Runs `function` on arrays that have none of the letters that `vmap` added."""
     mapped, inputs = problem.mapped, problem.signature.inputs
     if not mapped:
         return function(*operands)
 
-    def example(number: jax.Array) -> jax.Array:
+    def example(number: jax.Array) -> Any:
         at = dict(zip(mapped, jnp.unravel_index(number, shape), strict=True))
         pairs = zip(operands, inputs, strict=True)
         return function(*(x[tuple(at.get(c, slice(None)) for c in axes)] for x, axes in pairs))
 
-    shape = problem.shape_of(mapped)
-    results = lax.map(example, jnp.arange(problem.shape_of((mapped,))[0]))
-    results = results.reshape(*shape, *results.shape[1:])
-    return summed_to(results, mapped + problem.axes[2], problem.signature.output).astype(
-        problem.out_dtype
-    )
+    def joined(results: jax.Array) -> jax.Array:
+        axes = mapped + "".join(c for c in output if c not in mapped)
+        results = results.reshape(*shape, *results.shape[1:])
+        return summed_to(results, axes, output).astype(problem.out_dtype)
+
+    shape, output = problem.shape_of(mapped), problem.signature.output
+    return jax.tree.map(joined, lax.map(example, jnp.arange(problem.shape_of((mapped,))[0])))
 
 
 def _one(

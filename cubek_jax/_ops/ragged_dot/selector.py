@@ -11,13 +11,18 @@ from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS, RaggedProblem
 
 
 def geometry_of(problem: RaggedProblem, device: Device, blueprint: MatmulBlueprint) -> Geometry:
-    return Geometry(problem.matmul, device, blueprint, _variant(problem))
+    return Geometry(problem.matmul, device, blueprint, variant_of(problem))
 
 
 def infer(problem: RaggedProblem, device: Device, hints: MatmulHints) -> MatmulBlueprint:
+    return infer_as(variant_of(problem), problem, device, hints)
+
+
+def infer_as(
+    variant: Variant, problem: RaggedProblem, device: Device, hints: MatmulHints
+) -> MatmulBlueprint:
     transposes = problem.sums_rows and problem.matmul.numerics.operands[0] == "float32"
     transposes &= tensor_cores(device, hints.tile_matmul) is TileMatmulKind.WGMMA
-    variant = _variant(problem)
     return infer_variant(Search(problem.matmul, device, hints, variant, transposes))
 
 
@@ -30,7 +35,7 @@ def estimate(problem: RaggedProblem, device: Device, blueprint: MatmulBlueprint)
     return geometry_of(problem, device, blueprint).estimate() * examples
 
 
-def _variant(problem: RaggedProblem) -> Variant:
+def variant_of(problem: RaggedProblem) -> Variant:
     groups, rows = problem.sizes[GROUPS], problem.sizes[ROWS]
     if problem.sums_rows:
         return Variant(name="ragged_dot", rows=rows, summed_groups=groups, validate=_validate_sums)

@@ -1,0 +1,85 @@
+"""Computes the layer for the tokens and the experts that one device holds."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._core import BlueprintStrategy, Signature
+from cubek_jax._ops.mixture_of_experts.picking import picked
+from cubek_jax._ops.mixture_of_experts.routed.primitive import routed_gate_p, routed_matmul_p
+from cubek_jax._runtime.define import bind
+from cubek_jax._runtime.placement import Placement
+
+_ROUTES = "g", "g", "m", "tj"
+_GATE = Signature(("tk", "gkn", *_ROUTES, "gkn", "m"), "mn")
+_DOWN = Signature(("mk", "gkn", *_ROUTES), "tn")
+
+
+class Sorted(NamedTuple):
+    """Lists the tokens' choices by expert. Those of no expert come last."""
+
+    choices: jax.Array  # This has the choice at each place, numbered as `token * k + j`.
+    places: jax.Array  # [tokens, k]: this has each choice's place.
+    bounds: jax.Array  # This has each expert's first place, and then the end of the last one's.
+
+    @classmethod
+    def of(cls, experts: jax.Array, count: int) -> Self:
+        keys = jnp.where(experts < 0, count, jnp.minimum(experts, count)).ravel()
+        numbers = lax.iota(jnp.int32, keys.size)
+        keys, choices = lax.sort_key_val(keys, numbers, is_stable=True)
+        places = jnp.zeros_like(choices).at[choices].set(numbers, unique_indices=True)
+        bounds = jnp.searchsorted(keys, lax.iota(jnp.int32, count + 1), method="compare_all")
+        return cls(choices, places.reshape(experts.shape), bounds.astype(jnp.int32))
+
+    def at(self, places: jax.Array, stop: jax.Array) -> jax.Array:
+        """Returns the choices at `places`, and -1 from `stop` on."""
+        return jnp.where(places < stop, jnp.take(self.choices, places, mode="clip"), -1)
+
+
+def weights_of(weights: jax.Array, choices: jax.Array, rows: jax.Array) -> jax.Array:
+    """Returns the weights of `choices` as a column. `rows` says where each choice is in those."""
+    return picked(weights.reshape(-1, 1), choices[:, None], rows.reshape(-1, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """Holds a call's options. They include its placement, as derivatives are traced later."""
+
+    activation: str | None
+    precision: Any
+    strategy: BlueprintStrategy
+    placement: Placement
+
+    def whole(self, x: jax.Array, experts: jax.Array, weights: jax.Array, *matrices: Any) -> Any:
+        order = Sorted.of(experts, len(matrices[0]))
+        return self.part(order, 0, experts.size, x, weights, *matrices)
+
+    def part(
+        self,
+        order: Sorted,
+        first: Any,
+        count: int,
+        x: jax.Array,
+        weights: jax.Array,
+        *matrices: Any,
+    ) -> jax.Array:
+        """Sums the terms of the `count` choices from the place `first` on, which are the rows.
+
+        The router's weights scale the hidden values. So the backward pass needs no expert's result,
+        and its matmuls can gather the cotangent as it is.
+        """
+        (gate, up, down), stop = matrices, order.bounds[-1]
+        choices = order.at(first + lax.iota(jnp.int32, count), stop)
+        is_here = (order.places >= first) & (order.places < jnp.minimum(first + count, stop))
+        rows = jnp.where(is_here, order.places - first, -1)
+        bounds = jnp.clip(order.bounds - first, 0, count)
+        routes = bounds[:-1], bounds[1:], choices // weights.shape[1], rows
+        scales = weights_of(weights, choices, rows)[:, 0]
+        params = dict(precision=self.precision, strategy=self.strategy, placement=self.placement)
+        params["out_dtype"] = x.dtype.name
+        gating = dict(signature=_GATE, activation=self.activation)
+        (hidden,) = bind(routed_gate_p, x, gate, *routes, up, scales, **gating, **params)
+        return bind(routed_matmul_p, hidden, down, *routes, signature=_DOWN, **params)

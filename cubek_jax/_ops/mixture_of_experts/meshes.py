@@ -1,0 +1,206 @@
+"""Finds how a mesh splits the layer, and runs `on_device` on each of its devices."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import custom_partitioning as custom
+
+from cubek_jax._compat.lowering import device_count, devices_of, is_export
+from cubek_jax._compat.sharding import spec_on, without_varying_axes
+from cubek_jax._core import Signature, letters
+from cubek_jax._kernels.common import fences
+from cubek_jax._ops.mixture_of_experts.exchange import on_device
+from cubek_jax._ops.mixture_of_experts.layer import Layer
+from cubek_jax._ops.mixture_of_experts.recomputed import Function, recomputed, run_pruned
+from cubek_jax._runtime.compiler import one_architecture
+from cubek_jax._runtime.execution.executors import Auto, Executor, emit
+from cubek_jax._runtime.frontend.arguments import on_auto_axes
+from cubek_jax._runtime.placement import MeshAxes, Placement, Split, constraints
+from cubek_jax._runtime.sharding import partitioning
+from cubek_jax._runtime.target import cuda_target
+
+_EXPERTS, _HIDDEN = "e", "h"
+_WHOLE = "ioj"  # Each device needs all of the input's and the result's features, and all choices.
+
+
+def over_mesh(layer: Layer, named: MeshAxes, *arrays: jax.Array) -> jax.Array:
+    """Runs the layer. `named` are the axes of an enclosing `shard_map` that split the experts."""
+    tokens = letters(arrays[0].ndim - 1, avoid=_EXPERTS + _HIDDEN + _WHOLE)
+    inputs = tokens + "i", tokens + "j", tokens + "j", "eih", "eih", "eho"
+    signature = Signature(inputs, tokens + "o")
+    meshes = [*(jax.typeof(x).sharding.mesh for x in arrays), jax.sharding.get_abstract_mesh()]
+    mesh = max(meshes, key=lambda mesh: len(mesh.axis_names))
+    specs = [jax.typeof(x).sharding.spec.partitions for x in arrays]
+    split = _choose_split(signature, specs)
+    result_spec = jax.P(*map(split.get, signature.output))
+    if not (named or mesh.manual_axes) and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+
+        def function(shard: tuple[Split, Placement], *arrays: jax.Array) -> list[jax.Array]:
+            own = replace(layer, placement=shard[1])
+            return [on_device(own, shard[0].get(_EXPERTS, ()), _axes(shard[0], tokens), *arrays)]
+
+        run = functools.partial(recomputed, _AutoShards(layer.placement), function, signature)
+        return on_auto_axes(lambda *arrays: run(*arrays)[0], *arrays, spec=result_spec)
+    # Without `check_vma` nothing varies, and each device's tokens are taken to be its own.
+    of_rows, of_matrices = (_varying(each) for each in (arrays[:3], arrays[3:]))
+    shared = tuple(axis for axis in named if axis in of_matrices - of_rows)
+    of_experts = *named, *split.get(_EXPERTS, ())
+    of_tokens = *(axis for axis in named if axis not in shared), *_axes(split, tokens)
+    summed = tuple(x for x in (*of_experts, *split.get(_HIDDEN, ())) if x not in of_tokens)
+
+    def per_device(*arrays: jax.Array) -> jax.Array:
+        return lax.psum(on_device(layer, of_experts, of_tokens, *arrays), summed)
+
+    if not mesh.explicit_axes:
+        return per_device(*arrays)
+    return _over_explicit_axes(per_device, mesh, signature, split, arrays)
+
+
+def _varying(arrays: Sequence[jax.Array]) -> set[Any]:
+    return {axis for x in arrays for axis in jax.typeof(x).mat.varying}
+
+
+def _axes(split: Split, letters: Any) -> MeshAxes:
+    return tuple(axis for c in letters for axis in split.get(c, ()))
+
+
+def _choose_split(signature: Signature, specs: Sequence[Any]) -> dict[str, MeshAxes]:
+    """Keeps the tokens' and the experts' splits, which may share mesh axes, and then the hidden.
+
+    Any other split of the matrices, as FSDP makes, is gathered.
+    """
+    given = [x for pair in zip(signature.inputs, specs, strict=True) for x in constraints(*pair)]
+    split: dict[str, MeshAxes] = {}
+    for letter, axes in sorted(given, key=lambda x: x[0] == _HIDDEN):
+        rivals = (c for c in split if _HIDDEN in (c, letter) or _EXPERTS not in (c, letter))
+        if letter not in _WHOLE and not set(axes) & set(_axes(split, rivals)):
+            split.setdefault(letter, axes)
+    return split
+
+
+def _over_explicit_axes(
+    per_device: Any, mesh: Any, signature: Signature, split: Split, arrays: Sequence[jax.Array]
+) -> jax.Array:
+    # A matrix that FSDP splits is gathered inside, so that its gradient is reduce-scattered.
+    of_data = set(_axes(split, signature.output)) - set(split.get(_EXPERTS, ()))
+    gathered = [
+        {
+            c: own
+            for c, own in constraints(axes, jax.typeof(x).sharding.spec.partitions)
+            if _EXPERTS in axes and c not in split and set(own) <= of_data
+        }
+        for x, axes in zip(arrays, signature.inputs, strict=True)
+    ]
+    pairs = list(zip(signature.inputs, gathered, strict=True))
+    specs = tuple(jax.P(*map({**split, **own}.get, axes)) for axes, own in pairs)
+
+    def whole(x: jax.Array, axes: str, own: Split) -> jax.Array:
+        for letter, mesh_axes in own.items():
+            x = lax.all_gather(x, mesh_axes, axis=axes.index(letter), tiled=True)
+        return x
+
+    return jax.shard_map(
+        lambda *xs: per_device(*(whole(x, *pair) for x, pair in zip(xs, pairs, strict=True))),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=jax.P(*map(split.get, signature.output)),
+        axis_names=set(mesh.explicit_axes) | (set() if mesh.manual_axes else set(mesh.auto_axes)),
+    )(*jax.sharding.reshard(tuple(arrays), tuple(jax.NamedSharding(mesh, x) for x in specs)))
+
+
+class _AutoOnKnownGpu(Auto):
+    """A shard's module names no GPU, so its calls are planned for that of the whole program."""
+
+    target = Executor.target
+
+
+@dataclass(frozen=True)
+class _AutoShards:
+    """Sums over the shards that XLA chooses. The function is told the split and the placement."""
+
+    placement: Placement
+
+    def whole(self, function: Function, *arrays: jax.Array) -> list[jax.Array]:
+        return function(({}, self.placement), *arrays)
+
+    def lower(self, ctx: Any, values: Any, function: Function, signature: Signature) -> Any:
+        ctx = without_varying_axes(ctx)
+        if (device_count(ctx) or 1) == 1 or is_export(ctx):
+            return emit(
+                ctx, values, functools.partial(run_pruned, functools.partial(self.whole, function))
+            )
+        devices, placement = devices_of(ctx), self._for_shards(ctx)
+        mesh = _prime_mesh(devices, ctx.avals_out[0].sharding.mesh.axis_sizes)
+        arrays = zip(signature.inputs, ctx.avals_in, strict=True)
+        sizes = {c: n for axes, x in arrays for c, n in zip(axes, x.shape, strict=True)}
+
+        def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
+            specs = [spec_on(mesh, x.sharding, x.ndim) for x in operands]
+            split = _even(_choose_split(signature, specs), sizes, mesh.shape)
+            ins, outs = (
+                [jax.NamedSharding(mesh, jax.P(*map(split.get, axes))) for axes in each]
+                for each in (signature.inputs, signature.outputs)
+            )
+            per_shard = functools.partial(_per_shard, function, signature, split, placement)
+            return mesh, per_shard, outs, tuple(ins)
+
+        def zeros(*_: jax.Array) -> list[jax.Array]:
+            return [jax.numpy.zeros(x.shape, x.dtype) for x in ctx.avals_out]
+
+        whole, rule = custom.custom_partitioning(zeros), _rule_of(signature, _WHOLE)
+        whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+        return emit(ctx, values, fences.fenced(whole, shards=len(devices)))
+
+    def _for_shards(self, ctx: Any) -> Placement:
+        executor, target = self.placement.executor, cuda_target(ctx)
+        if executor.runs_on_host:
+            return replace(self.placement, executor=executor.for_shards(ctx.module_context))
+        if not target or executor.why_no_kernel or (target.obstacle and executor.falls_back):
+            return self.placement
+        one_architecture.guard_shards(ctx.module_context.module, target.device)
+        executor = _AutoOnKnownGpu() if executor.falls_back else executor
+        return replace(self.placement, executor=executor, device=target.device)
+
+
+def _prime_mesh(devices: Sequence[Any], axis_sizes: Sequence[int]) -> jax.sharding.Mesh:
+    primes = [p for size in axis_sizes or [len(devices)] for p in partitioning._prime_factors(size)]
+    return jax.sharding.Mesh(np.reshape(devices, primes), [f"_{n}" for n in range(len(primes))])
+
+
+def _rule_of(signature: Signature, whole: str) -> Any:
+    names = {c: f"i{n}" for n, c in enumerate(dict.fromkeys("".join(signature.arrays)))}
+    operands, results = (
+        tuple(custom.ArrayMapping(*map(names.__getitem__, axes)) for axes in arrays)
+        for arrays in (signature.inputs, signature.outputs)
+    )
+    kept = tuple(name for letter, name in names.items() if letter in whole)
+    return custom.SdyShardingRule(operands, results, need_replication_factors=kept)
+
+
+def _even(split: Split, sizes: Mapping[str, int], mesh_sizes: Mapping[Any, int]) -> Split:
+    counts = {c: math.prod(mesh_sizes[axis] for axis in axes) for c, axes in split.items()}
+    return {c: axes for c, axes in split.items() if sizes[c] % counts[c] == 0}
+
+
+def _per_shard(
+    function: Function, signature: Signature, split: Split, placement: Placement, *arrays: Any
+) -> list[jax.Array]:
+    # XLA asks while the user's mesh is set, whose Explicit axes a shard must not see.
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        own = functools.partial(function, (split, placement))
+        parts, every = run_pruned(own, *fences.promise_aligned(arrays)), _axes(split, split)
+        totals = [
+            lax.psum(x, tuple(dict.fromkeys(a for a in every if a not in _axes(split, axes))))
+            for x, axes in zip(parts, signature.outputs, strict=True)
+        ]
+        return fences.promise_aligned(totals)

@@ -1,0 +1,54 @@
+"""This module adds the gathering of tokens, and the gate, to the grouped matmul's kernel."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cubek_jax._core import round_up
+from cubek_jax._kernels.common.views import pad_to
+from cubek_jax._kernels.gemm.mainloop import M
+from cubek_jax._kernels.gemm.subtiles import Broadcast
+from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
+from cubek_jax._ops.matmul.tiled import parts
+from cubek_jax._ops.matmul.tiled.geometry import Geometry
+from cubek_jax._ops.mixture_of_experts.picking import sum_of_rows
+from cubek_jax._ops.mixture_of_experts.routed import selector
+from cubek_jax._ops.mixture_of_experts.routed.problem import RoutedProblem
+from cubek_jax._ops.mixture_of_experts.routed.reference import gate_of
+from cubek_jax._ops.ragged_dot import kernel as grouped
+from cubek_jax._ops.ragged_dot.reference import for_each_example
+from cubek_jax._runtime.target import KernelPlan
+
+type Plan = KernelPlan[RoutedProblem, MatmulBlueprint]
+
+
+def run(plan: Plan, *operands: jax.Array) -> Any:
+    return for_each_example(plan.problem, functools.partial(_one, plan), operands)
+
+
+def _one(plan: Plan, *operands: jax.Array) -> Any:
+    problem, (a, b, starts, stops, tokens, rows, *of_gate) = plan.problem, operands
+    geometry, given = selector.geometry_of(problem, plan.device, plan.blueprint), [a, b]
+    if (at := problem.gathered) is not None:
+        given[at] = jnp.take(given[at], tokens, axis=0, mode="clip")
+    factors = [grouped.laid_out(problem, geometry, x, given) for x in geometry.arrays[:2]]
+    if problem.is_gated:
+        factors.append(grouped.laid_out(problem, geometry, geometry.rhs, [a, of_gate[0]]))
+    mainloop, epilogue, scheduler = grouped.assemble(geometry, factors, (starts, stops))
+    if problem.is_gated:
+        scales = [_along_rows(geometry, of_gate[1])]
+        epilogue = replace(epilogue, epilogue=gate_of(problem), operands=scales, dtype="float32")
+    outs = parts.gemm(geometry, plan.name, mainloop, epilogue, scheduler)
+    outs = [grouped.as_result(problem, geometry, x) for x in outs]
+    if problem.is_gated:
+        return outs
+    return sum_of_rows(outs[0], rows) if at is None else outs[0]
+
+
+def _along_rows(geometry: Geometry, x: jax.Array) -> Broadcast:
+    """Pads a vector to whole subtiles, since it is read with no bounds check."""
+    padded = pad_to(x, (round_up(len(x), geometry.backend.subtile[M]),))
+    return Broadcast(gmem=padded, view=(geometry.out.rows,), side=M)

@@ -1,0 +1,102 @@
+"""This module computes the routed matmuls in plain JAX, a tile of one expert's rows at a time.
+
+Off a TPU, `lax.ragged_dot` multiplies every row by every expert's matrix.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._core import ceil_div, round_up
+from cubek_jax._ops.gated_linear.reference import Gate
+from cubek_jax._ops.mixture_of_experts.picking import sum_of_rows
+from cubek_jax._ops.mixture_of_experts.routed.problem import RoutedProblem
+from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS
+from cubek_jax._ops.ragged_dot.reference import for_each_example
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype
+
+_TALLEST_TILE = 512
+
+
+@dataclass(frozen=True)
+class ScaledGate(Gate):
+    """Multiplies the gate's result by its one operand, which is the router's weight."""
+
+    def _results(self, activated: jax.Array, gate: jax.Array, *others: Any) -> list[jax.Array]:
+        up, scale = others
+        out, *products = super()._results(activated, gate, up)
+        return [out * scale, *products]
+
+
+def gate_of(problem: Any) -> ScaledGate:
+    return ScaledGate(problem.activation, saves=len(problem.results) > 1)
+
+
+def reference(problem: RoutedProblem, *operands: jax.Array) -> Any:
+    return for_each_example(problem, functools.partial(_one, problem), operands)
+
+
+def _one(problem: RoutedProblem, *operands: jax.Array) -> Any:
+    a, b, starts, stops, tokens, rows, *of_gate = operands
+    count, dtype, wide = problem.sizes[ROWS], problem.written_dtype, accumulator_dtype(a.dtype)
+    height, shape = _tile_height(count, len(starts)), problem.shape_of(problem.axes[2])
+    subscripts = "{},{}->{}".format(*problem.axes).replace(GROUPS, "")
+    dot = functools.partial(
+        jnp.einsum, subscripts, precision=problem.precision, preferred_element_type=wide
+    )
+
+    def over_tiles(group: jax.Array, step: Any, carry: Any) -> Any:
+        """Calls `step(top, is_own, carry)` on tiles that cover the group. The last moves back."""
+
+        def tile(number: jax.Array, carry: Any) -> Any:
+            first = starts[group] + number * height
+            row = (top := jnp.minimum(first, count - height)) + lax.iota(jnp.int32, height)
+            return step(top, ((row >= first) & (row < stops[group]))[:, None], carry)
+
+        tiles = (stops[group] - starts[group] + height - 1) // height
+        return lax.fori_loop(jnp.int32(0), tiles, tile, carry)
+
+    def rows_of(x: jax.Array, top: jax.Array, number: int = -1) -> jax.Array:
+        if number == problem.gathered:
+            return jnp.take(x, rows_of(tokens, top), axis=0, mode="clip")
+        return lax.dynamic_slice_in_dim(x, top, height)
+
+    def add(top: jax.Array, is_own: jax.Array, total: jax.Array) -> jax.Array:
+        own = (jnp.where(is_own, rows_of(x, top, at), 0) for at, x in enumerate((a, b)))
+        return total + dot(*own)
+
+    def store(group: jax.Array, top: jax.Array, is_own: jax.Array, outs: Any) -> list[jax.Array]:
+        tiles = [dot(rows_of(a, top, 0), x[group]) for x in (b, *of_gate[:1])]
+        if problem.is_gated:
+            tiles = gate_of(problem).plain(*tiles, rows_of(of_gate[1], top)[:, None])
+        return [
+            lax.dynamic_update_slice_in_dim(
+                out, jnp.where(is_own, x.astype(dtype), rows_of(out, top)), top, 0
+            )
+            for x, out in zip(tiles, outs, strict=True)
+        ]
+
+    groups = lax.iota(jnp.int32, len(starts))
+    if problem.sums_rows:
+        return lax.map(
+            lambda g: over_tiles(g, add, jnp.zeros(shape[1:], wide)).astype(dtype), groups
+        )
+    outs, _ = lax.scan(
+        lambda outs, group: (over_tiles(group, functools.partial(store, group), outs), None),
+        [jnp.zeros(shape, dtype)] * len(problem.results),
+        groups,
+    )
+    if problem.is_gated:
+        return outs
+    return sum_of_rows(outs[0], rows) if problem.gathered is None else outs[0]
+
+
+def _tile_height(rows: Any, groups: int) -> Any:
+    """Picks a tile that most experts' rows fit in, or a share of them if they are many."""
+    if not isinstance(rows, int):
+        return jax.core.min_dim(rows, _TALLEST_TILE)
+    return min(rows, round_up(ceil_div(5 * rows, 4 * groups), 8), _TALLEST_TILE)

@@ -1,0 +1,124 @@
+"""`mixture_of_experts` over four devices gives one device's values, however uneven the routing."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+import cubek_jax as ck
+from ops.mixture_of_experts.oracle import arrays, formula, random_routing, step
+from support import BF16, F32, assert_close, in_float64
+
+AUTO, EXPLICIT, MANUAL = AxisType.Auto, AxisType.Explicit, AxisType.Manual
+COUNT, TOKENS, AB = 8, (4, 96), ("a", "b")
+
+# Each has the choices of a token, and the specs of the tokens, the gate and the down matrices.
+SPLITS = {
+    "exchanged": (2, P(AB), P(AB), P(AB)),
+    "gathered": (4, P("a", "b"), P(("b", "a")), P(("b", "a"))),
+    "replicated": (2, P(), P(AB), P(AB)),
+    "half replicated": (1, P(None, "b"), P(AB), P(AB)),
+    "fsdp": (1, P("a", "b"), P("b", "a"), P("b", None, "a")),
+    "tensor": (1, P("a"), P("a", None, "b"), P("a", "b")),
+    "data": (2, P(AB), P(), P()),
+}
+
+
+def routings(choices):
+    """A fair one; one expert for all; and one that only the last device's tokens overfill."""
+    fair = random_routing(*TOKENS, choices, count=COUNT)
+    lopsided = np.full_like(fair, -1)
+    lopsided[-1, -90:] = np.where(fair[-1, -90:] < 0, 7, fair[-1, -90:] % 2)
+    return fair, np.full_like(fair, 5), lopsided
+
+
+def mesh_of(*kinds):
+    kinds = [EXPLICIT if x is MANUAL else x for x in kinds]
+    return jax.make_mesh((2, 2), AB, (kinds[0], kinds[-1]), devices=jax.devices("cpu"))
+
+
+def specs_of(name):
+    _, tokens, gate, down = SPLITS[name]
+    return tokens, tokens, tokens, gate, gate, down
+
+
+def layer_for(name, kind, **options):
+    if kind is not MANUAL:
+        return ck.mixture_of_experts
+    specs = specs_of(name)
+    layer = functools.partial(ck.mixture_of_experts, axis_name=specs[-1][0])
+    return jax.shard_map(layer, in_specs=specs, out_specs=specs[0], **options)
+
+
+def assert_right(name, layer, mesh, dtype, roundings, which=slice(None)):
+    ours = jax.jit(lambda x, experts, *others: step(layer, experts)(x, *others))
+    for experts in routings(SPLITS[name][0])[which]:
+        x, *others = arrays(experts, COUNT, dtype=dtype)
+        specs = *specs_of(name), SPLITS[name][1]
+        with jax.set_mesh(mesh):
+            got = jax.block_until_ready(ours(*map(jax.device_put, (x, experts, *others), specs)))
+        assert got[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, specs[0]), x.ndim)
+        want = in_float64(step(formula, experts), x, *others)
+        for pair in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+            assert_close(*pair, roundings)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("name", SPLITS)
+def test_values_and_gradients(name, kind):
+    assert_right(name, layer_for(name, kind), mesh_of(kind), F32, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "check_vma"),
+    [("exchanged", True), ("exchanged", False), ("gathered", True), ("half replicated", True)],
+)
+def test_inside_shard_map(name, check_vma):
+    assert_right(name, layer_for(name, MANUAL, check_vma=check_vma), mesh_of(MANUAL), F32, 4)
+
+
+def test_auto_axes_beside_explicit_ones():
+    assert_right("tensor", ck.mixture_of_experts, mesh_of(EXPLICIT, AUTO), F32, 4)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("name", "kind"), [("exchanged", EXPLICIT), ("exchanged", AUTO), ("gathered", MANUAL)]
+)
+def test_the_kernels(name, kind):
+    def emulated(*given):
+        with ck.implementation("emulate"):
+            return layer_for(name, kind)(*given)
+
+    # Three quarters of the tokens choose nothing, which halves the size that errors are held to.
+    assert_right(name, emulated, mesh_of(kind), BF16, 24, slice(2, None))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT, MANUAL])
+def test_transforms_reach_through_the_rounds(kind):
+    experts = np.stack(routings(2)[:2])
+    given = arrays(experts[0], COUNT, (4, 3, 4), F32)[:-1]
+
+    def derivatives(layer):
+        def loss(x, weights, gate, up, down, experts):
+            def one(x, _):
+                return jnp.tanh(layer(x, experts, weights, gate, up, down)), None
+
+            return jax.lax.scan(jax.checkpoint(one), x, length=2)[0].sum()
+
+        def second(experts, *xs):
+            return jax.jvp(jax.grad(lambda *xs: loss(*xs, experts), (0, 3)), xs, xs)
+
+        return jax.jit(jax.vmap(second, (0, *[None] * 5)))
+
+    tokens, _, *specs = specs_of("exchanged")
+    with jax.set_mesh(mesh_of(kind)):
+        placed = map(jax.device_put, (experts, *given), (P(None, *tokens), tokens, *specs))
+        got = jax.block_until_ready(derivatives(layer_for("exchanged", kind))(*placed))
+    want = in_float64(functools.partial(derivatives(formula), experts), *given)
+    for pair in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        assert_close(*pair, 32)
