@@ -17,6 +17,7 @@ from cubek_jax._ops.reduce.definitions import REDUCTIONS
 _SIZES = {
     **dict.fromkeys(("matmul", "linear", "gated_linear"), "M N K"),
     "ragged_dot": "M N K GROUPS",
+    "mixture_of_experts": "TOKENS FEATURES HIDDEN EXPERTS CHOICES",
     "linear_cross_entropy": "TOKENS FEATURES VOCABULARY",
     "dot_product_attention": "BATCH QUERIES HEADS DIM",
     **dict.fromkeys(("einsum", "dot_general"), "no sizes, only its own arguments"),
@@ -86,6 +87,9 @@ def _arrays_of_sizes(name: str, sizes: tuple[int, ...], keywords: dict[str, Any]
             return [(m, k), (k, n), (k, n)]
         case "ragged_dot", (m, n, k, groups):
             return [(m, k), (groups, k, n), ShapeDtypeStruct((groups,), "int32")]
+        case "mixture_of_experts", (m, k, n, experts, choices):
+            routing = ShapeDtypeStruct((m, choices), "int32"), (m, choices)
+            return [(m, k), *routing, (experts, k, n), (experts, k, n), (experts, n, k)]
         case "linear_cross_entropy", (m, k, vocabulary):
             return [(m, k), (k, vocabulary), ShapeDtypeStruct((m,), "int32")]
         case "dot_product_attention", (examples, queries, heads, dim):

@@ -23,6 +23,7 @@ SIZES = {
     "dot_general": "bf16[4,512,128] bf16[4,256,128] (((2,),(2,)),((0,),(0,)))",
     "einsum": "bmk,bkn->bmn bf16[4,512,128] bf16[4,128,256]",
     "ragged_dot": "1024 256 512 4",
+    "mixture_of_experts": "512 256 128 4 2",
     "dot_product_attention": "2 512 4 64",
 }
 WITHOUT_GRADIENTS = "any", "all", "argmax", "argmin"
