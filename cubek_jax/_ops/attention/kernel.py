@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from cubek_jax._ops.attention.blueprint import AttentionBlueprint
+from cubek_jax._ops.attention import selector
+from cubek_jax._ops.attention.blueprint import AttentionBlueprint, AttentionHints
 from cubek_jax._ops.attention.derivatives import centring
 from cubek_jax._ops.attention.fused import finishing, inputs
 from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._ops.attention.problem import AttentionProblem
+from cubek_jax._runtime.execution.executors import _traced_once as traced_once
 from cubek_jax._runtime.rounding import rounded
 from cubek_jax._runtime.target import KernelPlan
 
@@ -39,6 +42,11 @@ def _in_two_parts(plan: Plan, problem: Any, *operands: jax.Array) -> list[jax.Ar
 
 
 def _run(plan: Plan, problem: AttentionProblem, *operands: jax.Array) -> list[jax.Array]:
+    return traced_once(_launched, dataclasses.replace(plan, problem=problem), *operands)
+
+
+def _launched(plan: Plan, *operands: jax.Array) -> list[jax.Array]:
+    problem = plan.problem
     geometry = Geometry(problem, plan.device, plan.blueprint)
     wholes = dict(zip(problem.roles, operands, strict=True))
     given = wholes | {
@@ -52,7 +60,12 @@ def _run(plan: Plan, problem: AttentionProblem, *operands: jax.Array) -> list[ja
         arrays = inputs.laid_out(geometry, given | more, wholes)
         return geometry.backend.launch(plan.name, arrays, results)
 
-    return finishing.results(geometry, given, launch)
+    def attend(forward: AttentionProblem, roles: Iterable[str]) -> jax.Array:
+        blueprint = selector.infer(forward, plan.device, AttentionHints())
+        own = dataclasses.replace(plan, name="cubek_attention", blueprint=blueprint)
+        return _run(own, forward, *(wholes[role] for role in roles))[0]
+
+    return finishing.results(geometry, given, launch, attend)
 
 
 def _result(geometry: Geometry, name: str) -> jax.ShapeDtypeStruct:

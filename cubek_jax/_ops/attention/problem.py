@@ -157,7 +157,17 @@ class AttentionProblem(Problem):
     @property
     def may_shift_tangent(self) -> bool:
         """Says whether the kernel can subtract a number from each row of the logits' tangent."""
-        return self.has("out") and not self.has("cotangent") and self.weight_parts > self.parts
+        return self.parts == 1 and (self.has("d_query") or self.has("d_scaled_query"))
+
+    @property
+    def has_mean_keys(self) -> bool:
+        """Says whether `mean_keys.py` can correct dQ.
+
+        The sums of dS must be known, the keys must lie in order, and a forward kernel must have
+        room for them as its values.
+        """
+        fits = self.sizes["d"] <= 2 * self.sizes["e"]
+        return self.is_shift_invariant and fits and not self.has("page_table")
 
     @property
     def weight_dtype(self) -> str:

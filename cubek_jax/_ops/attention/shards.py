@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from cubek_jax._core import HALVES
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.arguments import Operand, by_role, for_binding
 from cubek_jax._ops.attention.context import positions
@@ -41,6 +42,7 @@ def _over_split_keys(
     local, axes = _relative_to_shard(shard, operands), shard.mesh_axes("s")
     out_axes, per_query, *_ = outputs = problem.signature.outputs
     arrays, changes = for_binding({k: x for k, x in local.items() if k != "sinks"}, outputs)
+    changes |= _two_part_weights(shard) if problem.has_remainder else {}
     out, _, row_max, log_row_sum, *remainders = shard.run(*arrays, **changes, out_dtype="float32")
     given = {role: x.value for role, x in local.items()}
     every = from_every_shard(jnp.stack([row_max, log_row_sum]), axes)
@@ -61,6 +63,7 @@ def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) 
     pairs = list(zip(summed, problem.result_dtypes, strict=True))
     first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
     changes |= {"out_dtype": first, "further_dtypes": tuple(further)}
+    changes |= _two_part_weights(shard)
     operation = OPERATIONS[shard.primitive]
     calls = [local := operation.problem(arrays, **problem.parameters | changes)]
     placement, target = shard.placement, Target(shard.placement.device)
@@ -72,6 +75,12 @@ def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) 
         every = jnp.zeros(problem.result.shape, parts[0].dtype)
         parts = [lax.dynamic_update_slice_in_dim(every, parts[0], _first_diagonal(shard), at)]
     return [lax.psum(x, axes).astype(dtype) for x, (axes, dtype) in zip(parts, pairs, strict=True)]
+
+
+def _two_part_weights(shard: Shard[Any]) -> dict[str, bool]:
+    """Splits the weights on a shard of the keys, whose part of a row of dS has no known sum."""
+    is_needed = shard.mesh_axes("s") and shard.problem.dtype in HALVES
+    return {"splits_weights": True} if is_needed else {}
 
 
 def _relative_to_shard(shard: Shard[Any], operands: Sequence[jax.Array]) -> dict[str, Operand]:

@@ -11,7 +11,7 @@ from cubek_jax._core import FP8, ITEMSIZE, Slice, View, require
 from cubek_jax._ops.attention.planning import estimates
 from cubek_jax._ops.attention.planning.arrays import Array
 from cubek_jax._ops.attention.planning.backend import AttentionBackend
-from cubek_jax._ops.attention.planning.specs import FORWARD, KernelSpec
+from cubek_jax._ops.attention.planning.specs import FORWARD
 from cubek_jax._ops.attention.problem import PAGED
 
 ROWS = (64, 128)
@@ -31,10 +31,6 @@ _CYCLES_PER_STEP = 200  # guessed: barriers, and the wait for the first wgmma
 type Pipelines = dict[tuple[str, ...], int]  # Operands that arrive together, and their stages.
 
 
-def rows_for(spec: KernelSpec) -> tuple[int, ...]:
-    return FORWARD_ROWS if spec is FORWARD else ROWS
-
-
 class WgmmaAttention(AttentionBackend):
     columns = COLUMNS
     max_accumulator_registers, consumer_rows = WGMMA.max_accumulator_registers, WGMMA.m
@@ -42,7 +38,7 @@ class WgmmaAttention(AttentionBackend):
 
     @property
     def rows(self) -> tuple[int, ...]:
-        return rows_for(self.spec)
+        return FORWARD_ROWS if self.spec is FORWARD else ROWS
 
     def validate(self) -> None:
         limits.require_wgmma(self.device, self.blueprint.tile_matmul)

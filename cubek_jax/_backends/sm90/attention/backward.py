@@ -12,7 +12,7 @@ does, and `dq.py` orders its adds to dQ. Where it cannot serve, dQ has a kernel 
 
 Five things differ from the paper. O includes its remainder, and dL is the logsumexp's cotangent.
 The mask acts on P and dS, after the exponential. A constant scale multiplies dQ and dK at the end.
-Where the weights have two parts, only dQ takes both.
+Where the weights have two parts, only dQ takes both. Otherwise dS is summed: see `mean_keys.py`.
 Dropout drops the same elements of dP and of the P that dV takes.
 """
 
@@ -23,7 +23,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._backends.sm90.attention import wgmma
+from cubek_jax._arch import WGMMA
+from cubek_jax._backends.sm90.attention import row_sums, wgmma
 from cubek_jax._backends.sm90.attention.consumer import Consumer
 from cubek_jax._backends.sm90.attention.dq import DqExchange
 from cubek_jax._backends.sm90.attention.dq_limits import DQ_PART
@@ -99,19 +100,24 @@ def _accumulate_all(
     accs: Tiles,
 ) -> None:
     """Issues dV's matmul while dS is shared, then dQ's, then dK's while dQ is sent out."""
+    step = block.step
 
-    def with_dq(dq_acc: Ref) -> None:
+    def with_dq(dq_acc: Ref, sums_acc: Ref = None) -> None:
+        if sums_acc is not None:
+            wgmma.issue(sums_acc, exchange.to_sum(consumer, step), row_sums.shares(consumer, step))
         wgmma.issue(dq_acc, *pooled)  # dQ = dS K
         wgmma.issue(accs["dk"], ds[:1], operands["query"])  # dK += dS^T Q
-        consumer.release(["cotangent"], block.step, in_flight=1)
+        consumer.release(["cotangent"], step, in_flight=1)
         exchange.release()
-        exchange.send(consumer, block.step, plgpu.wgmma_accumulator_load(dq_acc, wait_n=None))
-        consumer.release(["query"], block.step)
+        done = (x for x in (dq_acc, sums_acc) if x is not None)
+        exchange.send(consumer, *(plgpu.wgmma_accumulator_load(x, wait_n=None) for x in done))
+        consumer.release(["query"], step)
 
     wgmma.issue(accs["dv"], p[:1], operands["cotangent"])  # dV += P^T dO
-    exchange.share(consumer, block.step, ds)
-    pooled = exchange.operands(consumer, block.step)
-    pl.run_scoped(with_dq, plgpu.ACC((DQ_PART, DQ_PART), jnp.float32))
+    exchange.share(consumer, step, ds)
+    pooled = exchange.operands(consumer, step)
+    widths = DQ_PART, *[WGMMA.n_step] * len(consumer.geometry.spec.per_query)
+    pl.run_scoped(with_dq, *(plgpu.ACC((DQ_PART, width), jnp.float32) for width in widths))
 
 
 def _multiply(spec: KernelSpec, product: Ref, of_queries: Parts, of_keys: Parts) -> None:

@@ -7,6 +7,7 @@ order of the sum is fixed. A `TicketQueue` makes sure that the tiles waited for 
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Literal, Self
 
 import jax
@@ -21,6 +22,7 @@ from cubek_jax._backends.sm90.attention.consumer import Consumer
 from cubek_jax._backends.sm90.attention.dq_limits import DQ_PART, halves
 from cubek_jax._backends.sm90.attention.producer import Producer
 from cubek_jax._backends.sm90.tile_queue import Assignment
+from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import indexing, inline_ptx, tile_ops
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Part, Ref, Semaphores
@@ -29,12 +31,16 @@ from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.fused import block_table
 from cubek_jax._ops.attention.fused.consumer import Parts
 from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler
+from cubek_jax._ops.attention.planning.arrays import PART
 from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.planning.specs import DS_SUMS
 from cubek_jax._ops.attention.problem import BAND
 from cubek_jax._runtime.frontend.arguments import broadcast
 
 # This orders a thread's accesses to device memory with its TMA copies, either way round.
 _FENCE = "fence.proxy.async.global;"
+
+type Refs = Mapping[str, Ref]
 
 
 class DqExchange(Part):
@@ -42,6 +48,7 @@ class DqExchange(Part):
     ds: Ref  # This holds two steps' dS^T, so that one barrier a step is enough, or its two parts.
     pooled: Ref
     subtiles: Ref  # Each consumer's half of dQ leaves through these,
+    sums: Ref  # and any sums of dS through these,
     full: Ref  # with a barrier each way.
     empty: Ref
     turns: Ref
@@ -54,6 +61,7 @@ class DqExchange(Part):
             ds=tma.allocate(backend.buffers["ds"]),
             pooled=plgpu.Barrier(num_arrivals=geometry.consumers),
             subtiles=tma.allocate(backend.buffers["dq"]),
+            sums=tma.allocate(backend.buffers[DS_SUMS]) if geometry.spec.per_query else None,
             full=plgpu.Barrier(num_barriers=geometry.consumers),
             empty=plgpu.Barrier(num_barriers=geometry.consumers),
             turns=Semaphores(halves(geometry)),
@@ -93,6 +101,12 @@ class DqExchange(Part):
         ds = [tma.operand_part(x, 0, down, DQ_PART, True) for x in self._parts(step)]
         return ds, [tma.operand_part(keys, 1, across, DQ_PART, False)]
 
+    def to_sum(self, consumer: Consumer, step: Index) -> Parts:
+        """Returns the part of dS whose rows this consumer sums. Call `operands` first."""
+        (ds,), (down, across) = self._parts(step), self._place(consumer.warpgroup)
+        own = tma.operand_part(ds, 0, across, ds.shape[0] // self.geometry.size(PART), False)
+        return [tma.operand_part(own, 0, down, DQ_PART, True)]
+
     def release(self) -> None:
         """Says that this consumer's matmul has read dS, if the next step must wait for that."""
         if self._has_one_stage:
@@ -104,11 +118,13 @@ class DqExchange(Part):
             return [self.ds.at[zero], self.ds.at[zero + 1]]
         return [self.ds.at[indexing.divide(step, 2)[1]]]
 
-    def send(self, consumer: Consumer, step: Index, dq: jax.Array) -> None:
+    def send(self, consumer: Consumer, dq: jax.Array, sums: jax.Array | None = None) -> None:
         half = consumer.warpgroup
         plgpu.barrier_wait(self.empty.at[half])
         for number, subtile in enumerate(tile_ops.cut(dq, 1, self.subtiles.shape[-1])):
             self._subtile(half, number)[...] = subtile
+        if sums is not None:
+            pallas.store(self.sums.at[half], lax.reduce_sum(sums, [1]))
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.full.at[half])
 
@@ -118,7 +134,7 @@ class DqExchange(Part):
             plgpu.barrier_arrive(self.pooled)
         plgpu.barrier_wait(self.pooled)
 
-    def produce(self, producer: Producer, dq: Ref, assignment: Assignment) -> Index:
+    def produce(self, producer: Producer, results: Refs, assignment: Assignment) -> Index:
         """Runs the producer: warp 0 loads, and warps 1 and 2 each add one consumer's half of dQ."""
         geometry, scheduler = self.geometry, producer.scheduler
 
@@ -127,7 +143,7 @@ class DqExchange(Part):
 
         def add_all(half: Index) -> None:
             plgpu.barrier_arrive(self.empty.at[half])
-            add = functools.partial(self._add, scheduler, dq, half)
+            add = functools.partial(self._add, scheduler, results, half)
             scheduler.for_each_block(scheduler.locate(assignment.tile), add, (jnp.int32(0), None))
 
         @plgpu.warp_map
@@ -137,7 +153,7 @@ class DqExchange(Part):
 
         return assignment.steps_before  # A block has no second tile.
 
-    def _add(self, scheduler: Scheduler, dq: Ref, half: Index, block: Block, _: None) -> None:
+    def _add(self, scheduler: Scheduler, results: Refs, half: Index, block: Block, _: None) -> None:
         geometry, position, number = self.geometry, block.work.position, block.number
         for axis in geometry.stack:
             stride = geometry.extent(geometry.stack.partition(axis)[2])
@@ -146,7 +162,7 @@ class DqExchange(Part):
         plgpu.semaphore_wait(added, turn, decrement=False, memory_scope="gpu")
         plgpu.barrier_wait(self.full.at[half])
         inline_ptx.issue(_FENCE)
-        copy = functools.partial(self._copy, dq, position | {"t": block.number}, half)
+        copy = functools.partial(self._copy, results, position | {"t": block.number}, half)
         # The first tile of keys stores, so nobody has to zero the array.
         lax.cond(turn == 0, functools.partial(copy, None), functools.partial(copy, "add"))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -156,15 +172,21 @@ class DqExchange(Part):
         plgpu.semaphore_signal(added, memory_scope="gpu")
 
     def _copy(
-        self, dq: Ref, position: Position, half: Index, reduction: Literal["add"] | None
+        self, results: Refs, position: Position, half: Index, reduction: Literal["add"] | None
     ) -> None:
         geometry, width, (down, across) = self.geometry, self.subtiles.shape[-1], self._place(half)
         row = position["t"] * (geometry.block("t") // DQ_PART) + down
         for number in range(count := DQ_PART // width):
             sides = {"t": (row, DQ_PART), "d": (across * count + number, width)}
             parts = [sides.get(x) or (position[x], None) for x in geometry.results["dq"].view]
-            gmem = tma.window(dq, parts, tiled=False)
+            gmem = tma.window(results["dq"], parts, tiled=False)
             plgpu.copy_smem_to_gmem(self._subtile(half, number), gmem, reduction_op=reduction)
+        if self.sums is not None:
+            stack = ((position[x], None) for x in geometry.stack)
+            gmem = tma.window(
+                results[DS_SUMS], [(across, None), *stack, (row, DQ_PART)], tiled=False
+            )
+            plgpu.copy_smem_to_gmem(self.sums.at[half], gmem, reduction_op=reduction)
 
     def _subtile(self, half: Index, number: int) -> Ref:
         return self.subtiles.at[half * (DQ_PART // self.subtiles.shape[-1]) + number]
@@ -174,15 +196,21 @@ class DqExchange(Part):
         return (half, 0) if self.geometry.block("t") > DQ_PART else (0, half)
 
 
-def zero_unvisited(geometry: Geometry, arrays: Named, dq: jax.Array) -> jax.Array:
+def zero_unvisited(geometry: Geometry, arrays: Named, written: Named) -> Named:
     """Zeroes the blocks of dQ that no tile wrote. XLA fuses this into the cast that follows."""
-    (left, right), view = geometry.problem.window, geometry.results["dq"].view
+    left, right = geometry.problem.window
     if (
         left is None
         and (right or 0) >= 0
         and not (geometry.has_table or any(map(geometry.problem.has, BAND)))
     ):
-        return dq
-    rows = jnp.repeat(block_table.visited(geometry, arrays), geometry.block("t"), -1)
-    axes, unseen = "".join(geometry.mask_stack) + "t", ~rows[..., : geometry.extent("t")]
-    return tile_ops.mask(dq, broadcast(unseen, axes, "".join(view), dq.shape), 0)
+        return written
+    unseen = ~jnp.repeat(block_table.visited(geometry, arrays), geometry.block("t"), -1)
+    axes = "".join(geometry.mask_stack) + "t"
+
+    def zeroed(name: str) -> jax.Array:
+        x, view = written[name], "".join(geometry.results[name].view)
+        rows = unseen[..., : x.shape[view.index("t")]]
+        return tile_ops.mask(x, broadcast(rows, axes, view, x.shape), 0)
+
+    return {**written, **{name: zeroed(name) for name in ("dq", *geometry.spec.per_query)}}

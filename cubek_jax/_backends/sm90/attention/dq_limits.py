@@ -1,9 +1,10 @@
 """Defines the limits, buffers and waits of the backward kernel that adds up dQ beside dK and dV."""
 
-from cubek_jax._arch import Buffer, mosaic
+from cubek_jax._arch import WGMMA, Buffer, mosaic
 from cubek_jax._core import ITEMSIZE, MAX_EXTENT, require, require_one_of
-from cubek_jax._ops.attention.planning.arrays import head_width
+from cubek_jax._ops.attention.planning.arrays import PART, head_width
 from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.planning.specs import DS_SUMS
 
 DQ_PART = 64  # In each step, one consumer computes a square of dQ with this side.
 _MAX_LISTED = 2**28  # With more blocks, a block's number and its turn may not fit in one word.
@@ -13,11 +14,16 @@ _OUTER_SLOWDOWN = 1.5  # replayed: `test_turns.py` plays the turns through
 
 
 def buffers(geometry: Geometry) -> dict[str, Buffer]:
-    """Returns the two buffers of dS^T, and the subtiles from which dQ's halves are stored."""
+    """Returns the two buffers of dS^T, and those from which the halves of dQ are stored."""
     swizzle, blueprint = mosaic.SWIZZLE_BYTES[0], geometry.blueprint
     ds = Buffer((blueprint.block_keys, blueprint.block_queries), geometry.problem.dtype, swizzle)
     dq = Buffer.one_swizzle_wide((DQ_PART, swizzle // ITEMSIZE["float32"]), "float32")
-    return {"ds": ds.repeated(2), "dq": dq.repeated(geometry.consumers * DQ_PART // dq.shape[1])}
+    found = {"ds": ds.repeated(2), "dq": dq.repeated(geometry.consumers * DQ_PART // dq.shape[1])}
+    if geometry.spec.per_query:
+        keys = blueprint.block_keys // geometry.size(PART)
+        found["shares"] = Buffer((1, WGMMA.n_step, keys), geometry.problem.dtype, swizzle)
+        found[DS_SUMS] = Buffer((geometry.consumers, DQ_PART), "float32")
+    return found
 
 
 def halves(geometry: Geometry) -> int:

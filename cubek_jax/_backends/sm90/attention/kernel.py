@@ -41,9 +41,7 @@ def run(backend: WgmmaAttention, name: str, arrays: Named, results: Mapping[str,
         warpgroups=geometry.consumers + 1,
         approximate=True,
     )
-    if geometry.spec.adds_dq:
-        return {**written, "dq": zero_unvisited(geometry, arrays, written["dq"])}
-    return written
+    return zero_unvisited(geometry, arrays, written) if geometry.spec.adds_dq else written
 
 
 def _body(
@@ -59,7 +57,7 @@ def _body(
     def produce() -> None:
         parts = shared.backend, geometry, scheduler, shared
         producer = WideningProducer(*parts, narrow) if narrow else Producer(*parts)
-        load = functools.partial(exchange.produce, producer, results["dq"]) if exchange else None
+        load = functools.partial(exchange.produce, producer, results) if exchange else None
         queue.for_each(load or producer.load, is_producer=True)
 
     def take(warpgroup: Index, assignment: Assignment) -> Index:

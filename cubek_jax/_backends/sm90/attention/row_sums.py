@@ -23,7 +23,7 @@ _SUMS = "sums"
 
 
 def fill_shares(shared: SharedStorage, warpgroup: Index) -> None:
-    """Has the first consumer write the shares. The other reads them only after its turn comes."""
+    """Has the first consumer write the shares. The other waits for it before it reads them."""
     if shared.shares is None:
         return
     smem = shared.shares.at[0]
@@ -35,11 +35,14 @@ def fill_shares(shared: SharedStorage, warpgroup: Index) -> None:
         plgpu.commit_smem()
 
 
+def shares(consumer: Consumer, step: Index) -> Parts:
+    # Its descriptors never change, so they would be hoisted into registers but for this zero.
+    return transposed([consumer.shared.shares.at[varying_zero(step)]])
+
+
 def factors(consumer: Consumer, step: Index) -> dict[str, Parts]:
     """Returns what the weights are multiplied by, other than V, under the name of its total."""
-    smem = consumer.shared.shares
-    # Its descriptors never change, so they would be hoisted into registers but for this zero.
-    return {} if smem is None else {_SUMS: transposed([smem.at[varying_zero(step)]])}
+    return {} if consumer.shared.shares is None else {_SUMS: shares(consumer, step)}
 
 
 def taken_from(consumer: Consumer, softmax: OnlineSoftmax) -> tuple[OnlineSoftmax, Tiles]:

@@ -1,9 +1,10 @@
 """Chooses how a call keeps the queries' gradient accurate when its keys have an offset.
 
 A row of the logits' gradient sums to zero, so an offset in the keys cancels in `dQ = dS K`. The
-rounding errors of dS do not cancel, and the offset multiplies them. There are two remedies.
-Subtracting the keys' *centre* leaves the main loops alone: see `centring.py`. Rounding the weights
-to two 16-bit parts costs matmuls, and serves any offset. In f32 they always have parts.
+rounding errors of dS do not cancel, and the offset multiplies them. Most 16-bit calls correct dQ
+afterwards: see `mean_keys.py`. The others round the weights to two 16-bit parts, which costs
+matmuls. In f32 the weights always have parts. Where still more bits are needed, the keys' *centre*
+is subtracted too: see `centring.py`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -31,10 +32,11 @@ def remedies(problem: AttentionProblem, wrt: Collection[str]) -> tuple[bool, boo
     # A call with a remainder is a derivative's forward pass, whose residuals must stay as they are.
     if problem.has_remainder or not (moves_scale or "query" in wrt):
         return False, False
+    if problem.dtype in HALVES and not moves_scale:
+        return False, not problem.has_mean_keys
     # A scale's gradient also cancels each row's largest logit, and exact f32 has no bits to spare.
-    needs_both = moves_scale or problem.parts == 3
-    centres = problem.is_shift_invariant and (needs_both or not _may_group_keys(problem))
-    return centres, problem.dtype in HALVES and (moves_scale or not centres)
+    is_needed = moves_scale or problem.parts == 3 or not _may_group_keys(problem)
+    return problem.is_shift_invariant and is_needed, problem.dtype in HALVES
 
 
 def _may_group_keys(problem: AttentionProblem) -> bool:

@@ -16,7 +16,7 @@ from cubek_jax._compat import pallas
 from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Ref
-from cubek_jax._kernels.common.online_softmax import PER_ROW
+from cubek_jax._kernels.common.online_softmax import PER_ROW, lane_sums
 from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler, Vectors, WorkTile
 from cubek_jax._ops.attention.planning.geometry import STATISTICS, Geometry
 from cubek_jax._ops.attention.problem import AttentionProblem
@@ -108,6 +108,13 @@ class Consumer(abc.ABC):
         self, totals: Tiles, factors: Mapping[str, Pairs], release: Callable[[], None]
     ) -> Tiles:
         """Adds each total's products to it. It may call `release` once the factors are read."""
+
+    def add_row_sums(self, sums: jax.Array, parts: Parts) -> jax.Array:
+        """Adds each row of the rounded `parts` to that row of `sums`, in any of its columns."""
+        for part in parts:
+            # Without the barrier the compiler rounds them one by one, and not in pairs.
+            sums = lane_sums(sums, lax.optimization_barrier(part).astype(jnp.float32))
+        return sums
 
     @abc.abstractmethod
     def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:

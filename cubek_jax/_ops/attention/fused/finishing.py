@@ -11,29 +11,55 @@ from cubek_jax._kernels.common.views import from_view
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.derivatives import remainder
-from cubek_jax._ops.attention.fused import inputs
-from cubek_jax._ops.attention.planning.arrays import SPLIT
+from cubek_jax._ops.attention.fused import inputs, mean_keys
+from cubek_jax._ops.attention.planning.arrays import PART, SPLIT
 from cubek_jax._ops.attention.planning.geometry import Geometry
-from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, FORWARD
+from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, DS_SUMS, FORWARD
 from cubek_jax._ops.attention.problem import DIAGONALS
 from cubek_jax._runtime.frontend.arguments import broadcast
 
 type Launch = Callable[..., Named]  # It runs the kernel, and returns what that wrote.
 
-_MOST_CANCELLED = 2.0**6  # Past this ratio, the output's 16 stored bits leave a tangent under 10.
+# Past this ratio the output's error shows in a tangent. The keys are counts of the weights' parts.
+_MOST_CANCELLED = {1: 2.0, 2: 2.0**6}
 _ROUNDING_NOISE = 2.0**-18  # A whole row's weights sum to one within this.
 
 
-def results(geometry: Geometry, given: Named, launch: Launch) -> list[jax.Array]:
+def results(
+    geometry: Geometry, given: Named, launch: Launch, attend: mean_keys.Attend
+) -> list[jax.Array]:
     if geometry.spec.is_tangent:
         return _tangents(geometry, given, launch)
-    problem, written = geometry.problem, launch()
-    if geometry.spec is FORWARD:
+    problem, spec, written = geometry.problem, geometry.spec, launch()
+    if spec is FORWARD:
         return _forward(geometry, given, written)
-    if geometry.spec.adds_dq and problem.scale:
-        written = {**written, "dq": written["dq"] * problem.scale}
-    gradients = zip(geometry.results, problem.signature.outputs, problem.result_dtypes, strict=True)
-    return [_in_axes(geometry, x, written[x], axes).sum(0).astype(to) for x, axes, to in gradients]
+
+    def gradient(name: str, axes: str, dtype: str) -> jax.Array:
+        if name == "dq" and DS_SUMS in written:
+            return _queries_gradient(geometry, given, written, attend)
+        x = _in_axes(geometry, name, written[name], axes).sum(0)
+        return (x * _unapplied_scale(geometry) if name == "dq" else x).astype(dtype)
+
+    names = *spec.results, *["dq"] * spec.adds_dq
+    return list(map(gradient, names, problem.signature.outputs, problem.result_dtypes))
+
+
+def _unapplied_scale(geometry: Geometry) -> float:
+    """Returns the factor that dQ still lacks. Only a kernel that holds its rows can apply it."""
+    return (geometry.problem.scale or 1.0) if geometry.spec.adds_dq else 1.0
+
+
+def _queries_gradient(
+    geometry: Geometry, given: Named, written: Named, attend: mean_keys.Attend
+) -> jax.Array:
+    """Corrects dQ for each set of keys, before the sum over those that share the queries."""
+    problem, own = geometry.problem, geometry.problem.signature.outputs[-1]
+    axes = "".join(c for c in geometry.stack if c not in own) + own
+    dq = _in_axes(geometry, "dq", written["dq"], axes)
+    dq = dq[0] if len(dq) == 1 else dq.sum(0)
+    sums = _in_axes(geometry, DS_SUMS, written[DS_SUMS], axes.replace("d", "")).sum(0)
+    sums, scale = sums * (problem.scale or 1.0), _unapplied_scale(geometry)
+    return mean_keys.corrected(geometry, given, (dq, scale), sums, axes, attend)
 
 
 def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Array:
@@ -43,7 +69,7 @@ def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Arra
     view = geometry.results[name].view
     if geometry.spec is DBIAS_PER_DIAGONAL:
         x, view = _along_diagonals(geometry, x), (*view[:-2], DIAGONALS)
-    sizes = geometry.problem.sizes | {SPLIT: geometry.blueprint.splits}
+    sizes = geometry.problem.sizes | {c: geometry.size(c) for c in (SPLIT, PART)}
     parts = "".join(c for c in "".join(view) if c not in axes)
     x = x[tuple(slice(geometry.size(axis)) for axis in view)]
     return from_view(x, view, parts + axes, sizes).reshape(-1, *map(sizes.get, axes))
@@ -96,7 +122,7 @@ def _tangents(geometry: Geometry, given: Named, launch: Launch) -> list[jax.Arra
         # `d_lse` multiplies the stored output's error. Subtracting it from the logits' tangent
         # avoids that, and changes nothing else in a row that has all of its weight in this call.
         common, largest = (abs(x).max(every.index("e")) for x in (per_element(d_lse) * out, d_out))
-        cancels = common > _MOST_CANCELLED * largest
+        cancels = common > _MOST_CANCELLED[problem.weight_parts] * largest
 
         def again(d_out: jax.Array) -> jax.Array:
             shifted, left = finished(launch(shift=d_lse))

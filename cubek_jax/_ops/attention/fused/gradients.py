@@ -8,18 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax._kernels.common.online_softmax import TILE
+from cubek_jax._kernels.common.online_softmax import TILE, no_lane_sums
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._ops.attention.fused.consumer import Consumer, Parts, Tiles, split
 from cubek_jax._ops.attention.fused.scheduler import Block
 from cubek_jax._ops.attention.fused.scores import ScoreTile, Slope, unless_saturated
+from cubek_jax._ops.attention.planning.specs import DS_SUMS
 from cubek_jax._ops.attention.problem import DerivativeProblem
 
 
 def zeros(consumer: Consumer) -> Tiles:
     geometry = consumer.geometry
     shapes = {name: geometry.accumulator_shape(name) for name in geometry.spec.results}
-    return {name: fill(shape, 0, jnp.float32, TILE) for name, shape in shapes.items()}
+    totals = {name: fill(shape, 0, jnp.float32, TILE) for name, shape in shapes.items()}
+    if geometry.spec.per_query and not geometry.spec.adds_dq:
+        totals[DS_SUMS] = no_lane_sums(geometry.consumer_rows)
+    return totals
 
 
 def of_scores(tile: ScoreTile, p: jax.Array, dp: Any, slope: Slope) -> tuple[Any, Any]:
@@ -56,12 +60,16 @@ def accumulate(
     every = {"dq": (ds, "key"), "dk": (ds, "query"), "dv": (p, "cotangent")}
     factors = {name: [(x, operands[role])] for name, (x, role) in every.items() if name in totals}
     release = functools.partial(consumer.release, consumer.geometry.spec.reread, block.step)
-    return consumer.accumulate(totals, factors, release)
+    sums = {DS_SUMS: consumer.add_row_sums(totals[DS_SUMS], ds)} if DS_SUMS in totals else {}
+    return sums | consumer.accumulate({x: totals[x] for x in factors}, factors, release)
 
 
 def store(consumer: Consumer, gradients: Tiles) -> None:
     geometry, spec = consumer.geometry, consumer.geometry.spec
-    for name, gradient in gradients.items():
+    if DS_SUMS in gradients:
+        consumer.store_vector(DS_SUMS, lax.reduce_sum(gradients[DS_SUMS], [1]))
+    for name in spec.results:
+        gradient = gradients[name]
         if spec.is_scaled and name != "dv" and geometry.problem.scale:
             gradient *= geometry.problem.scale  # Once, and not in every dS.
         if name == "dv" and geometry.problem.dropout_rate:

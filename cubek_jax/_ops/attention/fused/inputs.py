@@ -79,19 +79,30 @@ def _parts(x: jax.Array, count: int) -> jax.Array:
     return jnp.stack([part.astype(jnp.bfloat16) for part in parts])
 
 
+def statistics_axes(geometry: Geometry) -> str:
+    problem = geometry.problem
+    if problem.may_shift_tangent:
+        return geometry.accumulated["d_out"].replace("e", "")
+    roles = filter(problem.has, ("cotangent", "out", "remainder", "lse_cotangent", "row_max"))
+    return "".join(dict.fromkeys("".join(map(problem.axes, roles)).replace("e", "")))
+
+
+def output_products(geometry: Geometry, given: Named) -> jax.Array:
+    """Returns `rowsum(dO * O)`, with the `statistics_axes`."""
+    axes = statistics_axes(geometry)
+    cotangent = widened(geometry, given, "cotangent", axes)
+    return (cotangent * precise_output(geometry, given, axes)).sum(-1)
+
+
 def _statistics(geometry: Geometry, given: Named) -> jax.Array:
     """Stacks the `STATISTICS`. Every backward kernel needs them, and XLA computes them once."""
     problem, array = geometry.problem, geometry.operands["statistics"]
-    roles = filter(problem.has, ("cotangent", "out", "remainder", "lse_cotangent", "row_max"))
-    axes = "".join(dict.fromkeys("".join(map(problem.axes, roles)).replace("e", "")))
-    if problem.may_shift_tangent:
-        axes = geometry.accumulated["d_out"].replace("e", "")
+    axes = statistics_axes(geometry)
     wide = functools.partial(widened, geometry, given, axes=axes)
     row_max = wide("row_max")
     delta = given.get("shift", jnp.zeros_like(row_max))
     if not geometry.spec.is_tangent:  # D = rowsum(dO * O) - dL
-        delta = (wide("cotangent") * precise_output(geometry, given, axes)).sum(-1)
-        delta -= wide("lse_cotangent")
+        delta = output_products(geometry, given) - wide("lse_cotangent")
     log_row_sum = wide("log_row_sum")
     if problem.has("sinks"):
         gap = definitions.sink_gap(problem, given, row_max, axes)

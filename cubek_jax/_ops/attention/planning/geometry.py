@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cubek_jax._arch import WARPGROUP_THREADS, Buffer, mosaic, shared_memory_bytes
-from cubek_jax._core import MAX_EXTENT, Slice, View, round_up
+from cubek_jax._core import MAX_EXTENT, Slice, View, ceil_div, round_up
 from cubek_jax._ops.attention.planning.arrays import FIELD, PART, SCALARS, SPLIT, TILE, Array
 from cubek_jax._ops.attention.planning.specs import DBIAS_PER_DIAGONAL, FORWARD
 from cubek_jax._ops.attention.planning.tiles import Tiles
@@ -52,7 +52,8 @@ class Geometry(Tiles):
             own = self.per_logit_view(axes) if name == "dbias" else self.heads_view(axes)
             is_final = not (partial or self.spec.is_tangent)
             results[name] = self._result(name, (*partial, *own), dtype if is_final else "float32")
-        per_query = self._vectors((*split, *self.stack, self.queries), "float32")
+        parts = (PART,) if self.spec.adds_dq else split
+        per_query = self._vectors((*parts, *self.stack, self.queries), "float32")
         results |= dict.fromkeys(self.spec.per_query, per_query)
         if self.writes_remainder:
             results["remainder"] = results["out"]
@@ -159,7 +160,9 @@ class Geometry(Tiles):
         return rows * (scores + sum(map(self.result_width, self.spec.results))) // WARPGROUP_THREADS
 
     def size(self, axis: str) -> int:
-        own = {SPLIT: self.blueprint.splits, FIELD: len(STATISTICS)}
+        # Consumers that share a block's queries each sum a part of its keys.
+        sharers = ceil_div(self.block("s"), self.block("t"))
+        own = {SPLIT: self.blueprint.splits, FIELD: len(STATISTICS), PART: sharers}
         return own[axis] if axis in own else self.extent(axis)
 
     def _heads(self, role: str) -> Array:

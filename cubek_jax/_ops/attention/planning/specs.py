@@ -25,7 +25,7 @@ class KernelSpec:
     adds_dq: bool = False  # If true, each step also adds its part of dQ to device memory.
     streams_rows: bool = False  # If true, each step has other rows, so none stay on chip.
     sums_columns: bool = False  # If true, the result is each row's sum.
-    per_query: tuple[str, ...] = ()  # These further results have one number for each row.
+    per_query: tuple[str, ...] = ()  # These further results have one number for each query.
 
     @property
     def holds_keys(self) -> bool:
@@ -50,6 +50,7 @@ class KernelSpec:
         return *self.rows, *self.columns
 
 
+DS_SUMS = "ds_sums"  # This result sums each row of the rounded dS: see `mean_keys.py`.
 _Q_DO, _K_V = ("query", "cotangent"), ("key", "value")
 
 FORWARD = KernelSpec(
@@ -88,6 +89,8 @@ def spec_for(problem: AttentionProblem) -> KernelSpec:
         return FORWARD
     if problem.is_tangent:
         return _tangent(problem)
+    if "query" in problem.wrt and problem.weight_parts == 1 and problem.has_mean_keys:
+        return replace(_BY_WRT[problem.wrt], per_query=(DS_SUMS,))
     if problem.wrt in _BY_WRT:
         return _BY_WRT[problem.wrt]
     axes = problem.signature.output

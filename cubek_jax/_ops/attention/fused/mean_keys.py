@@ -1,0 +1,125 @@
+"""Keeps a 16-bit gradient of the queries accurate when the keys that they see share an offset.
+
+A row of dS sums to a known number, usually zero, so an offset cancels in `dQ = dS K`. Rounding the
+weights, in both passes, leaves that sum with an *excess*. It puts `excess * P K` into dQ, where
+`P K` is the row's *mean key*. So the kernels also sum dS, and this module takes the error out.
+
+The middle of the keys' range stands in for every mean key, if the error that it can leave is small.
+Otherwise the forward kernel runs again with the keys as its values, and gives the mean keys.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cubek_jax._core import Signature
+from cubek_jax._ops.attention import definitions
+from cubek_jax._ops.attention.definitions import Named
+from cubek_jax._ops.attention.fused import inputs
+from cubek_jax._ops.attention.planning.geometry import Geometry
+from cubek_jax._ops.attention.problem import LETTERS, RESIDUALS, AttentionProblem
+from cubek_jax._runtime.frontend.arguments import broadcast, summed_to
+from cubek_jax._runtime.rounding import rounded
+
+type Attend = Callable[[AttentionProblem, Iterable[str]], jax.Array]  # It takes operands' roles.
+
+_NOT_IN_THE_WEIGHTS = (
+    *("sinks", "query_seeds", "key_seeds", "kept"),
+    *(*RESIDUALS, "cotangent", "lse_cotangent"),
+)
+
+
+def corrected(
+    geometry: Geometry,
+    given: Named,
+    factors: tuple[jax.Array, float],
+    ds_sums: jax.Array,
+    axes: str,
+    attend: Attend,
+) -> jax.Array:
+    """Returns the queries' gradient, from a dQ with `axes` and the sums of its rows of dS.
+
+    dQ comes as two `factors`, so that XLA need not store their product.
+    """
+    problem, (dq, scale), rows = geometry.problem, factors, axes.replace("d", "")
+    excess = ds_sums - _true_sums(geometry, given, rows)
+    middle, radius, of_keys = _range_of_keys(problem, given)
+
+    def less(mean: jax.Array, own: str) -> jax.Array:
+        error = broadcast(excess, rows, axes, dq.shape) * broadcast(mean, own, axes, dq.shape)
+        return dq.astype(jnp.float32) * scale - error
+
+    def result(mean: jax.Array, own: str) -> jax.Array:
+        summed = summed_to(less(mean, own), axes, problem.signature.outputs[-1])
+        return summed.astype(problem.result_dtypes[-1])
+
+    def by_mean_keys() -> jax.Array:
+        forward, roles = _with_keys_as_values(problem)
+        return result(attend(forward, roles), forward.signature.output.replace("e", "d"))
+
+    def largest(x: jax.Array, own: str) -> jax.Array:
+        """Keeps the axes of `vmap`, so that each of its examples is accurate on its own."""
+        return abs(x).max([at for at, c in enumerate(own) if c in LETTERS])
+
+    doubt = largest(excess * broadcast(radius, of_keys[:-1], rows, excess.shape), rows)
+    allowed = largest(less(middle, of_keys), axes) * float(jnp.finfo(problem.dtype).eps)
+    is_close = ((doubt <= allowed) & jnp.isfinite(allowed)).all()
+    return lax.cond(is_close, lambda: result(middle, of_keys), by_mean_keys)
+
+
+def _true_sums(geometry: Geometry, given: Named, rows: str) -> jax.Array:
+    """Returns what each row of dS should sum to, times the scale."""
+    problem, axes = geometry.problem, inputs.statistics_axes(geometry)
+    row_max, log_row_sum, sums = (
+        inputs.widened(geometry, given, x, axes)
+        for x in ("row_max", "log_row_sum", "lse_cotangent")
+    )
+    if problem.has("sinks"):
+        log_odds = definitions.sink_gap(problem, given, row_max, axes) - log_row_sum
+        sums *= jax.nn.sigmoid(-log_odds)
+        sums += inputs.output_products(geometry, given) * jax.nn.sigmoid(log_odds)
+    sums *= problem.scale or inputs.widened(geometry, given, "scale", axes)
+    return broadcast(jnp.where(row_max == -jnp.inf, 0, sums), axes, rows, problem.shape_of(rows))
+
+
+def _range_of_keys(problem: AttentionProblem, given: Named) -> tuple[jax.Array, jax.Array, str]:
+    """Returns each dim's middle, how far from that any element lies, and the middle's axes."""
+    key, own = rounded(given["key"], given["key"].dtype), problem.axes("key")
+    of_lengths = problem.axes("key_lengths") if problem.has("key_lengths") else ""
+    axes = "".join(c for c in dict.fromkeys(of_lengths + own) if c not in "sd") + "sd"
+    shape, is_filled = problem.shape_of(axes), None
+    if problem.has("key_lengths"):
+        lengths = broadcast(given["key_lengths"], of_lengths, axes, shape)
+        is_filled = lax.broadcasted_iota(jnp.int32, shape, len(axes) - 2) < lengths
+    key, most = broadcast(key, own, axes, shape), float(jnp.finfo(jnp.float32).max)
+    low = key.min(-2, where=is_filled, initial=most) / 2
+    high = key.max(-2, where=is_filled, initial=-most) / 2
+    return low + high, (high - low).max(-1, initial=0), axes.replace("s", "")
+
+
+def _with_keys_as_values(problem: AttentionProblem) -> tuple[AttentionProblem, list[str]]:
+    """Returns the forward problem that gives the mean keys, and the role that each operand had.
+
+    It keeps the remainder, so that it is usually the very kernel that the forward pass compiled.
+    """
+    kept = tuple(x for x in problem.roles if x not in _NOT_IN_THE_WEIGHTS)
+    sources = ["key" if x == "value" else x for x in kept]
+    axes = [problem.axes(x) for x in sources]
+    axes[kept.index("value")] = problem.axes("key").replace("d", "e")
+    out, per_query = (
+        "".join(c for c in problem.axes(x) if c in "".join(axes)) for x in ("out", "row_max")
+    )
+    slices = tuple(problem.slice_of(problem.roles.index(x)) for x in sources)
+    shared = {x.name: getattr(problem, x.name) for x in fields(AttentionProblem)}
+    changed = {
+        "roles": kept,
+        "operands": tuple(map(problem.operand, sources)),
+        "signature": Signature(tuple(axes), out, (per_query, per_query, per_query, out)),
+        "slices": slices if any(slices) else (),
+        "out_dtype": problem.dtype,
+        "dropout_rate": 0.0,
+    }
+    return AttentionProblem(**shared | changed), sources
