@@ -130,7 +130,7 @@ def forget_compiled_code():
 @pytest.fixture(autouse=True)
 def forget_patched_kernels(request):
     """A process traces each kernel once, so a test that patches its source must not share it."""
-    forget = executors._traced_once.clear_cache if "monkeypatch" in request.fixturenames else int
+    forget = executors.traced_once.clear_cache if "monkeypatch" in request.fixturenames else int
     forget()
     yield
     forget()

@@ -143,13 +143,12 @@ ROWS = {
     ),
 }
 HEAD_MAJOR = [x.swapaxes(1, 2).copy() for x in (Q, K, V)]
-CENTRE = "transpose ne reduce_or custom_vmap_call"  # What finds the keys' centre.
 ATTENTION = {
     "head-major": (head_major, HEAD_MAJOR, ""),
     "head-major, with gradients": (
         pulled(head_major),
         [HEAD_MAJOR[1], *HEAD_MAJOR],
-        f"transpose broadcast_in_dim {CENTRE}",
+        "transpose broadcast_in_dim",
     ),
     "fused projection": (
         lambda ops, x: attend(ops, *jnp.split(x, 3, 2)),
@@ -165,7 +164,7 @@ ATTENTION = {
     "repeated heads, with gradients": (
         pulled(repeated),
         [V, Q, K[:, :, :2], V[:, :, :2]],
-        f"reduce_sum broadcast_in_dim {CENTRE}",
+        "reduce_sum broadcast_in_dim",
     ),
     "scaled query": (
         lambda ops, q, k, v: attend(ops, q * 0.125, k, v, scale=1.0),
@@ -203,7 +202,9 @@ def test_neighbours_are_absorbed_and_the_values_are_right(name):
 
 
 def test_examples_whose_biases_hide_different_keys_keep_their_own_centres():
-    q, k, v = (normal(batch, 16, 1, 16, seed=seed) for seed, batch in enumerate((2, 1, 1)))
+    q, k, v = (
+        normal(batch, 16, 1, 16, dtype=F32, seed=seed) for seed, batch in enumerate((2, 1, 1))
+    )
     is_first = np.arange(16) < 8
     k = (wide(k) + np.where(is_first, 100, -100)[:, None, None]).astype(k.dtype)
     bias = np.float32(np.where([is_first, ~is_first], 0, -np.inf))[:, None, None]

@@ -75,7 +75,7 @@ def unfenced(monkeypatch, function, *args):
         patch.setattr(launch, "fenced", lambda function: function)
         patch.setattr(fences, "fenced", lambda function, shards: function)
         result = function(*args)
-    executors._traced_once.clear_cache()  # Or the next call would get the unfenced kernel.
+    executors.traced_once.clear_cache()  # Or the next call would get the unfenced kernel.
     return result
 
 

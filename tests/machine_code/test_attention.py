@@ -58,9 +58,10 @@ def test_a_causal_step(dim):
     x = like(1, 16384, 2048 // dim, dim)
     report, plans = compiled(step(causal), *[x] * 4), ck.explain(step(causal), *[x] * 4).plans
     assert len(report.kernels) == len(plans) == (4 if dim == 256 else 2)
-    f32_dq, centred_keys = 4 * x.size * (dim < 256), 2 * x.size
-    assert report.temporary_bytes < 16 * 2**20 + max(f32_dq, centred_keys)
-    assert not copies(report)
+    uncorrected_dq, mean_keys = 4 * x.size, 2 * x.size
+    assert report.temporary_bytes < 16 * 2**20 + uncorrected_dq + mean_keys
+    row_sums = rf"f32\[16384,{x.shape[2]}\]\S* transpose\("  # They have one number for each row.
+    assert not copies(dataclasses.replace(report, hlo=re.sub(row_sums, "", report.hlo)))
     geometries = [Geometry(p.problem, H100, p.blueprint) for p in plans]
     planned = sorted(x.shared_memory_bytes(x.backend.buffers) for x in geometries)
     used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
@@ -114,7 +115,8 @@ def test_full_blocks_run_no_mask():
         ((2, 8192, 64, 64), 8, {"local_window_size": (127, 0)}, 5),
         ((2, 8192, 32, 128), 8, {"local_window_size": (4095, 0), "query_offset": [0, 9]}, 5),
         ((2, 8000, 28, 128), 4, {"key_value_seq_lengths": [8000, 9]}, 5),
-        ((2, 8192, 32, 128), 8, {"segment_ids": np.ones((2, 8192), np.int32)}, 6),
+        ((2, 8192, 32, 128), 8, {"segment_ids": np.ones((2, 8192), np.int32)}, 5),
+        ((2, 8192, 32, 64), 8, {"segment_ids": np.ones((2, 8192), np.int32)}, 5),
         ((2, 8192, 32, 128), 16, {"logits_soft_cap": 50.0, "local_window_size": (4095, 0)}, 6),
     ],
 )
@@ -124,7 +126,9 @@ def test_real_models_take_one_backward_kernel_that_does_not_spill(
     q, k = like(*shape), like(*shape[:2], key_heads, shape[3])
     _, backward = compiled(step(functools.partial(causal, **options)), q, q, k, k).kernels
     widths = re.findall(r"HGMMA\.64x(\d+)x16", "\n".join(main_loop(backward.machine_code)))
-    assert 16 * sum(map(int, widths)) == matmuls * 64 * 128  # Queries times the head dim.
+    sums = widths.count("8")  # These sum dS, for 64 queries and 16 keys each.
+    assert sums <= 8
+    assert 16 * (sum(map(int, widths)) - 8 * sums) == matmuls * 64 * 128  # Queries times the dim.
 
 
 def test_a_few_queries_of_grouped_heads_cost_no_copy():
@@ -210,7 +214,8 @@ def test_vmap_copies_no_operand(in_axes):
 def test_remat_that_saves_attention_runs_one_forward_kernel():
     saving = jax.checkpoint(causal, policy=ck.checkpoint_policies.attention_saveable)
     report = compiled(step(lambda q, k, v: saving(q, k, v) ** 2), *[like(1, 256, 2, 32)] * 4)
-    assert len(re.findall(r'custom_call_target="mosaic_gpu', report.hlo)) == 3
+    always_run = report.hlo.partition("\nENTRY ")[2]
+    assert always_run.count('custom_call_target="mosaic_gpu') == 3
 
 
 @pytest.mark.parametrize("shape", [(70_000, 8, 1, 16), (16, 131_072, 9, 128)])

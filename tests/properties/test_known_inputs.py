@@ -153,7 +153,6 @@ def test_keys_that_share_an_offset(name, everywhere):
 
 
 def test_documents_whose_first_key_lacks_their_offset(everywhere):
-    """No centre can be subtracted exactly from such keys, so documents need split weights."""
     q, k, v = heads(1, 72, 72, 1, 1, 64)
     k = np.where(np.arange(72)[:, None, None] % 32, wide(k) + 100, -0.37).astype(BF16)
     ours = functools.partial(ck.dot_product_attention, segment_ids=_IDS[None])
@@ -190,7 +189,7 @@ def test_a_derivative_leaves_a_row_that_a_bias_covers_as_it_was(everywhere):
 
 
 def test_examples_that_share_their_keys_keep_sharing_them():
-    q, k, v = heads(1, 8, 16, 1, 1, 16)
+    q, k, v = heads(1, 8, 16, 1, 1, 16, dtype=F32)  # Only f32 keys are centred.
 
     def dq(length):
         attend = functools.partial(ck.dot_product_attention, key_value_seq_lengths=length)

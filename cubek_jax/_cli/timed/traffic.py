@@ -15,7 +15,10 @@ class Traffic(NamedTuple):
 
 
 def traffic(hlo: str) -> Traffic:
-    """Counts every launch's operands and results once, and the body of a loop only once."""
+    """Counts every launch's operands and results once, and the body of a loop only once.
+
+    A conditional reads an index and an operand for each branch. Only the smallest branch counts.
+    """
     sizes: dict[str, int] = {}
     moved = []
     for line in hlo.partition("\nENTRY ")[2].splitlines():
@@ -24,8 +27,9 @@ def traffic(hlo: str) -> Traffic:
             has_workspace = "__cublas" in line and len(arrays) > 1
             sizes[found["name"]] = sum(map(nbytes_of, arrays[:-1] if has_workspace else arrays))
             if found["op"] not in _NO_LAUNCH:
-                names = {found["name"], *re.findall(r"%([\w.-]+)", found["reads"])}
-                moved.append(sum(sizes[name] for name in names))
+                reads = [sizes[x] for x in set(re.findall(r"%([\w.-]+)", found["reads"]))]
+                read = min(sorted(reads)[1:]) if found["op"] == "conditional" else sum(reads)
+                moved.append(read + sizes[found["name"]])
     if not moved:
         raise RuntimeError("the compiled program has no launch to count")
     return Traffic(sum(moved), len(moved))

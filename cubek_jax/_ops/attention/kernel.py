@@ -14,7 +14,7 @@ from cubek_jax._ops.attention.derivatives import centring
 from cubek_jax._ops.attention.fused import finishing, inputs
 from cubek_jax._ops.attention.planning.geometry import Geometry
 from cubek_jax._ops.attention.problem import AttentionProblem
-from cubek_jax._runtime.execution.executors import _traced_once as traced_once
+from cubek_jax._runtime.execution.executors import traced_once
 from cubek_jax._runtime.rounding import rounded
 from cubek_jax._runtime.target import KernelPlan
 

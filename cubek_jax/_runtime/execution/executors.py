@@ -60,7 +60,7 @@ class Executor:
             from cubek_jax._compat.architecture import building_for
 
             with default_settings(), building_for(plan.device.arch.version):
-                return emit(ctx, values, functools.partial(_traced_once, kernel, plan))
+                return emit(ctx, values, functools.partial(traced_once, kernel, plan))
 
 
 class _AutoShard(Executor):
@@ -68,7 +68,7 @@ class _AutoShard(Executor):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _traced_once(kernel: Kernel, plan: KernelPlan[Any, Any], *operands: jax.Array) -> Any:
+def traced_once(kernel: Kernel, plan: KernelPlan[Any, Any], *operands: jax.Array) -> Any:
     """Lets programs share a kernel. Over Auto axes, each call is a program of its own."""
     return kernel(plan, *operands)
 

@@ -17,6 +17,7 @@ from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.online_softmax import PER_ROW, lane_sums
+from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused.scheduler import Block, Scheduler, Vectors, WorkTile
 from cubek_jax._ops.attention.planning.geometry import STATISTICS, Geometry
 from cubek_jax._ops.attention.problem import AttentionProblem
@@ -28,6 +29,7 @@ type Pairs = Sequence[tuple[Parts, Parts]]  # The products of these pairs are to
 type Tiles = dict[str, Any]  # The keys are the names of results.
 
 STRIP = 64
+_NARROW_STRIP = 16  # Every head's width is a multiple of this many columns.
 
 
 def split(x: jax.Array, problem: AttentionProblem) -> list[jax.Array]:
@@ -119,6 +121,24 @@ class Consumer(abc.ABC):
     @abc.abstractmethod
     def store_matrix(self, name: str, matrix: jax.Array, *, after: str = "") -> None:
         """Stores a result's tile. One that has no buffer of its own uses that of `after`."""
+
+    def store_with_remainder(
+        self, name: str, matrix: jax.Array, versions: Callable[[jax.Array], Sequence[jax.Array]]
+    ) -> None:
+        """Stores a result and its remainder. `versions` gives a strip as stored, and exactly."""
+        dtype = self.geometry.results[name].dtype
+
+        def both(strip: jax.Array) -> tuple[jax.Array, jax.Array]:
+            usual, precise = versions(strip)
+            # The barriers pair the casts, and free registers early.
+            stored = lax.optimization_barrier(usual.astype(dtype))
+            rest = remainder.between(stored.astype(jnp.float32), precise)
+            return stored, lax.optimization_barrier(rest.astype(dtype))
+
+        strips = map(both, tile_ops.cut(matrix, 1, _NARROW_STRIP))
+        stored, rest = (lax.concatenate(each, 1) for each in zip(*strips, strict=True))
+        self.store_matrix(name, stored)
+        self.store_matrix("remainder", rest, after=name)
 
     def store_vector(self, name: str, vector: jax.Array) -> None:
         """Stores a result that has one value for each row."""

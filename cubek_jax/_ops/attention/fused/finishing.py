@@ -55,11 +55,15 @@ def _queries_gradient(
     """Corrects dQ for each set of keys, before the sum over those that share the queries."""
     problem, own = geometry.problem, geometry.problem.signature.outputs[-1]
     axes = "".join(c for c in geometry.stack if c not in own) + own
-    dq = _in_axes(geometry, "dq", written["dq"], axes)
-    dq = dq[0] if len(dq) == 1 else dq.sum(0)
-    sums = _in_axes(geometry, DS_SUMS, written[DS_SUMS], axes.replace("d", "")).sum(0)
-    sums, scale = sums * (problem.scale or 1.0), _unapplied_scale(geometry)
-    return mean_keys.corrected(geometry, given, (dq, scale), sums, axes, attend)
+
+    def dq() -> jax.Array:
+        names = (x for x in ("dq", "remainder") if x in written)
+        first, *rest = (_in_axes(geometry, x, written[x].astype("float32"), axes) for x in names)
+        whole = remainder.precise_output(first, *rest) if rest else first
+        return whole.sum(0) * _unapplied_scale(geometry)
+
+    sums = _in_axes(geometry, DS_SUMS, written[DS_SUMS], mean_keys.rows_of(axes)).sum(0)
+    return mean_keys.corrected(geometry, given, dq, sums * (problem.scale or 1.0), axes, attend)
 
 
 def _in_axes(geometry: Geometry, name: str, x: jax.Array, axes: str) -> jax.Array:

@@ -76,5 +76,7 @@ def store(consumer: Consumer, gradients: Tiles) -> None:
             gradient *= 1 / (1 - geometry.problem.dropout_rate)
         if spec.sums_columns:
             consumer.store_vector(name, lax.reduce_sum(gradient, [1]))
+        elif "remainder" in geometry.results:
+            consumer.store_with_remainder(name, gradient, lambda strip: (strip, strip))
         else:
             consumer.store_matrix(name, gradient)

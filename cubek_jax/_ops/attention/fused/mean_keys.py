@@ -10,6 +10,7 @@ Otherwise the forward kernel runs again with the keys as its values, and gives t
 
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,25 +33,30 @@ _NOT_IN_THE_WEIGHTS = (
 )
 
 
+def rows_of(axes: str) -> str:
+    """Orders the axes of dQ's rows as the kernels do, so that their sums need no transpose."""
+    return "".join(c for c in axes if c not in "td") + "t"
+
+
 def corrected(
     geometry: Geometry,
     given: Named,
-    factors: tuple[jax.Array, float],
+    dq: Callable[[], jax.Array],
     ds_sums: jax.Array,
     axes: str,
     attend: Attend,
 ) -> jax.Array:
     """Returns the queries' gradient, from a dQ with `axes` and the sums of its rows of dS.
 
-    dQ comes as two `factors`, so that XLA need not store their product.
+    dQ comes as a function, so that XLA stores only what the kernel wrote.
     """
-    problem, (dq, scale), rows = geometry.problem, factors, axes.replace("d", "")
+    problem, rows = geometry.problem, rows_of(axes)
     excess = ds_sums - _true_sums(geometry, given, rows)
     middle, radius, of_keys = _range_of_keys(problem, given)
 
     def less(mean: jax.Array, own: str) -> jax.Array:
-        error = broadcast(excess, rows, axes, dq.shape) * broadcast(mean, own, axes, dq.shape)
-        return dq.astype(jnp.float32) * scale - error
+        shape = problem.shape_of(axes)
+        return dq() - broadcast(excess, rows, axes, shape) * broadcast(mean, own, axes, shape)
 
     def result(mean: jax.Array, own: str) -> jax.Array:
         summed = summed_to(less(mean, own), axes, problem.signature.outputs[-1])
@@ -114,7 +120,7 @@ def _with_keys_as_values(problem: AttentionProblem) -> tuple[AttentionProblem, l
     )
     slices = tuple(problem.slice_of(problem.roles.index(x)) for x in sources)
     shared = {x.name: getattr(problem, x.name) for x in fields(AttentionProblem)}
-    changed = {
+    changed: dict[str, Any] = {
         "roles": kept,
         "operands": tuple(map(problem.operand, sources)),
         "signature": Signature(tuple(axes), out, (per_query, per_query, per_query, out)),

@@ -4,21 +4,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from cubek_jax._expr import activations
 from cubek_jax._kernels.common import tile_ops
 from cubek_jax._kernels.common.online_softmax import TILE, OnlineSoftmax, along_rows
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._ops.attention import definitions
-from cubek_jax._ops.attention.derivatives import remainder
 from cubek_jax._ops.attention.fused.consumer import Consumer
 from cubek_jax._ops.attention.fused.scheduler import Block, WorkTile
 from cubek_jax._ops.attention.fused.scores import ScoreTile
 
 type Update = tuple[OnlineSoftmax, jax.Array, jax.Array]  # (the state, P in f32, alpha)
-
-_STRIP = 16  # Every head's width is a multiple of this many columns.
 
 
 def nothing(consumer: Consumer) -> tuple[OnlineSoftmax, jax.Array]:
@@ -56,11 +52,9 @@ def store(consumer: Consumer, work: WorkTile, softmax: OnlineSoftmax, o: jax.Arr
     if geometry.writes_remainder:
         sums_rounded = softmax.rounded_row_sums is not None
         precise = softmax.rounded_reciprocal() * factor if sums_rounded else reciprocal
-        reciprocals, dtype = (reciprocal, precise), geometry.results["out"].dtype
-        strips = [_with_remainder(x, *reciprocals, dtype) for x in tile_ops.cut(o, 1, _STRIP)]
-        out, rest = (lax.concatenate(each, 1) for each in zip(*strips, strict=True))
-        consumer.store_matrix("out", out)
-        consumer.store_matrix("remainder", rest, after="out")
+        consumer.store_with_remainder(
+            "out", o, lambda x: [x * along_rows(each, x.shape) for each in (reciprocal, precise)]
+        )
     else:
         consumer.store_matrix("out", o * along_rows(reciprocal, o.shape))  # O = O / l
     consumer.store_vector("row_max", softmax.row_max)  # L = m + log(l), in two parts
@@ -75,12 +69,3 @@ def _share_of_keys(
         return 1.0
     gap = consumer.load_row_vector(work, "sinks") - row_max * scale
     return tile_ops.mask(activations.sigmoid(log_row_sum - gap), row_max == -jnp.inf, 0)
-
-
-def _with_remainder(
-    o: jax.Array, reciprocal: jax.Array, rounded_reciprocal: jax.Array, dtype: str
-) -> tuple[jax.Array, jax.Array]:
-    """Returns a strip of O and its remainder. Barriers pair the casts, and free registers early."""
-    out = lax.optimization_barrier((o * along_rows(reciprocal, o.shape)).astype(dtype))
-    rest = remainder.between(out.astype(jnp.float32), o * along_rows(rounded_reciprocal, o.shape))
-    return out, lax.optimization_barrier(rest.astype(dtype))

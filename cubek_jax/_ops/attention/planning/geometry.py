@@ -55,8 +55,9 @@ class Geometry(Tiles):
         parts = (PART,) if self.spec.adds_dq else split
         per_query = self._vectors((*parts, *self.stack, self.queries), "float32")
         results |= dict.fromkeys(self.spec.per_query, per_query)
-        if self.writes_remainder:
-            results["remainder"] = results["out"]
+        first = results[self.spec.results[0]]
+        if self.writes_remainder or (self._corrects_stored_dq and first.dtype != "float32"):
+            results["remainder"] = first
         if self.spec.adds_dq:
             view = self.heads_view(self.problem.signature.outputs[2])
             results["dq"] = self._clipped(view, "float32")
@@ -66,6 +67,11 @@ class Geometry(Tiles):
     def writes_remainder(self) -> bool:
         """Says whether the kernel stores the output's rounding error. An f32 output has none."""
         return self.problem.has_remainder and self.problem.parts == 1
+
+    @property
+    def _corrects_stored_dq(self) -> bool:
+        """Says whether XLA corrects a dQ that the kernel may round, which must not happen twice."""
+        return "dq" in self.spec.results and bool(self.spec.per_query)
 
     def result_width(self, name: str) -> int:
         if name == "dbias":
