@@ -69,7 +69,9 @@ def test_a_causal_step(dim):
     loader, math = pipeline.LEAN_REGISTERS[2]
     for kernel in report.kernels:
         assert all(name in kernel.machine_code for name in ("UTMALDG", "UTMASTG", "USETMAXREG"))
-        assert "UBLKCP" not in kernel.machine_code
+        is_one_kernel = dim < 256 and kernel.name != "cubek_attention"
+        # A flat copy has no bounds. Only the sums of dS take one, and they fill whole blocks.
+        assert kernel.machine_code.count("UBLKCP") == is_one_kernel
         assert "wait is injected" not in kernel.compiler_log
         assert 3 * kernel.registers >= loader + 2 * math
         order = schedule(main_loop(kernel.machine_code))

@@ -269,7 +269,7 @@ def test_a_wide_norms_gradient_stores_no_f32_copy(norm, device):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("shared_with", [None, "a sink", "another device"])
-def test_a_tangent_drops_the_common_part_of_whole_rows_only(shared_with):
+def test_a_tangent_drops_the_common_part_of_its_rows(shared_with):
     """The keys' offset adds about 100 to each logit's tangent, and the values' multiplies that."""
     q, k, v = (normal(1, 64, 2, 16, seed=seed) for seed in range(3))
     q, k, v, tangents = q - q.mean(-1, keepdims=True), k + 100, v + 100, normal(3, *q.shape, seed=3)
@@ -287,6 +287,4 @@ def test_a_tangent_drops_the_common_part_of_whole_rows_only(shared_with):
     ours = functools.partial(ck.dot_product_attention, segment_ids=ids, sinks=sinks)
     with ck.implementation("emulate"):
         got = jax.jit(functools.partial(derivatives, ours))(q, k, v, tangents)
-    # In a shard the common part must stay, and it multiplies the error of the output's 16 bits.
-    stored = 300 * 100 * 2.0**-16 if shared_with == "another device" else 0
-    assert abs(wide(got) - want).max() <= 2.0**-7 * abs(want).max() + stored
+    assert abs(wide(got) - want).max() <= 2.0**-7 * abs(want).max()

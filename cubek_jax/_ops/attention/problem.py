@@ -109,7 +109,7 @@ class AttentionProblem(Problem):
     @property
     def whole(self) -> str:
         counts_keys = self.mask or self.has("page_table")  # Both count keys from zero.
-        return _UNSPLIT + ("des" if counts_keys else "de")
+        return _UNSPLIT + ("des" if counts_keys or self.may_shift_tangent else "de")
 
     @cached_property
     def sizes(self) -> dict[str, int]:

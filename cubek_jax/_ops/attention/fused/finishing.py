@@ -22,7 +22,6 @@ type Launch = Callable[..., Named]  # It runs the kernel, and returns what that 
 
 # Past this ratio the output's error shows in a tangent. The keys are counts of the weights' parts.
 _MOST_CANCELLED = {1: 2.0, 2: 2.0**6}
-_ROUNDING_NOISE = 2.0**-18  # A whole row's weights sum to one within this.
 
 
 def results(
@@ -124,16 +123,15 @@ def _tangents(geometry: Geometry, given: Named, launch: Launch) -> list[jax.Arra
     d_out, d_lse = finished(launch())
     if problem.may_shift_tangent:
         # `d_lse` multiplies the stored output's error. Subtracting it from the logits' tangent
-        # avoids that, and changes nothing else in a row that has all of its weight in this call.
+        # avoids that, and changes nothing else, as a row has all of its keys in this call.
         common, largest = (abs(x).max(every.index("e")) for x in (per_element(d_lse) * out, d_out))
         cancels = common > _MOST_CANCELLED[problem.weight_parts] * largest
 
         def again(d_out: jax.Array) -> jax.Array:
             shifted, left = finished(launch(shift=d_lse))
-            if problem.has("sinks") and problem.out_dtype == problem.dtype:  # A shard's is f32.
-                shifted, left = shifted + per_element(left) * out, 0 * left  # The sink had that.
-            is_whole = abs(left) <= _ROUNDING_NOISE * abs(d_lse)
-            return select(per_element(cancels & is_whole), shifted, d_out)
+            if problem.has("sinks"):
+                shifted += per_element(left) * out  # The sink had that.
+            return select(per_element(cancels), shifted, d_out)
 
         d_out = lax.cond(cancels.any(), again, lambda x: x, d_out)
     pairs = zip((d_out, d_lse), (every, per_query), problem.signature.outputs, strict=True)
