@@ -31,9 +31,14 @@ def step(function, moving=3):
     return run
 
 
-def copies(report):
-    """A kernel's counters start from a broadcast zero, or from a copy of one."""
+def copies(report, but=0):
+    """Lists XLA's copies, except for transposes of `but` elements, and the kernels' counters."""
+
+    def unless_small(found):
+        return "" if np.prod(list(map(int, found[1].split(",")))) == but else found[0]
+
     hlo = re.sub(r"s32\[\d+\]\S* copy\(", "", report.hlo)
+    hlo = re.sub(r"\[([\d,]+)\]\S* transpose\(", unless_small, hlo)
     return set(xla_copies(dataclasses.replace(report, hlo=hlo))) - {"broadcast"}
 
 
@@ -60,8 +65,7 @@ def test_a_causal_step(dim):
     assert len(report.kernels) == len(plans) == (4 if dim == 256 else 2)
     uncorrected_dq, mean_keys = 4 * x.size, 2 * x.size
     assert report.temporary_bytes < 16 * 2**20 + uncorrected_dq + mean_keys
-    row_sums = rf"f32\[16384,{x.shape[2]}\]\S* transpose\("  # They have one number for each row.
-    assert not copies(dataclasses.replace(report, hlo=re.sub(row_sums, "", report.hlo)))
+    assert not copies(report, but=x.size // dim)  # XLA may reorder the sums of dS.
     geometries = [Geometry(p.problem, H100, p.blueprint) for p in plans]
     planned = sorted(x.shared_memory_bytes(x.backend.buffers) for x in geometries)
     used = sorted(kernel.shared_memory_bytes for kernel in report.kernels)
@@ -77,8 +81,8 @@ def test_a_causal_step(dim):
         order = schedule(main_loop(kernel.machine_code))
         if kernel.name == "cubek_attention":  # The turn, then K after Q K^T, and V after P V.
             assert order == ("GGGa2a0a" if dim == 128 else "GG0a0Ga0a")
-        elif dim < 256:  # dS is pooled beside dV's matmul, and dQ leaves beside dK's.
-            assert re.fullmatch("GG10aG+aGG1aa0a0?", order)
+        elif dim < 256:  # dS is pooled beside dV's matmul, and dQ and the sums leave beside dK's.
+            assert re.fullmatch("GG10aG+aGGG1aa0a0?", order)
         else:  # No stage is released between the issue of a wgmma and the wait for it.
             assert re.fullmatch("G+1?0a*G0a+0?", order)
 
