@@ -53,6 +53,36 @@ def load(threads: Threads, window: Window, stages: Stages, stage: Index, when: A
     _move(_copy_in, window, stages, stage, threads.count, VECTOR_BYTES, when)
 
 
+def rows_of_thread(threads: Threads, stages: Stages) -> list[Index]:
+    """Lists the rows of a stage of which this thread loads pieces. The last may not exist."""
+    (row, _), (step, _) = _own_pieces(stages, threads.count, VECTOR_BYTES)
+    return [row + down for down in range(0, stages.shape[0], step)]
+
+
+def load_rows(
+    threads: Threads,
+    window: Window,
+    sources: Sequence[Index],
+    stages: Stages,
+    stage: Index,
+    when: Any = None,
+) -> None:
+    """Works like `load`, but fills each of `rows_of_thread` from a matrix's row in `sources`.
+
+    A negative source gives zeros. Only the window's columns count.
+    """
+    own, steps = _own_pieces(stages, threads.count, VECTOR_BYTES)
+    window = window._replace(row_axis=None, rows=(None, None))
+    rows = itertools.groupby(_pieces(window, stages.shape, own, steps), lambda x: x.down)
+    for source, (_, row) in zip(sources, rows, strict=True):
+        pieces = [
+            x._replace(is_inside=all_of(x.is_inside, source >= 0), exists=all_of(x.exists, when))
+            for x in row
+        ]
+        scalars = [stage, *own, source, window.corner[-1] + own[1]]
+        _emit(_copy_in, window, stages, VECTOR_BYTES, pieces, scalars, is_gathered=True)
+
+
 @replaceable
 def store(stages: Stages, stage: Index, window: Window) -> None:
     """Copies a stage to `window` with one warpgroup, in the widest pieces that the rows allow."""
@@ -70,20 +100,30 @@ def _move(
     size: int,
     when: Any,
 ) -> None:
-    """Copies a tile in pieces of `size` bytes, which adjacent threads take along a row first."""
-    (rows, columns), width = stages.shape, size // stages.itemsize
-    assert window.gmem.shape[-1] % width == columns % width == 0, "rows would be misaligned"
-    across = math.gcd(columns // width, _LINE_BYTES // size, threads // mosaic.SWIZZLE_ROWS)
-    while columns // width % (2 * across) == 0 and threads // (2 * across) >= rows:
-        across *= 2
-    row, column = divide(thread_index() & (threads - 1), across)
-    column *= width
-    pieces = list(_pieces(window, stages.shape, (row, column), (threads // across, across * width)))
+    """Copies a tile in pieces of `size` bytes."""
+    assert window.gmem.shape[-1] * stages.itemsize % size == 0, "rows would be misaligned"
+    (row, column), steps = _own_pieces(stages, threads, size)
+    pieces = list(_pieces(window, stages.shape, (row, column), steps))
     pieces = [x._replace(exists=all_of(x.exists, when)) for x in pieces]
     # One pointer serves every row, unless they are gathered.
     for first, group in itertools.groupby(pieces, lambda x: x.down if window.gather else 0):
         indices = window.indices(row + first, column) if window.gather else window.corner
-        _emit(emit, window, stages, size, list(group), [stage, row, column, *indices])
+        scalars = [stage, row, column, *indices]
+        _emit(emit, window, stages, size, list(group), scalars, is_gathered=bool(window.gather))
+
+
+def _own_pieces(stages: Stages, threads: int, size: int) -> tuple[Any, tuple[int, int]]:
+    """Returns the row and column of a thread's first piece, and the steps to its others.
+
+    Adjacent threads take their pieces along a row first.
+    """
+    (rows, columns), width = stages.shape, size // stages.itemsize
+    assert columns % width == 0, "rows would be misaligned"
+    across = math.gcd(columns // width, _LINE_BYTES // size, threads // mosaic.SWIZZLE_ROWS)
+    while columns // width % (2 * across) == 0 and threads // (2 * across) >= rows:
+        across *= 2
+    row, column = divide(thread_index() & (threads - 1), across)
+    return (row, column * width), (threads // across, across * width)
 
 
 def _pieces(
@@ -110,6 +150,8 @@ def _emit(
     size: int,
     pieces: Sequence[_Piece],
     scalars: Sequence[Index],
+    *,
+    is_gathered: bool,
 ) -> None:
     addressing, itemsize, row_axis = stages.addressing, stages.itemsize, window.row_axis
     steps = [(x.down, x.across) for x in pieces]
@@ -122,7 +164,7 @@ def _emit(
         stage, row, column, *indices = map(Word.of, scalars)
         strides = [x * itemsize for x in ir.MemRefType(gmem.type).get_strides_and_offset()[0]]
         pointer, start = _pointer(gmem, indices, strides), addressing.start(smem, stage)
-        if not window.gather:
+        if not is_gathered:
             pointer = _own(pointer, row, strides[row_axis or 0], column * itemsize, addressing.rows)
         for (down, across), predicates in zip(steps, conditions, strict=True):
             shared = addressing.address(start, (row, column * itemsize), (down, across * itemsize))

@@ -4,19 +4,38 @@ Tiles keep their usual places. The rows of other groups are either not stored, o
 they are summed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import field
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from cubek_jax._kernels.common import tile_ops
-from cubek_jax._kernels.common.indexing import Index, divide
-from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._arch import Buffer
+from cubek_jax._kernels.common import lookups, tile_ops
+from cubek_jax._kernels.common.indexing import Index, Position, divide
+from cubek_jax._kernels.common.launch import Part, Ref
 from cubek_jax._kernels.gemm.mainloop import M
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler, WorkTile
 
 # Under these keys, a tile's position holds its group's first row and the one after its last.
 START, STOP = "start", "stop"
+
+
+class Gather(Part):
+    """Says which token each grouped row of one factor is a copy of."""
+
+    tokens: Ref  # [rows + 1]: the last entry is -1.
+    side: int
+    buffer: Buffer = field(metadata={"static": True})  # This is one stage of the factor.
+
+    def tokens_of(self, at: Position, axis: str, rows: Sequence[Index]) -> list[Index]:
+        """Looks up rows of the stage at `at`, and gives -1 for those of other groups.
+
+        It selects where to look, and not what was found, so that nothing waits for the loads.
+        """
+        rows, none = [at[axis] * self.buffer.shape[0] + x for x in rows], len(self.tokens) - 1
+        places = (tile_ops.mask(x, (x < at[START]) | (x >= at[STOP]), none) for x in rows)
+        return [lookups.element(self.tokens, (x,)) for x in places]
 
 
 class VisitScheduler(PersistentScheduler):

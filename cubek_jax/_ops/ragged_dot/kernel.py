@@ -35,9 +35,10 @@ def _one(plan: Plan, *operands: jax.Array) -> jax.Array:
     return as_result(problem, geometry, out)
 
 
-def assemble(geometry: Geometry, factors: Any, bounds: Any) -> tuple[Any, ...]:
+def assemble(geometry: Geometry, factors: Any, bounds: Any, **fields: Any) -> tuple[Any, ...]:
     """Builds the main loop, epilogue and scheduler. `bounds` has the groups' starts and stops."""
-    return (_for_sums if geometry.variant.summed_groups else _for_rows)(geometry, factors, bounds)
+    mainloop = parts.mainloop(geometry, *factors, **fields)
+    return (_for_sums if geometry.variant.summed_groups else _for_rows)(geometry, mainloop, bounds)
 
 
 def as_result(problem: RaggedProblem, geometry: Geometry, out: jax.Array) -> jax.Array:
@@ -46,17 +47,17 @@ def as_result(problem: RaggedProblem, geometry: Geometry, out: jax.Array) -> jax
     return from_view(out, view, problem.axes[2], problem.sizes)
 
 
-def _for_rows(geometry: Geometry, factors: Any, bounds: Any) -> tuple[Any, ...]:
+def _for_rows(geometry: Geometry, mainloop: Any, bounds: Any) -> tuple[Any, ...]:
     """Builds the parts of a kernel that visits a tile of rows once for each group in it."""
     rows, height = geometry.variant.rows, geometry.tiling.block.m
     # The rows before and after the groups count as two more groups.
     most_visits = min(ceil_div(rows, height) + geometry.variant.row_groups + 1, rows)
     table = _visits(bounds[0], bounds[1], rows, height, most_visits)
-    fields, mainloop = parts.scheduler_fields(geometry), parts.mainloop(geometry, *factors)
+    fields = parts.scheduler_fields(geometry)
     fields["grid"] = most_visits, fields["grid"][1]
     scheduler = VisitScheduler(**fields, visits=table, groups=GROUPS)
-    weights = zip(("b", "second"), factors[1:], strict=False)
-    stacks = {name: _stacked(getattr(mainloop, name), x) for name, x in weights}
+    weights = {name: getattr(mainloop, name) for name in ("b", "second") if hasattr(mainloop, name)}
+    stacks = {name: _stacked(x, x.gmem) for name, x in weights.items()}
     return replace(mainloop, **stacks), parts.epilogue(geometry), scheduler
 
 
@@ -82,14 +83,14 @@ def _visits(starts: jax.Array, stops: jax.Array, rows: int, height: int, count: 
     return jnp.stack([tiles + numbers, jnp.where(has_group, spans - 1, -1), start, stop])
 
 
-def _for_sums(geometry: Geometry, factors: Any, bounds: Any) -> tuple[Any, ...]:
+def _for_sums(geometry: Geometry, mainloop: Any, bounds: Any) -> tuple[Any, ...]:
     """Builds the parts of a kernel that sums over each group's rows, as rhs's gradient does."""
     fields, epilogue = parts.scheduler_fields(geometry), parts.epilogue(geometry)
     groups, step_k, out = geometry.variant.summed_groups, geometry.backend.step_k, epilogue.out
     fields["stack"] += ((GROUPS, groups),)
     scheduler = GroupSumScheduler(**fields, bounds=jnp.stack(bounds), groups=GROUPS, step_k=step_k)
     out = _stacked(out, out.gmem.update(shape=(groups, *out.gmem.shape)))
-    return parts.mainloop(geometry, *factors), replace(epilogue, out=out), scheduler
+    return mainloop, replace(epilogue, out=out), scheduler
 
 
 def _stacked(operand: TiledMatrices, gmem: Any) -> TiledMatrices:

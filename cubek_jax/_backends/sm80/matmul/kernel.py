@@ -9,6 +9,7 @@ import jax
 
 from cubek_jax._backends.sm80.matmul import mainloop as loops
 from cubek_jax._backends.sm80.matmul.epilogue import DirectSource, StagedEpilogue
+from cubek_jax._backends.sm80.matmul.gathering import GatheringLoads, with_gather
 from cubek_jax._backends.sm80.matmul.mainloop import MultistageMainloop, Operand, Windows
 from cubek_jax._backends.sm80.mma import Warps
 from cubek_jax._backends.sm80.stages import Stages
@@ -39,11 +40,12 @@ def _body(scheduler: PersistentScheduler, mainloop: MultistageMainloop, epilogue
 def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
     fields |= loads(geometry, *factors)
     fields |= {"warps": Warps(geometry.backend.warps), "instruction_k": geometry.tiling.tile.k}
+    kind: Any = loops.PromotingMainloop if geometry.is_fp8 else loops.MmaMainloop
     if geometry.variant.is_gated:
-        return loops.DualMainloop(**fields, side=geometry.sides[2])
-    if geometry.variant.planes:
-        return loops.UnpackingMainloop(**fields)
-    return (loops.PromotingMainloop if geometry.is_fp8 else loops.MmaMainloop)(**fields)
+        kind, fields["side"] = loops.DualMainloop, geometry.sides[2]
+    elif geometry.variant.planes:
+        kind = loops.UnpackingMainloop
+    return (with_gather(GatheringLoads, kind) if "gather" in fields else kind)(**fields)
 
 
 def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:

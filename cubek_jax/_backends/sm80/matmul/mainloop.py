@@ -62,8 +62,11 @@ class MultistageMainloop(Mainloop):
         if (is_wanted := step < tile.k_steps) is not False:
             when = None if is_wanted is True else is_wanted
             for _, operand in self.operands:
-                copies.load(self.threads, operand.window(at), operand.stages, stage, when)
+                self.copy(operand, at, stage, when)
         self.threads.commit()
+
+    def copy(self, operand: Operand, at: Position, stage: Index, when: Any) -> None:
+        copies.load(self.threads, operand.window(at), operand.stages, stage, when)
 
     def following(self, stage: Index, by: int = 1) -> Index:
         return tile_ops.select(stage + by < self.depth, stage + by, stage + (by - self.depth))
@@ -90,8 +93,10 @@ class MmaMainloop(MultistageMainloop):
     def multiply(self, tile: WorkTile, place: Place) -> Tiles:
         self.start(tile)
         self.threads.wait(self.depth - 2)
-        first = 0, self._fragments(0, 0, place), self.zeros()
-        return lax.fori_loop(0, tile.k_steps, functools.partial(self._step, tile, place), first)[2]
+        return self._loop(tile, place, (0, self._fragments(0, 0, place), self.zeros()))[2]
+
+    def _loop(self, tile: WorkTile, place: Place, first: Any) -> Any:
+        return lax.fori_loop(0, tile.k_steps, functools.partial(self._step, tile, place), first)
 
     def zeros(self) -> Tiles:
         return [fill(self.warpgroup_tile, 0, self.accumulator, self.layout)] * self.products

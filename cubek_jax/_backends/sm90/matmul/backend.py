@@ -41,6 +41,8 @@ class WgmmaMatmul(MatmulBackend):
             self.clusters = (1, 1), (1, 2)
         elif not self.variant.planes:
             self.clusters = (1, 1), (2, 1), (1, 2)
+        if (side := geometry.gathered_side) is not None:  # Only TMA can multicast.
+            self.clusters = [x for x in self.clusters if x[1 - side] == 1]
 
     @property
     def factors(self) -> list[Matrices]:
@@ -78,9 +80,15 @@ class WgmmaMatmul(MatmulBackend):
         return self.geometry.itemsize == 4 and not self.converts[operand is self.geometry.rhs]
 
     def padded_shape(self, array: Matrices) -> tuple[int, ...]:
+        if self._is_gathered(array):
+            return pipeline.padded_shape(self.geometry, array)
         if array is not self.geometry.out:
             return self._padded(array, self.swizzle(array))
         return array.shape if self.stores_unaligned else pipeline.padded_shape(self.geometry, array)
+
+    def _is_gathered(self, array: Matrices) -> bool:
+        side = self.geometry.gathered_side
+        return side is not None and array is self.geometry.arrays[side]
 
     def _padded(self, operand: Matrices, swizzle: int) -> tuple[int, ...]:
         dtype, any_rows = self.geometry.loaded_dtype(operand), self._any_rows(operand, swizzle)
@@ -134,7 +142,8 @@ class WgmmaMatmul(MatmulBackend):
         operand = self.geometry.arrays[side]
         part = self.geometry.slice_of(operand)
         rows = (part.whole if part else self.padded_shape(operand))[operand.strided_axis]
-        return plain._replace(swizzle=self.swizzle(operand), has_ragged_rows=limits.is_ragged(rows))
+        is_ragged = limits.is_ragged(rows) and not self._is_gathered(operand)
+        return plain._replace(swizzle=self.swizzle(operand), has_ragged_rows=is_ragged)
 
     @cached_property
     def subtile(self) -> tuple[int, int]:  # type: ignore[override]

@@ -8,8 +8,9 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from cubek_jax._backends.sm80.matmul.gathering import with_gather
 from cubek_jax._backends.sm90 import tma
-from cubek_jax._backends.sm90.matmul import conversion, grouped
+from cubek_jax._backends.sm90.matmul import conversion, gathering, grouped
 from cubek_jax._backends.sm90.matmul import mainloop as loops
 from cubek_jax._backends.sm90.matmul.backend import WgmmaMatmul
 from cubek_jax._backends.sm90.matmul.epilogue import TmaEpilogue, TmaSource, UnalignedEpilogue
@@ -53,7 +54,7 @@ def _body(scheduler: PersistentScheduler, mainloop: TmaMainloop, epilogue: Write
         scheduler.for_each(take)
 
     count = mainloop.teams * math.prod(mainloop.consumers)
-    specialise(count, producer=producer, consumer=consumer)
+    specialise(count, producer=producer, consumer=consumer, registers=mainloop.registers)
 
 
 def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
@@ -66,18 +67,26 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
         ]
         fields["transposes"] = [backend.transposes(side) for side in (0, 1)]
     if variant.is_gated:
-        return loops.DualMainloop(**fields, side=geometry.sides[2])
-    if variant.planes:
-        return conversion.UnpackingMainloop(**fields)
+        fields["side"] = geometry.sides[2]
     if variant.summed_groups:
         count = math.prod(backend.warpgroups)
         fields["swizzles"] = tuple(x.swizzle for x in backend.stages)
         fields["zeroed"] = plgpu.Barrier(num_arrivals=count) if count > 1 else None
-        kind = grouped.ConvertingGroupSumMainloop if converts else grouped.GroupSumMainloop
-        return kind(**fields)
+    kind = _kind_of_mainloop(geometry, converts)
+    return (with_gather(gathering.GatheringLoads, kind) if "gather" in fields else kind)(**fields)
+
+
+def _kind_of_mainloop(geometry: Geometry, converts: bool) -> Any:
+    variant = geometry.variant
+    if variant.is_gated:
+        return loops.DualMainloop
+    if variant.planes:
+        return conversion.UnpackingMainloop
+    if variant.summed_groups:
+        return grouped.ConvertingGroupSumMainloop if converts else grouped.GroupSumMainloop
     if geometry.is_fp8:
-        return (conversion.ConvertingFp8Mainloop if converts else loops.PromotingMainloop)(**fields)
-    return (conversion.ConvertingMainloop if converts else loops.WgmmaMainloop)(**fields)
+        return conversion.ConvertingFp8Mainloop if converts else loops.PromotingMainloop
+    return conversion.ConvertingMainloop if converts else loops.WgmmaMainloop
 
 
 def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:
@@ -93,7 +102,8 @@ def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:
     fields: dict[str, Any] = {"pipeline": pipeline, "cluster": cluster, "teams": geometry.teams}
     for number, (x, side) in enumerate(zip(factors, geometry.sides, strict=True)):
         buffer = geometry.backend.buffer(f"stages {number}")
-        fields[("a", "b", "second")[number]] = Operand(
+        kind = gathering.GatheredOperand if number == geometry.gathered_side else Operand
+        fields[("a", "b", "second")[number]] = kind(
             gmem=x,
             smem=tma.allocate(buffer),
             matrices=geometry.arrays[side],

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from cubek_jax._backends.sm90 import tma
-from cubek_jax._backends.sm90.pipeline import Pipeline, release_after_wgmma
+from cubek_jax._backends.sm90.pipeline import REGISTERS, Pipeline, release_after_wgmma
 from cubek_jax._kernels.common import indexing
 from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.common.launch import Ref
@@ -43,6 +43,8 @@ class TmaMainloop(Mainloop):
     pipeline: Pipeline
     cluster: tuple[int, int]
     teams: int = 1  # Two play ping-pong: one stores its tile while the other multiplies the next.
+
+    registers: ClassVar[tuple[int, int]] = REGISTERS
 
     def load(self, tile: WorkTile) -> None:
         """Loads every step of a tile. The producer warpgroup calls this."""

@@ -42,6 +42,7 @@ class Variant:
     rows: int = 0  # This many rows are divided into groups, whose sizes only the kernel learns.
     row_groups: int = 0  # Each group of the result's rows has a right operand of its own.
     summed_groups: int = 0  # Each group along the contracted axis has a result of its own.
+    gathered: int | None = None  # Threads fetch this factor's grouped rows, by a table of tokens.
     planes: int = 0  # Each 16-bit word of the left operand holds this many quantised weights.
     validate: Callable[[Any], None] = lambda geometry: None  # It checks the operation's limits.
 
@@ -70,6 +71,7 @@ class Geometry:
         self.itemsize, self.is_fp8 = ITEMSIZE[self.dtypes[0]], self.dtypes[0] in FP8
         # The layout may have swapped A and B, so these are the operand numbers of lhs and rhs.
         self.numbers = (1, 0) if self.layout.swapped else (0, 1)
+        self.gathered_side = None if variant.gathered is None else self.numbers[variant.gathered]
         self.backend: MatmulBackend = backend_of(blueprint.tile_matmul).matmul(self)
         self.lhs, self.rhs = self.backend.factors
 

@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cubek_jax._arch import VECTOR_BYTES
 from cubek_jax._core import round_up
 from cubek_jax._kernels.common.views import pad_to
+from cubek_jax._kernels.gemm.groups import Gather
+from cubek_jax._kernels.gemm.layout import Matrices
 from cubek_jax._kernels.gemm.mainloop import M
 from cubek_jax._kernels.gemm.subtiles import Broadcast
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
@@ -16,7 +19,7 @@ from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
 from cubek_jax._ops.mixture_of_experts.picking import sum_of_rows
 from cubek_jax._ops.mixture_of_experts.routed import selector
-from cubek_jax._ops.mixture_of_experts.routed.problem import RoutedProblem
+from cubek_jax._ops.mixture_of_experts.routed.problem import TOKENS, RoutedProblem
 from cubek_jax._ops.mixture_of_experts.routed.reference import gate_of
 from cubek_jax._ops.ragged_dot import kernel as grouped
 from cubek_jax._ops.ragged_dot.reference import for_each_example
@@ -32,12 +35,19 @@ def run(plan: Plan, *operands: jax.Array) -> Any:
 def _one(plan: Plan, *operands: jax.Array) -> Any:
     problem, (a, b, starts, stops, tokens, rows, *of_gate) = plan.problem, operands
     geometry, given = selector.geometry_of(problem, plan.device, plan.blueprint), [a, b]
-    if (at := problem.gathered) is not None:
+    at, side, fields = problem.gathered, geometry.gathered_side, {}
+    if side is not None:
+        table = jnp.append(jnp.minimum(tokens, problem.sizes[TOKENS] - 1), jnp.int32(-1))
+        fields["gather"] = Gather(tokens=table, side=side, buffer=geometry.backend.stages[side])
+    elif at is not None:  # JAX's interpreter cannot gather.
         given[at] = jnp.take(given[at], tokens, axis=0, mode="clip")
-    factors = [grouped.laid_out(problem, geometry, x, given) for x in geometry.arrays[:2]]
+    factors = [
+        _tokens(geometry, x, given) if n == side else grouped.laid_out(problem, geometry, x, given)
+        for n, x in enumerate(geometry.arrays[:2])
+    ]
     if problem.is_gated:
         factors.append(grouped.laid_out(problem, geometry, geometry.rhs, [a, of_gate[0]]))
-    mainloop, epilogue, scheduler = grouped.assemble(geometry, factors, (starts, stops))
+    mainloop, epilogue, scheduler = grouped.assemble(geometry, factors, (starts, stops), **fields)
     if problem.is_gated:
         scales = [_along_rows(geometry, of_gate[1])]
         epilogue = replace(epilogue, epilogue=gate_of(problem), operands=scales, dtype="float32")
@@ -46,6 +56,13 @@ def _one(plan: Plan, *operands: jax.Array) -> Any:
     if problem.is_gated:
         return outs
     return sum_of_rows(outs[0], rows) if at is None else outs[0]
+
+
+def _tokens(geometry: Geometry, array: Matrices, operands: list[jax.Array]) -> jax.Array:
+    """Lays out the factor whose rows the kernel gathers. They need only be whole vectors."""
+    x = operands[geometry.number_of(array)].astype(geometry.loaded_dtype(array))
+    width = round_up(x.shape[1], VECTOR_BYTES // x.dtype.itemsize)
+    return pad_to(parts.rounded(geometry, array, x), (len(x), width))
 
 
 def _along_rows(geometry: Geometry, x: jax.Array) -> Broadcast:

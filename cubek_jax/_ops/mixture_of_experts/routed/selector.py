@@ -36,4 +36,5 @@ def estimate(problem: RoutedProblem, device: Device, blueprint: MatmulBlueprint)
 
 def _variant(problem: RoutedProblem, device: Device) -> Variant:
     variant = grouped.variant_of(problem)
-    return replace(variant, name="mixture_of_experts", is_gated=problem.is_gated)
+    gathered = problem.gathered if device.can.address_by_thread else None
+    return replace(variant, name="mixture_of_experts", is_gated=problem.is_gated, gathered=gathered)
