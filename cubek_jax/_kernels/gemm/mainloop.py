@@ -1,5 +1,6 @@
 """Defines what a matmul's main loops share, however they load and multiply their tiles."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -47,6 +48,12 @@ class Mainloop(Part):
     @property
     def warpgroup_tile(self) -> tuple[int, int]:
         return self.a.tile[M] // self.consumers[M], self.b.tile[N] // self.consumers[N]
+
+
+@functools.cache
+def loading_as(loads: type | None, kind: type) -> Any:
+    """Makes the main loop that multiplies as `kind` does, and loads as `loads` does, if given."""
+    return type(f"{kind.__name__}With{loads.__name__}", (loads, kind), {}) if loads else kind
 
 
 class Writer(Protocol):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from support import BF16, F32, normal, tf32_normal, with_gradients
+from support import BF16, F32, in_float64, normal, tf32_normal, wide, with_gradients
 
 
 def formula(x, experts, weights, gate, up, down, activation=jax.nn.silu):
@@ -42,3 +42,17 @@ def routed(function, experts, **options):
 
 def step(function, experts, **options):
     return with_gradients(routed(function, experts, **options))
+
+
+def assert_accurate(got, experts, *given):
+    """Holds a 16-bit step to the errors of plain JAX in that dtype, which rounds on the way too."""
+    plain = step(formula, experts)
+    leaves = map(jax.tree.leaves, (got, plain(*given), in_float64(plain, *given)))
+    for ours, theirs, truth in zip(*leaves, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        for order, factor in (2, 1.25), (np.inf, 2):
+            error, usual, size = (
+                np.linalg.norm(x.ravel(), order)
+                for x in (wide(ours) - truth, wide(theirs) - truth, truth)
+            )
+            assert error <= max(factor * usual, float(jnp.finfo(ours.dtype).eps) * size)

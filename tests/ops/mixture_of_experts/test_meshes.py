@@ -10,7 +10,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import cubek_jax as ck
-from ops.mixture_of_experts.oracle import arrays, formula, random_routing, step
+from ops.mixture_of_experts.oracle import arrays, assert_accurate, formula, random_routing, step
 from support import BF16, F32, assert_close, in_float64
 
 AUTO, EXPLICIT, MANUAL = AxisType.Auto, AxisType.Explicit, AxisType.Manual
@@ -54,7 +54,7 @@ def layer_for(name, kind, **options):
     return jax.shard_map(layer, in_specs=specs, out_specs=specs[0], **options)
 
 
-def assert_right(name, layer, mesh, dtype, roundings, which=slice(None)):
+def assert_right(name, layer, mesh, dtype=F32, which=slice(None)):
     ours = jax.jit(lambda x, experts, *others: step(layer, experts)(x, *others))
     for experts in routings(SPLITS[name][0])[which]:
         x, *others = arrays(experts, COUNT, dtype=dtype)
@@ -62,15 +62,18 @@ def assert_right(name, layer, mesh, dtype, roundings, which=slice(None)):
         with jax.set_mesh(mesh):
             got = jax.block_until_ready(ours(*map(jax.device_put, (x, experts, *others), specs)))
         assert got[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, specs[0]), x.ndim)
+        if dtype != F32:
+            assert_accurate(jax.device_get(got), experts, x, *others)
+            continue
         want = in_float64(step(formula, experts), x, *others)
         for pair in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-            assert_close(*pair, roundings)
+            assert_close(*pair, 4)
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("name", SPLITS)
 def test_values_and_gradients(name, kind):
-    assert_right(name, layer_for(name, kind), mesh_of(kind), F32, 4)
+    assert_right(name, layer_for(name, kind), mesh_of(kind))
 
 
 @pytest.mark.parametrize(
@@ -78,11 +81,11 @@ def test_values_and_gradients(name, kind):
     [("exchanged", True), ("exchanged", False), ("gathered", True), ("half replicated", True)],
 )
 def test_inside_shard_map(name, check_vma):
-    assert_right(name, layer_for(name, MANUAL, check_vma=check_vma), mesh_of(MANUAL), F32, 4)
+    assert_right(name, layer_for(name, MANUAL, check_vma=check_vma), mesh_of(MANUAL))
 
 
 def test_auto_axes_beside_explicit_ones():
-    assert_right("tensor", ck.mixture_of_experts, mesh_of(EXPLICIT, AUTO), F32, 4)
+    assert_right("tensor", ck.mixture_of_experts, mesh_of(EXPLICIT, AUTO))
 
 
 @pytest.mark.emulator
@@ -94,8 +97,7 @@ def test_the_kernels(name, kind):
         with ck.implementation("emulate"):
             return layer_for(name, kind)(*given)
 
-    # Three quarters of the tokens choose nothing, which halves the size that errors are held to.
-    assert_right(name, emulated, mesh_of(kind), BF16, 24, slice(2, None))
+    assert_right(name, emulated, mesh_of(kind), BF16, slice(2, None))
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT, MANUAL])

@@ -11,11 +11,18 @@ from jax import lax
 
 import cubek_jax as ck
 from cubek_jax._arch import H100
-from ops.mixture_of_experts.oracle import arrays, formula, random_routing, routed, step
+from ops.mixture_of_experts.oracle import (
+    arrays,
+    assert_accurate,
+    formula,
+    random_routing,
+    routed,
+    step,
+)
 from support import BF16, F16, F32, MMA, assert_close, assert_matches, emulated_on, in_float64, like
 
 BOTH = ck.mixture_of_experts, formula
-ROUNDINGS = 12  # The products, the hidden values and their gradients are rounded on the way.
+ROUNDINGS = 6  # The products, the hidden values and their gradients are rounded on the way.
 
 
 @pytest.mark.parametrize(
@@ -25,7 +32,7 @@ ROUNDINGS = 12  # The products, the hidden values and their gradients are rounde
 def test_values_and_gradients(shape, count, sizes, dtype, either_way):
     experts = random_routing(*shape, count=count)
     given = arrays(experts, count, sizes, dtype)
-    assert_matches(*(step(f, experts) for f in BOTH), *given, roundings=ROUNDINGS)
+    assert_accurate(step(BOTH[0], experts)(*given), experts, *given)
 
 
 @pytest.mark.kernels
@@ -33,7 +40,7 @@ def test_values_and_gradients(shape, count, sizes, dtype, either_way):
 def test_f32_is_multiplied_as_tf32(kind):
     experts, hint = random_routing(45, 2, count=3), ck.Inferred(ck.MatmulHints(tile_matmul=kind))
     ours, given = step(BOTH[0], experts, strategy=hint), arrays(experts, 3, (40, 24, 72), F32)
-    assert_matches(ours, step(formula, experts), *given, roundings=ROUNDINGS * 2**7)
+    assert_matches(ours, step(formula, experts), *given, roundings=ROUNDINGS * 2**8)
 
 
 @pytest.mark.kernels
@@ -46,7 +53,7 @@ def test_uneven_routing_on_few_sms(kind):
     device = dataclasses.replace(H100, sm_count=3)
     ours = functools.partial(emulated_on, device, ours.__wrapped__, seed=1)
     given = arrays(experts, 4, (576, 128, 64))
-    assert_matches(ours, step(formula, experts), *given, roundings=ROUNDINGS)
+    assert_accurate(ours(*given), experts, *given)
 
 
 def test_what_is_not_chosen_may_hold_anything(either_way):

@@ -1,6 +1,5 @@
 """Gathers one factor's rows from the tokens as it loads them, so that no copy of them is stored."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,12 +14,6 @@ from cubek_jax._kernels.common.indexing import Index, Position
 from cubek_jax._kernels.gemm.groups import Gather
 from cubek_jax._kernels.gemm.mainloop import Mainloop, Place
 from cubek_jax._kernels.gemm.scheduler import WorkTile
-
-
-@functools.cache
-def with_gather(loads: type, kind: type) -> Any:
-    """Makes the main loop that multiplies as `kind` does, and loads as `loads` does."""
-    return type(f"Gathering{kind.__name__}", (loads, kind), {})
 
 
 def tokens_by_step(

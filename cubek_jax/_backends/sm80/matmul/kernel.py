@@ -9,7 +9,7 @@ import jax
 
 from cubek_jax._backends.sm80.matmul import mainloop as loops
 from cubek_jax._backends.sm80.matmul.epilogue import DirectSource, StagedEpilogue
-from cubek_jax._backends.sm80.matmul.gathering import GatheringLoads, with_gather
+from cubek_jax._backends.sm80.matmul.gathering import GatheringLoads
 from cubek_jax._backends.sm80.matmul.mainloop import MultistageMainloop, Operand, Windows
 from cubek_jax._backends.sm80.mma import Warps
 from cubek_jax._backends.sm80.stages import Stages
@@ -17,7 +17,7 @@ from cubek_jax._backends.sm80.threads import Threads
 from cubek_jax._kernels.common import indexing
 from cubek_jax._kernels.common.launch import launch as launch_kernel
 from cubek_jax._kernels.gemm.layout import Matrices
-from cubek_jax._kernels.gemm.mainloop import Mainloop, Writer
+from cubek_jax._kernels.gemm.mainloop import Mainloop, Writer, loading_as
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler
 from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
@@ -45,7 +45,9 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
         kind, fields["side"] = loops.DualMainloop, geometry.sides[2]
     elif geometry.variant.planes:
         kind = loops.UnpackingMainloop
-    return (with_gather(GatheringLoads, kind) if "gather" in fields else kind)(**fields)
+    if geometry.variant.is_twin:
+        return loops.TwinMainloop(**fields)
+    return loading_as(GatheringLoads if "gather" in fields else None, kind)(**fields)
 
 
 def loads(geometry: Geometry, *factors: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,15 +12,17 @@ from cubek_jax._backends.sm80 import copies, fp8
 from cubek_jax._backends.sm80.mma import Warps
 from cubek_jax._backends.sm80.stages import Stages
 from cubek_jax._backends.sm80.threads import Threads
-from cubek_jax._backends.sm80.windows import Window
+from cubek_jax._backends.sm80.windows import Window, all_of
 from cubek_jax._core import FP8
 from cubek_jax._kernels.common import indexing, tile_ops
 from cubek_jax._kernels.common.indexing import Index, Position
+from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._kernels.gemm.groups import START, STOP
 from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place, TiledMatrices
 from cubek_jax._kernels.gemm.scheduler import WorkTile
 from cubek_jax._kernels.gemm.unpacking import Unpacking
+from cubek_jax._ops.matmul.tiled.geometry import TWIN
 
 type Tiles = list[jax.Array]
 
@@ -158,6 +161,18 @@ class DualMainloop(MmaMainloop):
     @property
     def operands(self) -> list[tuple[int, Operand]]:
         return [*super().operands, (self.side, self.second)]
+
+
+class TwinMainloop(MmaMainloop):
+    """Goes on along k through a second pair of factors, which share the first pair's stages."""
+
+    twins: tuple[Ref, Ref]
+
+    def copy(self, operand: Operand, at: Position, stage: Index, when: Any) -> None:
+        for number, gmem in enumerate((operand.gmem, self.twins[operand is self.b])):
+            if (is_due := at[TWIN] == number) is not False:
+                own = when if is_due is True else all_of(when, is_due)
+                super().copy(replace(operand, gmem=gmem), at, stage, own)
 
 
 class PromotingMainloop(MmaMainloop):

@@ -8,7 +8,6 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from cubek_jax._backends.sm80.matmul.gathering import with_gather
 from cubek_jax._backends.sm90 import tma
 from cubek_jax._backends.sm90.matmul import conversion, gathering, grouped
 from cubek_jax._backends.sm90.matmul import mainloop as loops
@@ -22,7 +21,7 @@ from cubek_jax._kernels.common.indexing import Index
 from cubek_jax._kernels.common.launch import Semaphores
 from cubek_jax._kernels.common.launch import launch as launch_kernel
 from cubek_jax._kernels.gemm.layout import Matrices
-from cubek_jax._kernels.gemm.mainloop import Mainloop, Writer
+from cubek_jax._kernels.gemm.mainloop import Mainloop, Writer, loading_as
 from cubek_jax._kernels.gemm.scheduler import PersistentScheduler, WorkTile
 from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
@@ -72,8 +71,9 @@ def mainloop(geometry: Geometry, *factors: Any, **fields: Any) -> Mainloop:
         count = math.prod(backend.warpgroups)
         fields["swizzles"] = tuple(x.swizzle for x in backend.stages)
         fields["zeroed"] = plgpu.Barrier(num_arrivals=count) if count > 1 else None
-    kind = _kind_of_mainloop(geometry, converts)
-    return (with_gather(gathering.GatheringLoads, kind) if "gather" in fields else kind)(**fields)
+    way: Any = gathering.GatheringLoads if "gather" in fields else None
+    way = loops.TwinLoads if variant.is_twin else way
+    return loading_as(way, _kind_of_mainloop(geometry, converts))(**fields)
 
 
 def _kind_of_mainloop(geometry: Geometry, converts: bool) -> Any:

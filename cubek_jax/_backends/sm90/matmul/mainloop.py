@@ -1,5 +1,6 @@
 """Holds the main loops whose stages TMA fills. A subclass says how they are multiplied."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -18,6 +19,7 @@ from cubek_jax._kernels.common.launch import Ref
 from cubek_jax._kernels.common.registers import fill
 from cubek_jax._kernels.gemm.mainloop import M, Mainloop, N, Place, TiledMatrices
 from cubek_jax._kernels.gemm.scheduler import WorkTile
+from cubek_jax._ops.matmul.tiled.geometry import TWIN
 
 
 class Operand(TiledMatrices):
@@ -66,6 +68,17 @@ class TmaMainloop(Mainloop):
 
     def serving(self, team: Index) -> Self:
         return replace(self, pipeline=replace(self.pipeline, team=team))
+
+
+class TwinLoads(TmaMainloop):
+    """Goes on along k through a second pair of factors, which share the first pair's stages."""
+
+    twins: tuple[Ref, Ref]
+
+    def fill(self, at: Position, stage: Index, full: Ref) -> None:
+        a, b = (replace(x, gmem=y) for x, y in zip((self.a, self.b), self.twins, strict=True))
+        for number, each in enumerate((self, replace(self, a=a, b=b))):
+            pl.when(at[TWIN] == number)(functools.partial(TmaMainloop.fill, each, at, stage, full))
 
 
 class WgmmaMainloop(TmaMainloop):

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from cubek_jax._ops.matmul.tiled.backend import MatmulBackend
 
 SPLIT = ","  # This names the axis of the partial sums. No signature has it.
+TWIN = "+"  # This names the axis that says which of two pairs of factors a step multiplies.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,7 @@ class Variant:
     row_groups: int = 0  # Each group of the result's rows has a right operand of its own.
     summed_groups: int = 0  # Each group along the contracted axis has a result of its own.
     gathered: int | None = None  # Threads fetch this factor's grouped rows, by a table of tokens.
+    is_twin: bool = False  # The product of a second pair of factors adds to the same sums.
     planes: int = 0  # Each 16-bit word of the left operand holds this many quantised weights.
     validate: Callable[[Any], None] = lambda geometry: None  # It checks the operation's limits.
 
@@ -113,7 +115,8 @@ class Geometry:
     def k_grid(self) -> dict[str, int]:
         """Counts one result tile's main-loop steps along each summed axis, and then along k."""
         along_k = ceil_div(self.layout.size.k, self.backend.step_k)
-        return {**dict(self.layout.summed), self.lhs.columns: along_k}
+        twins = {TWIN: 2} if self.variant.is_twin else {}
+        return {**twins, **dict(self.layout.summed), self.lhs.columns: along_k}
 
     @cached_property
     def steps(self) -> int:
@@ -307,7 +310,7 @@ class Geometry:
     def moved_bytes(self) -> int:
         """Returns the fewest bytes that the kernel must move for its factors and its results."""
         read = sum(self.nbytes(self.arrays[side]) for side in self.sides)
-        return read + self.nbytes(self.out) * self.results
+        return read * (1 + self.variant.is_twin) + self.nbytes(self.out) * self.results
 
     @property
     def copied(self) -> list[Matrices]:

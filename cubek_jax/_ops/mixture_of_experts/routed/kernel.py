@@ -17,10 +17,9 @@ from cubek_jax._kernels.gemm.subtiles import Broadcast
 from cubek_jax._ops.matmul.blueprint import MatmulBlueprint
 from cubek_jax._ops.matmul.tiled import parts
 from cubek_jax._ops.matmul.tiled.geometry import Geometry
-from cubek_jax._ops.mixture_of_experts.picking import sum_of_rows
 from cubek_jax._ops.mixture_of_experts.routed import selector
 from cubek_jax._ops.mixture_of_experts.routed.problem import TOKENS, RoutedProblem
-from cubek_jax._ops.mixture_of_experts.routed.reference import gate_of
+from cubek_jax._ops.mixture_of_experts.routed.reference import epilogue_of, packed
 from cubek_jax._ops.ragged_dot import kernel as grouped
 from cubek_jax._ops.ragged_dot.reference import for_each_example
 from cubek_jax._runtime.target import KernelPlan
@@ -33,29 +32,29 @@ def run(plan: Plan, *operands: jax.Array) -> Any:
 
 
 def _one(plan: Plan, *operands: jax.Array) -> Any:
-    problem, (a, b, starts, stops, tokens, rows, *of_gate) = plan.problem, operands
+    problem, (a, b, starts, stops, tokens, rows, *others) = plan.problem, operands
     geometry, given = selector.geometry_of(problem, plan.device, plan.blueprint), [a, b]
-    at, side, fields = problem.gathered, geometry.gathered_side, {}
+    side, fields = geometry.gathered_side, dict[str, Any]()
     if side is not None:
         table = jnp.append(jnp.minimum(tokens, problem.sizes[TOKENS] - 1), jnp.int32(-1))
         fields["gather"] = Gather(tokens=table, side=side, buffer=geometry.backend.stages[side])
-    elif at is not None:  # JAX's interpreter cannot gather.
+    elif (at := problem.gathered) is not None:  # JAX's interpreter cannot gather.
         given[at] = jnp.take(given[at], tokens, axis=0, mode="clip")
+    laid_out = functools.partial(grouped.laid_out, problem, geometry)
     factors = [
-        _tokens(geometry, x, given) if n == side else grouped.laid_out(problem, geometry, x, given)
-        for n, x in enumerate(geometry.arrays[:2])
+        _tokens(geometry, x, given) if number == side else laid_out(x, given)
+        for number, x in enumerate(geometry.arrays[:2])
     ]
-    if problem.is_gated:
-        factors.append(grouped.laid_out(problem, geometry, geometry.rhs, [a, of_gate[0]]))
-    mainloop, epilogue, scheduler = grouped.assemble(geometry, factors, (starts, stops), **fields)
-    if problem.is_gated:
-        scales = [_along_rows(geometry, of_gate[1])]
-        epilogue = replace(epilogue, epilogue=gate_of(problem), operands=scales, dtype="float32")
-    outs = parts.gemm(geometry, plan.name, mainloop, epilogue, scheduler)
-    outs = [grouped.as_result(problem, geometry, x) for x in outs]
-    if problem.is_gated:
-        return outs
-    return sum_of_rows(outs[0], rows) if at is None else outs[0]
+    if problem.is_twin:
+        fields["twins"] = tuple(laid_out(x, others[::-1]) for x in geometry.arrays[:2])
+    if problem.is_dual:
+        factors.append(laid_out(geometry.rhs, [a, others[0]]))
+    mainloop, writer, scheduler = grouped.assemble(geometry, factors, (starts, stops), **fields)
+    if problem.is_dual:
+        scales = [_along_rows(geometry, x) for x in others[1:]]
+        writer = replace(writer, epilogue=epilogue_of(problem), operands=scales, dtype="float32")
+    outs = parts.gemm(geometry, plan.name, mainloop, writer, scheduler)
+    return packed(problem, [grouped.as_result(problem, geometry, x) for x in outs], rows)
 
 
 def _tokens(geometry: Geometry, array: Matrices, operands: list[jax.Array]) -> jax.Array:

@@ -21,7 +21,22 @@ class RoutedProblem(RaggedProblem):
     """
 
     own: ClassVar[str] = RaggedProblem.own + TOKENS + CHOICES
-    is_gated: ClassVar[bool] = False
+
+    @property
+    def is_dual(self) -> bool:
+        """Says whether a seventh operand, like B, makes a second product with A."""
+        return False
+
+    @property
+    def is_twin(self) -> bool:
+        """Says whether a seventh operand like B, times an eighth like A, adds to the product."""
+        return False
+
+    @cached_property
+    def matmul(self) -> MatmulProblem:
+        product = super().matmul
+        further = product.signature.outputs * len(self.signature.further_outputs)
+        return replace(product, signature=replace(product.signature, further_outputs=further))
 
     @cached_property
     def axes(self) -> list[str]:
@@ -49,6 +64,19 @@ class RoutedProblem(RaggedProblem):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RoutedPairProblem(RoutedProblem):
+    """Describes the tokens' products with both the gate and the up matrices, or its transpose."""
+
+    @property
+    def is_dual(self) -> bool:
+        return self.gathered is not None
+
+    @property
+    def is_twin(self) -> bool:
+        return self.gathered is None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RoutedGateProblem(RoutedProblem):
     """Describes `activation(x @ gate) * (x @ up) * scale`, and may also return the two products.
 
@@ -57,17 +85,13 @@ class RoutedGateProblem(RoutedProblem):
 
     activation: str | None
 
-    is_gated: ClassVar[bool] = True
-
     def __str__(self) -> str:
         saves = ", saving both products" * bool(self.signature.further_outputs)
         return f"{super().__str__()[:-1]}, {self.activation}{saves})"
 
-    @cached_property
-    def matmul(self) -> MatmulProblem:
-        product = super().matmul
-        further = product.signature.outputs * len(self.signature.further_outputs)
-        return replace(product, signature=replace(product.signature, further_outputs=further))
+    @property
+    def is_dual(self) -> bool:
+        return True
 
     @property
     def variant(self) -> str:

@@ -12,9 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._core import ceil_div, round_up
+from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.gated_linear.reference import Gate
 from cubek_jax._ops.mixture_of_experts.picking import sum_of_rows
-from cubek_jax._ops.mixture_of_experts.routed.problem import RoutedProblem
+from cubek_jax._ops.mixture_of_experts.routed.problem import (
+    TOKENS,
+    RoutedGateProblem,
+    RoutedProblem,
+)
 from cubek_jax._ops.ragged_dot.problem import GROUPS, ROWS
 from cubek_jax._ops.ragged_dot.reference import for_each_example
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
@@ -32,8 +37,24 @@ class ScaledGate(Gate):
         return [out * scale, *products]
 
 
-def gate_of(problem: Any) -> ScaledGate:
-    return ScaledGate(problem.activation, saves=len(problem.results) > 1)
+@dataclass(frozen=True)
+class _BothProducts(Epilogue):
+    def apply(self, total: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        return [total, *others]
+
+
+def epilogue_of(problem: RoutedProblem) -> Epilogue:
+    """Returns the epilogue of a call that makes two products."""
+    if isinstance(problem, RoutedGateProblem):
+        return ScaledGate(problem.activation, saves=len(problem.results) > 1)
+    return _BothProducts()
+
+
+def packed(problem: RoutedProblem, outs: list[jax.Array], rows: jax.Array) -> Any:
+    """Makes the primitive's results from the matmul's, whose rows may have to be summed."""
+    if TOKENS in problem.signature.output:
+        outs = [sum_of_rows(outs[0], rows)]
+    return outs if problem.is_dual or problem.is_twin else outs[0]
 
 
 def reference(problem: RoutedProblem, *operands: jax.Array) -> Any:
@@ -41,7 +62,7 @@ def reference(problem: RoutedProblem, *operands: jax.Array) -> Any:
 
 
 def _one(problem: RoutedProblem, *operands: jax.Array) -> Any:
-    a, b, starts, stops, tokens, rows, *of_gate = operands
+    a, b, starts, stops, tokens, rows, *others = operands
     count, dtype, wide = problem.sizes[ROWS], problem.written_dtype, accumulator_dtype(a.dtype)
     height, shape = _tile_height(count, len(starts)), problem.shape_of(problem.axes[2])
     subscripts = "{},{}->{}".format(*problem.axes).replace(GROUPS, "")
@@ -70,9 +91,13 @@ def _one(problem: RoutedProblem, *operands: jax.Array) -> Any:
         return total + dot(*own)
 
     def store(group: jax.Array, top: jax.Array, is_own: jax.Array, outs: Any) -> list[jax.Array]:
-        tiles = [dot(rows_of(a, top, 0), x[group]) for x in (b, *of_gate[:1])]
-        if problem.is_gated:
-            tiles = gate_of(problem).plain(*tiles, rows_of(of_gate[1], top)[:, None])
+        left = rows_of(a, top, 0)
+        tiles = [dot(left, b[group])]
+        if problem.is_twin:
+            tiles[0] += dot(rows_of(others[1], top), others[0][group])
+        elif problem.is_dual:
+            scales = (rows_of(x, top)[:, None] for x in others[1:])
+            tiles = epilogue_of(problem).plain(*tiles, dot(left, others[0][group]), *scales)
         return [
             lax.dynamic_update_slice_in_dim(
                 out, jnp.where(is_own, x.astype(dtype), rows_of(out, top)), top, 0
@@ -90,9 +115,7 @@ def _one(problem: RoutedProblem, *operands: jax.Array) -> Any:
         [jnp.zeros(shape, dtype)] * len(problem.results),
         groups,
     )
-    if problem.is_gated:
-        return outs
-    return sum_of_rows(outs[0], rows) if problem.gathered is None else outs[0]
+    return packed(problem, outs, rows)
 
 
 def _tile_height(rows: Any, groups: int) -> Any:

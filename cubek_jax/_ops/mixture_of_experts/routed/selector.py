@@ -35,6 +35,10 @@ def estimate(problem: RoutedProblem, device: Device, blueprint: MatmulBlueprint)
 
 
 def _variant(problem: RoutedProblem, device: Device) -> Variant:
-    variant = grouped.variant_of(problem)
-    gathered = problem.gathered if device.can.address_by_thread else None
-    return replace(variant, name="mixture_of_experts", is_gated=problem.is_gated, gathered=gathered)
+    return replace(
+        grouped.variant_of(problem),
+        name="mixture_of_experts",
+        is_gated=problem.is_dual,
+        is_twin=problem.is_twin,
+        gathered=problem.gathered if device.can.address_by_thread else None,
+    )
