@@ -10,6 +10,7 @@ import jax
 
 from cubek_jax._ops.attention.derivatives import key_offsets
 from cubek_jax._ops.attention.primitive import attention_p
+from cubek_jax._ops.mixture_of_experts.recomputed import recomputed_p
 from cubek_jax._runtime.define import OPERATIONS
 
 __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
@@ -25,8 +26,9 @@ def attention_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
 def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """Saves what JAX's `dots_saveable` does, and each of our operations that holds a matmul.
 
-    Those are the matmuls, `gated_linear`, `ragged_dot`, attention and cross-entropy. The last two
-    save their results and a few numbers for each row, and never their logits.
+    Those are the matmuls, `gated_linear`, `ragged_dot`, `mixture_of_experts`, attention and
+    cross-entropy. The last two save their results and a few numbers for each row, and never their
+    logits.
     """
     is_ours = attention_saveable(primitive, *avals, **params) or _is_dot(primitive, params)
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
@@ -34,6 +36,8 @@ def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
 
 def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """Saves what `dots_saveable` does, but not attention, nor a matmul with a batch axis."""
+    if primitive is recomputed_p:
+        return True
     if _is_dot(primitive, params):
         signature = params["signature"]
         return not set(signature.output).intersection(*signature.inputs[:2])
@@ -42,4 +46,4 @@ def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any)
 
 def _is_dot(primitive: Any, params: dict[str, Any]) -> bool:
     """Says whether a call of ours is built on the matmul. Only those have a precision."""
-    return primitive in OPERATIONS and "precision" in params
+    return primitive is recomputed_p or (primitive in OPERATIONS and "precision" in params)

@@ -18,6 +18,10 @@ def attention(x):
     return ck.dot_product_attention(*[x.reshape(32, 1, 64)] * 3)
 
 
+def mixture(x):
+    return ck.mixture_of_experts(x, ROWS[:, None] % 2, x[:, :1], *[jnp.stack([W, W])] * 3)
+
+
 # Each operation has a call, and whether `dots_saveable` and its no-batch version save it.
 CALLS = {
     "matmul": (lambda x: ck.matmul(x, W), True, True),
@@ -25,6 +29,7 @@ CALLS = {
     "quantised_matmul": (lambda x: ck.linear(x, W.astype("int8"), weight_scale=W[0]), True, True),
     "gated_linear": (lambda x: ck.gated_linear(x, W, W), True, True),
     "ragged_dot": (lambda x: ck.ragged_dot(x, jnp.stack([W, W]), jnp.array([9, 23])), True, True),
+    "experts_gate": (mixture, True, True),
     "cross_entropy": (lambda x: ck.linear_cross_entropy(x, W, ROWS), True, True),
     "attention": (attention, True, False),
     "softmax": (ck.softmax, False, False),

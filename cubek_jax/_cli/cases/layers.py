@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import cubek_jax as ck
-from cubek_jax._cli.cases import case, plain
+from cubek_jax._cli.cases import case, experts, plain
 from cubek_jax._cli.cases.case import BF16, F16, F32, BenchCase, CheckCase, Input, array, calling
 
 type NamedInputs = tuple[str, tuple[Input, ...]]
@@ -21,11 +21,17 @@ _RECOMPUTING = case.ours_with(ck.Inferred(ck.CrossEntropyHints(recompute=True)))
 
 
 def checks() -> list[CheckCase]:
-    return [*_norms(), *_cross_entropies(), *_gated_units(), *_ragged_dots(), *_quantised()]
+    others = *_gated_units(), *_ragged_dots(), *experts.checks(), *_quantised()
+    return [*_norms(), *_cross_entropies(), *others]
 
 
 def benchmarks() -> list[BenchCase]:
-    others = *_timed_gated_units(), *_timed_ragged_dots(), *_timed_quantised()
+    others = (
+        *_timed_gated_units(),
+        *_timed_ragged_dots(),
+        *experts.benchmarks(),
+        *_timed_quantised(),
+    )
     return [*_timed_norms(), *_timed_cross_entropies(), *others]
 
 

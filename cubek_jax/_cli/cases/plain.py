@@ -61,6 +61,17 @@ def gated_linear(x: Array, gate: Array, up: Array) -> Array:
     return jax.nn.silu(x @ gate) * (x @ up)
 
 
+def mixture_of_experts(x: Array, experts: Array, weights: Array, *matrices: Array) -> Array:
+    """Sorts copies of the tokens by expert, for `lax.ragged_dot`."""
+    (gate, up, down), order = matrices, jnp.argsort(experts.ravel())
+    dot = functools.partial(
+        lax.ragged_dot, group_sizes=jnp.bincount(experts.ravel(), length=len(up))
+    )
+    rows = x[order // experts.shape[1]]
+    rows = dot(jax.nn.silu(dot(rows, gate)) * dot(rows, up), down)[jnp.argsort(order)]
+    return jnp.einsum("tj,tjo->to", weights, rows.reshape(*experts.shape, -1))
+
+
 def linear_cross_entropy(x: Array, weight: Array, labels: Any) -> Array:
     logits = jnp.matmul(x, weight, preferred_element_type=wide(x))
     chosen = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
@@ -81,7 +92,7 @@ _REDUCTIONS = "sum", "prod", "mean", "max", "min", "any", "all", "argmax", "argm
 JAX = SimpleNamespace(
     **{name: getattr(jnp, name) for name in (*_REDUCTIONS, "matmul", "einsum")},
     **{f.__name__: f for f in (max_abs, scale_and_mask, rms_norm, layer_norm)},
-    **{f.__name__: f for f in (linear, gated_linear, linear_cross_entropy)},
+    **{f.__name__: f for f in (linear, gated_linear, mixture_of_experts, linear_cross_entropy)},
     logsumexp=jax.nn.logsumexp,
     softmax=functools.partial(_softmax, jax.nn.softmax),
     log_softmax=functools.partial(_softmax, jax.nn.log_softmax),

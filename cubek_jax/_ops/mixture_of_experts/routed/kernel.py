@@ -38,7 +38,7 @@ def _one(plan: Plan, *operands: jax.Array) -> Any:
     if side is not None:
         table = jnp.append(jnp.minimum(tokens, problem.sizes[TOKENS] - 1), jnp.int32(-1))
         fields["gather"] = Gather(tokens=table, side=side, buffer=geometry.backend.stages[side])
-    elif (at := problem.gathered) is not None:  # JAX's interpreter cannot gather.
+    elif (at := problem.gathered) is not None:  # Threads cannot have addresses of their own.
         given[at] = jnp.take(given[at], tokens, axis=0, mode="clip")
     laid_out = functools.partial(grouped.laid_out, problem, geometry)
     factors = [
