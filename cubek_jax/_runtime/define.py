@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from cubek_jax._core import BlueprintStrategy, Signature
 from cubek_jax._runtime import hook, implementation, lowering
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, choose_split, constraints, scattered
+from cubek_jax._runtime.sharding.deferred import with_deferred_sums
+from cubek_jax._runtime.sharding.shard import exchange_dtype
 
 type Rule = Callable[..., Any]  # It takes the primitive, and then what JAX gives such a rule.
 
@@ -44,17 +46,27 @@ def define(
 
 
 def call(
-    primitive: Primitive, *operands: jax.Array, out_dtype: Any, strategy: object, **params: Any
+    primitive: Primitive,
+    *operands: jax.Array,
+    out_dtype: Any,
+    strategy: object,
+    exchanged: Any = None,
+    unreduced: Collection[Any] = (),
+    **params: Any,
 ) -> Any:
-    """Binds a primitive for a public function, under the `ck.implementation` that is in force."""
-    return bind(
-        primitive,
-        *operands,
-        out_dtype=jnp.dtype(out_dtype).name,
-        strategy=OPERATIONS[primitive].checked_strategy(strategy),
-        placement=implementation.current(),
-        **params,
-    )
+    """Binds a primitive for a public function, under the `ck.implementation` that is in force.
+
+    A product gives as `exchanged` the dtype that it has in plain JAX, and as `unreduced` the mesh
+    axes over which the caller wants its sum left undone.
+    """
+    operation, placement = OPERATIONS[primitive], implementation.current()
+    if exchanged is not None:
+        placement = dataclasses.replace(placement, exchanged=exchange_dtype(exchanged))
+    params |= {"out_dtype": jnp.dtype(out_dtype).name, "placement": placement}
+    run = functools.partial(bind, primitive, strategy=operation.checked_strategy(strategy))
+    if operation.defers:
+        return with_deferred_sums(run, operands, unreduced, **params)
+    return run(*operands, **params)
 
 
 def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:
@@ -79,18 +91,22 @@ def _bind_on_explicit_axes(
     """Records the sharding in the placement and makes the axes Auto, so that no rule sees them."""
     operands, signature = list(map(_without_deferred_sums, operands)), params["signature"]
     specs = [jax.typeof(x).sharding.spec for x in operands]
-    split = choose_split(signature, specs, result_spec)
+    operation, split = OPERATIONS[primitive], choose_split(signature, specs, result_spec)
+    chosen = split  # The results' types follow `split`, however the work is divided.
+    if operation.choose_split:
+        problem = operation.problem(operands, **params)
+        chosen = dict(operation.choose_split(problem, specs, result_spec, mesh.shape))
     of_result = constraints(signature.output, result_spec)
     # An operand's gradient should be sharded as the operand is.
     wanted = *of_result, *itertools.chain(*map(constraints, signature.inputs, specs))
     placement = dataclasses.replace(
         params["placement"],
         explicit_axes=mesh.explicit_axes,
-        split=tuple(split.items()),
+        split=tuple(chosen.items()),
         wanted=wanted,
     )
-    if OPERATIONS[primitive].is_dot:
-        split |= scattered(split, of_result, signature.output)
+    if operation.scatters:
+        split = split | scattered(split, of_result, signature.output)
     results = [jax.NamedSharding(mesh, jax.P(*map(split.get, x))) for x in signature.outputs]
     bound = jax.sharding.auto_axes(
         functools.partial(primitive.bind, **params | {"placement": placement}),

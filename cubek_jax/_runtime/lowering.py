@@ -11,11 +11,11 @@ from jax.extend.core import Primitive
 
 from cubek_jax._compat.lowering import device_count, devices_of, is_export, platforms_of
 from cubek_jax._compat.sharding import outside_any_vmap, without_varying_axes
-from cubek_jax._core import BlueprintStrategy, Inferred
+from cubek_jax._core import BlueprintStrategy, Inferred, Problem
 from cubek_jax._kernels.common import fences
 from cubek_jax._runtime import hook
 from cubek_jax._runtime.compiler import one_architecture
-from cubek_jax._runtime.execution.executors import emit
+from cubek_jax._runtime.execution.executors import Xla, emit
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
 from cubek_jax._runtime.sharding import partitioning
@@ -51,6 +51,11 @@ def lower(
         elif is_cuda:
             how = "with another blueprint" if plan.blueprint else "as plain XLA"
             warn_once(f"cubek_jax runs {operation.name} {how}: {plan.reason}")
+    if plan.blueprint is None and is_cuda and _needs_shards(problem, placement, spread, mesh):
+        xla = Xla(plan.reason)
+        call = partitioning.SplitCall(primitive, operation, problem, strategy, placement, xla)
+        with outside_any_vmap():
+            return emit(ctx, values, call.over_explicit_axes(mesh))
     if plan.blueprint is None:
         is_by_design = not problem.is_empty and operation.why_xla(problem, target.device)
         run = (operation.xla_routine if is_by_design else None) or operation.reference
@@ -78,13 +83,30 @@ def warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
+def _needs_shards(
+    problem: Problem, placement: Placement, spread: partitioning.Spread, mesh: Any
+) -> bool:
+    """Says whether XLA would exchange a product's unrounded sums, if given the whole call."""
+    if placement.executor.why_no_kernel or problem.is_empty or problem.why_no_kernel():
+        return False
+    if not (placement.exchanged and spread.is_split) or spread.is_auto:
+        return False
+    split = partitioning.usable(problem, dict(placement.split), mesh.shape)
+    return not set(split) <= set(problem.signature.output)
+
+
 def _over_auto_axes(call: partitioning.SplitCall, devices: Any, mesh: Any) -> Callable[..., Any]:
     """Puts the alignment barriers around the whole call, since a shard's module sees no slices."""
 
+    is_added = call.placement.is_added
+    # XLA merges no sums across a barrier, so what may be added to them is fenced in the shard.
+    outside = 2 if is_added and call.operation.is_dot else len(call.problem.operands)
+
     def per_shard(shard: Any, *operands: jax.Array) -> Any:
-        results = call.operation.per_shard(shard, *fences.promise_aligned(operands))
-        return fences.promise_aligned(results)
+        promised = fences.promise_aligned(operands[:outside])
+        results = call.operation.per_shard(shard, *promised, *operands[outside:])
+        return results if is_added else fences.promise_aligned(results)
 
     operation = replace(call.operation, per_shard=per_shard)
     whole = replace(call, operation=operation).over_auto_axes(devices, mesh.axis_sizes)
-    return fences.fenced(whole, shards=len(devices))
+    return fences.fenced(whole, len(devices), operands=outside, results=not is_added)

@@ -20,7 +20,7 @@ from cubek_jax._core import (
     require,
 )
 from cubek_jax._runtime.execution.executors import Xla
-from cubek_jax._runtime.placement import Placement
+from cubek_jax._runtime.placement import Placement, Split
 from cubek_jax._runtime.target import KernelPlan, Target, local_gpu, target_of
 from cubek_jax._runtime.tuning_keys import Entry, Table, tile_kind
 from cubek_jax.errors import InvalidBlueprintError, KernelUnavailableError
@@ -55,7 +55,11 @@ class Operation[P: Problem, Hints, Blueprint]:
     reference: Callable[..., Any]  # It takes the problem and the operands, and uses plain JAX.
     per_shard: Callable[..., Any]  # It takes a `Shard` and that shard's operands.
     multiple_results: bool = False  # If so, those two functions and the kernel return lists.
-    is_dot: bool = False  # Checkpoint policies save a dot, and its sum can be reduce-scattered.
+    is_dot: bool = False  # Checkpoint policies save a dot. Its further operands follow its result.
+    scatters: bool = False  # Its `per_shard` sums with `Shard.summed`, which may reduce-scatter.
+    defers: bool = False  # Its results' rows never depend on their positions, so sums may wait.
+    # This may replace `choose_split`. It takes the problem, the specs and the mesh's sizes.
+    choose_split: Callable[..., Split] | None = None
     # XLA runs a problem under every implementation if this gives a reason for it.
     why_xla: Callable[[P, Device], str | None] = lambda problem, device: None
     xla_routine: Callable[..., Any] | None = None  # If set, it replaces `reference` for those.

@@ -23,6 +23,8 @@ class Placement:
     explicit_axes: MeshAxes = ()  # These mesh axes were Explicit at the call.
     split: tuple[tuple[str, MeshAxes], ...] = ()  # This is how they shard the call's letters.
     wanted: tuple[tuple[str, MeshAxes], ...] = ()  # The caller shards its arrays this way.
+    exchanged: str = ""  # Plain JAX would exchange this product's sums, both ways, in this dtype.
+    is_added: bool = False  # A result is added to something, so XLA may merge or defer its sum.
 
     def __repr__(self) -> str:
         tuning = [repr(self.tuning)] if self.tuning.entries else []
@@ -30,6 +32,10 @@ class Placement:
 
     def runs_like(self, other: Self) -> bool:
         return replace(self, wanted=other.wanted) == other
+
+    def of_shard(self, executor: Executor) -> Self:
+        """Forgets all that concerns other devices, so that equal shards share a kernel."""
+        return type(self)(executor, self.tuning, self.device)
 
     def batched(self, letter: str, axes: MeshAxes) -> Self:
         """Adds a `vmap` axis that `axes` shard. Any other letter gives those mesh axes up."""
@@ -48,21 +54,26 @@ def constraints(axes: str, spec: Sequence[Any]) -> list[tuple[str, MeshAxes]]:
 
 
 def choose_split(
-    signature: Signature, specs: Iterable[Sequence[Any]], result_spec: Sequence[Any] = ()
+    signature: Signature,
+    specs: Iterable[Sequence[Any]],
+    result_spec: Sequence[Any] = (),
+    first: str = "",
 ) -> dict[str, MeshAxes]:
     """Chooses a sharding that suits the operands' `specs`, with one letter for each mesh axis.
 
-    What an operand and the result agree on comes first. Then come the result's other letters, as
-    sharding them needs no collective afterwards: a batch stays sharded, and a weight that shares
-    its mesh axis is gathered. What only the result asks for takes the axes that are left.
+    After the letters in `first` comes what an operand and the result agree on. Then come the
+    result's other letters, as sharding them needs no collective afterwards: a batch stays sharded,
+    and a weight that shares its mesh axis is gathered. What only the result asks for takes the
+    axes that are left. A letter that lost its inner axes keeps the outer ones.
     """
     of_result, kept = constraints(signature.output, result_spec), "".join(signature.outputs)
     of_operands = [
         x for pair in zip(signature.inputs, specs, strict=True) for x in constraints(*pair)
     ]
-    of_operands.sort(key=lambda wanted: (wanted not in of_result, wanted[0] not in kept))
+    of_operands.sort(key=lambda x: (x[0] not in first, x not in of_result, x[0] not in kept))
+    outer = [(c, axes[:n]) for c, axes in of_operands for n in range(len(axes) - 1, 0, -1)]
     split: dict[str, MeshAxes] = {}
-    for letter, axes in *of_operands, *of_result:
+    for letter, axes in *of_operands, *of_result, *outer:
         if not any(set(axes) & set(taken) for taken in split.values()):
             split.setdefault(letter, axes)
     return split
@@ -71,11 +82,16 @@ def choose_split(
 def scattered(
     split: Split, wanted: Iterable[tuple[str, MeshAxes]], output: str
 ) -> dict[str, MeshAxes]:
-    """Finds the result's letters that a reduce-scatter of partial sums can shard as `wanted`."""
+    """Shards a result's letters as `wanted`, wherever a reduce-scatter of partial sums can.
+
+    Each letter that it returns has its axes in `split`, and then those that are scattered.
+    """
     summed = {axis for c, axes in split.items() if c not in output for axis in axes}
     found: dict[str, MeshAxes] = {}
     for letter, axes in wanted:
-        if letter in output and letter not in {*split, *found} and set(axes) <= summed:
+        own = split.get(letter, ())
+        more = set(axes[len(own) :]) if axes[: len(own)] == own else set()
+        if letter in output and letter not in found and more and more <= summed:
             found[letter] = axes
-            summed -= set(axes)
+            summed -= more
     return found

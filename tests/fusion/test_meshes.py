@@ -122,7 +122,7 @@ def test_a_matmul_that_sums_across_devices_keeps_its_kernel():
         )
     assert whole.blueprint is None
     assert summed.blueprint
-    assert summed.problem.out_dtype == "float32"
+    assert summed.problem.operands[1].shape == (2048, 14336)
 
 
 def test_key_heads_stay_repeated_if_the_devices_could_not_share_them():

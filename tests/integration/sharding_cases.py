@@ -15,6 +15,7 @@ from support import F16, F32, normal
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 BOTH = "x", "y"
+IN_F16 = [("all-reduce", {"f16"})]
 
 
 class Case(NamedTuple):
@@ -22,7 +23,7 @@ class Case(NamedTuple):
     arrays: tuple
     specs: tuple
     result: P
-    exchanges: int = 0  # All-reduces in the forward pass.
+    exchanges: int | list = 0  # The forward pass's collectives, or a count of f32 all-reduces.
 
 
 def mesh_of(devices, axis_type):
@@ -61,21 +62,20 @@ def _cases():
     x, w, bias = (normal(*shape, dtype=F16) / F16(2) for shape in ((8, 16), (16, 32), (32,)))
     rows, columns, causal = P("x"), P(None, "y"), ck.masks.Causal()
     yield "matmul", Case(ck.matmul, (x, w), (rows, columns), P(*BOTH))
-    yield "contraction", Case(replicated(ck.matmul), (x, w), (P(None, BOTH), P(BOTH)), P(), 1)
+    yield "contraction", Case(replicated(ck.matmul), (x, w), (P(None, BOTH), P(BOTH)), P(), IN_F16)
     linear = replicated(functools.partial(ck.linear, activation="relu"))
-    yield "linear", Case(linear, (x, w, bias), (columns, P("y"), P()), P(), 1)
+    yield "linear", Case(linear, (x, w, bias), (columns, P("y"), P()), P(), IN_F16)
     yield "vmap", Case(jax.vmap(ck.matmul, (0, None)), (x, w), (P(BOTH), P()), P(BOTH))
     masked = functools.partial(ck.scale_and_mask, mask=causal, fill=0)
     yield "masked scale", Case(masked, (x, F16(0.5)), (P(*BOTH), P()), P(*BOTH))
-    for name in "mean", "max", "prod", "logsumexp":
-        yield (
-            name,
-            Case(functools.partial(getattr(ck, name), axis=1), (x + F16(1),), (P(*BOTH),), rows, 1),
-        )
+    halves, singles = ([("all-to-all", {x}), ("all-gather", {"f16"})] for x in ("f16", "f32"))
+    for name, exchanges in ("mean", 1), ("max", halves), ("prod", singles), ("logsumexp", 2):
+        reduce = functools.partial(getattr(ck, name), axis=1)
+        yield name, Case(reduce, (x + F16(1),), (P(*BOTH),), rows, exchanges)
     softmax = functools.partial(ck.softmax, where=causal, scale=2.0)
     yield "softmax of whole rows", Case(softmax, (x,), (P(BOTH),), P(BOTH))
-    yield "softmax", Case(softmax, (x,), (P(*BOTH),), P(*BOTH), 1)
-    yield "log_softmax", Case(ck.log_softmax, (x,), (P(None, BOTH),), P(None, BOTH), 1)
+    yield "softmax", Case(softmax, (x,), (P(*BOTH),), P(*BOTH), 2)
+    yield "log_softmax", Case(ck.log_softmax, (x,), (P(None, BOTH),), P(None, BOTH), 2)
 
     def attend(q, k, v, lengths, bias=None, **options):
         options |= {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
@@ -120,7 +120,7 @@ def _model_cases(x, w, bias):
     rows, columns, labels = P("x"), P(None, "y"), np.int32([3, -1, 31, 16, 15, 0, 9, 20])
     yield "norm", Case(ck.layer_norm, (x, bias[:16], bias[16:]), (P(BOTH), P(), P()), P(BOTH))
     specs = rows, columns, rows
-    yield "vocabulary", Case(ck.linear_cross_entropy, (x, w, labels), specs, rows, 1)
+    yield "vocabulary", Case(ck.linear_cross_entropy, (x, w, labels), specs, rows, 2)
     yield "gate", Case(ck.gated_linear, (x, w, w[::-1]), (rows, columns, columns), P(*BOTH))
 
     arrays = x, np.stack([w, w[::-1]]), np.int32([3, 4])
@@ -130,7 +130,7 @@ def _model_cases(x, w, bias):
         return ck.linear(x, w, weight_scale=scale, **options)
 
     arrays, specs = (x, (8 * w).astype(np.int8), w[:2] / F16(4)), (columns, P("y"), P("y"))
-    yield "quantised", Case(replicated(quantised), arrays, specs, P(), 1)
+    yield "quantised", Case(replicated(quantised), arrays, specs, P(), IN_F16)
 
 
 CASES = dict(_cases())

@@ -1,7 +1,6 @@
 """Calls that are split over devices keep their kernels, and give one device's values."""
 
 import functools
-import math
 import re
 
 import jax
@@ -11,11 +10,13 @@ import pytest
 from jax import P
 
 import cubek_jax as ck
+from cubek_jax._cli.timed.exchanges import exchanges
+from cubek_jax._cli.timed.traffic import ARRAY, nbytes_of
 from cubek_jax._runtime.compiler import absent_gpu
 from cubek_jax._runtime.lowering import warn_once
 from integration.sharding_cases import AUTO, BOTH, CASES, EXPLICIT, mesh_of, with_gradients
 from ops.attention.oracle import heads
-from support import F16, F32, assert_close, in_float64, like, normal, wide
+from support import BF16, F16, F32, assert_close, in_float64, like, normal, wide
 
 axis_types = pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 
@@ -37,7 +38,9 @@ def placed(mesh, arrays, specs):
 
 def collectives(hlo):
     """The kind of each, with the dtypes that it carries."""
-    found = re.findall(r"= (.*?) (all-\w+|reduce-scatter|collective-permute)(?:-start)?\(", hlo)
+    found = re.findall(
+        r"= (.*?) (all-to-all|all-\w+|reduce-scatter|collective-permute)(?:-start)?\(", hlo
+    )
     return [(kind, set(re.findall(r"(\w+)\[", types))) for types, kind in found]
 
 
@@ -69,20 +72,22 @@ def test_the_collectives_on_four_h100s(name, axis_type):
     with jax.set_mesh(mesh):
         compiled = jax.jit(case.function).lower(*placed(mesh, case.arrays, case.specs)).compile()
     assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 1
-    assert collectives(compiled.as_text()) == [("all-reduce", {"f32"})] * case.exchanges
+    is_count = isinstance(case.exchanges, int)
+    want = [("all-reduce", {"f32"})] * case.exchanges if is_count else case.exchanges
+    assert collectives(compiled.as_text()) == want
     result = jax.eval_shape(case.function, *case.arrays)
     assert_split_as(result.update(sharding=compiled.output_shardings), mesh, case.result)
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(("spec", "exchanges"), [(P(None, "y"), 0), (P("y"), 1)])
-def test_a_mesh_may_have_both_kinds_of_axis(spec, exchanges):
+@pytest.mark.parametrize(("spec", "count"), [(P(None, "y"), 0), (P("y"), 1)])
+def test_a_mesh_may_have_both_kinds_of_axis(spec, count):
     mesh = jax.sharding.Mesh(h100s(AUTO).devices, ("x", "y"), (EXPLICIT, AUTO))
     arrays = placed(mesh, [like(4096, 4096)] * 2, [P("x"), spec])
     with jax.set_mesh(mesh):
         hlo = jax.jit(ck.matmul).lower(*arrays).compile().as_text()
     assert hlo.count('custom_call_target="mosaic_gpu') == 1
-    assert collectives(hlo) == [("all-reduce", {"f32"})] * exchanges
+    assert collectives(hlo) == [("all-reduce", {"bf16"})] * count
 
 
 @pytest.mark.compiles
@@ -96,7 +101,7 @@ def test_a_training_step_gathers_nothing(axis_type):
     arrays = placed(mesh, [like(64, 4, 64), like(4, 128, 64)], [P(None, "y"), P("x")])
     with jax.set_mesh(mesh), ck.implementation("kernel"):
         hlo = jax.jit(jax.grad(loss)).lower(*arrays).compile().as_text()
-    assert collectives(hlo) == [("all-reduce", {"f32"})]
+    assert collectives(hlo) == [("all-reduce", {"bf16"})]
     assert hlo.count('custom_call_target="mosaic_gpu') == 5
 
 
@@ -110,9 +115,10 @@ def test_a_split_vocabulary_exchanges_only_statistics_and_dx(axis_type):
     with jax.set_mesh(mesh):
         lowered = jax.jit(jax.grad(loss, (0, 1))).lower(*placed(mesh, arrays, [P(), P(BOTH), P()]))
     hlo = lowered.compile().as_text()
-    assert collectives(hlo) == [("all-reduce", {"f32"})] * 2
-    shapes = re.findall(r"= \W*f32\[([\d,]+)\].* all-reduce(?:-start)?\(", hlo)
-    assert sorted(math.prod(map(int, x.split(","))) for x in shapes) == [4 * 3 * 128, 128 * 64]
+    assert {x.kind for x in exchanges(hlo)} == {"all-reduce"}
+    sent = (ARRAY.match(x) for each in exchanges(hlo) for x in each.types)
+    # There are three statistics, the weight's centre, dx along that centre, and the rest of dx.
+    assert sum(map(nbytes_of, sent)) == 4 * (3 * 128 + 64 + 128) + 2 * 128 * 64
 
 
 @axis_types
@@ -190,9 +196,9 @@ def test_shard_map_sums_only_the_weights_gradient():
     mesh = h100s(AUTO)
     matmul = jax.shard_map(ck.matmul, mesh=mesh, in_specs=(P(BOTH), P()), out_specs=P(BOTH))
     arrays = placed(mesh, [like(256, 64), like(64, 64)], [P(BOTH), P()])
-    for argnum, exchanges in (0, 0), (1, 1):
+    for argnum, count in (0, 0), (1, 1):
         gradient = jax.jit(jax.grad(lambda x, w: matmul(x, w).astype(F32).sum(), argnum))
-        assert len(collectives(gradient.lower(*arrays).compile().as_text())) == exchanges
+        assert len(collectives(gradient.lower(*arrays).compile().as_text())) == count
 
 
 @pytest.mark.compiles
@@ -308,12 +314,14 @@ def test_a_split_sum_of_a_split_result_is_a_reduce_scatter(axis_type, result):
     sharding = jax.NamedSharding(mesh, result)
     placed = jax.device_put(arrays, tuple(jax.NamedSharding(mesh, x) for x in specs))
     options = {"out_sharding": sharding} if axis_type is EXPLICIT else {}
-    function = functools.partial(ck.linear, activation="relu", **options)
+    function = functools.partial(
+        ck.linear, activation="relu", preferred_element_type=F32, **options
+    )
     compiled = jax.jit(function, out_shardings=sharding).lower(*placed).compile()
     kinds = [kind for kind, _ in collectives(compiled.as_text())]
     assert kinds == ["reduce-scatter", *["all-reduce"] * (result == P("x", None))]
     x, weight, bias = map(wide, arrays)
-    assert_close(compiled(*placed), np.maximum(x @ weight + bias, 0))
+    assert_close(compiled(*placed).astype(BF16), np.maximum(x @ weight + bias, 0))
 
 
 @pytest.mark.emulator
@@ -321,7 +329,8 @@ def test_the_gradient_of_a_split_weight_is_a_reduce_scatter():
     mesh = mesh_of(jax.devices("cpu"), EXPLICIT)
     arrays = normal(256, 64), normal(64, 64), normal(256, 64, seed=1)
     x, weight, cotangent = jax.device_put(arrays, jax.NamedSharding(mesh, P(BOTH, None)))
-    gradient = jax.jit(lambda x, w, ct: jax.vjp(lambda w: ck.matmul(x, w), w)[1](ct)[0])
+    matmul = functools.partial(ck.matmul, preferred_element_type=F32)
+    gradient = jax.jit(lambda x, w, ct: jax.vjp(lambda w: matmul(x, w), w)[1](ct.astype(F32))[0])
     compiled = gradient.lower(x, weight, cotangent).compile()
     assert collectives(compiled.as_text()) == [("reduce-scatter", {"f32"})]
     assert_close(compiled(x, weight, cotangent), wide(arrays[0]).T @ wide(arrays[2]))

@@ -73,7 +73,7 @@ def hlo_of(function, *args):
 def unfenced(monkeypatch, function, *args):
     with monkeypatch.context() as patch:
         patch.setattr(launch, "fenced", lambda function: function)
-        patch.setattr(fences, "fenced", lambda function, shards: function)
+        patch.setattr(fences, "fenced", lambda function, *_, **__: function)
         result = function(*args)
     executors.traced_once.clear_cache()  # Or the next call would get the unfenced kernel.
     return result

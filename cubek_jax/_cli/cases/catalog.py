@@ -12,7 +12,7 @@ import cubek_jax as ck
 from cubek_jax._arch import Device
 from cubek_jax._cli.cases import attention, case, layers, matmul, rows
 from cubek_jax._cli.cases.case import XLA, BenchCase, CheckCase, Function, array
-from cubek_jax._cli.cases.models import language_model, snippets, steps
+from cubek_jax._cli.cases.models import language_model, parallel, snippets, steps
 from cubek_jax._cli.cases.plain import JAX
 
 type Cases = Callable[[int], Sequence[BenchCase]]  # The argument is the GPU's count of SMs.
@@ -43,7 +43,7 @@ def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
 
 def counted_cases(sm_count: int) -> list[BenchCase]:
     """Adds the cases on meshes, which `bench --compile-only` counts and nothing times."""
-    return [*cases_and_ceilings(sm_count), *snippets.on_meshes()]
+    return [*cases_and_ceilings(sm_count), *snippets.on_meshes(), *parallel.benchmarks()]
 
 
 def cases_for(cases: Cases, device: Device) -> dict[str, BenchCase]:

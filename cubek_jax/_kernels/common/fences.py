@@ -17,9 +17,20 @@ ROLE, SHARDS = "cubek_fence", "cubek_shards"  # These name a fence's attributes.
 OPERAND, RESULT, PROMISE = "operand", "result", "promise"
 
 
-def fenced(function: Callable[..., Any], shards: int = 1) -> Callable[..., Any]:
-    """Fences a function's arrays, which XLA may yet cut into at most `shards` pieces."""
-    return lambda *xs: _fence(function(*_fence(xs, OPERAND, shards)), RESULT, shards)
+def fenced(
+    function: Callable[..., Any], shards: int = 1, operands: int | None = None, results: bool = True
+) -> Callable[..., Any]:
+    """Fences a function's arrays, which XLA may yet cut into at most `shards` pieces.
+
+    Given `operands`, it fences only that many of the first. Unless `results`, it fences no result.
+    """
+
+    def call(*xs: Any) -> Any:
+        first = _fence(xs[:operands], OPERAND, shards)
+        out = function(*first, *xs[len(first) :])
+        return _fence(out, RESULT, shards) if results else out
+
+    return call
 
 
 def promise_aligned(arrays: Any) -> Any:

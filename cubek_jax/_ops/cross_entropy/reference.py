@@ -14,6 +14,7 @@ from jax import lax
 from jax.core import min_dim
 
 from cubek_jax._compat.sharding import vary_alike
+from cubek_jax._core import HALVES
 from cubek_jax._expr import activations
 from cubek_jax._kernels.common import exponentials, tile_ops
 from cubek_jax._kernels.gemm.epilogue import Epilogue
@@ -23,7 +24,7 @@ from cubek_jax._ops.matmul import reference as matmul
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast, summed_to
 from cubek_jax._runtime.placement import MeshAxes
 from cubek_jax._runtime.rounding import rounded, shared_offset
-from cubek_jax._runtime.sharding.shard import from_every_shard
+from cubek_jax._runtime.sharding.shard import largest
 
 type Multiply = Callable[..., Any]  # It takes (MatmulProblem, *operands).
 
@@ -80,7 +81,27 @@ def merged_over(axes: MeshAxes, statistics: list[jax.Array]) -> list[jax.Array]:
     """Combines the statistics of the devices among which `axes` divide the vocabulary."""
     if not axes:
         return statistics
-    return merged(*from_every_shard(jnp.stack(statistics), axes).swapaxes(0, 1))
+    row_sum, chosen, row_max = statistics
+    row_max, gap = largest(row_max, axes)
+    return [*lax.psum((row_sum * jnp.exp(gap), chosen), axes), row_max]
+
+
+def summed_dx(
+    dx: jax.Array, at: int, centre: jax.Array, axes: MeshAxes, dtype: str, add: Callable[..., Any]
+) -> jax.Array:
+    """Sums with `add` the f32 parts of dx from the devices among which `axes` divide the words.
+
+    The parts travel in `dtype`. Along the weight's `centre` they may be large and cancel, so that
+    component travels apart, in f32. The features lie along axis `at`.
+    """
+    if not axes or dtype not in HALVES:
+        return add(dx)
+    centre = lax.psum(centre.astype(dx.dtype), axes)
+    unit = centre * lax.rsqrt(jnp.square(centre).sum())
+    unit = jnp.where(jnp.isfinite(unit).all(), unit, 0)
+    unit = lax.broadcast_in_dim(unit, [n if a == at else 1 for a, n in enumerate(dx.shape)], [at])
+    along = (dx * unit).sum(at, keepdims=True)
+    return add((dx - along * unit).astype(dtype)).astype(dx.dtype) + add(along) * unit
 
 
 def at_label(

@@ -65,6 +65,7 @@ def gated_linear(
         up,
         signature=Signature((rows + "k", "kn", "kn"), rows + "n"),
         out_dtype=x.dtype,
+        exchanged=x.dtype,
         strategy=strategy,
         precision=resolve_precision(precision),
         activation=activation,

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 
 from cubek_jax._core import Inferred, Signature
@@ -21,7 +20,7 @@ from cubek_jax._runtime.derivatives import (
     no_tangent,
     product_rule,
 )
-from cubek_jax._runtime.frontend.arguments import broadcast
+from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.sharding.shard import Shard
 
@@ -52,12 +51,13 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
 def _per_shard(shard: Shard[GatedProblem], *operands: jax.Array) -> list[jax.Array]:
     """Runs one shard. If the contracted axis is sharded, it sums both products before the gate."""
     problem = shard.problem
-    if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
+    if not shard.mesh_axes_lacking(problem.signature.output):
         return shard.run(*operands)
     x, *weights = reference.aligned(problem, *operands)
-    product = Shard(matmul_p, problem.product("float32"), shard.split, Inferred(), shard.placement)
-    partials = [product.run(x, weight) for weight in weights]
-    return reference.gated(problem, *lax.psum(partials, axes))
+    own = problem.product(shard.exchanged)
+    product = Shard(matmul_p, own, shard.split, Inferred(), shard.placement)
+    totals = (shard.summed(product.run(x, weight)) for weight in weights)
+    return reference.gated(problem, *(y.astype(accumulator_dtype(y.dtype)) for y in totals))
 
 
 _GATED: Operation[Any, Any, Any] = Operation(
@@ -67,6 +67,8 @@ _GATED: Operation[Any, Any, Any] = Operation(
     reference=reference.reference,
     per_shard=_per_shard,
     multiple_results=True,
+    scatters=True,
+    defers=True,
 )
 gated_linear_p = define(_GATED, jvp=_jvp)
 _GATE = Derivatives(
@@ -74,6 +76,7 @@ _GATE = Derivatives(
         _GATED,
         name="gate",
         problem_type=GateProblem,
+        scatters=False,
         reference=reference.derivative_reference,
         why_xla=lambda *_: "it is elementwise, and follows no matmul of ours that would gain by it",
     )

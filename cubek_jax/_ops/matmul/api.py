@@ -24,6 +24,7 @@ from cubek_jax._runtime.frontend.arguments import (
     drop_broadcast_axes,
     result_of,
     spec_of,
+    unreduced_in,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
 
@@ -48,7 +49,7 @@ def matmul(
         b: `[..., k, n]`, or a vector `[k]`.
         precision: As in `jnp.matmul`. f32 is multiplied as TF32 by default, and exactly at
             `HIGHEST`. A dot algorithm that has no kernel falls back to XLA.
-        preferred_element_type: The result's dtype.
+        preferred_element_type: The result's dtype. On a mesh, partial sums travel in it too.
         out_sharding: The result's sharding, on a mesh with Explicit axes.
         strategy: `ck.Forced` with a `MatmulBlueprint`, or `ck.Inferred` with `MatmulHints`.
     """
@@ -56,7 +57,7 @@ def matmul(
     options = dict(precision=precision, preferred_element_type=preferred_element_type)
     result = result_of(jnp.matmul, a, b, **options, out_sharding=out_sharding)
     a, b, signature = _as_matmul(a, b, result)
-    product = contract(a, b, signature, result.dtype, precision, strategy, spec_of(result))
+    product = contract(a, b, signature, result.dtype, precision, strategy, result)
     return conform(product, result, out_sharding)
 
 
@@ -82,7 +83,7 @@ def dot_general(
         lax.dot_general, lhs, rhs, dimension_numbers, **options, out_sharding=out_sharding
     )
     signature = signature_of(lhs.ndim, rhs.ndim, dimension_numbers)
-    product = contract(lhs, rhs, signature, result.dtype, precision, strategy, spec_of(result))
+    product = contract(lhs, rhs, signature, result.dtype, precision, strategy, result)
     return conform(product, result, out_sharding)
 
 
@@ -140,13 +141,13 @@ def linear(
     result = jax.eval_shape(finish, product)
     if scale is not None:
         wide = accumulator_dtype(product.dtype) if biases or activation else product.dtype
+        total = quantised.multiply(x, weight, scale, product, wide, precision, strategy)
         product = product.update(dtype=wide)
-        total = quantised.multiply(x, weight, scale, product, precision, strategy)
         with jax.numpy_dtype_promotion("standard"):
             return finish(conform(total, product, out_sharding)).astype(result.dtype)
     x, weight, signature = _as_matmul(x, weight, product)
     if not (biases or activation) or not _can_fuse(x, product, result):
-        total = contract(x, weight, signature, product.dtype, precision, strategy, spec_of(product))
+        total = contract(x, weight, signature, product.dtype, precision, strategy, product)
         return finish(conform(total, product, out_sharding))
     out = letters(result.ndim - product.ndim, avoid=signature.output + "mnk") + signature.output
     operands, inputs = [*alike(x, weight, product.dtype)], signature.inputs
@@ -165,6 +166,7 @@ def linear(
         result_spec=spec_of(result),
         epilogue=BiasActivation(activation),
         product_dtype=product.dtype.name,
+        exchanged=product.dtype,
     )
     return conform(fused, result, out_sharding)
 
@@ -198,8 +200,9 @@ def contract(
     dtype: Any,
     precision: lax.PrecisionLike,
     strategy: BlueprintStrategy | None,
-    result_spec: tuple[Any, ...],
+    result: Any,
 ) -> jax.Array:
+    """Multiplies two arrays. `result`, unless None, has the sharding that the caller wants."""
     return call(
         matmul_p,
         *alike(a, b, dtype),
@@ -207,7 +210,9 @@ def contract(
         out_dtype=dtype,
         strategy=strategy,
         precision=resolve_precision(precision),
-        result_spec=result_spec,
+        exchanged=dtype,
+        result_spec=spec_of(result) if result else (),
+        unreduced=unreduced_in(result) if result else (),
     )
 
 

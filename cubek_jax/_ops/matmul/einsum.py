@@ -16,7 +16,6 @@ from cubek_jax._runtime.frontend.arguments import (
     conform,
     drop_broadcast_axes,
     result_of,
-    spec_of,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
 
@@ -57,9 +56,9 @@ def einsum(
     for positions, _, step, *_ in path.contraction_list:
         taken = [arrays.pop(at) for at in positions]
         if len(taken) == 2:
-            spec = () if arrays else spec_of(result)
+            wanted = None if arrays else result
             pair = _as_matmul(step, taken[::-1], result.dtype)
-            arrays.append(contract(*pair, result.dtype, precision, strategy, spec))
+            arrays.append(contract(*pair, result.dtype, precision, strategy, wanted))
         else:
             arrays.append(jnp.einsum(step, *taken, preferred_element_type=result.dtype))
     return conform(arrays[0], result, out_sharding)

@@ -71,6 +71,10 @@ class Elementwise(Epilogue):
         return " ".join(names) or "cast"
 
     @property
+    def only_adds(self) -> bool:
+        return all(x.op in ("input", "add") for x in self.program.steps)
+
+    @property
     def sigmoids(self) -> int:
         return sum(x.op in WITH_A_SIGMOID for x in self.program.steps)
 

@@ -6,20 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._kernels.gemm.epilogue import Epilogue
 from cubek_jax._ops.matmul import reference
-from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation
+from cubek_jax._ops.matmul.epilogues import ACTIVATIONS, BiasActivation, Elementwise
 from cubek_jax._ops.matmul.problem import LinearProblem, MatmulProblem
 from cubek_jax._ops.matmul.tiled import selector
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import bilinear_jvp, by_swapping, product_rule
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.sharding.shard import Shard
+from cubek_jax._runtime.sharding.shard import Shard, exchange_dtype
 
 
 def _linear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
@@ -32,7 +31,8 @@ def _linear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any
     product_params = {name: params[name] for name in ("precision", "strategy", "placement")}
     product_params |= {"signature": product, "out_dtype": params["product_dtype"]}
     products = product_rule(matmul_p, primals[:2], tangents[:2], **product_params)
-    terms = [(x, product.output) for x in products]
+    # They are added before they are widened, so that their transposes share one cotangent.
+    terms = [(functools.reduce(jnp.add, products), product.output)] if products else []
     terms += zip(tangents[2:], signature.inputs[2:], strict=True)
     dz = functools.reduce(
         jnp.add,
@@ -54,18 +54,18 @@ def _linear_jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any
 
 
 def _per_shard(shard: Shard[Any], a: jax.Array, b: jax.Array, *others: jax.Array) -> jax.Array:
-    """Runs one shard. A sharded contraction is summed before the epilogue and the rounding."""
+    """Runs one shard. A sharded contraction is summed before the epilogue."""
     problem = shard.problem
-    if not (axes := shard.mesh_axes_lacking(problem.signature.output)):
+    if not shard.mesh_axes_lacking(problem.signature.output):
         return shard.run(a, b, *others)
-    wide = accumulator_dtype(problem.out_dtype)
-    wide = wide if jnp.issubdtype(wide, jnp.floating) else jnp.dtype(jnp.int32)
-    partial = shard.run(a, b, signature=problem.product, out_dtype=wide.name, epilogue=Epilogue())
-    for letter, own in shard.scatter.items():
-        at = problem.product.output.index(letter)
-        partial = lax.psum_scatter(partial, own, scatter_dimension=at, tiled=True)
-        axes = tuple(axis for axis in axes if axis not in own)
-    return reference.apply_epilogue(problem, lax.psum(partial, axes), *others)
+    dtype = shard.exchanged or exchange_dtype(problem.out_dtype)
+    partial = shard.run(a, b, signature=problem.product, out_dtype=dtype, epilogue=Epilogue())
+    total = shard.summed(partial, axes=problem.product.output)
+    # XLA merges the exchanges of terms that are added, but not if they are widened first.
+    is_sum = isinstance(problem.epilogue, Elementwise) and problem.epilogue.only_adds
+    if not (is_sum and {x.dtype.name for x in others} | {problem.out_dtype} == {dtype}):
+        total = total.astype(accumulator_dtype(dtype))
+    return reference.apply_epilogue(problem, total, *others)
 
 
 _MATMUL = Operation(
@@ -75,6 +75,8 @@ _MATMUL = Operation(
     reference=reference.reference,
     per_shard=_per_shard,
     is_dot=True,
+    scatters=True,
+    defers=True,
 )
 _LINEAR = dataclasses.replace(_MATMUL, name="linear", problem_type=LinearProblem)
 matmul_p = define(_MATMUL, jvp=bilinear_jvp, transpose=by_swapping())

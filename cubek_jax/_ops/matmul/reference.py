@@ -44,7 +44,7 @@ def as_given(problem: MatmulProblem, number: int, x: jax.Array) -> jax.Array:
 def apply_epilogue(problem: MatmulProblem, product: jax.Array, *others: jax.Array) -> Any:
     """Applies the epilogue to an unrounded product, and rounds to the result's dtype."""
     epilogue = problem.epilogue
-    if jnp.issubdtype(problem.out_dtype, jnp.floating) and product.dtype == jnp.int32:
+    if jnp.issubdtype(problem.out_dtype, jnp.floating) and product.dtype.kind in "iu":
         product = product.astype(jnp.float32)
     arrays = product, *others
     sizes = problem.sizes | dict(zip(problem.product.output, product.shape, strict=True))

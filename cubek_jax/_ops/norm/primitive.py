@@ -25,6 +25,8 @@ _NORM = Operation(
     reference=reference,
     per_shard=summed_over_shards,
     multiple_results=True,
+    scatters=True,
+    defers=True,
 )
 norm_p = define(_NORM, jvp=_jvp)
 _DERIVATIVES = Derivatives(_NORM, why_xla=lambda *_: "XLA fuses a norm's tangent")

@@ -18,7 +18,7 @@ from cubek_jax._runtime.derivatives import no_tangent
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement
-from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
+from cubek_jax._runtime.sharding.shard import Shard, combined, largest
 
 STORED = "cubek_stored"  # This scope marks a derivative's barrier, which fusion may move.
 
@@ -118,13 +118,18 @@ def _per_shard(shard: Shard[ReduceProblem], *operands: jax.Array) -> jax.Array:
         return _position(shard, *operands)
     reduction, wide = REDUCTIONS[name], problem.partial_dtypes[0]
     if name in ("sum", "mean"):
-        total = lax.psum(shard.run(*operands, reduction="sum", out_dtype=wide), axes)
+        total = shard.summed(shard.run(*operands, reduction="sum", out_dtype=wide))
         total = reduction.finish(total, problem.count * lax.axis_size(axes))
+    elif name == "logsumexp":
+        top, gap = largest(shard.run(*operands, out_dtype=wide), axes)
+        total = top + jnp.log(lax.psum(jnp.exp(gap), axes))
     else:
         # An extreme is exact in its own dtype, whose limits stand for "everything is masked".
-        own = wide if name in ("prod", "logsumexp") else problem.out_dtype
-        parts = from_every_shard(shard.run(*operands, out_dtype=own).astype(wide), axes)
-        total = reduction.plain(parts, (0,))
+        part = shard.run(*operands, out_dtype=wide if name == "prod" else problem.out_dtype)
+        # `pmax` may drop a NaN, and no collective multiplies.
+        total = combined(
+            lambda x: reduction.plain(x.astype(wide), (0,)).astype(x.dtype), axes, part
+        )
     return total.astype(problem.out_dtype)
 
 
@@ -133,13 +138,15 @@ def _position(shard: Shard[ReduceProblem], x: jax.Array) -> jax.Array:
     (letter,) = set(problem.axes) - set(problem.kept)
     at, wide = problem.axes.index(letter), problem.partial_dtypes[0]
     index = shard.run(x, signature=Signature((problem.axes,), problem.kept), out_dtype="int32")
-    value = jnp.take_along_axis(x, jnp.expand_dims(index, at), at).squeeze(at).astype(wide)
-    # The value travels as its bits, so that one exchange carries it and its index.
-    pair = jnp.stack([value.view(jnp.int32), index + shard.start(letter)])
-    values, indices = from_every_shard(pair, shard.mesh_axes(letter)).swapaxes(0, 1)
-    winner = REDUCTIONS[problem.reduction].plain(values.view(wide), (0,))
-    result = jnp.take_along_axis(indices, winner[None], 0)[0].astype(problem.out_dtype)
-    return result.transpose([problem.kept.index(c) for c in problem.signature.output])
+    value = jnp.take_along_axis(x, jnp.expand_dims(index, at), at).squeeze(at)
+
+    def best(values: jax.Array, indices: jax.Array) -> jax.Array:
+        winner = REDUCTIONS[problem.reduction].plain(values.astype(wide), (0,))
+        return jnp.take_along_axis(indices, winner[None], 0)[0]
+
+    result = combined(best, shard.mesh_axes(letter), value, index + shard.start(letter))
+    order = [problem.kept.index(c) for c in problem.signature.output]
+    return result.astype(problem.out_dtype).transpose(order)
 
 
 _REDUCE = Operation(

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from cubek_jax._core import Inferred, Signature
-from cubek_jax._kernels.common import exponentials
 from cubek_jax._ops.reduce.primitive import bind_and_sum
 from cubek_jax._ops.softmax import reference, selector
 from cubek_jax._ops.softmax.problem import SoftmaxProblem, SoftmaxTangentProblem
@@ -19,7 +19,7 @@ from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import by_swapping, tangent_of
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
-from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
+from cubek_jax._runtime.sharding.shard import Shard, largest
 
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> Any:
@@ -94,7 +94,7 @@ def _across_shards(
     *,
     is_weighted: bool = False,
 ) -> tuple[jax.Array, Any]:
-    """Returns whole rows' log-probabilities and their sums of `terms`, with one collective."""
+    """Returns whole rows' log-probabilities and their sums of `terms`."""
     problem, axes = shard.problem, shard.mesh_axes(shard.problem.axis)
     row: Any = {"axis": problem.signature.output.index(problem.axis), "keepdims": True}
     logs = shard.run(*operands, is_log=True, out_dtype="float32")
@@ -102,13 +102,11 @@ def _across_shards(
     row_max = jnp.where(keep, x * scale, -jnp.inf).max(**row)
     log_row_sum = jnp.where(row_max == -jnp.inf, 0, -logs.max(**row))
     own = [] if terms is None else [(terms * jnp.exp(logs) if is_weighted else terms).sum(**row)]
-    row_maxes, log_row_sums, *sums = from_every_shard(
-        jnp.stack([row_max, log_row_sum, *own]), axes
-    ).swapaxes(0, 1)
-    *_, log_shares = exponentials.merge_logs(row_maxes, log_row_sums)
-    logs = jnp.where(keep, logs + log_shares[jax.lax.axis_index(axes)], -jnp.inf)
-    weights = jnp.exp(log_shares) if is_weighted else 1
-    return logs, sum((each * weights).sum(0) for each in sums)
+    _, gap = largest(row_max, axes)
+    share = jnp.exp(gap + log_row_sum)
+    total, *sums = lax.psum([share, *(x * share if is_weighted else x for x in own)], axes)
+    logs = jnp.where(keep, logs + (gap + log_row_sum - jnp.log(total)), -jnp.inf)
+    return logs, sum(x / total if is_weighted else x for x in sums)
 
 
 _SOFTMAX: Operation[Any, Any, Any] = Operation(

@@ -88,6 +88,12 @@ class Call:
             return any(spec)
         return not set(constraints(axes, spec)) <= set(self.split.items())
 
+    def may_gather(self, number: int) -> bool:
+        """Works like `gathers`, and assumes the worst where an operand's type does not tell."""
+        mesh = self.operands[number].atom.aval.sharding.mesh
+        is_hidden = set(self.params["placement"].explicit_axes) & set(mesh.auto_axes)
+        return self.gathers(number) or bool(is_hidden and self.exchanges)
+
     def changed(self, *, saving: int = 0, **params: Any) -> Self:
         saved = self.saved_bytes + saving
         return replace(self, params={**self.params, **params}, saved_bytes=saved)

@@ -110,6 +110,8 @@ class _EpilogueRecorder(Recorder):
             if not (factor := reciprocal(self.rules.graph, inputs[1])):
                 raise UnsupportedError
             return self._step("mul", inputs[0], self.constant(factor, np.float32))
+        if name == "add_any" and self.rules.spread.is_auto:
+            raise UnsupportedError  # XLA shards a gradient's terms alike only if it sees their sum.
         if name in _CHEAP:
             return self._step(name.removesuffix("_any"), *(self._inside(x, result) for x in inputs))
         power = {"square": 2, "integer_pow": equation.params.get("y")}.get(name)

@@ -18,6 +18,7 @@ from cubek_jax._ops.reduce.primitive import reduce_p
 from cubek_jax._ops.scale_and_mask.primitive import scale_and_mask_p
 from cubek_jax._ops.softmax.primitive import derivative_p, softmax_p
 from cubek_jax._rewrite.absorb import explicit, padding
+from cubek_jax._rewrite.absorb.addends import with_addends_marked
 from cubek_jax._rewrite.absorb.attention import AttentionRules, join_gradients
 from cubek_jax._rewrite.absorb.calls import Call, Site
 from cubek_jax._rewrite.absorb.cross_entropy import join_steps, side_by_side
@@ -58,7 +59,7 @@ class Fusion(Pass):
     def edit(self, jaxpr: Any) -> list[Equation]:
         inlined = (opened(x) if x.primitive is transposable_p else [x] for x in jaxpr.eqns)
         equations = side_by_side([x for each in inlined for x in each], self.site)
-        equations = list(map(self.enter, equations))
+        equations = with_addends_marked(list(map(self.enter, equations)), self.site)
         if not any(_may_gain(x, self.site) for x in equations):
             return equations
         with default_settings():
@@ -101,7 +102,7 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     # Masked scales go last. A softmax that took one over would skip any cast that it had absorbed.
     for equation in sorted(graph.equations, key=lambda x: x.primitive is scale_and_mask_p):
         if equation in graph and _runs_a_kernel(equation, site.if_tuned(equation)):
-            rules = _RULES[equation.primitive](graph, traffic, not site.spread(equation).is_split)
+            rules = _RULES[equation.primitive](graph, traffic, site.spread(equation))
             call = _absorbing(rules, original := Call.of(equation), site)
             if counts := _counts_with_padding(graph, call or original, site):
                 # XLA gets the call as it was written. A fused one would store its product in f32.
@@ -115,7 +116,7 @@ def _fused_equations(graph: Graph, site: Site) -> list[Equation]:
     traffic = Traffic(graph, needs_memory=_needs_memory)
     for equation in graph.equations:
         if equation in graph and _runs_a_kernel(equation, site) and _may_use_xla(equation):
-            rules = _RULES[equation.primitive](graph, traffic, takes_slices=False)
+            rules = _RULES[equation.primitive](graph, traffic, site.spread(equation))
             call = Call.of(equation)
             counts = rules.bytes_moved(call, site.plan(call), site.target_of(equation).device)
             if counts and _favours_xla(call, counts, site):
@@ -179,6 +180,9 @@ def _counts_with_padding(graph: Graph, call: Call, site: Site) -> tuple[int, int
 def _favours_xla(call: Call, counts: tuple[int, int], site: Site) -> bool:
     if counts[0] <= counts[1] * _MARGIN:
         return False
+    is_narrowed = call.params["placement"].exchanged == "float32" != call.problem.out_dtype
+    if is_narrowed and site.spread(call.equation).is_auto:
+        return False  # XLA would exchange its sums in the narrower dtype.
     # A tuning's key may match a call that its kernel does not suit, and then nothing was timed.
     return not (site.is_tuned(call) and site.plan(call.one_shard).reason == "tuned")
 

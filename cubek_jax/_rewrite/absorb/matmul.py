@@ -43,7 +43,7 @@ class MatmulRules(Rules):
     def bytes_moved(self, call: Call, plan: Plan, device: Device) -> tuple[int, int] | None:
         """XLA's own matmuls read through casts, views and the scales of quantised weights."""
         if call.exchanges:
-            return None  # XLA would choose its own exchanges, and may sum them in 16 bits.
+            return None  # The counts below are of whole arrays, and leave out the exchanges.
         geometry = Geometry(call.problem, device, plan.blueprint)
         traffic = Traffic(self.graph, needs_memory=lambda other: other is not call.equation)
         extra = spared = 0

@@ -14,6 +14,7 @@ from cubek_jax._rewrite.absorb.calls import Call
 from cubek_jax._rewrite.absorb.traffic import Traffic
 from cubek_jax._rewrite.graph import Atom, Equation, Graph, nbytes
 from cubek_jax._rewrite.views import Operand, Source, Strided, is_reshape, sources
+from cubek_jax._runtime.sharding.partitioning import Spread
 
 type Move = Callable[[Call], Iterable[Call]]  # It yields rewrites of a call to choose among.
 
@@ -24,7 +25,7 @@ class Rules:
 
     graph: Graph
     traffic: Traffic
-    takes_slices: bool  # A call that is sharded over devices cannot read a slice in place.
+    spread: Spread
 
     def moves(self) -> list[Move]:
         """Lists the moves in order. After each, the call with the least estimated time is kept."""
@@ -95,9 +96,10 @@ class Rules:
         others = "".join(x.axes for n, x in enumerate(call.operands) if n != number)
         for source in sources(self.graph, old.atom, old.shape):
             new = source.as_operand(old.axes)
-            if not new or (new.part and not self.takes_slices):
-                continue
-            if new.atom.aval.dtype.itemsize > old.atom.aval.dtype.itemsize and call.gathers(number):
+            if not new or (new.part and self.spread.is_split):
+                continue  # A shard's slices are left to `_runtime/hlo/alignment.py`.
+            is_narrowed = new.atom.aval.dtype.itemsize > old.atom.aval.dtype.itemsize
+            if is_narrowed and (self.spread.is_auto or call.may_gather(number)):
                 continue  # The devices would exchange the array before its cast had narrowed it.
             if (new.axes, new.part, new.dtype) == (old.axes, None, old.dtype):
                 break

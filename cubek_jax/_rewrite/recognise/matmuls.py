@@ -11,7 +11,7 @@ from cubek_jax._core import Signature
 from cubek_jax._ops.matmul import api
 from cubek_jax._ops.ragged_dot.api import grouped
 from cubek_jax._rewrite.graph import Equation, Graph, spliced
-from cubek_jax._runtime.frontend.arguments import conform, spec_of
+from cubek_jax._runtime.frontend.arguments import conform
 
 # A key lists the operands' ranks, the two summed axes, the ragged axis and any axis of the groups.
 _RAGGED_FORMS = {
@@ -50,7 +50,7 @@ def _replace_dot(graph: Graph, dot: Equation) -> None:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=jax.Inline.JAX_EARLY)
 def _contract(a: jax.Array, b: jax.Array, signature: Signature, precision: Any, like: Any) -> Any:
-    return conform(api.contract(a, b, signature, like.dtype, precision, None, spec_of(like)), like)
+    return conform(api.contract(a, b, signature, like.dtype, precision, None, like), like)
 
 
 def _replace_ragged_dot(graph: Graph, dot: Equation) -> None:

@@ -52,6 +52,11 @@ def spec_of(result: Any) -> tuple[Any, ...]:
     return tuple(result.sharding.spec.partitions) if result.sharding is not None else ()
 
 
+def unreduced_in(result: Any) -> frozenset[Any]:
+    """Returns the mesh axes over which `result` has yet to be summed."""
+    return result.sharding.spec.unreduced if result.sharding is not None else frozenset()
+
+
 def conform(x: jax.Array, result: jax.ShapeDtypeStruct, out_sharding: Any = None) -> jax.Array:
     """Gives `x` the result's shape, dtype and sharding, and its weak type, for later promotions."""
     x = x.astype(result.dtype).reshape(result.shape)

@@ -6,8 +6,10 @@ arguments, and it serves every equal call. So this runs on the finished module. 
 wherever nothing is proved, since XLA's simplifier can make a slice out of many things.
 """
 
+import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,6 +49,7 @@ def admit_aligned_slices(module: Any, *, is_export: bool) -> None:
         return
     program = _Program(module, is_export)
     moved, uses, values = [], dict[Use, None](), dict[Any, None]()
+    shared = dict[Use, None]()
     for barrier in barriers:
         role, path = role_of(barrier), _Path(int(_attribute(barrier, fences.SHARDS) or 1))
         if role == fences.PROMISE:
@@ -59,8 +62,12 @@ def admit_aligned_slices(module: Any, *, is_export: bool) -> None:
         ):
             moved.append(barrier)
             values |= dict.fromkeys(after)
+        elif role == fences.OPERAND and path.shards > 1:
+            moved.append(barrier)
+            shared |= dict.fromkeys(program.origins((barrier, 0)))
     for use in uses:
         _fence_use(*use)
+    _fence_together(shared)
     for value in values:
         _fence_value(value)
     for barrier in moved:
@@ -98,6 +105,18 @@ class _Program:
             start = op, value.arg_number  # XLA may unroll the loop, and join its start to this.
             return self.before(start, path) or [start]
         return [use]
+
+    def origins(self, use: Use) -> list[Use]:
+        """Steps back from a use through reshapes, and out to the callers of its function."""
+        value = use[0].operands[use[1]]
+        if isinstance(value, ir.OpResult):
+            is_reshape = value.owner.operation.name == "stablehlo.reshape"
+            return self.origins((value.owner, 0)) if is_reshape else [use]
+        function = value.owner.owner
+        callers = (
+            self._callers[function.sym_name.value] if isinstance(function, func.FuncOp) else []
+        )
+        return [x for call in callers for x in self.origins((call, value.arg_number))] or [use]
 
     def after(self, value: Any, path: _Path) -> list[Any] | None:
         uses = list(value.uses)
@@ -183,6 +202,20 @@ def _is_invariant(loop: Any, argument: Any) -> bool:
 def _fence_use(op: Any, number: int) -> None:
     with ir.InsertionPoint(op), op.location:
         op.operands[number] = stablehlo.OptimizationBarrierOp([op.operands[number]]).results[0]
+
+
+def _fence_together(uses: Iterable[Use]) -> None:
+    """Gives one barrier to all of an array's uses in a block, so that XLA gathers it only once."""
+    groups = defaultdict(list)
+    for op, number in uses:
+        groups[op.operands[number], op.operation.block].append((op, number))
+    for group in groups.values():
+        first, at = functools.reduce(
+            lambda x, y: y if y[0].operation.is_before_in_block(x[0].operation) else x, group
+        )
+        _fence_use(first, at)
+        for op, number in group:
+            op.operands[number] = first.operands[at]
 
 
 def _fence_value(value: Any) -> None:

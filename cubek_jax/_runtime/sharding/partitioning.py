@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,26 +57,27 @@ class SplitCall:
     placement: Placement
     executor: Executor | None = None  # If this is set, it runs the shards.
 
-    def per_shard(self, split: Split, scatter: Split, *operands: jax.Array) -> Any:
-        inputs = self.problem.signature.inputs
+    def per_shard(self, split: Split, scatters: Sequence[Split], *operands: jax.Array) -> Any:
         # An epilogue's operands are sharded like the scattered result, but the problem describes
         # the product before it is scattered.
-        others = (_unscattered(*x, scatter) for x in zip(operands[2:], inputs[2:], strict=True))
-        problem = self.operation.problem([*operands[:2], *others], **self.problem.parameters)
-        executor = self.executor or self.placement.executor.for_shards()
-        placement = replace(
-            self.placement, executor=executor, explicit_axes=(), split=(), wanted=()
-        )
-        shard = Shard(self.primitive, problem, split, self.strategy, placement, scatter)
+        pairs = enumerate(zip(operands, self.problem.signature.inputs, strict=True))
+        avals = [
+            _unscattered(*x, split, scatters[0]) if self._follows(n) else x[0] for n, x in pairs
+        ]
+        problem = self.operation.problem(avals, **self.problem.parameters)
+        placement = self.placement.of_shard(self.executor or self.placement.executor.for_shards())
+        sums = tuple(scatters), self.placement.exchanged
+        shard = Shard(self.primitive, problem, split, self.strategy, placement, *sums)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             return self.operation.per_shard(shard, *operands)
 
     def over_explicit_axes(self, mesh: Any) -> Callable[..., Any]:
         split = usable(self.problem, dict(self.placement.split), mesh.shape)
-        scatter = self._scattered(split, self.placement.wanted, mesh.shape)
-        in_specs, out_specs = self._specs(split, scatter, lambda *entries: jax.P(*entries))
+        wanted = [self.placement.wanted] * len(self.problem.results)
+        scatters = self._scattered(split, wanted, mesh.shape)
+        in_specs, out_specs = self._specs(split, scatters, lambda *entries: jax.P(*entries))
         return jax.shard_map(
-            functools.partial(self.per_shard, split, scatter),
+            functools.partial(self.per_shard, split, scatters),
             mesh=mesh,
             in_specs=in_specs,
             out_specs=out_specs,
@@ -93,20 +94,23 @@ class SplitCall:
         mesh = jax.sharding.Mesh(np.reshape(devices, primes), [f"_{n}" for n in range(len(primes))])
 
         def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
-            arrays = *operands, jax.tree.leaves(results)[0]
-            *specs, wanted = (spec_on(mesh, x.sharding, x.ndim) for x in arrays)
-            if self.operation.is_dot:  # An epilogue's operands follow the product.
-                specs[2:] = [()] * len(specs[2:])
-            chosen = choose_split(self.problem.signature, specs, wanted)
+            specs, wanted = (
+                [spec_on(mesh, x.sharding, x.ndim) for x in arrays]
+                for arrays in (operands, jax.tree.leaves(results))
+            )
+            specs = [() if self._follows(n) else x for n, x in enumerate(specs)]
+            chosen: Split = choose_split(self.problem.signature, specs, wanted[0])
+            if self.operation.choose_split:
+                chosen = self.operation.choose_split(self.problem, specs, wanted[0], mesh.shape)
             split = usable(self.problem, chosen, mesh.shape)
-            of_result = constraints(self.problem.signature.output, wanted)
-            scatter = self._scattered(split, of_result, mesh.shape)
-            ins, outs = self._specs(split, scatter, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
+            of_results = map(constraints, self.problem.signature.outputs, wanted)
+            scatters = self._scattered(split, of_results, mesh.shape)
+            ins, outs = self._specs(split, scatters, lambda *x: jax.NamedSharding(mesh, jax.P(*x)))
 
             def per_shard(*shards: jax.Array) -> Any:
                 # XLA asks while the user's mesh is set, whose Explicit axes a shard must not see.
                 with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                    return self.per_shard(split, scatter, *shards)
+                    return self.per_shard(split, scatters, *shards)
 
             return mesh, per_shard, outs, ins
 
@@ -129,21 +133,33 @@ class SplitCall:
         whole = tuple(name for letter, name in names.items() if letter in self.problem.whole)
         return custom.SdyShardingRule(operands, results, need_replication_factors=whole)
 
-    def _scattered(self, split: Split, wanted: Any, mesh_sizes: Mapping[Any, int]) -> Split:
-        if not self.operation.is_dot:
-            return {}
-        signature = self.problem.signature
-        of_product = [x for x in wanted if x[0] in "".join(signature.inputs[:2])]
-        return usable(self.problem, scattered(split, of_product, signature.output), mesh_sizes)
+    def _follows(self, operand: int) -> bool:
+        """Says whether an operand is an epilogue's, and so is sharded as the result is."""
+        return self.operation.is_dot and operand > 1
 
-    def _specs(self, split: Split, scatter: Split, make: Callable[..., Any]) -> tuple[Any, Any]:
+    def _scattered(
+        self, split: Split, wanted: Iterable[Any], mesh_sizes: Mapping[Any, int]
+    ) -> list[Split]:
+        """Chooses each result's reduce-scatters, given how each result is wanted."""
         signature = self.problem.signature
-        factors = (make(*map(split.get, axes)) for axes in signature.inputs[:2])
-        others, outs = (
-            [make(*map({**split, **scatter}.get, axes)) for axes in arrays]
-            for arrays in (signature.inputs[2:], signature.outputs)
+        own = "".join(x for n, x in enumerate(signature.inputs) if not self._follows(n))
+        own *= self.operation.scatters
+        pairs = zip(wanted, signature.outputs, strict=True)
+        found = (scattered(split, [x for x in each if x[0] in own], axes) for each, axes in pairs)
+        scatters = [_dividing(self.problem, x, mesh_sizes) for x in found]
+        # Results that have the same axes may be made from the same sums, and so are sharded alike.
+        return [scatters[signature.outputs.index(axes)] for axes in signature.outputs]
+
+    def _specs(
+        self, split: Split, scatters: Sequence[Split], make: Callable[..., Any]
+    ) -> tuple[Any, Any]:
+        signature, ends = self.problem.signature, [{**split, **x} for x in scatters]
+        starts = (ends[0] if self._follows(n) else split for n in range(len(signature.inputs)))
+        ins, outs = (
+            [make(*map(x.get, axes)) for x, axes in zip(splits, arrays, strict=True)]
+            for splits, arrays in ((starts, signature.inputs), (ends, signature.outputs))
         )
-        return (*factors, *others), self._packed(outs)
+        return tuple(ins), self._packed(outs)
 
     def _packed(self, results: list[Any]) -> Any:
         return results if self.operation.multiple_results else results[0]
@@ -151,17 +167,18 @@ class SplitCall:
 
 def usable(problem: Problem, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
     """Keeps the letters that divide into equal shards, unless the kernel needs them whole."""
-    sizes, whole = problem.sizes, problem.whole
+    parted = {c: axes for c, axes in split.items() if c not in problem.whole}
+    return _dividing(problem, parted, mesh_sizes)
+
+
+def _dividing(problem: Problem, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
     counts = {c: math.prod(mesh_sizes[axis] for axis in axes) for c, axes in split.items()}
-    return {
-        c: axes
-        for c, axes in split.items()
-        if c in sizes and c not in whole and counts[c] > 1 and sizes[c] % counts[c] == 0
-    }
+    sizes = problem.sizes
+    return {c: split[c] for c, n in counts.items() if c in sizes and n > 1 and sizes[c] % n == 0}
 
 
-def _unscattered(x: jax.Array, axes: str, scatter: Split) -> jax.ShapeDtypeStruct:
-    counts = (jax.lax.axis_size(scatter[c]) if c in scatter else 1 for c in axes)
+def _unscattered(x: jax.Array, axes: str, split: Split, scatter: Split) -> jax.ShapeDtypeStruct:
+    counts = (jax.lax.axis_size(scatter.get(c, ())[len(split.get(c, ())) :]) for c in axes)
     return jax.ShapeDtypeStruct(tuple(map(operator.mul, x.shape, counts)), x.dtype)
 
 

@@ -1,7 +1,8 @@
 """Runs one device's share of a sharded call, and combines the devices' results."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -23,7 +24,8 @@ class Shard[P: Problem]:
     split: Split
     strategy: BlueprintStrategy
     placement: Placement
-    scatter: Split = field(default_factory=dict)  # A reduce-scatter shards these letters.
+    scatters: tuple[Split, ...] = ()  # Reduce-scatters shard each result's letters like this.
+    exchanged: str = ""  # If this is set, the call is a product whose sums travel in this dtype.
 
     def run(self, *operands: jax.Array, **changes: Any) -> Any:
         """Binds the primitive on this shard alone, with `changes` to its parameters."""
@@ -40,6 +42,31 @@ class Shard[P: Problem]:
     def mesh_axes_lacking(self, letters: str) -> MeshAxes:
         """Returns the mesh axes over which a result with these letters must still be combined."""
         return self.mesh_axes("".join(c for c in self.split if c not in letters))
+
+    def partial_dtype(self, number: int, travelling: str) -> str:
+        """Returns `travelling` if result `number` must still be summed, and else its own dtype."""
+        is_summed = self.mesh_axes_lacking(self.problem.signature.outputs[number])
+        return travelling if is_summed else self.problem.result_dtypes[number]
+
+    def summed(self, x: jax.Array, number: int = 0, axes: str | None = None) -> jax.Array:
+        """Adds up the devices' partial sums `x` of result `number`, whose letters may be `axes`."""
+        output = self.problem.signature.outputs[number]
+        left = self.mesh_axes_lacking(output)
+        for at, own in self._scattered(number, axes or output):
+            x = lax.psum_scatter(x, own, scatter_dimension=at, tiled=True)
+            left = tuple(axis for axis in left if axis not in own)
+        return lax.psum(x, left)
+
+    def own_part(self, x: jax.Array, number: int) -> jax.Array:
+        """Shards result `number` as `summed` would, where every device already has the total."""
+        for at, own in self._scattered(number, self.problem.signature.outputs[number]):
+            size = x.shape[at] // lax.axis_size(own)
+            x = lax.dynamic_slice_in_dim(x, lax.axis_index(own) * size, size, at)
+        return x
+
+    def _scattered(self, number: int, axes: str) -> list[tuple[int, MeshAxes]]:
+        scatter = self.scatters[number] if self.scatters else {}
+        return [(axes.index(c), own[len(self.mesh_axes(c)) :]) for c, own in scatter.items()]
 
     def start(self, letter: str) -> jax.Array | int:
         """Returns the global index of this shard's first element along `letter`."""
@@ -67,16 +94,50 @@ class Shard[P: Problem]:
         return replace(self, problem=local), (*operands, keep)
 
 
-def summed_over_shards(shard: Shard[Any], *operands: jax.Array) -> Any:
-    """Runs a shard, and sums each result in f32 over the sharded axes that the result lacks."""
-    problem = shard.problem
-    summed = list(map(shard.mesh_axes_lacking, problem.signature.outputs))
-    pairs = list(zip(summed, problem.result_dtypes, strict=True))
-    first, *further = ("float32" if axes else dtype for axes, dtype in pairs)
+def summed_over_shards(
+    shard: Shard[Any], *operands: jax.Array, dtypes: Sequence[str] | None = None
+) -> Any:
+    """Runs a shard, and sums each result over the sharded axes that the result lacks.
+
+    The results travel in `dtypes`. The default is the call's `exchanged` dtype, or else f32.
+    """
+    dtypes = dtypes or [shard.exchanged or "float32"] * len(shard.problem.results)
+    first, *further = itertools.starmap(shard.partial_dtype, enumerate(dtypes))
     changes = {"further_dtypes": tuple(further)} if further else {}
     parts, tree = jax.tree.flatten(shard.run(*operands, out_dtype=first, **changes))
-    sums = (lax.psum(x, axes).astype(to) for x, (axes, to) in zip(parts, pairs, strict=True))
-    return jax.tree.unflatten(tree, sums)
+    pairs = enumerate(zip(parts, shard.problem.result_dtypes, strict=True))
+    return jax.tree.unflatten(tree, [shard.summed(x, n).astype(to) for n, (x, to) in pairs])
+
+
+def exchange_dtype(dtype: Any) -> str:
+    """Names the dtype in which a product of `dtype` travels. It is never a float of 8 bits."""
+    dtype = jnp.dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype.name if dtype.itemsize > 1 else "bfloat16"
+    return dtype.name if dtype.kind in "iu" else "int32"
+
+
+def combined(combine: Callable[..., jax.Array], axes: MeshAxes, *parts: jax.Array) -> jax.Array:
+    """Reduces the devices' `parts` by any rule, and sends as many bytes as an all-reduce.
+
+    `combine` takes each of `parts` from every device, in order along axis 0. Each device does that
+    for its own piece of the elements, and the pieces are then gathered.
+    """
+    count, shape, size = lax.axis_size(axes), parts[0].shape, parts[0].size
+    if size < count:
+        return combine(*(lax.all_gather(x, axes) for x in parts))
+    pieces = (jnp.pad(x.ravel(), (0, -size % count)).reshape(count, -1) for x in parts)
+    own = combine(*(lax.all_to_all(x, axes, 0, 0, tiled=True) for x in pieces))
+    return lax.all_gather(own, axes, tiled=True)[:size].reshape(shape)
+
+
+def largest(row_max: jax.Array, axes: MeshAxes) -> tuple[jax.Array, jax.Array]:
+    """Returns the devices' largest `row_max`, and this one's gap to it.
+
+    `pmax` may drop a NaN, but the gap keeps it, and so does any sum that the gap weighs.
+    """
+    top = lax.pmax(row_max, axes)
+    return top, jnp.where(row_max == top, 0, row_max - top)
 
 
 def from_every_shard(x: jax.Array, axes: MeshAxes) -> jax.Array:

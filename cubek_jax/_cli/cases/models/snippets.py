@@ -40,10 +40,11 @@ def benchmarks() -> Iterator[BenchCase]:
 
 def on_meshes() -> Iterator[BenchCase]:
     """Repeats the snippets with their batch split over GPUs, under each type of mesh axis."""
-    for whole in (_timed(x) for x in _SNIPPETS if x not in (*_COMPUTE_BOUND, *_MORE_ON_A_MESH)):
-        batch = whole.inputs[0].shape[:1]
+    for name in (x for x in _SNIPPETS if x not in _COMPUTE_BOUND):
+        batch = (whole := _timed(name)).inputs[0].shape[:1]
         specs = [jax.P("x") if x.shape[:1] == batch else jax.P() for x in whole.inputs]
-        yield from case.on_each_axis_type(whole, case.Sharded({"x": case.MESH_SIZE}, specs))
+        sharded = case.Sharded({"x": case.MESH_SIZE}, _INNER_BATCHES.get(name, specs))
+        yield from case.on_each_axis_type(whole, sharded)
 
 
 def _timed(name: str) -> BenchCase:
@@ -174,5 +175,4 @@ _ATTENTION: dict[str, tuple[Any, ...]] = {
     ),
 }
 _SNIPPETS = _ROWS | _MATMULS | _ATTENTION
-# We sum a weight's gradient across devices in f32, and a slice of a sharded cache is copied.
-_MORE_ON_A_MESH = "gradient through w.T", "layer of a stacked cache"
+_INNER_BATCHES = {"layer of a stacked cache": [jax.P("x"), jax.P(None, None, "x")]}

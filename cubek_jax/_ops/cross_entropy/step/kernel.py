@@ -137,10 +137,8 @@ class _Chunks:
         at_label = reference.at_label(chosen, row_max, d_sum, d_chosen) * slope
         name, width = f"{self.plan.name}_rescale", geometry.warpgroup_tile[1]
         dz, rounded = rescaled(name, kept, scales, labels, at_label, width=width, words=words)
-        if schedule.to_weight:
-            totals = self._added(totals, is_first, dz, x, 1 / scale)
         if not schedule.to_x:
-            return found, totals
+            return found, self._added(totals, is_first, dz, x, 1 / scale)
         dx = self._multiply(
             schedule.to_x, "dx", self._as_factor(schedule.to_x, dz), self.weights[1]
         )
@@ -148,8 +146,17 @@ class _Chunks:
             exact = (scales * partials[3 if problem.soft_cap else 0]).sum(0)
             exact += tile_ops.mask(d_chosen * slope, (labels < 0) | (labels >= words), 0)
             dx += jnp.outer(exact - rounded, self.centre)
-        dx = lax.psum(dx / scale, problem.vocabulary_axes)
-        return [dx.astype(problem.wanted[0][1]), *found], totals
+        dx, dtype = dx[: problem.row_count] / scale, problem.wanted[0][1]
+        if problem.sums_dx:
+            axes = problem.vocabulary_axes
+            add = functools.partial(lax.psum, axis_name=axes)
+            dx = reference.summed_dx(dx, 1, self.centre, axes, dtype, add)
+        dx = dx.astype(dtype)
+        if schedule.to_weight:
+            if schedule.count == 1:  # Once dx is done, dw may take the place of a gathered weight.
+                dx, dz = lax.optimization_barrier((dx, dz))
+            totals = self._added(totals, is_first, dz, x, 1 / scale)
+        return [dx, *found], totals
 
     def _forward(self, geometry: Geometry, x: jax.Array, labels: jax.Array) -> Arrays:
         kept = jax.ShapeDtypeStruct(self.schedule.kept_shape, x.dtype)

@@ -22,6 +22,7 @@ class StepProblem(CrossEntropyProblem):
     cotangents: Program
     # These mesh axes divide the vocabulary, so the call merges each chunk's statistics and dx.
     vocabulary_axes: tuple[Any, ...] = ()
+    sums_dx: bool = True  # If not, the caller sums dx over those axes.
 
     def __str__(self) -> str:
         return f"{super().__str__()}, {1 + len(self.wrt)} matmuls"

@@ -41,8 +41,15 @@ def checked_scale(x: jax.Array, weight: jax.Array, scale: Any) -> jax.Array:
 
 
 def multiply(
-    x: jax.Array, weight: jax.Array, scale: jax.Array, result: Any, precision: Any, strategy: Any
+    x: jax.Array,
+    weight: jax.Array,
+    scale: jax.Array,
+    result: Any,
+    dtype: Any,
+    precision: Any,
+    strategy: Any,
 ) -> jax.Array:
+    """Computes in `dtype` the product that plain JAX would give as `result`."""
     rows, summed = letters(x.ndim - 1, avoid=GROUPS + "kn"), "k"
     if scale.ndim == 2:
         split, summed = (len(scale), len(weight) // len(scale)), GROUPS + "k"
@@ -55,7 +62,8 @@ def multiply(
         signature=Signature(
             (rows + summed, summed + "n", ("", "n", GROUPS + "n")[scale.ndim]), rows + "n"
         ),
-        out_dtype=result.dtype,
+        out_dtype=dtype,
+        exchanged=result.dtype,
         strategy=strategy,
         precision=resolve_precision(precision),
         result_spec=spec_of(result),

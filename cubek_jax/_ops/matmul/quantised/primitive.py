@@ -66,6 +66,7 @@ _QUANTISED = Operation(
     selector=selector,
     reference=reference.reference,
     per_shard=summed_over_shards,
+    scatters=True,
     saves_memory=selector.always_unpacks,
 )
 quantised_p = define(_QUANTISED, jvp=_jvp, transpose=by_swapping(_transposed))
