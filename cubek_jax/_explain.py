@@ -12,6 +12,7 @@ from jax.extend import core
 from cubek_jax._arch import device_named
 from cubek_jax._core import BlueprintStrategy, Inferred, Plan
 from cubek_jax._ops.attention import unfused
+from cubek_jax._ops.attention.context import layout
 from cubek_jax._rewrite.absorb.calls import Site
 from cubek_jax._rewrite.absorb.fusion import Fusion
 from cubek_jax._runtime import hook, implementation
@@ -22,6 +23,7 @@ from cubek_jax._runtime.sharding import partitioning
 from cubek_jax._runtime.target import Target, target_of
 
 _COLUMN_WIDTH = 38
+_UNKNOWN_SHARDS = "whole arrays, as only XLA knows the shards"
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +71,8 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
         name, target = device.device_kind, target_of(device)
     else:
         name, target = device, Target(device_named(device))
-    return Explanation(name, tuple(call.plan for call in calls_of(fn, args, target)))
+    plans = (_with_likely_layout(call.plan, args) for call in calls_of(fn, args, target))
+    return Explanation(name, tuple(plans))
 
 
 class Call(NamedTuple):
@@ -105,7 +108,7 @@ def _calls_in(equation: Any, site: Site) -> list[Call]:
     calls = [Call(operation, strategy, plan)]
     if plan.blueprint is None or not spread.is_split:
         return calls
-    scope = "whole arrays, as only XLA knows the shards"
+    scope = _UNKNOWN_SHARDS
     if not spread.is_auto:
         placement = replace(placement, device=target.device)
         split = partitioning.SplitCall(equation.primitive, operation, problem, strategy, placement)
@@ -122,6 +125,22 @@ def _with_notes(plan: Plan, equation: Any) -> Plan:
         size = f"{plan.problem.result.nbytes / 2**20:,.2f} MiB"
         notes.insert(0, f"unfused attention: its logits and its weights each take {size} of memory")
     return replace(plan, reason=" ".join([plan.reason, *(f"({x})" for x in notes)]))
+
+
+def _with_likely_layout(plan: Plan, args: Any) -> Plan:
+    """Says how Auto axes would share an attention, if an argument is split along its length."""
+    problem: Any = plan.problem
+    if plan.op != "attention" or _UNKNOWN_SHARDS not in plan.reason or problem.has("page_table"):
+        return plan
+    sharded = (x for x in jax.tree.leaves(args) if getattr(x, "sharding", None) is not None)
+    axes = (
+        pair for x in sharded for pair in zip(x.shape, x.sharding.shard_shape(x.shape), strict=True)
+    )
+    devices = max((size // own for size, own in axes if size == problem.sizes["t"]), default=1)
+    if devices == 1 or problem.sizes["s"] % devices:
+        return plan
+    likely = layout.choose(problem, devices)
+    return replace(plan, reason=f"{plan.reason} (if it splits the length alone: {likely})")
 
 
 def _row(plan: Plan) -> tuple[str, str, str, str]:

@@ -14,7 +14,7 @@ from cubek_jax import _versions
 from cubek_jax._arch import Device, described, device_named
 from cubek_jax._cli import check_accuracy
 from cubek_jax._cli.cases.case import CheckCase
-from cubek_jax._cli.cases.catalog import check_cases
+from cubek_jax._cli.cases.catalog import check_cases_and_meshes
 from cubek_jax._cli.output import say
 from cubek_jax._cli.pool import ordering, runs, worker
 from cubek_jax._cli.pool.journal import Row
@@ -26,21 +26,24 @@ _REPEATS = 20
 _PASSED, _FAILED, _SKIPPED = "ok", "FAILED", "skip"
 # This allocator keeps no pool, so a worker holds no memory after its turn.
 _ENVIRONMENT = runs.ON_DEMAND | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+_ENVIRONMENT["JAX_NUM_CPU_DEVICES"] = "2"  # The emulator can then run the cases on meshes.
 
 type Cases = Callable[[], Sequence[CheckCase]]
 
 
-def main(options: runs.Options, cases: Cases = check_cases) -> int:
+def main(options: runs.Options, cases: Cases = check_cases_and_meshes) -> int:
     named = {case.name: case for case in cases()}
     with runs.Run("check", options, len(options.chosen(named)), _ENVIRONMENT) as run:
         where = functools.partial(_where_kernels_run, options.device)
         implementation, gpu, place = run.require(where, "No kernel can run here: {}")
         on_gpu = implementation == "kernel"
         takes_large = on_gpu or (options.large and implementation == "emulate")
+        devices = run.require(_count_devices)
         able = (
             name
             for name, case in named.items()
             if (takes_large or not case.needs_gpu) and (gpu.arch.has_wgmma or not case.needs_hopper)
+            if case.devices <= devices
         )
         names = options.chosen(able, f"case that runs {place}")
         calls = {
@@ -72,6 +75,10 @@ def _where_kernels_run(name: str | None) -> tuple[str, Device, str]:
         place = f"in the interpreter, for {gpu}, as there is no CUDA compiler ({version})"
         return "interpret", gpu, place
     return "emulate", gpu, f"in the emulator, for {gpu} ({version})"
+
+
+def _count_devices() -> int:
+    return jax.local_device_count()
 
 
 def _show(row: Row) -> str:

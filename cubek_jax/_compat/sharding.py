@@ -48,6 +48,11 @@ def outside_any_vmap() -> Iterator[None]:
         tracing.set_axis_env(outer)
 
 
+def mesh_axes_under_vmap() -> frozenset[Any]:
+    """Returns the Explicit mesh axes that enclosing vmaps map, and a shard_map may not name."""
+    return private("jax._src.core:trace_ctx").axis_env.explicit_mesh_axis_names
+
+
 def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
     """Returns the Explicit mesh axes that shard a mapped axis, even if they are Auto by now."""
     return tuple(axis_data._ema or ())

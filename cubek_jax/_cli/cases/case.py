@@ -51,6 +51,7 @@ class CheckCase:
     rounds_on_the_way: bool = False  # It may err twice as far as `reference` in the inputs' dtype.
     adjusted: Callable[..., list[Any]] | None = None  # This changes the random inputs before use.
     one_rounding_more: bool = False  # It gets that slack, since plain JAX may be exact by luck.
+    devices: int = 1  # It runs only where there are this many.
 
 
 class Adapter(NamedTuple):
@@ -70,6 +71,7 @@ class Sharded:
     most_sent: float | None = MOST_SENT  # This is a multiple of the bytes that XLA's sends.
     most_temporaries: float | None = None  # This is a multiple of XLA's.
     most_temporary_bytes: float = math.inf
+    most_sent_bytes: float = math.inf
 
 
 @dataclass(frozen=True)

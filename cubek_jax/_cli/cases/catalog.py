@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import cubek_jax as ck
 from cubek_jax._arch import Device
 from cubek_jax._cli.cases import attention, case, layers, matmul, rows
+from cubek_jax._cli.cases.attention import context
 from cubek_jax._cli.cases.case import XLA, BenchCase, CheckCase, Function, array
 from cubek_jax._cli.cases.models import language_model, parallel, snippets, steps
 from cubek_jax._cli.cases.plain import JAX
@@ -24,6 +25,11 @@ _FAMILIES = rows, attention, layers
 
 def check_cases() -> list[CheckCase]:
     return [*(x for family in (matmul, *_FAMILIES) for x in family.checks()), *_past_32_bits()]
+
+
+def check_cases_and_meshes() -> list[CheckCase]:
+    """Adds the cases that need several devices."""
+    return [*check_cases(), *context.checks()]
 
 
 def bench_cases(sm_count: int) -> list[BenchCase]:
@@ -43,7 +49,8 @@ def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
 
 def counted_cases(sm_count: int) -> list[BenchCase]:
     """Adds the cases on meshes, which `bench --compile-only` counts and nothing times."""
-    return [*cases_and_ceilings(sm_count), *snippets.on_meshes(), *parallel.benchmarks()]
+    on_meshes = *snippets.on_meshes(), *parallel.benchmarks(), *context.on_meshes()
+    return [*cases_and_ceilings(sm_count), *on_meshes]
 
 
 def cases_for(cases: Cases, device: Device) -> dict[str, BenchCase]:

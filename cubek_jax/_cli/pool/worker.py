@@ -32,8 +32,9 @@ def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
     global _pool
     _pool = pipe
     os.environ.update(environment)
-    if "JAX_PLATFORMS" in environment:  # JAX read this one when it was imported.
-        jax.config.update("jax_platforms", environment["JAX_PLATFORMS"])
+    for name, parse in ("JAX_PLATFORMS", str), ("JAX_NUM_CPU_DEVICES", int):
+        if name in environment:  # JAX read these when it was imported.
+            jax.config.update(name.lower(), parse(environment[name]))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and kills us.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError):

@@ -49,9 +49,14 @@ def count(case: BenchCase, device: Device) -> str:
     if limits := case.sharded:
         _require(builds, "send", lambda x: bytes_sent(x.hlo), limits.most_sent)
         _require(builds, "hold", lambda x: x.temporary_bytes, limits.most_temporaries)
-        if (held := builds[OURS].temporary_bytes) > limits.most_temporary_bytes:
-            limit = _mebibytes(limits.most_temporary_bytes)
-            raise RuntimeError(f"we hold {_mebibytes(held)}, and the limit is {limit}")
+        for verb, figure, most in (
+            ("send", bytes_sent(builds[OURS].hlo), limits.most_sent_bytes),
+            ("hold", builds[OURS].temporary_bytes, limits.most_temporary_bytes),
+        ):
+            if figure > most:
+                raise RuntimeError(
+                    f"we {verb} {_mebibytes(figure)}, and the limit is {_mebibytes(most)}"
+                )
     return ", ".join(_described(case, *pair) for pair in builds.items())
 
 

@@ -193,25 +193,30 @@ def attend(
         parts=arguments.parse_parts(precision, query.dtype),
     )
     placement = implementation.current()  # A derivative's rule may run outside the context.
-    fused = functools.partial(_fused, strategy=strategy, placement=placement, **parameters)
+    outputs = OUT, *[PER_QUERY] * statistics
 
     def problem_of(given: Operands) -> AttentionProblem:
         arrays, layout = _in_order(given)
         return OPERATIONS[attention_p].problem(arrays, **layout, **parameters)
 
-    def local(given: Operands) -> Sequence[jax.Array]:
-        if not (watch_weights or unfused.serves(strategy)):
-            return cache.attend(fused, given)[: 1 + statistics]
-        arrays, _ = _in_order(given := cache.plain(given))
+    def fused(given: Operands) -> list[jax.Array]:
+        arrays, layout = _in_order(given)
+        settings = {"strategy": strategy, "placement": placement}
+        return bind(attention_p, *arrays, **layout, **settings, **parameters)[: len(outputs)]
+
+    def in_steps(given: Operands) -> list[jax.Array]:
+        problem, arrays = problem_of(given), _in_order(given)[0]
         return unfused.attend(
-            problem_of(given), arrays, precision, strategy, watch_weights, with_lse=bool(statistics)
+            problem, arrays, precision, strategy, watch_weights, with_lse=bool(statistics)
         )
 
+    shared = functools.partial(traced.attend, problem_of, outputs, part.axes)
     if watch_weights:  # It must see the weights of the whole sequence.
-        out, *per_query = local(operands)
+        out, *per_query = in_steps(cache.plain(operands))
+    elif unfused.serves(strategy):
+        out, *per_query = shared(in_steps, cache.plain(operands))
     else:
-        outputs = OUT, *[PER_QUERY] * statistics
-        out, *per_query = traced.attend(local, problem_of, operands, outputs, part.axes)
+        out, *per_query = cache.attend(functools.partial(shared, fused), operands)
     order = [PER_QUERY.index(c) for c in OUT[:-1]]
     per_query = [x.transpose(order).reshape(query.shape[:-1]) for x in per_query]
     return [out.reshape(*query.shape[:-1], value.shape[-1]), *per_query]
@@ -220,8 +225,3 @@ def attend(
 def _in_order(operands: Operands) -> tuple[Sequence[jax.Array], dict[str, Any]]:
     ordered = {role: operands[role] for role in (*ROLES, *operands) if role in operands}
     return arguments.for_binding(ordered, (OUT, *[PER_QUERY] * 3))
-
-
-def _fused(operands: Operands, **parameters: Any) -> list[jax.Array]:
-    arrays, layout = _in_order(operands)
-    return bind(attention_p, *arrays, **layout, **parameters)

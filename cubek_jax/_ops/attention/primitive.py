@@ -17,6 +17,7 @@ from jax.interpreters import ad
 
 from cubek_jax._ops.attention import reference, selector, shards
 from cubek_jax._ops.attention.arguments import Operand, Operands, by_role, for_binding
+from cubek_jax._ops.attention.context import splitting
 from cubek_jax._ops.attention.derivatives import centring, key_offsets, whole_rows
 from cubek_jax._ops.attention.problem import CENTRE, RESIDUALS, AttentionProblem, DerivativeProblem
 from cubek_jax._runtime.define import bind, define
@@ -178,6 +179,7 @@ _ATTENTION: Operation[Any, Any, Any] = Operation(
     problem_type=AttentionProblem,
     selector=selector,
     per_shard=shards.per_shard,
+    choose_split=splitting.choose,
     multiple_results=True,
     saves_memory=lambda problem: True,
     **_in_xla(reference.reference),

@@ -12,7 +12,7 @@ from jax import lax
 from cubek_jax._core import HALVES
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.arguments import Operand, by_role, for_binding
-from cubek_jax._ops.attention.context import positions
+from cubek_jax._ops.attention.context import lowered, positions
 from cubek_jax._ops.attention.derivatives import centring, one_pass, remainder
 from cubek_jax._ops.attention.problem import (
     ALL_THREE,
@@ -26,6 +26,7 @@ from cubek_jax._runtime.sharding.shard import Shard, from_every_shard
 from cubek_jax._runtime.target import Target
 
 
+@lowered.sharing_length
 def per_shard(shard: Shard[AttentionProblem], *operands: jax.Array) -> list[jax.Array]:
     """Attends on one shard. If the keys are sharded, it merges the outputs by softmax weight."""
     problem, over_split_keys = shard.problem, functools.partial(_over_split_keys, shard)
@@ -55,6 +56,7 @@ def _over_split_keys(
     return [out, lse, row_max, log_row_sum, *remainders]
 
 
+@lowered.sharing_length
 def derivative_per_shard(shard: Shard[DerivativeProblem], *operands: jax.Array) -> list[jax.Array]:
     """Differentiates on one shard. Residuals cover whole rows, so the results need only a psum."""
     problem = shard.problem

@@ -156,7 +156,7 @@ class SplitCall:
         signature, ends = self.problem.signature, [{**split, **x} for x in scatters]
         starts = (ends[0] if self._follows(n) else split for n in range(len(signature.inputs)))
         ins, outs = (
-            [make(*map(x.get, axes)) for x, axes in zip(splits, arrays, strict=True)]
+            [make(*entries_of(x, axes)) for x, axes in zip(splits, arrays, strict=True)]
             for splits, arrays in ((starts, signature.inputs), (ends, signature.outputs))
         )
         return tuple(ins), self._packed(outs)
@@ -167,8 +167,20 @@ class SplitCall:
 
 def usable(problem: Problem, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
     """Keeps the letters that divide into equal shards, unless the kernel needs them whole."""
-    parted = {c: axes for c, axes in split.items() if c not in problem.whole}
+    # Where two letters share mesh axes, the operation makes its own exchange for the second.
+    parted = {c: x for c, x in split.items() if c not in problem.whole or _is_shared(split, c)}
     return _dividing(problem, parted, mesh_sizes)
+
+
+def entries_of(split: Split, axes: str) -> list[Any]:
+    """Lists an array's mesh axes. Of two letters that share some, the first in `split` has them."""
+    own = {c: x for c, x in split.items() if c in axes}
+    return [None if _is_shared(own, c) else own.get(c) for c in axes]
+
+
+def _is_shared(split: Split, letter: str) -> bool:
+    """Says whether an earlier letter has this one's mesh axes."""
+    return letter in split and next(c for c in split if split[c] == split[letter]) != letter
 
 
 def _dividing(problem: Problem, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:

@@ -10,11 +10,13 @@ import pytest
 from jax import P
 
 import cubek_jax as ck
+from cubek_jax._cli.timed.exchanges import exchanges
 from cubek_jax._ops.attention.context import exchange, layout
+from cubek_jax.flax import attention_fn
 from ops.attention.on_mesh import WAYS, OnMesh
 from ops.attention.oracle import Prefix, heads
 from ops.attention.written_out import assert_right
-from support import BF16, F32, normal
+from support import BF16, E4M3, F16, F32, assert_close, in_float64, normal, wide
 
 LENGTH = 44  # A shard has 11 tokens, so its pieces are uneven.
 LAYOUTS = {
@@ -90,6 +92,14 @@ def test_every_layout_takes_every_option(force, name, options, way):
 
 
 @pytest.mark.emulator
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_over_auto_axes(force, name, options):
+    arrays = heads(2, LENGTH, LENGTH, 4, 2, 8)
+    assert_right(*arrays, on=OnMesh("auto"), **force(name), **OPTIONS[options]())
+
+
+@pytest.mark.emulator
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("derivatives", ["grad", "jvp"])
 def test_kernels_on_documents_that_cross_shards(way, derivatives):
@@ -118,3 +128,125 @@ def test_other_splits_and_an_offset(on, shape):
     options = {"query_offset": np.int32([keys - queries, -9]), "mask": Waves(), "learned": learned}
     with ck.implementation("xla"):
         assert_right(*heads(2, *shape, 8, dtype=F32), on=on, is_causal=True, **options)
+
+
+def whole_and_shared(on, function, *arrays):
+    """Returns `function(attend, *arrays)` on the mesh, and on one device in float64."""
+    with jax.set_mesh(on.mesh):
+        got = jax.jit(functools.partial(function, on.attend))(*arrays)
+    with ck.implementation("xla"):
+        return got, in_float64(
+            jax.jit(functools.partial(function, ck.dot_product_attention)), *arrays
+        )
+
+
+def squares(attend, q, k, v):
+    return (attend(q, k, v, is_causal=True).astype(F32) ** 2).sum()
+
+
+def mapped(attend, q, k, v):
+    gradients = jax.grad(functools.partial(squares, attend), (0, 1))
+    return jax.vmap(gradients, (0, None, 0))(jnp.stack([q, -q]), k, jnp.stack([v, k]))
+
+
+def second_derivative(attend, q, k, v):
+    return jax.jvp(jax.grad(lambda k: squares(attend, q, k, v)), [k], [v])[1]
+
+
+def rematerialised(attend, q, k, v):
+    policy = ck.checkpoint_policies.attention_saveable
+    return jax.grad(jax.checkpoint(functools.partial(squares, attend), policy=policy), (0, 1))(
+        q, k, v
+    )
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("function", [mapped, second_derivative, rematerialised])
+def test_transforms(way, function):
+    with ck.implementation("xla"):
+        both = whole_and_shared(OnMesh(way), function, *heads(1, 16, 16, 2, 1, 8, dtype=F32))
+    jax.tree.map(functools.partial(assert_close, roundings=4), *both)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("way", ["explicit", "auto"])
+def test_vmap_over_an_axis_that_is_sharded_too(way):
+    on, arrays = OnMesh(way, P("x", "y")), heads(2, 32, 32, 3, 1, 16, dtype=F16)
+
+    def gradients(*arrays):
+        return jax.vmap(jax.grad(functools.partial(squares, ck.dot_product_attention), 1))(*arrays)
+
+    with jax.set_mesh(on.mesh):
+        got = jax.jit(gradients)(*jax.device_put(arrays, on.spec))
+    with ck.implementation("xla"):
+        assert_close(got, in_float64(gradients, *arrays), roundings=8)
+
+
+@pytest.mark.emulator
+def test_explicit_axes_beside_auto_ones():
+    arrays = heads(2, LENGTH, LENGTH, 4, 2, 8)
+    assert_right(*arrays, on=OnMesh("mixed", P("y", "x")), is_causal=True, **along_keys())
+
+
+def test_ids_of_64_bits_are_numbered_alike_on_every_device():
+    def documents(attend, q, k, v):
+        return attend(q, k, v, segment_ids=(jnp.arange(16)[None] // 3) << 40)
+
+    with jax.enable_x64(True), ck.implementation("xla"):
+        arrays = heads(1, 16, 16, 1, 1, 8, dtype=F32)
+        assert_close(*whole_and_shared(OnMesh("axis_name"), documents, *arrays))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("way", ["explicit", "auto"])
+def test_flax_drops_the_same_weights(way):
+    on, arrays = OnMesh(way), heads(2, 32, 32, 2, 2, 16, dtype=F16)
+    options = {
+        "dropout_rng": jax.random.key(0),
+        "dropout_rate": 0.3,
+        "mask": np.tri(32, dtype=bool),
+    }
+    attend = functools.partial(attention_fn, **options)
+    with jax.set_mesh(on.mesh):
+        got = jax.jit(attend)(*jax.device_put(arrays, on.spec))
+    with ck.implementation("xla"):
+        assert_close(got, wide(attend(*(x.astype(F32) for x in arrays))), roundings=4)
+
+
+@pytest.mark.emulator
+def test_with_kernels_shares_the_sequence_of_plain_attention():
+    on, arrays = OnMesh("auto"), heads(1, 32, 32, 4, 4, 16, dtype=F16)
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    with jax.set_mesh(on.mesh):
+        split = jax.device_put(arrays, on.spec)
+        program = jax.jit(ck.with_kernels(attend)).lower(*split).compile()
+        assert {x.kind for x in exchanges(program.as_text())} == {"all-to-all"}
+        got = program(*split)
+    assert_close(got, wide(attend(*(x.astype(F32) for x in arrays))), roundings=4)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("way", ["axis_name", "explicit"])
+def test_fp8_keys(way):
+    q, k, v = heads(1, 64, 64, 2, 1, 64)
+    assert_right(
+        q, k.astype(E4M3), v.astype(E4M3), on=OnMesh(way), derivatives=None, is_causal=True
+    )
+
+
+@pytest.mark.sampled
+def test_fp8_gradients_are_summed_before_they_are_rounded():
+    q, k, v = heads(1, 64, 64, 1, 1, 8, dtype=F16)
+    on, arrays = OnMesh("axis_name"), (q, k.astype(E4M3), v.astype(E4M3))
+    with jax.set_mesh(on.mesh):
+        got = jax.jit(jax.grad(functools.partial(squares, on.attend), 2))(*arrays)
+    want = jax.jit(jax.grad(functools.partial(squares, ck.dot_product_attention), 2))(*arrays)
+    assert np.mean(wide(got) == wide(want)) > 0.95
+
+
+@pytest.mark.parametrize("shape", [(0, 16, 16, 2, 1), (1, 16, 16, 0, 0)])
+def test_empty_arrays(shape):
+    on, arrays = OnMesh("axis_name"), heads(*shape, 8)
+    with jax.set_mesh(on.mesh), ck.implementation("xla"):
+        assert jax.jit(on.attend)(*arrays).shape == arrays[0].shape

@@ -95,12 +95,12 @@ class Layout:
     def rounds(self) -> int:
         """Counts the groups of key heads, which are fetched one after another to bound memory."""
         problem = self.problem
+        if problem.is_empty or not self.holds_all_keys:
+            return 1
         heads = problem.sizes["k"] * self.copies // self.team
-        each = (problem.operand("key").nbytes + problem.operand("value").nbytes) // problem.sizes[
-            "k"
-        ]
-        fitting = (n for n in _divisors(heads) if heads // n * each <= _GATHERED_BYTES)
-        return next(fitting, heads) if self.holds_all_keys else 1
+        cache = problem.operand("key").nbytes + problem.operand("value").nbytes
+        most = _GATHERED_BYTES * problem.sizes["k"] // cache
+        return next((n for n in _divisors(heads) if heads // n <= most), heads)
 
     @cached_property
     def bytes_sent(self) -> float:
@@ -152,7 +152,7 @@ def _candidates(problem: AttentionProblem, devices: int) -> Iterator[Layout]:
         yield (plain := Layout(problem, devices, team))
         if plain.spans > 1:
             yield from (replace(plain, pieces=n) for n in _PIECES[1:] if n <= plain.span("t"))
-            if is_aligned and None not in problem.window:
+            if is_aligned and sum(plain.halo) < sizes["s"] - plain.span("s"):
                 yield replace(plain, has_halo=True)
 
 

@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cubek_jax._ops.attention.problem import AttentionProblem
-from cubek_jax._runtime.placement import MeshAxes, Split, constraints
+from cubek_jax._runtime.placement import MeshAxes, Split, choose_split, constraints
 
 
-def with_shared_length(
+def choose(
     problem: AttentionProblem,
-    split: Split,
     specs: Sequence[Sequence[Any]],
+    result_spec: Sequence[Any],
     mesh_sizes: Mapping[Any, int],
 ) -> Split:
-    """Shards both the queries and the keys if the operands' `specs` do so by the same axes."""
+    """Acts as `choose_split`, but shards both queries and keys if `specs` do so alike."""
+    split = choose_split(problem.signature, specs, result_spec)
     of_queries, of_keys = (
         dict(constraints(problem.axes(role), specs[problem.roles.index(role)])).get(side, ())
         for role, side in (("query", "t"), ("key", "s"))
