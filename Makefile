@@ -1,7 +1,7 @@
 # Each target sets up what it needs. See BUILD.md for PYTHON, VENV and JAX_VERSION.
 RUN := sh scripts/run.sh
 
-.PHONY: demo test test-all lint docs distilgpt2 finetune generate t5 train custom_mask score_mods check bench tune
+.PHONY: demo test test-all lint docs distilgpt2 finetune generate t5 train pretrain custom_mask score_mods check bench tune
 
 demo:
 	@$(RUN) base examples/demo.py
@@ -21,7 +21,7 @@ docs:
 	@$(RUN) docs -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir docs . build/manual
 	@echo "Open build/manual/docs/index.html"
 
-distilgpt2 finetune generate t5 train:
+distilgpt2 finetune generate t5 train pretrain:
 	@$(RUN) examples examples/$@.py $(ARGS)
 
 custom_mask score_mods:

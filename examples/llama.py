@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from safetensors.flax import load_file
-from tokenizers import Tokenizer
 
 FILES = "config.json", "model.safetensors", "tokenizer.json"
 PAGE_SIZE = 16
@@ -49,12 +47,21 @@ def plain(matmul: Callable[..., Array] = jnp.matmul) -> Any:
         logs = jax.nn.log_softmax(matmul(x, weight, preferred_element_type="float32"))
         return jnp.where(labels < 0, 0, -jnp.take_along_axis(logs, labels[..., None], -1)[..., 0])
 
+    def mixture(x: Array, chosen: Array, weights: Array, *matrices: Array) -> Array:
+        """Every expert sees every token, and those that it did not choose weigh nothing."""
+        gate, up, down = matrices
+        shares = (jax.nn.one_hot(chosen, len(gate)) * weights[..., None]).sum(-2)
+        gated, linear = (jnp.einsum("...i,eih->...eh", x, w) for w in (gate, up))
+        results = jnp.einsum("...eh,eho->...eo", jax.nn.silu(gated) * linear, down)
+        return (results * shares[..., None]).sum(-2).astype(x.dtype)
+
     return SimpleNamespace(
         rms_norm=rms_norm,
         linear=linear,
         gated_linear=lambda x, gate, up: jax.nn.silu(matmul(x, gate)) * matmul(x, up),
         dot_product_attention=attention,
         linear_cross_entropy=cross_entropy,
+        mixture_of_experts=mixture,
     )
 
 
@@ -63,6 +70,10 @@ PLAIN = plain()
 
 def load(folder: Path, layers: int | None) -> tuple[dict[str, Any], Weights, Any]:
     """The configuration, the weights and the tokenizer. The layers are stacked, as [in, out]."""
+    # A model that is trained from nothing needs neither package.
+    from safetensors.flax import load_file
+    from tokenizers import Tokenizer
+
     config = json.loads((folder / "config.json").read_text())
     config["num_hidden_layers"] = min(filter(None, [layers, config["num_hidden_layers"]]))
     stored, first = load_file(folder / "model.safetensors"), "model.layers.0."
@@ -96,6 +107,28 @@ def in_int8(weights: Weights) -> Weights:
     return weights | {"layers": layers}
 
 
+def attention_block(
+    ops: Any,
+    config: dict[str, Any],
+    attend: Callable[..., Array],
+    positions: Array,
+    x: Array,
+    w: Weights,
+) -> Array:
+    """The first half of a layer, with its residual."""
+
+    def rotate(x: Array) -> Array:
+        a, b = jnp.split(x, 2, -1)
+        rates = config["rope_theta"] ** -(jnp.arange(a.shape[-1]) / a.shape[-1])
+        cos, sin = (f(positions[..., None, None] * rates) for f in (jnp.cos, jnp.sin))
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+    project = functools.partial(_project, ops, w)
+    h = ops.rms_norm(x, w["input_layernorm"], epsilon=config["rms_norm_eps"])
+    q, k, v = (project(h, name).reshape(*x.shape[:2], -1, _dim(config)) for name in "qkv")
+    return x + project(attend(rotate(q), rotate(k), v).reshape(x.shape), "o")
+
+
 def layer(
     ops: Any,
     config: dict[str, Any],
@@ -104,20 +137,9 @@ def layer(
     x: Array,
     w: Weights,
 ) -> Array:
-    def project(x: Array, name: str) -> Array:
-        return ops.linear(x, w[f"{name}_proj"], weight_scale=w.get(f"{name}_proj_scale"))
-
-    def rotate(x: Array) -> Array:
-        a, b = jnp.split(x, 2, -1)
-        rates = config["rope_theta"] ** -(jnp.arange(a.shape[-1]) / a.shape[-1])
-        cos, sin = (f(positions[..., None, None] * rates) for f in (jnp.cos, jnp.sin))
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
-
-    norm = functools.partial(ops.rms_norm, epsilon=config["rms_norm_eps"])
-    h = norm(x, w["input_layernorm"])
-    q, k, v = (project(h, name).reshape(*x.shape[:2], -1, _dim(config)) for name in "qkv")
-    x += project(attend(rotate(q), rotate(k), v).reshape(x.shape), "o")
-    h = norm(x, w["post_attention_layernorm"])
+    project = functools.partial(_project, ops, w)
+    x = attention_block(ops, config, attend, positions, x, w)
+    h = ops.rms_norm(x, w["post_attention_layernorm"], epsilon=config["rms_norm_eps"])
     if "up_proj_scale" in w:
         return x + project(jax.nn.silu(project(h, "gate")) * project(h, "up"), "down")
     return x + project(ops.gated_linear(h, w["gate_proj"], w["up_proj"]), "down")
@@ -178,6 +200,10 @@ def step(
 
     x, cache = jax.lax.scan(cached_layer, weights["embed"][tokens], (weights["layers"], cache))
     return ops.rms_norm(x[:, -1], weights["norm"], epsilon=config["rms_norm_eps"]), cache
+
+
+def _project(ops: Any, w: Weights, x: Array, name: str) -> Array:
+    return ops.linear(x, w[f"{name}_proj"], weight_scale=w.get(f"{name}_proj_scale"))
 
 
 def _dim(config: dict[str, Any]) -> int:

@@ -14,6 +14,7 @@ from jax import Array
 from rich.progress import track
 
 import cubek_jax as ck
+import curves
 from where import kernel_implementation
 
 VOCABULARY, HEAD_DIM, ROWS_PER_DEVICE = 64, 32, 2
@@ -94,12 +95,7 @@ def main() -> int:
             batch = jax.device_put(next(data), jax.P("data"))
             losses.append([float(train_step(*run, *batch)) for run in runs])
 
-    print(f"{'steps':>9} {'cubek_jax':>10} {'plain JAX':>10}")
-    parts = np.array_split(np.arange(len(losses)), min(len(losses), 10))
-    means = np.array([np.mean(np.take(losses, part, 0), 0) for part in parts])
-    for part, (ours, plain) in zip(parts, means, strict=True):
-        print(f"{f'{part[0] + 1}-{part[-1] + 1}':>9} {ours:10.4f} {plain:10.4f}")
-    follows = np.allclose(*means.T, rtol=TOLERANCE)
+    follows = np.allclose(*curves.tabulated(losses).T, rtol=TOLERANCE)
     print(f"The loss {'follows' if follows else 'DEPARTS from'} plain JAX's.")
     return 0 if follows else 1
 

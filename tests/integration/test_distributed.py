@@ -1,8 +1,6 @@
 """One data-parallel step across two processes. Each runs this file as a program."""
 
 import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
+import on_loopback
 from support import F16, assert_close, in_float64, like, normal
 from tools.tuning_support import tuned
 
@@ -26,8 +25,8 @@ def gradient(einsum, attend):
     return jax.jit(jax.grad(loss))
 
 
-def worker(address, number, folder):
-    jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+def worker(folder, coordinator, processes, number):
+    jax.distributed.initialize(coordinator, int(processes), int(number))
     mesh = jax.sharding.Mesh(jax.devices(), "data")
     with jax.set_mesh(mesh), ck.implementation("emulate"):
         rows = jax.NamedSharding(mesh, jax.P("data"))
@@ -40,20 +39,9 @@ def worker(address, number, folder):
 
 
 @pytest.mark.emulator
-def test_both_processes_get_the_whole_batchs_gradient_and_one_tuning(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    workers = [
-        subprocess.Popen([sys.executable, __file__, address, n, tmp_path], env=environment)
-        for n in "01"
-    ]
-    try:
-        assert [each.wait(timeout=200) for each in workers] == [0, 0]
-    finally:
-        for each in workers:
-            each.kill()
+def test_both_processes_get_the_whole_batchs_gradient_and_one_tuning(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    assert on_loopback.run(2, [__file__, tmp_path], seconds=200) == 0
     first, second = (np.load(tmp_path / f"{n}.npy") for n in "01")
     np.testing.assert_array_equal(first, second)
     tunings = {ck.Tuning.load(tmp_path / f"{n}.json") for n in "01"}
@@ -62,5 +50,10 @@ def test_both_processes_get_the_whole_batchs_gradient_and_one_tuning(tmp_path):
     assert_close(first, want, roundings=16)
 
 
+def test_a_host_that_fails_ends_the_others():
+    program = "import sys, time; sys.exit(3) if '--process=1' in sys.argv else time.sleep(600)"
+    assert on_loopback.run(2, ["-c", program], seconds=100) == 3
+
+
 if __name__ == "__main__":
-    worker(*sys.argv[1:])
+    worker(*(x.split("=")[-1] for x in sys.argv[1:]))
