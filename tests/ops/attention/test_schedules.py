@@ -157,14 +157,21 @@ def test_a_tuning_of_the_two_kernels_keeps_them():
         assert routines(causal, X, X, X) == [ALL_THREE]
 
 
-@pytest.mark.parametrize(("spec", "want"), [(jax.P("x"), [ALL_THREE]), (jax.P(None, "x"), PAIR)])
-def test_each_shard_chooses_its_own_routine(spec, want):
+@pytest.mark.parametrize(
+    ("specs", "want"),
+    [
+        ([jax.P("x")] * 2, [ALL_THREE]),
+        ([jax.P(None, "x")] * 2, [ALL_THREE]),
+        ([jax.P(None, "x"), jax.P()], PAIR),
+    ],
+)
+def test_each_shard_chooses_its_own_routine(specs, want):
     mesh = jax.make_mesh(
         (4,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
     )
-    x = X.update(sharding=jax.NamedSharding(mesh, spec))
+    q, k = (X.update(sharding=jax.NamedSharding(mesh, spec)) for spec in specs)
     with jax.set_mesh(mesh):
-        assert routines(causal, x, x, x) == want
+        assert routines(causal, q, k, k) == want
 
 
 @pytest.mark.emulator
