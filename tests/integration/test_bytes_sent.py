@@ -20,7 +20,7 @@ from cubek_jax._cli.timed.exchanges import bytes_sent, exchanges
 from cubek_jax._runtime.compiler import absent_gpu
 from integration.sharding_cases import BOTH, EXPLICIT, mesh_of
 from integration.test_sharding import axis_types, cpus, h100s, placed
-from support import BF16, F32, like, normal, wide
+from support import BF16, E4M3, F16, F32, like, normal, wide
 
 WHOLE, ROWS, COLUMNS = P(), P(BOTH), P(None, BOTH)
 
@@ -101,6 +101,21 @@ def _cases():
         Case(
             lambda ops, x, w: ops.einsum("thd,hdn->tn", x, w, **out(P("x"))),
             *((x.reshape(64, 4, 64), w.reshape(4, 64, 128)), (P(*BOTH), P("y", None, "x")), P("x")),
+        ),
+    )
+    # The weight is gathered after its cast.
+    yield (
+        "master weights",
+        Case(
+            lambda ops, x, w: ops.matmul(x, w.astype(x.dtype), **out(ROWS)),
+            *((x, w.astype(F32)), (ROWS, ROWS), ROWS),
+        ),
+    )
+    yield (
+        "with_kernels",
+        Case(
+            lambda ops, *xs: ops.with_kernels(functools.partial(projections, jnp))(*xs),
+            *((x, w, w2, w3), (ROWS, *[COLUMNS] * 3), COLUMNS),
         ),
     )
     yield "linear", Case(dense, (x, w, bias), (COLUMNS, ROWS, WHOLE), ROWS)
@@ -347,6 +362,39 @@ def test_a_split_sum_in_bf16_under_a_shard_map_of_the_other_axis():
     with jax.set_mesh(cpus(EXPLICIT)):
         got = np.asarray(jax.jit(mapped)(*map(jax.device_put, (x, w), (P(*BOTH), P("y")))))
     assert_near(got, wide(x) @ wide(w))
+
+
+@pytest.mark.emulator
+def test_the_gradient_of_a_scale_does_not_overflow_f16_as_it_travels():
+    x, w = np.full((8, 256), 32, F16), np.full((256, 128), 127, np.int8)
+
+    def total(x, w, scale):
+        return ck.linear(x, w, weight_scale=scale, out_sharding=WHOLE).astype(F32).sum()
+
+    with jax.set_mesh(cpus(EXPLICIT)):
+        arrays = map(jax.device_put, (x, w, np.full(128, 2**-10, F32)), (COLUMNS, ROWS, WHOLE))
+        got = np.asarray(jax.jit(jax.grad(total, 2))(*arrays))
+    np.testing.assert_array_equal(got, 8 * 256 * 32 * 127)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("dtype", [np.int8, np.bool_, E4M3])
+def test_a_split_sum_of_narrow_types_equals_one_devices(dtype):
+    x, w = (np.round(normal(*shape, dtype=F32) / 3).astype(dtype) for shape in ((8, 64), (64, 16)))
+    with jax.set_mesh(cpus(EXPLICIT)):
+        arrays = map(jax.device_put, (x, w), (COLUMNS, ROWS))
+        got = np.asarray(jax.jit(functools.partial(ck.matmul, out_sharding=ROWS))(*arrays))
+    np.testing.assert_array_equal(got, (wide(x) @ wide(w)).astype(dtype))
+
+
+def test_a_reduced_head_keeps_its_three_matmuls():
+    def loss(w, x, labels):
+        return ck.linear_cross_entropy(x, w, labels).mean()
+
+    arrays = like(4096, 128256), like(4, 8192, 4096), like(4, 8192, dtype="int32")
+    with jax.set_mesh(mesh := cpus(EXPLICIT)):
+        arrays = placed(mesh, arrays, [P(reduced=set(BOTH)), ROWS, ROWS])
+        assert [x.op for x in ck.explain(jax.grad(loss), *arrays).plans] == ["cross_entropy_step"]
 
 
 COUNTED = {case.name: case for case in parallel.benchmarks()}

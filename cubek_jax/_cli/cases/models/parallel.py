@@ -54,7 +54,6 @@ LAYOUTS = {
     "tensor": Layout({"model": 8}, model="model"),
     "tensor and sequence": Layout({"model": 8}, model="model", length="model"),
     "FSDP, tensor and sequence": Layout({"data": 2, "model": 4}, "data", "data", "model", "model"),
-    "data and FSDP": Layout({"data": 2, "fsdp": 4}, ("data", "fsdp"), "fsdp"),
 }
 
 

@@ -200,7 +200,7 @@ class Schedule:
         """Counts XLA's copies of one member of the stack, or of an x or dx that it transposes."""
         problem, matrix = self.problem, self.problem.rows + FEATURES
         size = extent(matrix, problem.sizes) * self._itemsize
-        if problem.stack:
+        if extent(problem.stack, problem.sizes) > 1:
             return 2 * size + 2 * self._weight_size * self._itemsize
         layouts = problem.signature.inputs[0], problem.wanted.get(0, (matrix,))[0]
         return size * sum(axes != matrix for axes in layouts)

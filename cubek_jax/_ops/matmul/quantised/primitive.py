@@ -1,5 +1,6 @@
 """This module defines the matmul with a quantised weight, which is linear in x."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -26,6 +27,8 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
     terms = [] if type(dx) is ad.Zero else [bind(primitive, dx, weight, scale, **params)]
     wide = accumulator_dtype(x.dtype)
     shared = params | {"strategy": inherited_by(primitive, params)}
+    if x.dtype == jnp.float16:  # The sums below lack the scale, and could overflow as they travel.
+        shared["placement"] = dataclasses.replace(params["placement"], exchanged=wide.name)
 
     # These are recomputed in the backward pass, so that the only residuals are the operands.
     @jax.checkpoint
