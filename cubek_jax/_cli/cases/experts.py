@@ -91,7 +91,7 @@ def on_meshes() -> Iterator[BenchCase]:
 
         return case.with_gradients(layer, cotangent, x, *others)
 
-    for model, devices, gibibytes in ("Qwen3-30B-A3B", 8, 1.5), ("DeepSeek-V3", 64, 5):
+    for model, devices, gibibytes in ("Qwen3-30B-A3B", 8, 1.5), ("DeepSeek-V3", 64, 4):
         (width, *sizes, choices), tokens = MODELS[model], 4096 * devices
         x, routing = array(tokens, width), array(tokens, choices)
         inputs = x, x, routing.update(dtype="int32"), routing, *_matrices(width, *sizes)

@@ -63,11 +63,8 @@ def _own_choices(layer: Layer, devices: int, x: jax.Array, experts: jax.Array, *
     """Computes the choices of this device's experts, which it finds among every token's."""
     order, room = Sorted.of(experts, len(others[-1])), rounds.capacity(experts.size, devices)
 
-    def one_round(number: Any, order: Sorted, *arrays: jax.Array) -> jax.Array:
-        return layer.part(order, number * room, room, *arrays)
-
-    count = -(-order.bounds[-1] // room) if room < experts.size else None
-    return rounds.summed(one_round, count, order, x, *others)
+    needed = order.bounds[-1] if room < experts.size else None
+    return rounds.summed(layer.part, room, needed, order, x, *others)
 
 
 def _exchanged(
@@ -81,8 +78,8 @@ def _exchanged(
         lax.all_to_all, axis_name=across, split_axis=0, concat_axis=0, tiled=True
     )
 
-    def one_round(number: Any, order: Sorted, experts: jax.Array, *arrays: jax.Array) -> jax.Array:
-        (x, weights, *matrices), firsts = arrays, order.bounds[:-1] + number * room
+    def one_round(first: Any, room: int, order: Sorted, *arrays: jax.Array) -> jax.Array:
+        (experts, x, weights, *matrices), firsts = arrays, order.bounds[:-1] + first
         places = firsts[:, None] + lax.iota(jnp.int32, room)
         choices = order.at(places, order.bounds[1:, None]).ravel()
         peer = experts // held
@@ -93,5 +90,5 @@ def _exchanged(
         sent = picked(x, tokens, slots), wanted[:, None], weights_of(weights, choices, slots)
         return picked(swap(layer.whole(*map(swap, sent), *matrices)), slots, tokens)
 
-    count = -(-lax.pmax(jnp.diff(order.bounds).max(), across) // room)
-    return rounds.summed(one_round, count, order, experts, x, *others)
+    needed = lax.pmax(jnp.diff(order.bounds).max(), across)
+    return rounds.summed(one_round, room, needed, order, experts, x, *others)

@@ -55,13 +55,13 @@ class Layer:
 
     def whole(self, x: jax.Array, experts: jax.Array, weights: jax.Array, *matrices: Any) -> Any:
         order = Sorted.of(experts, len(matrices[0]))
-        return self.part(order, 0, experts.size, x, weights, *matrices)
+        return self.part(0, experts.size, order, x, weights, *matrices)
 
     def part(
         self,
-        order: Sorted,
         first: Any,
         count: int,
+        order: Sorted,
         x: jax.Array,
         weights: jax.Array,
         *matrices: Any,

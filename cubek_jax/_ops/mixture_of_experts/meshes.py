@@ -98,20 +98,29 @@ def _over_explicit_axes(
         for x, axes in zip(arrays, signature.inputs, strict=True)
     ]
     pairs = list(zip(signature.inputs, gathered, strict=True))
-    specs = tuple(jax.P(*map({**split, **own}.get, axes)) for axes, own in pairs)
+
+    def spec_of(x: jax.Array, axes: str, own: Split) -> jax.P:
+        """Keeps a matrix `reduced` over the data, so that its gradient's sum stays deferred."""
+        reduced = jax.typeof(x).sharding.spec.reduced & of_data if _EXPERTS in axes else set()
+        return jax.P(*map({**split, **own}.get, axes), reduced=reduced)
+
+    specs = tuple(spec_of(x, *pair) for x, pair in zip(arrays, pairs, strict=True))
 
     def whole(x: jax.Array, axes: str, own: Split) -> jax.Array:
         for letter, mesh_axes in own.items():
             x = lax.all_gather(x, mesh_axes, axis=axes.index(letter), tiled=True)
         return x
 
-    return jax.shard_map(
+    mapped = jax.shard_map(
         lambda *xs: per_device(*(whole(x, *pair) for x, pair in zip(xs, pairs, strict=True))),
         mesh=mesh,
         in_specs=specs,
         out_specs=jax.P(*map(split.get, signature.output)),
-        axis_names=set(mesh.explicit_axes) | (set() if mesh.manual_axes else set(mesh.auto_axes)),
-    )(*jax.sharding.reshard(tuple(arrays), tuple(jax.NamedSharding(mesh, x) for x in specs)))
+        axis_names=set(mesh.explicit_axes) if mesh.manual_axes else set(),
+    )
+    placed = jax.sharding.reshard(tuple(arrays), tuple(jax.NamedSharding(mesh, x) for x in specs))
+    # A shard_map over the other axes cannot keep this one's residuals.
+    return (jax.checkpoint(mapped, prevent_cse=False) if mesh.manual_axes else mapped)(*placed)
 
 
 class _AutoOnKnownGpu(Auto):
@@ -192,11 +201,7 @@ def _per_shard(
     function: Function, signature: Signature, split: Split, placement: Placement, *arrays: Any
 ) -> list[jax.Array]:
     # XLA asks while the user's mesh is set, whose Explicit axes a shard must not see.
-    with (
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         own = functools.partial(function, (split, placement))
         parts, every = run_pruned(own, *fences.promise_aligned(arrays)), _axes(split, split)
         totals = [

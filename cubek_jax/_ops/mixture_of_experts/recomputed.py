@@ -48,7 +48,8 @@ def recomputed(kind: Sum, function: Function, signature: Signature, *arrays: Any
 
 def pruned(function: Function, *arrays: Any) -> Any:
     """Traces a function, without the work that it does not need, such as a gradient's result."""
-    traced = jax.make_jaxpr(function)(*arrays)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        traced = jax.make_jaxpr(function)(*arrays)
     jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), True)
     return core.ClosedJaxpr(jaxpr, traced.consts)
 

@@ -17,10 +17,11 @@ from cubek_jax._runtime.execution.executors import emit
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 
 _SLACK, _DEVIATIONS, _GRANULE = 0.25, 4, 8
+_LATER_SHARE, _LEAST_LATER = 4, 64  # Later rounds are smaller, so a small excess costs little.
 
 
 def capacity(choices: int, devices: int) -> int:
-    """Returns how many of `choices` a round takes for one of `devices`.
+    """Returns how many of `choices` the first round takes for one of `devices`.
 
     That is an even share, and a quarter more. A small share varies more by chance, so it gets four
     standard deviations.
@@ -30,32 +31,35 @@ def capacity(choices: int, devices: int) -> int:
     return min(round_up(math.ceil(room), _GRANULE), choices)
 
 
-def summed(term: Callable[..., jax.Array], count: jax.Array | None, *arguments: Any) -> jax.Array:
-    """Sums `term(round, *arguments)` over `count` rounds, or over one if `count` is None.
+def summed(
+    term: Callable[..., jax.Array], room: int, needed: jax.Array | None, *arguments: Any
+) -> jax.Array:
+    """Sums `term(first, count, *arguments)` over runs of places that cover the `needed` first ones.
 
-    A round past `count` must give zeros. The first round is ordinary code, which keeps what its
-    backward pass needs. The others keep nothing.
+    A run past those must give zeros. The first has `room` places, and is all if `needed` is None.
+    It is ordinary code, which keeps what its backward pass needs. The others keep nothing.
     """
-    first = term(0, *arguments)
-    if count is None:
-        return first
+    usual = term(0, room, *arguments)
+    if needed is None:
+        return usual
     arrays, tree = jax.tree.flatten(arguments)
+    size = max(round_up(room // _LATER_SHARE, _GRANULE), min(room, _LEAST_LATER))
 
     def function(number: jax.Array, count: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        return [term(number, *jax.tree.unflatten(tree, arrays))]
+        return [term(room + number * size, size, *jax.tree.unflatten(tree, arrays))]
 
-    unnamed = Signature(("",) * (1 + len(arrays)), "")
-    return first + recomputed(_LaterRounds(), function, unnamed, count, *arrays)[0]
+    unnamed, count = Signature(("",) * (1 + len(arrays)), ""), -((room - needed) // size)
+    return usual + recomputed(_Loop(), function, unnamed, count, *arrays)[0]
 
 
 @dataclass(frozen=True)
-class _LaterRounds:
-    """Sums in f32 over the rounds after the first. The first array is the count of rounds."""
+class _Loop:
+    """Sums in f32 over the turns of a loop. The first array is their count."""
 
     def whole(self, function: Function, *arrays: jax.Array) -> list[jax.Array]:
         count = arrays[0].max()  # Under `vmap`, each example has its own.
-        one, _ = vary_alike(jnp.int32(1), count)
-        types = jax.eval_shape(function, one, *arrays)
+        zero = jnp.zeros_like(count)
+        types = jax.eval_shape(function, zero, *arrays)
 
         def zeros(dtype_of: Callable[[Any], Any]) -> list[jax.Array]:
             return [vary_alike(jnp.zeros(x.shape, dtype_of(x.dtype)), count)[0] for x in types]
@@ -65,12 +69,13 @@ class _LaterRounds:
             return [x + y.astype(x.dtype) for x, y in zip(totals, terms, strict=True)]
 
         def loop() -> list[jax.Array]:
-            totals = lax.fori_loop(one, count, add, zeros(accumulator_dtype))
+            totals = lax.fori_loop(zero, count, add, zeros(accumulator_dtype))
             return [x.astype(like.dtype) for x, like in zip(totals, types, strict=True)]
 
         # Most calls have one round, and should not fill and round the f32 sums.
-        return lax.cond(count > 1, loop, lambda: zeros(jnp.dtype))
+        return lax.cond(count > 0, loop, lambda: zeros(jnp.dtype))
 
     def lower(self, ctx: Any, values: Any, function: Function, signature: Signature) -> Any:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return emit(ctx, values, functools.partial(self.whole, function))
+        return emit(
+            ctx, values, functools.partial(run_pruned, functools.partial(self.whole, function))
+        )
