@@ -10,7 +10,7 @@ import jax
 
 from cubek_jax._ops.attention.derivatives import key_offsets
 from cubek_jax._ops.attention.primitive import attention_p
-from cubek_jax._ops.mixture_of_experts.recomputed import recomputed_p
+from cubek_jax._ops.mixture_of_experts.calls import Call
 from cubek_jax._runtime.define import OPERATIONS
 
 __all__ = ["attention_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable"]
@@ -36,7 +36,7 @@ def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
 
 def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """Saves what `dots_saveable` does, but not attention, nor a matmul with a batch axis."""
-    if primitive is recomputed_p:
+    if isinstance(primitive, Call):
         return True
     if _is_dot(primitive, params):
         signature = params["signature"]
@@ -46,4 +46,4 @@ def dots_with_no_batch_dims_saveable(primitive: Any, *avals: Any, **params: Any)
 
 def _is_dot(primitive: Any, params: dict[str, Any]) -> bool:
     """Says whether a call of ours is built on the matmul. Only those have a precision."""
-    return primitive is recomputed_p or (primitive in OPERATIONS and "precision" in params)
+    return isinstance(primitive, Call) or (primitive in OPERATIONS and "precision" in params)

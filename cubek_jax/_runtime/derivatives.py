@@ -96,6 +96,10 @@ def jvp_by_reference(primitive: Primitive, primals: Any, tangents: Any, **params
 
 
 def tangent_of(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    return with_tangent(function, primals, tangents)[1]
+
+
+def with_tangent(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """Works like `jax.jvp`, but holds constant the primals whose tangents are `ad.Zero`."""
     wrt = [at for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
@@ -104,7 +108,7 @@ def tangent_of(function: Callable[..., Any], primals: Any, tangents: Any) -> Any
         with jax.numpy_dtype_promotion("standard"):
             return function(*operands.values())
 
-    return jax.jvp(moved, [primals[at] for at in wrt], [tangents[at] for at in wrt])[1]
+    return jax.jvp(moved, [primals[at] for at in wrt], [tangents[at] for at in wrt])
 
 
 def by_swapping(rule: Rule | None = None) -> Rule:

@@ -26,6 +26,7 @@ ON_HOPPER = [
     "gated_linear bf16 136x64x200, then a matmul",
     "linear_cross_entropy bf16 72x64x4200",
     "ragged_dot bf16 200x72x136, 3 groups",
+    "mixture_of_experts bf16 136x64x200, 3 experts and a shared one",
     "quantised int4 5x256x264",
     "quantised f8_e4m3fn 5x256x264",
     "attention bf16 1x200x2x64, causal",

@@ -177,6 +177,21 @@ def test_autotune_times_a_language_models_operations(gpu, monkeypatch, tmp_path)
     assert [plan.reason for plan in plans] == ["tuned"] * 5
 
 
+def test_autotune_times_a_mixture_of_experts(gpu, monkeypatch):
+    def loss(x, experts, matrix):
+        return ck.mixture_of_experts(x, experts, x[:, :2], matrix, matrix, matrix).sum()
+
+    monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)
+    step, arrays = jax.grad(loss), (like(8, 16), like(8, 2, dtype="int32"), like(2, 16, 16))
+    with (
+        ck.implementation("kernel"),
+        ck.autotune(step, *arrays, budget_seconds=1e9, progress=False),
+    ):
+        plans = ck.explain(step, *arrays, device="h100").plans
+    assert {plan.reason for plan in plans} == {"tuned"}
+    assert {plan.op for plan in plans} == {"experts_gate", "experts_matmul", "experts_pair"}
+
+
 def test_without_cupti_the_host_clock_is_used_and_named(gpu, monkeypatch):
     monkeypatch.setattr(CUPTI, "is_available", False)
     monkeypatch.setattr("cubek_jax._tuning.search.MAX_CANDIDATES", 1)

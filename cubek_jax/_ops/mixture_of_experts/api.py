@@ -14,6 +14,7 @@ from cubek_jax._core import MAX_EXTENT, BlueprintStrategy
 from cubek_jax._expr.tables import saturated_int32
 from cubek_jax._ops.matmul.api import checked_activation
 from cubek_jax._ops.matmul.reference import holding_dtype
+from cubek_jax._ops.mixture_of_experts.folding import foldable
 from cubek_jax._ops.mixture_of_experts.layer import Layer
 from cubek_jax._ops.mixture_of_experts.meshes import over_mesh
 from cubek_jax._ops.mixture_of_experts.routed.primitive import routed_gate_p
@@ -77,7 +78,8 @@ def mixture_of_experts(
     count = len(matrices[0]) * math.prod(map(lax.axis_size, named))
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         rows = x.astype(dtype), experts, weights.astype(accumulator_dtype(dtype))
-        out = over_mesh(layer, named, *rows, *(each.astype(dtype) for each in matrices))
+        matrices = [each.astype(dtype) for each in matrices]
+        (out,) = foldable(lambda *xs: [over_mesh(layer, named, *xs)], named, *rows, *matrices)
         is_lost = (experts >= count).any(-1, keepdims=True)
         if (sharding := jax.typeof(out).sharding).mesh.explicit_axes:
             is_lost = jax.sharding.reshard(is_lost, sharding)

@@ -12,12 +12,13 @@ from jax import lax
 from jax.experimental import custom_partitioning as custom
 
 from cubek_jax._compat.lowering import device_count, devices_of, is_export
-from cubek_jax._compat.sharding import spec_on, without_varying_axes
+from cubek_jax._compat.sharding import spec_on, vary_alike
 from cubek_jax._core import Signature, letters
 from cubek_jax._kernels.common import fences
+from cubek_jax._ops.mixture_of_experts.calls import run_pruned
 from cubek_jax._ops.mixture_of_experts.exchange import on_device
 from cubek_jax._ops.mixture_of_experts.layer import Layer
-from cubek_jax._ops.mixture_of_experts.recomputed import Function, recomputed, run_pruned
+from cubek_jax._ops.mixture_of_experts.recomputed import Function, Sum, recomputed
 from cubek_jax._runtime.compiler import one_architecture
 from cubek_jax._runtime.execution.executors import Auto, Executor, emit
 from cubek_jax._runtime.frontend.arguments import on_auto_axes
@@ -36,30 +37,49 @@ def over_mesh(layer: Layer, named: MeshAxes, *arrays: jax.Array) -> jax.Array:
     signature = Signature(inputs, tokens + "o")
     meshes = [*(jax.typeof(x).sharding.mesh for x in arrays), jax.sharding.get_abstract_mesh()]
     mesh = max(meshes, key=lambda mesh: len(mesh.axis_names))
-    specs = [jax.typeof(x).sharding.spec.partitions for x in arrays]
-    split = _choose_split(signature, specs)
-    result_spec = jax.P(*map(split.get, signature.output))
-    if not (named or mesh.manual_axes) and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
-
-        def function(shard: tuple[Split, Placement], *arrays: jax.Array) -> list[jax.Array]:
-            own = replace(layer, placement=shard[1])
-            return [on_device(own, shard[0].get(_EXPERTS, ()), _axes(shard[0], tokens), *arrays)]
-
-        run = functools.partial(recomputed, _AutoShards(layer.placement), function, signature)
-        return on_auto_axes(lambda *arrays: run(*arrays)[0], *arrays, spec=result_spec)
+    split = _explicit_split(signature, arrays)
     # Without `check_vma` nothing varies, and each device's tokens are taken to be its own.
     of_rows, of_matrices = (_varying(each) for each in (arrays[:3], arrays[3:]))
     shared = tuple(axis for axis in named if axis in of_matrices - of_rows)
-    of_experts = *named, *split.get(_EXPERTS, ())
-    of_tokens = *(axis for axis in named if axis not in shared), *_axes(split, tokens)
-    summed = tuple(x for x in (*of_experts, *split.get(_HIDDEN, ())) if x not in of_tokens)
 
-    def per_device(*arrays: jax.Array) -> jax.Array:
-        return lax.psum(on_device(layer, of_experts, of_tokens, *arrays), summed)
+    def part(shard: tuple[Split, Placement], *arrays: jax.Array) -> list[jax.Array]:
+        of_experts, own = (*named, *shard[0].get(_EXPERTS, ())), replace(layer, placement=shard[1])
+        of_tokens = *(axis for axis in named if axis not in shared), *_axes(shard[0], tokens)
+        return [on_device(own, of_experts, of_tokens, *arrays)]
 
+    if not (named or mesh.manual_axes) and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        run = functools.partial(recomputed, _AutoShards(layer.placement), part, signature)
+        spec = jax.P(*map(split.get, signature.output))
+        return on_auto_axes(lambda *arrays: run(*arrays)[0], *arrays, spec=spec)
     if not mesh.explicit_axes:
-        return per_device(*arrays)
-    return _over_explicit_axes(per_device, mesh, signature, split, arrays)
+        (out,) = part(({}, layer.placement), *arrays)
+    elif mesh.manual_axes:  # JAX cannot keep the residuals of one `shard_map` inside another.
+        placed = jax.sharding.reshard(list(arrays), _shardings(mesh, split, signature.inputs))
+        (out,) = recomputed(_NestedShards(layer.placement), part, signature, *placed)
+    else:
+        own = functools.partial(_summed, part, signature, split, layer.placement)
+        out = _over_explicit_axes(own, mesh, signature, split, arrays)
+    return lax.psum(out, shared)
+
+
+def _shardings(mesh: Any, split: Split, arrays: Sequence[str]) -> list[jax.NamedSharding]:
+    return [jax.NamedSharding(mesh, jax.P(*map(split.get, axes))) for axes in arrays]
+
+
+def _explicit_split(signature: Signature, arrays: Sequence[jax.Array]) -> Split:
+    return _choose_split(signature, [jax.typeof(x).sharding.spec.partitions for x in arrays])
+
+
+def _summed(
+    function: Function, signature: Signature, split: Split, placement: Placement, *arrays: Any
+) -> list[jax.Array]:
+    """Runs a shard, and sums each result over the mesh axes that do not split it."""
+    every = dict.fromkeys(_axes(split, split))
+    parts = run_pruned(functools.partial(function, (split, placement)), *vary_alike(*arrays))
+    return [
+        lax.psum(x, tuple(axis for axis in every if axis not in _axes(split, axes)))
+        for x, axes in zip(parts, signature.outputs, strict=True)
+    ]
 
 
 def _varying(arrays: Sequence[jax.Array]) -> set[Any]:
@@ -111,16 +131,29 @@ def _over_explicit_axes(
             x = lax.all_gather(x, mesh_axes, axis=axes.index(letter), tiled=True)
         return x
 
-    mapped = jax.shard_map(
-        lambda *xs: per_device(*(whole(x, *pair) for x, pair in zip(xs, pairs, strict=True))),
+    return jax.shard_map(
+        lambda *xs: per_device(*(whole(x, *pair) for x, pair in zip(xs, pairs, strict=True)))[0],
         mesh=mesh,
         in_specs=specs,
         out_specs=jax.P(*map(split.get, signature.output)),
-        axis_names=set(mesh.explicit_axes) if mesh.manual_axes else set(),
-    )
-    placed = jax.sharding.reshard(tuple(arrays), tuple(jax.NamedSharding(mesh, x) for x in specs))
-    # A shard_map over the other axes cannot keep this one's residuals.
-    return (jax.checkpoint(mapped, prevent_cse=False) if mesh.manual_axes else mapped)(*placed)
+    )(*jax.sharding.reshard(tuple(arrays), tuple(jax.NamedSharding(mesh, x) for x in specs)))
+
+
+@dataclass(frozen=True)
+class _NestedShards(Sum):
+    """Sums over the Explicit axes that an enclosing `shard_map` has left."""
+
+    placement: Placement
+
+    def whole(self, function: Function, signature: Signature, *arrays: Any) -> list[jax.Array]:
+        mesh, split = jax.sharding.get_abstract_mesh(), _explicit_split(signature, arrays)
+        ins, outs = (_shardings(mesh, split, x) for x in (signature.inputs, signature.outputs))
+        return jax.shard_map(
+            functools.partial(_summed, function, signature, split, self.placement),
+            in_specs=tuple(x.spec for x in ins),
+            out_specs=[x.spec for x in outs],
+            axis_names=set(mesh.explicit_axes),
+        )(*jax.sharding.reshard(list(arrays), ins))
 
 
 class _AutoOnKnownGpu(Auto):
@@ -130,20 +163,18 @@ class _AutoOnKnownGpu(Auto):
 
 
 @dataclass(frozen=True)
-class _AutoShards:
+class _AutoShards(Sum):
     """Sums over the shards that XLA chooses. The function is told the split and the placement."""
 
     placement: Placement
 
-    def whole(self, function: Function, *arrays: jax.Array) -> list[jax.Array]:
+    def whole(self, function: Function, signature: Signature, *arrays: Any) -> list[jax.Array]:
         return function(({}, self.placement), *arrays)
 
-    def lower(self, ctx: Any, values: Any, function: Function, signature: Signature) -> Any:
-        ctx = without_varying_axes(ctx)
+    def lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
         if (device_count(ctx) or 1) == 1 or is_export(ctx):
-            return emit(
-                ctx, values, functools.partial(run_pruned, functools.partial(self.whole, function))
-            )
+            return super().lower(ctx, *values, **params)
+        function, signature = params["function"], params["signature"]
         devices, placement = devices_of(ctx), self._for_shards(ctx)
         mesh = _prime_mesh(devices, ctx.avals_out[0].sharding.mesh.axis_sizes)
         arrays = zip(signature.inputs, ctx.avals_in, strict=True)
@@ -152,10 +183,7 @@ class _AutoShards:
         def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
             specs = [spec_on(mesh, x.sharding, x.ndim) for x in operands]
             split = _even(_choose_split(signature, specs), sizes, mesh.shape)
-            ins, outs = (
-                [jax.NamedSharding(mesh, jax.P(*map(split.get, axes))) for axes in each]
-                for each in (signature.inputs, signature.outputs)
-            )
+            ins, outs = (_shardings(mesh, split, x) for x in (signature.inputs, signature.outputs))
             per_shard = functools.partial(_per_shard, function, signature, split, placement)
             return mesh, per_shard, outs, tuple(ins)
 
@@ -202,10 +230,5 @@ def _per_shard(
 ) -> list[jax.Array]:
     # XLA asks while the user's mesh is set, whose Explicit axes a shard must not see.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        own = functools.partial(function, (split, placement))
-        parts, every = run_pruned(own, *fences.promise_aligned(arrays)), _axes(split, split)
-        totals = [
-            lax.psum(x, tuple(dict.fromkeys(a for a in every if a not in _axes(split, axes))))
-            for x, axes in zip(parts, signature.outputs, strict=True)
-        ]
-        return fences.promise_aligned(totals)
+        shards = fences.promise_aligned(arrays)
+        return fences.promise_aligned(_summed(function, signature, split, placement, *shards))

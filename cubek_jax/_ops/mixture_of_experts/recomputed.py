@@ -1,61 +1,44 @@
 """Gives derivatives of every order, and `vmap`, to a sum of calls that JAX cannot differentiate.
 
-The sum is over a loop of unknown length, or over shards that only XLA knows. Its derivative is the
+The sum is over a loop of unknown length, or over the shards of a mesh. Its derivative is the
 same sum over the derivative of the function, so the backward pass computes the function again.
 """
 
+import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.interpreters import ad, batching
 
 from cubek_jax._compat.sharding import vary_alike
 from cubek_jax._core import Signature
+from cubek_jax._ops.mixture_of_experts.calls import Call, lower_jaxpr, mapped, pruned
 from cubek_jax._runtime.derivatives import tangent_of
 
 # It takes what its `Sum` tells it of one term, and then arrays. It returns a list of float arrays.
 type Function = Callable[..., list[jax.Array]]
 
 
-class _Recomputed(core.Primitive):
-    multiple_results = True
+class Sum(abc.ABC):
+    @abc.abstractmethod
+    def whole(self, function: Function, signature: Signature, *arrays: Any) -> list[jax.Array]:
+        """Computes the sum."""
 
-    def is_high(self, *avals: Any, **params: Any) -> bool:
-        """Tells JAX that it need not expand `jaxpr`, which is only read, and never lowered."""
-        return False
-
-
-recomputed_p = _Recomputed("cubek_recomputed")
+    def lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
+        return lower_jaxpr(ctx, *values, **params)
 
 
-class Sum(Protocol):
-    def whole(self, function: Function, *arrays: jax.Array) -> list[jax.Array]:
-        """Computes the sum. Its trace gives the results' types, and is what `explain` shows."""
-
-    def lower(self, ctx: Any, values: Any, function: Function, signature: Signature) -> Any: ...
+recomputed_p = Call("cubek_recomputed", lower=lambda *xs, kind, **params: kind.lower(*xs, **params))
 
 
 def recomputed(kind: Sum, function: Function, signature: Signature, *arrays: Any) -> list[Any]:
     arrays = tuple(vary_alike(*arrays))
-    jaxpr = pruned(functools.partial(kind.whole, function), *arrays)
+    jaxpr = pruned(functools.partial(kind.whole, function, signature), *arrays)
     return recomputed_p.bind(
         *arrays, kind=kind, function=function, signature=signature, jaxpr=jaxpr
     )
-
-
-def pruned(function: Function, *arrays: Any) -> Any:
-    """Traces a function, without the work that it does not need, such as a gradient's result."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        traced = jax.make_jaxpr(function)(*arrays)
-    jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), True)
-    return core.ClosedJaxpr(jaxpr, traced.consts)
-
-
-def run_pruned(function: Function, *arrays: Any) -> list[jax.Array]:
-    return core.jaxpr_as_fun(pruned(function, *arrays))(*arrays)
 
 
 def _signature(inputs: Sequence[str], outputs: Sequence[str]) -> Signature:
@@ -100,23 +83,14 @@ def _batch(axis_data: Any, operands: Any, positions: Any, **params: Any) -> Any:
     function, signature = params["function"], params["signature"]
     if all(at is None for at in positions):
         return recomputed_p.bind(*operands, **params), [None] * len(signature.outputs)
-    name = axis_data.name if isinstance(axis_data.name, str) else None
 
-    def mapped(term: Any, *arrays: jax.Array) -> list[jax.Array]:
-        one = functools.partial(function, term)
-        return jax.vmap(one, tuple(positions), axis_name=name)(*arrays)
+    def each(term: Any, *arrays: jax.Array) -> list[jax.Array]:
+        return mapped(functools.partial(function, term), axis_data, positions)(*arrays)
 
-    results = recomputed(params["kind"], mapped, signature.batched(positions), *operands)
+    results = recomputed(params["kind"], each, signature.batched(positions), *operands)
     return results, [0] * len(results)
 
 
-def _lower(ctx: Any, *values: Any, kind: Sum, jaxpr: Any, **params: Any) -> Any:
-    return kind.lower(ctx, values, **params)
-
-
-recomputed_p.def_impl(functools.partial(xla.apply_primitive, recomputed_p))
-recomputed_p.def_abstract_eval(lambda *avals, jaxpr, **params: jaxpr.out_avals)
 ad.primitive_jvps[recomputed_p] = _jvp
 ad.primitive_transposes[recomputed_p] = _transpose
 batching.fancy_primitive_batchers[recomputed_p] = _batch
-mlir.register_lowering(recomputed_p, _lower)

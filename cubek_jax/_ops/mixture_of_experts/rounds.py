@@ -1,6 +1,5 @@
 """Does work of unknown size in rounds of fixed size, so that memory is bounded."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
+from jax.interpreters import ad
 
-from cubek_jax._compat.sharding import vary_alike
 from cubek_jax._core import Signature, round_up
-from cubek_jax._ops.mixture_of_experts.recomputed import Function, recomputed, run_pruned
-from cubek_jax._runtime.execution.executors import emit
+from cubek_jax._ops.mixture_of_experts.calls import pruned
+from cubek_jax._ops.mixture_of_experts.recomputed import Function, Sum, recomputed
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype
 
 _SLACK, _DEVIATIONS, _GRANULE = 0.25, 4, 8
@@ -53,19 +53,20 @@ def summed(
 
 
 @dataclass(frozen=True)
-class _Loop:
+class _Loop(Sum):
     """Sums in f32 over the turns of a loop. The first array is their count."""
 
-    def whole(self, function: Function, *arrays: jax.Array) -> list[jax.Array]:
+    def whole(self, function: Function, signature: Signature, *arrays: Any) -> list[jax.Array]:
         count = arrays[0].max()  # Under `vmap`, each example has its own.
         zero = jnp.zeros_like(count)
-        types = jax.eval_shape(function, zero, *arrays)
+        turn = pruned(function, zero, *arrays)
+        types = turn.out_avals
 
         def zeros(dtype_of: Callable[[Any], Any]) -> list[jax.Array]:
-            return [vary_alike(jnp.zeros(x.shape, dtype_of(x.dtype)), count)[0] for x in types]
+            return [ad.instantiate_zeros(ad.Zero(x.update(dtype=dtype_of(x.dtype)))) for x in types]
 
         def add(number: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            terms = run_pruned(function, number, *arrays)
+            terms = core.jaxpr_as_fun(turn)(number, *arrays)
             return [x + y.astype(x.dtype) for x, y in zip(totals, terms, strict=True)]
 
         def loop() -> list[jax.Array]:
@@ -74,8 +75,3 @@ class _Loop:
 
         # Most calls have one round, and should not fill and round the f32 sums.
         return lax.cond(count > 0, loop, lambda: zeros(jnp.dtype))
-
-    def lower(self, ctx: Any, values: Any, function: Function, signature: Signature) -> Any:
-        return emit(
-            ctx, values, functools.partial(run_pruned, functools.partial(self.whole, function))
-        )

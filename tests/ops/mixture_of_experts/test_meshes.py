@@ -24,6 +24,7 @@ SPLITS = {
     "half replicated": (1, P(None, "b"), P(AB), P(AB)),
     "fsdp": (1, P("a", "b"), P("b", "a"), P("b", None, "a")),
     "tensor": (1, P("a"), P("a", None, "b"), P("a", "b")),
+    "data and experts": (1, P(*AB), P("a"), P("a")),
     "data": (2, P(AB), P(), P()),
 }
 
@@ -86,6 +87,39 @@ def test_inside_shard_map(name, check_vma):
 
 def test_auto_axes_beside_explicit_ones():
     assert_right("tensor", ck.mixture_of_experts, mesh_of(EXPLICIT, AUTO))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize("manual", AB)
+def test_inside_a_shard_map_over_one_axis(manual, kind):
+    """The experts are split over "a", which is the Manual axis or the other one."""
+    matrices, options = (P("a"), {"axis_name": "a"}) if manual == "a" else (P(), {})
+    tokens = P("a") if manual == "a" else P(None, "b")
+    layer = jax.shard_map(
+        functools.partial(ck.mixture_of_experts, **options),
+        in_specs=(*[tokens] * 3, *[matrices] * 3),
+        out_specs=tokens,
+        axis_names={manual},
+    )
+    assert_right("data and experts", layer, mesh_of(kind), which=slice(2, None))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_vmap_over_a_split_axis(kind):
+    layer = jax.vmap(ck.mixture_of_experts, (1, 1, 1, None, None, None), 1)
+    assert_right("data and experts", layer, mesh_of(kind), which=slice(2, None))
+
+
+def test_reduced_matrices_keep_their_gradients_unsummed():
+    experts, tokens = routings(1)[2], P(*AB)
+    x, *others = arrays(experts, COUNT, dtype=F32)
+    specs = *[tokens] * 3, *[P("a", reduced={"b"})] * 3, tokens
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        placed = map(jax.device_put, (experts, x, *others), specs)
+        gradient = jax.jit(lambda e, *xs: step(ck.mixture_of_experts, e)(*xs))(*placed)[1][2]
+        assert jax.typeof(gradient).sharding.spec.unreduced == {"b"}
+        gradient = np.asarray(jax.sharding.reshard(gradient, P()))
+    assert_close(gradient, in_float64(step(formula, experts), x, *others)[1][2], 4)
 
 
 @pytest.mark.emulator

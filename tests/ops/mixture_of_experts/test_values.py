@@ -102,6 +102,15 @@ def test_vmap_inside_and_outside_a_gradient(axes):
     assert_matches(*map(run, BOTH), x, *others, roundings=32)
 
 
+def test_vmap_over_tokens_makes_one_call():
+    def loss(*xs):
+        return jax.vmap(BOTH[0], (0, 0, 0, None, None, None))(*xs).astype(F32).sum()
+
+    given = like(5, 6, 16), like(5, 6, 2, dtype="int32"), like(5, 6, 2), *[like(3, 16, 16)] * 3
+    plans = ck.explain(jax.grad(loss, (0, 3)), *given, device="h100").plans
+    assert {(plan.problem.sizes["m"], plan.problem.mapped) for plan in plans} == {(60, "")}
+
+
 def test_tangents_second_derivatives_remat_and_scan():
     experts = random_routing(5, 2, count=2)
 
