@@ -124,7 +124,7 @@ def _model_cases(x, w, bias):
     yield "gate", Case(ck.gated_linear, (x, w, w[::-1]), (rows, columns, columns), P(*BOTH))
 
     arrays = x, np.stack([w, w[::-1]]), np.int32([3, 4])
-    yield "experts", Case(ck.ragged_dot, arrays, (rows, P("y"), P()), rows, 1)
+    yield "experts", Case(ck.ragged_dot, arrays, (rows, P("y"), P()), rows, IN_F16)
 
     def quantised(x, w, scale, **options):
         return ck.linear(x, w, weight_scale=scale, **options)

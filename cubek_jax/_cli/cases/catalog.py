@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import cubek_jax as ck
 from cubek_jax._arch import Device
-from cubek_jax._cli.cases import attention, case, layers, matmul, rows
+from cubek_jax._cli.cases import attention, case, experts, layers, matmul, rows
 from cubek_jax._cli.cases.attention import context
 from cubek_jax._cli.cases.case import XLA, BenchCase, CheckCase, Function, array
 from cubek_jax._cli.cases.models import language_model, parallel, snippets, steps
@@ -50,7 +50,7 @@ def cases_and_ceilings(sm_count: int) -> list[BenchCase]:
 def counted_cases(sm_count: int) -> list[BenchCase]:
     """Adds the cases on meshes, which `bench --compile-only` counts and nothing times."""
     on_meshes = *snippets.on_meshes(), *parallel.benchmarks(), *context.on_meshes()
-    return [*cases_and_ceilings(sm_count), *on_meshes]
+    return [*cases_and_ceilings(sm_count), *on_meshes, *experts.on_meshes()]
 
 
 def cases_for(cases: Cases, device: Device) -> dict[str, BenchCase]:

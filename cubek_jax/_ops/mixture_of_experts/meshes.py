@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 from jax.experimental import custom_partitioning as custom
 
@@ -176,7 +175,7 @@ class _AutoShards(Sum):
             return super().lower(ctx, *values, **params)
         function, signature = params["function"], params["signature"]
         devices, placement = devices_of(ctx), self._for_shards(ctx)
-        mesh = _prime_mesh(devices, ctx.avals_out[0].sharding.mesh.axis_sizes)
+        mesh = partitioning.prime_mesh(devices, ctx.avals_out[0].sharding.mesh.axis_sizes)
         arrays = zip(signature.inputs, ctx.avals_in, strict=True)
         sizes = {c: n for axes, x in arrays for c, n in zip(axes, x.shape, strict=True)}
 
@@ -190,7 +189,7 @@ class _AutoShards(Sum):
         def zeros(*_: jax.Array) -> list[jax.Array]:
             return [jax.numpy.zeros(x.shape, x.dtype) for x in ctx.avals_out]
 
-        whole, rule = custom.custom_partitioning(zeros), _rule_of(signature, _WHOLE)
+        whole, rule = custom.custom_partitioning(zeros), partitioning.rule_of(signature, _WHOLE)
         whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
         return emit(ctx, values, fences.fenced(whole, shards=len(devices)))
 
@@ -203,21 +202,6 @@ class _AutoShards(Sum):
         one_architecture.guard_shards(ctx.module_context.module, target.device)
         executor = _AutoOnKnownGpu() if executor.falls_back else executor
         return replace(self.placement, executor=executor, device=target.device)
-
-
-def _prime_mesh(devices: Sequence[Any], axis_sizes: Sequence[int]) -> jax.sharding.Mesh:
-    primes = [p for size in axis_sizes or [len(devices)] for p in partitioning._prime_factors(size)]
-    return jax.sharding.Mesh(np.reshape(devices, primes), [f"_{n}" for n in range(len(primes))])
-
-
-def _rule_of(signature: Signature, whole: str) -> Any:
-    names = {c: f"i{n}" for n, c in enumerate(dict.fromkeys("".join(signature.arrays)))}
-    operands, results = (
-        tuple(custom.ArrayMapping(*map(names.__getitem__, axes)) for axes in arrays)
-        for arrays in (signature.inputs, signature.outputs)
-    )
-    kept = tuple(name for letter, name in names.items() if letter in whole)
-    return custom.SdyShardingRule(operands, results, need_replication_factors=kept)
 
 
 def _even(split: Split, sizes: Mapping[str, int], mesh_sizes: Mapping[Any, int]) -> Split:

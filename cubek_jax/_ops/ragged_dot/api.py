@@ -93,6 +93,7 @@ def grouped(
         *on_auto_axes(lambda sizes: _bounds(sizes, rows), sizes),
         signature=Signature((*signature.inputs, "g", "g"), signature.output),
         out_dtype=result.dtype,
+        exchanged=result.dtype,
         strategy=strategy,
         precision=resolve_precision(precision),
         result_spec=spec_of(result),

@@ -13,6 +13,7 @@ from cubek_jax._ops.ragged_dot.reference import reference
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import bilinear_jvp, by_swapping
 from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.placement import Split, choose_split, constraints
 from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 
 
@@ -22,6 +23,16 @@ def transposed(primitive: Primitive, at: int, a: Any, b: Any, *bounds: Any, **pa
     if GROUPS in lhs:
         a, b, params["signature"] = b, a, Signature((rhs, lhs, *others), out)
     return bind(primitive, a, b, *bounds, **params)
+
+
+def _choose_split(problem: RaggedProblem, specs: Any, result_spec: Any, mesh_sizes: Any) -> Split:
+    """Keeps the matrices where they are if the groups are split, so that the rows travel."""
+    signature = problem.signature
+    given = *constraints(signature.inputs[1], specs[1]), *constraints(signature.output, result_spec)
+    if not (axes := dict(given).get(GROUPS)):
+        return choose_split(signature, specs, result_spec)
+    bounds = [[axes if c == GROUPS else None for c in own] for own in signature.inputs[2:]]
+    return choose_split(signature, [*specs[:2], *bounds], result_spec, first=GROUPS)
 
 
 def _per_shard(shard: Shard[RaggedProblem], a: jax.Array, b: jax.Array, *bounds: jax.Array) -> Any:
@@ -37,6 +48,8 @@ ragged_dot_p = define(
         selector=selector,
         reference=reference,
         per_shard=_per_shard,
+        choose_split=_choose_split,
+        scatters=True,
         saves_memory=lambda problem: True,  # XLA makes a masked copy of the rows for every group.
     ),
     jvp=bilinear_jvp,

@@ -13,7 +13,7 @@ from jax.experimental import custom_partitioning as custom
 from jax.extend.core import Primitive
 
 from cubek_jax._compat.sharding import spec_on
-from cubek_jax._core import BlueprintStrategy, Problem
+from cubek_jax._core import BlueprintStrategy, Problem, Signature
 from cubek_jax._runtime.execution.executors import Executor
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, Split, choose_split, constraints, scattered
@@ -89,9 +89,7 @@ class SplitCall:
         self, devices: Sequence[Any], axis_sizes: Sequence[int]
     ) -> Callable[..., Any]:
         """Wraps the call in `custom_partitioning`, with the signature as its sharding rule."""
-        # XLA may split an array by part of a mesh axis. Axes of prime sizes can name any part.
-        primes = [p for size in axis_sizes or [len(devices)] for p in _prime_factors(size)]
-        mesh = jax.sharding.Mesh(np.reshape(devices, primes), [f"_{n}" for n in range(len(primes))])
+        mesh = prime_mesh(devices, axis_sizes)
 
         def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
             specs, wanted = (
@@ -115,23 +113,13 @@ class SplitCall:
             return mesh, per_shard, outs, ins
 
         whole = custom.custom_partitioning(self._zeros)
-        whole.def_partition(partition, decode_shardings=False, sharding_rule=self._rule())
+        rule = rule_of(self.problem.signature, self.problem.whole)
+        whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
         return whole
 
     def _zeros(self, *_: jax.Array) -> Any:
         """Gives JAX the results' types. It is only traced, and never runs on several devices."""
         return self._packed([jax.numpy.zeros(x.shape, x.dtype) for x in self.problem.results])
-
-    def _rule(self) -> Any:
-        signature = self.problem.signature
-        present = (c for c in self.problem.sizes if c in "".join(signature.arrays))
-        names = {letter: f"i{number}" for number, letter in enumerate(present)}
-        operands, results = (
-            tuple(custom.ArrayMapping(*map(names.__getitem__, axes)) for axes in arrays)
-            for arrays in (signature.inputs, signature.outputs)
-        )
-        whole = tuple(name for letter, name in names.items() if letter in self.problem.whole)
-        return custom.SdyShardingRule(operands, results, need_replication_factors=whole)
 
     def _follows(self, operand: int) -> bool:
         """Says whether an operand is an epilogue's, and so is sharded as the result is."""
@@ -163,6 +151,23 @@ class SplitCall:
 
     def _packed(self, results: list[Any]) -> Any:
         return results if self.operation.multiple_results else results[0]
+
+
+def prime_mesh(devices: Sequence[Any], axis_sizes: Sequence[int]) -> jax.sharding.Mesh:
+    """XLA may split an array by part of a mesh axis. Axes of prime sizes can name any part."""
+    primes = [p for size in axis_sizes or [len(devices)] for p in _prime_factors(size)]
+    return jax.sharding.Mesh(np.reshape(devices, primes), [f"_{n}" for n in range(len(primes))])
+
+
+def rule_of(signature: Signature, whole: str) -> Any:
+    """Makes XLA's sharding rule for a signature whose `whole` letters must not be split."""
+    names = {c: f"i{number}" for number, c in enumerate(dict.fromkeys("".join(signature.arrays)))}
+    operands, results = (
+        tuple(custom.ArrayMapping(*map(names.__getitem__, axes)) for axes in arrays)
+        for arrays in (signature.inputs, signature.outputs)
+    )
+    kept = tuple(name for letter, name in names.items() if letter in whole)
+    return custom.SdyShardingRule(operands, results, need_replication_factors=kept)
 
 
 def usable(problem: Problem, split: Split, mesh_sizes: Mapping[Any, int]) -> Split:
