@@ -1,5 +1,6 @@
 """Context parallelism gives the values and derivatives of the whole sequence."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -13,6 +14,7 @@ import cubek_jax as ck
 from cubek_jax._cli.timed.exchanges import exchanges
 from cubek_jax._ops.attention.context import exchange, layout
 from cubek_jax.flax import attention_fn
+from ops.attention import test_key_offsets as offsets
 from ops.attention.on_mesh import WAYS, OnMesh
 from ops.attention.oracle import Prefix, heads
 from ops.attention.written_out import assert_right
@@ -250,3 +252,61 @@ def test_empty_arrays(shape):
     on, arrays = OnMesh("axis_name"), heads(*shape, 8)
     with jax.set_mesh(on.mesh), ck.implementation("xla"):
         assert jax.jit(on.attend)(*arrays).shape == arrays[0].shape
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("is_set", [True, False], ids=["mesh set", "no mesh set"])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_calls_with_a_mask_object_need_no_jit_or_current_mesh(wrap, is_set):
+    on, arrays = OnMesh("explicit"), heads(1, 16, 16, 2, 1, 8, dtype=F32)
+    attend = functools.partial(ck.dot_product_attention, mask=Prefix(3) | ck.masks.Causal())
+    split = jax.device_put(arrays, jax.NamedSharding(on.mesh, on.spec))
+    with ck.implementation("xla"):
+        with jax.set_mesh(on.mesh) if is_set else contextlib.nullcontext():
+            got = wrap(attend)(*split)
+        assert got.sharding.is_equivalent_to(split[0].sharding, 4)
+        assert_close(got, in_float64(attend, *arrays))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", ["mix", "halo"])
+def test_keys_past_their_length_may_hold_anything(force, name):
+    q, k, v = heads(2, LENGTH, LENGTH, 2, 2, 16)
+    lengths = np.int32([13, 30])
+    is_filled = (np.arange(LENGTH) < lengths[:, None])[..., None, None]
+    k, v = (np.where(is_filled, x, np.array(np.nan, BF16)) for x in (k, v))
+    assert_right(q, k, v, on=OnMesh("explicit"), key_value_seq_lengths=lengths, **force(name))
+
+
+@pytest.mark.emulator
+def test_fused_layouts_and_repeated_heads_over_auto_axes():
+    def head_major(attend, q, k, v):
+        def loss(*arrays):
+            q, k, v = (x.swapaxes(1, 2) for x in arrays)
+            return squares(attend, q, jnp.repeat(k, 2, 2), jnp.repeat(v, 2, 2))
+
+        return jax.grad(loss, (0, 1, 2))(q, k, v)
+
+    arrays = [x.swapaxes(1, 2) for x in heads(1, 32, 32, 2, 1, 16, dtype=F16)]
+    function = jax.jit(functools.partial(head_major, ck.dot_product_attention))
+    with jax.set_mesh(OnMesh("auto").mesh):
+        got = function(*jax.device_put(arrays, P(None, None, ("x", "y"))))
+    with ck.implementation("xla"):
+        jax.tree.map(
+            functools.partial(assert_close, roundings=8), got, in_float64(function, *arrays)
+        )
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("way", ["explicit", "auto"])
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": (20, 0)}], ids=str)
+def test_dq_stays_accurate_when_the_keys_share_an_offset(way, options):
+    on = OnMesh(way)
+    shared = offsets.dq_of(functools.partial(on.attend, return_residual=True, **options))
+
+    def run(*arrays):
+        with jax.set_mesh(on.mesh):
+            return shared(*arrays)
+
+    plain = offsets.dq_of(functools.partial(offsets.plain, **options))
+    offsets.check(run, plain, 32, kinds=["shared", "one key opposite", "two clusters"])
