@@ -179,6 +179,8 @@ class ScoreTile:
         """Returns each score's row and column in its matrix."""
         geometry, problem, work = self.geometry, self.problem, self.block.work
         tile = self.consumer.tile_at(work.position), self.block.number
+        if geometry.spec.adds_dq:  # It has no registers in which to keep each row's limits.
+            tile = tile[0] + varying_zero(self.block.step), tile[1]
         row, column = _indices(geometry.warpgroup_tile, tile)
         if geometry.queries != "t":
             row = indexing.divide(row, problem.sizes["t"])[1]
