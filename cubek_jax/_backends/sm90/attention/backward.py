@@ -16,6 +16,7 @@ Where the weights have two parts, only dQ takes both. Otherwise dS is summed: se
 Dropout drops the same elements of dP and of the P that dV takes.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -45,9 +46,12 @@ def consume(consumer: Consumer, exchange: DqExchange | None) -> Index:
     visit = functools.partial(_step, consumer, exchange)
     prepare = functools.partial(exchange.begin, consumer) if exchange else None
     steps, totals = consumer.walk(visit, gradients.zeros(consumer), prepare)
-    store = functools.partial(gradients.store, consumer, totals)
     if exchange:
         exchange.finish()
+        # Locating the tile again leaves only its number in a register through the loop.
+        tile = consumer.assignment.tile + varying_zero(steps)
+        consumer = dataclasses.replace(consumer, position=consumer.scheduler.locate(tile))
+    store = functools.partial(gradients.store, consumer, totals)
     if exchange and consumer.geometry.problem.weight_parts > 1:
         # The branch is always taken. Without it, the store's addresses would wait in registers.
         pl.when(varying_zero(steps) == 0)(store)
