@@ -99,7 +99,7 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS)
 def test_gradients(options, dim, is_one_kernel, monkeypatch):
     if is_one_kernel and (options, dim) != ("cap", 64):
-        usual = one_pass.is_better
+        usual = one_pass.is_better  # At these sizes it would find no gain.
         monkeypatch.setattr(
             one_pass, "is_better", lambda *x: x[3].device.arch.has_wgmma or usual(*x)
         )
