@@ -354,6 +354,18 @@ def test_an_unreduced_product_is_not_exchanged():
     assert [x for each in exchanges(ours) for x in each.types].count("bf16[32,128]") == 1
 
 
+def test_a_sum_of_an_unreduced_array_stays_unreduced():
+    def total(x, w):
+        return jax.reshard(ck.sum(ck.matmul(x, w, out_sharding=P(unreduced=set(BOTH))), 0), WHOLE)
+
+    x, w = normal(8, 16, dtype=F32), normal(16, 32, dtype=F32)
+    with jax.set_mesh(cpus(EXPLICIT)):
+        arrays = list(map(jax.device_put, (x, w), (COLUMNS, ROWS)))
+        compiled = jax.jit(total).lower(*arrays).compile()
+        assert_near(np.asarray(compiled(*arrays)), (wide(x) @ wide(w)).sum(0), np.float16)
+    assert {x.types for x in exchanges(compiled.as_text())} == {("f32[32]",)}
+
+
 @pytest.mark.emulator
 def test_a_split_sum_in_bf16_under_a_shard_map_of_the_other_axis():
     matmul = functools.partial(ck.matmul, out_sharding=WHOLE)

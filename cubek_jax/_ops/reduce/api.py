@@ -19,6 +19,7 @@ from cubek_jax._runtime.frontend.arguments import (
     conform,
     drop_broadcast_axes,
     result_of,
+    unreduced_in,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
 
@@ -276,6 +277,8 @@ def _as_in_jax(
     """Computes `namesake(x, axis, **options)` with our primitive."""
     x = as_array(name := namesake.__name__, "x", x)
     result = result_of(namesake, x, axis=axis, **options)
+    if unreduced_in(result):  # Our primitive would have the devices sum the whole of `x` first.
+        return namesake(x, axis=axis, **options)
     wide, where, initial = result.dtype, options.get("where"), options.get("initial")
     if name in POSITIONS:
         x, axis = (x.ravel(), 0) if axis is None else (x, axis)

@@ -55,6 +55,8 @@ LAYOUTS = {
     "tensor and sequence": Layout({"model": 8}, model="model", length="model"),
     "FSDP, tensor and sequence": Layout({"data": 2, "model": 4}, "data", "data", "model", "model"),
 }
+# A layer is slow to compile, and these have every exchange of the others.
+_WITH_A_LAYER = "FSDP", "tensor", "FSDP, tensor and sequence"
 
 
 def project(ops: Any, x: jax.Array, weight: jax.Array, spec: P, **options: Any) -> jax.Array:
@@ -136,7 +138,8 @@ def benchmarks() -> Iterator[BenchCase]:
         stream, labels = (_X, x.stream), (_LABELS, P(x.batch, x.length))
         mlps = (_UP, x.up), (_UP, x.up), (_DOWN, x.down)
         heads = (_SQUARE, x.up), (_NARROW, x.up), (_NARROW, x.up), (_SQUARE, x.down)
-        yield from both_ways("layer", layer, name, stream, *[(_SCALE, P())] * 2, *heads, *mlps)
+        if name in _WITH_A_LAYER:
+            yield from both_ways("layer", layer, name, stream, *[(_SCALE, P())] * 2, *heads, *mlps)
         most = {"most_temporaries": _MOST_TEMPORARIES} if name == "FSDP" else {}
         yield from both_ways("cross-entropy", loss, name, stream, (_HEAD, x.up), labels, **most)
     batches = (array(_MICROBATCHES, *x.shape, dtype=x.dtype) for x in (_X, _LABELS))
