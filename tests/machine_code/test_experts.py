@@ -59,14 +59,15 @@ def test_training_gathers_the_tokens_in_its_kernels(model, device):
     }
 
 
-@pytest.mark.parametrize("case", experts.on_meshes(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(experts.on_meshes()), ids=lambda case: case.name)
 def test_a_mesh_sends_only_tokens_and_its_memory_is_bounded(case):
     program, (devices,) = meshes.compiled(case, "ours", H100), case.sharded.mesh.values()
     assert program.memory_analysis().temp_size_in_bytes <= case.sharded.most_temporary_bytes
     sent = exchanges(program.as_text())
-    assert {x.kind for x in sent if x.nbytes > 64} == {"all-to-all"}
-    # An even routing must send each choice's row out and back, both ways. Auto axes send it again.
-    trips = 5 if "Auto" in case.name else 4
-    rows = case.inputs[2].size // devices * (devices - 1) / devices
-    least = trips * rows * case.inputs[0].shape[1] * 2
-    assert least <= sum(x.nbytes for x in sent if not x.is_open) <= 1.26 * least
+    is_gathered = case.inputs[2].shape[1] >= devices  # Then each device wants about every token.
+    kinds = {"all-gather", "reduce-scatter"} if is_gathered else {"all-to-all"}
+    assert {x.kind for x in sent if x.nbytes > 64} == kinds
+    # An even routing sends each choice's row out and back, both ways. Auto axes send it again.
+    trip = case.inputs[2].size / devices * (devices - 1) / devices * case.inputs[0].shape[1] * 2
+    most = (1.01 if is_gathered else 1.26) * (5 if "Auto" in case.name else 4) * trip
+    assert 4 * trip <= sum(x.nbytes for x in sent if not x.is_open) <= most
