@@ -60,8 +60,9 @@ def _why_dq_is_apart(geometry: Geometry) -> str | None:
         return "matrices that share their keys have different key lengths"
     if head_width(problem.sizes["d"]) not in (DQ_PART, 2 * DQ_PART):
         return "it takes head dims of about 64 or 128"
-    if problem.weight_parts > 1 and head_width(problem.sizes["d"]) == DQ_PART:
-        return "at head dims of about 64 it has no registers left for weights of two parts"
+    is_crowded = problem.weight_parts > 1 and (geometry.is_irregular or geometry.has_lengths)
+    if is_crowded and head_width(problem.sizes["d"]) == DQ_PART:
+        return "at head dims of about 64 it has no registers for masks beside weights of two parts"
     if set(geometry.stack) - set(problem.signature.outputs[2]):
         return "several matrices share their queries"
     return None
