@@ -90,7 +90,7 @@ def test_one_kernel_gives_all_three_gradients(sizes, options, monkeypatch):
     monkeypatch.setattr(kernel, "run", lambda *x: built.append(x[0].problem) or usual(*x))
     with ck.implementation("emulate"), on_two_sms():
         assert_right(*arrays, **options)
-    assert built[-1].wrt == ALL_THREE
+    assert built[1].wrt == ALL_THREE
 
 
 @pytest.mark.emulator

@@ -27,6 +27,7 @@ from cubek_jax._runtime.rounding import rounded
 
 type Attend = Callable[[AttentionProblem, Iterable[str]], jax.Array]  # It takes operands' roles.
 
+_LEAST_OFFSET = 1 / 3  # A smaller middle, over half the range's width, is taken to be zero.
 _NOT_IN_THE_WEIGHTS = (
     *("sinks", "query_seeds", "key_seeds", "kept"),
     *(*RESIDUALS, "cotangent", "lse_cotangent"),
@@ -103,7 +104,10 @@ def _range_of_keys(problem: AttentionProblem, given: Named) -> tuple[jax.Array, 
     key, most = broadcast(key, own, axes, shape), float(jnp.finfo(jnp.float32).max)
     low = key.min(-2, where=is_filled, initial=most) / 2
     high = key.max(-2, where=is_filled, initial=-most) / 2
-    return low + high, (high - low).max(-1, initial=0), axes.replace("s", "")
+    # Where the keys lie about zero, the middle is noise, and would only spoil dQ's small elements.
+    middle = jnp.where(abs(low + high) > _LEAST_OFFSET * (high - low), low + high, 0)
+    radius = high - low + abs(low + high - middle)
+    return middle, radius.max(-1, initial=0), axes.replace("s", "")
 
 
 def _with_keys_as_values(problem: AttentionProblem) -> tuple[AttentionProblem, list[str]]:
