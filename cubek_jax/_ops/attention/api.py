@@ -163,7 +163,7 @@ def attend(
     named = zip(("query", "key", "value"), heads, strict=True)
     query, key, value = (as_array(arguments.FUNCTION, *pair) for pair in named)
     operands, sizes = arguments.parse_heads(query, key, value, page_table)
-    part = arguments.parse_axis_name(axis_name, sizes, is_paged=page_table is not None)
+    part = arguments.parse_axis_name(axis_name, operands, sizes)
     if isinstance(scale := arguments.parse_scale(scale, query), Operand):
         operands["scale"], scale = scale, None
     if bias is not None:

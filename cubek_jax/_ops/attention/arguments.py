@@ -89,7 +89,7 @@ def parse_heads(
     return operands, dict(zip(LOGITS, (batch, heads, group, queries, keys), strict=True))
 
 
-def parse_axis_name(axis_name: Any, sizes: Sizes, *, is_paged: bool) -> Part:
+def parse_axis_name(axis_name: Any, operands: Operands, sizes: Sizes) -> Part:
     if axis_name is None:
         return WHOLE
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
@@ -102,11 +102,18 @@ def parse_axis_name(axis_name: Any, sizes: Sizes, *, is_paged: bool) -> Part:
         )
     if (devices := lax.axis_size(axes)) == 1:
         return WHOLE
-    if is_paged:
+    if "page_table" in operands:
         raise ValueError(
             f"axis_name={axis_name!r} splits the keys along their length, which a cache with a "
             "page_table lacks; shard that cache by its heads"
         )
+    if not all(isinstance(n, int) for x in operands.values() for n in x.value.shape):
+        raise ValueError(
+            f"axis_name={axis_name!r} chooses its exchange by the arrays' sizes, so they cannot be "
+            f"symbolic, got {sizes['b']} examples of {sizes['t']} queries and {sizes['s']} keys; "
+            "export one function for each shape"
+        )
+    _check_all_are_shards(axis_name, [axis for axis in axes if lax.axis_size(axis) > 1], operands)
     # An axis of size 1 broadcasts, so an array could not say whether it has the length.
     if min(sizes["t"], sizes["s"]) < 2:
         raise ValueError(
@@ -115,6 +122,19 @@ def parse_axis_name(axis_name: Any, sizes: Sizes, *, is_paged: bool) -> Part:
             "its length, call attention outside the shard_map"
         )
     return Part(axes, lax.axis_index(axes), devices)
+
+
+def _check_all_are_shards(axis_name: Any, axes: Sequence[Any], operands: Operands) -> None:
+    """Refuses a whole array beside shards. Its copies would pass for the parts of a longer one."""
+    for axis in axes:
+        whole = [k for k, x in operands.items() if axis not in jax.typeof(x.value).mat.varying]
+        if 0 < len(whole) < len(operands):
+            raise ValueError(
+                f"with axis_name={axis_name!r}, query, key and value must all be split along their "
+                f"length, but every device of {axis!r} has the same {' and '.join(whole)}. Split "
+                "all three in in_specs, or call attention outside the shard_map. If the shards "
+                f"really are equal, pass jax.lax.pcast(x, {axis!r}, to='varying')"
+            )
 
 
 def _check_types(query: jax.Array, key: jax.Array, value: jax.Array, *, is_paged: bool) -> None:

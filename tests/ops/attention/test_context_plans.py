@@ -44,6 +44,34 @@ def test_the_choice(devices, options, steps):
     assert f"devices by {steps}" in str(chosen(devices, 7 * 2**14, **options))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sinks": np.zeros(32, np.float32)},
+        {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)},
+        {"score_mod": lambda score, batch, head, q, kv: score + head * (kv - q)},
+    ],
+    ids=["sinks", "dropout", "score_mod"],
+)
+def test_one_key_head_evens_out_documents_beside_an_option_for_each_head(options):
+    assert chosen(8, 2**14, (32, 1), segment_ids=np.zeros(2**14, int), **options).team == 8
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        (256, {"key_value_seq_lengths": [77]}),
+        (256, {"query_seq_lengths": [77]}),
+        (256, {"segment_ids": (np.zeros(2**17, int), np.zeros(256, int))}),
+        (2**17, {"key_value_seq_lengths": [77]}),
+        (2**17, {"mask": np.ones(2**17, bool)}),
+    ],
+)
+def test_few_keys_or_padded_ones_cost_no_more_than_their_gather(keys, options):
+    gathered = 2 * keys * 128 * 2 * 7 / 8
+    assert chosen(8, 2**17, (32, 1), keys, **options).bytes_sent <= 1.01 * gathered
+
+
 @pytest.mark.parametrize("heads", [(32, 8), (8, 1), (3, 3), (1, 1)])
 def test_no_device_does_much_more_than_the_mean(heads):
     windows = (0, 0), (9, 0), (60, 60), (200, 0), (400, 0), (840, 0), (1500, 0), (500, 700)
@@ -129,6 +157,30 @@ def in_shard_map(length, **options):
 def test_bad_arguments(length, options, message):
     with pytest.raises(ValueError, match=message):
         in_shard_map(length, **options)
+
+
+@pytest.mark.parametrize(
+    ("of_queries", "of_keys", "message"),
+    [
+        (("x", "y"), None, "every device of 'x' has the same key and value"),
+        (None, ("x", "y"), "every device of 'x' has the same query"),
+        (("x", "y"), "x", "every device of 'y' has the same key and value"),
+    ],
+)
+def test_a_whole_array_does_not_pass_for_a_shard(of_queries, of_keys, message):
+    on, x = OnMesh("auto"), like(1, 16, 2, 8)
+    attend = functools.partial(ck.dot_product_attention, axis_name=("x", "y"))
+    specs = tuple(P(None, axes) for axes in (of_queries, of_keys, of_keys))
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(
+            jax.shard_map(attend, mesh=on.mesh, in_specs=specs, out_specs=on.spec), x, x, x
+        )
+
+
+def test_axis_name_with_a_symbolic_batch():
+    on, x = OnMesh("axis_name"), like(*jax.export.symbolic_shape("batch, 16, 2, 8"))
+    with jax.set_mesh(on.mesh), pytest.raises(ValueError, match="symbolic, got batch examples"):
+        jax.eval_shape(on.attend, x, x, x)
 
 
 def test_axis_name_outside_a_shard_map():

@@ -102,6 +102,20 @@ def test_every_layout_over_auto_axes(force, name, options):
 
 
 @pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("name", "options", "way"),
+    [
+        ("all-to-all", "packed", "axis_name"),
+        ("mix", "scores", "explicit"),
+        ("all-to-all and halo", "arrays", "auto"),
+    ],
+)
+def test_one_key_head_beside_options_for_each_query_head(force, name, options, way):
+    arrays = heads(2, LENGTH, LENGTH, 4, 1, 8)
+    assert_right(*arrays, on=OnMesh(way), **force(name), **OPTIONS[options]())
+
+
+@pytest.mark.emulator
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("derivatives", ["grad", "jvp"])
 def test_kernels_on_documents_that_cross_shards(way, derivatives):

@@ -18,7 +18,7 @@ from jax import lax
 from cubek_jax._core import ArrayType
 from cubek_jax._ops.attention.arguments import Operand, Operands
 from cubek_jax._ops.attention.context import positions
-from cubek_jax._ops.attention.context.layout import Layout, choose
+from cubek_jax._ops.attention.context.layout import Layout, choose, has_heads
 from cubek_jax._ops.attention.problem import DIAGONALS, AttentionProblem
 from cubek_jax._runtime.notes import noted
 from cubek_jax._runtime.placement import MeshAxes
@@ -103,9 +103,11 @@ class Exchange:
     def _shared_by_team(self, x: jax.Array, axes: str) -> jax.Array:
         layout, side = self.layout, side_of(axes)
         teams = self._groups(lambda device: device // layout.team)
-        if "k" not in axes:
+        if not has_heads(axes):
             return self._gathered(x, axes.index(side), teams) if side else x
-        x, heads = _with_copies(x, axes, layout.copies), axes.index("k")
+        # An option's array has no axis of key heads if there is only one.
+        heads = axes.index("k" if "k" in axes else "g")
+        x = _with_copies(x, axes, layout.copies) if "k" in axes else x
         if side:
             at = axes.index(side)
             return lax.all_to_all(x, self.mesh_axes, heads, at, axis_index_groups=teams, tiled=True)

@@ -112,7 +112,7 @@ class Layout:
     def _shards_sent(self, axes: str) -> float:
         if not set("ts") & set(axes):
             return 0
-        held = self.team if "k" not in axes else 1 if "g" in axes else self.copies
+        held = 1 if "g" in axes else self.copies if "k" in axes else self.team
         if "t" in axes:
             onward = 1 - 1 / self.pieces
         else:
@@ -134,10 +134,11 @@ class Layout:
 
 def choose(problem: AttentionProblem, devices: int) -> Layout:
     """Picks the layout that sends least, among those that spread the work evenly."""
+    # Only an all-to-all evens out work that depends on the data.
+    needs_teams = _work_is_unknown(problem) and not _all_to_all_is_wasteful(problem)
 
     def cost(layout: Layout) -> tuple[float, ...]:
-        # Only an all-to-all evens out work that depends on the data.
-        risk = layout.spans if _work_is_unknown(problem) and not layout.has_halo else 1
+        risk = layout.spans if needs_teams and not layout.has_halo else 1
         return max(layout.imbalance, MAX_IMBALANCE), risk, layout.bytes_sent
 
     return min(_candidates(problem, devices), key=cost)
@@ -146,7 +147,7 @@ def choose(problem: AttentionProblem, devices: int) -> Layout:
 def _candidates(problem: AttentionProblem, devices: int) -> Iterator[Layout]:
     sizes = problem.sizes
     is_grouped = all("k" in axes for axes in problem.signature.arrays if "g" in axes)
-    heads = sizes["k"] * (sizes["g"] if is_grouped else 1)
+    heads = sizes["k"] * (sizes["g"] if is_grouped or sizes["k"] == 1 else 1)
     is_aligned = sizes["t"] == sizes["s"] and not problem.has("offset")
     for team in _divisors(math.gcd(devices, heads)):
         yield (plain := Layout(problem, devices, team))
@@ -156,11 +157,23 @@ def _candidates(problem: AttentionProblem, devices: int) -> Iterator[Layout]:
                 yield replace(plain, has_halo=True)
 
 
+def has_heads(axes: str) -> bool:
+    return "k" in axes or "g" in axes
+
+
 def _work_is_unknown(problem: AttentionProblem) -> bool:
-    """Says whether data may hide logits unevenly, and an all-to-all would copy no large array."""
-    if any({"t", "s"} <= set(axes) and "k" not in axes for axes in problem.signature.inputs):
-        return False
-    return bool(problem.mask) or any(map(problem.has, (*BAND, "key_segments", "keep")))
+    """Says whether data may give some queries more work than others."""
+    hiding = [*BAND, "key_segments", "keep"]
+    if problem.window == UNLIMITED:  # What hides the same keys from every query leaves work even.
+        hiding = ["query_lengths", "key_segments"]
+        hiding += ["keep"] * (problem.has("keep") and "t" in problem.axes("keep"))
+    return bool(problem.mask) or any(map(problem.has, hiding))
+
+
+def _all_to_all_is_wasteful(problem: AttentionProblem) -> bool:
+    """Says whether it would move many queries to meet few keys, or copy an entry of every logit."""
+    shared = (set(axes) for axes in problem.signature.inputs if not has_heads(axes))
+    return problem.sizes["t"] > problem.sizes["s"] or any({"t", "s"} <= axes for axes in shared)
 
 
 def _visible(problem: AttentionProblem, first: int, count: int) -> int:
