@@ -53,6 +53,12 @@ def mesh_axes_under_vmap() -> frozenset[Any]:
     return private("jax._src.core:trace_ctx").axis_env.explicit_mesh_axis_names
 
 
+def in_mesh_order(axes: Sequence[Any]) -> tuple[Any, ...]:
+    """Orders Manual axes as their mesh does. `custom_partitioning` binds them, but sets no mesh."""
+    bound = private("jax._src.core:trace_ctx").axis_env.axis_sizes
+    return tuple(x for x in jax.sharding.get_abstract_mesh().axis_names or bound if x in axes)
+
+
 def mapped_mesh_axes(axis_data: Any) -> tuple[Any, ...]:
     """Returns the Explicit mesh axes that shard a mapped axis, even if they are Auto by now."""
     return tuple(axis_data._ema or ())

@@ -117,6 +117,14 @@ def test_one_key_head_beside_options_for_each_query_head(force, name, options, w
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", ["mix", "halo"])
+def test_axes_in_another_order_than_the_mesh_has(force, name, way):
+    on = OnMesh(way, P(None, ("y", "x")))
+    assert_right(*heads(1, LENGTH, LENGTH, 2, 1, 8), on=on, **force(name))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("derivatives", ["grad", "jvp"])
 def test_kernels_on_documents_that_cross_shards(way, derivatives):
     arrays = heads(2, LENGTH, LENGTH, 4, 2, 64, dtype=BF16)

@@ -13,8 +13,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from cubek_jax._compat.sharding import in_mesh_order
 from cubek_jax._core import ArrayType
 from cubek_jax._ops.attention.arguments import Operand, Operands
 from cubek_jax._ops.attention.context import positions
@@ -183,7 +185,11 @@ class Exchange:
             return x
         team = self.layout.team
         pairs = [(a * team + n, b * team + n) for b, a in sources.items() for n in range(team)]
-        return lax.ppermute(x, self.mesh_axes, pairs)
+        # `ppermute` takes axes only in the mesh's order, which numbers the devices differently.
+        axes = in_mesh_order(self.mesh_axes)
+        numbers = np.arange(self.layout.devices).reshape([lax.axis_size(axis) for axis in axes])
+        number = numbers.transpose([axes.index(axis) for axis in self.mesh_axes]).ravel().tolist()
+        return lax.ppermute(x, axes, [(number[a], number[b]) for a, b in pairs])
 
     def _gathered(self, x: jax.Array, at: int, groups: Any) -> jax.Array:
         return lax.all_gather(x, self.mesh_axes, axis=at, axis_index_groups=groups, tiled=True)
