@@ -111,6 +111,18 @@ def ragged_dot(lhs, rhs, group_sizes, precision=None):
     return every[group, jnp.arange(len(lhs))].astype(lhs.dtype)
 
 
+def mixture_of_experts(x, experts, weights, gate, up, down, precision=None):
+    """Sorts nothing. Each choice is a row, and only the sum over a token's choices is in f32."""
+    rows, choices = x.repeat(experts.shape[1], 0), experts.ravel()
+
+    def dot(rows, matrices):
+        every = einsum("tk,gkn->gtn", rows, matrices, precision)
+        return every[choices, jnp.arange(len(rows))].astype(x.dtype)
+
+    rows = dot(jax.nn.silu(dot(rows, gate)) * dot(rows, up), down).reshape(*experts.shape, -1)
+    return (widened(rows) * widened(weights)[..., None]).sum(1).astype(x.dtype)
+
+
 def linear_cross_entropy(x, weight, labels, logits_soft_cap=None, precision=None):
     z, cap = einsum("tk,kn->tn", x, weight, precision), logits_soft_cap
     z = cap * jnp.tanh(z / cap) if cap else z

@@ -87,6 +87,14 @@ def _ragged_dot(draw, model, rows, dtype):
     return Layer(experts, [like(*rows, model.width, dtype=dtype)], weights)
 
 
+def _mixture_of_experts(draw, model, rows, dtype):
+    count, choices = draw.choice([(8, 2), (128, 8)])
+    routing = like(*rows, choices, dtype="int32"), like(*rows, choices, dtype=F32)
+    gate = like(count, model.width, model.hidden, dtype=dtype)
+    matrices = [gate, gate, like(count, model.hidden, model.width, dtype=dtype)]
+    return Layer(ck.mixture_of_experts, [like(*rows, model.width, dtype=dtype), *routing], matrices)
+
+
 def _cross_entropy(draw, model, rows, dtype):
     is_tied = draw.random() < 0.5
 
@@ -157,6 +165,7 @@ LAYERS = (
     _norm,
     _rows,
     _attention,
+    _mixture_of_experts,
 )
 
 
@@ -208,7 +217,8 @@ _TRANSFORMS = {
 
 def drawn(seed):
     """Seeds take the operations in turn, and then the meshes, so that a few of them cover much."""
-    draw, (turn, number) = random.Random(seed), divmod(seed, len(LAYERS))
+    turn, number = divmod(seed, len(LAYERS))
+    draw = random.Random(9 * turn + number)  # A further layer leaves the others' calls as they are.
     make, mesh = LAYERS[number], MESHES[(turn + number) % len(MESHES)]
     model, tokens = draw.choice(list(MODELS)), draw.choice(TOKENS)
     dtype = draw.choice([BF16, BF16, F16, F32])

@@ -129,6 +129,22 @@ def _groups(draw):
     return {kind: (*x, sizes) for kind, x in _factors(draw, [(3, 72, 64)]).items()}
 
 
+def _routes(draw):
+    """One of the four experts gets no token, and some tokens choose an expert twice."""
+    experts = draw.random.choice(np.int32([0, 2, 3]), (24, 2))
+
+    def given(x, gate, up, down=0.125, weights=0.5):
+        weights = draw(24, 2, times=weights / 4, plus=weights)
+        return x, experts, weights, gate, up, draw(4, 40, 16, times=down)
+
+    found = {kind: given(*x) for kind, x in _factors(draw, [(4, 72, 40)] * 2).items()}
+    ordinary = [found["ordinary"][at] for at in (0, 3, 4)]
+    return found | {
+        "small weights": given(*ordinary, down=64, weights=2**-13),
+        "large weights": given(*ordinary, down=2**-10, weights=2**10),
+    }
+
+
 _recomputing = functools.partial(
     ck.linear_cross_entropy, strategy=ck.Inferred(ck.CrossEntropyHints(recompute=True))
 )
@@ -303,4 +319,5 @@ SUBJECTS = {
     "attention, capped": _attention(logits_soft_cap=200.0),
     "attention, ALiBi": _attention(score_mod=lambda s, b, h, q, kv: s + (kv - q) / (8 + h)),
     "attention, a bent score": _attention(score_mod=lambda s, b, h, q, kv: s + s * s / 4096),
+    "mixture_of_experts": Subject(ck.mixture_of_experts, plain.mixture_of_experts, _routes),
 }

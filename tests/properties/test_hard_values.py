@@ -26,6 +26,7 @@ CASES = [
     for dtype in DTYPES
     if subject.takes_precision or dtype != "exact"
 ]
+NO_KERNEL = ("ragged_dot", "exact"), ("mixture_of_experts", "exact")
 EXPOSED = [
     f"attention, {name}"
     for name in ("capped", "a bent score", "sinks", "lengths and the logsumexp")
@@ -141,7 +142,7 @@ def gpu_for(name, dtype):
 @pytest.mark.emulator
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "dtype", "device"), [(*x, gpu_for(*x)) for x in CASES if x != ("ragged_dot", "exact")]
+    ("name", "dtype", "device"), [(*x, gpu_for(*x)) for x in CASES if x not in NO_KERNEL]
 )
 def test_kernels(name, dtype, device):
     with ck.implementation("emulate", device=device):
