@@ -96,6 +96,8 @@ def _mesh_axes(axis_name: Hashable | None) -> MeshAxes:
             f"{_NAME}: axis_name={axis_name!r} is not an axis of an enclosing jax.shard_map; "
             "outside one, leave it out and shard the matrices"
         ) from None
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{_NAME}: axis_name={axis_name!r} repeats an axis; name each once")
     return axes
 
 

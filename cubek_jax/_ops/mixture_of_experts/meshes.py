@@ -171,7 +171,8 @@ class _AutoShards(Sum):
         return function(({}, self.placement), *arrays)
 
     def lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
-        if (device_count(ctx) or 1) == 1 or is_export(ctx):
+        is_empty = any(0 in x.shape for x in ctx.avals_in)  # XLA cannot partition such a call.
+        if is_empty or (device_count(ctx) or 1) == 1 or is_export(ctx):
             return super().lower(ctx, *values, **params)
         function, signature = params["function"], params["signature"]
         devices, placement = devices_of(ctx), self._for_shards(ctx)

@@ -25,7 +25,9 @@ def transposed(primitive: Primitive, at: int, a: Any, b: Any, *bounds: Any, **pa
     return bind(primitive, a, b, *bounds, **params)
 
 
-def _choose_split(problem: RaggedProblem, specs: Any, result_spec: Any, mesh_sizes: Any) -> Split:
+def keeping_matrices(
+    problem: RaggedProblem, specs: Any, result_spec: Any, mesh_sizes: Any
+) -> Split:
     """Keeps the matrices where they are if the groups are split, so that the rows travel."""
     signature = problem.signature
     given = *constraints(signature.inputs[1], specs[1]), *constraints(signature.output, result_spec)
@@ -48,7 +50,7 @@ ragged_dot_p = define(
         selector=selector,
         reference=reference,
         per_shard=_per_shard,
-        choose_split=_choose_split,
+        choose_split=keeping_matrices,
         scatters=True,
         saves_memory=lambda problem: True,  # XLA makes a masked copy of the rows for every group.
     ),

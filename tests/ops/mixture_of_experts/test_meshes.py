@@ -1,6 +1,7 @@
 """`mixture_of_experts` over four devices gives one device's values, however uneven the routing."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import cubek_jax as ck
+from cubek_jax._runtime.lowering import warn_once
 from ops.mixture_of_experts.oracle import arrays, assert_accurate, formula, random_routing, step
 from support import BF16, F32, assert_close, in_float64
 
@@ -83,6 +85,42 @@ def test_values_and_gradients(name, kind):
 )
 def test_inside_shard_map(name, check_vma):
     assert_right(name, layer_for(name, MANUAL, check_vma=check_vma), mesh_of(MANUAL))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT, MANUAL])
+def test_no_tokens_give_zeros(kind):
+    experts = np.zeros((4, 0, 2), np.int32)
+    layer, specs = layer_for("exchanged", kind), specs_of("exchanged")
+    x, *others = arrays(experts, COUNT)
+    with jax.set_mesh(mesh_of(kind)):
+        placed = map(jax.device_put, (experts, x, *others), (*specs, specs[0]))
+        got = jax.jit(lambda e, *xs: step(layer, e)(*xs))(*placed)
+    assert got[0].shape == others[-1].shape
+    assert not any(x.any() for x in jax.tree.leaves(jax.device_get(got)))
+
+
+def test_an_axis_may_not_be_named_twice():
+    twice = functools.partial(ck.mixture_of_experts, axis_name=("a", "a"))
+    x, *others, _ = arrays(experts := routings(1)[0], COUNT)
+    layer = jax.shard_map(twice, mesh=mesh_of(AUTO), in_specs=P("a"), out_specs=P("a"))
+    with pytest.raises(ValueError, match="repeats an axis"):
+        jax.eval_shape(layer, x, experts, *others)
+
+
+@pytest.mark.emulator
+def test_a_mesh_that_only_jit_sees_gets_a_warning_and_gathers_no_matrix():
+    x, *others = arrays(experts := routings(2)[0], COUNT)
+    split = jax.NamedSharding(mesh_of(AUTO), P(AB))
+    ours = jax.jit(
+        lambda e, *xs: step(ck.mixture_of_experts, e)(*xs), in_shardings=split, out_shardings=split
+    )
+    warn_once.cache_clear()
+    with pytest.warns(ck.FallbackWarning, match="under jax.set_mesh"):
+        program = ours.lower(experts, x, *others).compile()
+    gathered = re.findall(r"\[([\d,]+)\]\S* all-gather", program.as_text())
+    assert gathered
+    assert not [shape for shape in gathered if shape.startswith(f"{COUNT},")]
+    assert_accurate(jax.device_get(program(experts, x, *others)), experts, x, *others)
 
 
 def test_auto_axes_beside_explicit_ones():

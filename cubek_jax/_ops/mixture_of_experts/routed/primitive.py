@@ -19,7 +19,7 @@ from cubek_jax._ops.mixture_of_experts.routed.problem import (
     RoutedProblem,
 )
 from cubek_jax._ops.mixture_of_experts.routed.reference import ScaledGate, reference
-from cubek_jax._ops.ragged_dot.primitive import transposed
+from cubek_jax._ops.ragged_dot.primitive import keeping_matrices, transposed
 from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import (
     bilinear_jvp,
@@ -29,11 +29,24 @@ from cubek_jax._runtime.derivatives import (
     tangent_of,
 )
 from cubek_jax._runtime.frontend.arguments import broadcast
+from cubek_jax._runtime.lowering import warn_once
 from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.placement import Split
 from cubek_jax._runtime.sharding.shard import Shard, summed_over_shards
 
 # These are positions among the operands. The last is the gate's scales, or a pair's second A.
 _ROUTES, _UP, _LAST = range(2, 6), 6, 7
+
+
+def _choose_split(problem: RoutedProblem, specs: Any, *others: Any) -> Split:
+    """XLA asks only if the layer saw no mesh, since it otherwise splits itself."""
+    if any(map(any, specs)):
+        warn_once(
+            "cubek_jax runs mixture_of_experts with every token on every device, because it saw "
+            "no mesh while it was traced; call it under jax.set_mesh"
+        )
+    return keeping_matrices(problem, specs, *others)
+
 
 _PLAIN: Operation[Any, Any, Any] = Operation(
     name="experts_matmul",
@@ -41,6 +54,7 @@ _PLAIN: Operation[Any, Any, Any] = Operation(
     selector=selector,
     reference=reference,
     per_shard=summed_over_shards,
+    choose_split=_choose_split,
     saves_memory=lambda problem: True,  # Every GPU runs it, as XLA would loop over the experts.
 )
 routed_matmul_p = define(_PLAIN, jvp=bilinear_jvp, transpose=by_swapping(transposed))
