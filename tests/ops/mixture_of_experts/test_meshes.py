@@ -73,12 +73,14 @@ def assert_right(name, layer, mesh, dtype=F32, which=slice(None)):
             assert_close(*pair, 4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("name", SPLITS)
 def test_values_and_gradients(name, kind):
     assert_right(name, layer_for(name, kind), mesh_of(kind))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "check_vma"),
     [("exchanged", True), ("exchanged", False), ("gathered", True), ("half replicated", True)],
@@ -127,6 +129,7 @@ def test_auto_axes_beside_explicit_ones():
     assert_right("tensor", ck.mixture_of_experts, mesh_of(EXPLICIT, AUTO))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("manual", AB)
 def test_inside_a_shard_map_over_one_axis(manual, kind):
@@ -142,6 +145,7 @@ def test_inside_a_shard_map_over_one_axis(manual, kind):
     assert_right("data and experts", layer, mesh_of(kind), which=slice(2, None))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_vmap_over_a_split_axis(kind):
     layer = jax.vmap(ck.mixture_of_experts, (1, 1, 1, None, None, None), 1)
@@ -172,6 +176,7 @@ def test_the_kernels(name, kind):
     assert_right(name, emulated, mesh_of(kind), BF16, slice(2, None))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT, MANUAL])
 def test_transforms_reach_through_the_rounds(kind):
     experts = np.stack(routings(2)[:2])
