@@ -18,6 +18,7 @@ from cubek_jax._runtime import hook, implementation, lowering
 from cubek_jax._runtime.operation import Operation
 from cubek_jax._runtime.placement import Placement, choose_split, constraints, scattered
 from cubek_jax._runtime.sharding.deferred import with_deferred_sums
+from cubek_jax._runtime.sharding.mapped import after_vmap
 from cubek_jax._runtime.sharding.shard import exchange_dtype
 
 type Rule = Callable[..., Any]  # It takes the primitive, and then what JAX gives such a rule.
@@ -64,9 +65,11 @@ def call(
         placement = dataclasses.replace(placement, exchanged=exchange_dtype(exchanged))
     params |= {"out_dtype": jnp.dtype(out_dtype).name, "placement": placement}
     run = functools.partial(bind, primitive, strategy=operation.checked_strategy(strategy))
-    if operation.defers:
-        return with_deferred_sums(run, operands, unreduced, **params)
-    return run(*operands, **params)
+    if not operation.defers:
+        return run(*operands, **params)
+    layout = {name: params.pop(name, ()) for name in ("signature", "result_spec")}
+    deferring = functools.partial(with_deferred_sums, run, unreduced=unreduced, **params)
+    return after_vmap(deferring, operands, **layout)
 
 
 def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> Any:

@@ -51,9 +51,12 @@ def lower(
         elif is_cuda:
             how = "with another blueprint" if plan.blueprint else "as plain XLA"
             warn_once(f"cubek_jax runs {operation.name} {how}: {plan.reason}")
-    if plan.blueprint is None and is_cuda and _needs_shards(problem, placement, spread, mesh):
+    is_left = plan.blueprint is None and is_cuda
+    if is_left and _needs_shards(operation, problem, placement, spread, mesh):
         xla = Xla(plan.reason)
         call = partitioning.SplitCall(primitive, operation, problem, strategy, placement, xla)
+        if spread.is_auto:
+            return emit(ctx, values, call.over_auto_axes(devices_of(ctx), mesh.axis_sizes))
         with outside_any_vmap():
             return emit(ctx, values, call.over_explicit_axes(mesh))
     if plan.blueprint is None:
@@ -84,13 +87,19 @@ def warn_once(message: str) -> None:
 
 
 def _needs_shards(
-    problem: Problem, placement: Placement, spread: partitioning.Spread, mesh: Any
+    operation: Operation[Any, Any, Any],
+    problem: Problem,
+    placement: Placement,
+    spread: partitioning.Spread,
+    mesh: Any,
 ) -> bool:
-    """Says whether XLA would exchange a product's unrounded sums, if given the whole call."""
-    if placement.executor.why_no_kernel or problem.is_empty or problem.why_no_kernel():
+    """Says whether XLA might exchange a product in another dtype, if given the whole call."""
+    if placement.executor == Xla() or problem.is_empty or problem.why_no_kernel():
         return False
-    if not (placement.exchanged and spread.is_split) or spread.is_auto:
+    if not (placement.exchanged and spread.is_split and operation.summed_in):
         return False
+    if spread.is_auto:
+        return operation.summed_in(problem) != placement.exchanged
     split = partitioning.usable(problem, dict(placement.split), mesh.shape)
     return not set(split) <= set(problem.signature.output)
 

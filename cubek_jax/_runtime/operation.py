@@ -58,6 +58,7 @@ class Operation[P: Problem, Hints, Blueprint]:
     is_dot: bool = False  # Checkpoint policies save a dot. Its further operands follow its result.
     scatters: bool = False  # Its `per_shard` sums with `Shard.summed`, which may reduce-scatter.
     defers: bool = False  # Its results' rows never depend on their positions, so sums may wait.
+    summed_in: Callable[[P], Any] | None = None  # It gives the dtype of `reference`'s products.
     # This may replace `choose_split`. It takes the problem, the specs and the mesh's sizes.
     choose_split: Callable[..., Split] | None = None
     # XLA runs a problem under every implementation if this gives a reason for it.

@@ -1,8 +1,9 @@
 """Stores the blueprints that autotuning has timed, and finds them by a call's key."""
 
+import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -84,6 +85,8 @@ class Table:
     """Holds a tuning's entries. As a primitive's parameter, it hashes fast and prints briefly."""
 
     entries: frozenset[Entry] = frozenset()
+    # A shard's partial sums may travel in 16 bits, where a file's key has them in 32.
+    is_for_partial_sums: bool = False
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "Table":
@@ -101,5 +104,17 @@ class Table:
         self, op: str, problem: Problem, strategy: BlueprintStrategy, device: Device
     ) -> list[Entry]:
         levels = _BASES if self.entries else ()
-        keys = (key_of(op, problem, strategy, device, level) for level in levels)
+        forms = _widened(problem) if self.is_for_partial_sums else [problem]
+        keys = (key_of(op, x, strategy, device, level) for x in forms for level in levels)
         return [self.by_key[key] for key in keys if key in self.by_key]
+
+
+def _widened(problem: Problem) -> list[Problem]:
+    """Lists the problem, and then its forms with any of its results in 32 bits."""
+    given = problem.out_dtype, *problem.parameters.get("further_dtypes", ())
+    choices = (dict.fromkeys([x, "int32" if "int" in x else "float32"]) for x in given)
+    forms = []
+    for first, *further in itertools.product(*choices):
+        changes: Any = {"further_dtypes": tuple(further)} if further else {}
+        forms.append(replace(problem, out_dtype=first, **changes))
+    return forms

@@ -152,3 +152,19 @@ def test_a_shard_that_was_tuned_unfused_keeps_its_tuning():
     assert plan().problem.operands[1].dtype == "float32"
     with ck.Tuning._of([entry]):
         assert plan().reason == "tuned for one shard"
+
+
+def test_a_split_sum_matches_a_tuning_of_its_shard_in_f32():
+    product = functools.partial(ck.matmul, preferred_element_type=F32)
+    (timed,) = _explain.calls_of(product, [like(512, 2048), like(2048, 512)], Target())
+    key = tuning_keys.key_of("matmul", timed.plan.problem, ck.Inferred(), H100, AutotuneLevel.FULL)
+    entry = tuning_keys.Entry(key, key.sizes, tuning_keys.Timing(timed.plan.blueprint, 1.0))
+
+    def reason(shapes, specs):
+        with jax.set_mesh(mesh := mesh_of(jax.devices("cpu"))), ck.Tuning._of([entry]):
+            arrays = placed(mesh, [like(*x) for x in shapes], specs)
+            matmul = functools.partial(ck.matmul, out_sharding=P(*specs[0][:1]))
+            return ck.explain(matmul, *arrays, device="h100").plans[0].reason
+
+    assert reason([(512, 4096), (4096, 512)], [COLUMNS, ROWS]) == "tuned for one shard"
+    assert reason([(1024, 2048), (2048, 512)], [ROWS, WHOLE]) == "inferred for one shard"

@@ -52,7 +52,6 @@ def gated(ops, x, *weights):
 
 
 def quantised(spec, ops, x, w, scale):
-    scale = lax.stop_gradient(scale)
     if ops is ck:
         return ck.linear(x, w, weight_scale=scale, **out(spec))
     return jnp.matmul(x, w.astype(x.dtype), **out(spec)) * scale
@@ -141,6 +140,12 @@ def _cases():
         yield f"quantised, {name}", Case(call, arrays, (*specs, WHOLE), result)
     arrays = x, normal(256), normal(256, seed=1)
     yield "norm", Case(lambda ops, *xs: ops.layer_norm(*xs), arrays, (ROWS, WHOLE, WHOLE), ROWS)
+    # A layer norm takes a second mean, and under Auto axes a gradient sends its statistics again.
+    specs = COLUMNS, ROWS, ROWS
+    call = Case(lambda ops, *xs: ops.layer_norm(*xs), arrays, specs, COLUMNS, 2)
+    yield "layer norm, features", call._replace(arrays=(x + BF16(16), *arrays[1:]))
+    call = Case(lambda ops, *xs: ops.rms_norm(*xs), arrays[:2], (P(*BOTH), P("y")), P(*BOTH), 6 / 5)
+    yield "RMS norm, features", call
 
     arrays = normal(128, 512) / BF16(2), normal(512, 512) / BF16(8), np.int32(range(0, 512, 4))
     for name, specs, logits in [
@@ -213,7 +218,7 @@ def test_an_operation_sends_no_more_than_in_plain_jax(name, axis_type):
     case = CASES[name]
     with ck.implementation("kernel"):
         ours, theirs = (hlo_of(case, ops, h100s(axis_type)) for ops in (ck, JAX))
-    assert "mosaic_gpu" in ours
+    assert ("mosaic_gpu" in ours) == ("features" not in name)
     assert bytes_sent(ours) <= case.most * bytes_sent(theirs), (exchanges(ours), exchanges(theirs))
 
 
@@ -245,24 +250,37 @@ def dtypes_sent(hlo):
 
 @pytest.mark.compiles
 @axis_types
+@pytest.mark.parametrize("gpu", ["h100", "a100"])
 @pytest.mark.parametrize("specs", [(COLUMNS, ROWS), (WHOLE, COLUMNS), (ROWS, WHOLE)], ids=str)
-def test_an_f32_product_is_exchanged_in_f32_both_ways_though_it_is_narrowed(specs, axis_type):
+def test_an_f32_product_is_exchanged_in_f32_both_ways_though_it_is_narrowed(specs, gpu, axis_type):
     result = P(*specs[0][:1], None) if specs[1] != COLUMNS else COLUMNS
 
     def narrowed(ops, x, w):
         return ops.matmul(x, w, preferred_element_type=F32, **out(result)).astype(BF16)
 
     case = Case(narrowed, (like(512, 512),) * 2, specs, result)
-    assert dtypes_sent(hlo_of(case, ck, h100s(axis_type))) == {"f32"}
+    mesh = mesh_of(absent_gpu.devices(gpu, 4), axis_type)
+    assert dtypes_sent(hlo_of(case, ck, mesh)) == {"f32"}
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", ["linear", "gated, rows"])
-def test_a_call_that_is_left_to_xla_sends_no_more(name):
-    mesh = mesh_of(absent_gpu.devices("a100", 4), EXPLICIT)
+@axis_types
+@pytest.mark.parametrize("name", ["linear", "gated, rows", "gated, columns", "projections"])
+def test_a_call_that_is_left_to_xla_sends_no_more(name, axis_type):
+    mesh = mesh_of(absent_gpu.devices("a100", 4), axis_type)
     ours, theirs = (hlo_of(CASES[name], ops, mesh) for ops in (ck, JAX))
     assert "mosaic_gpu" not in ours
     assert bytes_sent(ours) <= MOST_SENT * bytes_sent(theirs)
+
+
+def test_a_norm_keeps_its_kernel_unless_its_rows_are_divided():
+    def plan(*specs):
+        with jax.set_mesh(mesh := cpus(EXPLICIT)):
+            (only,) = ck.explain(ck.rms_norm, *placed(mesh, [like(8, 256), like(256)], specs)).plans
+        return only
+
+    assert plan(WHOLE, ROWS).blueprint
+    assert "exchange each row's statistics" in plan(COLUMNS, ROWS).reason
 
 
 @pytest.mark.emulator
@@ -281,12 +299,24 @@ def test_dx_over_split_words_is_accurate_where_the_weight_has_an_offset(recomput
         assert_near(got, np.asarray(want))
 
 
-def accumulated(ops, xs, labels, *weights):
-    def loss(weights, x, labels):
-        scale, gate, up, down, head = weights
+def accumulated(ops, is_mapped, xs, labels, *weights):
+    packed = np.int8(normal(64, 64, dtype=F32) * 32)
+
+    def losses(weights, x, labels):
+        scale, bias, gate, up, down, head = weights
         hidden = ops.gated_linear(ops.rms_norm(x, scale), gate, up)
-        y = ck.linear(hidden, down, activation="silu") if ops is ck else jax.nn.silu(hidden @ down)
-        return ops.linear_cross_entropy(ops.einsum("btd,de->bte", y, gate), head, labels).mean()
+        if ops is ck:
+            y = ck.linear(hidden, down, bias, activation="silu")
+            y = ck.linear(y, packed, None if is_mapped else bias, weight_scale=scale) / 256
+        else:
+            y = (jax.nn.silu(hidden @ down + bias) @ packed * scale + bias * (not is_mapped)) / 256
+        return ops.linear_cross_entropy(
+            ops.einsum("td,de->te" if is_mapped else "btd,de->bte", y, gate), head, labels
+        )
+
+    def loss(weights, *batch):
+        of_batch = functools.partial(losses, weights)
+        return (jax.vmap(of_batch) if is_mapped else of_batch)(*batch).mean()
 
     def step(sums, batch):
         return jax.tree.map(jnp.add, sums, jax.grad(loss)(weights, *batch)), None
@@ -301,30 +331,52 @@ def accumulated(ops, xs, labels, *weights):
 def microbatches():
     labels = np.arange(3 * 4 * 8, dtype=np.int32).reshape(3, 4, 8) % 64
     matrices = (normal(64, 64, seed=n, dtype=F32) / 8 for n in range(4))
-    return normal(3, 4, 8, 64, dtype=F32), labels, normal(64, dtype=F32), *matrices
+    return normal(3, 4, 8, 64, dtype=F32), labels, *normal(2, 64, dtype=F32), *matrices
 
 
-batch_specs = pytest.mark.parametrize("spec", [COLUMNS, P(None, *BOTH)], ids=["batch", "length"])
+batch_specs = pytest.mark.parametrize(
+    ("spec", "is_mapped"),
+    [(COLUMNS, False), (P(None, *BOTH), False), (P(None, *BOTH), True)],
+    ids=["batch", "length", "vmap"],
+)
 
 
 @pytest.mark.compiles
 @batch_specs
-def test_gradients_of_reduced_weights_are_exchanged_once(spec):
-    arrays = placed(mesh := h100s(EXPLICIT), microbatches(), [spec] * 2 + [WHOLE] * 5)
+def test_gradients_of_reduced_weights_are_exchanged_once(spec, is_mapped):
+    arrays = placed(mesh := h100s(EXPLICIT), microbatches(), [spec] * 2 + [WHOLE] * 6)
     with jax.set_mesh(mesh):
-        hlo = jax.jit(functools.partial(accumulated, ck)).lower(*arrays).compile().as_text()
+        hlo = (
+            jax.jit(functools.partial(accumulated, ck, is_mapped))
+            .lower(*arrays)
+            .compile()
+            .as_text()
+        )
     assert bytes_sent(hlo) == 1.5 * sum(4 * x.size for x in arrays[2:])
 
 
 @batch_specs
 @pytest.mark.parametrize("name", ["xla", pytest.param("emulate", marks=pytest.mark.emulator)])
-def test_gradients_of_reduced_weights(name, spec):
+def test_gradients_of_reduced_weights(name, spec, is_mapped):
     with jax.set_mesh(cpus(EXPLICIT)), ck.implementation(name):
-        arrays = map(jax.device_put, microbatches(), [spec] * 2 + [WHOLE] * 5)
-        got = jax.device_get(jax.jit(functools.partial(accumulated, ck))(*arrays))
+        arrays = map(jax.device_put, microbatches(), [spec] * 2 + [WHOLE] * 6)
+        got = jax.device_get(jax.jit(functools.partial(accumulated, ck, is_mapped))(*arrays))
     with jax.enable_x64(True):
         arrays = (x if x.dtype.kind == "i" else wide(x) for x in microbatches())
-        assert_near(got, jax.device_get(accumulated(JAX, *arrays)), np.float16)  # It is TF32.
+        assert_near(
+            got, jax.device_get(accumulated(JAX, is_mapped, *arrays)), np.float16
+        )  # It is TF32.
+
+
+def test_derivatives_of_each_example_beside_a_reduced_weight():
+    def slopes(ops, xs, w):
+        return jax.vmap(jax.grad(lambda x: jnp.sin(ops.matmul(x, w)).sum()))(xs)
+
+    xs, w = normal(4, 8, 16, dtype=F32), normal(16, 32, dtype=F32) / 4
+    with jax.set_mesh(cpus(EXPLICIT)):
+        arrays = map(jax.device_put, (xs, w), (ROWS, P(reduced=set(BOTH))))
+        got = np.asarray(jax.jit(functools.partial(slopes, ck))(*arrays))
+    assert_near(got, np.cos(wide(xs) @ wide(w)) @ wide(w).T, np.float16)
 
 
 def added_before_the_exchange(ops, x, *weights):

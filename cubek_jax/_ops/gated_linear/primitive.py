@@ -69,6 +69,7 @@ _GATED: Operation[Any, Any, Any] = Operation(
     multiple_results=True,
     scatters=True,
     defers=True,
+    summed_in=lambda problem: accumulator_dtype(problem.out_dtype),
 )
 gated_linear_p = define(_GATED, jvp=_jvp)
 _GATE = Derivatives(
@@ -77,6 +78,7 @@ _GATE = Derivatives(
         name="gate",
         problem_type=GateProblem,
         scatters=False,
+        summed_in=None,
         reference=reference.derivative_reference,
         why_xla=lambda *_: "it is elementwise, and follows no matmul of ours that would gain by it",
     )

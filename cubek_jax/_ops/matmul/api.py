@@ -27,6 +27,7 @@ from cubek_jax._runtime.frontend.arguments import (
     unreduced_in,
 )
 from cubek_jax._runtime.frontend.dispatch import jitted
+from cubek_jax._runtime.sharding.deferred import addable
 
 
 @jitted
@@ -136,7 +137,7 @@ def linear(
             )
 
     def finish(product: jax.Array) -> jax.Array:
-        return activate(product + biases[0] if biases else product)
+        return activate(product + addable(biases[0], product) if biases else product)
 
     result = jax.eval_shape(finish, product)
     if scale is not None:

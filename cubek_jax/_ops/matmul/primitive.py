@@ -77,6 +77,7 @@ _MATMUL = Operation(
     is_dot=True,
     scatters=True,
     defers=True,
+    summed_in=reference.product_dtype,
 )
 _LINEAR = dataclasses.replace(_MATMUL, name="linear", problem_type=LinearProblem)
 matmul_p = define(_MATMUL, jvp=bilinear_jvp, transpose=by_swapping())

@@ -16,11 +16,6 @@ def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.A
     a, b = as_given(problem, 0, a), as_given(problem, 1, b)
     batch = [c for c in out if c in lhs and c in rhs]
     contracted = [c for c in lhs if c not in out]
-    dtype = jnp.dtype(problem.out_dtype)
-    if problem.epilogue != Epilogue():
-        dtype = accumulator_dtype(dtype)
-    elif a.dtype != b.dtype:  # JAX would round both to the result's dtype first.
-        dtype = holding_dtype(a.dtype, b.dtype, dtype)
     result = lax.dot_general(
         a,
         b,
@@ -29,10 +24,19 @@ def reference(problem: MatmulProblem, a: jax.Array, b: jax.Array, *others: jax.A
             ([lhs.index(c) for c in batch], [rhs.index(c) for c in batch]),
         ),
         precision=problem.precision,
-        preferred_element_type=dtype,
+        preferred_element_type=product_dtype(problem),
     )
     axes = [*batch, *(c for c in lhs if c not in rhs), *(c for c in rhs if c not in lhs)]
     return apply_epilogue(problem, result.transpose([axes.index(c) for c in out]), *others)
+
+
+def product_dtype(problem: MatmulProblem) -> Any:
+    dtype = jnp.dtype(problem.out_dtype)
+    if problem.epilogue != Epilogue():
+        return accumulator_dtype(dtype)
+    a, b = map(jnp.dtype, problem.casts or (x.dtype for x in problem.operands[:2]))
+    # Given two dtypes, JAX would round both to the result's first.
+    return dtype if a == b else holding_dtype(a, b, dtype)
 
 
 def as_given(problem: MatmulProblem, number: int, x: jax.Array) -> jax.Array:

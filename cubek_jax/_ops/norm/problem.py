@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from cubek_jax._core import ITEMSIZE, DifferentiableProblem, extent, why_unsupported
 from cubek_jax._kernels.rows.geometry import Rows
@@ -16,8 +17,7 @@ class NormProblem(DifferentiableProblem):
     roles: tuple[str, ...]  # These name the operands: "x", then any of "scale" and "bias".
     centres: bool
     epsilon: float
-
-    whole = FEATURES
+    feature_axes: tuple[Any, ...] = ()  # In a shard, these mesh axes divide each row.
 
     def __str__(self) -> str:
         return f"{super().__str__()} ({self.variant})"

@@ -22,8 +22,8 @@ def reference(problem: NormProblem, *operands: jax.Array) -> list[jax.Array]:
 
     def through_x(change: jax.Array) -> jax.Array:
         """Applies the Jacobian of `normal`, which is symmetric and so serves both directions."""
-        centred = change - _mean(change) if problem.centres else change
-        return (centred - normal * (_mean(change * x) * rstd)) * rstd
+        centred = change - _mean(problem, change) if problem.centres else change
+        return (centred - normal * (_mean(problem, change * x) * rstd)) * rstd
 
     if problem.is_gradient:
         (dy,) = linear
@@ -45,13 +45,15 @@ def _centred(problem: NormProblem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns x (less its mean, for a layer norm) and its reciprocal standard deviation."""
     # A weight's gradient is a sum down the columns. Without a barrier after the statistics, XLA
     # would fuse all the work along the rows, and store its f32 result for that sum.
-    sums_columns = problem.is_gradient and "scale" in problem.moving
+    # An exchange already parts them, and XLA shares it with the forward pass if nothing hides it.
+    sums_columns = problem.is_gradient and "scale" in problem.moving and not problem.feature_axes
     apart = lax.optimization_barrier if sums_columns else lambda x: x
     if problem.centres:
-        x -= lax.stop_gradient(apart(_mean(x)))
-        x -= apart(_mean(x))  # This removes what the first mean's rounding left.
-    return x, apart(lax.rsqrt(_mean(x * x) + problem.epsilon))
+        x -= lax.stop_gradient(apart(_mean(problem, x)))
+        x -= apart(_mean(problem, x))  # This removes what the first mean's rounding left.
+    return x, apart(lax.rsqrt(_mean(problem, x * x) + problem.epsilon))
 
 
-def _mean(x: jax.Array) -> jax.Array:
-    return jnp.mean(x, -1, keepdims=True)
+def _mean(problem: NormProblem, x: jax.Array) -> jax.Array:
+    mean = jnp.mean(x, -1, keepdims=True)
+    return lax.pmean(mean, problem.feature_axes) if problem.feature_axes else mean

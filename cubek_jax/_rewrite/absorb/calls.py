@@ -90,9 +90,11 @@ class Call:
 
     def may_gather(self, number: int) -> bool:
         """Works like `gathers`, and assumes the worst where an operand's type does not tell."""
-        mesh = self.operands[number].atom.aval.sharding.mesh
-        is_hidden = set(self.params["placement"].explicit_axes) & set(mesh.auto_axes)
-        return self.gathers(number) or bool(is_hidden and self.exchanges)
+        operand, placement = self.operands[number], self.params["placement"]
+        is_hidden = set(placement.explicit_axes) & set(operand.atom.aval.sharding.mesh.auto_axes)
+        held = {axis for c in operand.axes for axis in self.split.get(c, ())}
+        is_moved = any(c in operand.axes and set(axes) - held for c, axes in placement.wanted)
+        return self.gathers(number) or bool(is_hidden and is_moved)
 
     def changed(self, *, saving: int = 0, **params: Any) -> Self:
         saved = self.saved_bytes + saving

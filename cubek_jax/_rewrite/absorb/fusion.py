@@ -180,9 +180,6 @@ def _counts_with_padding(graph: Graph, call: Call, site: Site) -> tuple[int, int
 def _favours_xla(call: Call, counts: tuple[int, int], site: Site) -> bool:
     if counts[0] <= counts[1] * _MARGIN:
         return False
-    is_narrowed = call.params["placement"].exchanged == "float32" != call.problem.out_dtype
-    if is_narrowed and site.spread(call.equation).is_auto:
-        return False  # XLA would exchange its sums in the narrower dtype.
     # A tuning's key may match a call that its kernel does not suit, and then nothing was timed.
     return not (site.is_tuned(call) and site.plan(call.one_shard).reason == "tuned")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._core import Signature
@@ -52,6 +53,18 @@ def with_deferred_sums(
     old = jax.typeof(results).sharding.spec
     total = jax.P(*old.partitions[1:], unreduced={*old.unreduced, *axes})
     return lax.reduce_sum(results, [0], out_sharding=jax.NamedSharding(mesh, total))
+
+
+def addable(bias: jax.Array, total: jax.Array) -> jax.Array:
+    """Broadcasts a `reduced` bias, which JAX refuses to add, so that its gradient still waits."""
+    own, sharding = jax.typeof(bias).sharding, jax.typeof(total).sharding
+    if not own.spec.reduced or own.spec.reduced == sharding.spec.reduced:
+        return bias
+    axes = {axis for entry in sharding.spec.partitions for axis in _without(entry, ()) or ()}
+    is_within = jnp.broadcast_shapes(bias.shape, total.shape) == total.shape
+    waiting = own.spec.reduced & axes if is_within else frozenset()
+    bias = jax.sharding.reshard(bias, own.update(spec=own.spec.update(reduced=waiting)))
+    return jnp.broadcast_to(bias, total.shape, out_sharding=sharding) if waiting else bias
 
 
 def _deferred_letter(

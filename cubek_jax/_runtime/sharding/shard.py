@@ -1,6 +1,5 @@
 """Runs one device's share of a sharded call, and combines the devices' results."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -29,10 +28,14 @@ class Shard[P: Problem]:
 
     def run(self, *operands: jax.Array, **changes: Any) -> Any:
         """Binds the primitive on this shard alone, with `changes` to its parameters."""
+        placement, outputs = self.placement, self.problem.signature.outputs
+        if placement.tuning.entries and any(map(self.mesh_axes_lacking, outputs)):
+            tuning = replace(placement.tuning, is_for_partial_sums=True)
+            placement = replace(placement, tuning=tuning)
         return self.primitive.bind(
             *operands,
             strategy=self.strategy,
-            placement=self.placement,
+            placement=placement,
             **self.problem.parameters | changes,
         )
 
@@ -94,15 +97,13 @@ class Shard[P: Problem]:
         return replace(self, problem=local), (*operands, keep)
 
 
-def summed_over_shards(
-    shard: Shard[Any], *operands: jax.Array, dtypes: Sequence[str] | None = None
-) -> Any:
+def summed_over_shards(shard: Shard[Any], *operands: jax.Array) -> Any:
     """Runs a shard, and sums each result over the sharded axes that the result lacks.
 
-    The results travel in `dtypes`. The default is the call's `exchanged` dtype, or else f32.
+    The results travel in the call's `exchanged` dtype, or else in f32.
     """
-    dtypes = dtypes or [shard.exchanged or "float32"] * len(shard.problem.results)
-    first, *further = itertools.starmap(shard.partial_dtype, enumerate(dtypes))
+    numbers = range(len(shard.problem.results))
+    first, *further = (shard.partial_dtype(n, shard.exchanged or "float32") for n in numbers)
     changes = {"further_dtypes": tuple(further)} if further else {}
     parts, tree = jax.tree.flatten(shard.run(*operands, out_dtype=first, **changes))
     pairs = enumerate(zip(parts, shard.problem.result_dtypes, strict=True))

@@ -10,7 +10,7 @@ from cubek_jax._core import Signature, letters
 from cubek_jax._ops.matmul.quantised.primitive import quantised_p
 from cubek_jax._ops.matmul.quantised.problem import BITS, GROUPS
 from cubek_jax._runtime.define import call
-from cubek_jax._runtime.frontend.arguments import as_floats, spec_of
+from cubek_jax._runtime.frontend.arguments import as_floats, spec_of, unreduced_in
 from cubek_jax._runtime.placement import constraints
 
 
@@ -67,6 +67,7 @@ def multiply(
         strategy=strategy,
         precision=resolve_precision(precision),
         result_spec=spec_of(result),
+        unreduced=unreduced_in(result),
     )
 
 

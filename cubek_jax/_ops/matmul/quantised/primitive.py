@@ -17,6 +17,8 @@ from cubek_jax._runtime.define import bind, define
 from cubek_jax._runtime.derivatives import by_swapping, inherited_by
 from cubek_jax._runtime.frontend.arguments import accumulator_dtype, broadcast
 from cubek_jax._runtime.operation import Operation
+from cubek_jax._runtime.placement import Placement
+from cubek_jax._runtime.sharding.partitioning import spread_of
 from cubek_jax._runtime.sharding.shard import summed_over_shards
 
 
@@ -38,21 +40,36 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> An
         dense = shared | {"signature": problem.widened.signature}
         return bind(matmul_p, *reference.widened(problem, x, *factors), **dense)
 
-    @jax.checkpoint
-    def through_columns(x: jax.Array, weight: jax.Array, d_scale: jax.Array) -> jax.Array:
+    def unscaled(x: jax.Array, weight: jax.Array) -> jax.Array:
         axes = "".join(c for c in out if c in own + weight_axes)
         changes = {"signature": Signature((own, weight_axes, ""), axes), "out_dtype": wide.name}
-        unscaled = bind(primitive, x, weight, jnp.ones((), wide), **shared | changes)
-        factors = (unscaled, axes), (d_scale.astype(wide), scale_axes)
-        a, b = (broadcast(y, own, out, problem.result.shape) for y, own in factors)
-        return (a * b).astype(problem.out_dtype)
+        product = bind(primitive, x, weight, jnp.ones((), wide), **shared | changes)
+        return broadcast(product, axes, out, problem.result.shape)
+
+    def scaled(product: jax.Array, factor: jax.Array) -> jax.Array:
+        factor = broadcast(factor.astype(wide), scale_axes, out, product.shape)
+        return (product * factor).astype(problem.out_dtype)
+
+    @jax.checkpoint
+    def through_columns(x: jax.Array, weight: jax.Array, d_scale: jax.Array) -> jax.Array:
+        return scaled(unscaled(x, weight), d_scale)
 
     if type(d_weight) is not ad.Zero:
         terms.append(through_weight(x, d_weight, scale))
     if type(d_scale) is not ad.Zero:
-        through = through_columns if set(scale_axes) <= set(out) else through_weight
-        terms.append(through(x, weight, d_scale))
+        is_by_columns = set(scale_axes) <= set(out)
+        if is_by_columns and _may_exchange(x, out, params["placement"]):
+            # The product is kept, as in plain JAX, since computing it again would send it again.
+            product = unscaled(x, weight)
+            return scaled(product, scale), sum(terms, scaled(product, d_scale))
+        terms.append((through_columns if is_by_columns else through_weight)(x, weight, d_scale))
     return bind(primitive, *primals, **params), functools.reduce(jnp.add, terms)
+
+
+def _may_exchange(x: jax.Array, out: str, placement: Placement) -> bool:
+    """Says whether devices may share the sums of a product whose result has the axes `out`."""
+    mesh = jax.typeof(x).sharding.mesh
+    return spread_of(mesh, 1, placement).is_auto or any(c not in out for c, _ in placement.split)
 
 
 def _transposed(primitive: Primitive, at: int, x: Any, *others: Any, **params: Any) -> Any:
@@ -70,6 +87,8 @@ _QUANTISED = Operation(
     reference=reference.reference,
     per_shard=summed_over_shards,
     scatters=True,
+    defers=True,
+    summed_in=lambda problem: accumulator_dtype(problem.out_dtype),
     saves_memory=selector.always_unpacks,
 )
 quantised_p = define(_QUANTISED, jvp=_jvp, transpose=by_swapping(_transposed))
