@@ -28,10 +28,8 @@ from cubek_jax._runtime.rounding import rounded
 type Attend = Callable[[AttentionProblem, Iterable[str]], jax.Array]  # It takes operands' roles.
 
 _LEAST_OFFSET = 1 / 3  # A smaller middle, over half the range's width, is taken to be zero.
-_NOT_IN_THE_WEIGHTS = (
-    *("sinks", "query_seeds", "key_seeds", "kept"),
-    *(*RESIDUALS, "cotangent", "lse_cotangent"),
-)
+_LEFT_OUT = "sinks", "query_seeds", "key_seeds", "kept"  # A mean key takes no account of these.
+_OF_THE_GRADIENT = *RESIDUALS, "cotangent", "lse_cotangent"
 
 
 def rows_of(axes: str) -> str:
@@ -113,21 +111,22 @@ def _range_of_keys(problem: AttentionProblem, given: Named) -> tuple[jax.Array, 
 def _with_keys_as_values(problem: AttentionProblem) -> tuple[AttentionProblem, list[str]]:
     """Returns the forward problem that gives the mean keys, and the role that each operand had.
 
-    It keeps the remainder, so that it is usually the very kernel that the forward pass compiled.
+    It keeps the remainder only if that makes it the very kernel that the forward pass compiled.
     """
-    kept = tuple(x for x in problem.roles if x not in _NOT_IN_THE_WEIGHTS)
+    kept = tuple(x for x in problem.roles if x not in _LEFT_OUT + _OF_THE_GRADIENT)
     sources = ["key" if x == "value" else x for x in kept]
     axes = [problem.axes(x) for x in sources]
     axes[kept.index("value")] = problem.axes("key").replace("d", "e")
     out, per_query = (
         "".join(c for c in problem.axes(x) if c in "".join(axes)) for x in ("out", "row_max")
     )
+    is_same = problem.sizes["d"] == problem.sizes["e"] and not any(map(problem.has, _LEFT_OUT))
     slices = tuple(problem.slice_of(problem.roles.index(x)) for x in sources)
     shared = {x.name: getattr(problem, x.name) for x in fields(AttentionProblem)}
     changed: dict[str, Any] = {
         "roles": kept,
         "operands": tuple(map(problem.operand, sources)),
-        "signature": Signature(tuple(axes), out, (per_query, per_query, per_query, out)),
+        "signature": Signature(tuple(axes), out, (per_query,) * 3 + (out,) * is_same),
         "slices": slices if any(slices) else (),
         "out_dtype": problem.dtype,
         "dropout_rate": 0.0,

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from cubek_jax._expr.program import Program, Steps
 
 # Arrays that are read at an index which only the kernel can compute are joined into one flat table
 # of floats and one of integers. This gives each table's axis a letter.
 TABLES = {"floats": "Z", "integers": "Y"}
+_ONE = np.float32(1).tobytes()
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -34,6 +37,8 @@ class ScoreProgram(Program):
     @property
     def only_adds(self) -> bool:
         """Says whether the logit is the score plus something that does not depend on the score."""
+        if "score" in self.wrt and self.steps[self.slope("score")].value != _ONE:
+            return False  # A custom derivative may give even the bare score another slope.
         is_sum: dict[int, bool] = {}  # It has an entry for each step that depends on the score.
         for number, step in enumerate(self.steps):
             if step.op == "input" and step.value == "score":
