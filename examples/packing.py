@@ -26,7 +26,8 @@ def batches(texts: Sequence[bytes], rows: int, length: int) -> Iterator[Batch]:
         while count < size:
             parts.append(next(stream))
             count += parts[-1].shape[1]
-        taken, pending = np.split(np.concatenate(parts, 1), [size], 1)
+        # The rest of a long document is not copied again for each batch.
+        taken, pending = np.split(np.concatenate(parts, 1) if parts[1:] else pending, [size], 1)
         batch = Batch(*taken.reshape(-1, rows, length))
         yield batch._replace(segment_ids=(batch.positions == 0).cumsum(1, np.int32))
 

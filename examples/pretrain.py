@@ -56,7 +56,8 @@ def make_parser() -> argparse.ArgumentParser:
     for name, (usual, small) in SIZES.items():
         add(f"--{name}", type=count, help=f"default: {usual}, or {small} for kernels on a CPU")
     add("--learning-rate", type=float, help="the peak; default: 0.384 / width")
-    add("--implementation", help="default: the kernels, emulated if need be; xla is quick")
+    ways = "auto", "kernel", "emulate", "interpret", "xla"
+    add("--implementation", choices=ways, help="default: kernels, emulated if need be")
     add("--save", type=Path, metavar="FILE.npz", help="where the first host writes our weights")
     add = parser.add_argument_group("several hosts").add_argument
     add("--processes", type=count, default=1, help="how many there are")
