@@ -46,4 +46,6 @@ def run_pruned(function: Callable[..., Any], *arrays: Any) -> list[jax.Array]:
 def mapped(function: Callable[..., Any], axis_data: Any, positions: Sequence[Any]) -> Any:
     """Repeats the `vmap` that reached a call, with its name, which collectives may use."""
     name = axis_data.name if isinstance(axis_data.name, str) else None
-    return jax.vmap(function, tuple(positions), axis_name=name, axis_size=axis_data.size)
+    # A shard may hold only some of the examples, so the operands give the size where they can.
+    size = axis_data.size if all(at is None for at in positions) else None
+    return jax.vmap(function, tuple(positions), axis_name=name, axis_size=size)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import custom_partitioning as custom
 
 from cubek_jax._compat.lowering import device_count, devices_of, is_export
-from cubek_jax._compat.sharding import spec_on, vary_alike
+from cubek_jax._compat.sharding import outside_any_vmap, spec_on, vary_alike
 from cubek_jax._core import Signature, letters
 from cubek_jax._kernels.common import fences
 from cubek_jax._ops.mixture_of_experts.calls import run_pruned
@@ -36,7 +36,7 @@ def over_mesh(layer: Layer, named: MeshAxes, *arrays: jax.Array) -> jax.Array:
     signature = Signature(inputs, tokens + "o")
     meshes = [*(jax.typeof(x).sharding.mesh for x in arrays), jax.sharding.get_abstract_mesh()]
     mesh = max(meshes, key=lambda mesh: len(mesh.axis_names))
-    split = _explicit_split(signature, arrays)
+    split = _explicit_split(signature, tokens, arrays)
     # Without `check_vma` nothing varies, and each device's tokens are taken to be its own.
     of_rows, of_matrices = (_varying(each) for each in (arrays[:3], arrays[3:]))
     shared = tuple(axis for axis in named if axis in of_matrices - of_rows)
@@ -47,14 +47,14 @@ def over_mesh(layer: Layer, named: MeshAxes, *arrays: jax.Array) -> jax.Array:
         return [on_device(own, of_experts, of_tokens, *arrays)]
 
     if not (named or mesh.manual_axes) and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
-        run = functools.partial(recomputed, _AutoShards(layer.placement), part, signature)
+        run = functools.partial(recomputed, _AutoShards(layer.placement, tokens), part, signature)
         spec = jax.P(*map(split.get, signature.output))
         return on_auto_axes(lambda *arrays: run(*arrays)[0], *arrays, spec=spec)
     if not mesh.explicit_axes:
         (out,) = part(({}, layer.placement), *arrays)
     elif mesh.manual_axes:  # JAX cannot keep the residuals of one `shard_map` inside another.
         placed = jax.sharding.reshard(list(arrays), _shardings(mesh, split, signature.inputs))
-        (out,) = recomputed(_NestedShards(layer.placement), part, signature, *placed)
+        (out,) = recomputed(_NestedShards(layer.placement, tokens), part, signature, *placed)
     else:
         own = functools.partial(_summed, part, signature, split, layer.placement)
         out = _over_explicit_axes(own, mesh, signature, split, arrays)
@@ -65,8 +65,9 @@ def _shardings(mesh: Any, split: Split, arrays: Sequence[str]) -> list[jax.Named
     return [jax.NamedSharding(mesh, jax.P(*map(split.get, axes))) for axes in arrays]
 
 
-def _explicit_split(signature: Signature, arrays: Sequence[jax.Array]) -> Split:
-    return _choose_split(signature, [jax.typeof(x).sharding.spec.partitions for x in arrays])
+def _explicit_split(signature: Signature, tokens: str, arrays: Sequence[jax.Array]) -> Split:
+    specs = [jax.typeof(x).sharding.spec.partitions for x in arrays]
+    return _choose_split(signature, tokens, specs)
 
 
 def _summed(
@@ -89,15 +90,17 @@ def _axes(split: Split, letters: Any) -> MeshAxes:
     return tuple(axis for c in letters for axis in split.get(c, ()))
 
 
-def _choose_split(signature: Signature, specs: Sequence[Any]) -> dict[str, MeshAxes]:
-    """Keeps the tokens' and the experts' splits, which may share mesh axes, and then the hidden.
+def _choose_split(signature: Signature, tokens: str, specs: Sequence[Any]) -> Split:
+    """Keeps the tokens' and the experts' splits, which alone may share mesh axes.
 
-    Any other split of the matrices, as FSDP makes, is gathered.
+    The hidden axis and those of `vmap` keep what is left. Any other split of the matrices, as FSDP
+    makes, is gathered.
     """
     given = [x for pair in zip(signature.inputs, specs, strict=True) for x in constraints(*pair)]
     split: dict[str, MeshAxes] = {}
-    for letter, axes in sorted(given, key=lambda x: x[0] == _HIDDEN):
-        rivals = (c for c in split if _HIDDEN in (c, letter) or _EXPERTS not in (c, letter))
+    for letter, axes in sorted(given, key=lambda x: x[0] not in tokens + _EXPERTS):
+        partners = tokens if letter == _EXPERTS else _EXPERTS if letter in tokens else ""
+        rivals = (c for c in split if c not in partners)
         if letter not in _WHOLE and not set(axes) & set(_axes(split, rivals)):
             split.setdefault(letter, axes)
     return split
@@ -143,16 +146,19 @@ class _NestedShards(Sum):
     """Sums over the Explicit axes that an enclosing `shard_map` has left."""
 
     placement: Placement
+    tokens: str  # These are the letters of the tokens' axes.
 
     def whole(self, function: Function, signature: Signature, *arrays: Any) -> list[jax.Array]:
-        mesh, split = jax.sharding.get_abstract_mesh(), _explicit_split(signature, arrays)
+        mesh = jax.sharding.get_abstract_mesh()
+        split = _explicit_split(signature, self.tokens, arrays)
         ins, outs = (_shardings(mesh, split, x) for x in (signature.inputs, signature.outputs))
-        return jax.shard_map(
-            functools.partial(_summed, function, signature, split, self.placement),
-            in_specs=tuple(x.spec for x in ins),
-            out_specs=[x.spec for x in outs],
-            axis_names=set(mesh.explicit_axes),
-        )(*jax.sharding.reshard(list(arrays), ins))
+        with outside_any_vmap():  # An enclosing one would hide its mesh axis from `shard_map`.
+            return jax.shard_map(
+                functools.partial(_summed, function, signature, split, self.placement),
+                in_specs=tuple(x.spec for x in ins),
+                out_specs=[x.spec for x in outs],
+                axis_names=set(mesh.explicit_axes),
+            )(*jax.sharding.reshard(list(arrays), ins))
 
 
 class _AutoOnKnownGpu(Auto):
@@ -166,6 +172,7 @@ class _AutoShards(Sum):
     """Sums over the shards that XLA chooses. The function is told the split and the placement."""
 
     placement: Placement
+    tokens: str  # These are the letters of the tokens' axes.
 
     def whole(self, function: Function, signature: Signature, *arrays: Any) -> list[jax.Array]:
         return function(({}, self.placement), *arrays)
@@ -182,7 +189,7 @@ class _AutoShards(Sum):
 
         def partition(_: Any, operands: Sequence[Any], results: Any) -> tuple[Any, ...]:
             specs = [spec_on(mesh, x.sharding, x.ndim) for x in operands]
-            split = _even(_choose_split(signature, specs), sizes, mesh.shape)
+            split = _even(_choose_split(signature, self.tokens, specs), sizes, mesh.shape)
             ins, outs = (_shardings(mesh, split, x) for x in (signature.inputs, signature.outputs))
             per_shard = functools.partial(_per_shard, function, signature, split, placement)
             return mesh, per_shard, outs, tuple(ins)

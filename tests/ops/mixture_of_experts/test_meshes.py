@@ -152,6 +152,35 @@ def test_vmap_over_a_split_axis(kind):
     assert_right("data and experts", layer, mesh_of(kind), which=slice(2, None))
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("of_experts", "kind"), [("a", AUTO), ("b", AUTO), ("b", EXPLICIT), ("b", MANUAL)]
+)
+def test_a_gradient_for_each_example_of_a_split_batch(of_experts, kind):
+    """The examples are split over "a", which is never Manual. If it is Auto, experts may be too."""
+    experts, tokens = routings(1)[2], P(*AB)
+    x, weights, *matrices, cotangent = arrays(experts, COUNT, dtype=F32)
+
+    def each(layer):
+        return jax.jit(jax.vmap(lambda e, *xs: step(layer, e)(*xs), (0, 0, 0, *[None] * 3, 0)))
+
+    given, specs = (x, weights, *matrices, cotangent), (*[tokens] * 3, *[P(of_experts)] * 3, tokens)
+    ours = each(ck.mixture_of_experts)
+    if kind is MANUAL:
+        own = P(None, "b")
+        ours = jax.shard_map(
+            each(functools.partial(ck.mixture_of_experts, axis_name="b")),
+            in_specs=(*[own] * 3, *specs[3:6], own),
+            out_specs=own,
+            axis_names={"b"},
+        )
+    with jax.set_mesh(mesh_of(kind)):
+        got = jax.device_get(jax.jit(ours)(*map(jax.device_put, (experts, *given), specs)))
+    want = in_float64(functools.partial(each(formula), experts), *given)
+    for pair in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        assert_close(*pair, 8)
+
+
 def test_reduced_matrices_keep_their_gradients_unsummed():
     experts, tokens = routings(1)[2], P(*AB)
     x, *others = arrays(experts, COUNT, dtype=F32)
