@@ -158,7 +158,8 @@ def test_vmap_over_a_split_axis(kind):
 )
 def test_a_gradient_for_each_example_of_a_split_batch(of_experts, kind):
     """The examples are split over "a", which is never Manual. If it is Auto, experts may be too."""
-    experts, tokens = routings(1)[2], P(*AB)
+    # So many tokens take the all-to-all. JAX 0.11.2 cannot map a reduce-scatter on Explicit axes.
+    experts, tokens = np.concatenate(routings(1)[:2], 1), P(*AB)
     x, weights, *matrices, cotangent = arrays(experts, COUNT, dtype=F32)
 
     def each(layer):
