@@ -406,6 +406,13 @@ def test_an_unreduced_product_is_not_exchanged():
     assert [x for each in exchanges(ours) for x in each.types].count("bf16[32,128]") == 1
 
 
+@pytest.mark.parametrize("spec", [WHOLE, ROWS], ids=["whole", "split"])
+def test_a_product_of_two_vectors_is_a_scalar(spec):
+    x = np.arange(8, dtype=F32)
+    with jax.set_mesh(cpus(EXPLICIT)):
+        assert ck.matmul(*[jax.device_put(x, spec)] * 2, out_sharding=WHOLE) == 140
+
+
 def test_a_sum_of_an_unreduced_array_stays_unreduced():
     def total(x, w):
         return jax.reshard(ck.sum(ck.matmul(x, w, out_sharding=P(unreduced=set(BOTH))), 0), WHOLE)

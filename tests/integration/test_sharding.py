@@ -102,7 +102,8 @@ def test_a_training_step_gathers_nothing(axis_type):
     with jax.set_mesh(mesh), ck.implementation("kernel"):
         hlo = jax.jit(jax.grad(loss)).lower(*arrays).compile().as_text()
     assert collectives(hlo) == [("all-reduce", {"bf16"})]
-    assert hlo.count('custom_call_target="mosaic_gpu') == 5
+    # The sixth is attention again, under a condition, to correct the queries' gradient.
+    assert hlo.count('custom_call_target="mosaic_gpu') == 6
 
 
 @pytest.mark.compiles

@@ -212,8 +212,8 @@ def contract(
         strategy=strategy,
         precision=resolve_precision(precision),
         exchanged=dtype,
-        result_spec=spec_of(result) if result else (),
-        unreduced=unreduced_in(result) if result else (),
+        result_spec=() if result is None else spec_of(result),
+        unreduced=() if result is None else unreduced_in(result),
     )
 
 
