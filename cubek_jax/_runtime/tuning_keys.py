@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from cubek_jax._arch import Device
-from cubek_jax._core import AutotuneLevel, BlueprintStrategy, Problem
+from cubek_jax._core import AutotuneLevel, BlueprintStrategy, Problem, Signature, letters
 
 # Sizes are rounded up to a power of these bases. A look-up tries the finest level first.
 _BASES = {
@@ -105,8 +105,23 @@ class Table:
     ) -> list[Entry]:
         levels = _BASES if self.entries else ()
         forms = _widened(problem) if self.is_for_partial_sums else [problem]
+        if self.entries and (single := _unmapped(problem)):
+            forms += _widened(single)
         keys = (key_of(op, x, strategy, device, level) for x in forms for level in levels)
         return [self.by_key[key] for key in keys if key in self.by_key]
+
+
+def _unmapped(problem: Problem) -> Problem | None:
+    """Drops a mapped axis of size 1, which a shard has if its sum is deferred. Keys may lack it."""
+    signature, sizes = problem.signature, problem.sizes
+    for letter in (c for c in sizes if sizes[c] == 1):
+        arrays, count = [x.replace(letter, "") for x in signature.arrays], len(signature.inputs)
+        if letters(1, avoid="".join(arrays)) == letter:
+            pairs = zip(problem.operands, arrays, strict=False)
+            operands = tuple(replace(x, shape=problem.shape_of(axes)) for x, axes in pairs)
+            plain = Signature(tuple(arrays[:count]), arrays[count], tuple(arrays[count + 1 :]))
+            return replace(problem, operands=operands, signature=plain, slices=())
+    return None
 
 
 def _widened(problem: Problem) -> list[Problem]:

@@ -168,3 +168,25 @@ def test_a_split_sum_matches_a_tuning_of_its_shard_in_f32():
 
     assert reason([(512, 4096), (4096, 512)], [COLUMNS, ROWS]) == "tuned for one shard"
     assert reason([(1024, 2048), (2048, 512)], [ROWS, WHOLE]) == "inferred for one shard"
+
+
+def test_a_deferred_sum_matches_the_tunings_of_one_that_is_exchanged():
+    def loss(x, w, scale):
+        y = ck.gated_linear(ck.rms_norm(ck.matmul(x, w), scale), w, w)
+        return ck.linear_cross_entropy(y, w, jnp.zeros_like(y[:, 0], int)).sum()
+
+    def plans(weights):
+        with jax.set_mesh(mesh := mesh_of(jax.devices("cpu"))):
+            arrays = like(1024, 512), like(512, 512), like(512)
+            arrays = placed(mesh, arrays, [ROWS, weights, weights])
+            every = ck.explain(jax.grad(loss, (0, 1, 2)), *arrays, device="h100").plans
+        return [x for x in every if x.blueprint]
+
+    entries = []
+    for plan in plans(WHOLE):
+        key = tuning_keys.key_of(plan.op, plan.problem, ck.Inferred(), H100, AutotuneLevel.FULL)
+        entries.append(tuning_keys.Entry(key, key.sizes, tuning_keys.Timing(plan.blueprint, 1.0)))
+    with ck.Tuning._of(entries):
+        deferred = plans(P(reduced={"x"}))
+    assert [(x.op, str(x.problem.signature)) for x in deferred if "tuned" not in x.reason] == []
+    assert len(deferred) > 5
