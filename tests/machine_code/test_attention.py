@@ -122,7 +122,7 @@ def test_full_blocks_run_no_mask():
         ((2, 8192, 32, 128), 8, {"local_window_size": (4095, 0), "query_offset": [0, 9]}, 5),
         ((2, 8000, 28, 128), 4, {"key_value_seq_lengths": [8000, 9]}, 5),
         ((2, 8192, 32, 128), 8, {"segment_ids": np.ones((2, 8192), np.int32)}, 5),
-        ((2, 8192, 32, 64), 8, {"segment_ids": np.ones((2, 8192), np.int32)}, 5),
+        ((1, 8192, 32, 64), 8, {"segment_ids": np.ones((1, 8192), np.int32)}, 5),
         ((2, 8192, 32, 128), 16, {"logits_soft_cap": 50.0, "local_window_size": (4095, 0)}, 6),
     ],
 )

@@ -69,7 +69,8 @@ def test_ten_times_the_length_takes_ten_times_the_memory(name):
 def test_a_tangent_is_one_kernel(dim):
     x = like(1, 16384, 256 // dim, dim)
     report = compiled(lambda *x: jax.jvp(attend, x[:3], x[3:]), *[x] * 6)
-    assert len(report.kernels) == 2
+    always_run = report.hlo.partition("\nENTRY ")[2]  # A branch may run the tangent's again.
+    assert always_run.count('custom_call_target="mosaic_gpu') == 2
     assert report.temporary_bytes < 64 * MIB
 
 

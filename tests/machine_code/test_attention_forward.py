@@ -62,7 +62,7 @@ def test_a_block_inside_a_document_runs_the_plain_loop(options):
 def test_differentiated_documents_keep_their_block_and_run_no_mask(options):
     packed = loop(128, options | IDS)
     print("instructions a step:", issued(packed))
-    assert widths(packed) == [128] * 24  # The weights have two parts.
+    assert sorted(widths(packed)) == [8] * 8 + [128] * 16  # The narrow ones sum the weights.
     assert sum("FSEL" in line for line in packed) < 8
     assert not any(re.search(r"\bBAR\b|FENCE|\bLD[SGL]?\b", line) for line in packed)
 

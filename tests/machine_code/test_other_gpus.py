@@ -77,7 +77,7 @@ def test_attentions_tangent_fits_blackwells_registers():
         return jax.jvp(ck.dot_product_attention, arrays[:3], arrays[3:])
 
     report = compiled_for("b200", tangent, *[like(4, 4096, 16, 128)] * 6)
-    assert [kernel.spill_bytes for kernel in report.kernels] == [0, 0]
+    assert [kernel.spill_bytes for kernel in report.kernels] == [0, 0, 0]
 
 
 def test_a_softmax_left_to_xla_stores_no_exponentials_for_its_gradient():

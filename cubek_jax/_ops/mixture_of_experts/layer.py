@@ -31,8 +31,8 @@ class Sorted(NamedTuple):
         numbers = lax.iota(jnp.int32, keys.size)
         keys, choices = lax.sort_key_val(keys, numbers, is_stable=True)
         places = jnp.zeros_like(choices).at[choices].set(numbers, unique_indices=True)
-        bounds = jnp.searchsorted(keys, lax.iota(jnp.int32, count + 1), method="compare_all")
-        return cls(choices, places.reshape(experts.shape), bounds.astype(jnp.int32))
+        bounds = (keys[None] < lax.iota(jnp.int32, count + 1)[:, None]).sum(1, jnp.int32)
+        return cls(choices, places.reshape(experts.shape), bounds)
 
     def at(self, places: jax.Array, stop: jax.Array) -> jax.Array:
         """Returns the choices at `places`, and -1 from `stop` on."""

@@ -21,6 +21,7 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -30,7 +31,7 @@ from cubek_jax._backends.sm90.attention.consumer import Consumer
 from cubek_jax._backends.sm90.attention.dq import DqExchange
 from cubek_jax._backends.sm90.attention.dq_limits import DQ_PART
 from cubek_jax._kernels.common.indexing import Index
-from cubek_jax._kernels.common.launch import Ref
+from cubek_jax._kernels.common.launch import WARPGROUP, Ref
 from cubek_jax._kernels.common.registers import varying_zero
 from cubek_jax._ops.attention.fused import gradients
 from cubek_jax._ops.attention.fused.consumer import Parts, Tiles, orders, transposed
@@ -48,9 +49,10 @@ def consume(consumer: Consumer, exchange: DqExchange | None) -> Index:
     steps, totals = consumer.walk(visit, gradients.zeros(consumer), prepare)
     if exchange:
         exchange.finish()
-        # Locating the tile again leaves only its number in a register through the loop.
-        tile = consumer.assignment.tile + varying_zero(steps)
-        consumer = dataclasses.replace(consumer, position=consumer.scheduler.locate(tile))
+        # Finding its place again leaves only the tile's number in a register through the loop.
+        position = consumer.scheduler.locate(consumer.assignment.tile + varying_zero(steps))
+        warpgroup = lax.axis_index(WARPGROUP)
+        consumer = dataclasses.replace(consumer, position=position, warpgroup=warpgroup)
     store = functools.partial(gradients.store, consumer, totals)
     if exchange and consumer.geometry.problem.weight_parts > 1:
         # The branch is always taken. Without it, the store's addresses would wait in registers.

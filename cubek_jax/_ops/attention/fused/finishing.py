@@ -108,29 +108,33 @@ def _forward(geometry: Geometry, given: Named, written: Named) -> list[jax.Array
 
 def _tangents(geometry: Geometry, given: Named, launch: Launch) -> list[jax.Array]:
     problem, every = geometry.problem, geometry.accumulated["d_out"]
-    per_query, out = every.replace("e", ""), inputs.precise_output(geometry, given, every)
+    per_query = every.replace("e", "")
 
     def per_element(x: jax.Array) -> jax.Array:
-        return broadcast(x, per_query, every, out.shape)
+        return broadcast(x, per_query, every, problem.shape_of(every))
+
+    def times_out(x: jax.Array) -> jax.Array:
+        """Widens the output at each use, so that XLA need not store it for the branch below."""
+        return per_element(x) * inputs.precise_output(geometry, given, every)
 
     def finished(written: Named) -> tuple[jax.Array, jax.Array]:
         weighted = _in_axes(geometry, "d_out", written["d_out"], every).sum(0)
         d_lse, rounded = (
             _in_axes(geometry, x, written[x], per_query).sum(0) for x in geometry.spec.per_query
         )
-        return weighted / (1 - problem.dropout_rate) - per_element(rounded) * out, d_lse
+        return weighted / (1 - problem.dropout_rate) - times_out(rounded), d_lse
 
     d_out, d_lse = finished(launch())
     if problem.may_shift_tangent:
         # `d_lse` multiplies the stored output's error. Subtracting it from the logits' tangent
         # avoids that, and changes nothing else, as a row has all of its keys in this call.
-        common, largest = (abs(x).max(every.index("e")) for x in (per_element(d_lse) * out, d_out))
+        common, largest = (abs(x).max(every.index("e")) for x in (times_out(d_lse), d_out))
         cancels = common > _MOST_CANCELLED[problem.weight_parts] * largest
 
         def again(d_out: jax.Array) -> jax.Array:
             shifted, left = finished(launch(shift=d_lse))
             if problem.has("sinks"):
-                shifted += per_element(left) * out  # The sink had that.
+                shifted += times_out(left)  # The sink had that.
             return select(per_element(cancels), shifted, d_out)
 
         d_out = lax.cond(cancels.any(), again, lambda x: x, d_out)

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from cubek_jax._core import Signature
+from cubek_jax._kernels.common import tile_ops
 from cubek_jax._ops.attention import definitions
 from cubek_jax._ops.attention.definitions import Named
 from cubek_jax._ops.attention.fused import inputs
@@ -87,7 +88,9 @@ def _true_sums(geometry: Geometry, given: Named, rows: str) -> jax.Array:
         sums *= jax.nn.sigmoid(-log_odds)
         sums += inputs.output_products(geometry, given) * jax.nn.sigmoid(log_odds)
     sums *= problem.scale or inputs.widened(geometry, given, "scale", axes)
-    return broadcast(jnp.where(row_max == -jnp.inf, 0, sums), axes, rows, problem.shape_of(rows))
+    return broadcast(
+        tile_ops.mask(sums, row_max == -jnp.inf, 0), axes, rows, problem.shape_of(rows)
+    )
 
 
 def _range_of_keys(problem: AttentionProblem, given: Named) -> tuple[jax.Array, jax.Array, str]:
@@ -103,7 +106,7 @@ def _range_of_keys(problem: AttentionProblem, given: Named) -> tuple[jax.Array, 
     low = key.min(-2, where=is_filled, initial=most) / 2
     high = key.max(-2, where=is_filled, initial=-most) / 2
     # Where the keys lie about zero, the middle is noise, and would only spoil dQ's small elements.
-    middle = jnp.where(abs(low + high) > _LEAST_OFFSET * (high - low), low + high, 0)
+    middle = tile_ops.mask(low + high, abs(low + high) <= _LEAST_OFFSET * (high - low), 0)
     radius = high - low + abs(low + high - middle)
     return middle, radius.max(-1, initial=0), axes.replace("s", "")
 

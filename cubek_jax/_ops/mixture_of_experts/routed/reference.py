@@ -4,6 +4,7 @@ Off a TPU, `lax.ragged_dot` multiplies every row by every expert's matrix.
 """
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,9 +67,7 @@ def _one(problem: RoutedProblem, *operands: jax.Array) -> Any:
     count, dtype, wide = problem.sizes[ROWS], problem.written_dtype, accumulator_dtype(a.dtype)
     height, shape = _tile_height(count, len(starts)), problem.shape_of(problem.axes[2])
     subscripts = "{},{}->{}".format(*problem.axes).replace(GROUPS, "")
-    dot = functools.partial(
-        jnp.einsum, subscripts, precision=problem.precision, preferred_element_type=wide
-    )
+    dot = functools.partial(_product, subscripts, problem.precision, wide)
 
     def over_tiles(group: jax.Array, step: Any, carry: Any) -> Any:
         """Calls `step(top, is_own, carry)` on tiles that cover the group. The last moves back."""
@@ -116,6 +115,23 @@ def _one(problem: RoutedProblem, *operands: jax.Array) -> Any:
         groups,
     )
     return packed(problem, outs, rows)
+
+
+def _product(subscripts: str, precision: Any, dtype: Any, *both: jax.Array) -> jax.Array:
+    """Sums f32 in two halves. XLA may add a small tile's terms one by one, and so err more."""
+    dot = functools.partial(
+        jnp.einsum, subscripts, precision=precision, preferred_element_type=dtype
+    )
+    *own, kept = re.split(",|->", subscripts)
+    (summed,) = set(own[0]) - set(kept)
+    size = both[0].shape[own[0].index(summed)]
+    if both[0].dtype != dtype or not isinstance(size, int):
+        return dot(*both)
+    halves = (
+        jnp.split(x, [size // 2], axes.index(summed)) for x, axes in zip(both, own, strict=True)
+    )
+    first, second = map(dot, *halves)
+    return first + second
 
 
 def _tile_height(rows: Any, groups: int) -> Any:
